@@ -1,0 +1,74 @@
+"""What training prints before it starts and after it ends."""
+
+import shlex
+from typing import Any
+
+from audiotrain.cli.rules import Config, total_steps
+from audiotrain.console import count, note, say
+from audiotrain.corpus import summary
+from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Corpus
+from audiotrain.errors import listing
+from audiotrain.inference.bundle import Bundle
+from audiotrain.model.conditioner import Prompt
+from audiotrain.training.run_folder import RunFolder
+
+SHOWN_OF_EACH = 3
+
+
+def data(config: Config, corpus: Corpus) -> list[str]:
+    """Print the data's summary. Returns the full list of problems if only a part of it was shown."""
+    valid = corpus.part("valid")
+    if not config["valid"]["every_steps"]:
+        held = "validation is off"
+    elif valid:
+        held = f"validation on {summary.size(valid)}"
+    else:
+        held = "validation is off" + (
+            ": too few recordings to spare one" * bool(config["datasource"]["valid_fraction"])
+        )
+    say(f"Data       {corpus.layout} layout; training on {summary.size(corpus.part('train'))}; {held}")
+    bare = not any(clip.captioned for clip in corpus.clips)  # The conditioning line says so once.
+    problems = [
+        problem for problem in corpus.problems if problem.dropped or not (bare and problem.reason == "no caption")
+    ]
+    shown, every = summary.problem_lines(problems, SHOWN_OF_EACH), summary.problem_lines(problems, None)
+    for line in (*corpus.notes, *shown):
+        say(f"           {line}")
+    return every if every != shown else []
+
+
+def model(config: Config, bundle: Bundle, clips: list[Clip], device: str) -> None:
+    codec, size, optim, dataset = bundle.codec, bundle.lm.config, config["optim"], config["dataset"]
+    weights = sum(weight.numel() for weight in bundle.trainable().values())
+    say(f"Condition  {_conditioning(bundle, clips)}")
+    say(f"Codec      {codec.kind}, frozen: {codec.codebooks} x {codec.codebook_size} codes at {codec.frame_rate:g} Hz")
+    say(f"Model      {weights / 1e6:,.1f} M trainable weights: width {size.dim}, {count(size.num_layers, 'layer')}")
+    batch = f"{dataset['batch_size']} x {dataset['segment_duration']:g} s"
+    say(f"Training   {count(total_steps(config), 'step')} of {batch}, {optim['optimizer']} at {optim['lr']:g}")
+    say(f"Device     {device}")
+    warmup = config["schedule"]["cosine"]["warmup"] or 0
+    if config["schedule"]["lr_scheduler"] and warmup >= total_steps(config):
+        note(f"the run ends inside its warm-up. Lower schedule.cosine.warmup={warmup} to reach the full rate.")
+
+
+def _conditioning(bundle: Bundle, clips: list[Clip]) -> str:
+    parts = []
+    if (text := bundle.conditioner.text) is not None:
+        tags = [name for name in CAPTION_TAGS if any(name in clip.tags for clip in clips)]
+        sources = ["captions"] * any(clip.text for clip in clips) + [f"tags ({', '.join(tags)})"] * bool(tags)
+        encoder = getattr(text, "name", "the built-in text encoder")
+        described = sum(clip.captioned for clip in clips)
+        parts.append(f"{' and '.join(sources)} on {described:,} of {count(len(clips), 'clip')}, through {encoder}")
+    parts += [f"label {name}: {listing(values, 6)}" for name, values in bundle.labels.items()]
+    return "\n           ".join(parts) or "nothing: without captions, tags or labels the model is unconditional"
+
+
+def next_steps(run: RunFolder, prompts: list[Prompt]) -> None:
+    losses: dict[int, Any] = {r["step"]: r["valid/ce"] for r in run.records() if "valid/ce" in r}
+    best = run.best()
+    if best is not None and losses[best] < losses[max(losses)] - 0.02:
+        say(f"Validation was best at {run.checkpoint(best)} ({losses[best]:.3f}); after that the model overfits.")
+    prompt = prompts[0] if prompts else Prompt()
+    words = ["python", "-m", "audiotrain", "generate", str(run.path), *["--text", prompt.text] * bool(prompt.text)]
+    words += [word for name, value in prompt.labels.items() for word in ("--label", f"{name}={value}")]
+    say(f"Next: {shlex.join([*words, '--out', 'sample.wav'])}")

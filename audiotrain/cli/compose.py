@@ -1,0 +1,182 @@
+"""From the command line to a checked config of plain values, through Hydra's compose API.
+
+Not `@hydra.main`: that would put paths through Hydra's grammar, and give each rank a folder of its own.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from audiotrain.cli import CONF
+from audiotrain.cli.rules import TEXT_KEYS, Config, check, flatten
+from audiotrain.errors import UserError, first_line, suggest
+
+GROUPS = ("solver", "dset", "model", "codec")
+MODEL_SCALE = "model/lm/model_scale"  # AudioCraft's name for `model`.
+
+
+def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
+    folders = [CONF, *([_user_folder(config_dir)] if config_dir else [])]
+    for_hydra, texts = [], {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        name = key.lstrip("+")
+        if not equals and not key.startswith("~"):
+            example = f"dset={override}" if os.path.exists(override) else "optim.lr=3e-4"
+            raise UserError(f"{override} is not of the form KEY=VALUE, such as {example}.")
+        if name == "dset" and value not in _options("dset", folders):
+            texts["datasource.train"] = _dset_paths(value, folders)
+            for_hydra.append("dset=audio/default")
+        elif name in TEXT_KEYS:
+            texts[name] = text_value(value)
+        elif name in (*GROUPS, MODEL_SCALE):
+            _check_option(name, value, folders)
+            for_hydra.append(f"{name}={value}")
+        elif key.startswith("~") or any((folder / name.partition("@")[0]).is_dir() for folder in folders):
+            for_hydra.append(override)
+        else:
+            for_hydra.append(f"++{name}={value}")  # Unknown keys are refused later, along with those from files.
+    try:
+        composed = _compose(for_hydra, folders)
+        choices = composed.hydra.runtime.choices
+        with open_dict(composed):
+            del composed["hydra"]
+            for key, text in texts.items():
+                OmegaConf.update(composed, key, _escaped(text), merge=False)
+        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except OverrideParseException as error:
+        advice = "Put quotes round a value with special characters: \"key='value'\"."
+        raise UserError(f"Cannot read {error.override.lstrip('+')}. {advice}") from error
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        raise UserError(_explain(error)) from error
+    check(config, lambda key: _file_with(key, folders[1:]))
+    config["run_dir"] = config["run_dir"] or _default_run_dir(choices, config, "datasource.train" in texts)
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+
+
+def text_value(value: str) -> str | list[str] | None:
+    """A path or a prompt exactly as typed, or a list of them in brackets."""
+    if os.path.exists(value):
+        return value
+    if value in ("", "null"):
+        return None
+    if value[0] + value[-1] in ('""', "''"):  # Quoted for Hydra, out of habit.
+        return value[1:-1]
+    if value[0] + value[-1] == "[]":
+        try:
+            return yaml.load(value, yaml.BaseLoader)
+        except yaml.YAMLError as error:
+            raise UserError(f'Cannot read the list {value}. Put quotes round each item: ["a, b","c"].') from error
+    return value
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", text).strip("-.")[:80]
+
+
+def _compose(overrides: list[str], folders: list[Path]) -> DictConfig:
+    search = [QuotedString(f"file://{folder}", Quote.single).with_quotes() for folder in folders[1:]]
+    overrides = [f"hydra.searchpath=[{','.join(search)}]", *overrides]
+    with initialize_config_dir(str(CONF), version_base=None):
+        try:
+            return compose("config", overrides, return_hydra_config=True)
+        except HydraException as error:
+            if f"Could not override '{MODEL_SCALE}'" not in str(error):
+                raise
+            # Only solvers written for AudioCraft have that group.
+            return compose("config", [o.replace(MODEL_SCALE, "model") for o in overrides], return_hydra_config=True)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, yaml.YAMLError):
+        return "A config file is not valid YAML: " + " ".join(str(error).split())
+    if isinstance(error, MissingConfigException):
+        return f"{first_line(error)}. Add that file under --config-dir, or take it out of the defaults list."
+    if "Ambiguous value" in str(error):
+        return f"{first_line(error).replace('++', '')}. Add --multirun to try each value, or write a list as [a,b]."
+    key = getattr(error, "full_key", None)
+    cause = error.__cause__ or error.__context__
+    detail = f" ({first_line(cause)})" if cause and isinstance(error, HydraException) else ""
+    return f"The config cannot be composed{f' at {key}' if key else ''}: {first_line(error).replace('++', '')}{detail}."
+
+
+def _escaped(text: Any) -> Any:
+    """Keep OmegaConf from expanding `${...}`."""
+    if isinstance(text, list):
+        return [_escaped(item) for item in text]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text) if isinstance(text, str) else text
+
+
+def _yaml_files(folder: Path) -> Iterator[Path]:
+    return (path for path in sorted(folder.rglob("*.yaml")) if not path.name.startswith("."))
+
+
+def _user_folder(config_dir: str) -> Path:
+    folder = Path(config_dir).expanduser().absolute()
+    if not folder.is_dir():
+        raise UserError(f"--config-dir {config_dir} is not a folder.")
+    for builtin in _yaml_files(CONF):
+        twin = folder / builtin.relative_to(CONF)
+        if twin.exists() and twin.parent != folder and twin.read_bytes() != builtin.read_bytes():
+            raise UserError(f"{twin} has the name of a built-in config, which Hydra would use in its place. Rename it.")
+    return folder
+
+
+def _options(group: str, folders: list[Path]) -> list[str]:
+    roots = [folder / group for folder in folders]
+    return [path.relative_to(root).with_suffix("").as_posix() for root in roots for path in _yaml_files(root)]
+
+
+def _check_option(group: str, value: str, folders: list[Path]) -> None:
+    options = _options(group, folders)
+    if value.removesuffix(".yaml") not in options:
+        shown = [option for option in options if not option.startswith("lm/") and not option.endswith("/default")]
+        sweep = " Add --multirun to try several." if "," in value else ""
+        raise UserError(f"There is no {group} {value}.{sweep or suggest(value, shown)} Options: {', '.join(shown)}.")
+
+
+def _dset_paths(value: str, folders: list[Path]) -> list[str] | str:
+    paths = text_value(value) or ""
+    for path in [paths] if isinstance(paths, str) else paths:
+        if path != "demo" and not os.path.exists(os.path.expanduser(str(path))):
+            above = os.path.dirname(os.path.expanduser(str(path)))
+            near = (
+                [os.path.join(above, name) for name in os.listdir(above or ".")] if os.path.isdir(above or ".") else []
+            )
+            hint = suggest(str(path), _options("dset", folders) + near)
+            raise UserError(f"dset={path} does not exist, as a path or as a config.{hint} Give a folder of audio.")
+    return paths if isinstance(paths, str) else ["//demo" if path == "demo" else path for path in paths]
+
+
+def _file_with(key: str, folders: list[Path]) -> Path | None:
+    """The user's config file that sets a key."""
+    for path in (path for folder in folders for group in GROUPS for path in _yaml_files(folder / group)):
+        try:
+            content = yaml.safe_load(path.read_bytes())
+        except yaml.YAMLError:
+            continue  # Not one that this config uses, or composing would have failed.
+        if isinstance(content, dict) and any(f".{key}".endswith(f".{name}") for name in flatten(content)):
+            return path
+    return None
+
+
+def _default_run_dir(choices: Any, config: Config, dset_is_path: bool) -> str:
+    dset = str(choices["dset"]).removeprefix("audio/")
+    if dset_is_path or dset == "default":
+        given = config["datasource"]["train"] or []
+        paths = [Path(os.path.abspath(os.path.expanduser(p))) for p in ([given] if isinstance(given, str) else given)]
+        dset = "+".join(path.parent.name if path.is_file() else path.name for path in paths)
+    return os.path.join("runs", slug(f"{choices['solver']}-{dset}"))

@@ -1,0 +1,1 @@
+"""Frozen codecs: audio to tokens and back."""

@@ -1,0 +1,69 @@
+"""EnCodec, through transformers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from audiotrain.codec.base import Codec
+from audiotrain.errors import UserError
+from audiotrain.pretrained import load_pretrained, quiet_transformers
+
+# Only these pass from a stored model to transformers, whose other options can fetch code.
+ARCHITECTURE = (
+    *("target_bandwidths", "sampling_rate", "hidden_size", "num_filters", "num_residual_layers"),
+    *("upsampling_ratios", "norm_type", "kernel_size", "last_kernel_size", "residual_kernel_size"),
+    *("dilation_growth_rate", "use_causal_conv", "pad_mode", "compress", "num_lstm_layers"),
+    *("trim_right_ratio", "codebook_size", "codebook_dim", "use_conv_shortcut"),
+)
+ADVICE = (
+    "Set compression_model_checkpoint=FOLDER to a saved copy of EnCodec, "
+    "or use codec=spectral, which needs no download."
+)
+
+
+class Encodec(Codec):
+    kind = "encodec"
+
+    def __init__(self, model: Any = None, **architecture: Any) -> None:
+        """Wrap a loaded `EncodecModel`, or build an empty one of the given architecture."""
+        super().__init__()
+        if model is None:
+            from transformers import EncodecConfig, EncodecModel
+
+            quiet_transformers()
+            model = EncodecModel(EncodecConfig(**{key: architecture[key] for key in ARCHITECTURE}))
+        self.model = model.requires_grad_(False).eval()
+        self.sample_rate = model.config.sampling_rate
+        self.hop = int(model.config.hop_length)
+        self.codebook_size = model.config.codebook_size
+        self._bandwidth = model.config.target_bandwidths[0]
+        self.codebooks = model.quantizer.get_num_quantizers_for_bandwidth(self._bandwidth)
+        # The convolutions reach a few frames; the rest lets the LSTM settle.
+        self.context = round(self.frame_rate)
+
+    @classmethod
+    def from_pretrained(cls, checkpoint: str) -> "Encodec":
+        """Load a hub name or a folder. AudioCraft's `//pretrained/` prefix is understood."""
+        from transformers import EncodecModel
+
+        model = load_pretrained(EncodecModel, checkpoint.removeprefix("//pretrained/"), advice=ADVICE)
+        config = model.config
+        if config.audio_channels != 1 or config.normalize or config.chunk_length_s:
+            raise UserError(f"{checkpoint} is a stereo or chunk-normalised EnCodec, which cannot be used. {ADVICE}")
+        return cls(model)
+
+    @torch.no_grad()
+    def encode(self, audio: Tensor) -> Tensor:
+        return self.model.encode(audio[:, None], bandwidth=self._bandwidth).audio_codes[0]
+
+    @torch.no_grad()
+    def decode(self, tokens: Tensor) -> Tensor:
+        return self.model.decode(tokens[None], [None]).audio_values[:, 0]
+
+    def code_vectors(self) -> Tensor:
+        return torch.stack([layer.codebook.embed for layer in self.model.quantizer.layers[: self.codebooks]])
+
+    def settings(self) -> dict[str, Any]:
+        values = {key: getattr(self.model.config, key) for key in ARCHITECTURE}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}

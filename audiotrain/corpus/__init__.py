@@ -1,0 +1,1 @@
+"""Files to clips: layouts, the audit and splits. Nothing here needs torch, or writes to a corpus."""

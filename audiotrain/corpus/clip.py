@@ -1,0 +1,52 @@
+"""The records that pass from a corpus to training."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+CAPTION_TAGS = ("genre", "instrument", "key", "bpm", "moods", "keywords")
+
+
+@dataclass(slots=True)
+class Clip:
+    """A file, or a stretch of one. A layout fills in what its files claim; the audit puts in what is true."""
+
+    path: str  # Absolute.
+    text: str = ""  # A description or a transcript.
+    speaker: str = ""
+    tags: Mapping[str, str] = field(default_factory=dict)  # Every other field, under its lower-case name.
+    split: str = ""  # train, valid, test, or empty until one is chosen.
+    weight: float = 1.0
+    start: float = 0.0
+    end: float | None = None  # None is the end of the file.
+    duration: float = 0.0  # Of the clip. Before the audit, what a manifest claims for the whole file, if anything.
+    sample_rate: int = 0
+    source: int = 0  # Which of several mixed sources it came from.
+    digest: bytes = b""  # Of the file's content.
+    recording: bytes = b""  # Shared by a file's segments and by its exact duplicates.
+    stamp: bytes = b""  # Of the file's size and times, when its content was read.
+
+    @property
+    def captioned(self) -> bool:
+        return bool(self.text) or any(name in self.tags for name in CAPTION_TAGS)
+
+    def label(self, name: str) -> str:
+        return self.speaker if name == "speaker" else self.tags.get(name, "")
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    path: str
+    reason: str  # One of a few fixed phrases, to count by.
+    detail: str = ""
+    dropped: bool = True
+
+
+@dataclass
+class Corpus:
+    layout: str
+    clips: list[Clip]
+    problems: list[Problem]
+    notes: list[str] = field(default_factory=list)  # Choices made while reading, for people to see.
+
+    def part(self, split: str) -> list[Clip]:
+        return [clip for clip in self.clips if clip.split == split]

@@ -1,0 +1,1 @@
+"""Clips to batches of tokens: augmentation, the token cache and the sampler."""

@@ -1,0 +1,41 @@
+"""Which clips a step trains on: a pure function of seed and step, whatever the devices."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from audiotrain.corpus.clip import Clip
+from audiotrain.errors import UserError
+
+
+class Sampler:
+    def __init__(
+        self,
+        clips: Sequence[Clip],
+        batch_size: int,
+        seed: int,
+        *,
+        on_duration: bool = True,
+        on_weight: bool = True,
+        source_weights: Sequence[float] | None = None,
+    ) -> None:
+        """With `source_weights`, each source gets that share of the draws, however large it is."""
+        self.batch_size, self.seed = batch_size, seed
+        scores = np.array([(c.duration if on_duration else 1.0) * (c.weight if on_weight else 1.0) for c in clips])
+        if source_weights:
+            sources = np.array([clip.source for clip in clips])
+            totals = np.bincount(sources, scores, len(source_weights))
+            for index, (total, weight) in enumerate(zip(totals, source_weights, strict=True), 1):
+                if weight and not total:
+                    raise UserError(f"Source {index} has no training clip to fill its share of datasource.weights.")
+            scores *= (np.array(source_weights) / np.maximum(totals, 1e-12))[sources]
+        if not scores.sum():
+            raise UserError(
+                "Every training clip has weight 0. Mend the weights, or set dataset.sample_on_weight=false."
+            )
+        self._bounds = np.cumsum(scores)
+
+    def __call__(self, step: int) -> list[int]:
+        """The clips of a step's global batch, drawn with replacement so that any corpus fills any batch."""
+        draws = np.random.default_rng([self.seed, step]).random(self.batch_size)
+        return np.searchsorted(self._bounds, draws * self._bounds[-1], "right").tolist()

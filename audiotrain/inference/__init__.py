@@ -1,0 +1,1 @@
+"""Trained models: storing, loading and generating. Nothing here needs Lightning."""

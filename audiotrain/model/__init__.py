@@ -1,0 +1,1 @@
+"""The language model. Shapes: B batch, K codebooks, T frames, S condition length, D width."""

@@ -1,0 +1,106 @@
+"""Text encoders: a frozen T5, or a small one that trains with the model."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from audiotrain.errors import UserError
+from audiotrain.model.transformer import Transformer, TransformerConfig
+from audiotrain.pretrained import load_pretrained, quiet_transformers
+from audiotrain.text.tokenizers import SubwordTokenizer, Tokenizer, WordTokenizer
+
+# Only these pass from a stored model to transformers, whose other options can fetch code.
+T5_ARCHITECTURE = (
+    *("vocab_size", "d_model", "d_kv", "d_ff", "num_layers", "num_heads", "feed_forward_proj"),
+    *("relative_attention_num_buckets", "relative_attention_max_distance", "layer_norm_epsilon"),
+)
+T5_ADVICE = (
+    "Set conditioners.description.t5.name=FOLDER to a saved copy of T5, "
+    "or use conditioners.description.model=builtin, which needs no download."
+)
+
+
+class TextEncoder(nn.Module, ABC):
+    """`type(encoder)(**encoder.settings())` builds its shape and tokenizer again, without weights."""
+
+    kind: ClassVar[str]  # Its name in stored models.
+    dim: int
+    tokenizer: Tokenizer
+
+    @abstractmethod
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """[B, S] ids to [B, S, dim] states. Every row of `mask` has at least one True."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]: ...
+
+
+class BuiltinEncoder(TextEncoder):
+    kind = "builtin"
+    tokenizer: WordTokenizer
+
+    def __init__(self, vocabulary: list[str], **transformer: Any) -> None:
+        super().__init__()
+        self.config = TransformerConfig(**transformer)
+        self.dim = self.config.dim
+        self.tokenizer = WordTokenizer(vocabulary)
+        self.embedding = nn.Embedding(len(self.tokenizer), self.dim)
+        self.transformer = Transformer(self.config, cross_attention=False)
+
+    @classmethod
+    def for_captions(cls, captions: Iterable[str], max_words: int, **transformer: Any) -> "BuiltinEncoder":
+        return cls(WordTokenizer.fit(captions, max_words).vocabulary, **transformer)
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        return self.transformer(self.embedding(ids), mask=mask)
+
+    def settings(self) -> dict[str, Any]:
+        return asdict(self.config) | {"vocabulary": self.tokenizer.vocabulary}
+
+
+class T5Encoder(TextEncoder):
+    kind = "t5"
+
+    def __init__(self, name: str, tokenizer: str, model: Any = None, **architecture: Any) -> None:
+        """Wrap a loaded `T5EncoderModel`, or build an empty one. `tokenizer` is the tokenizer's JSON."""
+        super().__init__()
+        if model is None:
+            from transformers import T5Config, T5EncoderModel
+
+            quiet_transformers()
+            model = T5EncoderModel(T5Config(**{key: architecture[key] for key in T5_ARCHITECTURE}))
+        self.name, self._definition = name, tokenizer
+        self.tokenizer = SubwordTokenizer(tokenizer)
+        self.encoder = model.encoder.requires_grad_(False).eval()
+        self.dim = model.config.d_model
+
+    @classmethod
+    def for_captions(cls, captions: Iterable[str], name: str) -> "T5Encoder":
+        """Load a hub name or a folder; T5's vocabulary does not depend on the captions."""
+        from transformers import AutoTokenizer, T5EncoderModel
+
+        if name in ("t5-small", "t5-base", "t5-large", "t5-3b", "t5-11b") and not os.path.exists(name):
+            name = f"google-t5/{name}"  # AudioCraft's short names.
+        model = load_pretrained(T5EncoderModel, name, advice=T5_ADVICE)
+        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name)).backend_tokenizer
+        # Without its files transformers makes a tokenizer that knows only the special tokens.
+        if tokenizer.get_vocab_size() < model.config.vocab_size // 2:
+            raise UserError(f"{name} has no tokenizer. Save T5's tokenizer into the same folder.")
+        return cls(name, tokenizer.to_str(), model)
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    @torch.no_grad()
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        with torch.autocast(ids.device.type, enabled=False):  # T5 overflows in float16.
+            return self.encoder(input_ids=ids, attention_mask=mask).last_hidden_state
+
+    def settings(self) -> dict[str, Any]:
+        architecture = {key: getattr(self.encoder.config, key) for key in T5_ARCHITECTURE}
+        return architecture | {"name": self.name, "tokenizer": self._definition}

@@ -1,0 +1,43 @@
+"""Loading transformers' models whole, from the hub or a folder, with errors that say what to do."""
+
+import os
+from typing import Any
+
+from audiotrain.errors import UserError, first_line, listing
+
+
+def quiet_transformers() -> None:
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+
+
+def load_pretrained(model_class: Any, name: str, *, advice: str) -> Any:
+    """`model_class.from_pretrained` in float32, refusing another architecture or missing weights.
+
+    `advice` ends every error: it names the settings that lead on.
+    """
+    import torch
+
+    quiet_transformers()
+    name = os.path.expanduser(name)
+    local = os.path.exists(name)
+    if local and not os.path.isfile(os.path.join(name, "config.json")):
+        raise UserError(f"{name} is not a folder with a config.json, as save_pretrained writes one. {advice}")
+    if not local and (name.startswith((".", os.sep)) or name.count("/") > 1):
+        raise UserError(f"The folder {name} does not exist. {advice}")
+    wanted = model_class.config_class.model_type
+    try:
+        found = model_class.config_class.get_config_dict(name)[0].get("model_type")
+        if found != wanted:
+            raise UserError(f"{name} holds a model of type {found}, not {wanted}. {advice}")
+        model, report = model_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    except UserError:
+        raise
+    except Exception as error:  # The hub client and each weight format raise kinds of their own.
+        failure = f"Cannot load {name}" if local else f"Cannot download {name}, and no folder has that name"
+        raise UserError(f"{failure} ({first_line(error)}).\n{advice}") from error
+    if report["missing_keys"]:
+        raise UserError(f"{name} lacks the weights {listing(sorted(report['missing_keys']), 3)}. {advice}")
+    return model.requires_grad_(False).eval()

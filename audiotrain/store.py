@@ -1,0 +1,123 @@
+"""An append-only store of byte strings by key: the ground under every cache.
+
+Each writer appends to a shard of its own, so processes never collide and a kill costs one entry at most.
+A shard is `NAME.data`, the values end to end, and `NAME.index`, one `RECORD` for each.
+"""
+
+import hashlib
+import mmap
+import os
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from audiotrain import console
+from audiotrain.files import writing
+
+FORMAT = 1
+RECORD = np.dtype([("key", "S16"), ("offset", "<i8"), ("size", "<i8"), ("crc", "<u4")])
+PLACE = np.dtype([("shard", "<i4"), ("offset", "<i8"), ("size", "<i8"), ("crc", "<u4")])
+MISSING, DAMAGED = -1, -2
+
+
+def cache_folder(path: str | os.PathLike[str] | None = None) -> Path:
+    """Where this format of the cache lives, under `path` or the user's cache folder."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "audiotrain"
+    return Path(path or os.environ.get("AUDIOTRAIN_CACHE") or home).expanduser().absolute() / f"v{FORMAT}"
+
+
+def key_of(*parts: object) -> bytes:
+    """A key for plain values: strings, bytes, numbers, and lists of them."""
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=16).digest()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait for any other process that is filling this folder. A killed one lets go at once."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            console.note(f"waiting for another run that is filling {folder}.")
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._shards: list[Path] = []
+        self._maps: dict[int, memoryview] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_maps": {}}  # A loader worker maps the files again.
+
+    def locate(self, keys: Sequence[bytes] | np.ndarray) -> np.ndarray:
+        """A `PLACE` for each key, checked against its checksum; `shard` is MISSING or DAMAGED where unusable.
+
+        Places hold until the next call.
+        """
+        self._shards, self._maps = sorted(self.folder.glob("*.index")), {}
+        places = np.zeros(len(keys), PLACE)
+        places["shard"] = MISSING
+        wanted = np.array(keys, "S16")
+        order = np.argsort(wanted)
+        wanted = wanted[order]
+        for shard, index in enumerate(self._shards):  # Oldest first, so that a rebuilt entry wins.
+            records = np.fromfile(index, RECORD, index.stat().st_size // RECORD.itemsize)
+            if len(records):
+                records = records[np.argsort(records["key"], kind="stable")]
+                nearest = records[np.searchsorted(records["key"], wanted, "right") - 1]
+                found = nearest["key"] == wanted
+                places["shard"][order[found]] = shard
+                for field in ("offset", "size", "crc"):
+                    places[field][order[found]] = nearest[field][found]
+        for row in np.flatnonzero(places["shard"] >= 0):
+            shard, offset, size, crc = places[row].item()
+            if zlib.crc32(self._map(shard)[offset : offset + size]) != crc:
+                places["shard"][row] = DAMAGED
+        return places
+
+    def read(self, place: np.void) -> memoryview:
+        """The value at a place, mapped from disk without a copy."""
+        shard, offset, size, _ = place.item()
+        return self._map(shard)[offset : offset + size]
+
+    @contextmanager
+    def appending(self) -> Iterator[Callable[[bytes, bytes], None]]:
+        """Yield `put(key, value)`. An entry outlives this process as soon as `put` returns."""
+        name = self.folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
+        with writing(self.folder), ExitStack() as files:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            data = files.enter_context(open(name.with_suffix(".data"), "xb"))
+            index = files.enter_context(open(name.with_suffix(".index"), "xb"))
+
+            def put(key: bytes, value: bytes) -> None:
+                record = np.array((key, data.tell(), len(value), zlib.crc32(value)), RECORD)
+                data.write(value)
+                data.flush()  # Before its record, so that no record points at nothing.
+                index.write(record.tobytes())
+                index.flush()
+
+            yield put
+
+    def _map(self, shard: int) -> memoryview:
+        if shard not in self._maps:
+            try:
+                with open(self._shards[shard].with_suffix(".data"), "rb") as file:
+                    self._maps[shard] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            except (FileNotFoundError, ValueError):  # Gone or empty: its entries fail their checksums.
+                self._maps[shard] = memoryview(b"")
+        return self._maps[shard]

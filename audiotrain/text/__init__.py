@@ -1,0 +1,1 @@
+"""Captions, and turning them into ids."""

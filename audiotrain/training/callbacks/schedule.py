@@ -1,0 +1,41 @@
+"""The learning rate, as a pure function of the step."""
+
+import math
+
+from lightning.pytorch import LightningModule, Trainer
+from torch.optim import Optimizer
+
+from audiotrain.training.callbacks.base import StepCallback
+
+
+class CosineSchedule(StepCallback):
+    """A linear warm-up, then a cosine down to `lr_min_ratio` of `lr`. With no `scheduler` the rate is constant."""
+
+    def __init__(
+        self,
+        lr: float,
+        steps: int,
+        scheduler: str | None = "cosine",
+        warmup: int | None = 0,
+        lr_min_ratio: float = 0.0,
+        cycle_length: float = 1.0,
+    ) -> None:
+        self.lr, self.steps, self.scheduler = lr, steps, scheduler
+        self.warmup, self.lr_min_ratio, self.cycle_length = warmup or 0, lr_min_ratio, cycle_length
+
+    def rate(self, done: int) -> float:
+        """The rate of the update that follows `done` others. Neither the first nor the last is 0."""
+        if self.scheduler is None:
+            return self.lr
+        if done < self.warmup:
+            return self.lr * (done + 1) / self.warmup
+        angle = math.pi * (done - self.warmup) / (self.steps - self.warmup) / self.cycle_length
+        return self.lr * (self.lr_min_ratio + (1 - self.lr_min_ratio) * (1 + math.cos(angle)) / 2)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
+        # This early because D-Adaptation and its like may read the rate before they run the closure.
+        for group in trainer.optimizers[0].param_groups:
+            group["lr"] = self.rate(trainer.global_step)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self.solver.metrics["lr"] = optimizer.param_groups[0]["lr"]

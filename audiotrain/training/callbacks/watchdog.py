@@ -1,0 +1,22 @@
+"""Ending a job whose ranks have stopped making progress."""
+
+import faulthandler
+import sys
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+
+class Watchdog(Callback):
+    """A rank that starts no batch for `timeout` seconds prints its stacks and exits, which ends the others."""
+
+    def __init__(self, use: bool = False, timeout: float = 600) -> None:
+        self.use, self.timeout = use, timeout
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self.use and trainer.world_size > 1 and sys.__stderr__:
+            # Its timer is a C thread, so it fires even while Python is stuck inside a collective.
+            faulthandler.dump_traceback_later(self.timeout, exit=True, file=sys.__stderr__)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,49 @@
+"""The data of a run, as Lightning asks for it."""
+
+import signal
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader
+
+from audiotrain.data.batches import Batch, TrainingBatches
+from audiotrain.model.conditioner import Prompt
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class DataModule(LightningDataModule):
+    def __init__(
+        self,
+        batches: TrainingBatches,
+        validation: Callable[[], Iterator[Batch]] | None,
+        prompts: list[Prompt],
+        workers: int = 0,
+    ) -> None:
+        """`validation` yields this rank's validation batches, and `prompts` are what samples are made from."""
+        super().__init__()
+        self.batches, self.validation, self.prompts, self.workers = batches, validation, prompts, workers
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        assert self.trainer is not None
+        per_step = self.batches.share.micro_batches
+        return DataLoader(
+            self.batches,
+            batch_size=None,
+            sampler=range(self.trainer.global_step * per_step, self.trainer.max_steps * per_step),
+            collate_fn=_as_it_is,
+            num_workers=self.workers,
+            worker_init_fn=_leave_signals_to_the_parent,
+            pin_memory=self.trainer.strategy.root_device.type == "cuda",
+        )
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _leave_signals_to_the_parent(worker: int) -> None:
+    """Terminals and schedulers signal every process, and a dead worker would end the run before it saves."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,83 @@
+"""The LightningModule: a bundle, its loss and its optimizer. Everything else is a callback."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from audiotrain.data.batches import Batch
+from audiotrain.data.takes import encode
+from audiotrain.errors import UserError
+from audiotrain.inference.bundle import Bundle
+from audiotrain.inference.storage import describe
+from audiotrain.model.conditioner import Conditions
+from audiotrain.training.datamodule import DataModule
+from audiotrain.training.run_folder import RunFolder
+
+# What the command decides, even when an optimizer's state comes from a checkpoint.
+OPTIMIZER_SETTINGS = ("betas", "eps", "weight_decay", "momentum", "fused", "foreach")
+
+
+class Solver(LightningModule):
+    def __init__(
+        self,
+        model: Bundle,
+        data: DataModule,
+        make_optimizer: Callable[[dict[str, nn.Parameter], bool], torch.optim.Optimizer],
+        run: RunFolder,
+        provenance: dict[str, Any],
+    ) -> None:
+        """`provenance` goes into every checkpoint, and must hold plain types only."""
+        super().__init__()
+        self.model, self.data, self.run = model, data, run
+        self._make_optimizer, self._provenance = make_optimizer, provenance
+        self.step_loss = torch.zeros(())  # This rank's part of the current step's mean loss.
+        self.metrics: dict[str, float] = {}  # The current step's, which callbacks add to and read.
+        self.idle_since = 0.0  # When the last batch was done with, and the wait for the next began.
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        # Under float16 a fused optimizer unscales gradients itself, too late for clipping to see their size.
+        optimizer = self._make_optimizer(self.model.trainable(), self.trainer.precision != "16-mixed")
+        self._settings = [{key: g[key] for key in OPTIMIZER_SETTINGS if key in g} for g in optimizer.param_groups]
+        return optimizer
+
+    def on_train_start(self) -> None:
+        for group, settings in zip(self.trainer.optimizers[0].param_groups, self._settings, strict=True):
+            group.update(settings)
+
+    def transfer_batch_to_device(self, batch: Batch | UserError, device: torch.device, dataloader_idx: int) -> Batch:
+        if isinstance(batch, UserError):
+            raise batch
+        tokens = batch.tokens.to(device, non_blocking=True)
+        for row, made in enumerate(encode(batch.windows, self.model.codec, self.data.batches.augmentation, device)):
+            tokens[row, :, : made.shape[1]] = made
+        conditions = Conditions(*(ids.to(device, non_blocking=True) for ids in batch.conditions))
+        return batch._replace(tokens=tokens, conditions=conditions, windows=[])
+
+    def loss(self, batch: Batch) -> Tensor:
+        """This batch's part of the mean over all the tokens of its step."""
+        return self.model.lm.loss(batch.tokens, self.model.conditioner(batch.conditions)) / batch.scored
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        torch.manual_seed(batch.seed)  # Lightning restores no random state, so none is relied on.
+        loss = self.loss(batch)
+        micro_batches = self.trainer.accumulate_grad_batches
+        self.step_loss = loss.detach() + (self.step_loss if batch_idx % micro_batches else 0)
+        # The parts must add up, but Lightning averages over micro-batches and DDP over ranks.
+        return loss * (micro_batches * self.trainer.world_size)
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        self.idle_since = time.perf_counter()  # Here because this hook runs after every callback's.
+
+    def sum_over_ranks(self, value: Tensor | float) -> float:
+        tensor = torch.as_tensor(value, dtype=torch.float32, device=self.device).clone()
+        return float(self.trainer.strategy.reduce(tensor, reduce_op="sum"))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["audiotrain"] = {"model": describe(self.model), **self._provenance}
+        # The step alone says where a run is. Lightning's batch counts would tie it to one device count.
+        del checkpoint["loops"]
+        checkpoint["epoch"] = 0

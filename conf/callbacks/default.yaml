@@ -1,0 +1,45 @@
+# After each step they run in this order, so a checkpoint follows its step's validation and precedes its samples.
+# Set the keys that they refer to. Add any Lightning callback with +callbacks.NAME._target_=CLASS.
+precision:
+  _target_: audiotrain.training.callbacks.precision.Precision
+  autocast: ${autocast}
+  dtype: ${autocast_dtype}
+schedule:
+  _target_: audiotrain.training.callbacks.schedule.CosineSchedule
+  lr: ${optim.lr}
+  scheduler: ${schedule.lr_scheduler}
+  warmup: ${schedule.cosine.warmup}
+  lr_min_ratio: ${schedule.cosine.lr_min_ratio}
+  cycle_length: ${schedule.cosine.cycle_length}
+clipping:
+  _target_: audiotrain.training.callbacks.clipping.Clipping
+  max_norm: ${optim.max_norm}
+  max_skipped: ${optim.max_skipped}
+ema:
+  _target_: audiotrain.training.callbacks.ema.EMA
+  use: ${optim.ema.use}
+  decay: ${optim.ema.decay}
+  updates: ${optim.ema.updates}
+  device: ${optim.ema.device}
+timing:
+  _target_: audiotrain.training.callbacks.timing.Timing
+validation:
+  _target_: audiotrain.training.callbacks.validation.Validation
+  every_steps: ${valid.every_steps}
+reporting:
+  _target_: audiotrain.training.callbacks.reporting.Reporting
+  every_steps: ${logging.every_steps}
+checkpoints:
+  _target_: audiotrain.training.callbacks.checkpoints.Checkpoints
+  every_steps: ${checkpoint.every_steps}
+  every_minutes: ${checkpoint.every_minutes}
+  keep_last: ${checkpoint.keep_last}
+samples:
+  _target_: audiotrain.training.callbacks.samples.Samples
+  every_steps: ${generate.every_steps}
+  duration: ${generate.lm.gen_duration}
+  seed: ${seed}
+watchdog:
+  _target_: audiotrain.training.callbacks.watchdog.Watchdog
+  use: ${deadlock.use}
+  timeout: ${deadlock.timeout}

@@ -1,0 +1,148 @@
+# Every key and its default. A solver changes some of them, and the command line comes last.
+# Where AudioCraft has a key for a thing, its name is used.
+defaults:
+  - _self_
+  - callbacks: default
+  - codec: encodec_32khz
+  - dset: audio/default
+  - solver: musicgen
+
+run_dir: null       # runs/<solver>-<dset>
+resume_from: null   # A checkpoint or a run. By default the newest checkpoint in run_dir.
+seed: 2036
+
+compression_model_checkpoint: facebook/encodec_32khz  # A hub name or a folder.
+sample_rate: null   # The codec's. If set, it must agree.
+channels: 1
+autocast: true
+autocast_dtype: auto  # bfloat16 on GPUs that have it, float16 on others, float32 on a CPU.
+
+datasource:
+  train: null         # A path or a list of them. dset=PATH sets it.
+  valid: null         # By default the corpus's own split, or else valid_fraction of train.
+  evaluate: null      # Audited and held out.
+  generate: null      # Whose captions prompt the samples. By default valid's.
+  weights: null       # Each training source's share of the draws. By default they are pooled.
+  valid_fraction: 0.05
+  layout: null        # These four override what is recognised from the files.
+  columns: null
+  text_column: null
+  encoding: null
+  min_duration: 0.1
+  max_duration: null
+  max_dropped: 0.5    # Training refuses to start if a larger share of the clips is unusable.
+  allow_change: false # Resume although the data has changed.
+  max_sample_rate: null  # For AudioCraft's files. Any rate and channel count is converted.
+  max_channels: null
+
+dataset:
+  batch_size: 16        # Segments in one update, over all devices.
+  micro_batch_size: 4   # The most that one device holds at once. It changes memory, not results.
+  segment_duration: 30
+  num_workers: null     # None on a CPU, a few on a GPU.
+  sample_on_duration: true
+  sample_on_weight: true
+  train:
+    merge_text_p: 0.75  # How often tags join a description.
+    drop_desc_p: 0.25   # How often they then replace it.
+    drop_other_p: 0.25  # How often each tag is left out.
+  valid:
+    num_samples: 512    # The most segments to validate on; null for all.
+  generate:
+    num_samples: 4
+
+cache:
+  use: true     # false reads, augments and encodes audio in every step.
+  path: null    # $AUDIOTRAIN_CACHE, or else ~/.cache/audiotrain
+  variants: 1   # Encodings of each training clip: the clean one, and the rest augmented.
+
+augment:
+  speeds: [0.9, 1.0, 1.1]  # Never applied under a caption that states a key or a tempo.
+  transforms:
+    shift: {_target_: audiotrain.data.augment.Shift, p: 1.0, seconds: 0.02}
+    gain: {_target_: audiotrain.data.augment.Gain, p: 1.0, db: 4.0}
+    # Off by default, because a model learns to make whatever it hears.
+    noise: {_target_: audiotrain.data.augment.Noise, p: 0.0, min_snr_db: 35.0, max_snr_db: 50.0}
+    filter: {_target_: audiotrain.data.augment.Filter, p: 0.0, max_highpass_hz: 120.0, min_lowpass_hz: 6000.0}
+
+transformer_lm:  # The model group sets dim, num_layers and num_heads.
+  _target_: audiotrain.model.transformer.TransformerConfig
+  hidden_scale: 4
+  dropout: 0.0
+
+conditioners:
+  description:
+    model: t5  # t5, builtin, or null to ignore captions.
+    t5:
+      _target_: audiotrain.model.text_encoders.T5Encoder.for_captions
+      name: google-t5/t5-base
+      word_dropout: 0.3
+    builtin:
+      _target_: audiotrain.model.text_encoders.BuiltinEncoder.for_captions
+      dim: 128
+      num_layers: 1
+      num_heads: 4
+      max_words: 8192
+      word_dropout: 0.0
+  labels:
+    names: null   # Tags to learn an embedding for. By default the artist, if the data has any.
+    dropout: 0.25
+
+classifier_free_guidance:
+  training_dropout: 0.3
+  inference_coef: 3.0
+
+optim:
+  steps: null  # Optimizer updates. By default epochs times updates_per_epoch.
+  epochs: 10
+  updates_per_epoch: 2000
+  optimizer: adamw  # adamw, dadam (with lr: 1) or muon.
+  lr: 3e-4
+  max_norm: 1.0
+  max_skipped: 10   # Non-finite steps in a row that stop the run.
+  adam:
+    betas: [0.9, 0.95]
+    eps: 1e-8
+    weight_decay: 0.1
+  ema:
+    use: true
+    decay: 0.99
+    updates: 10     # Steps between updates of the average.
+    device: auto    # The model's, or cpu to save GPU memory.
+
+schedule:
+  lr_scheduler: cosine  # null for a constant rate.
+  cosine:
+    warmup: 500
+    lr_min_ratio: 0.0
+    cycle_length: 1.0
+
+# Each of these also happens at the last step. 0 is never, though the last step is always saved.
+valid:
+  every_steps: 500
+checkpoint:
+  every_steps: 500
+  every_minutes: 15
+  keep_last: 3  # And the best. null keeps all.
+logging:
+  every_steps: 10
+  log_tensorboard: true
+generate:
+  every_steps: 2000
+  prompts: null  # By default captions from the data.
+  lm:            # Also the model's defaults in `generate`.
+    use_sampling: true
+    temp: 1.0
+    top_k: 250
+    top_p: 0.0
+    gen_duration: null  # Of samples during training. By default a segment.
+
+deadlock:  # With several devices, end the job if a rank starts no batch for this many seconds.
+  use: false
+  timeout: 600
+fsdp:
+  use: false
+
+trainer:  # Passed to Lightning's Trainer.
+  accelerator: auto
+  devices: auto

@@ -1,0 +1,4 @@
+# @package _global_
+# AudioCraft's name for model=medium.
+defaults:
+  - /model/medium

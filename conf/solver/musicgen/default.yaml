@@ -1,0 +1,11 @@
+# @package _global_
+# What AudioCraft's file of this name sets, for solvers that start from it.
+autocast_dtype: float16
+dataset:
+  batch_size: 128
+  train: {merge_text_p: 0.25, drop_desc_p: 0.5, drop_other_p: 0.5}
+optim:
+  epochs: 200
+  lr: 1e-4
+  ema: {use: false}
+schedule: {lr_scheduler: null}

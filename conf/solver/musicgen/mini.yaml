@@ -1,0 +1,29 @@
+# @package _global_
+# Text to music in minutes on a CPU, with the built-in codec and text encoder. It downloads nothing.
+defaults:
+  - /model: mini
+  - _self_
+  - override /codec: spectral
+
+dataset:
+  batch_size: 8
+  segment_duration: 4
+  train: {drop_other_p: 0.1}
+  valid: {num_samples: 64}
+cache: {variants: 3}
+conditioners:
+  description: {model: builtin}
+classifier_free_guidance: {training_dropout: 0.15}
+optim:
+  epochs: 1
+  updates_per_epoch: 600
+  optimizer: muon
+  lr: 6e-3
+  ema: {updates: 1, decay: 0.98}
+schedule:
+  cosine: {warmup: 30}
+valid: {every_steps: 200}
+checkpoint: {every_steps: 200}
+generate:
+  every_steps: 300
+  lm: {top_k: 50}
