@@ -41,7 +41,7 @@ def count(number: int, noun: str) -> str:
 
 
 @contextmanager
-def progress(title: str, total: float, done: float = 0) -> Iterator[Callable[..., None]]:
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(amount, detail="")`. It draws a bar on a terminal, and prints a line now and then in a log."""
     terminal = Console(stderr=True)
     live = terminal.is_terminal and not _muted
@@ -58,7 +58,7 @@ def progress(title: str, total: float, done: float = 0) -> Iterator[Callable[...
     began = printed = time.monotonic()
     done_before = done
 
-    def advance(amount: float, detail: str = "") -> None:
+    def advance(amount: int, detail: str = "") -> None:
         nonlocal done, printed
         done += amount
         now = time.monotonic()

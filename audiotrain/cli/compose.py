@@ -26,7 +26,8 @@ MODEL_SCALE = "model/lm/model_scale"  # AudioCraft's name for `model`.
 
 def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
     folders = [CONF, *([_user_folder(config_dir)] if config_dir else [])]
-    for_hydra, texts = [], {}
+    for_hydra: list[str] = []
+    texts: dict[str, Any] = {}
     for override in overrides:
         key, equals, value = override.partition("=")
         name = key.lstrip("+")

@@ -83,7 +83,8 @@ RULES = {
     **under("dataset", batch_size=whole(1), micro_batch_size=whole(1), num_workers=whole(0) | NULL),
     **under("dataset", segment_duration=POSITIVE, sample_on_duration=FLAG, sample_on_weight=FLAG),
     **under("dataset.train", merge_text_p=SHARE, drop_desc_p=SHARE, drop_other_p=SHARE),
-    "dataset.valid.num_samples": whole(1) | NULL, "dataset.generate.num_samples": whole(0),
+    "dataset.valid.num_samples": whole(1) | NULL,
+    "dataset.generate.num_samples": whole(0),
     **under("cache", use=FLAG, variants=whole(1)),
     "augment.speeds": list_of(number(lambda value: 0.5 <= value <= 2, "a number from 0.5 to 2")),
     **under("codec", _target_=TEXT, sample_rate=whole(1000), hop=whole(2), window=whole(16), mels=whole(1)),
@@ -114,7 +115,7 @@ OPEN_SECTIONS = ("trainer.", "callbacks.", "augment.transforms.")
 
 
 def flatten(config: Config, prefix: str = "") -> Config:
-    flat = {}
+    flat: Config = {}
     for name, value in config.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
     return flat

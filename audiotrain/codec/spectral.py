@@ -16,7 +16,8 @@ from audiotrain.codec.base import Codec
 STACK = 2  # Spectra in one frame of tokens.
 COMPRESSION = 0.5  # On magnitudes, so 0.25 on power: distances then roughly follow loudness.
 KMEANS_ROUNDS = 15
-GRIFFIN_LIM_ROUNDS = 48
+UNMEL_ROUNDS = 60
+GRIFFIN_LIM_ROUNDS = 32
 GRIFFIN_LIM_MOMENTUM = 0.99
 
 
@@ -76,7 +77,7 @@ class Spectral(Codec):
         batch, _, frames = tokens.shape
         latent = torch.stack([codes[tokens[:, k]] for k, codes in enumerate(self.codes)]).sum(0)
         mel = (latent @ self.basis.T + self.mean).clamp(min=0).pow(1 / COMPRESSION).view(batch, -1, self.mels)
-        magnitude = (mel @ torch.linalg.pinv(self.filters, rtol=1e-3)).clamp(min=0).mT
+        magnitude = self._unmel(mel).mT
         magnitude = nn.functional.pad(magnitude, (0, 1), mode="replicate")  # The spectrum that `_features` drops.
         return self._griffin_lim(magnitude, frames * self.hop)
 
@@ -95,6 +96,14 @@ class Spectral(Codec):
         """[B, T * hop] to [B, T, STACK * mels]."""
         mel = self._stft(audio)[..., :-1].mT.abs() @ self.filters
         return mel.pow(COMPRESSION).reshape(len(audio), -1, STACK * self.mels)
+
+    def _unmel(self, mel: Tensor) -> Tensor:
+        """Magnitudes with these mel values. These updates keep partials sharp, where a pseudo-inverse smears them."""
+        spread = self.filters.T / self.filters.sum(1).clamp(min=1e-9)
+        magnitude = mel @ spread
+        for _ in range(UNMEL_ROUNDS):
+            magnitude = magnitude * ((mel / (magnitude @ self.filters + 1e-9)) @ spread)
+        return magnitude
 
     def _griffin_lim(self, magnitude: Tensor, samples: int) -> Tensor:
         def waveform(spectrum: Tensor) -> Tensor:

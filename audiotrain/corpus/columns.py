@@ -102,9 +102,10 @@ def _from_values(
     def cells_of(line: str) -> list[str]:
         return [cell.strip() for cell in cut(line, separator, quoting)]
 
-    # A line without two cells, above the first record, is a title.
-    while sum(map(bool, cells_of(lines[top]))) < 2 and not any(map(names_audio, cells_of(lines[top]))):
-        top += 1
+    def is_title(cells: list[str]) -> bool:
+        return sum(map(bool, cells)) < 2 and not any(map(names_audio, cells))
+
+    top = next((at for at in range(top, len(lines)) if not is_title(cells_of(lines[at]))), top)
     if given:
         names = [field_name(name) for name in given]
         return Shape(separator, names, _file_column(path, names), top, quoting, header=False)

@@ -1,7 +1,7 @@
 """Cutting the lines of a table into cells.
 
 Python's csv module lets one stray quote swallow the lines after it, and transcripts are full of stray quotes.
-Here a cell is quoted only if its quotes are well formed, and a line that names a file always starts a record.
+Here a cell is quoted only if its quotes are well formed, and two lines that name files are never joined.
 """
 
 import re
@@ -46,15 +46,16 @@ def written_with_quoting(lines: Sequence[str], separator: str, file_column: int)
 
 
 def rows(
-    lines: Sequence[str], first: int, separator: str, quoting: bool, starts_record: Callable[[str], bool]
+    lines: Sequence[str], first: int, separator: str, quoting: bool, names_file: Callable[[str], bool]
 ) -> Iterator[tuple[int, list[str]]]:
     """Line numbers and cells from `lines[first:]`, without empty rows or trailing empty cells."""
     at = first
     while at < len(lines):
         line, number = lines[at], at + 1
         if quoting and line.count('"') % 2:
+            files = int(names_file(line))
             for end in range(at + 1, min(at + MAX_LINES_IN_CELL, len(lines))):
-                if starts_record(lines[end]):
+                if (files := files + names_file(lines[end])) > 1:
                     break
                 if lines[end].count('"') % 2:
                     joined = "\n".join(lines[at : end + 1])

@@ -19,8 +19,14 @@ SPEAKER_FIELDS = ("speaker", "speaker_name", "speaker_id", "client_id")
 OWN_FIELDS = {"split", "weight", "start", "end", "duration", "sample_rate", "amplitude", "info_path"}
 KNOWN_FIELDS = {*FILE_FIELDS, *TEXT_FIELDS, *SPEAKER_FIELDS, *OWN_FIELDS}
 SYNONYMS = {
-    "mood": "moods", "tempo": "bpm", "instruments": "instrument", "genres": "genre", "tags": "keywords",
-    "start_time": "start", "end_time": "end", "sampling_rate": "sample_rate",
+    "mood": "moods",
+    "tempo": "bpm",
+    "instruments": "instrument",
+    "genres": "genre",
+    "tags": "keywords",
+    "start_time": "start",
+    "end_time": "end",
+    "sampling_rate": "sample_rate",
 }
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -28,7 +28,7 @@ def overview(corpus: Corpus) -> list[str]:
     rates = Counter(clip.sample_rate for clip in clips).most_common()
     durations = [clip.duration for clip in clips]
     lines += [
-        f"Clips     {len(clips):,} usable, {sum(durations) / 3600:.2f} hours",
+        f"Clips     {len(clips):,} usable, {span(sum(durations))} ({sum(durations) / 3600:.2f} hours)",
         "Splits    " + "; ".join(f"{split}: {size(part)}" for split, part in parts.items() if part),
         f"Captions  {sum(clip.captioned for clip in clips):,} of {count(len(clips), 'clip')}",
         f"Speakers  {len(speakers):,}"
@@ -68,9 +68,9 @@ def refusal(corpus: Corpus, limits: Limits) -> str | None:
         return f"No audio was found. Give a folder with files such as {', '.join(EXTENSIONS[:6])}, or a table of them."
     reasons = ", ".join(f"{times:,} {reason}" for reason, times in dropped.most_common())
     settings = {"too short": "lower datasource.min_duration", "too long": "raise datasource.max_duration"}
-    fix = ", or ".join(["Mend the files", *(advice for reason, advice in settings.items() if reason in dropped)])
+    fix = ", ".join(["Mend what is listed", *(advice for reason, advice in settings.items() if reason in dropped)])
     if not corpus.clips:
-        return f"No clip is usable: {reasons}. {fix}."
+        return f"No clip is usable: {reasons}. {fix.replace(', ', ', or ')}."
     if lost > limits.max_dropped * total:
         return (
             f"{lost:,} of {total:,} clips were dropped ({reasons}), which is more than "

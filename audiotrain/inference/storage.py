@@ -115,7 +115,7 @@ def find_checkpoint(path: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def bundle_from_checkpoint(path: Path, checkpoint: dict[str, Any], weights: str | None) -> Bundle:
-    average = checkpoint.get("ema")
+    average = checkpoint.get("ema", {})
     if weights == "ema" and not average:
         raise UserError(f"{path} was trained with optim.ema.use=false, so it has only raw weights.")
     weights = weights or ("ema" if average else "raw")

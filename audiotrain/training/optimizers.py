@@ -45,7 +45,7 @@ class Muon(torch.optim.AdamW):
     `torch.optim.Muon` takes only matrices and forces bfloat16, which is very slow on most CPUs.
     """
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         for group in self.param_groups:
             if "momentum" in group:

@@ -81,3 +81,7 @@ class Solver(LightningModule):
         # The step alone says where a run is. Lightning's batch counts would tie it to one device count.
         del checkpoint["loops"]
         checkpoint["epoch"] = 0
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        updates = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
+        updates.ready = updates.completed = checkpoint["global_step"]  # What `trainer.global_step` reads.

@@ -17,7 +17,7 @@ def read(tree: list[tuple[str, list[str]]], root: str, reading: Reading, only: s
     for folder, names in tree:
         beside = {name.lower(): name for name in names}
         split = next(filter(None, map(split_of, os.path.relpath(folder, root).split(os.sep))), "")
-        transcripts = {}
+        transcripts: dict[str, str] = {}
         for name in names:
             if name.endswith(".trans.txt"):
                 pairs = (line.partition(" ") for line in reading.lines(os.path.join(folder, name)))

@@ -43,8 +43,11 @@ def _delimited_rows(path: str, finder: Finder, reading: Reading) -> Iterator[Row
             return not any(mark in cell for mark in delimited.SEPARATORS) or finder.finds(cell)
         return bool(cell) and finder.finds(cell)
 
-    def starts_record(line: str) -> bool:
-        return any(names_audio(cell.strip(' "')) for cell in line.split(shape.separator))
+    def names_file(line: str) -> bool:
+        cells = [cell.strip(' "') for cell in line.split(shape.separator)]
+        # A word of a caption may happen to be some file's id, so an id counts only in its own column.
+        in_column = len(cells) > max(shape.file_column, 1)
+        return any(map(is_audio, cells)) or (in_column and names_audio(cells[shape.file_column]))
 
     lines = reading.lines(path)
     shape = shape_of(path, lines, reading.options.columns, names_audio)
@@ -55,7 +58,7 @@ def _delimited_rows(path: str, finder: Finder, reading: Reading) -> Iterator[Row
             f"no header; columns read as {'|'.join(names)}, between {SPOKEN.get(shape.separator, shape.separator)} "
             "(datasource.columns overrides)"
         )
-    for number, cells in delimited.rows(lines, shape.first, shape.separator, shape.quoting, starts_record):
+    for number, cells in delimited.rows(lines, shape.first, shape.separator, shape.quoting, names_file):
         place = f"line {number}"
         if len(cells) > width:
             count = f"{place} has {len(cells)} cells where the table has {width} columns"

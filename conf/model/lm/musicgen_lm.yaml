@@ -1,4 +1,4 @@
 # @package _global_
 # AudioCraft's solvers name this file. Its size is model/lm/model_scale.
 defaults:
-  - model_scale: small
+  - /model/lm/model_scale: small

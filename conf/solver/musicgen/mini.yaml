@@ -26,4 +26,4 @@ valid: {every_steps: 200}
 checkpoint: {every_steps: 200}
 generate:
   every_steps: 300
-  lm: {top_k: 50}
+  lm: {temp: 0.7, top_k: 20}

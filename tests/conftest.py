@@ -1,0 +1,77 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import make_songs, save_encodec, train_command
+from hypothesis import settings
+
+from audiotrain.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and so do their ranks.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    os.environ["AUDIOTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("AUDIOTRAIN_TEST_DATA"):
+        pytest.skip("AUDIOTRAIN_TEST_DATA does not name the folder of real recordings")
+    return Path(os.environ["AUDIOTRAIN_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def songs(tmp_path_factory):
+    """Eight captioned tunes of different lengths, by two artists. Tests must not change them."""
+    return make_songs(tmp_path_factory.mktemp("data") / "songs")
+
+
+@pytest.fixture(scope="session")
+def encodec_folder(tmp_path_factory):
+    return save_encodec(tmp_path_factory.mktemp("encodec"), num_filters=4)
+
+
+@pytest.fixture(scope="session")
+def trained(songs, tmp_path_factory, shared_cache):
+    """A finished run. Tests must not change it."""
+    run = tmp_path_factory.mktemp("trained") / "run"
+    assert (
+        main(train_command(songs, run, "optim.steps=6", "generate.every_steps=3", "logging.log_tensorboard=true")) == 0
+    )
+    return run
+
+
+@pytest.fixture
+def cli(capfd):
+    """Run a command in this process, check its exit code, and return what it printed."""
+
+    def run(*arguments, code=0):
+        capfd.readouterr()
+        returned = main([str(argument) for argument in arguments])
+        printed = capfd.readouterr()
+        assert returned == code, printed.out + printed.err
+        return printed.out if "--json" in arguments else printed.out + printed.err
+
+    return run
+
+
+@pytest.fixture
+def train(cli, songs):
+    def run(*overrides, run="run", dset=songs, code=0):
+        return cli(*train_command(dset, run, *overrides), code=code)
+
+    return run

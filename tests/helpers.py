@@ -1,0 +1,132 @@
+import json
+import subprocess
+import sys
+import time
+import zlib
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+
+from audiotrain.corpus import demo
+from audiotrain.corpus.audit import Limits
+from audiotrain.corpus.load import load_corpus
+from audiotrain.corpus.reading import ReadOptions
+from audiotrain.store import cache_folder
+
+ROOT = Path(__file__).parent.parent
+SMALLEST = [
+    "solver=musicgen/mini",
+    "transformer_lm.dim=32",
+    "transformer_lm.num_layers=1",
+    "conditioners.description.builtin.dim=16",
+    "codec.codebook_size=32",
+    "codec.mels=40",
+    "codec.dimensions=16",
+    "dataset.batch_size=4",
+    "dataset.segment_duration=1",
+    "optim.steps=4",
+    "schedule.cosine.warmup=2",
+    "logging.every_steps=1",
+    "logging.log_tensorboard=false",
+    "generate.every_steps=0",
+    "dataset.generate.num_samples=2",
+]
+
+
+def train_command(dset, run, *overrides):
+    return [*SMALLEST, f"dset={dset}", f"run_dir={run}", *overrides]
+
+
+def launch(*arguments, **options):
+    command = [sys.executable, "-m", "audiotrain", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def finish(process, code=0):
+    try:
+        output = process.communicate(timeout=300)[0]
+    finally:
+        process.kill()
+    assert process.returncode == code, output
+    return output
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def tone(path, seconds=1.0, rate=8000, channels=1, **options):
+    """Write a tone whose pitch comes from the file's name, so that files differ."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pitch = 200 + zlib.crc32(str(path.relative_to(path.parent.parent)).encode()) % 100_000 / 100
+    wave = 0.3 * np.sin(2 * np.pi * pitch * np.arange(round(seconds * rate)) / rate)
+    with open(path, "wb") as file:
+        kind = {"format": path.suffix[1:].upper()} | options
+        soundfile.write(file, np.repeat(wave[:, None], channels, 1), rate, **kind)
+    return path
+
+
+def make_songs(folder, count=8):
+    folder.mkdir(parents=True)
+    for n in range(count):
+        instrument, key = list(demo.INSTRUMENTS)[n % 3], list(demo.KEYS)[n % 2]
+        samples = demo.tune(instrument, key, 120, np.random.default_rng(n))[: int(demo.RATE * (0.4 + 0.3 * n))]
+        soundfile.write(folder / f"{n}.wav", samples, demo.RATE)
+        sidecar = {"description": f"a {instrument} tune", "genre": "folk", "artist": ["Ana", "Bo"][n % 2]}
+        (folder / f"{n}.json").write_text(json.dumps(sidecar))
+    return folder
+
+
+def save_encodec(folder, num_filters=64):
+    """EnCodec 32 kHz with random weights. Its codebooks are drawn from its own encoder, or it would use 3 codes."""
+    from transformers import EncodecConfig, EncodecModel
+
+    torch.manual_seed(0)
+    shape = {"upsampling_ratios": [8, 5, 4, 4], "use_causal_conv": False, "use_conv_shortcut": False}
+    rates = {"sampling_rate": 32000, "target_bandwidths": [2.2], "codebook_size": 2048}
+    model = EncodecModel(EncodecConfig(num_filters=num_filters, **shape, **rates)).eval()
+    tunes = [demo.tune(name, "D", 120, np.random.default_rng(0)) for name in demo.INSTRUMENTS]
+    with torch.no_grad():
+        residual = model.encoder(torch.from_numpy(np.stack(tunes))[:, None]).mT.flatten(0, 1)
+        for layer in model.quantizer.layers:
+            drawn = residual[torch.randint(len(residual), (2048,))]
+            layer.codebook.embed.copy_(drawn + 0.3 * residual.std(0) * torch.randn_like(drawn))
+            residual = residual - layer.codebook.decode(layer.codebook.encode(residual))
+    model.save_pretrained(folder)
+    return folder
+
+
+def corpus_at(path, limits=None, **options):
+    return load_corpus({"train": [str(path)]}, cache_folder(), ReadOptions(**options), limits or Limits())
+
+
+def texts(corpus):
+    return {Path(clip.path).name: clip.text for clip in corpus.clips}
+
+
+def reasons(corpus, dropped=True):
+    return {Path(problem.path).name: problem.reason for problem in corpus.problems if problem.dropped == dropped}
+
+
+def metrics(run, name):
+    records = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [(record["step"], record[name]) for record in records if name in record]
+
+
+def checkpoint(run, step=None):
+    paths = sorted(Path(run).glob("checkpoints/*.ckpt" if step is None else f"checkpoints/step_{step:06d}.ckpt"))
+    return torch.load(paths[-1], weights_only=True)
+
+
+def assert_same_weights(one, other, tolerance=0):
+    a, b = checkpoint(one), checkpoint(other)
+    assert a["global_step"] == b["global_step"]
+    for part in ("state_dict", "ema"):
+        torch.testing.assert_close(a[part], b[part], atol=tolerance, rtol=0)

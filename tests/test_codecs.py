@@ -1,0 +1,88 @@
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from helpers import save_encodec
+
+from audiotrain import audio
+from audiotrain.codec.encodec import Encodec
+from audiotrain.codec.spectral import Spectral
+from audiotrain.corpus import demo
+from audiotrain.errors import UserError
+
+
+def spectrum(samples):
+    return torch.stft(samples, 2048, 512, window=torch.hann_window(2048), return_complex=True).abs().sqrt()
+
+
+def test_the_spectral_codec_rebuilds_music_that_it_was_not_fitted_on(data):
+    song = torch.from_numpy(audio.read(data / "music/audio/wesnoth_love_theme.ogg", 32000, samples=64 * 32000))
+    seen, unseen = song[: 60 * 32000], song[60 * 32000 :]
+    codec = Spectral(codebook_size=128)
+    codec.fit([seen])
+    tokens = codec.encode(unseen[None])
+    assert tokens.shape == (1, 4, 200)
+
+    def error(tokens):
+        return (spectrum(codec.decode(tokens)[0]) - spectrum(unseen)).norm() / spectrum(unseen).norm()
+
+    assert error(tokens) < 0.5
+    assert error(tokens) < 0.7 * error(tokens.flip(2))
+
+
+def test_the_spectral_codec_fits_on_fewer_frames_than_it_has_codes():
+    codec, tune = Spectral(), torch.from_numpy(demo.tune("flute", "A", 120, np.random.default_rng(0)))[:6400]
+    codec.fit([tune])
+    rebuilt = codec.decode(codec.encode(tune[None]))[0]
+    assert abs(torch.fft.rfft(rebuilt).abs().argmax() - torch.fft.rfft(tune).abs().argmax()) <= 1
+    assert codec.decode(codec.encode(tune[None, :640])).shape == (1, 640)
+
+
+def test_encodec_at_its_real_size_loads_from_a_folder_and_agrees_with_transformers(tmp_path):
+    from transformers import EncodecModel
+
+    codec = Encodec.from_pretrained(str(save_encodec(tmp_path)))
+    assert (codec.sample_rate, codec.frame_rate, codec.codebooks, codec.codebook_size) == (32000, 50, 4, 2048)
+    assert round(sum(weight.numel() for weight in codec.parameters()) / 1e6, 1) == 56.9
+    tune = torch.from_numpy(demo.tune("piano", "E", 90, np.random.default_rng(1)))[None, :32000]
+    with torch.no_grad():
+        expected = EncodecModel.from_pretrained(tmp_path)(tune[:, None])
+    tokens = codec.encode(tune)
+    assert len(tokens.unique()) > 50
+    assert torch.equal(tokens, expected.audio_codes[0])
+    torch.testing.assert_close(codec.decode(tokens), expected.audio_values[:, 0])
+    assert not any(module.training for module in codec.train().modules())
+
+
+def test_encodec_with_the_old_weight_norm_names_loads_the_same(encodec_folder, tmp_path):
+    old = shutil.copytree(encodec_folder, tmp_path / "old") / "model.safetensors"
+    weights = safetensors.torch.load(old.read_bytes())
+    for new, former in (
+        ("parametrizations.weight.original0", "weight_g"),
+        ("parametrizations.weight.original1", "weight_v"),
+    ):
+        weights = {name.replace(new, former): tensor for name, tensor in weights.items()}
+    safetensors.torch.save_file(weights, old, {"format": "pt"})
+    assert (
+        Encodec.from_pretrained(str(old.parent)).fingerprint()
+        == Encodec.from_pretrained(str(encodec_folder)).fingerprint()
+    )
+
+
+def test_encodec_with_missing_weights_is_refused(encodec_folder, tmp_path):
+    file = shutil.copytree(encodec_folder, tmp_path / "part") / "model.safetensors"
+    weights = {name: tensor for name, tensor in safetensors.torch.load(file.read_bytes()).items() if "lstm" not in name}
+    safetensors.torch.save_file(weights, file, {"format": "pt"})
+    with pytest.raises(UserError, match=r"lacks the weights .*lstm"):
+        Encodec.from_pretrained(str(file.parent))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("./nowhere", "does not exist"), (".", "not a folder with a config.json"), ("google-t5/t5-small", "type t5")],
+)
+def test_something_else_in_place_of_encodec_is_named(name, message):
+    with pytest.raises(UserError, match=f"{message}.*codec=spectral"):
+        Encodec.from_pretrained(name)
