@@ -134,7 +134,7 @@ def _roles(columns: list[list[str]]) -> list[str]:
         return ["raw", "text"]
     short = [all(len(v.split()) <= 3 and len(v) <= 64 and v[-1:] not in set(".!?。！？।") for v in c) for c in columns]
     repeated = [len(set(column)) <= len(column) / 2 for column in columns]
-    speaker = [a and b for a, b in zip(short, repeated, strict=True)] if all(short) else short
+    speaker = repeated if short[0] == short[1] else short
     if sum(speaker) != 1:
         return []
     return ["speaker", "text"] if speaker[0] else ["text", "speaker"]

@@ -33,7 +33,7 @@ SPLITS = {
     **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
     **dict.fromkeys(("test", "testing", "eval", "evaluate", "evaluation"), "test"),
 }
-NO_VALUE = {"none", "null", "nan", "n/a", "#n/a", "na", "-"}
+NO_VALUE = {"none", "null", "nan", "n/a", "#n/a", "na", "-", "inf", "#div/0!", "#value!", "#ref!", "#name?"}
 
 
 class BadField(ValueError):
@@ -58,12 +58,12 @@ def clean(value: Any) -> str:
     if not value.isascii():
         # JSON can spell half of a surrogate pair, which no file can hold.
         value = unicodedata.normalize("NFC", value.encode(errors="replace").decode())
-    return " ".join(value.split())
+    return " ".join(value.replace("\0", " ").split())
 
 
 def number(name: str, value: str) -> float:
     """A finite number that is not negative, with a decimal point or comma, or as minutes:seconds."""
-    digits = re.sub(r"[\s']", "", value)
+    digits = re.sub(r"[\s']", "", unicodedata.normalize("NFKC", value))
     if "," in digits and "." in digits:
         digits = digits.replace(min(",.", key=digits.rfind), "")
     try:

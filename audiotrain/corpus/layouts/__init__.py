@@ -56,7 +56,8 @@ def read_layout(path: str, reading: Reading) -> tuple[str, list[Clip]]:
 
 def _layout_of_file(path: str) -> str:
     above, name = os.path.split(path)
-    return next((kind for kind in ("audiocraft", "kaldi", "lhotse") if LAYOUTS[kind].manifests(above, [name])), "table")
+    by_name = (kind for kind in ("audiocraft", "kaldi", "lhotse") if LAYOUTS[kind].manifests(above, [name.lower()]))
+    return next(by_name, "table")
 
 
 def _read_folder(root: str, forced: str | None, reading: Reading) -> tuple[str, list[Clip]]:

@@ -10,7 +10,7 @@ from audiotrain.corpus.sidecars import add_json, add_text
 
 
 def manifests(folder: str, names: list[str]) -> list[str]:
-    return [os.path.join(folder, name) for name in ("data.jsonl", "data.jsonl.gz") if name in names][:1]
+    return [os.path.join(folder, name) for name in names if name.lower() in ("data.jsonl", "data.jsonl.gz")][:1]
 
 
 def read(path: str, reading: Reading) -> Iterator[Clip]:

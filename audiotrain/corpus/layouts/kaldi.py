@@ -12,7 +12,7 @@ COMMAND = "is a shell command, and commands are never run. Write its audio to a 
 
 
 def manifests(folder: str, names: list[str]) -> list[str]:
-    return [os.path.join(folder, "wav.scp")] if "wav.scp" in names else []
+    return [os.path.join(folder, name) for name in names if name.lower() == "wav.scp"][:1]
 
 
 def read(path: str, reading: Reading) -> Iterator[Clip]:
