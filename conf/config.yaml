@@ -29,7 +29,7 @@ datasource:
   text_column: null
   encoding: null
   min_duration: 0.1
-  max_duration: null
+  max_duration: null  # For speech, by default dataset.segment_duration.
   max_dropped: 0.5    # Training refuses to start if a larger share of the clips is unusable.
   allow_change: false # Resume although the data has changed.
   max_sample_rate: null  # For AudioCraft's files. Any rate and channel count is converted.
@@ -69,10 +69,12 @@ transformer_lm:  # The model group sets dim, num_layers and num_heads.
   _target_: audiotrain.model.transformer.TransformerConfig
   hidden_scale: 4
   dropout: 0.0
+  rotary: false    # Rotary positions in place of sinusoids.
+  progress: false  # Speech: each frame starts out attending to its own part of the text.
 
 conditioners:
   description:
-    model: t5  # t5, builtin, or null to ignore captions.
+    model: t5  # t5 or builtin for captions, transcript for speech, or null to ignore text.
     t5:
       _target_: audiotrain.model.text_encoders.T5Encoder.for_captions
       name: google-t5/t5-base
@@ -84,9 +86,20 @@ conditioners:
       num_heads: 4
       max_words: 8192
       word_dropout: 0.0
+    transcript:
+      _target_: audiotrain.model.text_encoders.TranscriptEncoder.for_captions
+      dim: 256
+      num_layers: 4
+      num_heads: 4
   labels:
-    names: null   # Tags to learn an embedding for. By default the artist, if the data has any.
+    names: null   # Tags to learn an embedding for. By default the artist, or for speech the speaker.
     dropout: 0.25
+
+speech:  # Only where conditioners.description.model is transcript.
+  language: null   # For spelling out numbers, and for phonemes. By default the data's language column, or else en.
+  phonemes: false  # Needs the phonemes extra.
+  end_token: true
+  ctc_weight: 0.0  # Of an extra loss that reads the transcript back from the model's states.
 
 classifier_free_guidance:
   training_dropout: 0.3

@@ -9,7 +9,9 @@ from audiotrain.corpus import summary
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Corpus
 from audiotrain.errors import listing
 from audiotrain.inference.bundle import Bundle
+from audiotrain.inference.speech import Voice
 from audiotrain.model.conditioner import Prompt
+from audiotrain.training.datamodule import Example
 from audiotrain.training.run_folder import RunFolder
 
 SHOWN_OF_EACH = 3
@@ -43,7 +45,7 @@ def model(config: Config, bundle: Bundle, clips: list[Clip], device: str) -> Non
     say(f"Condition  {_conditioning(bundle, clips)}")
     say(f"Codec      {codec.kind}, frozen: {codec.codebooks} x {codec.codebook_size} codes at {codec.frame_rate:g} Hz")
     say(f"Model      {weights / 1e6:,.1f} M trainable weights: width {size.dim}, {count(size.num_layers, 'layer')}")
-    batch = f"{dataset['batch_size']} x {dataset['segment_duration']:g} s"
+    batch = f"{dataset['batch_size']} x {'up to ' * isinstance(bundle, Voice)}{dataset['segment_duration']:g} s"
     say(f"Training   {count(total_steps(config), 'step')} of {batch}, {optim['optimizer']} at {optim['lr']:g}")
     say(f"Device     {device}")
     warmup = config["schedule"]["cosine"]["warmup"] or 0
@@ -53,7 +55,10 @@ def model(config: Config, bundle: Bundle, clips: list[Clip], device: str) -> Non
 
 def _conditioning(bundle: Bundle, clips: list[Clip]) -> str:
     parts = []
-    if (text := bundle.conditioner.text) is not None:
+    if isinstance(bundle, Voice):
+        symbols = count(len(bundle.tokenizer.symbols), "phoneme symbol" if bundle.speaking.phonemes else "character")
+        parts.append(f"transcripts in language {bundle.speaking.language}, as {symbols}")
+    elif (text := bundle.conditioner.text) is not None:
         tags = [name for name in CAPTION_TAGS if any(name in clip.tags for clip in clips)]
         sources = ["captions"] * any(clip.text for clip in clips) + [f"tags ({', '.join(tags)})"] * bool(tags)
         encoder = getattr(text, "name", "the built-in text encoder")
@@ -63,12 +68,15 @@ def _conditioning(bundle: Bundle, clips: list[Clip]) -> str:
     return "\n           ".join(parts) or "nothing: without captions, tags or labels the model is unconditional"
 
 
-def next_steps(run: RunFolder, prompts: list[Prompt]) -> None:
+def next_steps(run: RunFolder, examples: list[Example], speech: bool) -> None:
     losses: dict[int, Any] = {r["step"]: r["valid/ce"] for r in run.records() if "valid/ce" in r}
     best = run.best()
     if best is not None and losses[best] < losses[max(losses)] - 0.02:
         say(f"Validation was best at {run.checkpoint(best)} ({losses[best]:.3f}); after that the model overfits.")
-    prompt = prompts[0] if prompts else Prompt()
+    prompt, clip = examples[0] if examples else Example(Prompt("TEXT" * speech))
+    if speech and clip:  # As written, not as the model's symbols.
+        prompt = Prompt(clip.text, prompt.labels)
     words = ["python", "-m", "audiotrain", "generate", str(run.path), *["--text", prompt.text] * bool(prompt.text)]
-    words += [word for name, value in prompt.labels.items() for word in ("--label", f"{name}={value}")]
+    for name, value in prompt.labels.items():
+        words += ["--speaker", value] if name == "speaker" else ["--label", f"{name}={value}"]
     say(f"Next: {shlex.join([*words, '--out', 'sample.wav'])}")

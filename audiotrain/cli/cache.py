@@ -7,7 +7,12 @@ from pathlib import Path
 from audiotrain.errors import UserError, suggest
 from audiotrain.files import writing
 
-HOLDS = {"audit": "audio files checked", "codecs": "fitted codecs", "tokens": "encoded takes"}
+HOLDS = {
+    "audit": "audio files checked",
+    "codecs": "fitted codecs",
+    "phonemes": "transcripts",
+    "tokens": "encoded takes",
+}
 
 
 def main(argv: list[str]) -> None:
@@ -23,7 +28,7 @@ def main(argv: list[str]) -> None:
 
     root = cache_folder(args.path)
     # Only folders that audiotrain makes, whatever else a mistaken --path holds.
-    folders = [root / "audit", root / "codecs", root / "demo", *sorted(root.glob("tokens/*"))]
+    folders = [root / "audit", root / "codecs", root / "demo", root / "phonemes", *sorted(root.glob("tokens/*"))]
     parts = {folder.relative_to(root).as_posix(): folder for folder in folders if folder.is_dir()}
     for name in args.names:
         if not any(name in (part, part.partition("/")[0]) for part in parts):

@@ -12,6 +12,7 @@ from audiotrain.training.run_folder import Resume
 
 # The stored weights or optimizer state mean nothing under other values of these.
 FIXED = ("transformer_lm.", "codec.", "conditioners.description.", "conditioners.labels.names", "optim.optimizer")
+FIXED_FOR_SPEECH = ("speech.language", "speech.phonemes", "speech.end_token", "speech.ctc_weight")
 NEW_RUN = "To start a new run, set run_dir to a new folder."
 
 
@@ -36,7 +37,11 @@ def config_changes(config: Config, resume: Resume) -> list[str]:
         for key in new
         if old.get(key, new[key]) != new[key] and not key.startswith(("callbacks.", "resume_from", "run_dir"))
     }
-    if fixed := [line for key, line in changed.items() if key.startswith(FIXED) and not key.endswith("word_dropout")]:
+    if fixed := [
+        line
+        for key, line in changed.items()
+        if key.startswith(FIXED + FIXED_FOR_SPEECH) and not key.endswith("word_dropout")
+    ]:
         lines = "".join(f"\n  {line}" for line in fixed)
         raise UserError(f"{resume.path} was trained with other settings:{lines}\nPut them back to continue. {NEW_RUN}")
     return list(changed.values())

@@ -16,11 +16,17 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint or an export")
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--text", default="", help="the prompt; leave it out for none")
+    source.add_argument("--text", default="", help="a prompt for music, or the words to speak")
     source.add_argument("--text-file", metavar="LINES", help="a file with one prompt on each line")
     parser.add_argument("--out", required=True, help="a .wav, .flac, .ogg or .mp3 file; with --text-file, a folder")
     parser.add_argument("--label", action="append", default=[], metavar="NAME=VALUE", help="such as artist=NAME")
-    parser.add_argument("--duration", type=float, metavar="SECONDS", help="by default, that of a training segment")
+    parser.add_argument(
+        "--duration", type=float, metavar="SECONDS", help="music: by default a training segment; speech: a cap"
+    )
+    parser.add_argument("--speaker", metavar="NAME", help="speech: whose voice")
+    parser.add_argument("--speed", type=float, help="speech: 1 is the speaker's own pace")
+    parser.add_argument("--prompt-audio", metavar="FILE", help="speech: carry on in this recording's voice")
+    parser.add_argument("--prompt-text", metavar="TEXT", help="speech: what that recording says")
     parser.add_argument("--seed", type=int, help="by default a new one, which is printed")
     parser.add_argument("--temperature", type=float, help="0 always takes the likeliest token")
     parser.add_argument("--top-k", type=int, help="sample among this many tokens; 0 for all")
@@ -31,6 +37,7 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
 
     from audiotrain import audio
+    from audiotrain.inference.speech import Voice
 
     out = Path(args.out).expanduser()
     if args.text_file:
@@ -49,6 +56,13 @@ def main(argv: list[str]) -> None:
     seed = secrets.randbelow(1_000_000) if args.seed is None else args.seed
 
     model = audiotrain.load(args.model, device=args.device, weights=args.weights)
+    if args.speaker is not None:
+        options["labels"]["speaker"] = args.speaker
+    for name in ("speed", "prompt_audio", "prompt_text"):
+        if getattr(args, name) is not None:
+            if not isinstance(model, Voice):
+                raise UserError(f"--{name.replace('_', '-')} is for speech models, and {args.model} makes music.")
+            options[name] = getattr(args, name)
     for start in range(0, len(texts), TEXTS_AT_ONCE):
         clips = model.generate(texts[start : start + TEXTS_AT_ONCE], seed=seed + start, **options)
         for path, samples in zip(paths[start:], clips, strict=False):

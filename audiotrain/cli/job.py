@@ -1,5 +1,6 @@
 """One training job, from a checked config to a finished run."""
 
+import os
 import signal
 import time
 from contextlib import nullcontext
@@ -9,7 +10,7 @@ from typing import Any
 from audiotrain import __version__, console
 from audiotrain.cli import briefing, changes, wiring
 from audiotrain.cli.compose import to_yaml
-from audiotrain.cli.rules import Config, total_steps
+from audiotrain.cli.rules import Config, is_speech, total_steps
 from audiotrain.cli.sources import corpus_of, limits_of
 from audiotrain.corpus.summary import refusal
 from audiotrain.data.augment import Augmentation
@@ -47,6 +48,7 @@ def _train(config: Config, harness: Harness, augmentation: Augmentation, run: Ru
         raise UserError(reason)
     clips = corpus.part("train")
     provenance: dict[str, Any] = {"config": config, "data": changes.data_record(corpus), "version": __version__}
+    provenance["folder"] = os.getcwd()  # Where the config's relative paths start.
     step, checkpoint = (resume.step, resume.path) if resume else (0, None)
     if resume:
         changed += changes.data_changes(provenance["data"], resume, config["datasource"]["allow_change"])
@@ -69,7 +71,7 @@ def _train(config: Config, harness: Harness, augmentation: Augmentation, run: Ru
         run.rewind(step)
         write_text(run.path / "config.yaml", to_yaml(config))
     optimizer = OptimizerConfig(optim["optimizer"], optim["lr"], **optim["adam"])
-    solver = Solver(model.train(), data, optimizer, run, provenance)
+    solver = Solver(model.train(), data, optimizer, run, provenance, config["speech"]["ctc_weight"])
     stopped_by = harness.fit(solver, checkpoint, step, config["logging"]["log_tensorboard"])
 
     saved = run.checkpoint(solver.global_step)
@@ -78,5 +80,5 @@ def _train(config: Config, harness: Harness, augmentation: Augmentation, run: Ru
         # Lightning kills every rank as soon as another one fails, so only the first gives the code.
         return 128 + stopped_by if harness.rank == 0 else 0
     console.say(f"Done in {console.span(time.monotonic() - began)}. Saved {saved}")
-    briefing.next_steps(run, data.prompts)
+    briefing.next_steps(run, data.examples, is_speech(config))
     return 0

@@ -88,10 +88,13 @@ RULES = {
     **under("cache", use=FLAG, variants=whole(1)),
     "augment.speeds": list_of(number(lambda value: 0.5 <= value <= 2, "a number from 0.5 to 2")),
     **under("codec", _target_=TEXT, sample_rate=whole(1000), hop=whole(2), window=whole(16), mels=whole(1)),
-    **under("codec", dimensions=whole(1), codebooks=whole(1), codebook_size=whole(2, 65535)),
+    **under("codec", dimensions=whole(1), codebooks=whole(1), codebook_size=whole(2, 65535), bandwidth=POSITIVE),
     **under("transformer_lm", _target_=TEXT, hidden_scale=whole(1), dropout=BELOW_ONE, **SIZE),
+    **under("transformer_lm", rotary=FLAG, progress=FLAG),
+    **under("speech", language=TEXT | NULL, phonemes=FLAG, end_token=FLAG, ctc_weight=FROM_ZERO),
+    **under("conditioners.description.transcript", _target_=TEXT, **SIZE),
     **under("classifier_free_guidance", training_dropout=BELOW_ONE, inference_coef=FROM_ZERO),
-    "conditioners.description.model": one_of("t5", "builtin") | NULL,
+    "conditioners.description.model": one_of("t5", "builtin", "transcript") | NULL,
     **under("conditioners.description.t5", _target_=TEXT, word_dropout=BELOW_ONE),
     **under("conditioners.description.builtin", _target_=TEXT, word_dropout=BELOW_ONE, max_words=whole(0), **SIZE),
     "conditioners.labels.dropout": BELOW_ONE,
@@ -119,6 +122,10 @@ def flatten(config: Config, prefix: str = "") -> Config:
     for name, value in config.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
     return flat
+
+
+def is_speech(config: Config) -> bool:
+    return config["conditioners"]["description"]["model"] == "transcript"
 
 
 def total_steps(config: Config) -> int:
@@ -157,10 +164,14 @@ def _nearest(key: str) -> str:
 
 
 def _conflicts(config: Config) -> Iterator[str]:
-    builtin = config["conditioners"]["description"]["builtin"]
-    for name, size in (("transformer_lm", config["transformer_lm"]), ("conditioners.description.builtin", builtin)):
-        if size["dim"] % size["num_heads"] or size["dim"] % 2:
-            yield f"{name}.dim={size['dim']} must be even and a multiple of {name}.num_heads={size['num_heads']}."
+    encoders = config["conditioners"]["description"]
+    sizes = {f"conditioners.description.{name}": encoders[name] for name in ("builtin", "transcript")}
+    for name, size in (sizes | {"transformer_lm": config["transformer_lm"]}).items():
+        if size["dim"] % (2 * size["num_heads"]):
+            yield f"{name}.dim={size['dim']} must be a multiple of twice {name}.num_heads={size['num_heads']}."
+    speech = config["speech"]
+    if not is_speech(config) and (config["transformer_lm"]["progress"] or speech["phonemes"] or speech["ctc_weight"]):
+        yield "transformer_lm.progress, speech.phonemes and speech.ctc_weight need transcripts. Use solver=tts."
     optim, codec, source = config["optim"], config["codec"], config["datasource"]
     if optim["optimizer"] == "dadam" and optim["lr"] < 0.05:
         yield f"dadam finds its own rate, and optim.lr={optim['lr']} would scale that to nothing. Set optim.lr=1."

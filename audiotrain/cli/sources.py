@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from audiotrain.cli.compose import compose_config
-from audiotrain.cli.rules import Config
+from audiotrain.cli.rules import Config, is_speech
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Corpus
 from audiotrain.corpus.load import load_corpus
@@ -19,7 +19,9 @@ def as_list(value: Any) -> list[Any]:
 
 def limits_of(config: Config) -> Limits:
     source = config["datasource"]
-    return Limits(source["min_duration"], source["max_duration"], source["max_dropped"])
+    # Speech is never cut under its transcript, so a clip must fit in a segment.
+    longest = source["max_duration"] or (config["dataset"]["segment_duration"] if is_speech(config) else None)
+    return Limits(source["min_duration"], longest, source["max_dropped"], transcripts=is_speech(config))
 
 
 def corpus_of(config: Config, **splits: str) -> Corpus:

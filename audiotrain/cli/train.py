@@ -19,6 +19,7 @@ commands, each with its own --help:
   check      what is in my data, and what is wrong with it
   prepare    write split manifests that AudioCraft also reads
   generate   make audio from a run, a checkpoint or an export
+  evaluate   score a speech model with Whisper, beside real audio and the codec
   export     write a model folder that loads offline, anywhere
   cache      list or clear what is cached
 

@@ -4,14 +4,14 @@ import functools
 import inspect
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from hydra.utils import get_object
 
 from audiotrain import console
-from audiotrain.cli.rules import Config
+from audiotrain.cli.rules import Config, is_speech
 from audiotrain.cli.sources import as_list, corpus_of
 from audiotrain.codec.base import Codec
 from audiotrain.codec.spectral import Spectral
@@ -26,12 +26,16 @@ from audiotrain.data.takes import Framing
 from audiotrain.errors import UserError, first_line, listing, suggest
 from audiotrain.inference.bundle import Bundle
 from audiotrain.inference.decoding import Sampling
+from audiotrain.inference.music import Composer
+from audiotrain.inference.speech import Speaking, Voice
 from audiotrain.inference.storage import CODECS
 from audiotrain.model.conditioner import Conditioner, Prompt
 from audiotrain.model.lm import LanguageModel
+from audiotrain.model.text_encoders import TranscriptEncoder
 from audiotrain.store import cache_folder
 from audiotrain.text.captions import CaptionDropout, caption
-from audiotrain.training.datamodule import DataModule
+from audiotrain.text.transcripts import language_of, to_symbols
+from audiotrain.training.datamodule import DataModule, Example
 
 
 def build(key: str, node: Any, **extra: Any) -> Any:
@@ -65,7 +69,9 @@ def build_all(key: str, nodes: Config) -> list[Any]:
 
 def make_augmentation(config: Config) -> Augmentation:
     nodes = config["augment"]["transforms"]
-    return Augmentation(config["augment"]["speeds"], build_all("augment.transforms", nodes), repr(nodes))
+    return Augmentation(
+        config["augment"]["speeds"], build_all("augment.transforms", nodes), repr(nodes), is_speech(config)
+    )
 
 
 def new_model(config: Config, clips: Sequence[Clip]) -> Bundle:
@@ -75,18 +81,28 @@ def new_model(config: Config, clips: Sequence[Clip]) -> Bundle:
     if type(codec) not in CODECS.values():
         raise UserError(f"codec._target_ makes a {type(codec).__name__}, which a stored model could not name.")
     _check_rate(config, codec)
+    cache, speech = cache_folder(config["cache"]["path"]), config["speech"]
+    texts: Iterable[str] = (caption(clip.text, clip.tags) for clip in clips)
+    if is_speech(config):
+        language = speech["language"] or language_of(clips)
+        texts = spoken = to_symbols([clip.text for clip in clips], language, speech["phonemes"], cache)
     torch.manual_seed(config["seed"])
     description, text = config["conditioners"]["description"], None
     if (kind := description["model"]) and any(clip.captioned for clip in clips):
         node = {name: value for name, value in description[kind].items() if name != "word_dropout"}
-        text = build(f"conditioners.description.{kind}", node, captions=(caption(c.text, c.tags) for c in clips))
+        text = build(f"conditioners.description.{kind}", node, captions=texts)
     if isinstance(codec, Spectral):
-        fit_spectral(codec, clips, cache_folder(config["cache"]["path"]))
+        fit_spectral(codec, clips, cache)
     size = build("transformer_lm", config["transformer_lm"])
     conditioner = Conditioner(size.dim, text, labels)
-    lm = LanguageModel(size, codec.codebooks, codec.codebook_size, conditioner.active)
+    ending, ctc_symbols = is_speech(config) and speech["end_token"], 0
+    if isinstance(text, TranscriptEncoder) and speech["ctc_weight"]:
+        ctc_symbols = len(text.tokenizer)
+    lm = LanguageModel(size, codec.codebooks, codec.codebook_size, conditioner.active, ending, ctc_symbols)
     lm.start_from_codes(codec.code_vectors())
-    return Bundle(codec, conditioner, lm, window=1, sampling=Sampling())
+    if not is_speech(config):
+        return Composer(codec, conditioner, lm, 1, Sampling())
+    return Voice(codec, conditioner, lm, 1, Sampling(), Speaking.measure(clips, spoken, language, speech["phonemes"]))
 
 
 def apply_settings(config: Config, model: Bundle) -> None:
@@ -115,11 +131,12 @@ def make_data(
     def source(clips: list[Clip], variants: int) -> Source:
         codec, folder = model.codec, cache_folder(cache["path"])
         tokens = cached_tokens(clips, variants, codec, augmentation, folder, device) if cache["use"] else None
-        encode_prompts = model.conditioner.encode_prompts
-        return Source(clips, tokens, Framing.of(codec), codec.codebooks, model.lm.filler, encode_prompts)
+        spoken = model.symbols([clip.text for clip in clips], folder) if isinstance(model, Voice) else None
+        encode, lm = model.conditioner.encode_prompts, model.lm
+        return Source(clips, tokens, Framing.of(codec), lm.codebooks, lm.filler, encode, spoken, lm.end_token)
 
     description = config["conditioners"]["description"]
-    word_dropout = description[description["model"]]["word_dropout"] if description["model"] else 0.0
+    word_dropout = description.get(description["model"], {}).get("word_dropout", 0.0)
     dropout = ConditionDropout(
         config["classifier_free_guidance"]["training_dropout"],
         config["conditioners"]["labels"]["dropout"],
@@ -133,7 +150,7 @@ def make_data(
     workers = dataset["num_workers"]
     if workers is None:  # On a CPU, workers would only take cores from the model.
         workers = 0 if device.type == "cpu" else min(2 if cache["use"] else 8, os.cpu_count() or 1)
-    return DataModule(batches, validation, _prompts(config, corpus, model), workers)
+    return DataModule(batches, validation, _examples(config, corpus, model), workers)
 
 
 def _check_rate(config: Config, codec: Codec) -> None:
@@ -149,7 +166,7 @@ def _check_rate(config: Config, codec: Codec) -> None:
 def _labels(config: Config, clips: Sequence[Clip]) -> dict[str, list[str]]:
     given = config["conditioners"]["labels"]["names"]
     labels = {}
-    for name in ["artist"] if given is None else map(field_name, as_list(given)):
+    for name in ["speaker" if is_speech(config) else "artist"] if given is None else map(field_name, as_list(given)):
         if values := sorted({clip.label(name) for clip in clips} - {""}):
             labels[name] = values
         elif given is not None:
@@ -161,19 +178,23 @@ def _labels(config: Config, clips: Sequence[Clip]) -> dict[str, list[str]]:
     return labels
 
 
-def _prompts(config: Config, corpus: Corpus, model: Bundle) -> list[Prompt]:
+def _examples(config: Config, corpus: Corpus, model: Bundle) -> list[Example]:
     """What to make samples from: the given prompts, or else different captions from across the data."""
+
+    def spoken(text: str) -> str:
+        return model.symbols([text], cache_folder(config["cache"]["path"]))[0] if isinstance(model, Voice) else ""
+
     if given := as_list(config["generate"]["prompts"]):
-        return [Prompt(text) for text in given]
+        return [Example(Prompt(spoken(text) or text)) for text in given]
     wanted, source = config["dataset"]["generate"]["num_samples"], config["datasource"]
     pools = [corpus.part("valid"), corpus.part("train")]
     if source["generate"] and source["generate"] != source["train"]:
         pools.insert(0, corpus_of(config, train="generate").clips)
-    prompts: list[Prompt] = []
+    examples: list[Example] = []
     for clip in (clip for pool in pools for clip in pool[:: max(1, len(pool) // (wanted + 1))]):
-        prompt = full_prompt(clip, list(model.labels))
+        prompt = full_prompt(clip, list(model.labels), spoken(clip.text))
         labels = {name: value for name, value in prompt.labels.items() if value in model.labels[name]}
         prompt = Prompt(prompt.text if model.conditioner.text else "", labels)
-        if prompt not in prompts and prompt != Prompt():
-            prompts.append(prompt)
-    return prompts[:wanted] or [Prompt()] * wanted
+        if prompt not in (Prompt(), *(example.prompt for example in examples)):
+            examples.append(Example(prompt, clip))
+    return examples[:wanted] or [Example(Prompt())] * wanted

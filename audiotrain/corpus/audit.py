@@ -94,7 +94,10 @@ def _fault(clip: Clip, facts: Facts, limits: Limits) -> tuple[str, str] | None:
     if clip.duration < limits.min_duration:
         return "too short", f"{clip.duration:.3g} s is under datasource.min_duration={limits.min_duration:g}"
     if limits.max_duration and clip.duration > limits.max_duration:
-        return "too long", f"{clip.duration:.1f} s is over datasource.max_duration={limits.max_duration:g}"
+        return (
+            "too long",
+            f"{clip.duration:.1f} s is over the limit of {limits.max_duration:g} s (datasource.max_duration)",
+        )
     if limits.transcripts and not clip.text:
         return "no caption", "speech needs a transcript"
     return None

@@ -95,11 +95,12 @@ class Augmentation:
     speeds: Sequence[float] = (1.0,)
     transforms: Sequence[Callable[..., Any]] = ()
     identity: str = field(default="", compare=False)  # The settings in words, for the cache's key.
+    speech: bool = False  # A transcript stays true at any speed, whatever its words.
 
     def speed(self, clip: Clip, turn: int) -> float:
         """The speeds in turn, but never a change that would make the caption false."""
         speed = self.speeds[turn % len(self.speeds)]
-        return 1.0 if speed == 1 or states_key_or_tempo(clip.text, clip.tags) else speed
+        return speed if speed == 1 or self.speech or not states_key_or_tempo(clip.text, clip.tags) else 1.0
 
     def __call__(self, audio: Tensor, seeds: Sequence[int | None], sample_rate: int) -> Tensor:
         """Transform the rows of [B, samples] that have a seed."""

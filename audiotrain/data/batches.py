@@ -1,7 +1,7 @@
 """Batches for training and validation. Each is a pure function of its number, so any worker can make any."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.cache import Tokens, variant_of
-from audiotrain.data.sampler import Sampler
+from audiotrain.data.sampler import BucketSampler, Sampler
 from audiotrain.data.takes import Framing, Take, Window
 from audiotrain.errors import UserError
 from audiotrain.model.conditioner import Conditions, Prompt, PromptEncoder
@@ -33,6 +33,7 @@ class Batch(NamedTuple):
     conditions: Conditions
     scored: int  # Real tokens in the whole step, over all micro-batches and ranks.
     seed: int = 0  # For dropout inside the model.
+    transcripts: Tensor | None = None  # [B, S] for speech, whole even where the condition is dropped.
 
 
 @dataclass(frozen=True)
@@ -54,15 +55,18 @@ class ConditionDropout:
     label: float = 0.0  # Each label, and the caption beside one, so that either can be given alone.
     caption: CaptionDropout = field(default_factory=CaptionDropout)
 
-    def __call__(self, clip: Clip, names: Sequence[str], rng: np.random.Generator) -> Prompt:
+    def __call__(self, clip: Clip, names: Sequence[str], rng: np.random.Generator, spoken: str = "") -> Prompt:
         if rng.random() < self.whole:
             return Prompt()
         labels = {name: clip.label(name) for name in names if clip.label(name) and rng.random() >= self.label}
+        if spoken:  # A transcript is given whole or not at all.
+            return Prompt(spoken, labels)
         return Prompt("" if labels and rng.random() < self.label else self.caption(clip.text, clip.tags, rng), labels)
 
 
-def full_prompt(clip: Clip, names: Sequence[str]) -> Prompt:
-    return Prompt(caption(clip.text, clip.tags), {name: clip.label(name) for name in names if clip.label(name)})
+def full_prompt(clip: Clip, names: Sequence[str], spoken: str = "") -> Prompt:
+    labels = {name: clip.label(name) for name in names if clip.label(name)}
+    return Prompt(spoken or caption(clip.text, clip.tags), labels)
 
 
 @dataclass
@@ -75,6 +79,14 @@ class Source:
     codebooks: int
     filler: int
     encode_prompts: PromptEncoder
+    transcripts: Sequence[str] | None = None  # For speech, each clip's text in the model's symbols.
+    end_token: bool = False
+
+    def spoken(self, segment: Segment) -> str:
+        return self.transcripts[segment.clip] if self.transcripts else ""
+
+    def scored(self, segments: Sequence[Segment]) -> int:
+        return sum(self.codebooks * segment.frames + self.end_token for segment in segments)
 
     @property
     def label_names(self) -> list[str]:
@@ -89,7 +101,12 @@ class Source:
                 windows.append(self.framing.read(s.take, s.first, s.frames))
             else:
                 tokens[row, :, : s.frames] = self.tokens(s.clip, s.variant)[:, s.first : s.first + s.frames]
-        return Batch(torch.from_numpy(tokens), windows, self.encode_prompts(prompts or [Prompt()]), scored, seed)
+        timed = [replace(prompt, frames=s.frames) for prompt, s in zip(prompts, segments, strict=True)]
+        batch = Batch(torch.from_numpy(tokens), windows, self.encode_prompts(timed or [Prompt()]), scored, seed)
+        if self.transcripts:
+            whole = [Prompt(self.spoken(segment)) for segment in segments]
+            batch = batch._replace(transcripts=self.encode_prompts(whole or [Prompt()]).text)
+        return batch
 
 
 @dataclass(eq=False)
@@ -103,17 +120,26 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
     dropout: ConditionDropout = field(default_factory=ConditionDropout)
     augmentation: Augmentation = field(default_factory=Augmentation)
 
+    def __post_init__(self) -> None:
+        source, self._buckets = self.source, None
+        self._variants = len(self.augmentation.speeds) if source.tokens is None else source.tokens.places.shape[1]
+        if source.transcripts:  # Speech is never cropped, so its batches are made of like lengths.
+            takes = (self._take(clip, n, 0) for clip in range(len(source.clips)) for n in range(self._variants))
+            frames = np.fromiter(map(source.framing.frames, takes), int).reshape(-1, self._variants)
+            self._buckets = BucketSampler(self.sampler, frames)
+
     def __getitem__(self, item: int) -> Batch | UserError:
         step, micro_batch = divmod(item, self.share.micro_batches)
         segments = self.segments(step)
         part = micro_batch * self.share.ranks + self.share.rank
         rows = range(part, len(segments), self.share.ranks * self.share.micro_batches)
-        names = self.source.label_names
-        prompts = [self.dropout(segments[row].take.clip, names, self._rng(step, 2, row)) for row in rows]
-        scored = self.source.codebooks * sum(segment.frames for segment in segments)
-        seed = int(self._rng(step, 3, part).integers(1 << 62))
+        source, mine = self.source, [segments[row] for row in rows]
+        prompts = [
+            self.dropout(segment.take.clip, source.label_names, self._rng(step, 2, row), source.spoken(segment))
+            for row, segment in zip(rows, mine, strict=True)
+        ]
         try:
-            return self.source.batch([segments[row] for row in rows], prompts, scored, seed)
+            return source.batch(mine, prompts, source.scored(segments), int(self._rng(step, 3, part).integers(1 << 62)))
         except UserError as error:
             return error  # Raised in a loader worker, it would reach the user wrapped in a traceback.
 
@@ -121,19 +147,24 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
     def segments(self, step: int) -> list[Segment]:
         """A step's whole batch. Every rank works it out, so none has to ask how many tokens the others have."""
         rng = self._rng(step, 1)
+        if self._buckets:
+            drawn = self._buckets(step)
+        else:
+            drawn = [(clip, int(rng.integers(self._variants))) for clip in self.sampler(step)]
         segments = []
-        for index in self.sampler(step):
-            clip, variant = self.source.clips[index], 0
-            if self.source.tokens is None:
-                seed = int(rng.integers(1 << 62))
-                take = Take(clip, self.augmentation.speed(clip, seed), seed)
-            else:
-                variant = int(rng.integers(self.source.tokens.places.shape[1]))
-                take = variant_of(clip, variant, self.augmentation)
+        for clip, variant in drawn:
+            take = self._take(clip, variant, int(rng.integers(1 << 62)))
             length = self.source.framing.frames(take)
-            frames = min(length, self.window)
-            segments.append(Segment(index, variant, take, int(rng.integers(length - frames + 1)), frames))
+            frames = length if self._buckets else min(length, self.window)
+            segments.append(Segment(clip, variant, take, int(rng.integers(length - frames + 1)), frames))
         return segments
+
+    def _take(self, index: int, variant: int, seed: int) -> Take:
+        """Without a cache, a variant is only a speed, and each draw is augmented anew from `seed`."""
+        clip = self.source.clips[index]
+        if self.source.tokens is None:
+            return Take(clip, self.augmentation.speed(clip, variant), seed)
+        return variant_of(clip, variant, self.augmentation)
 
     def _rng(self, step: int, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.sampler.seed, step, *purpose])
@@ -144,11 +175,12 @@ def validation_batches(source: Source, window: int, most: int | None, size: int,
     segments = []
     for index, clip in enumerate(source.clips):
         length = source.framing.frames(Take(clip))
-        segments += [Segment(index, 0, Take(clip), at, min(window, length - at)) for at in range(0, length, window)]
+        step = length if source.transcripts else window
+        segments += [Segment(index, 0, Take(clip), at, min(step, length - at)) for at in range(0, length, step)]
     if most and len(segments) > most:
         segments = [segments[n * len(segments) // most] for n in range(most)]
-    scored = source.codebooks * sum(segment.frames for segment in segments)
     mine = sorted(segments, key=lambda segment: segment.frames)[share.rank :: share.ranks]
     for start in range(0, len(mine), size):
         part = mine[start : start + size]
-        yield source.batch(part, [full_prompt(segment.take.clip, source.label_names) for segment in part], scored)
+        prompts = [full_prompt(segment.take.clip, source.label_names, source.spoken(segment)) for segment in part]
+        yield source.batch(part, prompts, source.scored(segments))

@@ -7,6 +7,8 @@ import numpy as np
 from audiotrain.corpus.clip import Clip
 from audiotrain.errors import UserError
 
+BUCKET_RATIO = 1.12  # Of the longest to the shortest in a bucket, which pads about 5%.
+
 
 class Sampler:
     def __init__(
@@ -33,9 +35,28 @@ class Sampler:
             raise UserError(
                 "Every training clip has weight 0. Mend the weights, or set dataset.sample_on_weight=false."
             )
-        self._bounds = np.cumsum(scores)
+        self.scores, self._bounds = scores, np.cumsum(scores)
 
     def __call__(self, step: int) -> list[int]:
         """The clips of a step's global batch, drawn with replacement so that any corpus fills any batch."""
         draws = np.random.default_rng([self.seed, step]).random(self.batch_size)
         return np.searchsorted(self._bounds, draws * self._bounds[-1], "right").tolist()
+
+
+class BucketSampler:
+    """Draws takes of like length, so that little is padded. Each clip is drawn as often as `sampler` would."""
+
+    def __init__(self, sampler: Sampler, frames: np.ndarray) -> None:
+        """`frames` is [clips, variants]."""
+        self._sampler, self._variants = sampler, frames.shape[1]
+        self._order = np.argsort(frames.ravel(), kind="stable")
+        self._buckets = (np.log(frames.ravel()[self._order]) / np.log(BUCKET_RATIO)).astype(int)
+        self._bounds = np.concatenate([[0], np.cumsum(sampler.scores[self._order // self._variants])])
+
+    def __call__(self, step: int) -> list[tuple[int, int]]:
+        """The clip and variant of each row of a step's global batch."""
+        rng = np.random.default_rng([self._sampler.seed, step])
+        bucket = self._buckets[np.searchsorted(self._bounds, rng.random() * self._bounds[-1], "right") - 1]
+        low, high = self._bounds[np.searchsorted(self._buckets, [bucket, bucket + 1])]
+        drawn = np.searchsorted(self._bounds, rng.uniform(low, high, self._sampler.batch_size), "right") - 1
+        return [divmod(take, self._variants) for take in self._order[drawn].tolist()]

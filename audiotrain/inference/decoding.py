@@ -56,6 +56,7 @@ def continue_tokens(
     """Extend [B, K, P] tokens, where P may be 0, by `frames` and return the new ones.
 
     For guidance, `context` has 2B rows: the prompts, then as many null conditions.
+    A row that ends early, by the end token, is padded with the filler.
     """
     batch, _, known = prefix.shape
     guided = context is not None and len(context.states) == 2 * batch
@@ -67,6 +68,14 @@ def continue_tokens(
         if guided:
             logits = torch.lerp(logits[batch:], logits[:batch], sampling.guidance)
         column = sequence[..., step]
+        if lm.end_token:
+            logits[:, int(step > known + 1) :, lm.filler] = -math.inf  # Only the first codebook ends, and not at once.
+            if step > 1:  # Each codebook ends one step after the codebook before it.
+                before = sequence[:, [0, *range(lm.codebooks - 1)], step - 1]
+                column[:, :step].masked_fill_(before[:, :step] == lm.filler, lm.filler)
         column.copy_(torch.where(column == UNDECIDED, sample(logits, sampling, generator), column))
         on_step()
+        if lm.end_token and bool((column == lm.filler).all()):
+            sequence[..., step:] = lm.filler
+            break
     return undelay(sequence[..., 1:])[..., known:]

@@ -14,21 +14,25 @@ import torch
 from torch import Tensor
 
 from audiotrain import console
+from audiotrain.codec.dac import Dac
 from audiotrain.codec.encodec import Encodec
+from audiotrain.codec.encodec_package import PackagedEncodec
 from audiotrain.codec.spectral import Spectral
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import atomic, write_text
 from audiotrain.inference.bundle import Bundle
 from audiotrain.inference.decoding import Sampling
+from audiotrain.inference.music import Composer
+from audiotrain.inference.speech import Speaking, Voice
 from audiotrain.model.conditioner import Conditioner
 from audiotrain.model.lm import LanguageModel
-from audiotrain.model.text_encoders import BuiltinEncoder, T5Encoder
+from audiotrain.model.text_encoders import BuiltinEncoder, T5Encoder, TranscriptEncoder
 from audiotrain.model.transformer import TransformerConfig
 
 FORMAT = 1
 # A stored model names its parts from these tables, never by import path.
-CODECS: dict[str, Any] = {part.kind: part for part in (Encodec, Spectral)}
-TEXT_ENCODERS: dict[str, Any] = {part.kind: part for part in (T5Encoder, BuiltinEncoder)}
+CODECS: dict[str, Any] = {part.kind: part for part in (Encodec, PackagedEncodec, Dac, Spectral)}
+TEXT_ENCODERS: dict[str, Any] = {part.kind: part for part in (T5Encoder, BuiltinEncoder, TranscriptEncoder)}
 
 
 class DamagedFile(UserError):
@@ -44,6 +48,8 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "codec": {"kind": bundle.codec.kind, **bundle.codec.settings()},
         "window": bundle.window,
         "sampling": asdict(bundle.sampling),
+        "lm": {"end_token": bundle.lm.end_token, "ctc_symbols": bundle.lm.ctc_symbols},
+        "speaking": asdict(bundle.speaking) if isinstance(bundle, Voice) else None,
         "labels": bundle.labels,
         "text_encoder": None if text is None else {"kind": text.kind, **text.settings()},
     }
@@ -58,8 +64,9 @@ def rebuild(description: dict[str, Any], weights: dict[str, Tensor]) -> Bundle:
     with torch.device("meta"):  # Skips drawing random weights that the stored ones would replace.
         text = description["text_encoder"] and part(TEXT_ENCODERS, description["text_encoder"])
         conditioner = Conditioner(config.dim, text, description["labels"])
-        lm = LanguageModel(config, codec.codebooks, codec.codebook_size, conditioner.active)
-    bundle = Bundle(codec, conditioner, lm, description["window"], Sampling(**description["sampling"]))
+        lm = LanguageModel(config, codec.codebooks, codec.codebook_size, conditioner.active, **description["lm"])
+    parts = (codec, conditioner, lm, description["window"], Sampling(**description["sampling"]))
+    bundle = Voice(*parts, Speaking(**description["speaking"])) if description["speaking"] else Composer(*parts)
     # Copies, so that the model outlives the mapped file.
     bundle.load_state_dict({name: tensor.clone() for name, tensor in weights.items()}, assign=True)
     return bundle

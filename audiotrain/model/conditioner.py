@@ -1,7 +1,7 @@
 """From a caption and labels to the states that cross-attention reads.
 
-Each label is one learned state after the caption's. The null condition, which guidance pushes away from,
-is a single zero state: the same as no cross-attention at all.
+Each label is one learned state after the caption's or, for speech, a vector added to every frame.
+The null condition, which guidance pushes away from, is a single zero state: the same as no cross-attention.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from audiotrain.model.text_encoders import TextEncoder
+from audiotrain.model.text_encoders import TextEncoder, TranscriptEncoder
 from audiotrain.model.transformer import Context
-from audiotrain.text.tokenizers import Tokenizer
 
 ABSENT = -1
-MAX_TEXT_TOKENS = 512  # What T5 was trained on. It also bounds a batch's memory.
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,7 @@ class Prompt:
 
     text: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
+    frames: int = 1  # How long the text takes to say, for progress positions.
 
 
 class Conditions(NamedTuple):
@@ -32,22 +31,24 @@ class Conditions(NamedTuple):
 
     text: Tensor  # [B, S]
     labels: Tensor  # [B, label kinds]
+    frames: Tensor  # [B]
 
 
 class PromptEncoder:
     """Prompts to ids. It holds no weights, so it can go to loader workers."""
 
-    def __init__(self, tokenizer: Tokenizer | None, labels: Mapping[str, Sequence[str]]) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, text: TextEncoder | None, labels: Mapping[str, Sequence[str]]) -> None:
+        self.tokenizer, self.max_tokens = (None, None) if text is None else (text.tokenizer, text.max_tokens)
         self.rows = {name: {value: row for row, value in enumerate(values)} for name, values in labels.items()}
 
     def __call__(self, prompts: Sequence[Prompt]) -> Conditions:
-        texts = [self.tokenizer.encode(p.text)[:MAX_TEXT_TOKENS] if self.tokenizer else [] for p in prompts]
+        texts = [self.tokenizer.encode(p.text)[: self.max_tokens] if self.tokenizer else [] for p in prompts]
         longest = max(1, *map(len, texts))
         labels = [[rows.get(p.labels.get(name, ""), ABSENT) for name, rows in self.rows.items()] for p in prompts]
         return Conditions(
             torch.tensor([ids + [ABSENT] * (longest - len(ids)) for ids in texts]),
             torch.tensor(labels, dtype=torch.long),
+            torch.tensor([prompt.frames for prompt in prompts]),
         )
 
 
@@ -58,7 +59,7 @@ class Conditioner(nn.Module):
         self.labels = {name: list(values) for name, values in labels.items()}
         self.project = nn.Linear(text.dim, dim) if text is not None and text.dim != dim else nn.Identity()
         self.tables = nn.ModuleList(nn.Embedding(len(values), dim) for values in labels.values())
-        self.encode_prompts = PromptEncoder(text.tokenizer if text is not None else None, labels)
+        self.encode_prompts = PromptEncoder(text, labels)
 
     @property
     def active(self) -> bool:
@@ -68,15 +69,20 @@ class Conditioner(nn.Module):
         # Absent inputs are computed and then zeroed, so every weight has a gradient on every rank.
         if not self.active:
             return None
-        states, masks = [], []
+        states, masks, bias = [], [], None
         if self.text is not None:
             masks.append(conditions.text != ABSENT)
             states.append(self.project(self.text(conditions.text.clamp(min=0), _never_empty(masks[0]))))
         for table, ids in zip(self.tables, conditions.labels.T[..., None], strict=True):
-            masks.append(ids != ABSENT)
-            states.append(table(ids.clamp(min=0)))
+            state, given = table(ids.clamp(min=0)), ids != ABSENT
+            if isinstance(self.text, TranscriptEncoder):  # A voice belongs to every frame, not to a place in the text.
+                bias = state[:, 0] * given + (0 if bias is None else bias)
+            else:
+                states.append(state)
+                masks.append(given)
         mask = torch.cat(masks, 1)
-        return Context(torch.cat(states, 1) * mask[..., None], _never_empty(mask))
+        pace = masks[0].sum(1) / conditions.frames
+        return Context(torch.cat(states, 1) * mask[..., None], _never_empty(mask), bias, pace)
 
 
 def _never_empty(mask: Tensor) -> Tensor:

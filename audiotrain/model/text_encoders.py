@@ -1,4 +1,4 @@
-"""Text encoders: a frozen T5, or a small one that trains with the model."""
+"""Text encoders: a frozen T5, or small ones that train with the model."""
 
 import os
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from audiotrain.errors import UserError
 from audiotrain.model.transformer import Transformer, TransformerConfig
 from audiotrain.pretrained import load_pretrained, quiet_transformers
-from audiotrain.text.tokenizers import SubwordTokenizer, Tokenizer, WordTokenizer
+from audiotrain.text.tokenizers import CharacterTokenizer, SubwordTokenizer, Tokenizer, WordTokenizer
 
 # Only these pass from a stored model to transformers, whose other options can fetch code.
 T5_ARCHITECTURE = (
@@ -31,6 +31,7 @@ class TextEncoder(nn.Module, ABC):
     kind: ClassVar[str]  # Its name in stored models.
     dim: int
     tokenizer: Tokenizer
+    max_tokens: int | None = 512  # What T5 was trained on. It also bounds a batch's memory.
 
     @abstractmethod
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
@@ -40,27 +41,54 @@ class TextEncoder(nn.Module, ABC):
     def settings(self) -> dict[str, Any]: ...
 
 
-class BuiltinEncoder(TextEncoder):
+class TrainedEncoder(TextEncoder):
+    def __init__(self, tokens: int, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config, self.dim = config, config.dim
+        self.embedding = nn.Embedding(tokens, config.dim)
+        self.transformer = Transformer(config, cross_attention=False)
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        return self.transformer(self.embedding(ids), mask=mask)
+
+
+class BuiltinEncoder(TrainedEncoder):
+    """For captions, word by word."""
+
     kind = "builtin"
     tokenizer: WordTokenizer
 
     def __init__(self, vocabulary: list[str], **transformer: Any) -> None:
-        super().__init__()
-        self.config = TransformerConfig(**transformer)
-        self.dim = self.config.dim
-        self.tokenizer = WordTokenizer(vocabulary)
-        self.embedding = nn.Embedding(len(self.tokenizer), self.dim)
-        self.transformer = Transformer(self.config, cross_attention=False)
+        tokenizer = WordTokenizer(vocabulary)
+        super().__init__(len(tokenizer), TransformerConfig(**transformer))
+        self.tokenizer = tokenizer
 
     @classmethod
     def for_captions(cls, captions: Iterable[str], max_words: int, **transformer: Any) -> "BuiltinEncoder":
         return cls(WordTokenizer.fit(captions, max_words).vocabulary, **transformer)
 
-    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        return self.transformer(self.embedding(ids), mask=mask)
-
     def settings(self) -> dict[str, Any]:
         return asdict(self.config) | {"vocabulary": self.tokenizer.vocabulary}
+
+
+class TranscriptEncoder(TrainedEncoder):
+    """For speech, symbol by symbol."""
+
+    kind = "transcript"
+    tokenizer: CharacterTokenizer
+    max_tokens = None  # Audio under a cut transcript would teach the model to make up words.
+
+    def __init__(self, symbols: list[str], **transformer: Any) -> None:
+        tokenizer = CharacterTokenizer(symbols)
+        super().__init__(len(tokenizer), TransformerConfig(**transformer))
+        self.tokenizer = tokenizer
+
+    @classmethod
+    def for_captions(cls, captions: Iterable[str], **transformer: Any) -> "TranscriptEncoder":
+        return cls(sorted({symbol for text in captions for symbol in text}), rotary=True, **transformer)
+
+    def settings(self) -> dict[str, Any]:
+        return asdict(self.config) | {"symbols": self.tokenizer.symbols}
 
 
 class T5Encoder(TextEncoder):

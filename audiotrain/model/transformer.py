@@ -4,6 +4,9 @@
 - Pre-norm blocks: self-attention, cross-attention, then a feed-forward layer with exact GELU.
 - LayerNorms have a bias and linear layers have none, so attending to zero states adds exactly nothing.
 - Attention is PyTorch's fused kernel; causal self-attention needs no mask.
+
+Speech turns on two switches. `rotary` replaces the sinusoids. `progress` gives frame t of T the rotary position
+t / T times the text's length in cross-attention, so each frame starts out looking at its own part of the text.
 """
 
 import math
@@ -22,6 +25,8 @@ class TransformerConfig:
     num_heads: int
     hidden_scale: int = 4
     dropout: float = 0.0
+    rotary: bool = False
+    progress: bool = False
 
 
 class Context(NamedTuple):
@@ -29,6 +34,16 @@ class Context(NamedTuple):
 
     states: Tensor  # [B, S, D]
     mask: Tensor  # [B, S]
+    bias: Tensor | None = None  # [B, D], added to the input at every step.
+    pace: Tensor | None = None  # [B], text positions for each frame. Progress positions need it.
+
+
+class Turns(NamedTuple):
+    """Rotary positions as unit complex numbers, for each place that uses them."""
+
+    steps: Tensor | None = None
+    queries: Tensor | None = None
+    keys: Tensor | None = None
 
 
 class LayerCache:
@@ -38,23 +53,36 @@ class LayerCache:
         self.capacity = capacity
         self.length = 0
         self.past: Tensor | None = None
-        self.context: Tensor | None = None
+        self.context: tuple[Tensor, Tensor] | None = None
 
-    def extend(self, keys_values: Tensor) -> Tensor:
-        """Append [2, B, heads, T, head width] and return all so far."""
-        *lead, steps, width = keys_values.shape
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
+        """Append [B, heads, T, head width] of each, and return all so far."""
+        *lead, steps, width = keys.shape
         if self.past is None:
-            self.past = keys_values.new_empty(*lead, self.capacity, width)
-        self.past[..., self.length : self.length + steps, :] = keys_values
+            self.past = keys.new_empty(2, *lead, self.capacity, width)
+        self.past[0, :, :, self.length : self.length + steps] = keys
+        self.past[1, :, :, self.length : self.length + steps] = values
         self.length += steps
-        return self.past[..., : self.length, :]
+        return self.past[..., : self.length, :].unbind()
 
 
-def sinusoids(start: int, steps: int, dim: int, device: torch.device) -> Tensor:
+def sinusoids(steps: Tensor, dim: int) -> Tensor:
     half = dim // 2
-    frequencies = torch.exp(torch.arange(half, device=device) * (-math.log(10000) / (half - 1)))
-    angles = torch.arange(start, start + steps, device=device)[:, None] * frequencies
+    frequencies = torch.exp(torch.arange(half, device=steps.device) * (-math.log(10000) / (half - 1)))
+    angles = steps[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], -1)
+
+
+def turns_at(positions: Tensor, width: int) -> Tensor:
+    """[..., T] positions to [..., T, width / 2] rotations."""
+    angles = positions[..., None] * 10000 ** -(torch.arange(0, width, 2, device=positions.device) / width)
+    return torch.polar(torch.ones_like(angles), angles)
+
+
+def rotate(x: Tensor, turns: Tensor | None) -> Tensor:
+    if turns is None:
+        return x
+    return torch.view_as_real(torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * turns).flatten(-2).to(x.dtype)
 
 
 def split_heads(x: Tensor, parts: int, heads: int) -> Tensor:
@@ -69,14 +97,14 @@ class SelfAttention(nn.Module):
         self.qkv = nn.Linear(dim, 3 * dim, bias=False)
         self.out = nn.Linear(dim, dim, bias=False)
 
-    def forward(self, x: Tensor, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None, turns: Turns, cache: LayerCache | None) -> Tensor:
         """Causal, unless `mask` ([B, T]) says which steps everything may see."""
-        qkv = split_heads(self.qkv(x), 3, self.heads)
-        q, k, v = qkv.unbind()
+        q, k, v = split_heads(self.qkv(x), 3, self.heads).unbind()
+        q, k = rotate(q, turns.steps), rotate(k, turns.steps)
         if cache is not None:
             if cache.length and x.shape[1] > 1:
                 raise ValueError("A cache that has begun takes one step at a time.")
-            k, v = cache.extend(qkv[1:]).unbind()
+            k, v = cache.extend(k, v)
         if mask is None:
             attended = F.scaled_dot_product_attention(q, k, v, is_causal=x.shape[1] > 1)
         else:
@@ -92,16 +120,25 @@ class CrossAttention(nn.Module):
         self.kv = nn.Linear(dim, 2 * dim, bias=False)
         self.out = nn.Linear(dim, dim, bias=False)
 
-    def forward(self, x: Tensor, context: Context, cache: LayerCache | None) -> Tensor:
+    def forward(self, x: Tensor, context: Context, turns: Turns, cache: LayerCache | None) -> Tensor:
+        attended = F.scaled_dot_product_attention(*self._inputs(x, context, turns, cache), context.mask[:, None, None])
+        return self.out(attended.transpose(1, 2).flatten(2))
+
+    def weights(self, x: Tensor, context: Context, turns: Turns, cache: LayerCache | None) -> Tensor:
+        """[B, heads, T, S]: where `forward` looks, which the fused kernel never shows."""
+        q, k, _ = self._inputs(x, context, turns, cache)
+        return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~context.mask[:, None, None], -math.inf).softmax(-1)
+
+    def _inputs(
+        self, x: Tensor, context: Context, turns: Turns, cache: LayerCache | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         kv = cache.context if cache is not None else None
         if kv is None:
-            kv = split_heads(self.kv(context.states), 2, self.heads)
+            k, v = split_heads(self.kv(context.states), 2, self.heads).unbind()
+            kv = rotate(k, turns.keys), v
             if cache is not None:
                 cache.context = kv
-        q = self.q(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-        k, v = kv.unbind()
-        attended = F.scaled_dot_product_attention(q, k, v, context.mask[:, None, None])
-        return self.out(attended.transpose(1, 2).flatten(2))
+        return rotate(self.q(x).unflatten(-1, (self.heads, -1)).transpose(1, 2), turns.queries), *kv
 
 
 class Block(nn.Module):
@@ -118,16 +155,19 @@ class Block(nn.Module):
         self.down = nn.Linear(config.hidden_scale * dim, dim, bias=False)
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, context: Context | None, mask: Tensor | None, cache: LayerCache | None) -> Tensor:
-        x = x + self.drop(self.self_attention(self.self_norm(x), mask, cache))
+    def forward(
+        self, x: Tensor, context: Context | None, mask: Tensor | None, turns: Turns, cache: LayerCache | None
+    ) -> Tensor:
+        x = x + self.drop(self.self_attention(self.self_norm(x), mask, turns, cache))
         if context is not None:
-            x = x + self.drop(self.cross_attention(self.cross_norm(x), context, cache))
+            x = x + self.drop(self.cross_attention(self.cross_norm(x), context, turns, cache))
         return x + self.drop(self.down(F.gelu(self.up(self.feed_norm(x)))))
 
 
 class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig, cross_attention: bool) -> None:
         super().__init__()
+        self.config = config
         self.blocks = nn.ModuleList(Block(config, cross_attention) for _ in range(config.num_layers))
         self.norm = nn.LayerNorm(config.dim)
         for depth, block in enumerate(self.blocks, 1):
@@ -146,7 +186,18 @@ class Transformer(nn.Module):
         cache: list[LayerCache] | None = None,
     ) -> Tensor:
         """[B, T, D] to [B, T, D]. With a cache, `x` holds only the steps that follow the cached ones."""
-        x = x + sinusoids(cache[0].length if cache else 0, x.shape[1], x.shape[2], x.device).to(x.dtype)
+        start, width, turns = cache[0].length if cache else 0, self.config.dim // self.config.num_heads, Turns()
+        steps = torch.arange(start, start + x.shape[1], device=x.device)
+        if self.config.rotary:
+            turns = Turns(turns_at(steps, width))
+        else:
+            x = x + sinusoids(steps, self.config.dim).to(x.dtype)
+        if context is not None and context.bias is not None:
+            x = x + context.bias[:, None]
+        if context is not None and self.config.progress:
+            assert context.pace is not None
+            middles = torch.arange(context.states.shape[1], device=x.device) + 0.5
+            turns = Turns(turns.steps, turns_at(context.pace[:, None, None] * steps, width), turns_at(middles, width))
         for layer, block in enumerate(self.blocks):
-            x = block(x, context, mask, cache[layer] if cache else None)
+            x = block(x, context, mask, turns, cache[layer] if cache else None)
         return self.norm(x)

@@ -1,1 +1,1 @@
-"""Captions, and turning them into ids."""
+"""Captions and transcripts, and turning them into ids."""

@@ -50,6 +50,26 @@ class WordTokenizer:
         return [word for word in dict.fromkeys(words(text)) if word not in self._ids and any(map(str.isalnum, word))]
 
 
+class CharacterTokenizer:
+    """One id for each character or phoneme of the training transcripts. Any other is spelled in bytes."""
+
+    def __init__(self, symbols: Sequence[str]) -> None:
+        self.symbols = list(symbols)
+        self._ids = {symbol: BYTES + row for row, symbol in enumerate(symbols)}
+
+    def __len__(self) -> int:
+        return BYTES + len(self.symbols)
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for symbol in unicodedata.normalize("NFC", text):
+            ids.extend([self._ids[symbol]] if symbol in self._ids else symbol.encode(errors="replace"))
+        return ids
+
+    def unseen(self, text: str) -> list[str]:
+        return [symbol for symbol in dict.fromkeys(unicodedata.normalize("NFC", text)) if symbol not in self._ids]
+
+
 class SubwordTokenizer:
     """A pretrained tokenizer, from the JSON that the `tokenizers` library writes."""
 

@@ -2,15 +2,21 @@
 
 import signal
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
+from audiotrain.corpus.clip import Clip
 from audiotrain.data.batches import Batch, TrainingBatches
 from audiotrain.model.conditioner import Prompt
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class Example(NamedTuple):
+    prompt: Prompt
+    clip: Clip | None = None  # The real audio that has this prompt, if any does.
 
 
 class DataModule(LightningDataModule):
@@ -18,12 +24,12 @@ class DataModule(LightningDataModule):
         self,
         batches: TrainingBatches,
         validation: Callable[[], Iterator[Batch]] | None,
-        prompts: list[Prompt],
+        examples: list[Example],
         workers: int = 0,
     ) -> None:
-        """`validation` yields this rank's validation batches, and `prompts` are what samples are made from."""
+        """`validation` yields this rank's validation batches, and `examples` are what samples are made from."""
         super().__init__()
-        self.batches, self.validation, self.prompts, self.workers = batches, validation, prompts, workers
+        self.batches, self.validation, self.examples, self.workers = batches, validation, examples, workers
 
     def train_dataloader(self) -> DataLoader[Any]:
         assert self.trainer is not None

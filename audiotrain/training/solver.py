@@ -29,12 +29,14 @@ class Solver(LightningModule):
         make_optimizer: Callable[[dict[str, nn.Parameter], bool], torch.optim.Optimizer],
         run: RunFolder,
         provenance: dict[str, Any],
+        ctc_weight: float = 0.0,
     ) -> None:
         """`provenance` goes into every checkpoint, and must hold plain types only."""
         super().__init__()
         self.model, self.data, self.run = model, data, run
         self._make_optimizer, self._provenance = make_optimizer, provenance
-        self.step_loss = torch.zeros(())  # This rank's part of the current step's mean loss.
+        self.ctc_weight = ctc_weight
+        self.step_losses = torch.zeros(2)  # This rank's part of the current step's cross-entropy and CTC loss.
         self.metrics: dict[str, float] = {}  # The current step's, which callbacks add to and read.
         self.idle_since = 0.0  # When the last batch was done with, and the wait for the next began.
 
@@ -55,26 +57,27 @@ class Solver(LightningModule):
         for row, made in enumerate(encode(batch.windows, self.model.codec, self.data.batches.augmentation, device)):
             tokens[row, :, : made.shape[1]] = made
         conditions = Conditions(*(ids.to(device, non_blocking=True) for ids in batch.conditions))
-        return batch._replace(tokens=tokens, conditions=conditions, windows=[])
+        transcripts = None if batch.transcripts is None else batch.transcripts.to(device, non_blocking=True)
+        return batch._replace(tokens=tokens, conditions=conditions, windows=[], transcripts=transcripts)
 
-    def loss(self, batch: Batch) -> Tensor:
-        """This batch's part of the mean over all the tokens of its step."""
-        return self.model.lm.loss(batch.tokens, self.model.conditioner(batch.conditions)) / batch.scored
+    def losses(self, batch: Batch) -> Tensor:
+        """Cross-entropy and CTC loss, as this batch's part of the mean over all the tokens of its step."""
+        context = self.model.conditioner(batch.conditions)
+        return self.model.lm.losses(batch.tokens, context, batch.transcripts) / batch.scored
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         torch.manual_seed(batch.seed)  # Lightning restores no random state, so none is relied on.
-        loss = self.loss(batch)
+        losses = self.losses(batch)
         micro_batches = self.trainer.accumulate_grad_batches
-        self.step_loss = loss.detach() + (self.step_loss if batch_idx % micro_batches else 0)
+        self.step_losses = losses.detach() + (self.step_losses if batch_idx % micro_batches else 0)
         # The parts must add up, but Lightning averages over micro-batches and DDP over ranks.
-        return loss * (micro_batches * self.trainer.world_size)
+        return (losses[0] + self.ctc_weight * losses[1]) * (micro_batches * self.trainer.world_size)
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         self.idle_since = time.perf_counter()  # Here because this hook runs after every callback's.
 
-    def sum_over_ranks(self, value: Tensor | float) -> float:
-        tensor = torch.as_tensor(value, dtype=torch.float32, device=self.device).clone()
-        return float(self.trainer.strategy.reduce(tensor, reduce_op="sum"))
+    def sum_over_ranks(self, values: Tensor) -> list[float]:
+        return self.trainer.strategy.reduce(values.clone(), reduce_op="sum").tolist()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["audiotrain"] = {"model": describe(self.model), **self._provenance}

@@ -22,8 +22,8 @@ class Clipping(StepCallback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         norm = float(torch.nn.utils.clip_grad_norm_(weights, self.max_norm or math.inf))
-        loss = self.solver.sum_over_ranks(self.solver.step_loss)
-        self.solver.metrics |= {"train/ce": loss, "grad_norm": norm}
+        loss, ctc = self.solver.sum_over_ranks(self.solver.step_losses)
+        self.solver.metrics |= {"train/ce": loss, "grad_norm": norm} | ({"train/ctc": ctc} if ctc else {})
         if math.isfinite(norm) and math.isfinite(loss):
             self.in_a_row = 0
             return

@@ -23,5 +23,5 @@ class Validation(StepCallback):
         if self._batches is None:  # Tokens are small, so they stay on the device.
             self._batches = [solver.transfer_batch_to_device(b, solver.device, 0) for b in solver.data.validation()]
         with evaluating(self), self.trainer.precision_plugin.forward_context():
-            loss = sum((solver.loss(batch) for batch in self._batches), torch.zeros((), device=solver.device))
-        solver.metrics["valid/ce"] = solver.sum_over_ranks(loss)
+            losses = sum((solver.losses(batch) for batch in self._batches), torch.zeros(2, device=solver.device))
+        solver.metrics["valid/ce"] = solver.sum_over_ranks(losses)[0]

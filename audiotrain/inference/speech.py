@@ -1,0 +1,221 @@
+"""Speaking: text of any length, in a chosen voice and at a chosen speed."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from audiotrain import audio, console
+from audiotrain.codec.base import Codec
+from audiotrain.corpus.clip import Clip
+from audiotrain.errors import UserError, listing
+from audiotrain.inference.bundle import Bundle, texts_of
+from audiotrain.inference.decoding import Sampling, continue_tokens
+from audiotrain.model.conditioner import Conditioner, Prompt
+from audiotrain.model.delay import delay
+from audiotrain.model.lm import LanguageModel
+from audiotrain.model.text_encoders import TranscriptEncoder
+from audiotrain.model.transformer import CrossAttention
+from audiotrain.text.tokenizers import CharacterTokenizer
+from audiotrain.text.transcripts import split_text, to_symbols
+
+PIECES_AT_ONCE = 16
+PAUSE_SECONDS = 0.15  # Between the pieces of a long text.
+ANYONE = ""
+
+
+@dataclass(frozen=True)
+class Speaking:
+    """How the training data was written and spoken."""
+
+    language: str
+    phonemes: bool
+    paces: dict[str, list[float]]  # By speaker, commonest first: seconds for a clip, and for each symbol.
+    longest: int  # The most symbols to say in one piece: a length that training saw often.
+
+    @classmethod
+    def measure(cls, clips: Sequence[Clip], texts: Sequence[str], language: str, phonemes: bool) -> "Speaking":
+        lengths, seconds = np.array([max(len(text), 1) for text in texts]), np.array([c.duration for c in clips])
+        rows: dict[str, list[int]] = {name: [] for name, _ in Counter(clip.speaker for clip in clips).most_common()}
+        for row, clip in enumerate(clips):
+            rows[clip.speaker].append(row)
+        paces = {name: _pace(lengths[own], seconds[own]) for name, own in rows.items()}
+        return cls(language, phonemes, paces | {ANYONE: _pace(lengths, seconds)}, int(np.percentile(lengths, 95)))
+
+
+def _pace(lengths: np.ndarray, seconds: np.ndarray) -> list[float]:
+    """A line through the clips, whose start is the silence round each. Too few clips give a plain ratio."""
+    if len(set(lengths)) >= 5:
+        slope, start = np.polyfit(lengths, seconds, 1)
+        if slope > 0 and start >= 0:
+            return [float(start), float(slope)]
+    return [0.0, float(seconds.sum() / lengths.sum())]
+
+
+class Voice(Bundle):
+    def __init__(
+        self,
+        codec: Codec,
+        conditioner: Conditioner,
+        lm: LanguageModel,
+        window: int,
+        sampling: Sampling,
+        speaking: Speaking,
+    ) -> None:
+        super().__init__(codec, conditioner, lm, window, sampling)
+        self.speaking = speaking
+
+    @property
+    def speakers(self) -> list[str]:
+        return self.labels.get("speaker", [])
+
+    @property
+    def tokenizer(self) -> CharacterTokenizer:
+        assert isinstance(self.conditioner.text, TranscriptEncoder)
+        return self.conditioner.text.tokenizer
+
+    def symbols(self, texts: Sequence[str], cache: Path | None = None) -> list[str]:
+        """Texts as the model reads them."""
+        return to_symbols(texts, self.speaking.language, self.speaking.phonemes, cache)
+
+    def generate(self, text: str | Sequence[str] = "", **options: Any) -> np.ndarray | list[np.ndarray]:
+        """Mono float32 speech at `sample_rate`: [samples] for one text, and a list of those for a list.
+
+        Takes the options of `generate_pieces`.
+        """
+        pause, clips = np.zeros(round(PAUSE_SECONDS * self.sample_rate), np.float32), []
+        for pieces in self.generate_pieces(texts_of(text), **options):
+            clips.append(np.concatenate([part for p in pieces for part in (pause, self.to_audio(p[None])[0])][1:]))
+        return clips[0] if isinstance(text, str) else clips
+
+    def generate_tokens(self, text: str | Sequence[str], **options: Any) -> Tensor | list[Tensor]:
+        """Codec tokens, [K, T], for one text or for each of a list."""
+        tokens = [torch.cat(pieces, 1) for pieces in self.generate_pieces(texts_of(text), **options)]
+        return tokens[0] if isinstance(text, str) else tokens
+
+    def generate_pieces(
+        self,
+        texts: Sequence[str],
+        *,
+        speaker: str | None = None,
+        speed: float = 1.0,
+        prompt_audio: str | os.PathLike[str] | None = None,
+        prompt_text: str | None = None,
+        duration: float | None = None,
+        labels: Mapping[str, str] | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        guidance: float | None = None,
+        seed: int | None = None,
+    ) -> list[list[Tensor]]:
+        """For each text, the tokens of the pieces that it is spoken in. `duration` caps each text's length.
+
+        With a prompt, every piece carries on from that recording, whose own audio is left out of the result.
+        """
+        if not 0.25 <= speed <= 4:
+            raise UserError(f"speed must be from 0.25 to 4, not {speed}.")
+        sampling = self._sampling(temperature=temperature, top_k=top_k, top_p=top_p, guidance=guidance)
+        budget = None if duration is None else self.frames(duration)
+        prefix, lead = self._prefix(prompt_audio, prompt_text)
+        known = self._known_labels({**(labels or {}), **({} if speaker is None else {"speaker": speaker})})
+        if self.speakers and "speaker" not in known and not lead:
+            known["speaker"] = next(name for name in self.speaking.paces if name in self.speakers)
+            if len(self.speakers) > 1:
+                console.note(f"no speaker was chosen, so {known['speaker']} speaks. Others: {listing(self.speakers)}.")
+        most = max(self.speaking.longest - len(lead), self.speaking.longest // 2, 1)
+        split = [split_text(symbols, most) for symbols in self._sayable(texts)]
+        prompts = []
+        for piece in (piece for pieces in split for piece in pieces):
+            own = prefix.shape[1] * len(piece) / len(lead) if lead else self._usual_frames(Prompt(piece, known))
+            prompts.append(Prompt(lead + piece, known, prefix.shape[1] + math.ceil(own / speed)))
+        generator, made = self._generator(seed), []
+        with console.progress("Speaking", len(prompts)) as advance:
+            for start in range(0, len(prompts), PIECES_AT_ONCE):
+                some = prompts[start : start + PIECES_AT_ONCE]
+                made += self._say(some, prefix, sampling, generator)
+                advance(len(some))
+        for prompt, tokens in zip(prompts, made, strict=True):
+            if self.lm.end_token and tokens.shape[1] == self._cap(prompt, prefix):
+                seconds = tokens.shape[1] / self.codec.frame_rate
+                console.note(
+                    f"{prompt.text[len(lead) :][:60]!r} reached its length cap of {seconds:.1f} s without ending."
+                )
+        remaining = iter(made)
+        return [_within([next(remaining) for _ in pieces], budget) for pieces in split]
+
+    def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
+        timed = [replace(prompt, frames=math.ceil(self._usual_frames(prompt))) for prompt in prompts]
+        return self._say(timed, self._prefix(None, None)[0], self.sampling, self._generator(seed))
+
+    @torch.no_grad()
+    def alignment(self, prompt: Prompt, tokens: Tensor) -> Tensor:
+        """[S, T]: how each frame of [K, T] tokens attends to the text, in the head that does so most sharply."""
+        maps: list[Tensor] = []
+        layers = [layer for layer in self.lm.modules() if isinstance(layer, CrossAttention)]
+        hooks = [
+            layer.register_forward_pre_hook(lambda one, args: maps.append(one.weights(*args)[0])) for layer in layers
+        ]
+        try:
+            inputs = pad(delay(tokens[None], self.lm.filler), (1, 0), value=self.lm.filler)[..., : tokens.shape[1]]
+            self.lm(inputs, self.context([replace(prompt, frames=math.ceil(self._usual_frames(prompt)))]))
+        finally:
+            for hook in hooks:
+                hook.remove()
+        heads = torch.cat(maps)
+        # Sharp along both axes: a head that stares at one symbol throughout is not an alignment.
+        return heads[(heads.amax(2).mean(1) * heads.amax(1).mean(1)).argmax()].T
+
+    def _say(self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, rng: torch.Generator) -> list[Tensor]:
+        caps = [self._cap(prompt, prefix) for prompt in prompts]
+        context = self.context(prompts, sampling.guidance)
+        rows = continue_tokens(self.lm, prefix.expand(len(prompts), -1, -1), max(caps), context, sampling, rng)
+        return [row[:, row[0] != self.lm.filler][:, :cap] for row, cap in zip(rows, caps, strict=True)]
+
+    def _cap(self, prompt: Prompt, prefix: Tensor) -> int:
+        """The most frames that a piece may take. Without an end token, it takes exactly those planned."""
+        planned = prompt.frames - prefix.shape[1]
+        return round(1.5 * planned + self.codec.frame_rate) if self.lm.end_token else planned
+
+    def _usual_frames(self, prompt: Prompt) -> float:
+        paces = self.speaking.paces
+        start, slope = paces.get(prompt.labels.get("speaker", ANYONE), paces[ANYONE])
+        return (start + slope * len(prompt.text)) * self.codec.frame_rate
+
+    def _sayable(self, texts: Sequence[str]) -> list[str]:
+        for text in texts:
+            if not any(map(str.isalnum, text)):
+                raise UserError(f"There is nothing to say in {text!r}. Give a text with at least one word.")
+        spoken = self.symbols(texts)
+        if unseen := self.tokenizer.unseen("".join(spoken)):
+            console.note(f"the model never saw these symbols, and may stumble on them: {listing(map(repr, unseen))}.")
+        return spoken
+
+    def _prefix(self, path: str | os.PathLike[str] | None, text: str | None) -> tuple[Tensor, str]:
+        """A prompt recording's tokens, [K, P], and its symbols; or nothing of either."""
+        if path is None and text is None:
+            return torch.zeros(self.lm.codebooks, 0, dtype=torch.long, device=self.device), ""
+        if path is None or text is None:
+            raise UserError("A prompt needs both its recording and its words: --prompt-audio and --prompt-text.")
+        most = self.window * self.codec.hop
+        samples = torch.from_numpy(audio.read(Path(path).expanduser(), self.sample_rate, samples=most))
+        if not self.codec.hop <= len(samples) < most:
+            limit = self.window / self.codec.frame_rate
+            raise UserError(f"{path} is empty or over the {limit:g} s that the model can hold. Give a few seconds.")
+        tokens = self.codec.encode(pad(samples, (0, -len(samples) % self.codec.hop))[None].to(self.device))
+        return tokens[0], self._sayable([text])[0] + " "
+
+
+def _within(pieces: list[Tensor], frames: int | None) -> list[Tensor]:
+    if frames is None or sum(piece.shape[1] for piece in pieces) <= frames:
+        return pieces
+    console.note("the speech reached the length cap that duration sets, so its end is cut off.")
+    return [torch.cat(pieces, 1)[:, :frames]]

@@ -1,0 +1,96 @@
+"""Word and character error rates by Whisper, for real audio, its codec round trip and the model."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import jiwer
+import numpy as np
+import soxr
+import torch
+
+from audiotrain import audio, console
+from audiotrain.corpus.clip import Clip
+from audiotrain.errors import UserError
+from audiotrain.inference.speech import Voice
+from audiotrain.pretrained import load_pretrained
+from audiotrain.text.spelling import spell_out
+
+WHISPER_RATE = 16000
+WHISPER_SECONDS = 30
+AT_ONCE = 8
+
+
+class Listener:
+    """Whisper, decoding greedily in a fixed language and with no hint of what was meant."""
+
+    def __init__(self, name: str, language: str, device: torch.device) -> None:
+        from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+        advice = "Give --asr a Whisper by hub name or folder."
+        self.model = load_pretrained(WhisperForConditionalGeneration, name, advice=advice).to(device)
+        self.processor = WhisperProcessor.from_pretrained(name)
+        code, self.options = language.replace("_", "-").partition("-")[0].lower(), {}
+        if getattr(self.model.generation_config, "is_multilingual", False):
+            if f"<|{code}|>" not in self.model.generation_config.lang_to_id:
+                raise UserError(f"{name} does not know the model's language, {language}, so it cannot judge it.")
+            self.options = {"language": code, "task": "transcribe"}
+
+    @torch.no_grad()
+    def __call__(self, sounds: Sequence[np.ndarray], rate: int, title: str = "Listening") -> list[str]:
+        heard: list[str] = []
+        with console.progress(title, len(sounds)) as advance:
+            for start in range(0, len(sounds), AT_ONCE):
+                some = [soxr.resample(sound, rate, WHISPER_RATE) for sound in sounds[start : start + AT_ONCE]]
+                features = self.processor(some, sampling_rate=WHISPER_RATE, return_tensors="pt").input_features
+                # Nobody says more than this, but Whisper can repeat itself without end.
+                most = min(10 + round(10 * max(map(len, some)) / WHISPER_RATE), 400)
+                ids = self.model.generate(features.to(self.model.device), max_new_tokens=most, **self.options)
+                heard += [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
+                advance(len(some))
+        return heard
+
+
+def comparable(text: str, language: str, digit_by_digit: bool = False) -> str:
+    """Spelled out, in lower case and without punctuation."""
+    spelled = spell_out(text, language, digit_by_digit).replace("'", "")
+    return " ".join("".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in spelled).split())
+
+
+def error_rates(meant: Sequence[str], heard: Sequence[str], language: str) -> dict[str, float]:
+    """Errors over all words, and over all characters.
+
+    Whisper writes "1234" for both "one two three four" and the number, so the nearer of the two readings counts.
+    """
+    references, guesses = [comparable(text, language) for text in meant], []
+    for reference, text in zip(references, heard, strict=True):
+        digits = comparable("".join(" " if c in ".,-:" else c for c in text), language, digit_by_digit=True)
+        readings = [comparable(text, language), digits]
+        guesses.append(readings[int(np.argmin([jiwer.wer(reference, reading) for reading in readings]))])
+    return {"wer": float(jiwer.wer(references, guesses)), "cer": float(jiwer.cer(references, guesses))}
+
+
+def evaluate(model: Voice, clips: Sequence[Clip], listener: Listener, seed: int) -> dict[str, Any]:
+    """The three rows, and what was heard in each clip. The model says each text once, with its own defaults."""
+    rate, hop = model.sample_rate, model.codec.hop
+    real = [audio.read(clip.path, rate, clip.start, round(clip.duration * rate)) for clip in clips]
+    padded = (torch.from_numpy(np.pad(sound, (0, -len(sound) % hop))).to(model.device) for sound in real)
+    round_trip = [model.to_audio(model.codec.encode(sound[None]))[0] for sound in padded]
+    by_speaker: dict[str | None, list[int]] = defaultdict(list)
+    for row, clip in enumerate(clips):
+        by_speaker[clip.speaker if clip.speaker in model.speakers else None].append(row)
+    made: dict[int, np.ndarray] = {}
+    for number, (speaker, rows) in enumerate(by_speaker.items()):
+        spoken = model.generate([clips[row].text for row in rows], speaker=speaker, seed=seed + number)
+        made.update(zip(rows, spoken, strict=True))
+    sounds = {"real": real, "codec": round_trip, "model": [made[row] for row in range(len(clips))]}
+    heard = {name: listener(some, rate, f"Listening ({name})") for name, some in sounds.items()}
+    meant = [clip.text for clip in clips]
+    return {
+        **{name: error_rates(meant, texts, model.speaking.language) for name, texts in heard.items()},
+        "transcripts": [
+            {"path": clip.path, "speaker": clip.speaker, "text": clip.text} | {name: heard[name][row] for name in heard}
+            for row, clip in enumerate(clips)
+        ],
+    }

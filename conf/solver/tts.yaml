@@ -1,0 +1,19 @@
+# @package _global_
+# Text to speech: the same transformer with rotary and progress positions, an end token and speaker embeddings.
+defaults:
+  - /model: small
+  - _self_
+
+transformer_lm: {rotary: true, progress: true, dropout: 0.1}
+conditioners:
+  description: {model: transcript}
+  labels: {dropout: 0.1}
+classifier_free_guidance: {training_dropout: 0.1, inference_coef: 2.5}
+dataset:
+  batch_size: 32
+  segment_duration: 20
+  sample_on_duration: false
+cache: {variants: 3}
+optim: {optimizer: muon, lr: 5e-4}
+generate:
+  lm: {temp: 0.6, top_k: 40}

@@ -1,0 +1,25 @@
+# @package _global_
+# Text to speech in minutes on a CPU, with the built-in codec. It downloads nothing.
+defaults:
+  - /solver/tts
+  - _self_
+  - override /model: mini
+  - override /codec: spectral
+
+codec: {window: 1024, mels: 96, dimensions: 64}  # Speech changes faster than music.
+transformer_lm: {dropout: 0.0}
+conditioners:
+  description:
+    transcript: {dim: 128, num_layers: 2}
+dataset:
+  batch_size: 16
+  segment_duration: 12
+  valid: {num_samples: 128}
+cache: {variants: 6}
+optim:
+  epochs: 1
+  lr: 6e-3
+  ema: {updates: 1}
+schedule:
+  cosine: {warmup: 50}
+generate: {every_steps: 1000}

@@ -1,0 +1,11 @@
+# @package _global_
+defaults:
+  - tts/mini
+  - _self_
+
+# The recordings are at 8 kHz, so a codec at that rate spends all its mels on them.
+codec: {sample_rate: 8000, hop: 160, window: 256, mels: 64, dimensions: 64}
+dataset: {segment_duration: 8}
+cache: {variants: 3}
+optim: {steps: 4000}
+generate: {every_steps: 2000}
