@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint
 
-demo: .venv/.ready
+demo: .venv/.installed
 	$(BIN)/python -m audiotrain solver=musicgen/mini dset=demo
 	$(BIN)/python -m audiotrain generate runs/musicgen-mini-demo --text "flute, D major, 120 bpm" --seed 0 --out demo.wav
 
@@ -16,7 +17,12 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/.ready: pyproject.toml constraints.txt
+.venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) --editable .
+	touch $@
+
+# The tests cover every extra.
+.venv/.ready: .venv/.installed
+	$(INSTALL) --editable ".[dev,encodec,parquet,phonemes]"
 	touch $@

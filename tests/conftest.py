@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import make_songs, save_encodec, train_command
+from helpers import make_songs, make_speech, save_encodec, speech_command, train_command
 from hypothesis import settings
 
 from audiotrain.cli.main import main
@@ -73,5 +73,29 @@ def cli(capfd):
 def train(cli, songs):
     def run(*overrides, run="run", dset=songs, code=0):
         return cli(*train_command(dset, run, *overrides), code=code)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def recordings(tmp_path_factory):
+    """Transcribed strings of beeps, by a quick speaker and a slow one. Tests must not change them."""
+    return make_speech(tmp_path_factory.mktemp("data") / "beeps")
+
+
+@pytest.fixture(scope="session")
+def voice_run(recordings, tmp_path_factory, shared_cache):
+    """A run that has learnt to say beeps. Tests must not change it."""
+    run = tmp_path_factory.mktemp("voice") / "run"
+    settings = ("optim.steps=500", "optim.lr=1e-2", "dataset.batch_size=8", "generate.every_steps=500")
+    size = "transformer_lm={num_layers:2,num_heads:2}"
+    assert main(speech_command(recordings, run, *settings, size, "logging.log_tensorboard=true")) == 0
+    return run
+
+
+@pytest.fixture
+def train_voice(cli, recordings):
+    def run(*overrides, run="run", dset=recordings, code=0):
+        return cli(*speech_command(dset, run, *overrides), code=code)
 
     return run

@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -103,6 +104,22 @@ def save_encodec(folder, num_filters=64):
     return folder
 
 
+def save_dac(folder, **size):
+    """DAC 44 kHz with random weights: a narrow one unless `size` says otherwise."""
+    from transformers import DacConfig, DacModel
+
+    torch.manual_seed(0)
+    size = size or {"encoder_hidden_size": 2, "decoder_hidden_size": 16}
+    model = DacModel(DacConfig(sampling_rate=44100, **size))
+    for layer in model.modules():  # Its own start is so small that every frame would get one code.
+        if isinstance(layer, torch.nn.Conv1d | torch.nn.Embedding):
+            layer.reset_parameters()
+            if isinstance(layer, torch.nn.Conv1d):
+                torch.nn.init.zeros_(layer.bias)
+    model.save_pretrained(folder)
+    return folder
+
+
 def corpus_at(path, limits=None, **options):
     return load_corpus({"train": [str(path)]}, cache_folder(), ReadOptions(**options), limits or Limits())
 
@@ -130,3 +147,44 @@ def assert_same_weights(one, other, tolerance=0):
     assert a["global_step"] == b["global_step"]
     for part in ("state_dict", "ema"):
         torch.testing.assert_close(a[part], b[part], atol=tolerance, rtol=0)
+
+
+PITCHES = {"a": 300, "b": 600, "c": 1200, "č": 2400, " ": 0}
+SPEECH = [
+    *(setting for setting in SMALLEST if not setting.startswith(("solver", "conditioners", "dataset.segment"))),
+    "solver=tts/mini",
+    "conditioners.description.transcript={dim:16,num_layers:1}",
+    "dataset.segment_duration=3",
+    "cache.variants=2",
+]
+
+
+def beeps(text, rate=8000, seconds=0.1):
+    """A made-up language in which each letter is a tone, so that what a model says can be read off exactly."""
+    time = np.arange(round(seconds * rate)) / rate
+    return np.concatenate([0.3 * np.sin(2 * np.pi * PITCHES[letter] * time) for letter in text])
+
+
+def read_beeps(samples, rate):
+    """The letters of some beeps, without repeats."""
+    frames = samples[: len(samples) // 640 * 640].reshape(-1, 640)
+    peaks = np.abs(np.fft.rfft(frames * np.hanning(640))).argmax(1) * rate / 640
+    letters = [min("abcč", key=lambda c: abs(np.log(max(peak, 1) / PITCHES[c]))) for peak in peaks]
+    return "".join(c for c, _ in itertools.groupby(c for c, run in itertools.groupby(letters) if len(list(run)) > 1))
+
+
+def make_speech(folder, count=140, letters="abc", speakers=(("quick", 0.1), ("slow", 0.16))):
+    folder.mkdir(parents=True)
+    rng, rows = np.random.default_rng(0), ["file_name,text,speaker"]
+    for n in range(count):
+        text = "".join(letters[place % len(letters)] for place in np.cumsum(rng.integers(1, 3, 2 + n % 7)))
+        speaker, seconds = speakers[n % len(speakers)]
+        samples = beeps(text, seconds=seconds)
+        soundfile.write(folder / f"{n}.wav", samples + rng.normal(0, 1e-3, len(samples)), 8000)
+        rows.append(f"{n}.wav,{text},{speaker}")
+    (folder / "metadata.csv").write_text("\n".join(rows), encoding="utf-8")
+    return folder
+
+
+def speech_command(dset, run, *overrides):
+    return [*SPEECH, f"dset={dset}", f"run_dir={run}", *overrides]

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import save_encodec
+from helpers import save_dac, save_encodec
 
+import audiotrain
 from audiotrain import audio
+from audiotrain.codec.dac import Dac
+from audiotrain.codec.encodec_package import PackagedEncodec
 from audiotrain.codec.encodec import Encodec
 from audiotrain.codec.spectral import Spectral
 from audiotrain.corpus import demo
@@ -86,3 +89,37 @@ def test_encodec_with_missing_weights_is_refused(encodec_folder, tmp_path):
 def test_something_else_in_place_of_encodec_is_named(name, message):
     with pytest.raises(UserError, match=f"{message}.*codec=spectral"):
         Encodec.from_pretrained(name)
+
+
+def test_dac_at_its_real_size_agrees_with_transformers(tmp_path):
+    from transformers import DacModel
+
+    codec = Dac.from_pretrained(str(save_dac(tmp_path, encoder_hidden_size=64)), codebooks=9)
+    assert (codec.sample_rate, codec.hop, codec.codebooks, codec.codebook_size) == (44100, 512, 9, 1024)
+    tune = torch.from_numpy(demo.tune("piano", "E", 90, np.random.default_rng(1)))[None, : 20 * 512]
+    with torch.no_grad():
+        expected = DacModel.from_pretrained(tmp_path)(tune[:, None])
+    tokens = codec.encode(tune)
+    assert len(tokens.unique()) > 50
+    assert torch.equal(tokens, expected.audio_codes)
+    torch.testing.assert_close(codec.decode(tokens), expected.audio_values, atol=1e-4, rtol=0)
+
+
+def test_encodec_24khz_agrees_with_its_package_and_trains_a_voice_that_exports(cli, recordings):
+    torch.manual_seed(0)
+    theirs = PackagedEncodec(1.5).model
+    tune = torch.from_numpy(demo.tune("piano", "E", 90, np.random.default_rng(1)))[None, None, : 40 * 320]
+    frames = theirs.encoder(tune)[0].T
+    for layer in theirs.quantizer.vq.layers[:2]:
+        layer.codebook.copy_(frames[torch.randint(40, (1024,))] + 1e-3 * torch.randn(1024, 128))
+    torch.save(theirs.state_dict(), "weights.th")
+    codec = PackagedEncodec.from_pretrained("weights.th", 1.5)
+    tokens = codec.encode(tune[0])
+    assert tokens.shape == (1, 2, 40)
+    assert len(tokens.unique()) > 10
+    torch.testing.assert_close(codec.decode(tokens), theirs(tune)[0])
+    chosen = ("codec=encodec_24khz", "compression_model_checkpoint=weights.th", "codec.bandwidth=1.5")
+    brief = ("optim.steps=1", "cache.variants=1", "generate.every_steps=0", "datasource.max_dropped=1")
+    cli("solver=tts/mini", f"dset={recordings}", "run_dir=run", "datasource.max_duration=0.3", *chosen, *brief)
+    cli("export", "run", "export")
+    assert torch.equal(audiotrain.load("export").codec.encode(tune[0]), tokens)

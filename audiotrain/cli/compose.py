@@ -17,11 +17,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from audiotrain.cli import CONF
-from audiotrain.cli.rules import TEXT_KEYS, Config, check, flatten
+from audiotrain.cli.rules import TEXT_KEYS, Config, check, flatten, is_speech
 from audiotrain.errors import UserError, first_line, suggest
 
 GROUPS = ("solver", "dset", "model", "codec")
 MODEL_SCALE = "model/lm/model_scale"  # AudioCraft's name for `model`.
+
+OmegaConf.register_new_resolver("if_speech", lambda yes, no, *, _root_: yes if is_speech(_root_) else no, replace=True)
 
 
 def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:

@@ -177,7 +177,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         yield f"dadam finds its own rate, and optim.lr={optim['lr']} would scale that to nothing. Set optim.lr=1."
     if optim["optimizer"] != "dadam" and optim["lr"] >= 1:
         yield f"optim.lr={optim['lr']} suits only dadam. For {optim['optimizer']} try optim.lr=3e-4."
-    if "mels" in codec:
+    if codec["_target_"].endswith(".Spectral"):
         if config["compression_model_checkpoint"].removeprefix("//pretrained/") != "facebook/encodec_32khz":
             yield "compression_model_checkpoint is set, but codec=spectral loads nothing. Add codec=encodec_32khz."
         if codec["hop"] % 2 or codec["window"] < codec["hop"] or codec["dimensions"] > 2 * codec["mels"]:

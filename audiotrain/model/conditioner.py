@@ -38,7 +38,8 @@ class PromptEncoder:
     """Prompts to ids. It holds no weights, so it can go to loader workers."""
 
     def __init__(self, text: TextEncoder | None, labels: Mapping[str, Sequence[str]]) -> None:
-        self.tokenizer, self.max_tokens = (None, None) if text is None else (text.tokenizer, text.max_tokens)
+        self.tokenizer = None if text is None else text.tokenizer
+        self.max_tokens = None if text is None else text.max_tokens
         self.rows = {name: {value: row for row, value in enumerate(values)} for name, values in labels.items()}
 
     def __call__(self, prompts: Sequence[Prompt]) -> Conditions:

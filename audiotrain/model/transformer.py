@@ -113,9 +113,11 @@ class SelfAttention(nn.Module):
 
 
 class CrossAttention(nn.Module):
-    def __init__(self, dim: int, heads: int) -> None:
+    def __init__(self, dim: int, heads: int, progress: bool) -> None:
         super().__init__()
         self.heads = heads
+        # Added to queries and keys alike. Once rotated, its product with itself peaks where their positions meet.
+        self.anchor = nn.Parameter(torch.linspace(2, 0.5, heads).repeat_interleave(dim // heads)) if progress else None
         self.q = nn.Linear(dim, dim, bias=False)
         self.kv = nn.Linear(dim, 2 * dim, bias=False)
         self.out = nn.Linear(dim, dim, bias=False)
@@ -135,10 +137,13 @@ class CrossAttention(nn.Module):
         kv = cache.context if cache is not None else None
         if kv is None:
             k, v = split_heads(self.kv(context.states), 2, self.heads).unbind()
-            kv = rotate(k, turns.keys), v
+            kv = self._placed(k, turns.keys), v
             if cache is not None:
                 cache.context = kv
-        return rotate(self.q(x).unflatten(-1, (self.heads, -1)).transpose(1, 2), turns.queries), *kv
+        return self._placed(self.q(x).unflatten(-1, (self.heads, -1)).transpose(1, 2), turns.queries), *kv
+
+    def _placed(self, x: Tensor, turns: Tensor | None) -> Tensor:
+        return x if self.anchor is None else rotate(x + self.anchor.view(self.heads, 1, -1).to(x.dtype), turns)
 
 
 class Block(nn.Module):
@@ -149,7 +154,7 @@ class Block(nn.Module):
         self.self_attention = SelfAttention(dim, config.num_heads)
         if cross_attention:
             self.cross_norm = nn.LayerNorm(dim)
-            self.cross_attention = CrossAttention(dim, config.num_heads)
+            self.cross_attention = CrossAttention(dim, config.num_heads, config.progress)
         self.feed_norm = nn.LayerNorm(dim)
         self.up = nn.Linear(dim, config.hidden_scale * dim, bias=False)
         self.down = nn.Linear(config.hidden_scale * dim, dim, bias=False)
@@ -197,7 +202,9 @@ class Transformer(nn.Module):
         if context is not None and self.config.progress:
             assert context.pace is not None
             middles = torch.arange(context.states.shape[1], device=x.device) + 0.5
-            turns = Turns(turns.steps, turns_at(context.pace[:, None, None] * steps, width), turns_at(middles, width))
+            # Speech that runs over its plan stays at the end of the text, where it learnt to stop.
+            reached = torch.minimum(context.pace[:, None] * steps, context.mask.sum(1, keepdim=True))
+            turns = Turns(turns.steps, turns_at(reached[:, None], width), turns_at(middles, width))
         for layer, block in enumerate(self.blocks):
             x = block(x, context, mask, turns, cache[layer] if cache else None)
         return self.norm(x)

@@ -11,10 +11,28 @@ from audiotrain import console
 TYPOGRAPHY = str.maketrans({"‘": "'", "’": "'", "“": '"', "”": '"', "„": '"', "…": "..."})
 # Only those with one reading. "St." and "No." are decided by what follows them.
 ENGLISH_ABBREVIATIONS = {
-    "mr": "mister", "mrs": "missus", "ms": "miz", "dr": "doctor", "prof": "professor", "jr": "junior",
-    "sr": "senior", "capt": "captain", "lt": "lieutenant", "sgt": "sergeant", "col": "colonel", "mt": "mount",
-    "gen": "general", "rev": "reverend", "ltd": "limited", "inc": "incorporated", "vs": "versus",
-    "etc": "et cetera", "e.g": "for example", "i.e": "that is", "approx": "approximately", "dept": "department",
+    "mr": "mister",
+    "mrs": "missus",
+    "ms": "miz",
+    "dr": "doctor",
+    "prof": "professor",
+    "jr": "junior",
+    "sr": "senior",
+    "capt": "captain",
+    "lt": "lieutenant",
+    "sgt": "sergeant",
+    "col": "colonel",
+    "mt": "mount",
+    "gen": "general",
+    "rev": "reverend",
+    "ltd": "limited",
+    "inc": "incorporated",
+    "vs": "versus",
+    "etc": "et cetera",
+    "e.g": "for example",
+    "i.e": "that is",
+    "approx": "approximately",
+    "dept": "department",
 }
 ABBREVIATION = re.compile(rf"\b({'|'.join(map(re.escape, ENGLISH_ABBREVIATIONS))})\.|\b(mrs?|dr|vs)\b", re.IGNORECASE)
 CURRENCIES = {"$": ("dollar", "cent"), "€": ("euro", "cent"), "£": ("pound", "penny")}

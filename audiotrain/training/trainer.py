@@ -130,6 +130,7 @@ def _quiet() -> None:
     for message in (
         ".*does not have many workers",  # Batches from the cache take microseconds.
         ".*DataLoader will create",
+        ".*setting `persistent_workers=True`",  # There is one pass over the loader.
         r".*module\(s\) in eval mode",  # The frozen codec and text encoder.
         ".*number of training batches",
         ".*isinstance.treespec, LeafSpec.",

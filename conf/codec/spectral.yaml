@@ -2,8 +2,8 @@
 _target_: audiotrain.codec.spectral.Spectral
 sample_rate: 32000
 hop: 640
-window: 2048
-mels: 160
-dimensions: 96
+window: ${if_speech:1024,2048}  # Speech changes faster than music.
+mels: ${if_speech:96,160}
+dimensions: ${if_speech:64,96}
 codebooks: 4
 codebook_size: 512

@@ -6,7 +6,6 @@ defaults:
   - override /model: mini
   - override /codec: spectral
 
-codec: {window: 1024, mels: 96, dimensions: 64}  # Speech changes faster than music.
 transformer_lm: {dropout: 0.0}
 conditioners:
   description:

@@ -1,0 +1,128 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from helpers import assert_same_weights, beeps, finish, launch, metrics, read_beeps, speech_command
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import audiotrain
+
+
+@pytest.fixture(scope="module")
+def voice(voice_run):
+    return audiotrain.load(voice_run)
+
+
+def test_a_voice_says_texts_that_it_never_saw(voice, recordings):
+    texts = ["cabcab", "bacbac", "abacbca", "cbabcba", "acacbab"]
+    unseen = [text for text in texts if f",{text}," not in (recordings / "metadata.csv").read_text()]
+    heard = [read_beeps(clip, 32000) for clip in voice.generate(unseen, speaker="quick", seed=0)]
+    assert sum(a == b for a, b in zip(heard, unseen, strict=True)) >= len(unseen) - 1 >= 2
+
+
+def test_speaker_and_speed_set_the_pace(voice):
+    def seconds(**options):
+        return len(voice.generate("abcabc", seed=0, **options)) / 32000
+
+    assert seconds(speaker="quick") == pytest.approx(0.6, abs=0.1)
+    assert seconds(speaker="slow") == pytest.approx(0.96, abs=0.15)
+    assert seconds(speaker="slow", speed=1.2) < seconds(speaker="slow") < seconds(speaker="slow", speed=0.85)
+
+
+def test_two_thousand_characters_are_spoken_whole_in_one_voice(voice):
+    (pieces,) = voice.generate_pieces(["abcab. " * 286], speaker="slow", seed=0)
+    assert len(pieces) == 286
+    assert np.median([piece.shape[1] for piece in pieces]) > 5 * 0.14 * 50  # The quick speaker takes 0.1 s a letter.
+
+
+def test_a_prompt_recording_gives_its_pace_and_is_left_out_of_the_result(cli, voice_run):
+    for name, seconds in (("quick", 0.1), ("slow", 0.16)):
+        soundfile.write("prompt.wav", beeps("ab", seconds=seconds), 8000)
+        prompt = ("--prompt-audio", "prompt.wav", "--prompt-text", "ab")
+        cli("generate", voice_run, "--text", "cacb", *prompt, "--out", f"{name}.wav", "--seed", 0)
+    assert soundfile.info("quick.wav").duration < soundfile.info("slow.wav").duration < 1
+    assert read_beeps(*soundfile.read("slow.wav")).endswith("acb")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--text", "ab", "--speaker", "slwo"], "It knows: quick, slow"),
+        ([], "nothing to say"),
+        (["--text", " ?! "], "nothing to say"),
+        (["--text", "ab", "--speed", "0"], "speed"),
+        (["--text", "ab", "--prompt-text", "ab"], "--prompt-audio"),
+        (["--text", "ab", "--prompt-text", "ab", "--prompt-audio", "nowhere.wav"], "nowhere.wav"),
+    ],
+)
+def test_a_request_that_cannot_be_spoken_is_explained(cli, voice_run, arguments, message):
+    assert message in cli("generate", voice_run, "--out", "a.wav", *arguments, code=2)
+
+
+def test_new_symbols_and_reaching_a_length_cap_are_reported(cli, voice_run, capfd):
+    printed = cli("generate", voice_run, "--text", "abc歌", "--duration", 0.1, "--out", "a.wav")
+    assert "never saw these symbols" in printed
+    assert "its end is cut off" in printed
+    endless = audiotrain.load(voice_run)
+    endless.lm.transformer.norm.weight.data.zero_()
+    endless.lm.transformer.norm.bias.data = -endless.lm.heads.weight.data[endless.lm.filler]
+    endless.generate("ab", temperature=0)
+    assert "reached its length cap" in capfd.readouterr().err
+
+
+def test_an_exported_voice_speaks_the_same(cli, voice, voice_run):
+    cli("export", voice_run, "export")
+    assert torch.equal(audiotrain.load("export").generate_tokens("abc", seed=1), voice.generate_tokens("abc", seed=1))
+
+
+def test_tensorboard_has_both_sounds_their_spectrograms_and_the_attention(voice_run):
+    tags = EventAccumulator(str(voice_run / "tensorboard")).Reload().Tags()
+    assert {"real/0", "generated/0"} <= set(tags["audio"])
+    assert {"spectrogram_real_and_generated/0", "attention/0"} <= set(tags["images"])
+
+
+def test_a_clip_past_the_maximum_is_reported_and_never_cut(train_voice):
+    printed = train_voice("dataset.segment_duration=1")
+    assert "too long: 20 dropped" in printed
+    assert "over the limit of 1 s" in printed
+
+
+def test_ctc_on_two_ranks_equals_one(train_voice, recordings):
+    settings = ("speech.ctc_weight=0.5", "dataset.batch_size=3", "optim.optimizer=adamw", "optim.lr=1e-3")
+    train_voice(*settings, run="one")
+    finish(launch(*speech_command(recordings, "two", *settings, "trainer.devices=2", "dataset.micro_batch_size=1")))
+    for name in ("train/ctc", "train/ce", "grad_norm"):
+        assert dict(metrics("two", name)) == pytest.approx(dict(metrics("one", name)), rel=1e-4)
+    assert len(metrics("two", "train/ctc")) == 4
+
+
+@pytest.mark.parametrize("more", ["speech.phonemes=true", "cache.use=false"])
+def test_speech_resumes_exactly_with_workers_that_are_spawned(train_voice, more):
+    train_voice(more, run="whole")
+    train_voice(more, "trainer.max_steps=2")
+    torch.multiprocessing.set_start_method("spawn", force=True)  # As on macOS and Windows: all must pickle.
+    try:
+        train_voice(more, "dataset.num_workers=1")
+    finally:
+        torch.multiprocessing.set_start_method(None, force=True)
+    assert_same_weights("whole", "run")
+
+
+def test_evaluate_tells_the_codec_from_the_model_on_real_speech(cli, train_voice, data):
+    Path("prompts").mkdir()
+    rows = [row for row in (data / "asterisk-en/metadata.csv").read_text().splitlines() if "/conf-" in row][:24]
+    for row in rows:
+        shutil.copy(data / "asterisk-en" / row.split(",")[0], "prompts")
+    Path("prompts/metadata.csv").write_text("\n".join(["file_name,text,speaker,language", *rows]))
+    codec = ("codec.mels=96", "codec.dimensions=64", "codec.codebook_size=256")
+    train_voice(*codec, "dataset.segment_duration=6", dset="prompts")
+    arguments = ("evaluate", "run", "--dset", "prompts", "--asr", "openai/whisper-tiny", "--limit", 3)
+    found = json.loads(cli(*arguments, "--json"))
+    assert found["real"]["wer"] < 0.3
+    assert found["codec"]["cer"] < 0.3
+    assert found["model"]["wer"] > 0.7
+    assert len(found["transcripts"]) == found["clips"] == 3
