@@ -96,6 +96,9 @@ def save_encodec(folder, num_filters=64):
     tunes = [demo.tune(name, "D", 120, np.random.default_rng(0)) for name in demo.INSTRUMENTS]
     with torch.no_grad():
         residual = model.encoder(torch.from_numpy(np.stack(tunes))[:, None]).mT.flatten(0, 1)
+        # Around zero, or the distances to the codes would be mostly rounding.
+        model.encoder.layers[-1].conv.bias -= residual.mean(0)
+        residual = residual - residual.mean(0)
         for layer in model.quantizer.layers:
             drawn = residual[torch.randint(len(residual), (2048,))]
             layer.codebook.embed.copy_(drawn + 0.3 * residual.std(0) * torch.randn_like(drawn))

@@ -9,8 +9,8 @@ from helpers import save_dac, save_encodec
 import audiotrain
 from audiotrain import audio
 from audiotrain.codec.dac import Dac
-from audiotrain.codec.encodec_package import PackagedEncodec
 from audiotrain.codec.encodec import Encodec
+from audiotrain.codec.encodec_package import PackagedEncodec
 from audiotrain.codec.spectral import Spectral
 from audiotrain.corpus import demo
 from audiotrain.errors import UserError

@@ -99,8 +99,7 @@ def test_the_kv_cache_gives_the_logits_of_a_whole_pass(lm):
 
 def test_guidance_pushes_away_from_the_null_condition(lm):
     states, mask = 5 * torch.randn(1, 3, 32), torch.ones(2, 3, dtype=torch.bool)
-    both = Context(torch.cat([states, 0 * states]), mask)
-    tokens = continue_tokens(lm, torch.zeros(1, 4, 0).long(), 20, both, GREEDY, torch.Generator())
+    tokens = continue_tokens(lm, torch.zeros(1, 4, 0).long(), 20, Context(states, mask[:1]), GREEDY, torch.Generator())
     inputs = pad(delay(tokens, SIZE), (1, 0), value=SIZE)[..., :-1]
     prompted, null = lm(inputs, Context(states, mask[:1])), lm(inputs, None)
     assert torch.equal(undelay((null + 3 * (prompted - null)).argmax(-1).mT), tokens)

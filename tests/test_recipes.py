@@ -24,7 +24,9 @@ def test_the_ljspeech_recipe_downloads_checks_trains_evaluates_and_exports(data)
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=Path(archive).parent)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        printed = recipe("ljspeech", "lj", "run", "--stop-stage", 2, URL=f"http://127.0.0.1:{server.server_port}/lj.tar")
+        printed = recipe(
+            "ljspeech", "lj", "run", "--stop-stage", 2, URL=f"http://127.0.0.1:{server.server_port}/lj.tar"
+        )
         server.shutdown()
     assert "8 usable" in printed
     assert "Stage 3" not in printed

@@ -26,7 +26,7 @@ def test_a_voice_says_texts_that_it_never_saw(voice, recordings):
 
 def test_speaker_and_speed_set_the_pace(voice):
     def seconds(**options):
-        return len(voice.generate("abcabc", seed=0, **options)) / 32000
+        return np.median([len(clip) for clip in voice.generate(["abcabc"] * 5, seed=0, **options)]) / 32000
 
     assert seconds(speaker="quick") == pytest.approx(0.6, abs=0.1)
     assert seconds(speaker="slow") == pytest.approx(0.96, abs=0.15)
@@ -34,7 +34,7 @@ def test_speaker_and_speed_set_the_pace(voice):
 
 
 def test_two_thousand_characters_are_spoken_whole_in_one_voice(voice):
-    (pieces,) = voice.generate_pieces(["abcab. " * 286], speaker="slow", seed=0)
+    pieces = [tokens for _, tokens in voice.generate_pieces(["abcab. " * 286], speaker="slow", seed=0)]
     assert len(pieces) == 286
     assert np.median([piece.shape[1] for piece in pieces]) > 5 * 0.14 * 50  # The quick speaker takes 0.1 s a letter.
 

@@ -53,7 +53,7 @@ def test_overfitted_clips_of_different_lengths_each_end_where_they_should(lm):
         optimizer.zero_grad()
         lm.loss(clips, context).backward()
         optimizer.step()
-    made = continue_tokens(lm, clips[..., :0], 20, context, Sampling(temperature=0), torch.Generator())
+    made = continue_tokens(lm, clips[..., :0], 20, context, Sampling(temperature=0, guidance=1), torch.Generator())
     assert torch.equal(made, pad(clips, (0, 9), value=lm.filler))
 
 

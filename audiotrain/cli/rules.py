@@ -91,7 +91,7 @@ RULES = {
     **under("codec", dimensions=whole(1), codebooks=whole(1), codebook_size=whole(2, 65535), bandwidth=POSITIVE),
     **under("transformer_lm", _target_=TEXT, hidden_scale=whole(1), dropout=BELOW_ONE, **SIZE),
     **under("transformer_lm", rotary=FLAG, progress=FLAG),
-    **under("speech", language=TEXT | NULL, phonemes=FLAG, end_token=FLAG, ctc_weight=FROM_ZERO),
+    **under("speech", language=TEXT | NULL, phonemes=FLAG, end_token=FLAG, ctc_weight=FROM_ZERO, length_jitter=SHARE),
     **under("conditioners.description.transcript", _target_=TEXT, **SIZE),
     **under("classifier_free_guidance", training_dropout=BELOW_ONE, inference_coef=FROM_ZERO),
     "conditioners.description.model": one_of("t5", "builtin", "transcript") | NULL,

@@ -141,6 +141,7 @@ def make_data(
         config["classifier_free_guidance"]["training_dropout"],
         config["conditioners"]["labels"]["dropout"],
         CaptionDropout(**dataset["train"], word_dropout=word_dropout),
+        config["speech"]["length_jitter"],
     )
     batches = TrainingBatches(source(train, cache["variants"]), sampler, model.window, share, dropout, augmentation)
     validation = None

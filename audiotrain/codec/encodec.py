@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from audiotrain.codec.base import Codec
+from audiotrain.codec.seanet import CpuEncoder
 from audiotrain.errors import UserError
 from audiotrain.pretrained import load_pretrained, quiet_transformers
 
@@ -55,7 +56,9 @@ class Encodec(Codec):
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
-        return self.model.encode(audio[:, None], bandwidth=self._bandwidth).audio_codes[0]
+        if not CpuEncoder.suits(self.model, audio):
+            return self.model.encode(audio[:, None], bandwidth=self._bandwidth).audio_codes[0]
+        return self.model.quantizer.encode(CpuEncoder(self.model)(audio), self._bandwidth).transpose(0, 1)
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:

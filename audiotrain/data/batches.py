@@ -1,7 +1,7 @@
 """Batches for training and validation. Each is a pure function of its number, so any worker can make any."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -54,19 +54,21 @@ class ConditionDropout:
     whole: float = 0.0  # The null condition, which guidance needs.
     label: float = 0.0  # Each label, and the caption beside one, so that either can be given alone.
     caption: CaptionDropout = field(default_factory=CaptionDropout)
+    length_jitter: float = 0.0  # Generating can only guess how long speech will take, so training is told it roughly.
 
-    def __call__(self, clip: Clip, names: Sequence[str], rng: np.random.Generator, spoken: str = "") -> Prompt:
+    def __call__(self, segment: Segment, names: Sequence[str], rng: np.random.Generator, spoken: str = "") -> Prompt:
+        clip = segment.take.clip
         if rng.random() < self.whole:
             return Prompt()
         labels = {name: clip.label(name) for name in names if clip.label(name) and rng.random() >= self.label}
         if spoken:  # A transcript is given whole or not at all.
-            return Prompt(spoken, labels)
+            return Prompt(spoken, labels, max(1, round(segment.frames * rng.lognormal(0, self.length_jitter))))
         return Prompt("" if labels and rng.random() < self.label else self.caption(clip.text, clip.tags, rng), labels)
 
 
-def full_prompt(clip: Clip, names: Sequence[str], spoken: str = "") -> Prompt:
+def full_prompt(clip: Clip, names: Sequence[str], spoken: str = "", frames: int = 1) -> Prompt:
     labels = {name: clip.label(name) for name in names if clip.label(name)}
-    return Prompt(spoken or caption(clip.text, clip.tags), labels)
+    return Prompt(spoken or caption(clip.text, clip.tags), labels, frames)
 
 
 @dataclass
@@ -93,6 +95,9 @@ class Source:
         return list(self.encode_prompts.rows)
 
     def batch(self, segments: Sequence[Segment], prompts: Sequence[Prompt], scored: int, seed: int = 0) -> Batch:
+        # Rows with the null condition come last and get no context, so that they skip cross-attention.
+        order = sorted(range(len(prompts)), key=lambda row: prompts[row].null)
+        segments, prompts = [segments[row] for row in order], [prompts[row] for row in order]
         # A rank with no segments still runs the model, on a row of padding, to keep in step with the others.
         shape = (max(len(segments), 1), self.codebooks, max((s.frames for s in segments), default=1))
         tokens, windows = np.full(shape, self.filler, np.int64), []
@@ -101,8 +106,8 @@ class Source:
                 windows.append(self.framing.read(s.take, s.first, s.frames))
             else:
                 tokens[row, :, : s.frames] = self.tokens(s.clip, s.variant)[:, s.first : s.first + s.frames]
-        timed = [replace(prompt, frames=s.frames) for prompt, s in zip(prompts, segments, strict=True)]
-        batch = Batch(torch.from_numpy(tokens), windows, self.encode_prompts(timed or [Prompt()]), scored, seed)
+        given = [prompt for prompt in prompts if not prompt.null]
+        batch = Batch(torch.from_numpy(tokens), windows, self.encode_prompts(given or [Prompt()]), scored, seed)
         if self.transcripts:
             whole = [Prompt(self.spoken(segment)) for segment in segments]
             batch = batch._replace(transcripts=self.encode_prompts(whole or [Prompt()]).text)
@@ -135,7 +140,7 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
         rows = range(part, len(segments), self.share.ranks * self.share.micro_batches)
         source, mine = self.source, [segments[row] for row in rows]
         prompts = [
-            self.dropout(segment.take.clip, source.label_names, self._rng(step, 2, row), source.spoken(segment))
+            self.dropout(segment, source.label_names, self._rng(step, 2, row), source.spoken(segment))
             for row, segment in zip(rows, mine, strict=True)
         ]
         try:
@@ -182,5 +187,5 @@ def validation_batches(source: Source, window: int, most: int | None, size: int,
     mine = sorted(segments, key=lambda segment: segment.frames)[share.rank :: share.ranks]
     for start in range(0, len(mine), size):
         part = mine[start : start + size]
-        prompts = [full_prompt(segment.take.clip, source.label_names, source.spoken(segment)) for segment in part]
+        prompts = [full_prompt(s.take.clip, source.label_names, source.spoken(s), s.frames) for s in part]
         yield source.batch(part, prompts, source.scored(segments))

@@ -1,23 +1,34 @@
 """A whole model: codec, conditioner and language model, with its defaults for generating."""
 
 import math
+import os
 import secrets
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from audiotrain import audio
 from audiotrain.codec.base import Codec
 from audiotrain.errors import UserError, listing, suggest
 from audiotrain.inference.decoding import Sampling
+from audiotrain.inference.sound import decode_stream
 from audiotrain.model.conditioner import Conditioner, Conditions, Prompt
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.transformer import Context
+
+DECODED_SECONDS = 30  # At once. EnCodec needs about 35 MB for each.
+
+
+class Chunk(NamedTuple):
+    samples: np.ndarray  # Mono float32, at the model's `sample_rate`.
+    tokens: Tensor  # [K, T]
 
 
 class Bundle(nn.Module, ABC):
@@ -31,6 +42,9 @@ class Bundle(nn.Module, ABC):
         self.window = window  # The most frames that the model saw at once in training.
         self.sampling = sampling
         self.origin: dict[str, Any] = {}  # For a loaded model, its `step` and which `weights` it holds.
+        self.adapter: dict[str, Any] | None = None  # While LoRA layers are in it: see `adapters.py`.
+        self.sources: list[str] = []  # The published models whose weights it holds or started from.
+        self.graphs = False  # Whether decoding may use CUDA graphs, which training's hooks would break.
 
     @property
     def sample_rate(self) -> int:
@@ -43,7 +57,7 @@ class Bundle(nn.Module, ABC):
 
     @property
     def device(self) -> torch.device:
-        return self.lm.heads.weight.device
+        return self.lm.embedding.weight.device
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
@@ -51,6 +65,10 @@ class Bundle(nn.Module, ABC):
     @abstractmethod
     def generate(self, text: str | Sequence[str], **options: Any) -> Any:
         """Mono float32 audio at `sample_rate`: [samples] for one text, and one such for each of a list."""
+
+    @abstractmethod
+    def stream(self, text: str = "", **options: Any) -> Iterator[Chunk]:
+        """`generate` for one text, piece by piece as it is made, with the same tokens for the same seed."""
 
     @abstractmethod
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
@@ -64,8 +82,27 @@ class Bundle(nn.Module, ABC):
         return max(1, round(duration * self.codec.frame_rate))
 
     def to_audio(self, tokens: Tensor) -> np.ndarray:
-        """[B, K, T] tokens to [B, samples], a row at a time to bound memory."""
-        return np.stack([self.codec.decode(row[None].to(self.device))[0].cpu().numpy() for row in tokens])
+        """[B, K, T] tokens to [B, samples], a piece at a time to bound memory."""
+        return np.stack([np.concatenate(list(self.audio_blocks(row))) for row in tokens])
+
+    def audio_blocks(self, tokens: Tensor) -> Iterator[np.ndarray]:
+        """The samples of [K, T] tokens, in constant memory."""
+        pieces = decode_stream(self.codec, [tokens.to(self.device)], self.frames(DECODED_SECONDS))
+        return (samples for _, samples in pieces)
+
+    def to_tokens(self, samples: np.ndarray) -> Tensor:
+        """[K, T] tokens of mono audio at `sample_rate`."""
+        padded = np.pad(np.asarray(samples, np.float32), (0, -len(samples) % self.codec.hop))
+        return self.codec.encode(torch.from_numpy(padded)[None].to(self.device))[0]
+
+    def _recording(self, path: str | os.PathLike[str], frames: int) -> np.ndarray:
+        """At most a recording's last `frames` frames."""
+        samples = np.zeros(0, np.float32)
+        for block in audio.stream(Path(path).expanduser(), self.sample_rate):
+            samples = np.concatenate([samples, block])[-frames * self.codec.hop :]
+        if len(samples) < self.codec.hop:
+            raise UserError(f"{path} has no audio to carry on from. Give a recording of a few seconds.")
+        return samples[len(samples) % self.codec.hop :]
 
     def _known_labels(self, labels: Mapping[str, str]) -> dict[str, str]:
         known = {}
@@ -87,11 +124,17 @@ class Bundle(nn.Module, ABC):
         return torch.Generator(self.device).manual_seed(secrets.randbits(63) if seed is None else seed % 2**63)
 
     @torch.no_grad()
-    def context(self, prompts: Sequence[Prompt], guidance: float = 1.0) -> Context | None:
-        """What the language model reads: the prompts, and after them as many null conditions if they guide."""
-        guided = guidance != 1 and any(prompt.text or prompt.labels for prompt in prompts)
-        conditions = self.conditioner.encode_prompts([*prompts, *[Prompt()] * (len(prompts) * guided)])
-        return self.conditioner(Conditions(*(ids.to(self.device) for ids in conditions)))
+    def context(self, prompts: Sequence[Prompt]) -> Context | None:
+        """What the language model reads."""
+        if not self.conditioner.active or all(prompt.null for prompt in prompts):
+            return None
+        context = self.conditioner(
+            Conditions(*(ids.to(self.device) for ids in self.conditioner.encode_prompts(prompts)))
+        )
+        dtype = self.lm.embedding.weight.dtype
+        return context._replace(
+            states=context.states.to(dtype), bias=None if context.bias is None else context.bias.to(dtype)
+        )
 
 
 def texts_of(text: str | Sequence[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Sampling tokens from the language model, with a KV cache and classifier-free guidance."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from audiotrain.errors import UserError
-from audiotrain.model.delay import delay, undelay
+from audiotrain.inference.stepper import Stepper
+from audiotrain.model.delay import delay
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.transformer import Context
 
@@ -37,13 +38,56 @@ def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Te
     size = logits.shape[-1]
     best, tokens = logits.topk(min(sampling.top_k or size, size))
     chances = ((best - best[..., :1]) / sampling.temperature).softmax(-1)
+    totals = chances.cumsum(-1)
     if sampling.top_p:
-        chances = chances * (chances.cumsum(-1) - chances < sampling.top_p)
-    choice = torch.multinomial(chances.flatten(0, -2), 1, generator=generator)
-    return tokens.gather(-1, choice.view(*logits.shape[:-1], 1))[..., 0]
+        totals = (chances * (totals - chances < sampling.top_p)).cumsum(-1)
+    # One random number a row, where `multinomial` draws one a token and waits for the GPU to check them.
+    drawn = torch.rand(*logits.shape[:-1], 1, generator=generator, device=logits.device) * totals[..., -1:]
+    return tokens.gather(-1, (totals < drawn).sum(-1, keepdim=True))[..., 0]
 
 
 @torch.no_grad()
+def next_frames(
+    lm: LanguageModel,
+    prefix: Tensor,
+    frames: int,
+    context: Context | None,
+    sampling: Sampling,
+    generator: torch.Generator,
+    *,
+    fewest: Tensor | None = None,
+    graph: bool = False,
+) -> Iterator[Tensor]:
+    """Extend [B, K, P] tokens, where P may be 0, and yield each new frame as [B, K, 1] once it is whole.
+
+    With an end token, a row may end once it has its `fewest` frames. It is then padded with the filler, until all
+    rows have ended. `graph` allows a CUDA graph.
+    """
+    batch, books, known = prefix.shape
+    guided = context is not None and sampling.guidance != 1
+    sequence = pad(delay(pad(prefix, (0, frames), value=UNDECIDED), lm.filler), (1, 0), value=lm.filler)
+    stepper = Stepper(lm, context, sequence.shape[2], graph and prefix.is_cuda)
+    for made, step in enumerate(range(known + 1, sequence.shape[2])):
+        fresh = sequence[..., step - 1 if made else 0 : step]
+        # The copies lie past the context's rows, so they have the null condition.
+        logits = stepper(torch.cat([fresh, fresh]) if guided else fresh).float()
+        if guided:
+            logits = torch.lerp(logits[batch:], logits[:batch], sampling.guidance)
+        column = sequence[..., step]
+        if lm.end_token:
+            logits[:, int(made > 0) :, lm.filler] = -math.inf  # Only the first codebook ends, and not at once.
+            if fewest is not None:
+                logits[:, 0, lm.filler].masked_fill_(made < fewest, -math.inf)
+            if step > 1:  # Each codebook ends one step after the codebook before it.
+                before = torch.cat([sequence[:, :1, step - 1], sequence[:, :-1, step - 1]], 1)
+                column[:, :step].masked_fill_(before[:, :step] == lm.filler, lm.filler)
+        column.copy_(torch.where(column == UNDECIDED, sample(logits, sampling, generator), column))
+        if lm.end_token and bool((column == lm.filler).all()):
+            return
+        if made >= books - 1:
+            yield sequence[..., step - books + 1 : step + 1].diagonal(0, 1, 2)[..., None]
+
+
 def continue_tokens(
     lm: LanguageModel,
     prefix: Tensor,
@@ -51,31 +95,10 @@ def continue_tokens(
     context: Context | None,
     sampling: Sampling,
     generator: torch.Generator,
-    on_step: Callable[[], None] = lambda: None,
+    *,
+    fewest: Tensor | None = None,
+    graph: bool = False,
 ) -> Tensor:
-    """Extend [B, K, P] tokens, where P may be 0, by `frames` and return the new ones.
-
-    For guidance, `context` has 2B rows: the prompts, then as many null conditions.
-    A row that ends early, by the end token, is padded with the filler.
-    """
-    batch, _, known = prefix.shape
-    guided = context is not None and len(context.states) == 2 * batch
-    sequence = pad(delay(pad(prefix, (0, frames), value=UNDECIDED), lm.filler), (1, 0), value=lm.filler)
-    cache = lm.transformer.new_cache(sequence.shape[2])
-    for step in range(known + 1, sequence.shape[2]):
-        fresh = sequence[..., cache[0].length : step]
-        logits = lm(fresh.repeat(2, 1, 1) if guided else fresh, context, cache)[:, -1].float()
-        if guided:
-            logits = torch.lerp(logits[batch:], logits[:batch], sampling.guidance)
-        column = sequence[..., step]
-        if lm.end_token:
-            logits[:, int(step > known + 1) :, lm.filler] = -math.inf  # Only the first codebook ends, and not at once.
-            if step > 1:  # Each codebook ends one step after the codebook before it.
-                before = sequence[:, [0, *range(lm.codebooks - 1)], step - 1]
-                column[:, :step].masked_fill_(before[:, :step] == lm.filler, lm.filler)
-        column.copy_(torch.where(column == UNDECIDED, sample(logits, sampling, generator), column))
-        on_step()
-        if lm.end_token and bool((column == lm.filler).all()):
-            sequence[..., step:] = lm.filler
-            break
-    return undelay(sequence[..., 1:])[..., known:]
+    """All of `next_frames`, as [B, K, frames]."""
+    made = list(next_frames(lm, prefix, frames, context, sampling, generator, fewest=fewest, graph=graph))
+    return pad(torch.cat(made, 2), (0, frames - len(made)), value=lm.filler)

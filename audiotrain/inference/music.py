@@ -1,6 +1,8 @@
 """Generating music: as long as is asked for, from a caption and labels."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,9 @@ from torch import Tensor
 
 from audiotrain import console
 from audiotrain.errors import listing
-from audiotrain.inference.bundle import Bundle, texts_of
-from audiotrain.inference.decoding import Sampling, continue_tokens
+from audiotrain.inference.bundle import Bundle, Chunk, texts_of
+from audiotrain.inference.decoding import Sampling, next_frames
+from audiotrain.inference.sound import decode_stream
 from audiotrain.model.conditioner import Prompt
 
 
@@ -18,48 +21,69 @@ class Composer(Bundle):
     def generate(self, text: str | Sequence[str] = "", **options: Any) -> np.ndarray:
         """Mono float32 audio at `sample_rate`: [samples] for one text, [texts, samples] for a list.
 
-        Takes the options of `generate_tokens`.
+        Takes the options of `generate_frames`.
         """
         tokens = self.generate_tokens(text, **options)
         return self.to_audio(tokens[None])[0] if isinstance(text, str) else self.to_audio(tokens)
 
-    def generate_tokens(
+    def generate_tokens(self, text: str | Sequence[str] = "", **options: Any) -> Tensor:
+        """Codec tokens: [K, T] for one text, [texts, K, T] for a list."""
+        texts, total = texts_of(text), self.frames(options.get("duration"))
+        frames = self.generate_frames(texts, **options)
+        tokens = torch.empty(len(texts), self.lm.codebooks, total, dtype=torch.long, device=self.device)
+        with console.progress("Generating", total) as advance:
+            for at, frame in enumerate(frames):
+                tokens[..., at : at + 1] = frame
+                advance(1)
+        return tokens[0] if isinstance(text, str) else tokens
+
+    def stream(self, text: str = "", *, chunk_duration: float = 1.0, **options: Any) -> Iterator[Chunk]:
+        frames = (frame[0] for frame in self.generate_frames([text], **options))
+        pieces = decode_stream(self.codec, frames, self.frames(chunk_duration))
+        return (Chunk(samples, tokens) for tokens, samples in pieces)
+
+    def generate_frames(
         self,
-        text: str | Sequence[str] = "",
+        texts: Sequence[str],
         *,
         duration: float | None = None,
         labels: Mapping[str, str] | None = None,
+        prompt_audio: str | os.PathLike[str] | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         guidance: float | None = None,
         seed: int | None = None,
-    ) -> Tensor:
-        """Codec tokens: [K, T] for one text, [texts, K, T] for a list. Options left out take the run's values."""
-        texts, frames = texts_of(text), self.frames(duration)
+    ) -> Iterator[Tensor]:
+        """[texts, K, 1] tokens, frame by frame. Options left out take the run's values.
+
+        With `prompt_audio` they carry on from that recording's end, and do not include it.
+        """
+        frames = self.frames(duration)
         sampling = self._sampling(temperature=temperature, top_k=top_k, top_p=top_p, guidance=guidance)
         known_labels = self._known_labels(labels or {})
         for one in dict.fromkeys(texts):
             self._note_unusable(one)
-        with console.progress("Generating", frames) as advance:
-            tokens = self._sample([Prompt(one, known_labels) for one in texts], frames, sampling, seed, advance)
-        return tokens[0] if isinstance(text, str) else tokens
+        prefix = None if prompt_audio is None else self.to_tokens(self._recording(prompt_audio, self.window))
+        return self._slide([Prompt(one, known_labels) for one in texts], frames, sampling, seed, prefix)
 
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
-        return list(self._sample(prompts, self.frames(duration), self.sampling, seed, lambda frames: None))
+        return list(torch.cat(list(self._slide(prompts, self.frames(duration), self.sampling, seed, None)), 2))
 
-    def _sample(
-        self, prompts: Sequence[Prompt], frames: int, sampling: Sampling, seed: int | None, advance: Callable[..., None]
-    ) -> Tensor:
-        """[prompts, K, frames] tokens. Past the trained window, each stretch continues the end of the last."""
-        context, generator = self.context(prompts, sampling.guidance), self._generator(seed)
-        tokens = torch.zeros(len(prompts), self.lm.codebooks, 0, dtype=torch.long, device=self.device)
-        while (done := tokens.shape[2]) < frames:
-            prefix = tokens[..., max(done - self.window // 2, 0) :]
-            more = min(frames - done, self.window - prefix.shape[2])
-            fresh = continue_tokens(self.lm, prefix, more, context, sampling, generator, lambda: advance(1))
-            tokens = torch.cat([tokens, fresh], 2)
-        return tokens
+    def _slide(
+        self, prompts: Sequence[Prompt], frames: int, sampling: Sampling, seed: int | None, start: Tensor | None
+    ) -> Iterator[Tensor]:
+        """Past the trained window, each stretch continues the second half of the last."""
+        context, generator = self.context(prompts), self._generator(seed)
+        nothing = torch.zeros(len(prompts), self.lm.codebooks, 0, dtype=torch.long, device=self.device)
+        recent = deque([] if start is None else start.expand(len(prompts), -1, -1).split(1, 2), self.window // 2)
+        while frames:
+            prefix = torch.cat([nothing, *recent], 2)
+            more = min(frames, self.window - len(recent))
+            for frame in next_frames(self.lm, prefix, more, context, sampling, generator, graph=self.graphs):
+                recent.append(frame)
+                yield frame
+            frames -= more
 
     def _note_unusable(self, text: str) -> None:
         encoder = self.conditioner.text

@@ -1,9 +1,11 @@
 """Speaking: text of any length, in a chosen voice and at a chosen speed."""
 
+import itertools
 import math
 import os
+import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from audiotrain import audio, console
+from audiotrain import console
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
 from audiotrain.errors import UserError, listing
-from audiotrain.inference.bundle import Bundle, texts_of
+from audiotrain.inference.bundle import Bundle, Chunk, texts_of
 from audiotrain.inference.decoding import Sampling, continue_tokens
 from audiotrain.model.conditioner import Conditioner, Prompt
 from audiotrain.model.delay import delay
@@ -29,6 +31,7 @@ from audiotrain.text.transcripts import split_text, to_symbols
 
 PIECES_AT_ONCE = 16
 PAUSE_SECONDS = 0.15  # Between the pieces of a long text.
+EARLIEST_END = 0.8  # Of the planned length.
 ANYONE = ""
 
 
@@ -91,15 +94,16 @@ class Voice(Bundle):
 
         Takes the options of `generate_pieces`.
         """
-        pause, clips = np.zeros(round(PAUSE_SECONDS * self.sample_rate), np.float32), []
-        for pieces in self.generate_pieces(texts_of(text), **options):
-            clips.append(np.concatenate([part for p in pieces for part in (pause, self.to_audio(p[None])[0])][1:]))
+        clips = [np.concatenate([c.samples for c in self._chunks(own)]) for own in self._by_text(text, options)]
         return clips[0] if isinstance(text, str) else clips
 
     def generate_tokens(self, text: str | Sequence[str], **options: Any) -> Tensor | list[Tensor]:
         """Codec tokens, [K, T], for one text or for each of a list."""
-        tokens = [torch.cat(pieces, 1) for pieces in self.generate_pieces(texts_of(text), **options)]
+        tokens = [torch.cat(own, 1) for own in self._by_text(text, options)]
         return tokens[0] if isinstance(text, str) else tokens
+
+    def stream(self, text: str = "", **options: Any) -> Iterator[Chunk]:
+        return self._chunks(tokens for _, tokens in self.generate_pieces([text], **options))
 
     def generate_pieces(
         self,
@@ -116,41 +120,57 @@ class Voice(Bundle):
         top_p: float | None = None,
         guidance: float | None = None,
         seed: int | None = None,
-    ) -> list[list[Tensor]]:
-        """For each text, the tokens of the pieces that it is spoken in. `duration` caps each text's length.
+    ) -> Iterator[tuple[int, Tensor]]:
+        """The tokens of each piece that a text is spoken in, with the text's index. `duration` caps each text's length.
 
         With a prompt, every piece carries on from that recording, whose own audio is left out of the result.
         """
         if not 0.25 <= speed <= 4:
             raise UserError(f"speed must be from 0.25 to 4, not {speed}.")
         sampling = self._sampling(temperature=temperature, top_k=top_k, top_p=top_p, guidance=guidance)
-        budget = None if duration is None else self.frames(duration)
+        budget = sys.maxsize if duration is None else self.frames(duration)
         prefix, lead = self._prefix(prompt_audio, prompt_text)
         known = self._known_labels({**(labels or {}), **({} if speaker is None else {"speaker": speaker})})
-        if self.speakers and "speaker" not in known and not lead:
-            known["speaker"] = next(name for name in self.speaking.paces if name in self.speakers)
+        if "speaker" not in known and not lead and (commonest := next(iter(self.speaking.paces))) in self.speakers:
+            known["speaker"] = commonest
             if len(self.speakers) > 1:
-                console.note(f"no speaker was chosen, so {known['speaker']} speaks. Others: {listing(self.speakers)}.")
+                console.note(f"no speaker was chosen, so {commonest} speaks. Others: {listing(self.speakers)}.")
         most = max(self.speaking.longest - len(lead), self.speaking.longest // 2, 1)
-        split = [split_text(symbols, most) for symbols in self._sayable(texts)]
-        prompts = []
-        for piece in (piece for pieces in split for piece in pieces):
-            own = prefix.shape[1] * len(piece) / len(lead) if lead else self._usual_frames(Prompt(piece, known))
-            prompts.append(Prompt(lead + piece, known, prefix.shape[1] + math.ceil(own / speed)))
-        generator, made = self._generator(seed), []
-        with console.progress("Speaking", len(prompts)) as advance:
-            for start in range(0, len(prompts), PIECES_AT_ONCE):
-                some = prompts[start : start + PIECES_AT_ONCE]
-                made += self._say(some, prefix, sampling, generator)
+        plan = []
+        for index, symbols in enumerate(self._sayable(texts)):
+            for piece in split_text(symbols, most):
+                own = prefix.shape[1] * len(piece) / len(lead) if lead else self._usual_frames(Prompt(piece, known))
+                plan.append((index, Prompt(lead + piece, known, prefix.shape[1] + math.ceil(own / speed))))
+        return self._follow(plan, prefix, sampling, self._generator(seed), budget)
+
+    def _follow(
+        self, plan: list[tuple[int, Prompt]], prefix: Tensor, sampling: Sampling, rng: torch.Generator, budget: int
+    ) -> Iterator[tuple[int, Tensor]]:
+        spent: Counter[int] = Counter()
+        with console.progress("Speaking", len(plan)) as advance:
+            for start in range(0, len(plan), PIECES_AT_ONCE):
+                some = plan[start : start + PIECES_AT_ONCE]
+                made = self._say([prompt for _, prompt in some], prefix, sampling, rng)
                 advance(len(some))
-        for prompt, tokens in zip(prompts, made, strict=True):
-            if self.lm.end_token and tokens.shape[1] == self._cap(prompt, prefix):
-                seconds = tokens.shape[1] / self.codec.frame_rate
-                console.note(
-                    f"{prompt.text[len(lead) :][:60]!r} reached its length cap of {seconds:.1f} s without ending."
-                )
-        remaining = iter(made)
-        return [_within([next(remaining) for _ in pieces], budget) for pieces in split]
+                for (index, prompt), tokens in zip(some, made, strict=True):
+                    if self.lm.end_token and tokens.shape[1] == self._cap(prompt, prefix):
+                        seconds = tokens.shape[1] / self.codec.frame_rate
+                        console.note(f"{prompt.text[-60:]!r} reached its length cap of {seconds:.1f} s without ending.")
+                    left = budget - spent[index]
+                    spent[index] += tokens.shape[1]
+                    if 0 <= left < tokens.shape[1]:
+                        console.note("the speech reached the length cap that duration sets, so its end is cut off.")
+                    if left > 0:
+                        yield index, tokens[:, :left]
+
+    def _by_text(self, text: str | Sequence[str], options: dict[str, Any]) -> list[list[Tensor]]:
+        pieces = self.generate_pieces(texts_of(text), **options)
+        return [[tokens for _, tokens in own] for _, own in itertools.groupby(pieces, lambda piece: piece[0])]
+
+    def _chunks(self, pieces: Iterable[Tensor]) -> Iterator[Chunk]:
+        for number, tokens in enumerate(pieces):
+            pause = round(PAUSE_SECONDS * self.sample_rate) if number else 0
+            yield Chunk(np.pad(self.to_audio(tokens[None])[0], (pause, 0)), tokens)
 
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
         timed = [replace(prompt, frames=math.ceil(self._usual_frames(prompt))) for prompt in prompts]
@@ -176,8 +196,11 @@ class Voice(Bundle):
 
     def _say(self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, rng: torch.Generator) -> list[Tensor]:
         caps = [self._cap(prompt, prefix) for prompt in prompts]
-        context = self.context(prompts, sampling.guidance)
-        rows = continue_tokens(self.lm, prefix.expand(len(prompts), -1, -1), max(caps), context, sampling, rng)
+        # With progress positions, an end long before the plan's has always left words out.
+        share = EARLIEST_END if self.lm.config.progress else 0
+        fewest = torch.tensor([share * (prompt.frames - prefix.shape[1]) for prompt in prompts], device=self.device)
+        starts, context = prefix.expand(len(prompts), -1, -1), self.context(prompts)
+        rows = continue_tokens(self.lm, starts, max(caps), context, sampling, rng, fewest=fewest, graph=self.graphs)
         return [row[:, row[0] != self.lm.filler][:, :cap] for row, cap in zip(rows, caps, strict=True)]
 
     def _cap(self, prompt: Prompt, prefix: Tensor) -> int:
@@ -205,17 +228,8 @@ class Voice(Bundle):
             return torch.zeros(self.lm.codebooks, 0, dtype=torch.long, device=self.device), ""
         if path is None or text is None:
             raise UserError("A prompt needs both its recording and its words: --prompt-audio and --prompt-text.")
-        most = self.window * self.codec.hop
-        samples = torch.from_numpy(audio.read(Path(path).expanduser(), self.sample_rate, samples=most))
-        if not self.codec.hop <= len(samples) < most:
+        samples = self._recording(path, self.window)
+        if len(samples) == self.window * self.codec.hop:
             limit = self.window / self.codec.frame_rate
-            raise UserError(f"{path} is empty or over the {limit:g} s that the model can hold. Give a few seconds.")
-        tokens = self.codec.encode(pad(samples, (0, -len(samples) % self.codec.hop))[None].to(self.device))
-        return tokens[0], self._sayable([text])[0] + " "
-
-
-def _within(pieces: list[Tensor], frames: int | None) -> list[Tensor]:
-    if frames is None or sum(piece.shape[1] for piece in pieces) <= frames:
-        return pieces
-    console.note("the speech reached the length cap that duration sets, so its end is cut off.")
-    return [torch.cat(pieces, 1)[:, :frames]]
+            raise UserError(f"{path} is over the {limit:g} s that the model can hold. Give a few seconds.")
+        return self.to_tokens(samples), self._sayable([text])[0] + " "

@@ -25,6 +25,10 @@ class Prompt:
     labels: Mapping[str, str] = field(default_factory=dict)
     frames: int = 1  # How long the text takes to say, for progress positions.
 
+    @property
+    def null(self) -> bool:
+        return not self.text and not self.labels
+
 
 class Conditions(NamedTuple):
     """Prompts as ids, with ABSENT for padding and for a label that is not given."""

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from audiotrain.model.delay import delay
-from audiotrain.model.transformer import Context, LayerCache, Transformer, TransformerConfig
-
-UNSCORED = -100
+from audiotrain.model.entropy import UNSCORED, cross_entropy
+from audiotrain.model.kv_cache import LayerCache
+from audiotrain.model.transformer import Context, Transformer, TransformerConfig
 
 
 class LanguageModel(nn.Module):
@@ -53,6 +53,10 @@ class LanguageModel(nn.Module):
         """Delayed tokens [B, K, T] to logits [B, T, K, size] for the step after each."""
         return self.heads(self._states(tokens, context, cache)).unflatten(-1, (self.codebooks, -1))
 
+    def next_logits(self, tokens: Tensor, context: Context | None, cache: list[LayerCache]) -> Tensor:
+        """[B, K, size], for the step after the last alone."""
+        return self.heads(self._states(tokens, context, cache)[:, -1]).unflatten(-1, (self.codebooks, -1))
+
     def loss(self, tokens: Tensor, context: Context | None) -> Tensor:
         """Cross-entropy summed over every real token of [B, K, T]. Padding is `filler`, and is not scored."""
         return self.losses(tokens, context)[0]
@@ -65,8 +69,7 @@ class LanguageModel(nn.Module):
         frames = (tokens[:, 0] != self.filler).sum(1, keepdim=True)
         if self.end_token:
             targets[:, 0].scatter_(1, frames, torch.where(frames > 0, self.filler, UNSCORED))
-        logits = self.heads(states).view(targets.numel(), -1).float()
-        entropy = F.cross_entropy(logits, targets.mT.flatten(), ignore_index=UNSCORED, reduction="sum")
+        entropy = cross_entropy(states.flatten(0, 1), self.heads.weight, targets.mT.flatten(0, 1))
         if transcripts is None or not self.ctc_symbols:
             return torch.stack([entropy, torch.zeros_like(entropy)])
         # Lengths come from these very tensors. A text longer than its audio has no alignment, and adds nothing.

@@ -16,6 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from audiotrain.model.kv_cache import LayerCache
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,10 @@ class TransformerConfig:
 
 
 class Context(NamedTuple):
-    """What cross-attention reads. Every row of `mask` has at least one True."""
+    """What cross-attention reads. Every row of `mask` has at least one True.
+
+    It may cover only a batch's first rows. The rest have the null condition, and skip cross-attention.
+    """
 
     states: Tensor  # [B, S, D]
     mask: Tensor  # [B, S]
@@ -44,26 +50,6 @@ class Turns(NamedTuple):
     steps: Tensor | None = None
     queries: Tensor | None = None
     keys: Tensor | None = None
-
-
-class LayerCache:
-    """One layer's keys and values while decoding, allocated once for `capacity` steps."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.length = 0
-        self.past: Tensor | None = None
-        self.context: tuple[Tensor, Tensor] | None = None
-
-    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
-        """Append [B, heads, T, head width] of each, and return all so far."""
-        *lead, steps, width = keys.shape
-        if self.past is None:
-            self.past = keys.new_empty(2, *lead, self.capacity, width)
-        self.past[0, :, :, self.length : self.length + steps] = keys
-        self.past[1, :, :, self.length : self.length + steps] = values
-        self.length += steps
-        return self.past[..., : self.length, :].unbind()
 
 
 def sinusoids(steps: Tensor, dim: int) -> Tensor:
@@ -102,8 +88,6 @@ class SelfAttention(nn.Module):
         q, k, v = split_heads(self.qkv(x), 3, self.heads).unbind()
         q, k = rotate(q, turns.steps), rotate(k, turns.steps)
         if cache is not None:
-            if cache.length and x.shape[1] > 1:
-                raise ValueError("A cache that has begun takes one step at a time.")
             k, v = cache.extend(k, v)
         if mask is None:
             attended = F.scaled_dot_product_attention(q, k, v, is_causal=x.shape[1] > 1)
@@ -165,7 +149,9 @@ class Block(nn.Module):
     ) -> Tensor:
         x = x + self.drop(self.self_attention(self.self_norm(x), mask, turns, cache))
         if context is not None:
-            x = x + self.drop(self.cross_attention(self.cross_norm(x), context, turns, cache))
+            told, *null = x.split([rows, len(x) - rows]) if (rows := len(context.states)) < len(x) else [x]
+            told = told + self.drop(self.cross_attention(self.cross_norm(told), context, turns, cache))
+            x = torch.cat([told, *null]) if null else told
         return x + self.drop(self.down(F.gelu(self.up(self.feed_norm(x)))))
 
 
@@ -173,6 +159,7 @@ class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig, cross_attention: bool) -> None:
         super().__init__()
         self.config = config
+        self.checkpointing = False  # Keep only each block's input, and compute the rest again for the backward pass.
         self.blocks = nn.ModuleList(Block(config, cross_attention) for _ in range(config.num_layers))
         self.norm = nn.LayerNorm(config.dim)
         for depth, block in enumerate(self.blocks, 1):
@@ -192,13 +179,16 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """[B, T, D] to [B, T, D]. With a cache, `x` holds only the steps that follow the cached ones."""
         start, width, turns = cache[0].length if cache else 0, self.config.dim // self.config.num_heads, Turns()
-        steps = torch.arange(start, start + x.shape[1], device=x.device)
+        if cache and (steps := cache[0].position) is not None:
+            mask = (torch.arange(cache[0].capacity, device=x.device) <= steps)[None]
+        else:
+            steps = torch.arange(start, start + x.shape[1], device=x.device)
         if self.config.rotary:
             turns = Turns(turns_at(steps, width))
         else:
             x = x + sinusoids(steps, self.config.dim).to(x.dtype)
         if context is not None and context.bias is not None:
-            x = x + context.bias[:, None]
+            x = x + F.pad(context.bias, (0, 0, 0, len(x) - len(context.bias)))[:, None]
         if context is not None and self.config.progress:
             assert context.pace is not None
             middles = torch.arange(context.states.shape[1], device=x.device) + 0.5
@@ -206,5 +196,8 @@ class Transformer(nn.Module):
             reached = torch.minimum(context.pace[:, None] * steps, context.mask.sum(1, keepdim=True))
             turns = Turns(turns.steps, turns_at(reached[:, None], width), turns_at(middles, width))
         for layer, block in enumerate(self.blocks):
-            x = block(x, context, mask, turns, cache[layer] if cache else None)
+            if self.checkpointing and torch.is_grad_enabled():
+                x = checkpoint(block, x, context, mask, turns, None, use_reentrant=False)
+            else:
+                x = block(x, context, mask, turns, cache[layer] if cache else None)
         return self.norm(x)

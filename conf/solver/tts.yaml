@@ -8,7 +8,7 @@ transformer_lm: {rotary: true, progress: true, dropout: 0.1}
 conditioners:
   description: {model: transcript}
   labels: {dropout: 0.1}
-classifier_free_guidance: {training_dropout: 0.1, inference_coef: 2.5}
+classifier_free_guidance: {training_dropout: 0.1, inference_coef: 3.0}
 dataset:
   batch_size: 32
   segment_duration: 20
@@ -16,4 +16,4 @@ dataset:
 cache: {variants: 3}
 optim: {optimizer: muon, lr: 5e-4}
 generate:
-  lm: {temp: 0.6, top_k: 40}
+  lm: {temp: 0.8, top_k: 40}

@@ -13,8 +13,16 @@ import soundfile
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 RATE = 8000
-STRINGS_OF_EACH_SPEAKER = {"test": 20, "valid": 10, "train": 800}
+STRINGS_OF_EACH_SPEAKER = {"test": 12, "valid": 10, "train": 1000}
+SHARES_OF_LENGTHS = (0.05, 0.15, 0.25, 0.3, 0.25)  # In training, of one to five digits.
 LEVEL = 0.08  # RMS. The speakers were recorded up to 30 dB apart.
+
+
+def trimmed(samples: np.ndarray) -> np.ndarray:
+    """Without the silence round it, whose length no text predicts."""
+    power = np.convolve(samples**2, np.ones(RATE // 50), "same")
+    loud = np.flatnonzero(power > 1e-3 * power.max())
+    return samples[loud[0] : loud[-1] + 1]
 
 
 def recordings(data: Path) -> dict[tuple[str, str, int], list[np.ndarray]]:
@@ -23,7 +31,7 @@ def recordings(data: Path) -> dict[tuple[str, str, int], list[np.ndarray]]:
     for path in sorted(data.glob("recordings/*_*_*.wav")):
         digit, speaker, take = path.stem.split("_")
         split = "test" if int(take) < 5 else "valid" if int(take) == 5 else "train"
-        samples = soundfile.read(path)[0]
+        samples = trimmed(soundfile.read(path)[0])
         found[split, speaker, int(digit)].append(samples * min(LEVEL / samples.std(), 0.9 / abs(samples).max()))
     if not found:
         sys.exit(f"{data} has no recordings/DIGIT_SPEAKER_TAKE.wav. Give a copy of the Free Spoken Digit Dataset.")
@@ -38,15 +46,16 @@ def main(data: Path, out: Path) -> None:
         for speaker in sorted({speaker for _, speaker, _ in found}):
             for number in range(count):
                 while True:
-                    digits = tuple(rng.integers(10, size=rng.integers(1, 6) if split == "train" else 4).tolist())
+                    length = 1 + rng.choice(5, p=SHARES_OF_LENGTHS) if split == "train" else 4
+                    digits = tuple(rng.integers(10, size=length).tolist())
                     if digits[:4] not in held_out and digits[1:] not in held_out:
                         break
                 if split != "train":
                     held_out.add(digits)
-                parts = [np.zeros(rng.integers(0.05 * RATE, 0.1 * RATE))]
+                parts = [np.zeros(RATE // 20)]
                 for digit in digits:
                     takes = found[split, speaker, digit]
-                    parts += [takes[rng.integers(len(takes))], np.zeros(rng.integers(0.1 * RATE, 0.16 * RATE))]
+                    parts += [takes[rng.integers(len(takes))], np.zeros(RATE // 10)]
                 name = f"audio/{split}_{speaker}_{number:04d}.wav"
                 soundfile.write(out / name, np.concatenate(parts), RATE)
                 rows.append(f"{name},{' '.join(WORDS[digit] for digit in digits)},{speaker},{split}")

@@ -7,5 +7,6 @@ defaults:
 codec: {sample_rate: 8000, hop: 160, window: 256, mels: 64, dimensions: 64}
 dataset: {segment_duration: 8}
 cache: {variants: 3}
-optim: {steps: 4000}
-generate: {every_steps: 2000}
+speech: {ctc_weight: 1.0}
+optim: {steps: 3000}
+generate: {every_steps: 1500}

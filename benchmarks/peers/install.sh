@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# bash benchmarks/peers/install.sh FOLDER: AudioCraft 1.3.0 and transformers, unedited, in an environment of their own.
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+"${PYTHON:-python3}" -m venv "$1"
+cd "$1"
+pip=(bin/python -m pip --quiet --disable-pip-version-check)
+"${pip[@]}" install --constraint "$here/../../constraints.txt" wheel torch transformers numpy av einops flashy \
+  hydra-core hydra_colorlog julius num2words sentencepiece torchmetrics soundfile tensorboard protobuf spacy librosa
+# Their own pins would replace torch.
+"${pip[@]}" install --no-deps torchaudio encodec
+# Only the source archive has AudioCraft's config folder.
+"${pip[@]}" download --no-deps --no-build-isolation --no-binary :all: audiocraft==1.3.0
+mkdir -p audiocraft
+tar -xf audiocraft-1.3.0.tar.gz -C audiocraft --strip-components 1
+site=$(bin/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
+echo "$PWD/audiocraft" > "$site/audiocraft.pth"
+# torchaudio's compiled parts do not load beside a CPU torch, and AudioCraft's training does not call them.
+bin/python -c "import torchaudio" 2>/dev/null || find "$site/torchaudio" -name '*.so' -delete
+# AudioCraft imports xformers but attends with torch's own kernel, so this stand-in keeps its fast path.
+mkdir -p "$site/xformers"
+touch "$site/xformers/__init__.py"
+cat > "$site/xformers/ops.py" <<'END'
+from torch import unbind
+
+memory_efficient_attention = None
+
+
+class LowerTriangularMask:
+    pass
+END
+touch .ready
