@@ -24,5 +24,5 @@ lint: .venv/.ready
 
 # The tests cover every extra.
 .venv/.ready: .venv/.installed
-	$(INSTALL) --editable ".[dev,encodec,parquet,phonemes]"
+	$(INSTALL) --editable ".[dev,encodec,music,parquet,phonemes]"
 	touch $@

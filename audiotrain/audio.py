@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -184,8 +184,14 @@ def within_full_scale(samples: np.ndarray) -> np.ndarray:
 
 def write(path: StrPath, samples: np.ndarray, rate: int) -> None:
     """Write mono samples in the format that the extension names."""
-    kind, samples = output_format(path), within_full_scale(samples)
+    samples = within_full_scale(samples)
+    write_blocks(path, (samples[at : at + BLOCK_FRAMES] for at in range(0, len(samples), BLOCK_FRAMES)), rate)
+
+
+def write_blocks(path: StrPath, blocks: Iterable[np.ndarray], rate: int) -> None:
+    """Blocks must be short, since the Vorbis encoder crashes on long writes."""
+    kind = output_format(path)
     with atomic(Path(path)) as partial, open(partial, "wb") as raw:
         with soundfile.SoundFile(raw, "w", rate, 1, format=kind) as file:
-            for start in range(0, len(samples), BLOCK_FRAMES):  # The Vorbis encoder crashes on long writes.
-                file.write(samples[start : start + BLOCK_FRAMES])
+            for block in blocks:
+                file.write(block)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from audiotrain.errors import first_line
+
 SECONDS_BETWEEN_LINES = 10.0
 _muted = False
 
@@ -27,6 +29,15 @@ def note(line: str) -> None:
     """Something was not done as asked, or deserves a look."""
     if not _muted:
         print(f"Note: {line}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def not_worth_a_run(failure: str) -> Iterator[None]:
+    """Report any error in a side job, such as logging or sampling, and carry on."""
+    try:
+        yield
+    except Exception as error:
+        note(f"{failure}, and training goes on: {first_line(error)}.")
 
 
 def span(seconds: float) -> str:

@@ -1,8 +1,12 @@
 """Loading transformers' models whole, from the hub or a folder, with errors that say what to do."""
 
+import json
 import os
+import re
+from collections.abc import Callable
 from typing import Any
 
+from audiotrain import console
 from audiotrain.errors import UserError, first_line, listing
 
 
@@ -13,10 +17,12 @@ def quiet_transformers() -> None:
     logging.disable_progress_bar()
 
 
-def load_pretrained(model_class: Any, name: str, *, advice: str) -> Any:
+def load_pretrained(
+    model_class: Any, name: str, *, advice: str, check: Callable[[Any], None] | None = None, spare_heads: bool = False
+) -> Any:
     """`model_class.from_pretrained` in float32, refusing another architecture or missing weights.
 
-    `advice` ends every error: it names the settings that lead on.
+    `advice` ends every error: it names the settings that lead on. `check` sees the config before any weight is read.
     """
     import torch
 
@@ -29,9 +35,13 @@ def load_pretrained(model_class: Any, name: str, *, advice: str) -> Any:
         raise UserError(f"The folder {name} does not exist. {advice}")
     wanted = model_class.config_class.model_type
     try:
-        found = model_class.config_class.get_config_dict(name)[0].get("model_type")
-        if found != wanted:
+        stored = model_class.config_class.get_config_dict(name)[0]
+        if check:
+            check(stored)
+        if (found := stored.get("model_type")) != wanted:
             raise UserError(f"{name} holds a model of type {found}, not {wanted}. {advice}")
+        if re.search(r'implementation\w*": (\{[^}]*)?"[^"]*/', json.dumps(stored)):
+            raise UserError(f"{name}'s config asks for code from the hub, which is never run. {advice}")
         model, report = model_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     except UserError:
         raise
@@ -40,4 +50,16 @@ def load_pretrained(model_class: Any, name: str, *, advice: str) -> Any:
         raise UserError(f"{failure} ({first_line(error)}).\n{advice}") from error
     if report["missing_keys"]:
         raise UserError(f"{name} lacks the weights {listing(sorted(report['missing_keys']), 3)}. {advice}")
+    # T5's files also hold its decoder, and MusicGen's its sinusoids.
+    spare = [key for key in report["unexpected_keys"] if not re.match(r"decoder\.[bef]|lm_head|.*embed_positions", key)]
+    if spare and not spare_heads:
+        console.note(
+            f"these weights of {name} have no place in the model, and are left out: {listing(sorted(spare), 3)}."
+        )
     return model.requires_grad_(False).eval()
+
+
+def public_name(name: str) -> str:
+    """A hub name as it is, and a folder without the path to it, for what may be published."""
+    name = name.removeprefix("//pretrained/")
+    return os.path.basename(os.path.abspath(name)) if os.path.exists(os.path.expanduser(name)) else name

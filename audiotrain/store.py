@@ -1,6 +1,6 @@
 """An append-only store of byte strings by key: the ground under every cache.
 
-Each writer appends to a shard of its own, so processes never collide and a kill costs one entry at most.
+Each writer appends to a shard of its own, so processes never collide and a kill costs one write at most.
 A shard is `NAME.data`, the values end to end, and `NAME.index`, one `RECORD` for each.
 """
 
@@ -10,7 +10,7 @@ import os
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,15 +39,16 @@ def key_of(*parts: object) -> bytes:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Wait for any other process that is filling this folder. A killed one lets go at once."""
+def locked(folder: Path, slot: int = 0, quietly: bool = False) -> Iterator[None]:
+    """Wait for any other process that is filling this slot of a folder. A killed one lets go at once."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock")
+        lock = FileLock(folder / f".lock{slot or ''}")
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            console.note(f"waiting for another run that is filling {folder}.")
+            if not quietly:
+                console.note(f"waiting for another run that is filling {folder}.")
             lock.acquire()
     try:
         yield
@@ -96,19 +97,21 @@ class Store:
         return self._map(shard)[offset : offset + size]
 
     @contextmanager
-    def appending(self) -> Iterator[Callable[[bytes, bytes], None]]:
-        """Yield `put(key, value)`. An entry outlives this process as soon as `put` returns."""
+    def appending(self) -> Iterator[Callable[[Mapping[bytes, bytes | bytearray]], None]]:
+        """Yield `put(entries)`. They appear together, and outlive this process as soon as `put` returns."""
         name = self.folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
         with writing(self.folder), ExitStack() as files:
             self.folder.mkdir(parents=True, exist_ok=True)
             data = files.enter_context(open(name.with_suffix(".data"), "xb"))
             index = files.enter_context(open(name.with_suffix(".index"), "xb"))
 
-            def put(key: bytes, value: bytes) -> None:
-                record = np.array((key, data.tell(), len(value), zlib.crc32(value)), RECORD)
-                data.write(value)
-                data.flush()  # Before its record, so that no record points at nothing.
-                index.write(record.tobytes())
+            def put(entries: Mapping[bytes, bytes | bytearray]) -> None:
+                records = []
+                for key, value in entries.items():
+                    records.append((key, data.tell(), len(value), zlib.crc32(value)))
+                    data.write(value)
+                data.flush()  # Before the records, so that none points at nothing.
+                index.write(np.array(records, RECORD).tobytes())
                 index.flush()
 
             yield put

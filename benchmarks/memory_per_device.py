@@ -10,7 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from audiotrain.cli.compose import compose_config
-from audiotrain.cli.wiring import build
+from audiotrain.cli.targets import build
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.transformer import Context
 

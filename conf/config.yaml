@@ -1,21 +1,33 @@
 # Every key and its default. A solver changes some of them, and the command line comes last.
 # Where AudioCraft has a key for a thing, its name is used.
+# ${by_start:A,B,C} is A from scratch, B with init_from, and C, if given, with LoRA too.
 defaults:
   - _self_
   - callbacks: default
   - codec: encodec_32khz
   - dset: audio/default
   - solver: musicgen
+  - logger: null
 
 run_dir: null       # runs/<solver>-<dset>
 resume_from: null   # A checkpoint or a run. By default the newest checkpoint in run_dir.
 seed: 2036
+
+init_from: ${continue_from}  # A model to fine-tune: a run, a checkpoint, an export or a MusicGen.
+continue_from: null          # AudioCraft's name for init_from.
+lora:
+  rank: 0      # 0 trains every weight.
+  alpha: null  # The change is scaled by alpha / rank. By default twice the rank.
+freeze: null   # Patterns of weights not to train, such as [conditioner,lm.transformer.blocks.?.*]
+start_from_codes: true  # A new model's token embeddings start from the codec's own vectors.
 
 compression_model_checkpoint: facebook/encodec_32khz  # A hub name or a folder.
 sample_rate: null   # The codec's. If set, it must agree.
 channels: 1
 autocast: true
 autocast_dtype: auto  # bfloat16 on GPUs that have it, float16 on others, float32 on a CPU.
+compile: false  # torch.compile for the transformer's blocks.
+profile: false  # Write a torch profiler trace of three steps to trace.json in the run folder.
 
 datasource:
   train: null         # A path or a list of them. dset=PATH sets it.
@@ -69,6 +81,7 @@ transformer_lm:  # The model group sets dim, num_layers and num_heads.
   _target_: audiotrain.model.transformer.TransformerConfig
   hidden_scale: 4
   dropout: 0.0
+  checkpointing: false  # Compute activations again in the backward pass: a third more time, far less memory.
   rotary: false    # Rotary positions in place of sinusoids.
   progress: false  # Speech: each frame starts out attending to its own part of the text.
 
@@ -108,16 +121,16 @@ classifier_free_guidance:
 
 optim:
   steps: null  # Optimizer updates. By default epochs times updates_per_epoch.
-  epochs: 10
-  updates_per_epoch: 2000
+  epochs: ${by_start:10,1}
+  updates_per_epoch: ${by_start:2000,1000}
   optimizer: adamw  # adamw, dadam (with lr: 1) or muon.
-  lr: 3e-4
+  lr: ${by_start:3e-4,2e-5,2e-4}
   max_norm: 1.0
   max_skipped: 10   # Non-finite steps in a row that stop the run.
   adam:
     betas: [0.9, 0.95]
     eps: 1e-8
-    weight_decay: 0.1
+    weight_decay: ${by_start:0.1,0.01}
   ema:
     use: true
     decay: 0.99
@@ -127,22 +140,28 @@ optim:
 schedule:
   lr_scheduler: cosine  # null for a constant rate.
   cosine:
-    warmup: 500
+    warmup: ${by_start:500,20}
     lr_min_ratio: 0.0
     cycle_length: 1.0
 
 # Each of these also happens at the last step. 0 is never, though the last step is always saved.
 valid:
-  every_steps: 500
+  every_steps: ${by_start:500,100}
 checkpoint:
-  every_steps: 500
+  every_steps: ${by_start:500,100}
   every_minutes: 15
   keep_last: 3  # And the best. null keeps all.
 logging:
   every_steps: 10
   log_tensorboard: true
+loggers: {}  # More of Lightning's, by _target_. logger=csv and logger=wandb add those two.
+evaluate:  # What the evaluate command measures, during the run.
+  every_steps: 0
+  num_samples: 32
+  scorer: laion/larger_clap_music  # For music: CLAP, another audio encoder, or none.
+  asr: openai/whisper-base         # For speech.
 generate:
-  every_steps: 2000
+  every_steps: ${by_start:2000,250}
   prompts: null  # By default captions from the data.
   lm:            # Also the model's defaults in `generate`.
     use_sampling: true
@@ -154,7 +173,7 @@ generate:
 deadlock:  # With several devices, end the job if a rank starts no batch for this many seconds.
   use: false
   timeout: 600
-fsdp:
+fsdp:  # With several devices, share out the weights, gradients and optimizer state between them.
   use: false
 
 trainer:  # Passed to Lightning's Trainer.

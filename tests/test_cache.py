@@ -120,9 +120,10 @@ def test_variants_differ_and_their_lengths_follow_their_speeds(spectral):
     assert len({tokens(0, variant).tobytes() for variant in range(4)}) == 4
 
 
-def test_an_interrupted_build_goes_on_where_it_stopped(spectral):
+def test_an_interrupted_build_goes_on_where_it_stopped(spectral, monkeypatch):
     for n in range(5):
         tone(f"many/{n}.wav", 21 + n)
+    monkeypatch.setitem(cache.BATCH_SECONDS, "cpu", 20)
     calls, encode = [], spectral.encode
 
     def interrupted(audio):
@@ -172,8 +173,7 @@ def test_two_runs_can_build_one_cache_at_once(songs):
 def test_the_store_finds_keys_that_end_in_zero_bytes(tmp_path):
     store, keys = Store(tmp_path / "store"), [b"a" * 15 + b"\0", b"\0" * 16, key_of(1)]
     with store.appending() as put:
-        for key in keys:
-            put(key, key * 2)
+        put({key: key * 2 for key in keys})
     *places, absent = store.locate([*keys, key_of(2)])
     assert [bytes(store.read(place)) for place in places] == [key * 2 for key in keys]
     assert absent["shard"] < 0

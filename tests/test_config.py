@@ -94,7 +94,7 @@ def test_an_unknown_key_in_a_file_is_refused_and_the_file_named():
         "autocast_dtype=int8",
         "channels=2",
         "generate.lm.top_p=2",
-        "fsdp.use=true",
+        "lora.rank=4",
         "codec.hop=641",
         "dataset.segment_duration=0",
         "compression_model_checkpoint=x",

@@ -76,7 +76,7 @@ def test_an_export_holds_the_chosen_weights_and_never_overwrites(cli, trained):
     stored = checkpoint(trained)
     cli("export", trained, "ema")
     cli("export", trained / "checkpoints/step_000006.ckpt", "raw", "--weights", "raw")
-    assert sorted(os.listdir("ema")) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir("ema")) == ["README.md", "config.json", "model.safetensors"]
     assert torch.equal(audiotrain.load("ema").lm.heads.weight, stored["ema"]["lm.heads.weight"])
     assert torch.equal(audiotrain.load("raw").lm.heads.weight, stored["state_dict"]["model.lm.heads.weight"])
     assert not torch.equal(stored["ema"]["lm.heads.weight"], stored["state_dict"]["model.lm.heads.weight"])

@@ -1,7 +1,6 @@
 """What training prints before it starts and after it ends."""
 
 import shlex
-from typing import Any
 
 from audiotrain.cli.rules import Config, total_steps
 from audiotrain.console import count, note, say
@@ -11,6 +10,7 @@ from audiotrain.errors import listing
 from audiotrain.inference.bundle import Bundle
 from audiotrain.inference.speech import Voice
 from audiotrain.model.conditioner import Prompt
+from audiotrain.report.curves import curve, verdict
 from audiotrain.training.datamodule import Example
 from audiotrain.training.run_folder import RunFolder
 
@@ -39,12 +39,19 @@ def data(config: Config, corpus: Corpus) -> list[str]:
     return every if every != shown else []
 
 
+def data_report(corpus: Corpus) -> dict[str, list[str]]:
+    """What `report` shows of the data."""
+    return {"overview": summary.overview(corpus), "problems": summary.problem_lines(corpus.problems, 20)}
+
+
 def model(config: Config, bundle: Bundle, clips: list[Clip], device: str) -> None:
     codec, size, optim, dataset = bundle.codec, bundle.lm.config, config["optim"], config["dataset"]
     weights = sum(weight.numel() for weight in bundle.trainable().values())
     say(f"Condition  {_conditioning(bundle, clips)}")
     say(f"Codec      {codec.kind}, frozen: {codec.codebooks} x {codec.codebook_size} codes at {codec.frame_rate:g} Hz")
-    say(f"Model      {weights / 1e6:,.1f} M trainable weights: width {size.dim}, {count(size.num_layers, 'layer')}")
+    say(
+        f"Model      {weights / 1e6:,.{1 if weights > 1e6 else 3}f} M trainable weights: width {size.dim}, {count(size.num_layers, 'layer')}"
+    )
     batch = f"{dataset['batch_size']} x {'up to ' * isinstance(bundle, Voice)}{dataset['segment_duration']:g} s"
     say(f"Training   {count(total_steps(config), 'step')} of {batch}, {optim['optimizer']} at {optim['lr']:g}")
     say(f"Device     {device}")
@@ -69,14 +76,14 @@ def _conditioning(bundle: Bundle, clips: list[Clip]) -> str:
 
 
 def next_steps(run: RunFolder, examples: list[Example], speech: bool) -> None:
-    losses: dict[int, Any] = {r["step"]: r["valid/ce"] for r in run.records() if "valid/ce" in r}
-    best = run.best()
-    if best is not None and losses[best] < losses[max(losses)] - 0.02:
-        say(f"Validation was best at {run.checkpoint(best)} ({losses[best]:.3f}); after that the model overfits.")
+    logged = list(run.records())
+    words, worrying = verdict(curve(logged, "train/ce"), curve(logged, "valid/ce"))
+    if worrying and (best := run.best()):
+        say(f"{words}\nThe best checkpoint is {run.checkpoint(best)}.")
     prompt, clip = examples[0] if examples else Example(Prompt("TEXT" * speech))
     if speech and clip:  # As written, not as the model's symbols.
         prompt = Prompt(clip.text, prompt.labels)
-    words = ["python", "-m", "audiotrain", "generate", str(run.path), *["--text", prompt.text] * bool(prompt.text)]
+    command = ["python", "-m", "audiotrain", "generate", str(run.path), *["--text", prompt.text] * bool(prompt.text)]
     for name, value in prompt.labels.items():
-        words += ["--speaker", value] if name == "speaker" else ["--label", f"{name}={value}"]
-    say(f"Next: {shlex.join([*words, '--out', 'sample.wav'])}")
+        command += ["--speaker", value] if name == "speaker" else ["--label", f"{name}={value}"]
+    say(f"Next: {shlex.join([*command, '--out', 'sample.wav'])}")

@@ -12,6 +12,7 @@ from audiotrain.training.run_folder import Resume
 
 # The stored weights or optimizer state mean nothing under other values of these.
 FIXED = ("transformer_lm.", "codec.", "conditioners.description.", "conditioners.labels.names", "optim.optimizer")
+FIXED_FOR_FINETUNING = ("init_from", "lora.", "freeze")
 FIXED_FOR_SPEECH = ("speech.language", "speech.phonemes", "speech.end_token", "speech.ctc_weight")
 NEW_RUN = "To start a new run, set run_dir to a new folder."
 
@@ -40,7 +41,8 @@ def config_changes(config: Config, resume: Resume) -> list[str]:
     if fixed := [
         line
         for key, line in changed.items()
-        if key.startswith(FIXED + FIXED_FOR_SPEECH) and not key.endswith("word_dropout")
+        if key.startswith(FIXED + FIXED_FOR_FINETUNING + FIXED_FOR_SPEECH)
+        and not key.endswith(("word_dropout", "checkpointing"))
     ]:
         lines = "".join(f"\n  {line}" for line in fixed)
         raise UserError(f"{resume.path} was trained with other settings:{lines}\nPut them back to continue. {NEW_RUN}")

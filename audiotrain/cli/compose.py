@@ -17,13 +17,27 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from audiotrain.cli import CONF
+from audiotrain.cli.inherited import mark_inherited
 from audiotrain.cli.rules import TEXT_KEYS, Config, check, flatten, is_speech
 from audiotrain.errors import UserError, first_line, suggest
 
-GROUPS = ("solver", "dset", "model", "codec")
+GROUPS = ("solver", "dset", "model", "codec", "logger")
 MODEL_SCALE = "model/lm/model_scale"  # AudioCraft's name for `model`.
 
-OmegaConf.register_new_resolver("if_speech", lambda yes, no, *, _root_: yes if is_speech(_root_) else no, replace=True)
+
+def _if_speech(speech: Any, music: Any, *, _root_: Any) -> Any:
+    return speech if is_speech(_root_) else music
+
+
+def _by_start(scratch: Any, finetune: Any, lora: Any = None, *, _root_: Any) -> Any:
+    if not _root_["init_from"]:
+        return scratch
+    return lora if lora is not None and _root_["lora"]["rank"] else finetune
+
+
+# Defaults that depend on other keys. A value in a file or on the command line replaces one as it would any other.
+OmegaConf.register_new_resolver("if_speech", _if_speech, replace=True)
+OmegaConf.register_new_resolver("by_start", _by_start, replace=True)
 
 
 def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
@@ -62,6 +76,8 @@ def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> C
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UserError(_explain(error)) from error
     check(config, lambda key: _file_with(key, folders[1:]))
+    if config["init_from"]:
+        mark_inherited(config, overrides)
     config["run_dir"] = config["run_dir"] or _default_run_dir(choices, config, "datasource.train" in texts)
     return config
 

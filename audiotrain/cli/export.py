@@ -1,25 +1,30 @@
-"""`export MODEL OUT`: write a folder that loads offline, anywhere."""
+"""`export MODEL OUT`: write a folder that loads without the run."""
 
-import argparse
 import shlex
 from pathlib import Path
 
-import audiotrain
+from audiotrain.cli.options import model_parser
+from audiotrain.errors import UserError
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m audiotrain export", description="Write a model, with its codec and text encoder, to a folder."
-    )
-    parser.add_argument("model", metavar="MODEL", help="a run folder or a checkpoint")
+    parser = model_parser("export", "Write a model, with its codec, text encoder and model card, to a folder.")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--format", choices=["audiotrain"], default="audiotrain")
-    parser.add_argument("--weights", choices=["ema", "raw"], help="by default the average, if the run kept one")
+    parser.add_argument("--format", choices=["audiotrain", "transformers"], default="audiotrain")
+    parser.add_argument(
+        "--adapter", action="store_true", help="write a LoRA alone, as a small file, and do not merge it"
+    )
     args = parser.parse_args(argv)
+    if args.adapter and args.format != "audiotrain":
+        raise UserError("An adapter alone has only audiotrain's format. Leave out --adapter to merge it.")
 
-    from audiotrain.inference.storage import export
+    from audiotrain.inference.exporting import export
+    from audiotrain.inference.storage import open_model
+    from audiotrain.metrics.records import scores_of
 
-    model = audiotrain.load(args.model, device="cpu", weights=args.weights)
-    export(model, Path(args.out).expanduser())
-    print(f"Wrote {args.out} with the {model.origin['weights']} weights of step {model.origin['step']:,}.")
+    model = open_model(args.model, args.weights, args.base)
+    model.origin["metrics"] = model.origin.get("metrics", {}) | scores_of(model)
+    export(model, Path(args.out).expanduser(), "adapter" if args.adapter else args.format)
+    step = f" of step {model.origin['step']:,}" if "step" in model.origin else ""
+    print(f"Wrote {args.out} with the {model.origin['weights']} weights{step}.")
     print(f"Next: python -m audiotrain generate {shlex.quote(args.out)} --text TEXT --out a.wav")

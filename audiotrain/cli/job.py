@@ -1,5 +1,6 @@
 """One training job, from a checked config to a finished run."""
 
+import json
 import os
 import signal
 import time
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from audiotrain import __version__, console
-from audiotrain.cli import briefing, changes, wiring
+from audiotrain.cli import briefing, changes, finetuning, models, targets, wiring
 from audiotrain.cli.compose import to_yaml
 from audiotrain.cli.rules import Config, is_speech, total_steps
 from audiotrain.cli.sources import corpus_of, limits_of
@@ -17,6 +18,7 @@ from audiotrain.data.augment import Augmentation
 from audiotrain.data.batches import Share
 from audiotrain.errors import UserError
 from audiotrain.files import write_text
+from audiotrain.inference.exporting import write_tensors
 from audiotrain.inference.storage import bundle_from_checkpoint
 from audiotrain.training.optimizers import OptimizerConfig
 from audiotrain.training.run_folder import RunFolder
@@ -25,10 +27,10 @@ from audiotrain.training.trainer import Harness
 
 
 def run_job(config: Config) -> int:
-    """Returns the exit code. Every rank runs this, and all but the first find the caches warm."""
+    """Returns the exit code. Every rank runs this."""
     steps = total_steps(config)
     nodes = config["callbacks"] | {"schedule": config["callbacks"]["schedule"] | {"steps": steps}}
-    harness = Harness(config["trainer"], wiring.build_all("callbacks", nodes), steps)
+    harness = Harness(config["trainer"], targets.build_all("callbacks", nodes), steps, config["fsdp"]["use"])
     augmentation = wiring.make_augmentation(config)
     run = RunFolder(Path(config["run_dir"]).expanduser())
     with run.held() if harness.rank == 0 else nullcontext():
@@ -56,23 +58,37 @@ def _train(config: Config, harness: Harness, augmentation: Augmentation, run: Ru
             console.say(f"{checkpoint} is already at step {step:,}. To train further, raise optim.steps.")
             console.say(f"Next: python -m audiotrain generate {checkpoint} --text TEXT --out sample.wav")
             return 0
-    model = bundle_from_checkpoint(*resume, weights="raw") if resume else wiring.new_model(config, clips)
+    if resume:
+        model = bundle_from_checkpoint(*resume, weights="raw")
+    else:
+        model = (finetuning.inherited_model if config["init_from"] else models.new_model)(config, clips)
     del resume  # It maps a file that may be pruned.
-    wiring.apply_settings(config, model)
+    finetuning.freeze(model, config["freeze"])
+    models.apply_settings(config, model)
     briefing.model(config, model, clips, harness.describe())
     console.say(f"Run        {run.path}" + (f", resuming from step {step:,}" if checkpoint else ""))
     for line in changed:
         console.say(f"           changed {line}")
 
+    places = {name: node and {"save_dir": str(run.path)} | node for name, node in config["loggers"].items()}
+    loggers = targets.build_all("loggers", places)
+    harness.start_other_ranks()
     dataset, optim = config["dataset"], config["optim"]
     share = Share.fitting(dataset["batch_size"], dataset["micro_batch_size"], harness.rank, harness.ranks)
     data = wiring.make_data(config, corpus, model, augmentation, share, harness.device)
     if harness.rank == 0:
         run.rewind(step)
         write_text(run.path / "config.yaml", to_yaml(config))
+        write_text(run.path / "data.json", json.dumps(briefing.data_report(corpus)))
+        if model.adapter and not (checkpoint and run.base.exists()):
+            state = model.state_dict()
+            write_tensors(run.base, {name: state[name] for name in model.adapter["frozen"]})
+    if config["compile"]:
+        for block in model.lm.transformer.blocks:
+            block.compile()
     optimizer = OptimizerConfig(optim["optimizer"], optim["lr"], **optim["adam"])
     solver = Solver(model.train(), data, optimizer, run, provenance, config["speech"]["ctc_weight"])
-    stopped_by = harness.fit(solver, checkpoint, step, config["logging"]["log_tensorboard"])
+    stopped_by = harness.fit(solver, checkpoint, step, config["logging"]["log_tensorboard"], loggers)
 
     saved = run.checkpoint(solver.global_step)
     if stopped_by:

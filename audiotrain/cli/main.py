@@ -6,7 +6,7 @@ import sys
 
 from audiotrain.errors import UserError, suggest
 
-COMMANDS = ("train", "check", "prepare", "generate", "evaluate", "export", "cache")
+COMMANDS = ("train", "check", "prepare", "generate", "evaluate", "export", "report", "cache")
 
 
 def main(argv: list[str] | None = None) -> int:

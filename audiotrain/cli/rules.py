@@ -63,10 +63,13 @@ def under(prefix: str, **rules: Rule) -> dict[str, Rule]:
 
 # Taken from the command line as typed, where other values go through Hydra's grammar.
 TEXT_KEYS = {
-    **dict.fromkeys(("run_dir", "resume_from", "cache.path", "datasource.text_column"), TEXT | NULL),
+    **dict.fromkeys(
+        ("run_dir", "resume_from", "init_from", "continue_from", "cache.path", "datasource.text_column"), TEXT | NULL
+    ),
     **dict.fromkeys(("compression_model_checkpoint", "codec.checkpoint", "conditioners.description.t5.name"), TEXT),
     **under("datasource", train=TEXTS, valid=TEXTS, evaluate=TEXTS, generate=TEXTS, columns=list_of(TEXT) | NULL),
-    **dict.fromkeys(("generate.prompts", "conditioners.labels.names"), TEXTS),
+    **dict.fromkeys(("generate.prompts", "conditioners.labels.names", "freeze"), TEXTS),
+    **under("evaluate", scorer=TEXT, asr=TEXT),
 }
 SIZE = {"dim": whole(4), "num_layers": whole(1), "num_heads": whole(1)}
 RULES = {
@@ -74,7 +77,9 @@ RULES = {
     "seed": whole(0, 2**32 - 1),
     "sample_rate": whole(1) | NULL,
     "channels": Rule(lambda value: value == 1, "1, because models are mono and any audio is mixed down for them"),
-    "autocast": FLAG,
+    **dict.fromkeys(("autocast", "compile", "profile", "start_from_codes", "fsdp.use"), FLAG),
+    **under("lora", rank=whole(0), alpha=POSITIVE | NULL),
+    "evaluate.num_samples": whole(2),
     "autocast_dtype": one_of("auto", "bfloat16", "float16", "float32"),
     **under("datasource", max_sample_rate=whole(1) | NULL, max_channels=whole(1) | NULL, layout=TEXT | NULL),
     **under("datasource", weights=list_of(FROM_ZERO) | NULL, valid_fraction=BELOW_ONE, allow_change=FLAG),
@@ -90,7 +95,7 @@ RULES = {
     **under("codec", _target_=TEXT, sample_rate=whole(1000), hop=whole(2), window=whole(16), mels=whole(1)),
     **under("codec", dimensions=whole(1), codebooks=whole(1), codebook_size=whole(2, 65535), bandwidth=POSITIVE),
     **under("transformer_lm", _target_=TEXT, hidden_scale=whole(1), dropout=BELOW_ONE, **SIZE),
-    **under("transformer_lm", rotary=FLAG, progress=FLAG),
+    **under("transformer_lm", rotary=FLAG, progress=FLAG, checkpointing=FLAG | one_of("none", "torch")),
     **under("speech", language=TEXT | NULL, phonemes=FLAG, end_token=FLAG, ctc_weight=FROM_ZERO, length_jitter=SHARE),
     **under("conditioners.description.transcript", _target_=TEXT, **SIZE),
     **under("classifier_free_guidance", training_dropout=BELOW_ONE, inference_coef=FROM_ZERO),
@@ -104,17 +109,16 @@ RULES = {
     **under("optim.ema", use=FLAG, decay=BELOW_ONE | NULL, updates=whole(1), device=one_of("auto", "cpu", "cuda")),
     "schedule.lr_scheduler": one_of("cosine") | NULL,
     **under("schedule.cosine", warmup=whole(0) | NULL, lr_min_ratio=SHARE, cycle_length=POSITIVE),
-    **{f"{name}.every_steps": whole(0) for name in ("valid", "checkpoint", "generate", "logging")},
+    **{f"{name}.every_steps": whole(0) for name in ("valid", "checkpoint", "generate", "evaluate", "logging")},
     **under("checkpoint", every_minutes=FROM_ZERO, keep_last=whole(1) | NULL),
     **under("generate.lm", use_sampling=FLAG, temp=FROM_ZERO, top_k=whole(0), top_p=SHARE),
     "generate.lm.gen_duration": POSITIVE | NULL,
     "logging.log_tensorboard": FLAG,
     **under("deadlock", use=FLAG, timeout=POSITIVE),
-    "fsdp.use": Rule(lambda value: value is False, "false, because several devices train with DDP"),
     "trainer.max_steps": whole(1) | NULL,
 }
 # These hold arguments of other classes, and are checked against their signatures.
-OPEN_SECTIONS = ("trainer.", "callbacks.", "augment.transforms.")
+OPEN_SECTIONS = ("trainer.", "callbacks.", "loggers.", "augment.transforms.")
 
 
 def flatten(config: Config, prefix: str = "") -> Config:
@@ -122,6 +126,13 @@ def flatten(config: Config, prefix: str = "") -> Config:
     for name, value in config.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
     return flat
+
+
+def set_key(config: Config, key: str, value: Any) -> None:
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        config = config[parent]
+    config[leaf] = value
 
 
 def is_speech(config: Config) -> bool:
@@ -143,11 +154,7 @@ def check(config: Config, file_with: Callable[[str], Path | None]) -> None:
                 where = f", which {file} sets" if (file := file_with(key)) else ""
                 faults.append(f"There is no key {key}{where}. The nearest is {_nearest(key)}.")
         elif isinstance(value, float) and value.is_integer() and not rule.holds(value) and rule.holds(int(value)):
-            *parents, leaf = key.split(".")
-            section = config
-            for parent in parents:
-                section = section[parent]
-            section[leaf] = int(value)
+            set_key(config, key, int(value))
         elif not rule.holds(value):
             faults.append(f"{key}={'null' if value is None else value} cannot work: it must be {rule.wanted}.")
     if not faults:
@@ -173,11 +180,15 @@ def _conflicts(config: Config) -> Iterator[str]:
     if not is_speech(config) and (config["transformer_lm"]["progress"] or speech["phonemes"] or speech["ctc_weight"]):
         yield "transformer_lm.progress, speech.phonemes and speech.ctc_weight need transcripts. Use solver=tts."
     optim, codec, source = config["optim"], config["codec"], config["datasource"]
+    if config["lora"]["rank"] and not config["init_from"]:
+        yield "lora.rank adapts a trained model. Name one with init_from, such as init_from=facebook/musicgen-small."
+    if optim["optimizer"] == "dadam" and config["fsdp"]["use"]:
+        yield "dadam needs every weight on every device, so it cannot work with fsdp.use=true. Use adamw or muon."
     if optim["optimizer"] == "dadam" and optim["lr"] < 0.05:
         yield f"dadam finds its own rate, and optim.lr={optim['lr']} would scale that to nothing. Set optim.lr=1."
     if optim["optimizer"] != "dadam" and optim["lr"] >= 1:
         yield f"optim.lr={optim['lr']} suits only dadam. For {optim['optimizer']} try optim.lr=3e-4."
-    if codec["_target_"].endswith(".Spectral"):
+    if codec["_target_"].endswith(".Spectral") and not config["init_from"]:
         if config["compression_model_checkpoint"].removeprefix("//pretrained/") != "facebook/encodec_32khz":
             yield "compression_model_checkpoint is set, but codec=spectral loads nothing. Add codec=encodec_32khz."
         if codec["hop"] % 2 or codec["window"] < codec["hop"] or codec["dimensions"] > 2 * codec["mels"]:

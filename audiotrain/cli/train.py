@@ -14,18 +14,22 @@ config groups:
   dset     a folder of audio, a table, a list [A,B] of them, demo, or a config's name
   model    {model}
   codec    {codec}
+  logger   csv or wandb, beside TensorBoard
 
 commands, each with its own --help:
   check      what is in my data, and what is wrong with it
   prepare    write split manifests that AudioCraft also reads
   generate   make audio from a run, a checkpoint or an export
-  evaluate   score a speech model with Whisper, beside real audio and the codec
+  evaluate   score a model, beside real audio and the codec
   export     write a model folder that loads offline, anywhere
+  report     write one HTML page with a run's losses, samples and metrics
   cache      list or clear what is cached
 
 examples:
   python -m audiotrain solver=musicgen/mini dset=demo
   python -m audiotrain solver=musicgen dset=~/my_songs trainer.devices=2 optim.lr=3e-4
+  python -m audiotrain solver=musicgen dset=~/my_songs init_from=facebook/musicgen-small lora.rank=16
+  python -m audiotrain solver=tts dset=~/my_recordings
   python -m audiotrain generate runs/musicgen-mini-demo --text "flute, D major, 120 bpm" --out a.wav
 
 The same command again continues a run. --cfg job lists every key."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import torch
@@ -43,7 +44,16 @@ class Codec(nn.Module, ABC):
 
     def fingerprint(self) -> str:
         """A hash of everything that decides the tokens."""
-        digest = hashlib.sha256(json.dumps([self.kind, self.settings()], sort_keys=True).encode())
-        for _, tensor in sorted(self.state_dict().items()):
-            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()[:32]
+        return fingerprint_of(self.state_dict(), [self.kind, self.settings()])
+
+
+def fingerprint_of(weights: Mapping[str, Tensor], settings: Any = None) -> str:
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+    for _, tensor in sorted(weights.items()):
+        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def few_rows(audio: Tensor) -> tuple[Tensor, ...]:
+    """[B, samples] as batches of [rows, 1, samples]. On a CPU, large batches of convolutions only cost memory."""
+    return audio[:, None].split(max(1, 500_000 // audio.shape[1]) if audio.is_cpu else len(audio))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from audiotrain.codec.base import Codec
+from audiotrain.codec.base import Codec, few_rows
 from audiotrain.errors import UserError
 from audiotrain.pretrained import load_pretrained, quiet_transformers
 
@@ -46,7 +46,7 @@ class Dac(Codec):
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
-        return self.model.encode(audio[:, None], n_quantizers=self.codebooks).audio_codes
+        return torch.cat([self.model.encode(rows, n_quantizers=self.codebooks).audio_codes for rows in few_rows(audio)])
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:

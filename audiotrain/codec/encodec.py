@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from audiotrain.codec.base import Codec
+from audiotrain.codec.base import Codec, few_rows
 from audiotrain.codec.seanet import CpuEncoder
 from audiotrain.errors import UserError
 from audiotrain.pretrained import load_pretrained, quiet_transformers
@@ -44,20 +44,20 @@ class Encodec(Codec):
         self.context = round(self.frame_rate)
 
     @classmethod
-    def from_pretrained(cls, checkpoint: str) -> "Encodec":
+    def from_pretrained(cls, checkpoint: str, advice: str = ADVICE) -> "Encodec":
         """Load a hub name or a folder. AudioCraft's `//pretrained/` prefix is understood."""
         from transformers import EncodecModel
 
-        model = load_pretrained(EncodecModel, checkpoint.removeprefix("//pretrained/"), advice=ADVICE)
+        model = load_pretrained(EncodecModel, checkpoint.removeprefix("//pretrained/"), advice=advice)
         config = model.config
         if config.audio_channels != 1 or config.normalize or config.chunk_length_s:
-            raise UserError(f"{checkpoint} is a stereo or chunk-normalised EnCodec, which cannot be used. {ADVICE}")
+            raise UserError(f"{checkpoint} is a stereo or chunk-normalised EnCodec, which cannot be used. {advice}")
         return cls(model)
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
         if not CpuEncoder.suits(self.model, audio):
-            return self.model.encode(audio[:, None], bandwidth=self._bandwidth).audio_codes[0]
+            return torch.cat([self.model.encode(x, bandwidth=self._bandwidth).audio_codes[0] for x in few_rows(audio)])
         return self.model.quantizer.encode(CpuEncoder(self.model)(audio), self._bandwidth).transpose(0, 1)
 
     @torch.no_grad()

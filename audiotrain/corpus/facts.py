@@ -58,7 +58,7 @@ def facts_of(paths: Sequence[str], cache: Path) -> Iterator[tuple[bytes, Facts]]
                         if facts.fault:  # It may be a passing one, such as a share that was not mounted.
                             fleeting[row] = facts
                         else:
-                            put(stamps[row], json.dumps(facts).encode())
+                            put({stamps[row]: json.dumps(facts).encode()})
                         advance(1)
         places = store.locate(stamps)
     for row, stamp in enumerate(stamps):

@@ -1,6 +1,7 @@
 """The token cache: every take of every clip, encoded once and shared by all runs."""
 
 import itertools
+import math
 import os
 import queue
 import threading
@@ -23,7 +24,7 @@ from audiotrain.store import DAMAGED, Store, key_of, locked
 
 METHOD = 1  # Raise it when decoding, resampling, chunking or a built-in transform changes its output.
 CHUNK_SECONDS = 30
-BATCH_SECONDS = {"cpu": 20, "cuda": 180}  # EnCodec needs about 35 MB for each second in a batch.
+BATCH_SECONDS = {"cpu": 100, "cuda": 180}  # On a GPU, EnCodec needs about 35 MB for each second in a batch.
 
 
 @dataclass
@@ -38,6 +39,10 @@ class Tokens:
         """[K, T], mapped from disk."""
         return np.frombuffer(self.store.read(self.places[clip, variant]), "<u2").reshape(-1, self.codebooks).T
 
+    def __iter__(self) -> Iterator[np.ndarray]:
+        """Every take that is stored."""
+        return (self(clip, variant) for clip, variant in np.argwhere(self.places["shard"] >= 0))
+
 
 def variant_of(clip: Clip, variant: int, augmentation: Augmentation) -> Take:
     if variant == 0:
@@ -46,53 +51,102 @@ def variant_of(clip: Clip, variant: int, augmentation: Augmentation) -> Take:
     return Take(clip, augmentation.speed(clip, seed + variant), seed + variant)
 
 
-def cached_tokens(
-    clips: Sequence[Clip], variants: int, codec: Codec, augmentation: Augmentation, cache: Path, device: torch.device
-) -> Tokens:
-    """The clips' tokens, encoding whichever takes the cache lacks."""
-    store = Store(cache / "tokens" / f"{codec.kind}-{codec.fingerprint()}")
-    augmented = key_of(augmentation.identity)
+class Entries:
+    """Where the takes of some clips are, or would be, in the cache. Row `clip * variants + variant` is one take."""
 
-    def take(row: int) -> Take:
-        return variant_of(clips[row // variants], row % variants, augmentation)
+    def __init__(
+        self, clips: Sequence[Clip], variants: int, codec: Codec, augmentation: Augmentation, cache: Path
+    ) -> None:
+        self.clips, self.variants, self.augmentation = clips, variants, augmentation
+        self.store = Store(cache / "tokens" / f"{codec.kind}-{codec.fingerprint()}")
+        self._augmented, self._codebooks = key_of(augmentation.identity), codec.codebooks
+        self.keys = np.fromiter((self._key(self.take(row)) for row in range(len(clips) * variants)), "S16")
 
-    def key(take: Take) -> bytes:
-        changes = () if take.seed is None else (take.speed, take.seed, augmented)
+    def take(self, row: int) -> Take:
+        return variant_of(self.clips[row // self.variants], row % self.variants, self.augmentation)
+
+    def tokens(self) -> Tokens:
+        return Tokens(self.store, self.store.locate(self.keys).reshape(len(self.clips), self.variants), self._codebooks)
+
+    def _key(self, take: Take) -> bytes:
+        changes = () if take.seed is None else (take.speed, take.seed, self._augmented)
         return key_of(METHOD, CHUNK_SECONDS, take.clip.digest, take.clip.start, take.clip.duration, *changes)
 
-    keys = np.fromiter((key(take(row)) for row in range(len(clips) * variants)), "S16")
-    places = store.locate(keys)
-    if (places["shard"] < 0).any():
-        with locked(store.folder):  # Whoever holds it may be making these very tokens.
-            places = store.locate(keys)
-            if damaged := int((places["shard"] == DAMAGED).sum()):
-                console.note(f"damaged entries in {store.folder} are encoded again: {damaged:,}.")
-            lacking = {keys[row]: take(row) for row in np.flatnonzero(places["shard"] < 0).tolist()}
-            if lacking:
-                _build(lacking, store, codec.to(device), augmentation, device)
-                places = store.locate(keys)
-    return Tokens(store, places.reshape(len(clips), variants), codec.codebooks)
+    def parts(self, seconds: float) -> list[list[int]]:
+        """The rows, in groups of whole files of about this much audio. They depend on the clips alone.
+
+        A part is batched in one way and stored all at once, so its tokens are the same to the bit whoever makes it
+        and however often the build is killed.
+        """
+        by_file: dict[str, list[int]] = defaultdict(list)
+        # By length, so that windows which can share a batch come together.
+        for index in sorted(range(len(self.clips)), key=lambda index: self.clips[index].duration):
+            by_file[self.clips[index].path].append(index)
+        parts: list[list[int]] = []
+        held = math.inf
+        for indices in by_file.values():
+            if held >= seconds:
+                parts.append([])
+                held = 0
+            parts[-1] += [index * self.variants + variant for index in indices for variant in range(self.variants)]
+            held += self.variants * sum(self.clips[index].duration for index in indices)
+        return parts
 
 
-def _build(takes: dict[bytes, Take], store: Store, codec: Codec, augment: Augmentation, device: torch.device) -> None:
-    framing = Framing.of(codec)
-    by_file: dict[str, dict[bytes, Take]] = defaultdict(dict)
-    # By length, so that windows which can share a batch come together.
-    for key, take in sorted(takes.items(), key=lambda item: item[1].clip.duration):
-        by_file[take.clip.path][key] = take
-    files = list(by_file.values())
+def cached_tokens(
+    clips: Sequence[Clip],
+    variants: int,
+    codec: Codec,
+    augmentation: Augmentation,
+    cache: Path,
+    device: torch.device,
+    rank: int = 0,
+    ranks: int = 1,
+) -> Tokens:
+    """The clips' tokens, encoding whichever takes the cache lacks.
+
+    Each rank makes its own share of the parts, and then whatever is left of the others' shares. They meet only at file
+    locks, so none can time out, and none depends on another being alive.
+    """
+    entries = Entries(clips, variants, codec, augmentation, cache)
+    tokens, store = entries.tokens(), entries.store
+    if damaged := int((tokens.places["shard"] == DAMAGED).sum()):
+        console.note(f"damaged entries in {store.folder} are encoded again: {damaged:,}.")
+    if (tokens.places["shard"] >= 0).all():
+        return tokens
+    parts = entries.parts(BATCH_SECONDS.get(device.type, BATCH_SECONDS["cpu"]))
+    for slot in (*range(rank, ranks), *range(rank)):
+        with locked(store.folder, slot, quietly=slot != rank):  # Whoever holds it may be making these very tokens.
+            lacking = store.locate(entries.keys)["shard"] < 0
+            if work := [rows for part in parts[slot::ranks] if (rows := [row for row in part if lacking[row]])]:
+                _build(entries, work, codec.to(device), device)
+    return entries.tokens()
+
+
+def _build(entries: Entries, parts: list[list[int]], codec: Codec, device: torch.device) -> None:
+    framing, most = Framing.of(codec), BATCH_SECONDS.get(device.type, BATCH_SECONDS["cpu"]) * codec.frame_rate
+
+    def batches(part: int) -> Iterator[tuple[int, list[tuple[bytes, Window]]]]:
+        """A part's batches, and then an empty one to end it."""
+        by_file: dict[str, dict[bytes, Take]] = defaultdict(dict)
+        for key, take in {entries.keys[row]: entries.take(row) for row in parts[part]}.items():
+            by_file[take.clip.path][key] = take
+        windows = (item for takes in by_file.values() for item in _windows(takes, framing))
+        return ((part, batch) for batch in itertools.chain(_batched(windows, most), [[]]))
+
     threads = 1 if device.type == "cpu" else min(os.cpu_count() or 1, 8)
-    readers = [(item for file in files[n::threads] for item in _windows(file, framing)) for n in range(threads)]
-    most = BATCH_SECONDS.get(device.type, BATCH_SECONDS["cpu"]) * codec.frame_rate
-    pieces: dict[bytes, list[np.ndarray]] = defaultdict(list)
-    total = sum(map(framing.frames, takes.values()))
-    with store.appending() as put, console.progress("Encoding", total) as advance:
-        for batch in _batched(_read_ahead(readers), most):
-            for (key, _), tokens in zip(batch, encode([w for _, w in batch], codec, augment, device), strict=True):
-                pieces[key].append(tokens.T.cpu().numpy().astype("<u2"))
-                if sum(map(len, pieces[key])) == framing.frames(takes[key]):
-                    put(key, np.concatenate(pieces.pop(key)).tobytes())
-                advance(tokens.shape[1])
+    readers = [itertools.chain.from_iterable(map(batches, range(n, len(parts), threads))) for n in range(threads)]
+    pieces: dict[int, dict[bytes, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
+    total = sum(framing.frames(entries.take(row)) for rows in parts for row in rows)
+    with entries.store.appending() as put, console.progress("Encoding", total) as advance:
+        for part, batch in _read_ahead(readers):
+            made = encode([window for _, window in batch], codec, entries.augmentation, device)
+            for (key, _), tokens in zip(batch, made, strict=True):
+                pieces[part][key] += tokens.T.cpu().numpy().astype("<u2").tobytes()
+            if batch:
+                advance(sum(tokens.shape[1] for tokens in made))
+            else:
+                put(pieces.pop(part))
 
 
 def _windows(takes: dict[bytes, Take], framing: Framing) -> Iterator[tuple[bytes, Window]]:
@@ -137,7 +191,7 @@ def _read_ahead(readers: Sequence[Iterator[Any]]) -> Iterator[Any]:
         except Exception as error:
             ready.put(error)
 
-    queues: list[queue.Queue[Any]] = [queue.Queue(8) for _ in readers]
+    queues: list[queue.Queue[Any]] = [queue.Queue(3) for _ in readers]
     for reader, ready in zip(readers, queues, strict=True):
         threading.Thread(target=fill, args=(reader, ready), daemon=True).start()
     while queues:

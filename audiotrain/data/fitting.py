@@ -32,7 +32,7 @@ def fit_spectral(codec: Spectral, clips: Sequence[Clip], cache: Path) -> None:
             return
         codec.fit(_excerpts(chosen, Framing(codec.sample_rate, codec.hop, context=0)))
         with store.appending() as put:
-            put(key, safetensors.torch.save(codec.state_dict()))
+            put({key: safetensors.torch.save(codec.state_dict())})
 
 
 def _excerpts(clips: Sequence[Clip], framing: Framing) -> Iterator[Tensor]:

@@ -43,7 +43,7 @@ class Bundle(nn.Module, ABC):
         self.sampling = sampling
         self.origin: dict[str, Any] = {}  # For a loaded model, its `step` and which `weights` it holds.
         self.adapter: dict[str, Any] | None = None  # While LoRA layers are in it: see `adapters.py`.
-        self.sources: list[str] = []  # The published models whose weights it holds or started from.
+        self.sources: dict[str, str] = {}  # For each part that came from a published model, that model's name.
         self.graphs = False  # Whether decoding may use CUDA graphs, which training's hooks would break.
 
     @property

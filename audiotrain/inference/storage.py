@@ -1,11 +1,8 @@
-"""Checkpoints and exports: what they hold, and opening them without running any of their content."""
+"""Opening a model, whatever holds it."""
 
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,181 +10,114 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from audiotrain import console
-from audiotrain.codec.dac import Dac
-from audiotrain.codec.encodec import Encodec
-from audiotrain.codec.encodec_package import PackagedEncodec
-from audiotrain.codec.spectral import Spectral
+from audiotrain.codec.base import fingerprint_of
 from audiotrain.errors import UserError, first_line
-from audiotrain.files import atomic, write_text
+from audiotrain.inference.audiocraft import LM_FILE, from_audiocraft
 from audiotrain.inference.bundle import Bundle
-from audiotrain.inference.decoding import Sampling
-from audiotrain.inference.music import Composer
-from audiotrain.inference.speech import Speaking, Voice
-from audiotrain.model.conditioner import Conditioner
-from audiotrain.model.lm import LanguageModel
-from audiotrain.model.text_encoders import BuiltinEncoder, T5Encoder, TranscriptEncoder
-from audiotrain.model.transformer import TransformerConfig
+from audiotrain.inference.checkpoints import find_checkpoint
+from audiotrain.inference.description import check_format, opening, rebuild
+from audiotrain.inference.musicgen import from_transformers
+from audiotrain.inference.precision import set_precision
+from audiotrain.model.lora import merge_lora
 
-FORMAT = 1
-# A stored model names its parts from these tables, never by import path.
-CODECS: dict[str, Any] = {part.kind: part for part in (Encodec, PackagedEncodec, Dac, Spectral)}
-TEXT_ENCODERS: dict[str, Any] = {part.kind: part for part in (T5Encoder, BuiltinEncoder, TranscriptEncoder)}
+BASE_FILE = "base.safetensors"  # In a LoRA run's folder: the frozen weights, which its checkpoints leave out.
+StrPath = str | os.PathLike[str]
 
 
-class DamagedFile(UserError):
-    """A checkpoint that cannot be read at all."""
-
-
-def describe(bundle: Bundle) -> dict[str, Any]:
-    """Everything but the weights, in plain types."""
-    text = bundle.conditioner.text
-    return {
-        "audiotrain_format": FORMAT,
-        "transformer": asdict(bundle.lm.config),
-        "codec": {"kind": bundle.codec.kind, **bundle.codec.settings()},
-        "window": bundle.window,
-        "sampling": asdict(bundle.sampling),
-        "lm": {"end_token": bundle.lm.end_token, "ctc_symbols": bundle.lm.ctc_symbols},
-        "speaking": asdict(bundle.speaking) if isinstance(bundle, Voice) else None,
-        "labels": bundle.labels,
-        "text_encoder": None if text is None else {"kind": text.kind, **text.settings()},
-    }
-
-
-def rebuild(description: dict[str, Any], weights: dict[str, Tensor]) -> Bundle:
-    def part(table: dict[str, Any], settings: dict[str, Any]) -> Any:
-        return table[settings["kind"]](**{key: value for key, value in settings.items() if key != "kind"})
-
-    config = TransformerConfig(**description["transformer"])
-    codec = part(CODECS, description["codec"])
-    with torch.device("meta"):  # Skips drawing random weights that the stored ones would replace.
-        text = description["text_encoder"] and part(TEXT_ENCODERS, description["text_encoder"])
-        conditioner = Conditioner(config.dim, text, description["labels"])
-        lm = LanguageModel(config, codec.codebooks, codec.codebook_size, conditioner.active, **description["lm"])
-    parts = (codec, conditioner, lm, description["window"], Sampling(**description["sampling"]))
-    bundle = Voice(*parts, Speaking(**description["speaking"])) if description["speaking"] else Composer(*parts)
-    # Copies, so that the model outlives the mapped file.
-    bundle.load_state_dict({name: tensor.clone() for name, tensor in weights.items()}, assign=True)
+def load_bundle(
+    model: StrPath,
+    *,
+    device: str = "auto",
+    weights: str | None = None,
+    precision: str = "float32",
+    base: StrPath | None = None,
+) -> Bundle:
+    target = _device(device)
+    bundle = merged(open_model(model, weights, base)).to(target).eval()
+    set_precision(bundle.lm, precision)
+    bundle.graphs = True
     return bundle
 
 
-def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """A folder's checkpoints by step, oldest first."""
-    names = (re.fullmatch(r"step_(\d+)\.ckpt", path.name) for path in folder.glob("step_*.ckpt"))
-    return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))
+def merged(bundle: Bundle) -> Bundle:
+    merge_lora(bundle.lm)
+    bundle.adapter = None
+    return bundle
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """A checkpoint with its tensors mapped from disk, so that only those used are read."""
-    if path.suffix == ".safetensors" or path.name == "config.json":
-        raise UserError(f"{path} is not a checkpoint. If it is part of an export, give the export's folder.")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # Damage shows as any of a dozen kinds.
-        raise DamagedFile(f"{path} is damaged, or is not an audiotrain checkpoint.") from error
-    if not isinstance(checkpoint, dict) or "audiotrain" not in checkpoint:
-        raise UserError(f"{path} is a PyTorch file from another program, not an audiotrain checkpoint.")
-    _check_format(checkpoint["audiotrain"]["model"], path)
-    return checkpoint
+def open_model(model: StrPath, weights: str | None = None, base: StrPath | None = None) -> Bundle:
+    """On the CPU, with any LoRA still apart. `origin["source"]` names exactly what was read."""
+    if weights not in (None, "ema", "raw"):
+        raise UserError(f"weights must be ema or raw, not {weights}.")
+    name = os.fspath(model).removeprefix("//pretrained/")
+    path = Path(name).expanduser()
+    source = str(path.absolute())
+    if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists():
+        bundle, source = from_transformers(name), name
+    elif (path / "config.json").is_file() and not (path / "checkpoints").is_dir():
+        bundle = _open_folder(path, base)
+    elif (path / LM_FILE).is_file() or (path.is_file() and path.suffix == ".bin"):
+        bundle = from_audiocraft(path / LM_FILE if path.is_dir() else path)
+    else:
+        path, checkpoint = find_checkpoint(path)
+        bundle, source = bundle_from_checkpoint(path, checkpoint, weights, base), str(path.absolute())
+    held = bundle.origin.setdefault("weights", "published")
+    if weights not in (None, held):
+        raise UserError(f"{path} holds only {held} weights. Take {weights} ones from the run that made it.")
+    bundle.origin["source"] = source
+    return bundle
 
 
-def newest_checkpoint(folder: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The newest checkpoint of a folder that can be read, or None if the folder has none at all."""
-    paths = list(checkpoints_in(folder).values())
-    for path in reversed(paths):
-        try:
-            return path, read_checkpoint(path)
-        except DamagedFile:
-            console.note(f"{path} is damaged, and is passed over.")
-    if paths:
-        raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or train again in a new run_dir.")
-    return None
-
-
-def find_checkpoint(path: Path) -> tuple[Path, dict[str, Any]]:
-    """The checkpoint that a file, a run folder or its `checkpoints` folder stands for."""
-    if path.is_file():
-        return path, read_checkpoint(path)
-    if not path.exists():
-        raise UserError(f"{path} does not exist. Give the path of a run folder, a checkpoint or an export.")
-    if found := newest_checkpoint(path / "checkpoints") or newest_checkpoint(path):
-        return found
-    if (path / "config.json").is_file():
-        _read_description(path)
-        raise UserError(f"{path} is an export, which has no optimizer state. Give a run folder or a checkpoint.")
-    if (path / "config.yaml").is_file():
-        raise UserError(f"The run {path} has no checkpoint yet. Let it train until it saves one.")
-    raise UserError(f"{path} holds no model. Give a run folder, a checkpoint or an export.")
-
-
-def bundle_from_checkpoint(path: Path, checkpoint: dict[str, Any], weights: str | None) -> Bundle:
-    average = checkpoint.get("ema", {})
+def bundle_from_checkpoint(
+    path: Path, checkpoint: dict[str, Any], weights: str | None, base: StrPath | None = None
+) -> Bundle:
+    average, stored = checkpoint.get("ema", {}), checkpoint["audiotrain"]
     if weights == "ema" and not average:
         raise UserError(f"{path} was trained with optim.ema.use=false, so it has only raw weights.")
     weights = weights or ("ema" if average else "raw")
-    with _opening(path):
+    with opening(path):
         state = {name.removeprefix("model."): tensor for name, tensor in checkpoint["state_dict"].items()}
-        bundle = rebuild(checkpoint["audiotrain"]["model"], state | average if weights == "ema" else state)
-    bundle.origin = {"step": checkpoint["global_step"], "weights": weights}
+        beside = next((up / BASE_FILE for up in path.absolute().parents[:3] if (up / BASE_FILE).is_file()), None)
+        state |= _frozen_weights(stored["model"], path, base or beside)
+        bundle = rebuild(stored["model"], state | average if weights == "ema" else state)
+        bundle.origin = {"step": checkpoint["global_step"], "weights": weights, "metrics": stored["metrics"]}
+        bundle.origin["data"] = {split: stored["data"][split] for split in ("train", "valid")}
     return bundle
 
 
-def load_bundle(model: str | os.PathLike[str], *, device: str = "auto", weights: str | None = None) -> Bundle:
-    if weights not in (None, "ema", "raw"):
-        raise UserError(f"weights must be ema or raw, not {weights}.")
-    target, path = _device(device), Path(model).expanduser()
-    if (path / "config.json").is_file() and not (path / "checkpoints").is_dir():
-        description = _read_description(path)
-        with _opening(path):
-            bundle = rebuild(description, safetensors.torch.load_file(path / "model.safetensors"))
-            bundle.origin = description["origin"]
-        if weights not in (None, bundle.origin["weights"]):
-            raise UserError(f"{path} holds only {bundle.origin['weights']} weights. Take {weights} ones from its run.")
-    else:
-        bundle = bundle_from_checkpoint(*find_checkpoint(path), weights)
-    return bundle.to(target).eval()
-
-
-def export(bundle: Bundle, folder: Path) -> None:
-    """Write a folder that needs nothing else to load: the codec and text encoder are inside."""
-    if folder.exists() and (not folder.is_dir() or any(not p.name.startswith(".") for p in folder.iterdir())):
-        raise UserError(f"{folder} already exists and is not an empty folder. Choose another name, or remove it.")
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in bundle.state_dict().items()}
-    with atomic(folder / "model.safetensors") as partial:
-        partial.touch()
-        mode = partial.stat().st_mode
-        try:
-            safetensors.torch.save_file(tensors, partial)
-        except safetensors.SafetensorError as error:
-            raise OSError(first_line(error)) from error
-        partial.chmod(mode)  # safetensors would leave it readable by its owner alone.
-    description = {"origin": bundle.origin} | describe(bundle)
-    write_text(folder / "config.json", json.dumps(description, indent=2, ensure_ascii=False) + "\n")
-
-
-def _read_description(folder: Path) -> dict[str, Any]:
-    with _opening(folder / "config.json"):
+def _open_folder(folder: Path, base: StrPath | None) -> Bundle:
+    with opening(folder / "config.json"):
         description = json.loads((folder / "config.json").read_bytes())
-        if "audiotrain_format" not in description:
-            kind = description.get("model_type")
-            found = f"a transformers model of type {kind}" if kind else "another program's model"
-            raise UserError(f"{folder} holds {found}. Give an audiotrain run folder, checkpoint or export.")
-        _check_format(description, folder)
-    return description
+        if "audiotrain_format" in description:
+            check_format(description, folder)
+        elif not (kind := description.get("model_type")):
+            raise UserError(f"{folder} holds another program's model. Give a run folder, a checkpoint or an export.")
+        elif not kind.startswith("musicgen"):
+            raise UserError(f"{folder} holds a transformers model of type {kind}, and only MusicGen can be used.")
+    if "audiotrain_format" not in description:
+        return from_transformers(str(folder))
+    with opening(folder):
+        own = safetensors.torch.load_file(folder / f"{'adapter' if description['adapter'] else 'model'}.safetensors")
+        bundle = rebuild(description, own | _frozen_weights(description, folder, base))
+        bundle.origin = description["origin"]
+    return bundle
 
 
-def _check_format(description: dict[str, Any], path: Path) -> None:
-    if (found := description["audiotrain_format"]) > FORMAT:
-        raise UserError(f"{path} has format {found}, and this audiotrain reads up to {FORMAT}. Upgrade audiotrain.")
-
-
-@contextmanager
-def _opening(path: Path) -> Iterator[None]:
+def _frozen_weights(description: dict[str, Any], path: Path, base: StrPath | None) -> dict[str, Tensor]:
+    """What a LoRA leaves out, from `base` or else from the model that it started from."""
+    if not (adapter := description["adapter"]):
+        return {}
+    source = os.fspath(base or adapter["source"])
+    advice = f"Name that model, or the {BASE_FILE} in the LoRA's run folder, with --base."
     try:
-        yield
-    except (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
-        raise UserError(f"{path} is damaged or incomplete ({first_line(error)}). Copy or export it again.") from error
+        stored = source.endswith(".safetensors")
+        state = safetensors.torch.load_file(source) if stored else merged(open_model(source)).state_dict()
+    except (UserError, OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"{path} is a LoRA, and needs its base {source}: {first_line(error)}. {advice}") from error
+    frozen = {name: state[name] for name in adapter["frozen"] if name in state}
+    if fingerprint_of(frozen) != adapter["fingerprint"]:
+        raise UserError(f"{path} was trained on {adapter['source']}, and {source} now has other weights. {advice}")
+    return frozen
 
 
 def _device(name: str) -> torch.device:

@@ -30,7 +30,7 @@ class Listener:
 
         advice = "Give --asr a Whisper by hub name or folder."
         self.model = load_pretrained(WhisperForConditionalGeneration, name, advice=advice).to(device)
-        self.processor = WhisperProcessor.from_pretrained(name)
+        self.name, self.processor = name, WhisperProcessor.from_pretrained(name)
         code, self.options = language.replace("_", "-").partition("-")[0].lower(), {}
         if getattr(self.model.generation_config, "is_multilingual", False):
             if f"<|{code}|>" not in self.model.generation_config.lang_to_id:
@@ -71,12 +71,18 @@ def error_rates(meant: Sequence[str], heard: Sequence[str], language: str) -> di
     return {"wer": float(jiwer.wer(references, guesses)), "cer": float(jiwer.cer(references, guesses))}
 
 
-def evaluate(model: Voice, clips: Sequence[Clip], listener: Listener, seed: int) -> dict[str, Any]:
+def evaluate(model: Voice, held_out: Sequence[Clip], listener: Listener, most: int, seed: int) -> dict[str, Any]:
     """The three rows, and what was heard in each clip. The model says each text once, with its own defaults."""
-    rate, hop = model.sample_rate, model.codec.hop
+    clips = [clip for clip in held_out if clip.duration <= WHISPER_SECONDS and any(map(str.isalnum, clip.text))]
+    if unfit := len(held_out) - len(clips):
+        console.note(f"clips without words, or over Whisper's {WHISPER_SECONDS} s, are left out: {unfit}.")
+    if not clips:
+        raise UserError("There is no held-out clip with a transcript. Give some with --dset PATH.")
+    if 0 < most < len(clips):
+        clips = [clips[n * len(clips) // most] for n in range(most)]
+    rate = model.sample_rate
     real = [audio.read(clip.path, rate, clip.start, round(clip.duration * rate)) for clip in clips]
-    padded = (torch.from_numpy(np.pad(sound, (0, -len(sound) % hop))).to(model.device) for sound in real)
-    round_trip = [model.to_audio(model.codec.encode(sound[None]))[0] for sound in padded]
+    round_trip = [model.to_audio(model.to_tokens(sound)[None])[0] for sound in real]
     by_speaker: dict[str | None, list[int]] = defaultdict(list)
     for row, clip in enumerate(clips):
         by_speaker[clip.speaker if clip.speaker in model.speakers else None].append(row)
@@ -88,6 +94,8 @@ def evaluate(model: Voice, clips: Sequence[Clip], listener: Listener, seed: int)
     heard = {name: listener(some, rate, f"Listening ({name})") for name, some in sounds.items()}
     meant = [clip.text for clip in clips]
     return {
+        "asr": listener.name,
+        "clips": len(clips),
         **{name: error_rates(meant, texts, model.speaking.language) for name, texts in heard.items()},
         "transcripts": [
             {"path": clip.path, "speaker": clip.speaker, "text": clip.text} | {name: heard[name][row] for name in heard}

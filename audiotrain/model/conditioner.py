@@ -58,11 +58,15 @@ class PromptEncoder:
 
 
 class Conditioner(nn.Module):
-    def __init__(self, dim: int, text: TextEncoder | None, labels: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self, dim: int, text: TextEncoder | None, labels: Mapping[str, Sequence[str]], projected: bool = False
+    ) -> None:
+        """The text's states are projected where their width differs, or where `projected` says so."""
         super().__init__()
-        self.text = text
+        self.text, self.dim = text, dim
+        self.projected = text is not None and (projected or text.dim != dim)
         self.labels = {name: list(values) for name, values in labels.items()}
-        self.project = nn.Linear(text.dim, dim) if text is not None and text.dim != dim else nn.Identity()
+        self.project = nn.Linear(text.dim, dim) if text is not None and self.projected else nn.Identity()
         self.tables = nn.ModuleList(nn.Embedding(len(values), dim) for values in labels.values())
         self.encode_prompts = PromptEncoder(text, labels)
 

@@ -1,5 +1,7 @@
 """The language model over codec tokens: K summed embeddings, the transformer, K heads."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -48,6 +50,12 @@ class LanguageModel(nn.Module):
         projected = vectors @ torch.randn(vectors.shape[-1], self.config.dim, device=vectors.device)
         tables = self.embedding.weight.view(self.codebooks, -1, self.config.dim)
         tables[:, :-1] += projected / projected[0].std().clamp(min=1e-8)
+
+    def set_dropout(self, share: float) -> None:
+        self.config = self.transformer.config = replace(self.config, dropout=share)
+        for layer in self.modules():
+            if isinstance(layer, nn.Dropout):
+                layer.p = share
 
     def forward(self, tokens: Tensor, context: Context | None, cache: list[LayerCache] | None = None) -> Tensor:
         """Delayed tokens [B, K, T] to logits [B, T, K, size] for the step after each."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from audiotrain.errors import UserError
 from audiotrain.model.transformer import Transformer, TransformerConfig
-from audiotrain.pretrained import load_pretrained, quiet_transformers
+from audiotrain.pretrained import load_pretrained, public_name, quiet_transformers
 from audiotrain.text.tokenizers import CharacterTokenizer, SubwordTokenizer, Tokenizer, WordTokenizer
 
 # Only these pass from a stored model to transformers, whose other options can fetch code.
@@ -110,16 +110,22 @@ class T5Encoder(TextEncoder):
     @classmethod
     def for_captions(cls, captions: Iterable[str], name: str) -> "T5Encoder":
         """Load a hub name or a folder; T5's vocabulary does not depend on the captions."""
-        from transformers import AutoTokenizer, T5EncoderModel
+        from transformers import T5EncoderModel
 
         if name in ("t5-small", "t5-base", "t5-large", "t5-3b", "t5-11b") and not os.path.exists(name):
             name = f"google-t5/{name}"  # AudioCraft's short names.
-        model = load_pretrained(T5EncoderModel, name, advice=T5_ADVICE)
-        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name)).backend_tokenizer
+        return cls.around(load_pretrained(T5EncoderModel, name, advice=T5_ADVICE), name)
+
+    @classmethod
+    def around(cls, model: Any, name: str) -> "T5Encoder":
+        """Wrap a loaded `T5EncoderModel`, with the tokenizer of the hub name or folder that it came from."""
+        from transformers import T5Tokenizer
+
+        tokenizer = T5Tokenizer.from_pretrained(os.path.expanduser(name)).backend_tokenizer
         # Without its files transformers makes a tokenizer that knows only the special tokens.
         if tokenizer.get_vocab_size() < model.config.vocab_size // 2:
             raise UserError(f"{name} has no tokenizer. Save T5's tokenizer into the same folder.")
-        return cls(name, tokenizer.to_str(), model)
+        return cls(public_name(name), tokenizer.to_str(), model)
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

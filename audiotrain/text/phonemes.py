@@ -29,7 +29,7 @@ def phonemize(texts: Sequence[str], language: str, cache_folder: Path | None = N
     if lacking := {key: text for key, text, place in zip(keys, texts, places, strict=True) if place["shard"] < 0}:
         with store.appending() as put, console.progress("Making phonemes", len(lacking)) as advance:
             for key, text in lacking.items():
-                put(key, one(text).encode())
+                put({key: one(text).encode()})
                 advance(1)
         places = store.locate(keys)
     return [str(store.read(place), "utf-8") for place in places]

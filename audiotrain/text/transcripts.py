@@ -19,10 +19,10 @@ BREAKS = [
 ]
 
 
-def language_of(clips: Sequence[Clip]) -> str:
-    """The commonest value of the clips' language or locale column, or else English."""
+def language_of(clips: Sequence[Clip], otherwise: str = "en") -> str:
+    """The commonest value of the clips' language or locale column."""
     named = Counter(clip.tags.get("language") or clip.tags.get("locale") or "" for clip in clips)
-    language = next((name for name, _ in named.most_common() if name), "en")
+    language = next((name for name, _ in named.most_common() if name), otherwise)
     return "en" if language.lower() == "english" else language
 
 

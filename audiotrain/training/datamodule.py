@@ -1,7 +1,7 @@
 """The data of a run, as Lightning asks for it."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningDataModule
@@ -26,10 +26,12 @@ class DataModule(LightningDataModule):
         validation: Callable[[], Iterator[Batch]] | None,
         examples: list[Example],
         workers: int = 0,
+        held_out: Sequence[Clip] = (),
     ) -> None:
         """`validation` yields this rank's validation batches, and `examples` are what samples are made from."""
         super().__init__()
         self.batches, self.validation, self.examples, self.workers = batches, validation, examples, workers
+        self.held_out = held_out
 
     def train_dataloader(self) -> DataLoader[Any]:
         assert self.trainer is not None

@@ -11,6 +11,8 @@ import torch
 from dadaptation import DAdaptAdam
 from torch import Tensor, nn
 
+from audiotrain.training.sharding import spread_like, whole
+
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients.
 
 
@@ -62,11 +64,11 @@ class Muon(torch.optim.AdamW):
         for shape, weights in by_shape.items():
             for start in range(0, len(weights), 8):  # Together for speed, but few at once for memory.
                 some = weights[start : start + 8]
-                updates = orthogonalise(torch.stack([self._nesterov(weight, group["momentum"]) for weight in some]))
+                updates = orthogonalise(torch.stack([whole(self._nesterov(w, group["momentum"])) for w in some]))
                 for weight, update in zip(some, updates, strict=True):
                     # Scaled to the usual size of an AdamW update.
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.add_(update, alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
+                    weight.add_(spread_like(update, weight), alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
                     weight.grad = None  # So that AdamW passes it by.
 
     def _nesterov(self, weight: Tensor, momentum: float) -> Tensor:

@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 from audiotrain import console
 from audiotrain.errors import UserError
 from audiotrain.files import write_text, writing
-from audiotrain.inference.storage import checkpoints_in, find_checkpoint, newest_checkpoint
+from audiotrain.inference.checkpoints import checkpoints_in, find_checkpoint, newest_checkpoint
+from audiotrain.inference.storage import BASE_FILE
 
 LOCK_WAIT_SECONDS = 6  # A killed run's loader workers hold its lock for up to 5.
 
@@ -32,6 +33,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.samples = path / "samples"
         self.metrics = path / "metrics.jsonl"
+        self.base = path / BASE_FILE
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step:06d}.ckpt"
@@ -66,14 +68,15 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Make the folder end at `step`. Later checkpoints are set aside, never deleted."""
         with writing(self.path):
-            for leftover in self.path.rglob(".*.partial"):
+            for leftover in filter(Path.is_file, self.path.rglob(".*.partial")):
                 leftover.unlink()
             if later := [path for at, path in checkpoints_in(self.checkpoints).items() if at > step]:
                 aside = self.path / "superseded" / str(len(list(self.path.glob("superseded/*"))) + 1)
                 aside.mkdir(parents=True, exist_ok=True)
                 if self.metrics.exists():
                     shutil.copy(self.metrics, aside)
-                for path in later + [p for p in self.samples.glob("step_*") if p.name > f"step_{step:06d}"]:
+                made = [*self.samples.glob("step_[0-9]*"), *self.path.glob("evaluations/step_[0-9]*")]
+                for path in later + [p for p in made if int(p.stem.split("_")[1]) > step]:
                     path.rename(aside / path.name)
                 console.note(f"what this run had saved after step {step} is now in {aside}.")
         write_text(self.metrics, "".join(json.dumps(r) + "\n" for r in self.records() if r["step"] <= step))

@@ -1,5 +1,6 @@
 """The LightningModule: a bundle, its loss and its optimizer. Everything else is a callback."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +9,16 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from audiotrain import console
 from audiotrain.data.batches import Batch
 from audiotrain.data.takes import encode
 from audiotrain.errors import UserError
 from audiotrain.inference.bundle import Bundle
-from audiotrain.inference.storage import describe
+from audiotrain.inference.description import describe
 from audiotrain.model.conditioner import Conditions
 from audiotrain.training.datamodule import DataModule
 from audiotrain.training.run_folder import RunFolder
+from audiotrain.training.sharding import ShardedStrategy
 
 # What the command decides, even when an optimizer's state comes from a checkpoint.
 OPTIMIZER_SETTINGS = ("betas", "eps", "weight_decay", "momentum", "fused", "foreach")
@@ -38,7 +41,13 @@ class Solver(LightningModule):
         self.ctc_weight = ctc_weight
         self.step_losses = torch.zeros(2)  # This rank's part of the current step's cross-entropy and CTC loss.
         self.metrics: dict[str, float] = {}  # The current step's, which callbacks add to and read.
+        self.latest: dict[str, float] = {}  # The losses of the last step, for the model card.
+        self.strict_loading = False  # The model is built from the checkpoint, which may leave out a LoRA's base.
         self.idle_since = 0.0  # When the last batch was done with, and the wait for the next began.
+
+    def configure_model(self) -> None:
+        if isinstance(self.trainer.strategy, ShardedStrategy):
+            self.trainer.strategy.shard(self.model)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Under float16 a fused optimizer unscales gradients itself, too late for clipping to see their size.
@@ -76,11 +85,20 @@ class Solver(LightningModule):
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         self.idle_since = time.perf_counter()  # Here because this hook runs after every callback's.
 
+    def record(self, step: int, metrics: dict[str, float]) -> None:
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        with console.not_worth_a_run(f"step {step} could not be logged"):
+            self.run.log({"step": step} | finite)
+            for logger in self.trainer.loggers:
+                logger.log_metrics(finite, step)
+
     def sum_over_ranks(self, values: Tensor) -> list[float]:
         return self.trainer.strategy.reduce(values.clone(), reduce_op="sum").tolist()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["audiotrain"] = {"model": describe(self.model), **self._provenance}
+        checkpoint["audiotrain"] = {"model": describe(self.model), "metrics": self.latest, **self._provenance}
+        for name in self.model.adapter["frozen"] if self.model.adapter else ():
+            del checkpoint["state_dict"][f"model.{name}"]
         # The step alone says where a run is. Lightning's batch counts would tie it to one device count.
         del checkpoint["loops"]
         checkpoint["epoch"] = 0

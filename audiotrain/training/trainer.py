@@ -2,6 +2,8 @@
 
 import inspect
 import logging
+import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,10 @@ from lightning.pytorch.strategies import DDPStrategy
 from audiotrain import console
 from audiotrain.errors import UserError, first_line, suggest
 from audiotrain.files import atomic
+from audiotrain.training import host
 from audiotrain.training.callbacks.checkpoints import Checkpoints
 from audiotrain.training.callbacks.precision import Precision
+from audiotrain.training.sharding import ShardedStrategy
 from audiotrain.training.solver import Solver
 
 # Trainer options whose job one of our keys does.
@@ -27,7 +31,7 @@ INSTEAD = {
     "default_root_dir": "run_dir",
     "enable_checkpointing": "checkpoint.every_steps",
     "log_every_n_steps": "logging.every_steps",
-    "logger": "logging.log_tensorboard",
+    "logger": "logger=csv, logger=wandb or loggers",
     "use_distributed_sampler": "dataset.batch_size",
     **dict.fromkeys(("gradient_clip_val", "gradient_clip_algorithm"), "optim.max_norm"),
     **dict.fromkeys(("max_epochs", "min_epochs", "min_steps", "limit_train_batches"), "optim.steps"),
@@ -52,11 +56,19 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 class Harness:
     """A Trainer, made early so that its devices are known and its options checked before any data is read."""
 
-    def __init__(self, options: dict[str, Any], callbacks: list[Callback], steps: int) -> None:
+    def __init__(self, options: dict[str, Any], callbacks: list[Callback], steps: int, fsdp: bool = False) -> None:
         """`options` are the user's `trainer.*`. Its `max_steps` stops early and leaves the schedule as it is."""
+        host.end_with_first_rank()
         self._callbacks = callbacks
         self.last_step = min(options.get("max_steps") or steps, steps)
-        self._trainer = trainer = _make_trainer(options | {"max_steps": self.last_step}, callbacks)
+        options = host.cluster_shape() | {name: value for name, value in options.items() if value != "auto"}
+        trainer = _make_trainer(options | {"max_steps": self.last_step}, callbacks)
+        self._sharded = fsdp and trainer.world_size > 1
+        if self._sharded:
+            trainer = _make_trainer(options | {"max_steps": self.last_step, "strategy": ShardedStrategy()}, callbacks)
+        elif fsdp:
+            console.note("fsdp.use=true needs several devices, so the model stays whole.")
+        self._trainer = trainer
         self.rank, self.ranks, self.device = trainer.global_rank, trainer.world_size, trainer.strategy.root_device
         if self.rank:
             console.mute()
@@ -65,29 +77,52 @@ class Harness:
             if isinstance(callback, Precision):
                 callback.choose(self.device, options.get("precision"))
                 self._dtype = callback.dtype
+        if self._sharded and self._dtype == "float16":
+            raise UserError("fsdp.use=true cannot scale float16 losses. Set autocast_dtype=bfloat16 or autocast=false.")
 
     def describe(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
-        return f"{self.ranks} x {name} with DDP, {self._dtype}" if self.ranks > 1 else f"{name}, {self._dtype}"
+        several = f"{self.ranks} x {name} with {'FSDP' if self._sharded else 'DDP'}"
+        return f"{several if self.ranks > 1 else name}, {self._dtype}"
 
-    def fit(self, solver: Solver, checkpoint: Path | None, step: int, tensorboard: bool) -> int:
+    def start_other_ranks(self) -> None:
+        """Now and not in `fit`, so that they help to build the cache. They only connect once it is built."""
+        if launcher := self._trainer.strategy.launcher:
+            if not self.rank and self.ranks > 1:
+                os.environ[host.FIRST_RANK] = str(os.getpid())
+            try:
+                launcher.launch(lambda: None)
+            except ValueError as error:
+                raise UserError(f"The trainer.* settings do not fit this job: {first_line(error)}.") from error
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        else:
+            host.keep_freed_memory()
+
+    def fit(self, solver: Solver, checkpoint: Path | None, step: int, tensorboard: bool, loggers: list[Any]) -> int:
         """Train from `step`, which is the checkpoint's. Returns the signal that stopped the run, or 0."""
         trainer, batches = self._trainer, solver.data.batches
         trainer.accumulate_grad_batches = batches.share.micro_batches
+        if self.device.type == "cuda":
+            torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32.
         if tensorboard:
             # Purging hides what an interrupted run logged after its checkpoint.
             board: dict[str, Any] = {"default_hp_metric": False, "purge_step": step + 1 if step else None}
-            trainer.logger = TensorBoardLogger(solver.run.path, "tensorboard", "", **board)
+            loggers = [TensorBoardLogger(solver.run.path, "tensorboard", "", **board), *loggers]
+        trainer.loggers = loggers
         try:
             trainer.fit(solver, datamodule=solver.data, ckpt_path=checkpoint, weights_only=True)
         except (RuntimeError, MemoryError) as error:
+            if self.ranks > 1 and re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
+                raise RuntimeError("Another rank has died. The same command continues the run.") from error
             if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "t allocate memory" not in str(error):
                 raise
             rows = -(-batches.sampler.batch_size // (self.ranks * batches.share.micro_batches))
             advice = (
                 f"Try dataset.micro_batch_size={rows // 2}, which trains the same but holds less at once."
                 if rows > 1
-                else "dataset.micro_batch_size is already 1: shorten dataset.segment_duration or pick a smaller model."
+                else "dataset.micro_batch_size is already 1. Try transformer_lm.checkpointing=true, "
+                "optim.ema.device=cpu, a shorter dataset.segment_duration or a smaller model."
             )
             raise UserError(f"Out of memory with {console.count(rows, 'segment')} at once. {advice}") from error
         return max((c.stopped_by for c in self._callbacks if isinstance(c, Checkpoints)), default=0)
@@ -118,8 +153,10 @@ def _make_trainer(options: dict[str, Any], callbacks: list[Callback]) -> Trainer
         raise UserError(f"The trainer.* settings cannot work here: {first_line(error)}.") from error
     if type(trainer.strategy) is DDPStrategy and trainer.strategy._start_method == "popen":
         trainer.strategy._ddp_kwargs |= {"broadcast_buffers": False, "gradient_as_bucket_view": True}
-    elif trainer.world_size > 1:
-        raise UserError(f"trainer.strategy={options.get('strategy')} is not supported. Leave it out to use DDP.")
+    elif trainer.world_size > 1 and not isinstance(trainer.strategy, ShardedStrategy):
+        raise UserError(
+            f"trainer.strategy={options.get('strategy')} is not supported. Leave it out for DDP, or set fsdp.use=true."
+        )
     return trainer
 
 
@@ -135,6 +172,7 @@ def _quiet() -> None:
         ".*number of training batches",
         ".*isinstance.treespec, LeafSpec.",
         ".*available but not used",
+        ".*code generation for complex operators",  # Rotary positions stay uncompiled.
         ".*overridden `transfer_batch_to_device`",
         ".*`srun` command is available",
     ):

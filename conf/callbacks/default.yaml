@@ -23,6 +23,7 @@ ema:
   device: ${optim.ema.device}
 timing:
   _target_: audiotrain.training.callbacks.timing.Timing
+  every_steps: ${logging.every_steps}
 validation:
   _target_: audiotrain.training.callbacks.validation.Validation
   every_steps: ${valid.every_steps}
@@ -39,6 +40,15 @@ samples:
   every_steps: ${generate.every_steps}
   duration: ${generate.lm.gen_duration}
   seed: ${seed}
+evaluation:
+  _target_: audiotrain.training.callbacks.evaluation.Evaluation
+  every_steps: ${evaluate.every_steps}
+  clips: ${evaluate.num_samples}
+  scorer: ${evaluate.scorer}
+  asr: ${evaluate.asr}
+profiling:
+  _target_: audiotrain.training.callbacks.profiling.Profiling
+  use: ${profile}
 watchdog:
   _target_: audiotrain.training.callbacks.watchdog.Watchdog
   use: ${deadlock.use}

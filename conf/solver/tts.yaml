@@ -14,6 +14,8 @@ dataset:
   segment_duration: 20
   sample_on_duration: false
 cache: {variants: 3}
-optim: {optimizer: muon, lr: 5e-4}
+optim:
+  optimizer: muon
+  lr: ${by_start:5e-4,1e-4,5e-4}
 generate:
   lm: {temp: 0.8, top_k: 40}

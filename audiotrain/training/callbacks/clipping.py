@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from torch.nn.functional import pad
 from torch.optim import Optimizer
 
 from audiotrain import console
 from audiotrain.errors import UserError, listing
 from audiotrain.training.callbacks.base import StepCallback
+from audiotrain.training.sharding import ShardedStrategy, local
 
 
 class Clipping(StepCallback):
@@ -21,8 +23,16 @@ class Clipping(StepCallback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        norm = float(torch.nn.utils.clip_grad_norm_(weights, self.max_norm or math.inf))
-        loss, ctc = self.solver.sum_over_ranks(self.solver.step_losses)
+        gradients = [local(weight.grad) for weight in weights if weight.grad is not None]
+        squared = torch.stack(torch._foreach_norm(gradients)).square().sum()
+        if trainer.is_global_zero or isinstance(trainer.strategy, ShardedStrategy):
+            own = torch.cat([self.solver.step_losses, squared[None]])
+        else:  # Under DDP every rank holds the whole gradient.
+            own = pad(self.solver.step_losses, (0, 1))
+        loss, ctc, total = self.solver.sum_over_ranks(own)  # The one place where a step waits for the GPU.
+        norm = math.sqrt(total)
+        if self.max_norm and self.max_norm < norm < math.inf:
+            torch._foreach_mul_(gradients, self.max_norm / norm)
         self.solver.metrics |= {"train/ce": loss, "grad_norm": norm} | ({"train/ctc": ctc} if ctc else {})
         if math.isfinite(norm) and math.isfinite(loss):
             self.in_a_row = 0

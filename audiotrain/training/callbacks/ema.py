@@ -1,7 +1,7 @@
 """An exponential moving average of the trainable weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from audiotrain import console
 from audiotrain.training.callbacks.base import StepCallback
+from audiotrain.training.sharding import gathered, joined_like, local, spread_like, unsharded
 
 
 class EMA(StepCallback):
@@ -26,7 +27,9 @@ class EMA(StepCallback):
             console.note("optim.ema.device=cuda needs a GPU, so the average is kept on the CPU.")
         device = "cpu" if self.device == "cpu" else pl_module.device
         self.average = {
-            name: self.average.get(name, weight).detach().to(device, copy=True)
+            name: local(spread_like(self.average[name], weight) if name in self.average else weight).to(
+                device, copy=True
+            )
             for name, weight in self.solver.model.trainable().items()
         }
 
@@ -38,19 +41,20 @@ class EMA(StepCallback):
         earlier = max(step // self.updates - 1, 0)
         decay = min(self.decay, earlier / (earlier + 9))
         averages = list(self.average.values())
-        weights = [weight.to(averages[0].device) for weight in self.solver.model.trainable().values()]
+        weights = [local(weight).to(averages[0].device) for weight in self.solver.model.trainable().values()]
         torch._foreach_lerp_(averages, weights, 1 - decay)
 
     @torch.no_grad()
     def swap(self) -> None:
         weights = self.solver.model.trainable()
         for name, average in self.average.items():
-            held = weights[name].clone()
-            weights[name].copy_(average)
+            held = local(weights[name]).clone()
+            local(weights[name]).copy_(average)
             average.copy_(held)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["ema"] = self.average
+        weights = self.solver.model.trainable()
+        checkpoint["ema"] = {name: gathered(joined_like(part, weights[name])) for name, part in self.average.items()}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.average = checkpoint.get("ema", {}) if self.use else {}
@@ -64,9 +68,15 @@ def evaluating(callback: StepCallback) -> Iterator[None]:
         ema.swap()
     callback.solver.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), unsharded(callback.solver), _uncompiled(callback.solver):
             yield
     finally:
         callback.solver.train()
         for ema in averages:
             ema.swap()
+
+
+def _uncompiled(model: torch.nn.Module) -> AbstractContextManager[Any]:
+    """Every length that decoding passes through would be compiled anew."""
+    compiled = any(part._compiled_call_impl for part in model.modules())
+    return torch.compiler.set_stance("force_eager") if compiled else nullcontext()

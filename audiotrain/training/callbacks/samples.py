@@ -3,10 +3,9 @@
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from audiotrain import audio, console
-from audiotrain.errors import first_line
 from audiotrain.files import write_text
 from audiotrain.inference.speech import Voice
-from audiotrain.training import pictures
+from audiotrain.report import pictures
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.callbacks.ema import evaluating
 
@@ -20,12 +19,9 @@ class Samples(StepCallback):
     def after_step(self, step: int) -> None:
         if not self.due(self.every_steps) or not self.solver.data.examples or self.trainer.should_stop:
             return
-        with evaluating(self):
-            try:
-                if self.trainer.is_global_zero:
-                    self._write(step)
-            except Exception as error:  # Samples are not worth a run.
-                console.note(f"no samples at step {step}, and training goes on: {first_line(error)}.")
+        with evaluating(self), console.not_worth_a_run(f"no samples at step {step}"):
+            if self.trainer.is_global_zero:
+                self._write(step)
         self.trainer.strategy.barrier()
 
     def _write(self, step: int) -> None:

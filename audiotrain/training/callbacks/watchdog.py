@@ -14,6 +14,9 @@ class Watchdog(Callback):
         self.use, self.timeout = use, timeout
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self.on_train_start(trainer, pl_module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.use and trainer.world_size > 1 and sys.__stderr__:
             # Its timer is a C thread, so it fires even while Python is stuck inside a collective.
             faulthandler.dump_traceback_later(self.timeout, exit=True, file=sys.__stderr__)

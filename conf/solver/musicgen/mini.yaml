@@ -16,9 +16,9 @@ conditioners:
 classifier_free_guidance: {training_dropout: 0.15}
 optim:
   epochs: 1
-  updates_per_epoch: 600
+  updates_per_epoch: ${by_start:600,200}
   optimizer: muon
-  lr: 6e-3
+  lr: ${by_start:6e-3,2e-3,6e-3}
   ema: {updates: 1, decay: 0.98}
 schedule:
   cosine: {warmup: 30}

@@ -17,8 +17,10 @@ dataset:
 cache: {variants: 6}
 optim:
   epochs: 1
-  lr: 6e-3
+  updates_per_epoch: ${by_start:2000,400}
+  lr: ${by_start:6e-3,2e-3,6e-3}
   ema: {updates: 1}
 schedule:
-  cosine: {warmup: 50}
+  cosine:
+    warmup: ${by_start:50,20}
 generate: {every_steps: 1000}

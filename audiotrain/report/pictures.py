@@ -1,4 +1,4 @@
-"""Pictures for TensorBoard, as [height, width, 3] bytes."""
+"""Pictures for TensorBoard, the report and notebooks, as [height, width, 3] bytes."""
 
 import numpy as np
 import torch

@@ -1,0 +1,19 @@
+"""Arguments that every command which takes a MODEL has."""
+
+import argparse
+
+
+def model_parser(command: str, description: str, runs_it: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"python -m audiotrain {command}", description=description)
+    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, an export, or a MusicGen")
+    parser.add_argument("--weights", choices=["ema", "raw"], help="by default the average, if the run kept one")
+    parser.add_argument("--base", metavar="MODEL", help="for a LoRA whose base model has moved: where it is now")
+    if runs_it:
+        parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N")
+        parser.add_argument(
+            "--precision",
+            choices=["float32", "bfloat16", "int8"],
+            default="float32",
+            help="of the weights: bfloat16 is faster on a GPU, and int8 on a CPU",
+        )
+    return parser

@@ -1,0 +1,1 @@
+"""Showing a run to people: pictures, and one HTML page."""
