@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import make_songs, make_speech, save_encodec, speech_command, train_command
+from helpers import make_songs, make_speech, save_encodec, save_musicgen, speech_command, train_command
 from hypothesis import settings
 
 from audiotrain.cli.main import main
@@ -99,3 +99,8 @@ def train_voice(cli, recordings):
         return cli(*speech_command(dset, run, *overrides), code=code)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def musicgen_folder(encodec_folder, tmp_path_factory):
+    return save_musicgen(tmp_path_factory.mktemp("musicgen"), encodec_folder)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import torch
+from lightning.pytorch.loggers import CSVLogger
 
 from audiotrain.corpus import demo
 from audiotrain.corpus.audit import Limits
@@ -107,6 +108,26 @@ def save_encodec(folder, num_filters=64):
     return folder
 
 
+def save_musicgen(folder, encodec_folder, t5=None, **decoder):
+    """transformers' MusicGen with random weights, saved as the published ones are. Small unless told otherwise."""
+    import transformers as hf
+
+    torch.manual_seed(0)
+    size = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "ffn_dim": 128}
+    text = hf.T5EncoderModel(
+        hf.T5Config(**t5 or {"d_model": 8, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2})
+    )
+    lm = hf.MusicgenForCausalLM(hf.MusicgenDecoderConfig(**size | decoder))
+    codec = hf.EncodecModel.from_pretrained(encodec_folder)
+    model = hf.MusicgenForConditionalGeneration(text_encoder=text, audio_encoder=codec, decoder=lm)
+    for weight in lm.parameters():  # Its own start has equal norms, which would hide a mix-up of names.
+        weight.data += 0.5 / lm.config.hidden_size**0.5 * torch.randn_like(weight)
+    model.generation_config = hf.GenerationConfig(bos_token_id=2048, pad_token_id=2048, decoder_start_token_id=2048)
+    model.save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained("google-t5/t5-small").save_pretrained(folder)
+    return folder
+
+
 def save_dac(folder, **size):
     """DAC 44 kHz with random weights: a narrow one unless `size` says otherwise."""
     from transformers import DacConfig, DacModel
@@ -191,3 +212,8 @@ def make_speech(folder, count=140, letters="abc", speakers=(("quick", 0.1), ("sl
 
 def speech_command(dset, run, *overrides):
     return [*SPEECH, f"dset={dset}", f"run_dir={run}", *overrides]
+
+
+class BrokenLogger(CSVLogger):
+    def log_metrics(self, metrics, step=None):
+        raise ConnectionError("the server is away")

@@ -47,11 +47,10 @@ def data_report(corpus: Corpus) -> dict[str, list[str]]:
 def model(config: Config, bundle: Bundle, clips: list[Clip], device: str) -> None:
     codec, size, optim, dataset = bundle.codec, bundle.lm.config, config["optim"], config["dataset"]
     weights = sum(weight.numel() for weight in bundle.trainable().values())
+    millions = f"{weights / 1e6:,.{1 if weights > 1e6 else 3}f}"
     say(f"Condition  {_conditioning(bundle, clips)}")
     say(f"Codec      {codec.kind}, frozen: {codec.codebooks} x {codec.codebook_size} codes at {codec.frame_rate:g} Hz")
-    say(
-        f"Model      {weights / 1e6:,.{1 if weights > 1e6 else 3}f} M trainable weights: width {size.dim}, {count(size.num_layers, 'layer')}"
-    )
+    say(f"Model      {millions} M trainable weights: width {size.dim}, {count(size.num_layers, 'layer')}")
     batch = f"{dataset['batch_size']} x {'up to ' * isinstance(bundle, Voice)}{dataset['segment_duration']:g} s"
     say(f"Training   {count(total_steps(config), 'step')} of {batch}, {optim['optimizer']} at {optim['lr']:g}")
     say(f"Device     {device}")

@@ -95,6 +95,8 @@ def text_value(value: str) -> str | list[str] | None:
     if value[0] + value[-1] in ('""', "''"):  # Quoted for Hydra, out of habit.
         return value[1:-1]
     if value[0] + value[-1] == "[]":
+        if not re.search(r"""[\[,]\s*["']""", value):  # YAML would take a leading * or & for its own.
+            return [item.strip() for item in value[1:-1].split(",") if item.strip()]
         try:
             return yaml.load(value, yaml.BaseLoader)
         except yaml.YAMLError as error:

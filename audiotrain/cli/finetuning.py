@@ -18,7 +18,8 @@ from audiotrain.codec.base import fingerprint_of
 from audiotrain.corpus.clip import Clip
 from audiotrain.errors import UserError, listing
 from audiotrain.inference.bundle import Bundle
-from audiotrain.inference.speech import Speaking, Voice
+from audiotrain.inference.pace import Speaking
+from audiotrain.inference.speech import Voice
 from audiotrain.inference.storage import merged, open_model
 from audiotrain.model.growth import grow_labels, grow_vocabulary, resize_ctc
 from audiotrain.model.lora import add_lora
@@ -94,7 +95,7 @@ def _check_fit(config: Config, model: Bundle) -> None:
             fits = has.get(key) == value
         if not fits:
             raise UserError(
-                f"{name} is a model of width {size.dim} with {size.num_layers} layers and the {codec.kind} codec, which "
+                f"{name} has width {size.dim}, {size.num_layers} layers and the {codec.kind} codec, which "
                 f"{key}={value} does not fit. Leave that out, with any model= or codec=: init_from sets them."
             )
 

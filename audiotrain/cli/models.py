@@ -18,7 +18,8 @@ from audiotrain.inference.bundle import Bundle
 from audiotrain.inference.decoding import Sampling
 from audiotrain.inference.description import CODECS
 from audiotrain.inference.music import Composer
-from audiotrain.inference.speech import Speaking, Voice
+from audiotrain.inference.pace import Speaking
+from audiotrain.inference.speech import Voice
 from audiotrain.model.conditioner import Conditioner
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.text_encoders import T5Encoder, TranscriptEncoder

@@ -18,7 +18,8 @@ from audiotrain.errors import UserError, first_line
 from audiotrain.inference.bundle import Bundle
 from audiotrain.inference.decoding import Sampling
 from audiotrain.inference.music import Composer
-from audiotrain.inference.speech import Speaking, Voice
+from audiotrain.inference.pace import Pace, Speaking
+from audiotrain.inference.speech import Voice
 from audiotrain.model.conditioner import Conditioner
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.lora import add_lora
@@ -63,7 +64,10 @@ def rebuild(description: dict[str, Any], weights: Mapping[str, Tensor]) -> Bundl
         if adapter := description["adapter"]:
             add_lora(lm.transformer.blocks, adapter["rank"], adapter["alpha"])
     parts = (codec, conditioner, lm, description["window"], Sampling(**description["sampling"]))
-    bundle = Voice(*parts, Speaking(**description["speaking"])) if description["speaking"] else Composer(*parts)
+    bundle: Bundle = Composer(*parts)
+    if speaking := description["speaking"]:
+        paces = {name: Pace(**pace) for name, pace in speaking["paces"].items()}
+        bundle = Voice(*parts, Speaking(**speaking | {"paces": paces}))
     # Copies, so that the model outlives the mapped file.
     bundle.load_state_dict({name: tensor.clone() for name, tensor in weights.items()}, assign=True)
     bundle.sources, bundle.adapter = description["sources"], adapter

@@ -6,7 +6,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,10 @@ from torch.nn.functional import pad
 
 from audiotrain import console
 from audiotrain.codec.base import Codec
-from audiotrain.corpus.clip import Clip
 from audiotrain.errors import UserError, listing
 from audiotrain.inference.bundle import Bundle, Chunk, texts_of
 from audiotrain.inference.decoding import Sampling, continue_tokens
+from audiotrain.inference.pace import ANYONE, Speaking
 from audiotrain.model.conditioner import Conditioner, Prompt
 from audiotrain.model.delay import delay
 from audiotrain.model.lm import LanguageModel
@@ -32,35 +32,6 @@ from audiotrain.text.transcripts import split_text, to_symbols
 PIECES_AT_ONCE = 16
 PAUSE_SECONDS = 0.15  # Between the pieces of a long text.
 EARLIEST_END = 0.8  # Of the planned length.
-ANYONE = ""
-
-
-@dataclass(frozen=True)
-class Speaking:
-    """How the training data was written and spoken."""
-
-    language: str
-    phonemes: bool
-    paces: dict[str, list[float]]  # By speaker, commonest first: seconds for a clip, and for each symbol.
-    longest: int  # The most symbols to say in one piece: a length that training saw often.
-
-    @classmethod
-    def measure(cls, clips: Sequence[Clip], texts: Sequence[str], language: str, phonemes: bool) -> "Speaking":
-        lengths, seconds = np.array([max(len(text), 1) for text in texts]), np.array([c.duration for c in clips])
-        rows: dict[str, list[int]] = {name: [] for name, _ in Counter(clip.speaker for clip in clips).most_common()}
-        for row, clip in enumerate(clips):
-            rows[clip.speaker].append(row)
-        paces = {name: _pace(lengths[own], seconds[own]) for name, own in rows.items()}
-        return cls(language, phonemes, paces | {ANYONE: _pace(lengths, seconds)}, int(np.percentile(lengths, 95)))
-
-
-def _pace(lengths: np.ndarray, seconds: np.ndarray) -> list[float]:
-    """A line through the clips, whose start is the silence round each. Too few clips give a plain ratio."""
-    if len(set(lengths)) >= 5:
-        slope, start = np.polyfit(lengths, seconds, 1)
-        if slope > 0 and start >= 0:
-            return [float(start), float(slope)]
-    return [0.0, float(seconds.sum() / lengths.sum())]
 
 
 class Voice(Bundle):
@@ -136,11 +107,13 @@ class Voice(Bundle):
             if len(self.speakers) > 1:
                 console.note(f"no speaker was chosen, so {commonest} speaks. Others: {listing(self.speakers)}.")
         most = max(self.speaking.longest - len(lead), self.speaking.longest // 2, 1)
+        if lead:  # The recording sets the pace.
+            speed *= self._usual_frames(Prompt(lead[:-1], known)) / prefix.shape[1]
         plan = []
         for index, symbols in enumerate(self._sayable(texts)):
             for piece in split_text(symbols, most):
-                own = prefix.shape[1] * len(piece) / len(lead) if lead else self._usual_frames(Prompt(piece, known))
-                plan.append((index, Prompt(lead + piece, known, prefix.shape[1] + math.ceil(own / speed))))
+                usual = self._usual_frames(Prompt(piece, known))
+                plan.append((index, Prompt(lead + piece, known, prefix.shape[1] + math.ceil(usual / speed))))
         return self._follow(plan, prefix, sampling, self._generator(seed), budget)
 
     def _follow(
@@ -209,9 +182,7 @@ class Voice(Bundle):
         return round(1.5 * planned + self.codec.frame_rate) if self.lm.end_token else planned
 
     def _usual_frames(self, prompt: Prompt) -> float:
-        paces = self.speaking.paces
-        start, slope = paces.get(prompt.labels.get("speaker", ANYONE), paces[ANYONE])
-        return (start + slope * len(prompt.text)) * self.codec.frame_rate
+        return self.speaking.seconds(prompt.text, prompt.labels.get("speaker", ANYONE)) * self.codec.frame_rate
 
     def _sayable(self, texts: Sequence[str]) -> list[str]:
         for text in texts:

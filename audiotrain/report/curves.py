@@ -55,8 +55,8 @@ def verdict(train: Curve, valid: Curve) -> tuple[str, bool]:
     if last <= best + OVERFIT_NATS:
         trend = "is still falling" if last < valid[-2][1] - OVERFIT_NATS / 2 else "has levelled off"
         return f"No sign of overfitting: validation loss {trend}, at {last:.3f}.", False
-    rise = f"validation loss was lowest at step {best_step:,} ({best:.3f}) and has risen to {last:.3f} at step {last_step:,}"
+    rise = f"validation loss was lowest at step {best_step:,} ({best:.3f}) and is {last:.3f} at step {last_step:,}"
     then = [value for step, value in train if step <= best_step][-10:]
     if then and np.mean([value for _, value in train[-len(then) :]]) > np.mean(then):
-        return f"This run is getting worse: {rise}, and training loss has risen too. Lower optim.lr.", True
+        return f"This run is getting worse: {rise}, and training loss has risen. Lower optim.lr.", True
     return f"This run is overfitting: {rise}. Use the checkpoint nearest that step, add data, or train less.", True

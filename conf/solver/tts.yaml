@@ -8,7 +8,7 @@ transformer_lm: {rotary: true, progress: true, dropout: 0.1}
 conditioners:
   description: {model: transcript}
   labels: {dropout: 0.1}
-classifier_free_guidance: {training_dropout: 0.1, inference_coef: 3.0}
+classifier_free_guidance: {training_dropout: 0.1, inference_coef: 2.5}
 dataset:
   batch_size: 32
   segment_duration: 20
@@ -18,4 +18,4 @@ optim:
   optimizer: muon
   lr: ${by_start:5e-4,1e-4,5e-4}
 generate:
-  lm: {temp: 0.8, top_k: 40}
+  lm: {temp: 0.9, top_k: 40}

@@ -58,10 +58,7 @@ def main(run: Path, split: str = "test") -> None:
             for (scale, tempo, name), row in ((heard[sound], test[caption]) for sound, caption in pairs)
         ]
         if hits:
-            print(
-                f"{title:44}{len(set(pair[0] for pair in pairs)):6}"
-                + "".join(f"{share:12.0%}" for share in np.mean(hits, 0))
-            )
+            print(f"{title:44}{len(dict(pairs)):6}" + "".join(f"{share:12.0%}" for share in np.mean(hits, 0)))
 
     real, round_trip = map(hear, real_and_round_trip(test))
     captions = [f"{row['instrument']}, {row['key']}, {row['bpm']} bpm" for row in test]

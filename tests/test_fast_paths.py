@@ -1,0 +1,163 @@
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_weights, metrics
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+import audiotrain
+from audiotrain.codec.encodec import Encodec
+from audiotrain.codec.seanet import CpuEncoder
+from audiotrain.inference.decoding import Sampling, sample
+from audiotrain.inference.precision import Int8Linear, set_precision
+from audiotrain.inference.stepper import Stepper
+from audiotrain.model.conditioner import Conditioner, Conditions, Prompt
+from audiotrain.model.entropy import UNSCORED, cross_entropy
+from audiotrain.model.flops import forward_flops
+from audiotrain.model.lm import LanguageModel
+from audiotrain.model.text_encoders import BuiltinEncoder, TranscriptEncoder
+from audiotrain.model.transformer import Context, TransformerConfig
+
+SIZE = 24
+
+
+@pytest.fixture(params=[False, True], ids=["music", "speech"])
+def lm(request):
+    torch.manual_seed(0)
+    return LanguageModel(TransformerConfig(32, 2, 4, rotary=request.param, progress=request.param), 4, SIZE, True)
+
+
+def context_for(rows):
+    return Context(
+        torch.randn(rows, 5, 32), torch.ones(rows, 5, dtype=torch.bool), torch.randn(rows, 32), torch.ones(rows)
+    )
+
+
+@pytest.mark.parametrize("spread", [1, 100])
+def test_the_piecewise_loss_equals_plain_cross_entropy_in_value_and_gradient(spread):
+    torch.manual_seed(0)
+    states, heads = (spread * torch.randn(700, 8)).requires_grad_(), torch.randn(2 * 4096, 8, requires_grad=True)
+    targets = torch.randint(4096, (700, 2)).masked_fill(torch.rand(700, 2) < 0.2, UNSCORED)
+    fast = cross_entropy(states, heads, targets) / 1000
+    plain = F.cross_entropy((states @ heads.T).view(1400, -1), targets.flatten(), reduction="sum") / 1000
+    torch.testing.assert_close(fast, plain)
+    for ours, theirs in zip(*(torch.autograd.grad(loss, (states, heads)) for loss in (fast, plain)), strict=True):
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def test_skipping_cross_attention_equals_attending_to_the_null_condition(lm):
+    tokens, told = torch.randint(SIZE, (3, 4, 7)), context_for(1)
+    whole = Context(
+        F.pad(told.states, (0, 0, 0, 0, 0, 2)), told.mask.expand(3, -1), F.pad(told.bias, (0, 0, 0, 2)), torch.ones(3)
+    )
+    skipped, plain = (torch.autograd.grad(lm.loss(tokens, context), list(lm.parameters())) for context in (told, whole))
+    torch.testing.assert_close(skipped, plain, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_decoding_with_fixed_shapes_as_a_cuda_graph_needs_equals_a_whole_pass(lm):
+    tokens, context = torch.randint(SIZE, (2, 4, 9)), context_for(1)
+    stepper = Stepper(lm, context, 12, fixed=True)
+    steps = torch.stack([stepper(part) for part in tokens.split([4, 1, 1, 1, 1, 1], 2)], 1)
+    torch.testing.assert_close(steps, lm(tokens, context)[:, 3:], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{}, {"use_causal_conv": True, "pad_mode": "constant"}, {"use_conv_shortcut": True, "num_residual_layers": 2}],
+)
+@torch.no_grad()
+def test_the_cpu_encoder_equals_transformers_across_its_chunks(encodec_folder, shape):
+    torch.manual_seed(0)
+    model = Encodec(**Encodec.from_pretrained(str(encodec_folder)).settings() | shape).model
+    for frames in (8, 50, 101):
+        audio = torch.randn(2, frames * 640)
+        torch.testing.assert_close(CpuEncoder(model)(audio), model.encoder(audio[:, None]), atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_int8_weights_stay_within_a_percent(rows):
+    weight, x = torch.randn(50, 64, generator=torch.manual_seed(0)), torch.randn(rows, 1, 64)
+    assert (Int8Linear(weight)(x) - x @ weight.T).norm() < 0.01 * (x @ weight.T).norm()
+
+
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+def test_smaller_weights_give_nearly_the_same_logits(cli, trained, precision):
+    plain, small = audiotrain.load(trained), audiotrain.load(trained, precision=precision)
+    tokens = plain.generate_tokens(["a flute tune"], seed=0)
+    expected, found = (model.lm(tokens, model.context([Prompt("a flute tune")])).float() for model in (plain, small))
+    assert 0 < (found - expected).norm() < 0.03 * expected.norm()
+    cli("generate", trained, "--text", "flute", "--precision", precision, "--out", "a.wav")
+
+
+def test_compiled_blocks_train_as_plain_ones_do(train):
+    settings = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=1", "generate.every_steps=1")
+    train(*settings, run="plain")
+    try:
+        train(*settings, "compile=true")
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    finally:
+        torch.compiler.reset()
+    assert metrics("run", "grad_norm")[0][1] == pytest.approx(metrics("plain", "grad_norm")[0][1], rel=1e-4)
+    assert_same_weights("plain", "run", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("speech", [False, True])
+@torch.no_grad()
+def test_the_model_and_decoding_keep_every_tensor_on_the_second_gpu(speech):
+    size = {"dim": 16, "num_layers": 1, "num_heads": 2}
+    with FakeTensorMode(), torch.device("cuda:1"):
+        text = TranscriptEncoder(["a"], rotary=True, **size) if speech else BuiltinEncoder(["a"], **size)
+        conditioner = Conditioner(32, text, {"artist": ["Ana"]})
+        lm = LanguageModel(TransformerConfig(32, 1, 4, rotary=speech, progress=speech), 4, SIZE, True, speech)
+        conditions = Conditions(*(torch.empty(shape, dtype=torch.long) for shape in ((1, 3), (1, 1), (1,))))
+        tokens = torch.empty(2, 4, 6, dtype=torch.long)
+        mode = tokens.fake_mode
+    with mode:  # From here a tensor made with no device is on the CPU, and mixing it in raises.
+        context = conditioner(conditions)
+        stepper = Stepper(lm, context, 9, fixed=False)
+        logits = [stepper(part) for part in tokens.split([5, 1], 2)][-1]
+        for made in (lm.loss(tokens, context), sample(logits, Sampling(top_p=0.5), None)):
+            assert made.device == torch.device("cuda:1")
+        with pytest.raises(audiotrain.UserError, match="use bfloat16"):
+            set_precision(lm, "int8")
+
+
+def test_the_flop_count_equals_torchs_own_apart_from_attention():
+    lm = LanguageModel(TransformerConfig(32, 2, 4), 4, SIZE, True)
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        lm.loss(torch.randint(SIZE, (3, 4, 17)), context_for(2))
+    products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
+    attention = 2 * (3 * 4 * 20 * 20 * 32 / 2 + 2 * 4 * 20 * 5 * 32)
+    assert forward_flops(lm, 3, 17, 2, 5) == products + attention
+
+
+def test_every_logged_step_says_where_its_time_went(trained):
+    for record in map(json.loads, (trained / "metrics.jsonl").read_text().splitlines()):
+        parts = [record[f"time/{name}"] for name in ("data_wait", "forward", "backward", "optimizer")]
+        assert min(parts) > 0
+        assert sum(parts) <= record["time/step"]
+        assert 1.6 <= record["audio_seconds_per_second"] * record["time/step"] <= 4.001  # Four segments of up to 1 s.
+        assert record["utilisation"] > 0
+
+
+def test_a_run_that_waits_for_data_says_so_once_with_the_remedy(train):
+    printed = train("optim.steps=25", "cache.use=false", "augment.transforms.slow._target_=test_fast_paths.Slow")
+    assert printed.count("waiting for data. Set cache.use=true") == 1
+
+
+class Slow:
+    def __call__(self, audio, rate):
+        time.sleep(0.03)
+        return audio
+
+
+def test_one_switch_writes_a_profiler_trace(train):
+    train("profile=true", "optim.steps=7")
+    names = [event.get("name", "") for event in json.loads(Path("run/trace.json").read_text())["traceEvents"]]
+    assert np.char.startswith(names, "Optimizer.step#Muon").sum() == 3
