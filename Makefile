@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+OUT ?= bench.json
+DATA ?= $(or $(AUDIOTRAIN_TEST_DATA),../shared/data)/music
+
+.PHONY: demo test lint bench test-gpu bench-gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m audiotrain solver=musicgen/mini dset=demo
@@ -16,6 +19,22 @@ lint: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# DATA is a folder of real songs.
+bench: .venv/.ready .venv-peers/.ready
+	$(BIN)/python benchmarks/peers/bench.py --out "$(OUT)" --data "$(DATA)"
+
+# These two install nothing: they use the active environment, with its CUDA build of torch, or else .venv.
+GPU_PYTHON = $(if $(VIRTUAL_ENV)$(CONDA_PREFIX),$(PYTHON),$(firstword $(wildcard $(BIN)/python) $(PYTHON)))
+
+test-gpu:
+	PYTHONPATH="$(CURDIR)" $(GPU_PYTHON) -m pytest -m gpu tests/gpu
+
+bench-gpu:
+	PYTHONPATH="$(CURDIR)" $(GPU_PYTHON) benchmarks/gpu.py "$(OUT)"
+
+.venv-peers/.ready: benchmarks/peers/install.sh
+	PYTHON=$(PYTHON) bash benchmarks/peers/install.sh .venv-peers
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

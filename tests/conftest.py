@@ -15,6 +15,13 @@ os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and so do their r
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # The other tests compare bits, and count CPU ranks.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError("These tests need a CUDA device, and torch sees none.")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):
     os.environ["AUDIOTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))

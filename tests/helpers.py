@@ -34,6 +34,7 @@ SMALLEST = [
     "logging.log_tensorboard=false",
     "generate.every_steps=0",
     "dataset.generate.num_samples=2",
+    "trainer.accelerator=cpu",
 ]
 
 
@@ -114,9 +115,7 @@ def save_musicgen(folder, encodec_folder, t5=None, **decoder):
 
     torch.manual_seed(0)
     size = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "ffn_dim": 128}
-    text = hf.T5EncoderModel(
-        hf.T5Config(**t5 or {"d_model": 8, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2})
-    )
+    text = t5 or hf.T5EncoderModel(hf.T5Config(d_model=8, d_kv=4, d_ff=16, num_layers=1, num_heads=2))
     lm = hf.MusicgenForCausalLM(hf.MusicgenDecoderConfig(**size | decoder))
     codec = hf.EncodecModel.from_pretrained(encodec_folder)
     model = hf.MusicgenForConditionalGeneration(text_encoder=text, audio_encoder=codec, decoder=lm)

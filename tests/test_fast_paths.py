@@ -6,21 +6,18 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same_weights, metrics
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import audiotrain
 from audiotrain.codec.encodec import Encodec
 from audiotrain.codec.seanet import CpuEncoder
-from audiotrain.inference.decoding import Sampling, sample
-from audiotrain.inference.precision import Int8Linear, set_precision
+from audiotrain.inference.precision import Int8Linear
 from audiotrain.inference.stepper import Stepper
-from audiotrain.model.conditioner import Conditioner, Conditions, Prompt
+from audiotrain.model.conditioner import Prompt
 from audiotrain.model.entropy import UNSCORED, cross_entropy
 from audiotrain.model.flops import forward_flops
 from audiotrain.model.lm import LanguageModel
-from audiotrain.model.text_encoders import BuiltinEncoder, TranscriptEncoder
 from audiotrain.model.transformer import Context, TransformerConfig
 
 SIZE = 24
@@ -107,27 +104,6 @@ def test_compiled_blocks_train_as_plain_ones_do(train):
     assert_same_weights("plain", "run", tolerance=1e-4)
 
 
-@pytest.mark.parametrize("speech", [False, True])
-@torch.no_grad()
-def test_the_model_and_decoding_keep_every_tensor_on_the_second_gpu(speech):
-    size = {"dim": 16, "num_layers": 1, "num_heads": 2}
-    with FakeTensorMode(), torch.device("cuda:1"):
-        text = TranscriptEncoder(["a"], rotary=True, **size) if speech else BuiltinEncoder(["a"], **size)
-        conditioner = Conditioner(32, text, {"artist": ["Ana"]})
-        lm = LanguageModel(TransformerConfig(32, 1, 4, rotary=speech, progress=speech), 4, SIZE, True, speech)
-        conditions = Conditions(*(torch.empty(shape, dtype=torch.long) for shape in ((1, 3), (1, 1), (1,))))
-        tokens = torch.empty(2, 4, 6, dtype=torch.long)
-        mode = tokens.fake_mode
-    with mode:  # From here a tensor made with no device is on the CPU, and mixing it in raises.
-        context = conditioner(conditions)
-        stepper = Stepper(lm, context, 9, fixed=False)
-        logits = [stepper(part) for part in tokens.split([5, 1], 2)][-1]
-        for made in (lm.loss(tokens, context), sample(logits, Sampling(top_p=0.5), None)):
-            assert made.device == torch.device("cuda:1")
-        with pytest.raises(audiotrain.UserError, match="use bfloat16"):
-            set_precision(lm, "int8")
-
-
 def test_the_flop_count_equals_torchs_own_apart_from_attention():
     lm = LanguageModel(TransformerConfig(32, 2, 4), 4, SIZE, True)
     with FlopCounterMode(display=False) as counter, torch.no_grad():
@@ -160,4 +136,4 @@ class Slow:
 def test_one_switch_writes_a_profiler_trace(train):
     train("profile=true", "optim.steps=7")
     names = [event.get("name", "") for event in json.loads(Path("run/trace.json").read_text())["traceEvents"]]
-    assert np.char.startswith(names, "Optimizer.step#Muon").sum() == 3
+    assert np.char.startswith(names, "aten::_fused_adamw_").sum() == 3 * 2  # Two groups.

@@ -6,12 +6,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyloudnorm
 import pytest
 import soundfile
 import torch
-from helpers import checkpoint
+from helpers import beeps, checkpoint, read_beeps
 
 import audiotrain
+from audiotrain.codec.encodec import Encodec
+from audiotrain.inference.sound import decode_stream
 
 
 @pytest.fixture(scope="module")
@@ -139,3 +142,58 @@ def test_a_newer_format_is_refused_and_stored_content_is_never_run(cli, trained)
     assert not Path("ran").exists()
     file.write_text(json.dumps(description | {"audiotrain_format": 99}))
     assert "format 99" in cli("generate", "export", "--out", "a.wav", code=2)
+
+
+@pytest.mark.parametrize("chunk_duration", [0.02, 0.5])
+def test_streaming_gives_the_tokens_of_the_whole_call_as_they_are_made(model, chunk_duration):
+    steps, options = [], {"duration": 2.5, "seed": 4}
+    with model.lm.heads.register_forward_hook(lambda *_: steps.append(1)):
+        stream = model.stream("flute", chunk_duration=chunk_duration, **options)
+        first = next(stream)
+        assert len(steps) < 40
+    chunks = [first, *stream]
+    assert torch.equal(torch.cat([chunk.tokens for chunk in chunks], 1), model.generate_tokens("flute", **options))
+    assert [len(chunk.samples) for chunk in chunks] == [640 * chunk.tokens.shape[1] for chunk in chunks]
+
+
+def test_decoding_in_pieces_equals_decoding_at_once(encodec_folder):
+    codec, tokens = Encodec.from_pretrained(str(encodec_folder)), torch.randint(2048, (4, 160))
+    whole = codec.decode(tokens[None])[0].numpy()
+    pieces = np.concatenate([samples for _, samples in decode_stream(codec, tokens.split(7, 1), 30)])
+    assert np.abs(pieces - whole).max() < 0.02 * whole.std()
+
+
+def test_long_music_never_holds_more_than_a_window_or_decodes_more_than_a_piece(trained, monkeypatch):
+    model, caches, decoded = audiotrain.load(trained), [], []
+    new_cache, decode = model.lm.transformer.new_cache, model.codec.decode
+    model.lm.transformer.new_cache = lambda capacity: caches.append(capacity) or new_cache(capacity)
+    model.codec.decode = lambda tokens: decoded.append(tokens.shape[2]) or decode(tokens)
+    monkeypatch.setattr("audiotrain.inference.bundle.DECODED_SECONDS", 1)
+    assert model.generate("flute", duration=6).shape == (6 * 32000,)
+    assert max(caches) == 50 + 4
+    assert max(decoded) <= 50 + 2 * 8
+
+
+def test_music_carries_on_from_the_end_of_a_recording(train, cli):
+    Path("two").mkdir()
+    for name in "ac":
+        soundfile.write(f"two/{name}.wav", beeps(name, seconds=2), 8000)
+    train("optim.steps=60", "optim.lr=2e-2", dset="two")
+    for letters in ("ac", "ca"):
+        soundfile.write("prompt.wav", beeps(letters, seconds=1), 8000)
+        cli("generate", "run", "--prompt-audio", "prompt.wav", "--duration", 0.4, "--temperature", 0, "--out", "a.wav")
+        assert soundfile.info("a.wav").duration == 0.4
+        assert read_beeps(*soundfile.read("a.wav")) == letters[-1]
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac", "mp3"])
+def test_output_has_the_asked_loudness_never_clips_and_is_never_named_by_its_prompt(cli, trained, kind):
+    Path("lines.txt").write_text("../../escape\nCON: a/b?\nflute\n")
+    for folder, lufs in (("quiet", -30), ("loud", -1)):
+        options = ("--format", kind, "--loudness", lufs, "--seed", 0, "--batch-size", 2)
+        cli("generate", trained, "--text-file", "lines.txt", "--out", folder, *options)
+        assert sorted(os.listdir(folder)) == [f"000{n}.{kind}" for n in range(3)]
+    assert pyloudnorm.Meter(32000).integrated_loudness(soundfile.read(f"quiet/0002.{kind}")[0]) == pytest.approx(
+        -30, abs=0.6
+    )
+    assert 0.7 < np.abs(soundfile.read(f"loud/0002.{kind}")[0]).max() < 0.99

@@ -71,7 +71,9 @@ def test_sharded_half_precision_files_with_old_weight_norm_names_load(musicgen_f
 
 
 def test_the_real_small_size_loads_by_name_and_shape():
-    t5 = {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
+    from transformers import T5Config, T5EncoderModel
+
+    t5 = T5EncoderModel(T5Config(d_model=768, d_ff=3072, num_layers=12, num_heads=12))
     size = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "ffn_dim": 4096}
     try:
         model = audiotrain.load(save_musicgen("small", save_encodec("encodec"), t5, **size))

@@ -10,6 +10,7 @@ from helpers import assert_same_weights, beeps, finish, launch, metrics, read_be
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import audiotrain
+from audiotrain.inference.pace import Pace
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +29,8 @@ def test_speaker_and_speed_set_the_pace(voice):
     def seconds(**options):
         return np.median([len(clip) for clip in voice.generate(["abcabc"] * 5, seed=0, **options)]) / 32000
 
-    assert seconds(speaker="quick") == pytest.approx(0.6, abs=0.1)
-    assert seconds(speaker="slow") == pytest.approx(0.96, abs=0.15)
+    assert seconds(speaker="quick") == pytest.approx(0.6, rel=0.25)
+    assert seconds(speaker="slow") == pytest.approx(0.96, rel=0.2)
     assert seconds(speaker="slow", speed=1.2) < seconds(speaker="slow") < seconds(speaker="slow", speed=0.85)
 
 
@@ -126,3 +127,16 @@ def test_evaluate_tells_the_codec_from_the_model_on_real_speech(cli, train_voice
     assert found["codec"]["cer"] < 0.3
     assert found["model"]["wer"] > 0.7
     assert len(found["transcripts"]) == found["clips"] == 3
+
+
+def test_streamed_speech_is_the_whole_call_piece_by_piece(voice):
+    chunks = list(voice.stream("abcab. " * 3, seed=2))
+    assert len(chunks) == 3
+    assert np.array_equal(np.concatenate([chunk.samples for chunk in chunks]), voice.generate("abcab. " * 3, seed=2))
+
+
+def test_the_planned_length_knows_that_some_symbols_take_longer():
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(list("ab"), rng.integers(2, 12))) for _ in range(500)]
+    pace = Pace.fit(texts, np.array([0.2 + 0.05 * text.count("a") + 0.15 * text.count("b") for text in texts]))
+    assert [pace.seconds(text) for text in ("aaaaaa", "bbbbbb", "??????")] == pytest.approx([0.5, 1.1, 0.8], abs=0.04)

@@ -57,6 +57,14 @@ def load_musicgen_decoder(lm: LanguageModel, weights: Mapping[str, Tensor]) -> N
     )
 
 
+def decoder_state(lm: LanguageModel) -> dict[str, Tensor]:
+    """The inverse of `load_musicgen_decoder`."""
+    ours, state = lm.state_dict(), {}
+    for key, names in _names(lm):
+        state.update(zip(names, (part.clone() for part in ours[key].chunk(len(names))), strict=True))
+    return state
+
+
 def from_transformers(name: str) -> Composer:
     from transformers import MusicgenForConditionalGeneration
 
@@ -121,11 +129,8 @@ def to_transformers(bundle: Bundle, folder: Path) -> None:
     )
     with torch.device("meta"):
         theirs = transformers.MusicgenForConditionalGeneration(config)
-    ours, state = lm.state_dict(), {"text_encoder.shared.weight": text.encoder.embed_tokens.weight}
-    for key, names in _names(lm):
-        state |= {
-            f"decoder.{name}": part.clone() for name, part in zip(names, ours[key].chunk(len(names)), strict=True)
-        }
+    state = {f"decoder.{name}": tensor for name, tensor in decoder_state(lm).items()}
+    state["text_encoder.shared.weight"] = text.encoder.embed_tokens.weight
     parts = {"text_encoder.encoder": text.encoder, "audio_encoder": bundle.codec.model}
     for prefix, part in (parts | {"enc_to_dec_proj": bundle.conditioner.project}).items():
         state |= part.state_dict(prefix=f"{prefix}.")

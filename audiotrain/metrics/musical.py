@@ -33,7 +33,7 @@ def heard_scale(samples: np.ndarray, rate: int) -> int:
     librosa, window = _librosa(), 1 << round(np.log2(rate / 8))
     power = np.abs(librosa.stft(np.pad(samples, (0, window)), n_fft=window, hop_length=window // 4)) ** 2
     hertz = librosa.fft_frequencies(sr=rate, n_fft=window)
-    # Tilted toward the low end, or a note's third harmonic would pass for its fifth.
+    # Tilted toward the low end, where the fundamentals are.
     power *= (((hertz > 200) & (hertz < 2000)) / np.maximum(hertz, 200) ** 2 * 200**2)[:, None]
     chroma = librosa.feature.chroma_stft(S=power, sr=rate, n_fft=window, tuning=0)
     weights = np.sqrt((chroma**4).sum(1))

@@ -80,7 +80,13 @@ class Timing(StepCallback):
             del parts[""]
             busy = max(self._busy, sum(parts.values()))
             speeds = {"audio_seconds_per_second": self._audio / busy, "utilisation": self._flops / busy / self._peak}
-            self.solver.metrics |= {"time/step": busy, "time/data_wait": self._waited, **parts, **speeds}
+            self.solver.metrics |= {
+                "time/step": busy,
+                "time/data_wait": self._waited,
+                **parts,
+                **speeds,
+                "flops": self._flops,
+            }
         self._warn_if_starved()
         self._begin_step()
 

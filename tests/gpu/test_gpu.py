@@ -1,0 +1,72 @@
+"""`make test-gpu`: the CUDA paths against the CPU's. Nothing is downloaded."""
+
+import pytest
+import torch
+from helpers import finish, launch, metrics, train_command
+
+import audiotrain
+from audiotrain.codec.encodec import Encodec
+from audiotrain.model.lm import LanguageModel
+from audiotrain.model.transformer import TransformerConfig
+
+pytestmark = pytest.mark.gpu
+PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=6")
+GPU = ("trainer.accelerator=cuda", "trainer.devices=1", "generate.every_steps=3")
+
+
+def assert_near(run, other, tolerance):
+    assert dict(metrics(run, "train/ce")) == pytest.approx(dict(metrics(other, "train/ce")), abs=tolerance)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["autocast=false", "autocast_dtype=bfloat16", "autocast_dtype=float16", "compile=true", "optim.ema.device=cpu"],
+)
+def test_training_follows_the_cpu_and_resumes(train, setting):
+    train(*PLAIN, run="cpu")
+    printed = train(*PLAIN, *GPU, setting, "trainer.max_steps=3") + train(*PLAIN, *GPU, setting)
+    assert "training goes on" not in printed
+    assert_near("run", "cpu", 0.05)
+
+
+@pytest.mark.parametrize("setting", ["speech.ctc_weight=1", "cache.use=false"])
+def test_speech_trains_with_muon_and_samples(train_voice, setting):
+    train_voice(setting, run="cpu")
+    assert "training goes on" not in train_voice(setting, *GPU, "cache.path=own", "logging.log_tensorboard=true")
+    assert_near("run", "cpu", 0.1)
+
+
+@pytest.mark.parametrize("fsdp", ["false", "true"])
+def test_two_gpus_equal_one(train, songs, fsdp):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("there is one GPU")
+    train(*PLAIN, *GPU, "autocast=false", run="one")
+    finish(
+        launch(*train_command(songs, "two", *PLAIN, *GPU, "autocast=false", "trainer.devices=2", f"fsdp.use={fsdp}"))
+    )
+    assert_near("two", "one", 1e-3)
+
+
+@pytest.mark.parametrize(("run", "text"), [("trained", "a flute tune"), ("voice_run", "abcab")])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_cuda_graph_gives_the_tokens_of_plain_decoding(request, capfd, run, text, precision):
+    model = audiotrain.load(request.getfixturevalue(run), device="cuda", precision=precision)
+    graphed = model.generate_tokens(text, temperature=0)
+    assert "CUDA graph" not in capfd.readouterr().err
+    model.graphs = False
+    compared = slice(None if precision == "float32" else 3)  # Rounding soon parts two bfloat16 paths.
+    assert torch.equal(graphed[:, compared], model.generate_tokens(text, temperature=0)[:, compared])
+    assert abs(model.generate(text)).max() > 0
+
+
+def test_self_attention_runs_as_flash_attention():
+    lm = LanguageModel(TransformerConfig(128, 1, 2), 4, 24, False).cuda()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION), torch.autocast("cuda"):
+        lm.loss(torch.randint(24, (2, 4, 50), device="cuda"), None).backward()
+    assert lm.heads.weight.grad.isfinite().all()
+
+
+def test_encodec_gives_nearly_the_cpus_tokens(encodec_folder):
+    codec, audio = Encodec.from_pretrained(str(encodec_folder)), 0.1 * torch.randn(2, 32000)
+    expected = codec.encode(audio)[:, 0]
+    assert (codec.cuda().encode(audio.cuda())[:, 0].cpu() == expected).float().mean() > 0.9  # TF32 rounds.
