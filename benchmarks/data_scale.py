@@ -1,12 +1,15 @@
 """Measure the audit and the cache at scale, through the real commands.
 
     python benchmarks/data_scale.py FOLDER clips 100000   # a table with one short file for each clip
+    python benchmarks/data_scale.py FOLDER filled 1000000 # the same, warm only, with the cache filled directly
     python benchmarks/data_scale.py FOLDER hours 3        # one long recording
 
 FOLDER keeps the made-up audio and the cache, so a second call measures only what starts warm.
 """
 
 import io
+import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -44,6 +47,28 @@ def write_clips(folder: Path, count: int) -> None:
     (folder / "metadata.csv").write_text("".join(rows))
 
 
+def fill_cache(data: Path, cache: Path) -> None:
+    """Made-up facts and tokens of the right size for every file, so that none is decoded or encoded."""
+    from audiotrain.cli.compose import compose_config
+    from audiotrain.cli.models import new_model
+    from audiotrain.cli.sources import corpus_of
+    from audiotrain.cli.wiring import make_augmentation
+    from audiotrain.corpus.facts import Facts, stamp_of
+    from audiotrain.data.cache import Entries
+    from audiotrain.store import Store, cache_folder
+
+    with Store(cache_folder(cache) / "audit").appending() as put:
+        for folder in sorted(filter(Path.is_dir, data.iterdir())):
+            stamps = [stamp_of(entry.path) for entry in os.scandir(folder)]
+            put({s: json.dumps(Facts("", "", s.hex(), s.hex(), 2000, 8000, 0.27, 0.0, {})).encode() for s in stamps})
+    config = compose_config([*ONE_STEP, f"dset={data}", f"cache.path={cache}"])
+    corpus = corpus_of(config)
+    codec = new_model(config, corpus.part("train")).codec
+    entries = Entries(corpus.clips, 1, codec, make_augmentation(config), cache_folder(cache))
+    with entries.store.appending() as put:
+        put(dict.fromkeys(entries.keys, bytes(2 * codec.codebooks * 13)))
+
+
 def write_recording(folder: Path, hours: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
@@ -56,10 +81,16 @@ def write_recording(folder: Path, hours: int) -> None:
 def main(root: Path, kind: str, size: int) -> None:
     data, cache, run = (root / f"{kind}-{size}" / name for name in ("data", "cache", "run"))
     if not (data / "metadata.csv").exists():
-        (write_clips if kind == "clips" else write_recording)(data, size)
+        (write_recording if kind == "hours" else write_clips)(data, size)
     check = ("check", data, f"cache.path={cache}")
     train = (*ONE_STEP, f"dset={data}", f"cache.path={cache}", f"run_dir={run}")
-    if not run.exists():
+    if kind == "filled" and not run.exists():
+        (
+            filling := multiprocessing.Process(target=fill_cache, args=(data, cache))
+        ).start()  # Its memory is not measured.
+        filling.join()
+        run.mkdir()
+    elif not run.exists():
         measure("check, the first time", *check)
         measure("fit, encode and train one step", *train)
     measure("check again", *check)

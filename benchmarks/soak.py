@@ -2,11 +2,12 @@
 
     python benchmarks/soak.py FOLDER [KILLS] [STEPS] [KEY=VALUE ...]
 
-The run that is left alone also shows whether memory stays flat.
+The run that is left alone also shows whether memory stays flat. It is kept in FOLDER for another time.
 """
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -48,8 +49,7 @@ def outcome(folder: Path) -> tuple[dict[str, torch.Tensor], list[tuple[object, .
 
 
 def main(root: Path, kills: int, steps: int, overrides: list[str]) -> None:
-    if root.exists():
-        sys.exit(f"{root} exists. Give a new folder.")
+    shutil.rmtree(root / "killed", ignore_errors=True)
     overrides, rng, memory = [f"optim.steps={steps}", *overrides], random.Random(0), {}
     process = start(root / "alone", overrides)
     while process.poll() is None:
@@ -57,16 +57,16 @@ def main(root: Path, kills: int, steps: int, overrides: list[str]) -> None:
         if status and 0 < (step := len(records(root / "alone"))) < steps:
             memory[step] = int(status[0]) / 1000
         time.sleep(1)
-    for tenth in (1, 5, 10):
+    for tenth in (1, 5, 10) if memory else ():
         step = min(memory, key=lambda at: abs(at - tenth * steps / 10))
         print(f"memory at step {step:,}: {memory[step]:.0f} MB")
     reached = []
     for _ in range(kills):
         process = start(root / "killed", overrides)
-        # Most of a start is spent importing, so a kill is timed from a line that the run prints.
-        line = rng.choice(["Data", "Run", "Run", "Run", "Run"])
+        # Most of a start is spent importing, so a kill is timed from the start-up summary or from a validation.
+        line = "Data" if len(reached) < 3 or rng.random() < 0.1 else "Step"
         next((printed for printed in process.stdout or () if printed.startswith(line)), None)
-        time.sleep(rng.uniform(0, 3))
+        time.sleep(rng.uniform(0, 1) ** 2 * (8 if line == "Data" and len(reached) < 3 else 1.5))
         if process.poll() is not None:
             sys.exit(f"The run ended by itself, with code {process.returncode}. If that is 0, give more STEPS.")
         process.kill()

@@ -11,7 +11,7 @@ while [ $# -gt 0 ]; do
   esac
   shift
 done
-if [ ${#paths[@]} -ne 2 ]; then
+if [ ${#paths[@]} -ne 2 ] || [[ ! "$stage$stop_stage" =~ ^[0-9]+$ ]]; then
   echo "usage: bash $0 DATA RUN_DIR [--stage N] [--stop-stage N] [KEY=VALUE ...]" >&2
   echo "DATA is a copy of the corpus, or a new folder to download it to. KEY=VALUE goes to training." >&2
   exit 2

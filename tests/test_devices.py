@@ -66,7 +66,7 @@ def test_the_loss_and_decoding_keep_every_tensor_on_the_models_device(speech):
         assert lm.loss(empty(2, 2, 6), context).device == GPU
         lm.end_token = False  # Ending reads a value, which a fake tensor lacks.
         assert next(next_frames(lm, empty(1, 2, 3), 2, context, Sampling(top_p=0.5), None)).device == GPU
-        stepper = Stepper(lm, context, 4, fixed=False)
+        stepper = Stepper(lm, context, 4, fast=False)
         stepper(empty(1, 2, 1))
         stepper._cache[0].position = empty(1)  # As under a CUDA graph.
         assert stepper(empty(1, 2, 1)).device == GPU

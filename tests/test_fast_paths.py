@@ -12,8 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import audiotrain
 from audiotrain.codec.encodec import Encodec
 from audiotrain.codec.seanet import CpuEncoder
+from audiotrain.inference.lean import LeanStep
 from audiotrain.inference.precision import Int8Linear
-from audiotrain.inference.stepper import Stepper
+from audiotrain.inference.stepper import FixedStep, Stepper
 from audiotrain.model.conditioner import Prompt
 from audiotrain.model.entropy import UNSCORED, cross_entropy
 from audiotrain.model.flops import forward_flops
@@ -59,9 +60,24 @@ def test_skipping_cross_attention_equals_attending_to_the_null_condition(lm):
 @torch.no_grad()
 def test_decoding_with_fixed_shapes_as_a_cuda_graph_needs_equals_a_whole_pass(lm):
     tokens, context = torch.randint(SIZE, (2, 4, 9)), context_for(1)
-    stepper = Stepper(lm, context, 12, fixed=True)
+    cache, (first, *rest) = lm.transformer.new_cache(12), tokens.split([4, 1, 1, 1, 1, 1], 2)
+    lm(first, context, cache)
+    steps = torch.stack(list(map(FixedStep(lm, context, cache, rest[0]), rest)), 1)
+    torch.testing.assert_close(lm.logits(steps), lm(tokens, context)[:, 4:], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("told", [0, 2, 3])
+@torch.no_grad()
+def test_the_lean_step_equals_a_whole_pass_with_padded_prompts(told):
+    lm = LanguageModel(TransformerConfig(32, 2, 4), 4, SIZE, True)
+    for weight in lm.parameters():
+        weight += 0.1 * torch.randn_like(weight)
+    tokens = torch.randint(SIZE, (3, 4, 9))
+    context = Context(torch.randn(told, 5, 32), torch.arange(5) <= 2 * torch.arange(told)[:, None]) if told else None
+    stepper = Stepper(lm, context, 12, fast=True)
     steps = torch.stack([stepper(part) for part in tokens.split([4, 1, 1, 1, 1, 1], 2)], 1)
-    torch.testing.assert_close(steps, lm(tokens, context)[:, 3:], atol=1e-5, rtol=0)
+    assert isinstance(stepper._quick, LeanStep)
+    torch.testing.assert_close(lm.logits(steps), lm(tokens, context)[:, 3:], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,13 @@ import sys
 import threading
 from pathlib import Path
 
+import pytest
 import soundfile
 from helpers import ROOT, SPEECH, corpus_at, save_dac
+
+from audiotrain import audio
+from audiotrain.metrics.musical import matches
+from audiotrain.text.captions import caption
 
 
 def recipe(name, *arguments, code=0, **variables):
@@ -48,3 +53,26 @@ def test_the_fsdd_recipe_never_trains_on_a_string_that_it_tests(data):
 
 def test_a_recipe_without_its_folders_shows_its_usage():
     assert "usage: bash" in recipe("fsdd", "only-one", code=2)
+
+
+def test_the_musicgen_recipe_goes_from_songs_to_a_lora_samples_and_exports(songs, musicgen_folder):
+    small = (f"init_from={musicgen_folder}", "dataset.segment_duration=0.4", "dataset.batch_size=2", "optim.steps=2")
+    recipe("musicgen_finetune", songs, "run", *small, SCORER="none")
+    for made in ("prompted/0001.wav", "report.html", "adapter/adapter.safetensors", "transformers/model.safetensors"):
+        assert Path("run", made).exists()
+
+
+def test_the_folk_recipe_renders_clips_in_their_keys_and_tempos_and_holds_combinations_out(data):
+    if not shutil.which("fluidsynth") and not os.environ.get("CI"):
+        pytest.skip("FluidSynth is not installed")
+    Path("few/MIDI").mkdir(parents=True)
+    for path in sorted(data.glob("nottingham/MIDI/reelsa-c*.mid"))[:40]:
+        shutil.copy(path, "few/MIDI")
+    recipe("folk", "few", "run", "--stop-stage", 2, CLIPS_OF_EACH="1")
+    corpus = corpus_at("run/clips")
+    trained, tested = ({caption("", clip.tags) for clip in corpus.part(split)} for split in ("train", "test"))
+    assert (len(trained), len(tested)) == (60, 72)
+    clips = corpus.part("train")[::3]
+    found = matches([caption("", clip.tags) for clip in clips], [audio.read(clip.path, 32000) for clip in clips], 32000)
+    assert found["key"] > 0.5
+    assert found["tempo"] > 0.8

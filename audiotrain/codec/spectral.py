@@ -103,6 +103,7 @@ class Spectral(Codec):
         magnitude = mel @ spread
         for _ in range(UNMEL_ROUNDS):
             magnitude = magnitude * ((mel / (magnitude @ self.filters + 1e-9)) @ spread)
+            magnitude.clamp_(min=1e-12)  # Denormal numbers are very slow.
         return magnitude
 
     def _griffin_lim(self, magnitude: Tensor, samples: int) -> Tensor:
@@ -115,7 +116,11 @@ class Spectral(Codec):
         previous = torch.zeros_like(spectrum)
         for _ in range(GRIFFIN_LIM_ROUNDS):
             rebuilt = self._stft(waveform(spectrum))
-            spectrum = magnitude * torch.sgn(rebuilt + GRIFFIN_LIM_MOMENTUM * (rebuilt - previous))
+            # In real numbers, since the size of a complex one takes several times as long.
+            ahead = torch.lerp(torch.view_as_real(previous), torch.view_as_real(rebuilt), 1 + GRIFFIN_LIM_MOMENTUM)
+            real, imaginary = ahead.unbind(-1)
+            scale = magnitude * torch.addcmul(real * real + 1e-30, imaginary, imaginary).rsqrt()
+            spectrum = torch.complex(real * scale, imaginary * scale)
             previous = rebuilt
         return waveform(spectrum)
 

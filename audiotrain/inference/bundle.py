@@ -44,7 +44,7 @@ class Bundle(nn.Module, ABC):
         self.origin: dict[str, Any] = {}  # For a loaded model, its `step` and which `weights` it holds.
         self.adapter: dict[str, Any] | None = None  # While LoRA layers are in it: see `adapters.py`.
         self.sources: dict[str, str] = {}  # For each part that came from a published model, that model's name.
-        self.graphs = False  # Whether decoding may use CUDA graphs, which training's hooks would break.
+        self.fast = False  # Whether decoding may bypass the modules' hooks, which training relies on.
 
     @property
     def sample_rate(self) -> int:

@@ -56,23 +56,24 @@ def next_frames(
     generator: torch.Generator,
     *,
     fewest: Tensor | None = None,
-    graph: bool = False,
+    fast: bool = False,
 ) -> Iterator[Tensor]:
     """Extend [B, K, P] tokens, where P may be 0, and yield each new frame as [B, K, 1] once it is whole.
 
     With an end token, a row may end once it has its `fewest` frames. It is then padded with the filler, until all
-    rows have ended. `graph` allows a CUDA graph.
+    rows have ended. `fast` is for a model that is not being trained: see `Stepper`.
     """
     batch, books, known = prefix.shape
     guided = context is not None and sampling.guidance != 1
     sequence = pad(delay(pad(prefix, (0, frames), value=UNDECIDED), lm.filler), (1, 0), value=lm.filler)
-    stepper = Stepper(lm, context, sequence.shape[2], graph and prefix.is_cuda)
+    stepper = Stepper(lm, context, sequence.shape[2], fast)
     for made, step in enumerate(range(known + 1, sequence.shape[2])):
         fresh = sequence[..., step - 1 if made else 0 : step]
         # The copies lie past the context's rows, so they have the null condition.
-        logits = stepper(torch.cat([fresh, fresh]) if guided else fresh).float()
-        if guided:
-            logits = torch.lerp(logits[batch:], logits[:batch], sampling.guidance)
+        states = stepper(torch.cat([fresh, fresh]) if guided else fresh)
+        if guided:  # The heads are linear, so guiding before them is the same at half their cost.
+            states = torch.lerp(states[batch:], states[:batch], sampling.guidance)
+        logits = lm.logits(states).float()
         column = sequence[..., step]
         if lm.end_token:
             logits[:, int(made > 0) :, lm.filler] = -math.inf  # Only the first codebook ends, and not at once.
@@ -97,8 +98,8 @@ def continue_tokens(
     generator: torch.Generator,
     *,
     fewest: Tensor | None = None,
-    graph: bool = False,
+    fast: bool = False,
 ) -> Tensor:
     """All of `next_frames`, as [B, K, frames]."""
-    made = list(next_frames(lm, prefix, frames, context, sampling, generator, fewest=fewest, graph=graph))
+    made = list(next_frames(lm, prefix, frames, context, sampling, generator, fewest=fewest, fast=fast))
     return pad(torch.cat(made, 2), (0, frames - len(made)), value=lm.filler)

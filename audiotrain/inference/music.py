@@ -80,7 +80,7 @@ class Composer(Bundle):
         while frames:
             prefix = torch.cat([nothing, *recent], 2)
             more = min(frames, self.window - len(recent))
-            for frame in next_frames(self.lm, prefix, more, context, sampling, generator, graph=self.graphs):
+            for frame in next_frames(self.lm, prefix, more, context, sampling, generator, fast=self.fast):
                 recent.append(frame)
                 yield frame
             frames -= more

@@ -173,7 +173,7 @@ class Voice(Bundle):
         share = EARLIEST_END if self.lm.config.progress else 0
         fewest = torch.tensor([share * (prompt.frames - prefix.shape[1]) for prompt in prompts], device=self.device)
         starts, context = prefix.expand(len(prompts), -1, -1), self.context(prompts)
-        rows = continue_tokens(self.lm, starts, max(caps), context, sampling, rng, fewest=fewest, graph=self.graphs)
+        rows = continue_tokens(self.lm, starts, max(caps), context, sampling, rng, fewest=fewest, fast=self.fast)
         return [row[:, row[0] != self.lm.filler][:, :cap] for row, cap in zip(rows, caps, strict=True)]
 
     def _cap(self, prompt: Prompt, prefix: Tensor) -> int:

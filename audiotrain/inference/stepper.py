@@ -1,4 +1,4 @@
-"""One decoding step after another: plainly, or as a CUDA graph, which saves launching every kernel."""
+"""One decoding step after another. A step is many tiny operations, so the fast ways save on starting them."""
 
 from collections.abc import Callable
 
@@ -7,35 +7,51 @@ from torch import Tensor
 
 from audiotrain import console
 from audiotrain.errors import first_line
+from audiotrain.inference.lean import LeanStep
+from audiotrain.model.kv_cache import LayerCache
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.transformer import Context
 
 
 class Stepper:
-    """Call it with the [B, K, T] tokens that are new since the last call, for the next step's logits."""
+    """Call it with the [B, K, T] tokens that are new since the last call, for the last one's [B, D] states.
 
-    def __init__(self, lm: LanguageModel, context: Context | None, capacity: int, fixed: bool) -> None:
-        """With `fixed`, all steps after the first have the same shapes and addresses."""
-        self._lm, self._context, self._fixed = lm, context, fixed
+    With `fast`, the steps after the first run as a CUDA graph on a GPU, and as a `LeanStep` on a CPU.
+    """
+
+    def __init__(self, lm: LanguageModel, context: Context | None, capacity: int, fast: bool) -> None:
+        self._lm, self._context, self._fast = lm, context, fast
         self._cache = lm.transformer.new_cache(capacity)
-        self._replay: Callable[[], Tensor] | None = None
+        self._quick: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        if not self._fixed or not self._cache[0].length:
-            return self._lm.next_logits(tokens, self._context, self._cache)
-        if self._replay is None:
-            self._tokens, self._position = tokens.clone(), tokens.new_full((1,), self._cache[0].length)
-            for layer in self._cache:
-                layer.position = self._position
-            self._replay = _captured(self._step, tokens.device) if tokens.is_cuda else self._step
-        self._tokens.copy_(tokens)
-        logits = self._replay().clone()
-        self._position += 1
-        return logits
+        if self._fast and self._cache[0].length and self._quick is None:
+            if tokens.is_cuda:
+                self._quick = FixedStep(self._lm, self._context, self._cache, tokens)
+            elif tokens.is_cpu and LeanStep.suits(self._lm, self._context):
+                self._quick = LeanStep(self._lm, self._context, self._cache)
+        return self._quick(tokens) if self._quick else self._lm.states(tokens, self._context, self._cache)[:, -1]
 
-    def _step(self) -> Tensor:
-        """Running it twice changes nothing, so the graph's warm-up is harmless."""
-        return self._lm.next_logits(self._tokens, self._context, self._cache)
+
+class FixedStep:
+    """A step whose shapes and addresses never change, so that a CUDA graph can replay it."""
+
+    def __init__(self, lm: LanguageModel, context: Context | None, cache: list[LayerCache], like: Tensor) -> None:
+        self._tokens, self._position = like.clone(), like.new_full((1,), cache[0].length)
+        for layer in cache:
+            layer.position = self._position
+
+        def step() -> Tensor:
+            """Running it twice changes nothing, so the graph's warm-up is harmless."""
+            return lm.states(self._tokens, context, cache)[:, -1]
+
+        self._replay = _captured(step, like.device) if like.is_cuda else step
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        self._tokens.copy_(tokens)
+        states = self._replay().clone()
+        self._position += 1
+        return states
 
 
 def _captured(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:

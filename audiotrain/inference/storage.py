@@ -35,7 +35,7 @@ def load_bundle(
     target = _device(device)
     bundle = merged(open_model(model, weights, base)).to(target).eval()
     set_precision(bundle.lm, precision)
-    bundle.graphs = True
+    bundle.fast = True
     return bundle
 
 

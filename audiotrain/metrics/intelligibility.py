@@ -20,10 +20,14 @@ from audiotrain.text.spelling import spell_out
 WHISPER_RATE = 16000
 WHISPER_SECONDS = 30
 AT_ONCE = 8
+FALLBACK = {"temperature": (0.0, 0.2, 0.4, 0.6, 0.8, 1.0), "compression_ratio_threshold": 1.35}
 
 
 class Listener:
-    """Whisper, decoding greedily in a fixed language and with no hint of what was meant."""
+    """Whisper, in a fixed language and with no hint of what was meant.
+
+    It decodes greedily. As in its own recipe, a transcript that loops is decoded again at a higher temperature.
+    """
 
     def __init__(self, name: str, language: str, device: torch.device) -> None:
         from transformers import WhisperForConditionalGeneration, WhisperProcessor
@@ -46,7 +50,11 @@ class Listener:
                 features = self.processor(some, sampling_rate=WHISPER_RATE, return_tensors="pt").input_features
                 # Nobody says more than this, but Whisper can repeat itself without end.
                 most = min(10 + round(10 * max(map(len, some)) / WHISPER_RATE), 400)
-                ids = self.model.generate(features.to(self.model.device), max_new_tokens=most, **self.options)
+                with torch.random.fork_rng([self.model.device] if self.model.device.type == "cuda" else []):
+                    torch.manual_seed(0)
+                    ids = self.model.generate(
+                        features.to(self.model.device), max_new_tokens=most, **self.options, **FALLBACK
+                    )
                 heard += [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
                 advance(len(some))
         return heard

@@ -59,11 +59,11 @@ class LanguageModel(nn.Module):
 
     def forward(self, tokens: Tensor, context: Context | None, cache: list[LayerCache] | None = None) -> Tensor:
         """Delayed tokens [B, K, T] to logits [B, T, K, size] for the step after each."""
-        return self.heads(self._states(tokens, context, cache)).unflatten(-1, (self.codebooks, -1))
+        return self.logits(self.states(tokens, context, cache))
 
-    def next_logits(self, tokens: Tensor, context: Context | None, cache: list[LayerCache]) -> Tensor:
-        """[B, K, size], for the step after the last alone."""
-        return self.heads(self._states(tokens, context, cache)[:, -1]).unflatten(-1, (self.codebooks, -1))
+    def logits(self, states: Tensor) -> Tensor:
+        """[..., D] to [..., K, size]."""
+        return self.heads(states).unflatten(-1, (self.codebooks, -1))
 
     def loss(self, tokens: Tensor, context: Context | None) -> Tensor:
         """Cross-entropy summed over every real token of [B, K, T]. Padding is `filler`, and is not scored."""
@@ -72,7 +72,7 @@ class LanguageModel(nn.Module):
     def losses(self, tokens: Tensor, context: Context | None, transcripts: Tensor | None = None) -> Tensor:
         """[2]: `loss`, and the summed CTC loss for [B, S] `transcripts`, padded with negative ids, or else 0."""
         delayed = delay(F.pad(tokens, (0, int(self.end_token)), value=self.filler), self.filler)
-        states = self._states(F.pad(delayed[..., :-1], (1, 0), value=self.filler), context, None)
+        states = self.states(F.pad(delayed[..., :-1], (1, 0), value=self.filler), context, None)
         targets = delayed.masked_fill(delayed == self.filler, UNSCORED)
         frames = (tokens[:, 0] != self.filler).sum(1, keepdim=True)
         if self.end_token:
@@ -86,6 +86,6 @@ class LanguageModel(nn.Module):
         ctc = F.ctc_loss(chances, transcripts.clamp(min=0), *lengths, self.ctc_symbols, "sum", zero_infinity=True)
         return torch.stack([entropy, ctc])
 
-    def _states(self, tokens: Tensor, context: Context | None, cache: list[LayerCache] | None) -> Tensor:
+    def states(self, tokens: Tensor, context: Context | None, cache: list[LayerCache] | None) -> Tensor:
         offsets = torch.arange(self.codebooks, device=tokens.device)[:, None] * (self.codebook_size + 1)
         return self.transformer(self.embedding(tokens + offsets).sum(1), context, cache=cache)

@@ -18,4 +18,4 @@ optim:
   optimizer: muon
   lr: ${by_start:5e-4,1e-4,5e-4}
 generate:
-  lm: {temp: 0.9, top_k: 40}
+  lm: {temp: 0.8, top_k: 40}

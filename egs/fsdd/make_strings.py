@@ -21,8 +21,8 @@ LEVEL = 0.08  # RMS. The speakers were recorded up to 30 dB apart.
 def trimmed(samples: np.ndarray) -> np.ndarray:
     """Without the silence round it, whose length no text predicts."""
     power = np.convolve(samples**2, np.ones(RATE // 50), "same")
-    loud = np.flatnonzero(power > 1e-3 * power.max())
-    return samples[loud[0] : loud[-1] + 1]
+    loud = np.flatnonzero(power > 3e-4 * power.max())
+    return samples[max(loud[0] - RATE // 25, 0) : loud[-1] + RATE // 25]  # The margins keep soft consonants.
 
 
 def recordings(data: Path) -> dict[tuple[str, str, int], list[np.ndarray]]:
@@ -52,10 +52,10 @@ def main(data: Path, out: Path) -> None:
                         break
                 if split != "train":
                     held_out.add(digits)
-                parts = [np.zeros(RATE // 20)]
+                parts = [np.zeros(RATE // 10)]
                 for digit in digits:
                     takes = found[split, speaker, digit]
-                    parts += [takes[rng.integers(len(takes))], np.zeros(RATE // 10)]
+                    parts += [takes[rng.integers(len(takes))], np.zeros(RATE // 6)]
                 name = f"audio/{split}_{speaker}_{number:04d}.wav"
                 soundfile.write(out / name, np.concatenate(parts), RATE)
                 rows.append(f"{name},{' '.join(WORDS[digit] for digit in digits)},{speaker},{split}")

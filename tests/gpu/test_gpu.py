@@ -53,7 +53,7 @@ def test_a_cuda_graph_gives_the_tokens_of_plain_decoding(request, capfd, run, te
     model = audiotrain.load(request.getfixturevalue(run), device="cuda", precision=precision)
     graphed = model.generate_tokens(text, temperature=0)
     assert "CUDA graph" not in capfd.readouterr().err
-    model.graphs = False
+    model.fast = False
     compared = slice(None if precision == "float32" else 3)  # Rounding soon parts two bfloat16 paths.
     assert torch.equal(graphed[:, compared], model.generate_tokens(text, temperature=0)[:, compared])
     assert abs(model.generate(text)).max() > 0

@@ -9,4 +9,4 @@ dataset: {segment_duration: 8}
 cache: {variants: 3}
 speech: {ctc_weight: 1.0}
 optim: {steps: 3000}
-generate: {every_steps: 1500}
+generate: {every_steps: 3000}

@@ -1,0 +1,74 @@
+"""MusicGen's decoding step again, in as few operations as possible, for a CPU. Tests hold it equal to the modules'."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from audiotrain.model.kv_cache import LayerCache
+from audiotrain.model.lm import LanguageModel
+from audiotrain.model.transformer import Block, Context, sinusoids
+
+
+class LeanBlock:
+    def __init__(self, block: Block, context: Context | None, cache: LayerCache) -> None:
+        assert cache.past is not None
+        self._past = torch.stack(cache.past, 1)  # [B, 2, heads, capacity, head width]
+        cache.past = self._keys, self._values = self._past[:, 0], self._past[:, 1]
+        self._rows, _, self._heads, _, width = self._past.shape
+        self._norms = [((self._heads * width,), n.weight, n.bias) for n in (block.self_norm, block.feed_norm)]
+        attention = block.self_attention
+        self._qkv, self._out, self._up, self._down = (
+            m.forward for m in (attention.qkv, attention.out, block.up, block.down)
+        )
+        self._told = 0 if context is None else len(context.states)
+        if context is not None and cache.context is not None:
+            # The text is fixed, so the query and output matrices fold into its keys and values, which are smaller.
+            keys, values = cache.context
+            to_query, from_value = (
+                block.cross_attention.q.weight.to(keys.dtype),
+                block.cross_attention.out.weight.to(keys.dtype),
+            )
+            self._text_keys = (keys @ to_query.view(self._heads, width, -1) / math.sqrt(width)).flatten(1, 2).mT
+            self._text_values = (values @ from_value.T.reshape(self._heads, width, -1)).flatten(1, 2)
+            self._hidden = torch.where(context.mask, 0.0, -math.inf).to(keys.dtype).repeat(1, self._heads)[:, None]
+            self._norms.append(((self._heads * width,), block.cross_norm.weight, block.cross_norm.bias))
+
+    def __call__(self, x: Tensor, step: int) -> None:
+        """Update [B, D] in place."""
+        qkv = self._qkv(torch.layer_norm(x, *self._norms[0])).view(self._rows, 3, self._heads, 1, -1)
+        self._past.narrow(3, step, 1).copy_(qkv.narrow(1, 1, 2))
+        past = self._keys.narrow(2, 0, step + 1), self._values.narrow(2, 0, step + 1)
+        x += self._out(F.scaled_dot_product_attention(qkv.select(1, 0), *past).reshape(self._rows, -1))
+        if self._told:
+            told = x.narrow(0, 0, self._told).unsqueeze(1)
+            scores = torch.baddbmm(self._hidden, torch.layer_norm(told, *self._norms[2]), self._text_keys)
+            told.baddbmm_(scores.view(self._told, self._heads, -1).softmax(2).view_as(scores), self._text_values)
+        x += self._down(F.gelu(self._up(torch.layer_norm(x, *self._norms[1]))))
+
+
+class LeanStep:
+    """Takes over from a cache that has begun."""
+
+    def __init__(self, lm: LanguageModel, context: Context | None, cache: list[LayerCache]) -> None:
+        self._lm, self._step = lm, cache[0].length
+        self._blocks = [LeanBlock(block, context, own) for block, own in zip(lm.transformer.blocks, cache, strict=True)]  # type: ignore[arg-type]
+        self._table = lm.embedding.weight
+        self._positions = sinusoids(torch.arange(cache[0].capacity), lm.config.dim).to(self._table.dtype)
+        self._offsets = torch.arange(lm.codebooks)[:, None] * (lm.codebook_size + 1)
+
+    @staticmethod
+    def suits(lm: LanguageModel, context: Context | None) -> bool:
+        """Many long prompts would make the folded matrices larger than those that they replace."""
+        size = lm.config
+        few = context is None or (context.bias is None and context.mask.numel() * size.num_heads <= 2 * size.dim)
+        return few and not size.rotary and not size.progress
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        with torch.inference_mode():
+            x = F.embedding(tokens + self._offsets, self._table).sum((1, 2)).add_(self._positions[self._step])
+            for block in self._blocks:
+                block(x, self._step)
+        self._step += 1
+        return self._lm.transformer.norm(x)
