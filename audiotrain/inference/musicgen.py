@@ -59,7 +59,7 @@ def load_musicgen_decoder(lm: LanguageModel, weights: Mapping[str, Tensor]) -> N
 
 def decoder_state(lm: LanguageModel) -> dict[str, Tensor]:
     """The inverse of `load_musicgen_decoder`."""
-    ours, state = lm.state_dict(), {}
+    ours, state = lm.state_dict(), dict[str, Tensor]()
     for key, names in _names(lm):
         state.update(zip(names, (part.clone() for part in ours[key].chunk(len(names))), strict=True))
     return state
@@ -111,7 +111,7 @@ def to_transformers(bundle: Bundle, folder: Path) -> None:
     lm, size, text, sampling = bundle.lm, bundle.lm.config, bundle.conditioner.text, bundle.sampling
     assert isinstance(text, T5Encoder) and isinstance(bundle.codec, Encodec)
     t5, codec = text.settings(), bundle.codec.settings()
-    filler = {"pad_token_id": lm.filler, "bos_token_id": lm.filler}
+    filler: dict[str, Any] = {"pad_token_id": lm.filler, "bos_token_id": lm.filler}
     config = transformers.MusicgenConfig(
         text_encoder=transformers.T5Config(**{key: t5[key] for key in T5_ARCHITECTURE}),
         audio_encoder=transformers.EncodecConfig(**{key: codec[key] for key in ARCHITECTURE}),

@@ -52,6 +52,7 @@ def open_model(model: StrPath, weights: str | None = None, base: StrPath | None 
     name = os.fspath(model).removeprefix("//pretrained/")
     path = Path(name).expanduser()
     source = str(path.absolute())
+    bundle: Bundle
     if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists():
         bundle, source = from_transformers(name), name
     elif (path / "config.json").is_file() and not (path / "checkpoints").is_dir():

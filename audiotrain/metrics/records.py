@@ -45,7 +45,7 @@ def scores_of(model: Bundle) -> dict[str, float]:
 
 def flat(results: dict[str, Any]) -> dict[str, float]:
     """Such as {"model/wer": 0.1, "real/perplexity_1": 20}."""
-    scores = {}
+    scores: dict[str, float] = {}
     for row in ROWS:
         for name, value in results[row].items():
             parts = {f"{name}_{n}": one for n, one in enumerate(value, 1)} if isinstance(value, list) else {name: value}

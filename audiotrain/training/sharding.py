@@ -76,7 +76,7 @@ class ShardedStrategy(ModelParallelStrategy):
         return gathered(optimizer.state_dict())
 
     # The model is built from the checkpoint before it is sharded, so only the optimizer has to be loaded here.
-    load_checkpoint = Strategy.load_checkpoint  # type: ignore[assignment]
+    load_checkpoint = Strategy.load_checkpoint
 
     @property
     def lightning_restore_optimizer(self) -> bool:

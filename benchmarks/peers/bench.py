@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 ENV = os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36), "CUDA_VISIBLE_DEVICES": ""}
 PASSES, RATES, SEEDS = 20, (1e-3, 3e-3, 1e-2), (1, 2, 3)
 QUIET = ("logging.every_steps=1", "logging.log_tensorboard=false", "generate.every_steps=0")
-MUSICGEN_RECIPE = ("optim.optimizer=adamw", "start_from_codes=false")
+MUSICGEN_RECIPE = ("optim.optimizer=adamw", "start_from_codes=false", "transformer_lm.rotary=false")
 
 Records = list[dict[str, float]]
 

@@ -3,8 +3,7 @@ defaults:
   - musicgen/mini
   - _self_
 
-dataset: {segment_duration: 6}
-optim: {steps: 2500}
+optim: {steps: 3000}
 valid: {every_steps: 250}
 checkpoint: {every_steps: 500}
-generate: {every_steps: 500}
+generate: {every_steps: 750}
