@@ -85,15 +85,15 @@ class Store:
                 places["shard"][order[found]] = shard
                 for field in ("offset", "size", "crc"):
                     places[field][order[found]] = nearest[field][found]
-        for row in np.flatnonzero(places["shard"] >= 0):
-            shard, offset, size, crc = places[row].item()
-            if zlib.crc32(self._map(shard)[offset : offset + size]) != crc:
-                places["shard"][row] = DAMAGED
+        for start in range(0, len(places), 4096):
+            for row, (shard, offset, size, crc) in enumerate(places[start : start + 4096].tolist(), start):
+                if shard >= 0 and zlib.crc32(self._map(shard)[offset : offset + size]) != crc:
+                    places["shard"][row] = DAMAGED
         return places
 
-    def read(self, place: np.void) -> memoryview:
+    def read(self, place: Any) -> memoryview:
         """The value at a place, mapped from disk without a copy."""
-        shard, offset, size, _ = place.item()
+        shard, offset, size, _ = place
         return self._map(shard)[offset : offset + size]
 
     @contextmanager

@@ -11,10 +11,12 @@ import soundfile
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
+import audiotrain
 from audiotrain.corpus import demo
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import ReadOptions
+from audiotrain.model.conditioner import Prompt
 from audiotrain.store import cache_folder
 
 ROOT = Path(__file__).parent.parent
@@ -216,3 +218,13 @@ def speech_command(dset, run, *overrides):
 class BrokenLogger(CSVLogger):
     def log_metrics(self, metrics, step=None):
         raise ConnectionError("the server is away")
+
+
+SMALL_CODEC = ("codec.sample_rate=8000", "codec.hop=160", "codec.window=256", "codec.mels=16", "transformer_lm.dim=16")
+
+
+@torch.no_grad()
+def stored_logits(path):
+    model = audiotrain.load(path)
+    prompt = Prompt("a flute", {name: values[0] for name, values in model.labels.items()}, frames=10)
+    return model.lm(model.to_tokens(beeps("ab"))[None], model.context([prompt]))

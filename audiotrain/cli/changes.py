@@ -1,13 +1,13 @@
 """Whether a command may continue a run, given how it differs from the one that made the checkpoint."""
 
 import hashlib
+import json
 from typing import Any
 
 from audiotrain.cli.rules import Config, flatten
 from audiotrain.corpus.clip import Corpus
 from audiotrain.corpus.summary import size
 from audiotrain.errors import UserError
-from audiotrain.store import key_of
 from audiotrain.training.run_folder import Resume
 
 # The stored weights or optimizer state mean nothing under other values of these.
@@ -20,12 +20,12 @@ NEW_RUN = "To start a new run, set run_dir to a new folder."
 def data_record(corpus: Corpus) -> dict[str, Any]:
     """What a checkpoint remembers of its data. Paths are left out, so that data can move."""
     digest = hashlib.sha256()
-    for clip in corpus.clips:
-        if clip.split != "test":
-            tags = sorted(clip.tags.items())
-            digest.update(
-                key_of(clip.digest, clip.start, clip.end, clip.split, clip.weight, clip.text, clip.speaker, tags)
-            )
+    used = [clip for clip in corpus.clips if clip.split != "test"]
+    for start in range(0, len(used), 4096):
+        some = used[start : start + 4096]
+        digest.update(b"".join(clip.digest for clip in some))
+        rows = [(c.start, c.end, c.split, c.weight, c.text, c.speaker, c.tags or None) for c in some]
+        digest.update(json.dumps(rows, sort_keys=True).encode())
     return {"digest": digest.hexdigest(), "train": size(corpus.part("train")), "valid": size(corpus.part("valid"))}
 
 

@@ -95,7 +95,7 @@ def _check_fit(config: Config, model: Bundle) -> None:
             fits = has.get(key) == value
         if not fits:
             raise UserError(
-                f"{name} has width {size.dim}, {size.num_layers} layers and the {codec.kind} codec, which "
+                f"{name} has width {size.dim}, depth {size.num_layers} and the {codec.kind} codec, which "
                 f"{key}={value} does not fit. Leave that out, with any model= or codec=: init_from sets them."
             )
 

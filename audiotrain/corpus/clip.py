@@ -27,7 +27,7 @@ class Clip:
 
     @property
     def captioned(self) -> bool:
-        return bool(self.text) or any(name in self.tags for name in CAPTION_TAGS)
+        return bool(self.text) or not self.tags.keys().isdisjoint(CAPTION_TAGS)
 
     def label(self, name: str) -> str:
         return self.speaker if name == "speaker" else self.tags.get(name, "")

@@ -1,5 +1,6 @@
 """What is true of an audio file, found by decoding all of it once and then remembered."""
 
+import gc
 import hashlib
 import json
 import os
@@ -49,6 +50,8 @@ def facts_of(paths: Sequence[str], cache: Path) -> Iterator[tuple[bytes, Facts]]
     unread = np.flatnonzero(places["shard"] < 0)
     fleeting: dict[int, Facts] = {}
     if len(unread):
+        collecting = gc.isenabled()
+        gc.enable()  # Decoders do make cycles, which hold open files.
         threads = min(os.cpu_count() or 1, 16)
         with store.appending() as put, console.progress("Checking audio", len(unread)) as advance:
             with ThreadPoolExecutor(threads) as pool:
@@ -60,9 +63,15 @@ def facts_of(paths: Sequence[str], cache: Path) -> Iterator[tuple[bytes, Facts]]
                         else:
                             put({stamps[row]: json.dumps(facts).encode()})
                         advance(1)
+        if not collecting:
+            gc.disable()
         places = store.locate(stamps)
-    for row, stamp in enumerate(stamps):
-        yield stamp, fleeting.get(row) or Facts(*json.loads(str(store.read(places[row]), "ascii")))
+    for start in range(0, len(stamps), FILES_AT_ONCE):  # Parsed together, which is several times as fast.
+        values = (
+            store.read(place) if place[0] >= 0 else b"[]" for place in places[start : start + FILES_AT_ONCE].tolist()
+        )
+        for row, stored in enumerate(json.loads(b"[" + b",".join(values) + b"]"), start):
+            yield stamps[row], fleeting.get(row) or Facts(*stored)
 
 
 def inspect(path: str) -> Facts:

@@ -83,9 +83,8 @@ def split_of(name: str) -> str:
 
 
 def tags_from(fields: Mapping[str, str]) -> dict[str, str]:
-    tags = {name: value for name, value in fields.items() if name not in KNOWN_FIELDS}
-    tags = {name: value for name, value in tags.items() if value and value.lower() not in NO_VALUE}
-    if re.fullmatch(r"\d{1,4}([.,]\d+)?", tags.get("bpm", "")):
+    tags = {name: v for name, v in fields.items() if name not in KNOWN_FIELDS and v and v.lower() not in NO_VALUE}
+    if "bpm" in tags and re.fullmatch(r"\d{1,4}([.,]\d+)?", tags["bpm"]):
         tags["bpm"] = str(round(number("bpm", tags["bpm"])))
     if tags.get("bpm") == "0":  # What taggers write for unknown.
         del tags["bpm"]

@@ -67,10 +67,11 @@ class Finder:
     def find(self, name: str) -> str:
         """The absolute path for a name, which may lack its extension or come from another machine."""
         name = name.replace("\\", "/")
-        for spelling in (name,) if is_audio(name) else (name + ".wav", name + ".flac", name):
+        whole = is_audio(name)
+        for spelling in (name,) if whole else (name + ".wav", name + ".flac", name):
             for start in self._starts:
                 path = spelling if spelling[:1] == "/" else f"{start}/{spelling}"
-                if os.path.isfile(path) and (is_audio(path) or not self._by_stem.get(_parts(name)[-1])):
+                if os.path.isfile(path) and (whole or is_audio(path) or not self._by_stem.get(_parts(name)[-1])):
                     return os.path.normpath(path)
         return self._search(name)
 
@@ -85,7 +86,8 @@ class Finder:
         index = defaultdict(list)
         for folder, names in walk(self.folder):
             for name in filter(is_audio, names):
-                index[_stem(_parts(name)[0])].append(os.path.join(folder, name))
+                stem = unicodedata.normalize("NFC", name).lower().rpartition(".")[0]
+                index[stem].append(f"{folder.rstrip('/')}/{name}")
         return index
 
     def _search(self, name: str) -> str:

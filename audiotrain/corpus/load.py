@@ -1,7 +1,9 @@
 """From the paths that a user gives to an audited, split corpus."""
 
+import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from audiotrain.corpus import demo
@@ -15,6 +17,19 @@ from audiotrain.errors import UserError
 DEMO = "//demo"
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Python's collector would walk a million clips again and again, and they hold no cycles."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
+@_without_collecting()
 def load_corpus(
     sources: Mapping[str, Sequence[str]],
     cache: Path,

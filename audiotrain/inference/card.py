@@ -2,6 +2,7 @@
 
 import re
 
+from audiotrain.console import count
 from audiotrain.errors import listing
 from audiotrain.inference.bundle import Bundle
 from audiotrain.inference.speech import Voice
@@ -29,7 +30,7 @@ def model_card(bundle: Bundle, name: str, kind: str) -> str:
     held = f"{WEIGHTS[origin['weights']]} at step {origin['step']:,}" if "step" in origin else "its source's weights"
     lines = [
         *("---", *header, "---", "", f"# {name}", ""),
-        f"A text-to-{'speech' if speech else 'music'} model of width {size.dim} with {size.num_layers} layers, over "
+        f"A text-to-{'speech' if speech else 'music'} model of width {size.dim} with {count(size.num_layers, 'layer')}, over "
         f"the {bundle.codec.kind} codec, mono at {bundle.sample_rate:,} Hz. It holds {held}.",
     ]
     if bundle.adapter:

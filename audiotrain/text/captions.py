@@ -31,7 +31,7 @@ def tag_phrases(description: str, tags: Mapping[str, str]) -> list[str]:
 
 def caption(description: str, tags: Mapping[str, str]) -> str:
     """Everything known about a clip, such as "A calm tune, folk, flute, D major, 120 bpm"."""
-    return _join(description, tag_phrases(description, tags))
+    return _join(description, tag_phrases(description, tags)) if tags else description
 
 
 def states_key_or_tempo(description: str, tags: Mapping[str, str]) -> bool:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Protocol
 
 import tokenizers
@@ -34,7 +35,10 @@ class WordTokenizer:
 
     @classmethod
     def fit(cls, texts: Iterable[str], max_words: int) -> "WordTokenizer":
-        counts = Counter(word for text in texts for word in words(text))
+        counts: Counter[str] = Counter()
+        remaining = iter(texts)
+        while some := list(islice(remaining, 10_000)):  # Many at once is several times as fast.
+            counts.update(words(" ".join(some)))
         return cls(sorted(counts, key=lambda word: (-counts[word], word))[:max_words])
 
     def __len__(self) -> int:
