@@ -49,7 +49,7 @@ def main(strings: Path, folder: Path, speaker: str = "nicolas") -> None:
         real = [
             audio.read(clip.path, RATE) for clip in [c for c in corpus.part("train") if c.speaker == name][:FITTED_ON]
         ]
-        frames = [features(sound) for one in real for sound in (one, base.to_audio(base.to_tokens(one)[None])[0])]
+        frames = [features(sound) for one in real for sound in (one, base.to_audio(base.to_tokens(one)))]
         mixtures[name] = GaussianMixture(16, covariance_type="diag", random_state=0).fit(np.concatenate(frames))
 
     test = [clip for clip in corpus.part("test") if clip.speaker == speaker][:TEXTS]

@@ -53,7 +53,7 @@ def main(data: str, folder: Path, only: str = "") -> None:
     print(f"{len(held)} prompts that the codec was not fitted on, {len(' '.join(texts).split())} words")
     for title, sounds in {
         "real": real,
-        "round trip": [model.to_audio(model.to_tokens(s)[None])[0] for s in real],
+        "round trip": [model.to_audio(model.to_tokens(s)) for s in real],
     }.items():
         print(title, error_rates(texts, listener(sounds, model.sample_rate), model.speaking.language), flush=True)
 

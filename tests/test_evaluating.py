@@ -138,8 +138,10 @@ def test_a_model_that_has_learnt_its_song_by_heart_is_shown_to_copy(train, cli):
 
 def test_what_cannot_be_measured_is_said_with_the_remedy(cli, trained, monkeypatch):
     cli("export", trained, "out")
+    config = Path("out/config.json")
+    config.write_text(config.read_text().replace('"window": 50', '"window": 150'))
     assert "--dset PATH" in cli("evaluate", "out", code=2)
-    make_songs(Path("new"), 1).joinpath("0.json").write_text('{"bpm": 120}')
+    make_songs(Path("new")).joinpath("7.json").write_text('{"bpm": 120}')
     monkeypatch.setitem(sys.modules, "librosa", None)
     monkeypatch.setattr("audiotrain.cli.evaluate.CLAP", "./no-clap")
     printed = cli("evaluate", "out", "--dset", "new")

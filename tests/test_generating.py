@@ -197,3 +197,26 @@ def test_output_has_the_asked_loudness_never_clips_and_is_never_named_by_its_pro
         -30, abs=0.6
     )
     assert 0.7 < np.abs(soundfile.read(f"loud/0002.{kind}")[0]).max() < 0.99
+
+
+def test_the_prompt_recording_is_never_overwritten_and_a_second_text_never_dropped(cli, trained):
+    soundfile.write("a.wav", beeps("ab"), 8000)
+    assert "would replace" in cli("generate", trained, "--prompt-audio", "a.wav", "--out", "./a.wav", code=2)
+    assert "--text-file" in cli("generate", trained, "--text", "a", "--text", "b", "--out", "b.wav", code=2)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda model: model.generate("a", durration=3), "Did you mean duration"),
+        (lambda model: model.generate("a", duration="3"), "number of seconds"),
+        (lambda model: model.generate("a", labels="artist=Ana"), "dictionary"),
+        (lambda model: model.generate("a", prompt_audio=np.zeros(9)), "path of a file"),
+        (lambda model: model.to_tokens(np.zeros((900, 2))), "must be mono"),
+        (lambda model: model.to_audio(torch.zeros(9).long()), "must be .4, frames"),
+    ],
+)
+def test_a_mistake_in_python_is_a_user_error(model, mistake, message):
+    with pytest.raises(audiotrain.UserError, match=message):
+        mistake(model)
+    assert model.to_audio(model.to_tokens(np.zeros(1000))).shape == (1280,)

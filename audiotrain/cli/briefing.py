@@ -55,8 +55,10 @@ def model(config: Config, bundle: Bundle, clips: list[Clip], device: str) -> Non
     say(f"Training   {count(total_steps(config), 'step')} of {batch}, {optim['optimizer']} at {optim['lr']:g}")
     say(f"Device     {device}")
     warmup = config["schedule"]["cosine"]["warmup"] or 0
-    if config["schedule"]["lr_scheduler"] and warmup >= total_steps(config):
-        note(f"the run ends inside its warm-up. Lower schedule.cosine.warmup={warmup} to reach the full rate.")
+    if config["schedule"]["lr_scheduler"] and warmup > total_steps(config):
+        note(
+            f"the run ends inside its warm-up of {warmup} steps. To reach the full rate, lower schedule.cosine.warmup."
+        )
 
 
 def _conditioning(bundle: Bundle, clips: list[Clip]) -> str:

@@ -44,6 +44,8 @@ def config_changes(config: Config, resume: Resume) -> list[str]:
         if key.startswith(FIXED + FIXED_FOR_FINETUNING + FIXED_FOR_SPEECH)
         and not key.endswith(("word_dropout", "checkpointing"))
     ]:
+        # Another init_from also changes every key that it decides.
+        fixed = [changed["init_from"]] if "init_from" in changed else fixed
         lines = "".join(f"\n  {line}" for line in fixed)
         raise UserError(f"{resume.path} was trained with other settings:{lines}\nPut them back to continue. {NEW_RUN}")
     return list(changed.values())

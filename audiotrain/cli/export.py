@@ -27,4 +27,6 @@ def main(argv: list[str]) -> None:
     export(model, Path(args.out).expanduser(), "adapter" if args.adapter else args.format)
     step = f" of step {model.origin['step']:,}" if "step" in model.origin else ""
     print(f"Wrote {args.out} with the {model.origin['weights']} weights{step}.")
+    if args.adapter and model.adapter:
+        print(f"It loads its base from {model.adapter['source']}, or from where --base says.")
     print(f"Next: python -m audiotrain generate {shlex.quote(args.out)} --text TEXT --out a.wav")

@@ -118,9 +118,8 @@ def _fit_text(config: Config, model: Bundle, clips: Sequence[Clip]) -> list[str]
     symbols = len(model.tokenizer) if isinstance(model, Voice) and config["speech"]["ctc_weight"] else 0
     if symbols != (had := model.lm.ctc_symbols):
         resize_ctc(model.lm, symbols)
-        lines.append(
-            f"{'grown' if had and symbols else 'new' if symbols else 'left out'}: the head for speech.ctc_weight"
-        )
+        change = "grown" if had and symbols else "new" if symbols else "then removed"
+        lines.append(f"{change}: the head for speech.ctc_weight={config['speech']['ctc_weight']:g}")
     return lines
 
 

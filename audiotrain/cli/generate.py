@@ -20,7 +20,7 @@ def _lufs(text: str) -> float | None:
 def main(argv: list[str]) -> None:
     parser = model_parser("generate", "Make audio. Options left out take the run's values.", runs_it=True)
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--text", default="", help="a prompt for music, or the words to speak")
+    source.add_argument("--text", action="append", help="a prompt for music, or the words to speak")
     source.add_argument("--text-file", metavar="LINES", help="a file with one prompt on each line")
     parser.add_argument("--out", required=True, help="a .wav, .flac, .ogg or .mp3 file; with --text-file, a folder")
     parser.add_argument("--label", action="append", default=[], metavar="NAME=VALUE", help="such as artist=NAME")
@@ -57,9 +57,16 @@ def main(argv: list[str]) -> None:
         if out.is_file() or out.suffix.lower() in audio.WRITABLE:
             raise UserError(f"With --text-file, --out is a folder for {len(texts)} files, and {out} names a file.")
     else:
-        texts, paths = [args.text], [out]
+        texts, paths = args.text or [""], [out]
+        if len(texts) > 1:
+            raise UserError("--text is given more than once. For several, put one on each line of a --text-file.")
         if audio.output_format(out).lower() != (args.format or out.suffix[1:].lower()):
             raise UserError(f"--format {args.format} and --out {out} disagree. For one file, its extension is enough.")
+    prompt = Path(args.prompt_audio or "").expanduser()
+    if prompt.is_file() and any(path.exists() and path.samefile(prompt) for path in paths):
+        raise UserError(
+            f"--out would replace the recording {prompt}, which the result leaves out. Choose another name."
+        )
     if args.batch_size < 1:
         raise UserError(f"--batch-size must be 1 or more, not {args.batch_size}.")
     for label in args.label:

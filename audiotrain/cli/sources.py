@@ -1,6 +1,7 @@
 """From the `datasource` keys to a corpus. `check`, `prepare` and training all come through here."""
 
 import argparse
+import os
 from typing import Any
 
 from audiotrain.cli.compose import compose_config
@@ -41,5 +42,7 @@ def corpus_of(config: Config, **splits: str) -> Corpus:
 
 def config_of(args: argparse.Namespace) -> Config:
     """The config that training on `args.path` would have."""
+    if os.path.exists(spaced := " ".join([args.path, *args.overrides])) and args.overrides:
+        raise UserError(f'Put quotes round a path with spaces: "{spaced}".')
     layout = [f"datasource.layout={args.layout}"] if args.layout else []
     return compose_config([f"dset={args.path.removeprefix('dset=')}", *layout, *args.overrides], args.config_dir)

@@ -4,6 +4,7 @@ import argparse
 
 from audiotrain import __version__
 from audiotrain.cli import CONF
+from audiotrain.errors import UserError
 
 USAGE = """\
 python -m audiotrain solver=NAME dset=PATH [KEY=VALUE ...]
@@ -57,7 +58,10 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--config-dir", "-cd", metavar="FOLDER", help="also look for configs here")
     parser.add_argument("--multirun", "-m", action="store_true", help="train once for each value in KEY=A,B")
     parser.add_argument("--version", action="version", version=f"audiotrain {__version__}")
-    args = parser.parse_intermixed_args(argv)
+    args, unknown = parser.parse_known_intermixed_args(argv)
+    if unknown:
+        key = unknown[0].lstrip("-").partition("=")[0]
+        raise UserError(f"There is no option {unknown[0]}. Training takes settings without dashes: {key}=VALUE.")
 
     from audiotrain.cli import compose
 

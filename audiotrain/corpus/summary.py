@@ -1,5 +1,6 @@
 """A corpus and its problems, in words."""
 
+import itertools
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -26,11 +27,15 @@ def overview(corpus: Corpus) -> list[str]:
     parts = {split: corpus.part(split) for split in ("train", "valid", "test")}
     speakers = Counter(clip.speaker for clip in clips if clip.speaker).most_common()
     rates = Counter(clip.sample_rate for clip in clips).most_common()
+    tags = Counter(name for clip in clips for name in clip.tags).most_common()
     durations = [clip.duration for clip in clips]
     lines += [
-        f"Clips     {len(clips):,} usable, {span(sum(durations))} ({sum(durations) / 3600:.2f} hours)",
+        f"Clips     {len(clips):,} usable, {span(sum(durations))} ({sum(durations) / 3600:.2f} hours)".removesuffix(
+            " (0.00 hours)"
+        ),
         "Splits    " + "; ".join(f"{split}: {size(part)}" for split, part in parts.items() if part),
         f"Captions  {sum(clip.captioned for clip in clips):,} of {count(len(clips), 'clip')}",
+        "Tags      " + (listing(f"{name} ({times:,})" for name, times in tags) or "none"),
         f"Speakers  {len(speakers):,}"
         + (": " if speakers else "")
         + listing((f"{s[:20]} ({n})" for s, n in speakers), 6),
@@ -54,9 +59,15 @@ def problem_lines(problems: list[Problem], most: int | None) -> list[str]:
     lines = []
     for (reason, dropped), group in groups.items():
         lines.append(f"{reason}: {len(group):,} {'dropped' if dropped else 'kept'}")
-        lines += [f"  {p.path}{': ' if p.detail else ''}{p.detail}" for p in group[:most]]
+        for before, problem in itertools.pairwise([None, *group[:most]]):
+            detail = (
+                "as above"
+                if before and len(problem.detail) > 80 and before.detail == problem.detail
+                else problem.detail
+            )
+            lines.append(f"  {problem.path}{': ' if detail else ''}{detail}")
         if most is not None and len(group) > most:
-            lines.append(f"  and {len(group) - most:,} more")
+            lines.append(f"  and {len(group) - most:,} more, which `check --all` lists")
     return lines
 
 

@@ -1,12 +1,14 @@
 """A whole model: codec, conditioner and language model, with its defaults for generating."""
 
+import inspect
 import math
 import os
 import secrets
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,13 +79,19 @@ class Bundle(nn.Module, ABC):
     def frames(self, duration: float | None) -> int:
         if duration is None:
             return self.window
-        if not (math.isfinite(duration) and duration > 0):
-            raise UserError(f"duration must be a number of seconds above 0, not {duration}.")
+        if not (isinstance(duration, Real) and math.isfinite(duration) and duration > 0):
+            raise UserError(f"duration must be a number of seconds above 0, not {duration!r}.")
         return max(1, round(duration * self.codec.frame_rate))
 
     def to_audio(self, tokens: Tensor) -> np.ndarray:
-        """[B, K, T] tokens to [B, samples], a piece at a time to bound memory."""
-        return np.stack([np.concatenate(list(self.audio_blocks(row))) for row in tokens])
+        """[K, T] tokens to [samples], or [B, K, T] to [B, samples], a piece at a time to bound memory."""
+        if tokens.ndim not in (2, 3) or tokens.shape[-2] != self.codec.codebooks or not tokens.numel():
+            raise UserError(
+                f"tokens must be [{self.codec.codebooks}, frames] or a batch of those, not {list(tokens.shape)}."
+            )
+        if tokens.ndim == 2:
+            return np.concatenate(list(self.audio_blocks(tokens)))
+        return np.stack([self.to_audio(row) for row in tokens])
 
     def audio_blocks(self, tokens: Tensor) -> Iterator[np.ndarray]:
         """The samples of [K, T] tokens, in constant memory."""
@@ -92,11 +100,17 @@ class Bundle(nn.Module, ABC):
 
     def to_tokens(self, samples: np.ndarray) -> Tensor:
         """[K, T] tokens of mono audio at `sample_rate`."""
+        if np.ndim(samples) != 1 or not len(samples):
+            raise UserError(
+                f"samples must be mono, with one axis, not {list(np.shape(samples))}. See audiotrain.audio.read."
+            )
         padded = np.pad(np.asarray(samples, np.float32), (0, -len(samples) % self.codec.hop))
         return self.codec.encode(torch.from_numpy(padded)[None].to(self.device))[0]
 
     def _recording(self, path: str | os.PathLike[str], frames: int) -> np.ndarray:
         """At most a recording's last `frames` frames."""
+        if not isinstance(path, str | os.PathLike):
+            raise UserError("prompt_audio must be the path of a file. audiotrain.audio.write saves samples as one.")
         samples = np.zeros(0, np.float32)
         for block in audio.stream(Path(path).expanduser(), self.sample_rate):
             samples = np.concatenate([samples, block])[-frames * self.codec.hop :]
@@ -105,6 +119,8 @@ class Bundle(nn.Module, ABC):
         return samples[len(samples) % self.codec.hop :]
 
     def _known_labels(self, labels: Mapping[str, str]) -> dict[str, str]:
+        if not isinstance(labels, Mapping):
+            raise UserError(f'labels must be a dictionary, such as {{"artist": "Ana"}}, not {labels!r}.')
         known = {}
         for name, value in labels.items():
             if name not in self.labels:
@@ -141,3 +157,9 @@ def texts_of(text: str | Sequence[str]) -> list[str]:
     if not isinstance(text, str) and not text:
         raise UserError("The list of texts is empty. Give at least one.")
     return [text] if isinstance(text, str) else list(text)
+
+
+def refuse_unknown(options: Mapping[str, Any], method: Callable[..., Any]) -> None:
+    known = [name for name, one in inspect.signature(method).parameters.items() if one.kind == one.KEYWORD_ONLY]
+    for name in options:
+        raise UserError(f"This model has no option {name}.{suggest(name, known)} Its options: {listing(known)}.")

@@ -6,6 +6,7 @@ from audiotrain.console import count
 from audiotrain.errors import listing
 from audiotrain.inference.bundle import Bundle
 from audiotrain.inference.speech import Voice
+from audiotrain.pretrained import public_name
 
 NON_COMMERCIAL = "CC BY-NC 4.0: **non-commercial use only**"
 LICENCES = {
@@ -28,13 +29,18 @@ def model_card(bundle: Bundle, name: str, kind: str) -> str:
     header = [f"library_name: {library}", f"pipeline_tag: text-to-{'speech' if speech else 'audio'}"]
     header += ["license: cc-by-nc-4.0"] * (NON_COMMERCIAL in licences.values())
     held = f"{WEIGHTS[origin['weights']]} at step {origin['step']:,}" if "step" in origin else "its source's weights"
+    depth = count(size.num_layers, "layer")
     lines = [
         *("---", *header, "---", "", f"# {name}", ""),
-        f"A text-to-{'speech' if speech else 'music'} model of width {size.dim} with {count(size.num_layers, 'layer')}, over "
+        f"A text-to-{'speech' if speech else 'music'} model of width {size.dim} with {depth}, over "
         f"the {bundle.codec.kind} codec, mono at {bundle.sample_rate:,} Hz. It holds {held}.",
     ]
     if bundle.adapter:
-        state = "alone: it loads only where its base does" if kind == "adapter" else "merged into its base"
+        state = (
+            f"alone, and needs its base `{public_name(bundle.adapter['source'])}`"
+            if kind == "adapter"
+            else "merged into its base"
+        )
         lines.append(f"It is a LoRA of rank {bundle.adapter['rank']}, {state}.")
     lines += ["", "```python", USAGE[library].format(name=name), "```", "", "## Data", ""]
     data = origin.get("data")

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +29,7 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, most in (("temperature", math.inf), ("top_k", math.inf), ("top_p", 1), ("guidance", math.inf)):
             value = getattr(self, name)
-            if not (math.isfinite(value) and 0 <= value <= most):
+            if not (isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= most):
                 raise UserError(f"{name} must be {'from 0 to 1' if most == 1 else '0 or more'}, not {value}.")
 
 
@@ -89,17 +91,7 @@ def next_frames(
             yield sequence[..., step - books + 1 : step + 1].diagonal(0, 1, 2)[..., None]
 
 
-def continue_tokens(
-    lm: LanguageModel,
-    prefix: Tensor,
-    frames: int,
-    context: Context | None,
-    sampling: Sampling,
-    generator: torch.Generator,
-    *,
-    fewest: Tensor | None = None,
-    fast: bool = False,
-) -> Tensor:
+def continue_tokens(lm: LanguageModel, prefix: Tensor, frames: int, *arguments: Any, **options: Any) -> Tensor:
     """All of `next_frames`, as [B, K, frames]."""
-    made = list(next_frames(lm, prefix, frames, context, sampling, generator, fewest=fewest, fast=fast))
+    made = list(next_frames(lm, prefix, frames, *arguments, **options))
     return pad(torch.cat(made, 2), (0, frames - len(made)), value=lm.filler)

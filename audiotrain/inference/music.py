@@ -11,7 +11,7 @@ from torch import Tensor
 
 from audiotrain import console
 from audiotrain.errors import listing
-from audiotrain.inference.bundle import Bundle, Chunk, texts_of
+from audiotrain.inference.bundle import Bundle, Chunk, refuse_unknown, texts_of
 from audiotrain.inference.decoding import Sampling, next_frames
 from audiotrain.inference.sound import decode_stream
 from audiotrain.model.conditioner import Prompt
@@ -23,8 +23,7 @@ class Composer(Bundle):
 
         Takes the options of `generate_frames`.
         """
-        tokens = self.generate_tokens(text, **options)
-        return self.to_audio(tokens[None])[0] if isinstance(text, str) else self.to_audio(tokens)
+        return self.to_audio(self.generate_tokens(text, **options))
 
     def generate_tokens(self, text: str | Sequence[str] = "", **options: Any) -> Tensor:
         """Codec tokens: [K, T] for one text, [texts, K, T] for a list."""
@@ -54,11 +53,13 @@ class Composer(Bundle):
         top_p: float | None = None,
         guidance: float | None = None,
         seed: int | None = None,
+        **unknown: Any,
     ) -> Iterator[Tensor]:
         """[texts, K, 1] tokens, frame by frame. Options left out take the run's values.
 
         With `prompt_audio` they carry on from that recording's end, and do not include it.
         """
+        refuse_unknown(unknown, self.generate_frames)
         frames = self.frames(duration)
         sampling = self._sampling(temperature=temperature, top_k=top_k, top_p=top_p, guidance=guidance)
         known_labels = self._known_labels(labels or {})

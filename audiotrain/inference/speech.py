@@ -18,7 +18,7 @@ from torch.nn.functional import pad
 from audiotrain import console
 from audiotrain.codec.base import Codec
 from audiotrain.errors import UserError, listing
-from audiotrain.inference.bundle import Bundle, Chunk, texts_of
+from audiotrain.inference.bundle import Bundle, Chunk, refuse_unknown, texts_of
 from audiotrain.inference.decoding import Sampling, continue_tokens
 from audiotrain.inference.pace import ANYONE, Speaking
 from audiotrain.model.conditioner import Conditioner, Prompt
@@ -91,26 +91,31 @@ class Voice(Bundle):
         top_p: float | None = None,
         guidance: float | None = None,
         seed: int | None = None,
+        **unknown: Any,
     ) -> Iterator[tuple[int, Tensor]]:
         """The tokens of each piece that a text is spoken in, with the text's index. `duration` caps each text's length.
 
         With a prompt, every piece carries on from that recording, whose own audio is left out of the result.
         """
+        refuse_unknown(unknown, self.generate_pieces)
         if not 0.25 <= speed <= 4:
             raise UserError(f"speed must be from 0.25 to 4, not {speed}.")
+        if not 0.8 <= speed <= 1.25:
+            console.note(f"at speed {speed:g} the model may drop or repeat words. It does best from 0.85 to 1.15.")
+        spoken = self._sayable(texts)
         sampling = self._sampling(temperature=temperature, top_k=top_k, top_p=top_p, guidance=guidance)
         budget = sys.maxsize if duration is None else self.frames(duration)
         prefix, lead = self._prefix(prompt_audio, prompt_text)
         known = self._known_labels({**(labels or {}), **({} if speaker is None else {"speaker": speaker})})
         if "speaker" not in known and not lead and (commonest := next(iter(self.speaking.paces))) in self.speakers:
             known["speaker"] = commonest
-            if len(self.speakers) > 1:
-                console.note(f"no speaker was chosen, so {commonest} speaks. Others: {listing(self.speakers)}.")
+            if others := [name for name in self.speakers if name != commonest]:
+                console.note(f"no speaker was chosen, so {commonest} speaks. Others: {listing(others)}.")
         most = max(self.speaking.longest - len(lead), self.speaking.longest // 2, 1)
         if lead:  # The recording sets the pace.
             speed *= self._usual_frames(Prompt(lead[:-1], known)) / prefix.shape[1]
         plan = []
-        for index, symbols in enumerate(self._sayable(texts)):
+        for index, symbols in enumerate(spoken):
             for piece in split_text(symbols, most):
                 usual = self._usual_frames(Prompt(piece, known))
                 plan.append((index, Prompt(lead + piece, known, prefix.shape[1] + math.ceil(usual / speed))))
@@ -128,7 +133,10 @@ class Voice(Bundle):
                 for (index, prompt), tokens in zip(some, made, strict=True):
                     if self.lm.end_token and tokens.shape[1] == self._cap(prompt, prefix):
                         seconds = tokens.shape[1] / self.codec.frame_rate
-                        console.note(f"{prompt.text[-60:]!r} reached its length cap of {seconds:.1f} s without ending.")
+                        console.note(
+                            f"{prompt.text[-60:]!r} reached its length cap of {seconds:.1f} s without ending. "
+                            "Try another seed."
+                        )
                     left = budget - spent[index]
                     spent[index] += tokens.shape[1]
                     if 0 <= left < tokens.shape[1]:
@@ -143,7 +151,7 @@ class Voice(Bundle):
     def _chunks(self, pieces: Iterable[Tensor]) -> Iterator[Chunk]:
         for number, tokens in enumerate(pieces):
             pause = round(PAUSE_SECONDS * self.sample_rate) if number else 0
-            yield Chunk(np.pad(self.to_audio(tokens[None])[0], (pause, 0)), tokens)
+            yield Chunk(np.pad(self.to_audio(tokens), (pause, 0)), tokens)
 
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
         timed = [replace(prompt, frames=math.ceil(self._usual_frames(prompt))) for prompt in prompts]

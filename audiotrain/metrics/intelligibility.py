@@ -90,7 +90,7 @@ def evaluate(model: Voice, held_out: Sequence[Clip], listener: Listener, most: i
         clips = [clips[n * len(clips) // most] for n in range(most)]
     rate = model.sample_rate
     real = [audio.read(clip.path, rate, clip.start, round(clip.duration * rate)) for clip in clips]
-    round_trip = [model.to_audio(model.to_tokens(sound)[None])[0] for sound in real]
+    round_trip = [model.to_audio(model.to_tokens(sound)) for sound in real]
     by_speaker: dict[str | None, list[int]] = defaultdict(list)
     for row, clip in enumerate(clips):
         by_speaker[clip.speaker if clip.speaker in model.speakers else None].append(row)

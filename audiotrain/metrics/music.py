@@ -38,7 +38,7 @@ def evaluate(
     clips, real = _excerpts(model, held_out, frames, most)
     prompts = [full_prompt(clip, list(model.labels)) for clip in clips]
     tokens = {"real": [model.to_tokens(sound) for sound in real]}
-    sounds = {"real": real, "codec": [model.to_audio(row[None])[0] for row in tokens["real"]]}
+    sounds = {"real": real, "codec": [model.to_audio(row) for row in tokens["real"]]}
     tokens |= {"codec": [model.to_tokens(sound) for sound in sounds["codec"]], "model": []}
     with console.progress("Generating", len(prompts)) as advance:
         for start in range(0, len(prompts), AT_ONCE):
@@ -47,7 +47,7 @@ def evaluate(
             made = model.demonstrate(prompts[start : start + AT_ONCE], seconds, seed + start)
             tokens["model"] += [row[:, : like.shape[1]] for row, like in zip(made, some, strict=True)]
             advance(len(some))
-    sounds["model"] = [model.to_audio(row[None])[0] for row in tokens["model"]]
+    sounds["model"] = [model.to_audio(row) for row in tokens["model"]]
 
     rows: dict[str, dict[str, Any]] = {
         name: {"perplexity": perplexity(model, own, prompts)} for name, own in tokens.items()
@@ -62,6 +62,9 @@ def evaluate(
     try:
         for name in rows:
             rows[name] |= musical.matches(captions, sounds[name], rate)
+        if lacking := [name for name in ("key", "tempo") if name not in rows["real"]]:
+            needs = f"captions that state it, and clips of {musical.SHORTEST_SECONDS} s or more"
+            results["not_measured"].append(f"{' or '.join(lacking).capitalize()} needs {needs}.")
     except UserError as error:
         results["not_measured"].append(str(error))
     if not trained_on:

@@ -14,6 +14,7 @@ TEMPO = re.compile(r"(\d+(?:\.\d+)?) ?(?:bpm\b|beats (?:per|a) minute)", re.IGNO
 # The notes of a major scale, with its tonic chord counting for more.
 SCALE = np.array([1.4, 0, 1, 0, 1.2, 1, 0, 1.3, 0, 1, 0, 0.9])
 TEMPO_TOLERANCE = 0.04
+SHORTEST_SECONDS = 2
 
 
 def asked_scale(caption: str) -> int | None:
@@ -62,6 +63,8 @@ def matches(captions: Sequence[str], sounds: Sequence[np.ndarray], rate: int) ->
     """The share of clips in the right `key` and at the right `tempo`, among those whose caption states one."""
     hits: dict[str, list[bool]] = {}
     for caption, sound in zip(captions, sounds, strict=True):
+        if len(sound) < SHORTEST_SECONDS * rate:
+            continue
         if (scale := asked_scale(caption)) is not None:
             hits.setdefault("key", []).append(heard_scale(sound, rate) == scale)
         if tempo := asked_tempo(caption):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from audiotrain.console import count
 from audiotrain.files import write_text
 from audiotrain.inference.bundle import Bundle
 
@@ -70,10 +71,10 @@ def table(results: dict[str, Any]) -> list[list[str]]:
 
 
 def method(results: dict[str, Any]) -> str:
-    words = f"{results['clips']} {results['split']} clips"
+    words = count(results["clips"], f"{results['split']} {'clip' if 'asr' in results else 'excerpt'}")
     if "asr" in results:
         return f"{words}, heard by {results['asr']}"
     words += f" of up to {results['seconds']:g} s"
     if "scorer" in results:
-        words += f"; scored by {results['scorer']}, against {results['reference_clips']} training clips"
+        words += f"; scored by {results['scorer']}, against {results['reference_clips']} from training"
     return words

@@ -36,7 +36,7 @@ def main(run: Path, split: str = "test") -> None:
 
     def real_and_round_trip(some: list[dict[str, str]]) -> tuple[list[np.ndarray], list[np.ndarray]]:
         real = [audio.read(run / "clips" / row["file_name"], RATE) for row in some]
-        return real, [model.to_audio(model.to_tokens(sound)[None])[0] for sound in real]
+        return real, [model.to_audio(model.to_tokens(sound)) for sound in real]
 
     classifier = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
     features = [timbre(sound) for sounds in real_and_round_trip(train) for sound in sounds]

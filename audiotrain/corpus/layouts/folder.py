@@ -23,7 +23,7 @@ def read(tree: list[tuple[str, list[str]]], root: str, reading: Reading, only: s
                 pairs = (line.partition(" ") for line in reading.lines(os.path.join(folder, name)))
                 transcripts |= {stem: clean(text) for stem, _, text in pairs}
             elif name.lower().endswith((".csv", ".tsv", ".xlsx", ".ods")) and not re.match(r"\d+_\d+\.", name):
-                reading.note(f"{name} is not read. If it holds captions, save it as metadata.csv or give its path")
+                reading.note(f"{name} is not read. If it holds captions, save it as CSV, named metadata.csv")
         for name in filter(is_audio, [only] if only else names):
             clip = Clip(os.path.join(folder, name), transcripts.get(os.path.splitext(name)[0], ""), split=split)
             add_sidecars(clip, reading, beside)

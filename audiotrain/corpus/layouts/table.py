@@ -113,4 +113,4 @@ def _check_text_column(path: str, names: list[str], reading: Reading) -> None:
     if not wanted and len(present) > 1:
         reading.note(f"text is from the column {present[0]}, not {present[1]} (datasource.text_column overrides)")
     if not wanted and not present and len(names) > 1 and not set(CAPTION_TAGS) & set(names):
-        reading.note("no column is named text or caption (datasource.text_column picks one)")
+        reading.note(f"no column is named text or caption (datasource.text_column picks one of {listing(names)})")

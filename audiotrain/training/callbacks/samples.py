@@ -30,7 +30,7 @@ class Samples(StepCallback):
             made = model.demonstrate([example.prompt for example in examples], self.duration, self.seed)
         folder, rate = self.solver.run.samples / f"step_{step:06d}", model.sample_rate
         for number, ((prompt, clip), tokens) in enumerate(zip(examples, made, strict=True)):
-            samples = model.to_audio(tokens[None])[0]
+            samples = model.to_audio(tokens)
             labels = [f"{name}={value}" for name, value in prompt.labels.items()]
             words = "; ".join(filter(None, [prompt.text, *labels])) or "(no prompt)"
             audio.write(folder / f"{number:04d}.wav", samples, rate)
