@@ -1,6 +1,5 @@
 """A corpus and its problems, in words."""
 
-import itertools
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -59,13 +58,11 @@ def problem_lines(problems: list[Problem], most: int | None) -> list[str]:
     lines = []
     for (reason, dropped), group in groups.items():
         lines.append(f"{reason}: {len(group):,} {'dropped' if dropped else 'kept'}")
-        for before, problem in itertools.pairwise([None, *group[:most]]):
-            detail = (
-                "as above"
-                if before and len(problem.detail) > 80 and before.detail == problem.detail
-                else problem.detail
+        for row, problem in enumerate(group[:most]):
+            repeated = row and len(problem.detail) > 80 and problem.detail == group[row - 1].detail
+            lines.append(
+                f"  {problem.path}{': ' if problem.detail else ''}{'as above' if repeated else problem.detail}"
             )
-            lines.append(f"  {problem.path}{': ' if detail else ''}{detail}")
         if most is not None and len(group) > most:
             lines.append(f"  and {len(group) - most:,} more, which `check --all` lists")
     return lines
