@@ -91,7 +91,7 @@ def test_any_bytes_give_clips_problems_or_a_plain_error(folder, content):
         "file_name,text\na.wav,Café, très calme.\nfile_name,text\nb.1.wav,Deux; trois.\n",
         unicodedata.normalize("NFD", "a|Café, très calme.\nb.1|Deux; trois.\n"),
         "a|Café, très calme.\nb.1|Deux; trois.\n".encode("cp1252"),
-        gzip.compress("a|Café, très calme.\nb.1|Deux; trois.\n".encode()),
+        gzip.compress("a|Café, très calme.\nb.1|Deux; trois.\n".encode(), mtime=0),
     ],
 )
 def test_typed_tables_give_the_clips_of_the_clean_one(folder, content):
