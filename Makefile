@@ -22,7 +22,7 @@ lint: .venv/.ready
 
 # DATA is a folder of real songs.
 bench: .venv/.ready .venv-peers/.ready
-	$(BIN)/python benchmarks/peers/bench.py --out "$(OUT)" --data "$(DATA)"
+	$(BIN)/python benchmarks/peers/bench.py --out "$(OUT)" --data "$(DATA)" $(ARGS)
 
 # These two install nothing: they use the active environment, with its CUDA build of torch, or else .venv.
 GPU_PYTHON = $(if $(VIRTUAL_ENV)$(CONDA_PREFIX),$(PYTHON),$(firstword $(wildcard $(BIN)/python) $(PYTHON)))

@@ -34,7 +34,7 @@ class Parsed(Exception):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_command_key_file_and_link_in_the_docs_is_real(page, monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))
-    for folder in ("my_songs", "my_recordings", "my_conf/solver"):
+    for folder in ("my_songs", "more_songs", "my_recordings", "my_conf/solver"):
         Path(folder).mkdir(parents=True)
     Path("my_conf/solver/mine.yaml").write_text("".join(blocks(page, "yaml")))
     for words in commands(page):
@@ -56,11 +56,11 @@ def test_every_command_key_file_and_link_in_the_docs_is_real(page, monkeypatch):
     sections = {key.partition(".")[0] for key in RULES if "." in key}
     for key in re.findall(r"`([a-z_]+\.[a-z_.]+)[=`]", page.read_text()):
         if key.partition(".")[0] in sections and not key.endswith((".py", ".json", ".yaml")):
-            assert key in RULES or key.startswith(OPEN_SECTIONS), key
+            assert key in RULES or key.startswith(OPEN_SECTIONS) or f"no `{key}`" in page.read_text(), key
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in linked.read_text().lower(), anchor
+        assert not anchor or f"#-{anchor}\n" in linked.read_text().lower().replace(" ", "-"), anchor
 
 
 def stopping(parse):

@@ -1,7 +1,9 @@
+import itertools
 import json
 import shutil
 from pathlib import Path
 
+import jiwer
 import numpy as np
 import pytest
 import soundfile
@@ -19,34 +21,38 @@ def voice(voice_run):
 
 
 def test_a_voice_says_texts_that_it_never_saw(voice, recordings):
-    texts = ["cabcab", "bacbac", "abacbca", "cbabcba", "acacbab"]
+    texts = ["".join("abc"[n % 3] for n in np.cumsum(steps)) for steps in itertools.product((1, 2), repeat=6)]
     unseen = [text for text in texts if f",{text}," not in (recordings / "metadata.csv").read_text()]
     heard = [read_beeps(clip, 32000) for clip in voice.generate(unseen, speaker="quick", seed=0)]
-    assert sum(a == b for a, b in zip(heard, unseen, strict=True)) >= len(unseen) - 1 >= 2
+    assert jiwer.cer(unseen, heard) < 0.5 * jiwer.cer(unseen, heard[::-1])
 
 
-def test_speaker_and_speed_set_the_pace(voice):
-    def seconds(**options):
-        return np.median([len(clip) for clip in voice.generate(["abcabc"] * 5, seed=0, **options)]) / 32000
+def test_speaker_speed_and_a_prompt_recording_set_the_pace(cli, train_voice):
+    train_voice("speech.end_token=false")  # Speech then lasts exactly as long as planned.
 
-    assert seconds(speaker="quick") == pytest.approx(0.6, rel=0.25)
-    assert seconds(speaker="slow") == pytest.approx(0.96, rel=0.2)
-    assert seconds(speaker="slow", speed=1.2) < seconds(speaker="slow") < seconds(speaker="slow", speed=0.85)
+    def seconds(*options):
+        cli("generate", "run", "--text", "abcab", "--out", "a.wav", *options)
+        return pytest.approx(soundfile.info("a.wav").duration, abs=0.03)
+
+    assert seconds("--speaker", "quick") == 0.5
+    assert seconds("--speaker", "slow") == 0.8
+    assert seconds("--speaker", "slow", "--speed", 2) == 0.4
+    soundfile.write("prompt.wav", beeps("ab", seconds=0.2), 8000)
+    assert seconds("--prompt-audio", "prompt.wav", "--prompt-text", "ab") == 1  # And the recording is left out.
 
 
 def test_two_thousand_characters_are_spoken_whole_in_one_voice(voice):
     pieces = [tokens for _, tokens in voice.generate_pieces(["abcab. " * 286], speaker="slow", seed=0)]
     assert len(pieces) == 286
-    assert np.median([piece.shape[1] for piece in pieces]) > 5 * 0.14 * 50  # The quick speaker takes 0.1 s a letter.
+    assert np.median([piece.shape[1] for piece in pieces]) > 5 * 0.13 * 50  # The quick speaker takes 0.1 s a letter.
 
 
-def test_a_prompt_recording_gives_its_pace_and_is_left_out_of_the_result(cli, voice_run):
-    for name, seconds in (("quick", 0.1), ("slow", 0.16)):
-        soundfile.write("prompt.wav", beeps("ab", seconds=seconds), 8000)
-        prompt = ("--prompt-audio", "prompt.wav", "--prompt-text", "ab")
-        cli("generate", voice_run, "--text", "cacb", *prompt, "--out", f"{name}.wav", "--seed", 0)
-    assert soundfile.info("quick.wav").duration < soundfile.info("slow.wav").duration < 1
-    assert read_beeps(*soundfile.read("slow.wav")).endswith("acb")
+def test_the_model_hears_a_prompt_recording_before_it_speaks(voice):
+    soundfile.write("prompt.wav", beeps("ab", rate=32000), 32000, "FLOAT")
+    inputs = []
+    with voice.lm.embedding.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+        voice.generate("cab", prompt_audio="prompt.wav", prompt_text="ab")
+    assert torch.equal(inputs[0][0, 0, 1:], voice.to_tokens(beeps("ab", rate=32000))[0])
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,7 @@ def overview(corpus: Corpus) -> list[str]:
     tags = Counter(name for clip in clips for name in clip.tags).most_common()
     durations = [clip.duration for clip in clips]
     lines += [
-        f"Clips     {len(clips):,} usable, {span(sum(durations))} ({sum(durations) / 3600:.2f} hours)".removesuffix(
-            " (0.00 hours)"
-        ),
+        f"Clips     {len(clips):,} usable, {span(sum(durations))} ({sum(durations) / 3600:.2f} hours)",
         "Splits    " + "; ".join(f"{split}: {size(part)}" for split, part in parts.items() if part),
         f"Captions  {sum(clip.captioned for clip in clips):,} of {count(len(clips), 'clip')}",
         "Tags      " + (listing(f"{name} ({times:,})" for name, times in tags) or "none"),

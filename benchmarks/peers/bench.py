@@ -38,8 +38,9 @@ def compared(ours: list[float], peers: dict[str, list[float]], **more: Any) -> d
 
 
 class Bench:
-    def __init__(self, folder: Path, peers: Path, data: str, rounds: int) -> None:
+    def __init__(self, folder: Path, peers: Path, data: str, rounds: int, loss_steps: int) -> None:
         self.folder, self.peers, self.data, self.rounds = folder, peers, data, rounds
+        self.loss_steps = loss_steps
         if not (folder / "prepared.json").exists():
             (folder / "prepared.json").write_text(json.dumps(self.side("audiotrain", "prepare", data)))
 
@@ -160,7 +161,7 @@ class Bench:
         return {"generate_small": compared(plain, seconds), "generate_small_int8": compared(int8, seconds)}
 
     def time_to_loss(self) -> dict[str, Any]:
-        mini = ("solver=musicgen/mini", f"dset={self.data}")
+        mini = ("solver=musicgen/mini", f"dset={self.data}", f"optim.steps={self.loss_steps}")
 
         def baseline(rate: float, seed: int) -> Records:
             return self.train(*mini, *MUSICGEN_RECIPE, f"optim.lr={rate}", f"seed={seed}")["records"]
@@ -198,10 +199,13 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=Path(".venv-peers"))
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--loss-steps", type=int, default=300, help="the length of both recipes in time_to_loss")
     parser.add_argument("--keep", type=Path, help="a folder to keep the prepared models in, for another time")
     args, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as temporary:
-        bench = Bench((args.keep or Path(temporary)).absolute(), args.peers.absolute(), args.data, args.rounds)
+        bench = Bench(
+            (args.keep or Path(temporary)).absolute(), args.peers.absolute(), args.data, args.rounds, args.loss_steps
+        )
         for name in args.only:
             for title, result in getattr(bench, name)().items():
                 results[title] = result

@@ -5,7 +5,7 @@ defaults:
   - _self_
   - override /codec: spectral
 
-transformer_lm: {rotary: true}  # So small a model keeps time far better with relative positions.
+transformer_lm: {rotary: true}
 dataset:
   batch_size: 8
   segment_duration: 4

@@ -6,4 +6,6 @@ defaults:
 optim: {steps: 3000}
 valid: {every_steps: 250}
 checkpoint: {every_steps: 500}
-generate: {every_steps: 750}
+generate:
+  every_steps: 750
+  lm: {temp: 0.9, top_k: 50}
