@@ -12,7 +12,7 @@ demo: .venv/.installed
 	$(BIN)/python -m audiotrain generate runs/musicgen-mini-demo --text "flute, D major, 120 bpm" --seed 0 --out demo.wav
 
 test: .venv/.ready
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
