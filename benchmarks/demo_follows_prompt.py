@@ -2,7 +2,7 @@
 
     python benchmarks/demo_follows_prompt.py runs/musicgen-mini-demo
 
-It generates one clip for each of the 72 captions. The estimators see only audio, and are shown first on
+It generates one clip for each of the 54 captions. The estimators see only audio, and are shown first on
 fresh synthesised tunes and on their codec round trip. Unprompted clips are the control.
 """
 
