@@ -12,7 +12,7 @@ from torch import Tensor
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.cache import Tokens, variant_of
-from audiotrain.data.sampler import BucketSampler, Sampler
+from audiotrain.data.sampler import BucketSampler, Sampler, evenly
 from audiotrain.data.takes import Framing, Take, Window
 from audiotrain.errors import UserError
 from audiotrain.model.conditioner import Conditions, Prompt, PromptEncoder
@@ -182,8 +182,7 @@ def validation_batches(source: Source, window: int, most: int | None, size: int,
         length = source.framing.frames(Take(clip))
         step = length if source.transcripts else window
         segments += [Segment(index, 0, Take(clip), at, min(step, length - at)) for at in range(0, length, step)]
-    if most and len(segments) > most:
-        segments = [segments[n * len(segments) // most] for n in range(most)]
+    segments = evenly(segments, most)
     mine = sorted(segments, key=lambda segment: segment.frames)[share.rank :: share.ranks]
     for start in range(0, len(mine), size):
         part = mine[start : start + size]

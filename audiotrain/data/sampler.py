@@ -1,6 +1,7 @@
 """Which clips a step trains on: a pure function of seed and step, whatever the devices."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -8,6 +9,15 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.errors import UserError
 
 BUCKET_RATIO = 1.12  # Of the longest to the shortest in a bucket, which pads about 5%.
+
+Item = TypeVar("Item")
+
+
+def evenly(items: list[Item], most: int | None) -> list[Item]:
+    """At most `most` of the items, spread evenly through them. None or 0 keeps all."""
+    if most is None or not 0 < most < len(items):
+        return items
+    return [items[n * len(items) // most] for n in range(most)]
 
 
 class Sampler:

@@ -44,7 +44,7 @@ class Bundle(nn.Module, ABC):
         self.window = window  # The most frames that the model saw at once in training.
         self.sampling = sampling
         self.origin: dict[str, Any] = {}  # For a loaded model, its `step` and which `weights` it holds.
-        self.adapter: dict[str, Any] | None = None  # While LoRA layers are in it: see `adapters.py`.
+        self.adapter: dict[str, Any] | None = None  # A LoRA's rank, alpha and base, until it is merged.
         self.sources: dict[str, str] = {}  # For each part that came from a published model, that model's name.
         self.fast = False  # Whether decoding may bypass the modules' hooks, which training relies on.
 

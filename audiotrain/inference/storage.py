@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from audiotrain.audio import StrPath
 from audiotrain.codec.base import fingerprint_of
 from audiotrain.errors import UserError, first_line
 from audiotrain.inference.audiocraft import LM_FILE, from_audiocraft
@@ -21,7 +22,6 @@ from audiotrain.inference.precision import set_precision
 from audiotrain.model.lora import merge_lora
 
 BASE_FILE = "base.safetensors"  # In a LoRA run's folder: the frozen weights, which its checkpoints leave out.
-StrPath = str | os.PathLike[str]
 
 
 def load_bundle(

@@ -12,6 +12,7 @@ import torch
 
 from audiotrain import audio, console
 from audiotrain.corpus.clip import Clip
+from audiotrain.data.sampler import evenly
 from audiotrain.errors import UserError
 from audiotrain.inference.speech import Voice
 from audiotrain.pretrained import load_pretrained
@@ -86,8 +87,7 @@ def evaluate(model: Voice, held_out: Sequence[Clip], listener: Listener, most: i
         console.note(f"clips without words, or over Whisper's {WHISPER_SECONDS} s, are left out: {unfit}.")
     if not clips:
         raise UserError("There is no held-out clip with a transcript. Give some with --dset PATH.")
-    if 0 < most < len(clips):
-        clips = [clips[n * len(clips) // most] for n in range(most)]
+    clips = evenly(clips, most)
     rate = model.sample_rate
     real = [audio.read(clip.path, rate, clip.start, round(clip.duration * rate)) for clip in clips]
     round_trip = [model.to_audio(model.to_tokens(sound)) for sound in real]

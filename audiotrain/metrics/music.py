@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy, pad
 from audiotrain import audio, console
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.batches import full_prompt
+from audiotrain.data.sampler import evenly
 from audiotrain.errors import UserError
 from audiotrain.inference.bundle import Bundle
 from audiotrain.metrics import musical
@@ -99,8 +100,7 @@ def _excerpts(model: Bundle, clips: Sequence[Clip], frames: int, most: int) -> t
     """Spread evenly over all the audio, so that one long song gives several."""
     seconds, rate = frames / model.codec.frame_rate, model.sample_rate
     places = [(clip, n * seconds) for clip in clips for n in range(max(1, int(clip.duration / seconds)))]
-    if 0 < most < len(places):
-        places = [places[n * len(places) // most] for n in range(most)]
+    places = evenly(places, most)
     sounds = [audio.read(c.path, rate, c.start + at, round(min(seconds, c.duration) * rate)) for c, at in places]
     return [clip for clip, _ in places], sounds
 
