@@ -7,6 +7,7 @@ A shard is `NAME.data`, the values end to end, and `NAME.index`, one `RECORD` fo
 import hashlib
 import mmap
 import os
+import shutil
 import time
 import uuid
 import zlib
@@ -54,6 +55,15 @@ def locked(folder: Path, slot: int = 0, quietly: bool = False) -> Iterator[None]
         yield
     finally:
         lock.release()
+
+
+def remove(folder: Path) -> None:
+    """Delete a folder, once no rank of any run is filling it."""
+    with ExitStack() as held:
+        for slot in sorted({0, *(int(path.name.removeprefix(".lock")) for path in folder.glob(".lock[0-9]*"))}):
+            held.enter_context(locked(folder, slot))
+        with writing(folder):
+            shutil.rmtree(folder)
 
 
 class Store:

@@ -1,6 +1,7 @@
 import os
 import pickle
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from helpers import corpus_at, finish, launch, tone, train_command
 
 from audiotrain import audio
+from audiotrain.cli.main import main
 from audiotrain.codec.encodec import Encodec
 from audiotrain.codec.spectral import Spectral
 from audiotrain.corpus import demo
@@ -17,7 +19,7 @@ from audiotrain.data import cache
 from audiotrain.data.augment import Augmentation, Gain, Shift
 from audiotrain.data.fitting import fit_spectral
 from audiotrain.errors import UserError
-from audiotrain.store import RECORD, Store, key_of
+from audiotrain.store import RECORD, Store, key_of, locked
 
 CLEAN = Augmentation()
 
@@ -190,3 +192,19 @@ def test_the_cache_command_lists_and_clears(train, cli):
     cli("cache", "clear", "--path", "cache")
     assert "is empty" in cli("cache", "--path", "cache")
     assert Path("cache/mine.txt").exists()
+
+
+def test_clearing_waits_for_every_rank_that_is_filling_the_cache():
+    folder = Path("cache/v1/tokens/some")
+    with locked(folder, 3):
+        clearing = threading.Thread(target=main, args=(["cache", "clear", "--path", "cache"],))
+        clearing.start()
+        clearing.join(0.5)
+        assert folder.exists()
+    clearing.join()
+    assert not folder.exists()
+
+
+def test_a_wrong_sample_rate_is_refused_before_the_codec_is_fitted(train):
+    assert "is not the codec's 32000" in train("sample_rate=44100", "cache.path=cache", code=2)
+    assert not Path("cache/v1/codecs").exists()

@@ -158,6 +158,14 @@ def test_a_run_evaluates_at_intervals_without_changing_its_weights(train):
     assert "train/ce" in Path("run/csv/version_0/metrics.csv").read_text()
 
 
+def test_a_run_without_a_cache_says_that_it_cannot_measure_copying(train, cli):
+    train("evaluate.every_steps=4", "evaluate.scorer=none", "cache.use=false")
+    assert metrics("run", "evaluate/model/perplexity_1")
+    assert not metrics("run", "evaluate/model/copied")
+    cli("report", "run")
+    assert "Copying needs cache.use=true" in Path("run/report.html").read_text()
+
+
 @pytest.mark.skipif(bool(find_spec("wandb")), reason="wandb is installed")
 def test_a_logger_that_is_not_installed_is_named_before_training(train):
     assert "pip install" in train("logger=wandb", code=2)

@@ -10,8 +10,10 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import audiotrain
+from audiotrain.codec import spectral
 from audiotrain.codec.encodec import Encodec
 from audiotrain.codec.seanet import CpuEncoder
+from audiotrain.corpus import demo
 from audiotrain.inference.lean import LeanStep
 from audiotrain.inference.precision import Int8Linear
 from audiotrain.inference.stepper import FixedStep, Stepper
@@ -66,31 +68,50 @@ def test_decoding_with_fixed_shapes_as_a_cuda_graph_needs_equals_a_whole_pass(lm
     torch.testing.assert_close(lm.logits(steps), lm(tokens, context)[:, 4:], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("told", [0, 2, 3])
+@pytest.mark.parametrize("rotary", [False, True])
+@pytest.mark.parametrize(("rows", "told"), [(1, 0), (3, 2), (3, 3), (9, 1)])
 @torch.no_grad()
-def test_the_lean_step_equals_a_whole_pass_with_padded_prompts(told):
-    lm = LanguageModel(TransformerConfig(32, 2, 4), 4, SIZE, True)
+def test_the_lean_step_equals_a_whole_pass_with_padded_prompts(rows, told, rotary):
+    lm = LanguageModel(TransformerConfig(32, 2, 4, rotary=rotary), 4, SIZE, True, end_token=rotary)
     for weight in lm.parameters():
         weight += 0.1 * torch.randn_like(weight)
-    tokens = torch.randint(SIZE, (3, 4, 9))
+    tokens = torch.randint(SIZE, (rows, 4, 9))
     context = Context(torch.randn(told, 5, 32), torch.arange(5) <= 2 * torch.arange(told)[:, None]) if told else None
     stepper = Stepper(lm, context, 12, fast=True)
-    steps = torch.stack([stepper(part) for part in tokens.split([4, 1, 1, 1, 1, 1], 2)], 1)
+    steps = torch.stack([stepper.logits(stepper(part)) for part in tokens.split([4, 1, 1, 1, 1, 1], 2)], 1)
     assert isinstance(stepper._quick, LeanStep)
-    torch.testing.assert_close(lm.logits(steps), lm(tokens, context)[:, 3:], atol=1e-5, rtol=0)
+    torch.testing.assert_close(steps, lm(tokens, context)[:, 3:], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
     "shape",
     [{}, {"use_causal_conv": True, "pad_mode": "constant"}, {"use_conv_shortcut": True, "num_residual_layers": 2}],
 )
+@pytest.mark.parametrize("onednn", [True, False])
 @torch.no_grad()
-def test_the_cpu_encoder_equals_transformers_across_its_chunks(encodec_folder, shape):
+def test_the_cpu_encoder_equals_transformers_across_its_chunks(encodec_folder, monkeypatch, shape, onednn):
+    if not onednn:
+        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     torch.manual_seed(0)
     model = Encodec(**Encodec.from_pretrained(str(encodec_folder)).settings() | shape).model
     for frames in (8, 50, 101):
         audio = torch.randn(2, frames * 640)
         torch.testing.assert_close(CpuEncoder(model)(audio), model.encoder(audio[:, None]), atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [{}, {"sample_rate": 8000, "hop": 160, "window": 256, "mels": 96}])
+def test_spectral_decoding_equals_dense_products_and_inverts_the_transform(monkeypatch, shape):
+    codec = spectral.Spectral(codebook_size=32, **shape)
+    tune = torch.from_numpy(demo.tune("piano", "D", 120, np.random.default_rng(0)))[: 80 * codec.hop]
+    codec.fit([tune])
+    tokens = codec.encode(tune.view(2, -1))
+    fast = codec.decode(tokens)
+    monkeypatch.setattr(spectral, "_sparse_product", lambda matrix: matrix.matmul)
+    assert (fast - codec.decode(tokens)).norm() < 1e-3 * fast.norm()
+
+    monkeypatch.setattr(spectral, "GRIFFIN_LIM_ROUNDS", 0)
+    monkeypatch.setattr(torch, "polar", lambda *_: codec._stft(fast).mT)  # With its true phase, audio comes back whole.
+    torch.testing.assert_close(codec.decode(tokens), fast)
 
 
 @pytest.mark.parametrize("rows", [2, 40])

@@ -47,6 +47,11 @@ def test_two_thousand_characters_are_spoken_whole_in_one_voice(voice):
     assert np.median([piece.shape[1] for piece in pieces]) > 5 * 0.13 * 50  # The quick speaker takes 0.1 s a letter.
 
 
+def test_duration_caps_a_long_text_with_its_pauses(voice, capfd):
+    assert 2.8 <= len(voice.generate("abcab. " * 12, speaker="slow", duration=3, seed=0)) / 32000 <= 3
+    assert capfd.readouterr().err.count("its end is cut off") == 1
+
+
 def test_the_model_hears_a_prompt_recording_before_it_speaks(voice):
     soundfile.write("prompt.wav", beeps("ab", rate=32000), 32000, "FLOAT")
     inputs = []

@@ -1,11 +1,9 @@
 """`cache`: list or clear what is cached."""
 
 import argparse
-import shutil
 from pathlib import Path
 
 from audiotrain.errors import UserError, suggest
-from audiotrain.files import writing
 
 HOLDS = {
     "audit": "audio files checked",
@@ -24,7 +22,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--path", help="the cache's folder, if it is not the default one")
     args = parser.parse_intermixed_args(argv)
 
-    from audiotrain.store import RECORD, cache_folder, locked
+    from audiotrain.store import RECORD, cache_folder, remove
 
     root = cache_folder(args.path)
     # Only folders that audiotrain makes, whatever else a mistaken --path holds.
@@ -42,8 +40,7 @@ def main(argv: list[str]) -> None:
         if kind in HOLDS:
             line += f"  ({HOLDS[kind]}: {_size(folder, '*.index') // RECORD.itemsize:,})"
         if args.action == "clear":
-            with locked(folder), writing(folder):
-                shutil.rmtree(folder)
+            remove(folder)
             line += "  cleared"
         print(line)
 

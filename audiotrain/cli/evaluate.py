@@ -5,6 +5,7 @@ import json
 import audiotrain
 from audiotrain import console
 from audiotrain.cli.options import model_parser
+from audiotrain.collector import importing_libraries
 from audiotrain.errors import UserError
 
 CLAP = "laion/larger_clap_music"
@@ -20,10 +21,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON; for speech, with what was heard in every clip")
     args = parser.parse_args(argv)
 
-    from audiotrain.cli.held_out import data_of
-    from audiotrain.inference.speech import Voice
-    from audiotrain.metrics import intelligibility, music, records
-    from audiotrain.metrics.embeddings import Scorer
+    with importing_libraries():
+        from audiotrain.cli.held_out import data_of
+        from audiotrain.inference.speech import Voice
+        from audiotrain.metrics import intelligibility, music, records
+        from audiotrain.metrics.embeddings import Scorer
 
     model = audiotrain.load(
         args.model, device=args.device, weights=args.weights, precision=args.precision, base=args.base

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from audiotrain.cli.options import model_parser
+from audiotrain.collector import importing_libraries
 from audiotrain.errors import UserError
 
 
@@ -18,9 +19,10 @@ def main(argv: list[str]) -> None:
     if args.adapter and args.format != "audiotrain":
         raise UserError("An adapter alone has only audiotrain's format. Leave out --adapter to merge it.")
 
-    from audiotrain.inference.exporting import export
-    from audiotrain.inference.storage import open_model
-    from audiotrain.metrics.records import scores_of
+    with importing_libraries():
+        from audiotrain.inference.exporting import export
+        from audiotrain.inference.storage import open_model
+        from audiotrain.metrics.records import scores_of
 
     model = open_model(args.model, args.weights, args.base)
     model.origin["metrics"] = model.origin.get("metrics", {}) | scores_of(model)

@@ -8,6 +8,7 @@ from typing import Any
 
 import audiotrain
 from audiotrain.cli.options import model_parser
+from audiotrain.collector import importing_libraries
 from audiotrain.errors import UserError
 
 
@@ -45,10 +46,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--batch-size", type=int, default=8, metavar="N", help="prompts to make at once")
     args = parser.parse_args(argv)
 
-    from audiotrain import audio
-    from audiotrain.inference.music import Composer
-    from audiotrain.inference.speech import Voice
-    from audiotrain.loudness import write_normalised
+    with importing_libraries():
+        from audiotrain import audio
+        from audiotrain.inference.music import Composer
+        from audiotrain.inference.speech import Voice
+        from audiotrain.loudness import write_normalised
 
     out = Path(args.out).expanduser()
     if args.text_file:

@@ -56,7 +56,7 @@ def data_of(model: Bundle, dset: str | None) -> Data:
 
 
 def _own(checkpoint: Path) -> tuple[Config, Corpus]:
-    stored = read_checkpoint(checkpoint)["audiotrain"]
+    stored = read_checkpoint(checkpoint, verify=False)["audiotrain"]  # Loading the model has verified it.
     config = stored["config"]
     with chdir(stored["folder"] if Path(stored["folder"]).is_dir() else "."):
         cache = cache_folder(config["cache"]["path"])

@@ -35,6 +35,7 @@ def new_model(config: Config, clips: Sequence[Clip]) -> Bundle:
     codec: Codec = build("codec", config["codec"])
     if type(codec) not in CODECS.values():
         raise UserError(f"codec._target_ makes a {type(codec).__name__}, which a stored model could not name.")
+    _check_rate(config, codec)  # Before the minutes that fitting may take.
     cache, speech = cache_folder(config["cache"]["path"]), config["speech"]
     texts: Iterable[str] = (caption(clip.text, clip.tags) for clip in clips)
     if is_speech(config):
@@ -72,6 +73,8 @@ def apply_settings(config: Config, model: Bundle) -> None:
     """What a model takes from the command, whether it is new, inherited or resumed."""
     lm, guidance = config["generate"]["lm"], config["classifier_free_guidance"]
     _check_rate(config, model.codec)
+    if (config["datasource"]["max_sample_rate"] or model.sample_rate) < model.sample_rate:
+        console.note(f"datasource.max_sample_rate is below the codec's {model.sample_rate} Hz, so audio is upsampled.")
     model.lm.transformer.checkpointing = config["transformer_lm"]["checkpointing"] in (True, "torch")
     model.window = model.frames(config["dataset"]["segment_duration"])
     # A model that never saw the null condition cannot be guided away from it.
@@ -85,8 +88,6 @@ def _check_rate(config: Config, codec: Codec) -> None:
             f"sample_rate={config['sample_rate']} is not the codec's {codec.sample_rate}. "
             "Leave it out: audio at any rate is converted."
         )
-    if (config["datasource"]["max_sample_rate"] or codec.sample_rate) < codec.sample_rate:
-        console.note(f"datasource.max_sample_rate is below the codec's {codec.sample_rate} Hz, so audio is upsampled.")
 
 
 def labels_of(config: Config, clips: Sequence[Clip]) -> dict[str, list[str]]:

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from audiotrain.collector import importing_libraries
 from audiotrain.errors import UserError
 from audiotrain.files import write_text
 
@@ -17,8 +18,9 @@ def main(argv: list[str]) -> None:
     if not (run / "config.yaml").is_file():
         raise UserError(f"{run} is not a run folder: it has no config.yaml. Give one such as runs/musicgen-mini-demo.")
 
-    from audiotrain.report.page import render
-    from audiotrain.training.run_folder import RunFolder
+    with importing_libraries():
+        from audiotrain.report.page import render
+        from audiotrain.training.run_folder import RunFolder
 
     out = Path(args.out).expanduser() if args.out else run / "report.html"
     page = render(run, list(RunFolder(run).records()), (run / "config.yaml").read_text(encoding="utf-8"))

@@ -4,6 +4,7 @@ import argparse
 
 from audiotrain import __version__
 from audiotrain.cli import CONF
+from audiotrain.collector import importing_libraries
 from audiotrain.errors import UserError
 
 USAGE = """\
@@ -74,6 +75,7 @@ def main(argv: list[str]) -> int:
         print(compose.to_yaml(config), end="")
         return 0
 
-    from audiotrain.cli.job import run_job
+    with importing_libraries():
+        from audiotrain.cli.job import run_job
 
     return run_job(config)

@@ -1,31 +1,30 @@
 """EnCodec's encoder, rearranged for a CPU. It computes what transformers' does, up to rounding.
 
-The convolutions take one second at a time, so their activations stay in the CPU's cache. They use a channels-last
-layout, and weights with the weight norm folded in. The LSTM takes all rows at once, as it reads every weight at every
-frame.
+The first convolutions take a short piece at a time, so their activations stay in the CPU's cache. All use a
+channels-last layout, and weights with the weight norm folded in. The LSTM takes all rows at once, as it reads every
+weight at every frame.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-CHUNK_FRAMES = 50
+CHUNK_FRAMES = 25
 
-Layer = Callable[[Tensor], Tensor]  # On [1, channels, 1, samples].
+Layer = Callable[[Tensor], Tensor]  # On [B, time, channels].
 
 
 class CpuEncoder:
     def __init__(self, model: Any) -> None:
         layers = list(model.encoder.layers)
-        strided = [at for at, layer in enumerate(layers) if hasattr(layer, "conv") and layer.conv.stride[0] > 1]
-        # The last strides have large weights and short inputs, so they gain nothing from chunks.
-        split = strided[len(strided) // 2 - 1] + 1
-        self._early = [_fast(layer) for layer in layers[:split]]
-        self._middle = [_fast(layer) for layer in layers[split : strided[-1] + 1]]
-        self._late = layers[strided[-1] + 1 :]
+        ends = [at for at, layer in enumerate(layers, 1) if hasattr(layer, "conv") and layer.conv.stride[0] > 1]
+        # Later layers have larger weights and shorter inputs: they take a whole row, and the last ones all rows.
+        split, last = ends[len(ends) // 2 - 1], ends[-2]
+        self._early, self._middle, self._late = map(_chain, (layers[:split], layers[split:last], layers[last:]))
         self._chunk = CHUNK_FRAMES * int(model.config.hop_length)
         self._stride, reach = 1, 0
         for conv in (part for layer in layers[:split] for part in layer.modules() if isinstance(part, nn.Conv1d)):
@@ -42,55 +41,84 @@ class CpuEncoder:
 
     def __call__(self, audio: Tensor) -> Tensor:
         """[B, T * hop] samples to [B, D, T] vectors."""
-        x = torch.cat([self._convolve(row) for row in audio])[:, :, 0]
-        for layer in self._late:
-            x = layer(x)
-        return x
+        return self._late(torch.cat([self._middle(self._in_chunks(row)) for row in audio])).mT
 
-    def _convolve(self, row: Tensor) -> Tensor:
+    def _in_chunks(self, row: Tensor) -> Tensor:
         parts = []
         for start in range(0, len(row), self._chunk):
             before = min(start, self._margin)
-            x = _through(self._early, row[None, None, None, start - before : start + self._chunk + self._margin])
-            parts.append(x[..., before // self._stride : (before + self._chunk) // self._stride])
-        return _through(self._middle, torch.cat(parts, 3))
+            x = self._early(row[None, start - before : start + self._chunk + self._margin, None])
+            parts.append(x[:, before // self._stride : (before + self._chunk) // self._stride])
+        return torch.cat(parts, 1)
 
 
-def _through(layers: list[Layer], x: Tensor) -> Tensor:
-    for layer in layers:
-        x = layer(x)
-    return x
+def _chain(modules: Iterable[Any]) -> Layer:
+    """transformers' layers as one function. Each ELU comes before a convolution, and becomes part of it."""
+    layers, elu = [], False
+    for module in modules:
+        if hasattr(module, "conv"):
+            layers.append(_convolution(module, elu))
+        elif hasattr(module, "block"):
+            layers.append(_residual(_chain(module.block), _chain([module.shortcut])))
+        elif hasattr(module, "lstm"):
+            layers.append(_residual(_lstm(module.lstm), _chain([])))
+        elu = isinstance(module, nn.ELU)
+
+    def through(x: Tensor) -> Tensor:
+        for layer in layers:
+            x = layer(x)
+        return x
+
+    return through
 
 
-def _elu(x: Tensor) -> Tensor:
-    """torch's own uses expm1, which takes several times as long as exp."""
-    below = x.clamp(max=0).exp_().sub_(1)
-    return torch.maximum(x, below, out=below)
+def _residual(branch: Layer, shortcut: Layer) -> Layer:
+    return lambda x: branch(x).add_(shortcut(x))
 
 
-def _fast(layer: Any) -> Layer:
-    if isinstance(layer, nn.ELU):
-        return _elu
-    if isinstance(layer, nn.Identity):
-        return layer
-    if hasattr(layer, "block"):
-        block, shortcut = [_fast(part) for part in layer.block], _fast(layer.shortcut)
-        return lambda x: _through(block, x).add_(shortcut(x))
-    conv, total = layer.conv, int(layer.padding_total)
+def _convolution(module: Any, elu: bool) -> Layer:
+    conv, total = module.conv, int(module.padding_total)
     weight = conv.weight[:, :, None].contiguous(memory_format=torch.channels_last)
-    left = total if layer.causal else total - total // 2
+    left = total if module.causal else total - total // 2
 
     def convolve(x: Tensor) -> Tensor:
-        if total:
-            x = _padded(x, left, total - left, layer.pad_mode)
-        return F.conv2d(x, weight, conv.bias, (1, *conv.stride), 0, (1, *conv.dilation))
+        padded = x.new_empty(len(x), x.shape[1] + total, x.shape[2])
+        inner, right = padded[:, left : left + x.shape[1]], total - left
+        if elu:  # torch's own ELU takes over half as long again.
+            torch.maximum(x, torch.clamp(x, max=0, out=inner).mul_(math.log2(math.e)).exp2_().sub_(1), out=inner)
+        else:
+            inner.copy_(x)
+        if left:
+            padded[:, :left] = F.pad(inner[:, : left + 1].mT, (left, 0), module.pad_mode).mT[:, :left]
+        if right:
+            padded[:, -right:] = F.pad(inner[:, -right - 1 :].mT, (0, right), module.pad_mode).mT[:, -right:]
+        image = padded[:, None].permute(0, 3, 1, 2)
+        return F.conv2d(image, weight, conv.bias, (1, *conv.stride), 0, (1, *conv.dilation))[:, :, 0].mT
 
     return convolve
 
 
-def _padded(x: Tensor, left: int, right: int, mode: str) -> Tensor:
-    """As `F.pad`, in one plain copy that keeps the layout."""
-    rows = x[0, :, 0].T
-    head = F.pad(rows[: left + 1].T, (left, 0), mode)[:, :left]
-    tail = F.pad(rows[-right - 1 :].T, (0, right), mode)[:, right + 1 :]
-    return torch.cat([head.T.contiguous(), rows, tail.T.contiguous()])[None, None].permute(0, 3, 1, 2)
+def _lstm(lstm: Any) -> Layer:
+    """On a few rows, torch's own takes twice as long."""
+
+    def recur(x: Tensor) -> Tensor:
+        x = x.transpose(0, 1).contiguous()
+        for from_input, from_state, *biases in lstm.all_weights:
+            product, state, cell = _packed(from_state, x.shape[1]), torch.zeros_like(x[0]), torch.zeros_like(x[0])
+            inputs, x = F.linear(x, from_input, sum(biases)), torch.empty_like(x)
+            for given, output in zip(inputs, x, strict=True):
+                gates = product(state).add_(given)
+                enter, keep, _, show = gates.sigmoid().chunk(4, 1)
+                cell.mul_(keep).addcmul_(enter, gates.chunk(4, 1)[2].tanh())
+                state = torch.mul(show, cell.tanh(), out=output)
+        return x.transpose(0, 1)
+
+    return recur
+
+
+def _packed(weight: Tensor, rows: int) -> Layer:
+    """`F.linear` for this many rows, with the weight laid out once in the order that oneDNN reads it."""
+    if not torch.backends.mkldnn.is_available():
+        return lambda x: F.linear(x, weight)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")

@@ -5,11 +5,12 @@ so it sounds like an old vocoder.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
 
 from audiotrain.codec.base import Codec
 
@@ -77,8 +78,7 @@ class Spectral(Codec):
         batch, _, frames = tokens.shape
         latent = torch.stack([codes[tokens[:, k]] for k, codes in enumerate(self.codes)]).sum(0)
         mel = (latent @ self.basis.T + self.mean).clamp(min=0).pow(1 / COMPRESSION).view(batch, -1, self.mels)
-        magnitude = self._unmel(mel).mT
-        magnitude = nn.functional.pad(magnitude, (0, 1), mode="replicate")  # The spectrum that `_features` drops.
+        magnitude = self._unmel(torch.cat([mel, mel[:, -1:]], 1))  # With the spectrum that `_features` drops.
         return self._griffin_lim(magnitude, frames * self.hop)
 
     def code_vectors(self) -> Tensor:
@@ -99,30 +99,56 @@ class Spectral(Codec):
 
     def _unmel(self, mel: Tensor) -> Tensor:
         """Magnitudes with these mel values. These updates keep partials sharp, where a pseudo-inverse smears them."""
-        spread = self.filters.T / self.filters.sum(1).clamp(min=1e-9)
-        magnitude = mel @ spread
-        for _ in range(UNMEL_ROUNDS):
-            magnitude = magnitude * ((mel / (magnitude @ self.filters + 1e-9)) @ spread)
-            magnitude.clamp_(min=1e-12)  # Denormal numbers are very slow.
-        return magnitude
+        gather = _sparse_product(self.filters.T)
+        spread = _sparse_product(self.filters / self.filters.sum(1, keepdim=True).clamp(min=1e-9))
+        columns = []
+        for some in mel.flatten(0, 1).split(128 if mel.is_cpu else 1 << 14):  # Keeps them in the CPU's cache.
+            wanted = some.T.contiguous()
+            magnitude = spread(wanted)
+            for _ in range(UNMEL_ROUNDS):
+                # The floor is against denormal numbers, which are very slow.
+                magnitude.mul_(spread(wanted / gather(magnitude).add_(1e-9))).clamp_(min=1e-12)
+            columns.append(magnitude.T)
+        return torch.cat(columns).unflatten(0, mel.shape[:2])
 
     def _griffin_lim(self, magnitude: Tensor, samples: int) -> Tensor:
+        """[B, spectra, bins] to [B, samples]."""
+        step, spectra = self.hop // STACK, magnitude.shape[1]
+        middle = slice(self.window // 2, self.window // 2 + samples)
+        # `torch.istft` would work this out again in every round.
+        cover = _overlap_add(self.taper.square().expand(1, spectra, -1), step)[:, middle]
+
         def waveform(spectrum: Tensor) -> Tensor:
-            return torch.istft(spectrum, self.window, self.hop // STACK, window=self.taper, length=samples)
+            return _overlap_add(torch.fft.irfft(spectrum, self.window).mul_(self.taper), step)[:, middle] / cover
 
         # One fixed starting phase for all rows, so that equal tokens give equal audio.
-        phase = torch.rand(magnitude.shape[1:], generator=torch.Generator().manual_seed(0)) * 2 * math.pi
+        phase = torch.rand(magnitude.shape[:0:-1], generator=torch.Generator().manual_seed(0)).T * 2 * math.pi
         spectrum = torch.polar(magnitude, phase.to(magnitude.device).expand_as(magnitude))
-        previous = torch.zeros_like(spectrum)
+        previous = torch.view_as_real(torch.zeros_like(spectrum))
         for _ in range(GRIFFIN_LIM_ROUNDS):
-            rebuilt = self._stft(waveform(spectrum))
             # In real numbers, since the size of a complex one takes several times as long.
-            ahead = torch.lerp(torch.view_as_real(previous), torch.view_as_real(rebuilt), 1 + GRIFFIN_LIM_MOMENTUM)
-            real, imaginary = ahead.unbind(-1)
-            scale = magnitude * torch.addcmul(real * real + 1e-30, imaginary, imaginary).rsqrt()
-            spectrum = torch.complex(real * scale, imaginary * scale)
-            previous = rebuilt
+            rebuilt = torch.view_as_real(self._stft(waveform(spectrum)).mT)
+            ahead = previous.lerp_(rebuilt, 1 + GRIFFIN_LIM_MOMENTUM)
+            squares = ahead * ahead
+            scale = (squares[..., 0] + squares[..., 1]).add_(1e-30).rsqrt_().mul_(magnitude)
+            spectrum, previous = torch.view_as_complex(ahead).mul_(scale), rebuilt
         return waveform(spectrum)
+
+
+def _sparse_product(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    """`matrix @`, for a matrix that is nearly all zeros: a bin lies under two filters at most."""
+    rows, columns = matrix.nonzero(as_tuple=True)
+    starts, values = torch.searchsorted(rows.contiguous(), torch.arange(len(matrix)).to(rows)), matrix[rows, columns]
+    return lambda x: F.embedding_bag(columns, x, starts, mode="sum", per_sample_weights=values)
+
+
+def _overlap_add(pieces: Tensor, step: int) -> Tensor:
+    """[B, N, width] pieces, each `step` later than the one before, to their sum."""
+    strips = pieces.split(step, 2)
+    total = pieces.new_zeros(len(pieces), pieces.shape[1] + len(strips), step)
+    for later, strip in enumerate(strips):
+        total[:, later : later + strip.shape[1], : strip.shape[2]] += strip
+    return total.flatten(1)
 
 
 def mel_filters(sample_rate: int, window: int, mels: int) -> Tensor:

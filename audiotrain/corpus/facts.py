@@ -1,6 +1,5 @@
 """What is true of an audio file, found by decoding all of it once and then remembered."""
 
-import gc
 import hashlib
 import json
 import os
@@ -13,6 +12,7 @@ import numpy as np
 from tinytag import TinyTag, TinyTagException
 
 from audiotrain import audio, console
+from audiotrain.collector import collecting
 from audiotrain.corpus.fields import clean, field_name
 from audiotrain.store import Store, key_of
 
@@ -50,11 +50,9 @@ def facts_of(paths: Sequence[str], cache: Path) -> Iterator[tuple[bytes, Facts]]
     unread = np.flatnonzero(places["shard"] < 0)
     fleeting: dict[int, Facts] = {}
     if len(unread):
-        collecting = gc.isenabled()
-        gc.enable()  # Decoders do make cycles, which hold open files.
         threads = min(os.cpu_count() or 1, 16)
         with store.appending() as put, console.progress("Checking audio", len(unread)) as advance:
-            with ThreadPoolExecutor(threads) as pool:
+            with collecting(True), ThreadPoolExecutor(threads) as pool:  # Decoders make cycles that hold open files.
                 for start in range(0, len(unread), FILES_AT_ONCE):
                     rows = unread[start : start + FILES_AT_ONCE].tolist()
                     for row, facts in zip(rows, pool.map(inspect, [paths[row] for row in rows]), strict=True):
@@ -63,8 +61,6 @@ def facts_of(paths: Sequence[str], cache: Path) -> Iterator[tuple[bytes, Facts]]
                         else:
                             put({stamps[row]: json.dumps(facts).encode()})
                         advance(1)
-        if not collecting:
-            gc.disable()
         places = store.locate(stamps)
     for start in range(0, len(stamps), FILES_AT_ONCE):  # Parsed together, which is several times as fast.
         values = (

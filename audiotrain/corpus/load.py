@@ -1,11 +1,10 @@
 """From the paths that a user gives to an audited, split corpus."""
 
-import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from audiotrain.collector import collecting
 from audiotrain.corpus import demo
 from audiotrain.corpus.audit import Limits, audit
 from audiotrain.corpus.clip import Clip, Corpus
@@ -17,19 +16,7 @@ from audiotrain.errors import UserError
 DEMO = "//demo"
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Python's collector would walk a million clips again and again, and they hold no cycles."""
-    running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if running:
-            gc.enable()
-
-
-@_without_collecting()
+@collecting(False)  # There may be a million clips, and they hold no cycles.
 def load_corpus(
     sources: Mapping[str, Sequence[str]],
     cache: Path,

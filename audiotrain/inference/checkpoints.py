@@ -23,13 +23,13 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
     """A checkpoint with its tensors mapped from disk, so that only those used take memory."""
     if path.suffix == ".safetensors" or path.name == "config.json":
         raise UserError(f"{path} is not a checkpoint. If it is part of an export, give the export's folder.")
     try:
         with zipfile.ZipFile(path) as archive:  # torch checks no checksum, and would load damaged numbers.
-            if archive.testzip():
+            if verify and archive.testzip():
                 raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:

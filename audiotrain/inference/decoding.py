@@ -75,7 +75,7 @@ def next_frames(
         states = stepper(torch.cat([fresh, fresh]) if guided else fresh)
         if guided:  # The heads are linear, so guiding before them is the same at half their cost.
             states = torch.lerp(states[batch:], states[:batch], sampling.guidance)
-        logits = lm.logits(states).float()
+        logits = stepper.logits(states)
         column = sequence[..., step]
         if lm.end_token:
             logits[:, int(made > 0) :, lm.filler] = -math.inf  # Only the first codebook ends, and not at once.

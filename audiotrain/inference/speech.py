@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from audiotrain import console
 from audiotrain.codec.base import Codec
@@ -22,7 +21,7 @@ from audiotrain.inference.bundle import Bundle, Chunk, refuse_unknown, texts_of
 from audiotrain.inference.decoding import Sampling, continue_tokens
 from audiotrain.inference.pace import ANYONE, Speaking
 from audiotrain.model.conditioner import Conditioner, Prompt
-from audiotrain.model.delay import delay
+from audiotrain.model.delay import delay, inputs_for
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.text_encoders import TranscriptEncoder
 from audiotrain.model.transformer import CrossAttention
@@ -125,6 +124,7 @@ class Voice(Bundle):
         self, plan: list[tuple[int, Prompt]], prefix: Tensor, sampling: Sampling, rng: torch.Generator, budget: int
     ) -> Iterator[tuple[int, Tensor]]:
         spent: Counter[int] = Counter()
+        cut, pause = set(), math.ceil(PAUSE_SECONDS * self.codec.frame_rate)
         with console.progress("Speaking", len(plan)) as advance:
             for start in range(0, len(plan), PIECES_AT_ONCE):
                 some = plan[start : start + PIECES_AT_ONCE]
@@ -138,8 +138,9 @@ class Voice(Bundle):
                             "Try another seed."
                         )
                     left = budget - spent[index]
-                    spent[index] += tokens.shape[1]
-                    if 0 <= left < tokens.shape[1]:
+                    spent[index] += tokens.shape[1] + pause
+                    if left < tokens.shape[1] and index not in cut:
+                        cut.add(index)
                         console.note("the speech reached the length cap that duration sets, so its end is cut off.")
                     if left > 0:
                         yield index, tokens[:, :left]
@@ -166,7 +167,7 @@ class Voice(Bundle):
             layer.register_forward_pre_hook(lambda one, args: maps.append(one.weights(*args)[0])) for layer in layers
         ]
         try:
-            inputs = pad(delay(tokens[None], self.lm.filler), (1, 0), value=self.lm.filler)[..., : tokens.shape[1]]
+            inputs = inputs_for(delay(tokens[None], self.lm.filler), self.lm.filler)[..., : tokens.shape[1]]
             self.lm(inputs, self.context([replace(prompt, frames=math.ceil(self._usual_frames(prompt)))]))
         finally:
             for hook in hooks:

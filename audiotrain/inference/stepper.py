@@ -7,7 +7,7 @@ from torch import Tensor
 
 from audiotrain import console
 from audiotrain.errors import first_line
-from audiotrain.inference.lean import LeanStep
+from audiotrain.inference.lean import LeanStep, few_rows_product
 from audiotrain.model.kv_cache import LayerCache
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.transformer import Context
@@ -23,6 +23,11 @@ class Stepper:
         self._lm, self._context, self._fast = lm, context, fast
         self._cache = lm.transformer.new_cache(capacity)
         self._quick: Callable[[Tensor], Tensor] | None = None
+        self._heads = few_rows_product(lm.heads) if fast and lm.embedding.weight.is_cpu else lm.heads
+
+    def logits(self, states: Tensor) -> Tensor:
+        """[B, D] to [B, K, size], in float32."""
+        return self._heads(states).unflatten(1, (self._lm.codebooks, -1)).float()
 
     def __call__(self, tokens: Tensor) -> Tensor:
         if self._fast and self._cache[0].length and self._quick is None:

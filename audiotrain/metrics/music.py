@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 
 from audiotrain import audio, console
 from audiotrain.corpus.clip import Clip
@@ -19,7 +19,7 @@ from audiotrain.metrics import musical
 from audiotrain.metrics.copying import copied_shares
 from audiotrain.metrics.embeddings import Scorer, frechet, similarity
 from audiotrain.model.conditioner import Prompt
-from audiotrain.model.delay import delay
+from audiotrain.model.delay import delay, inputs_for
 
 LONGEST_SECONDS = 10
 AT_ONCE = 16
@@ -29,7 +29,7 @@ def evaluate(
     model: Bundle,
     held_out: Sequence[Clip],
     trained_on: Sequence[Clip],
-    training_tokens: Iterable[np.ndarray],
+    training_tokens: Iterable[np.ndarray] | None,
     scorer: Scorer | None,
     most: int,
     seed: int,
@@ -70,6 +70,8 @@ def evaluate(
         results["not_measured"].append(str(error))
     if not trained_on:
         results["not_measured"].append("Copying and distance need the training audio, which was not given.")
+    elif training_tokens is None:
+        results["not_measured"].append("Copying needs cache.use=true, or the evaluate command.")
     else:
         firsts = [row[0].cpu().numpy() for own in tokens.values() for row in own]
         shares = copied_shares(firsts, (take[0] for take in training_tokens), model.frames(1))
@@ -89,7 +91,7 @@ def perplexity(model: Bundle, rows: Sequence[Tensor], prompts: Sequence[Prompt])
     lm, losses = model.lm, []
     for row, prompt in zip(rows, prompts, strict=True):
         delayed = delay(row[None], lm.filler)
-        logits = lm(pad(delayed[..., :-1], (1, 0), value=lm.filler), model.context([prompt])).float()
+        logits = lm(inputs_for(delayed, lm.filler), model.context([prompt])).float()
         losses.append(
             cross_entropy(logits.permute(0, 3, 2, 1), delayed, ignore_index=lm.filler, reduction="none").sum(2)
         )
@@ -111,14 +113,13 @@ def _scores(
     scores: dict[str, dict[str, float]] = defaultdict(dict)
     target = scorer.audio(reference, rate) if min(len(reference), len(captions)) > 1 else None
     told = [row for row, caption in enumerate(captions) if caption and scorer.kind == "clap"]
+    texts = scorer.text([captions[row] for row in told]) if told else None
     with console.progress("Scoring", len(sounds)) as advance:
         for name, own in sounds.items():
             embedded = scorer.audio(own, rate)
             if target is not None:
                 scores[name]["fad"] = frechet(embedded, target)
-            if told:
-                scores[name]["text_similarity"] = similarity(
-                    embedded[told], scorer.text([captions[row] for row in told])
-                )
+            if texts is not None:
+                scores[name]["text_similarity"] = similarity(embedded[told], texts)
             advance(1)
     return scores

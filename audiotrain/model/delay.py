@@ -15,3 +15,8 @@ def undelay(delayed: Tensor) -> Tensor:
     """[B, K, T + K - 1] back to [B, K, T]."""
     frames = delayed.shape[2] - delayed.shape[1] + 1
     return torch.stack([row[:, k : k + frames] for k, row in enumerate(delayed.unbind(1))], 1)
+
+
+def inputs_for(delayed: Tensor, filler: int) -> Tensor:
+    """What the model reads to predict each step of [B, K, T]: the step before it."""
+    return pad(delayed[..., :-1], (1, 0), value=filler)

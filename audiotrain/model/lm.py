@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from audiotrain.model.delay import delay
+from audiotrain.model.delay import delay, inputs_for
 from audiotrain.model.entropy import UNSCORED, cross_entropy
 from audiotrain.model.kv_cache import LayerCache
 from audiotrain.model.transformer import Context, Transformer, TransformerConfig
@@ -72,7 +72,7 @@ class LanguageModel(nn.Module):
     def losses(self, tokens: Tensor, context: Context | None, transcripts: Tensor | None = None) -> Tensor:
         """[2]: `loss`, and the summed CTC loss for [B, S] `transcripts`, padded with negative ids, or else 0."""
         delayed = delay(F.pad(tokens, (0, int(self.end_token)), value=self.filler), self.filler)
-        states = self.states(F.pad(delayed[..., :-1], (1, 0), value=self.filler), context, None)
+        states = self.states(inputs_for(delayed, self.filler), context, None)
         targets = delayed.masked_fill(delayed == self.filler, UNSCORED)
         frames = (tokens[:, 0] != self.filler).sum(1, keepdim=True)
         if self.end_token:

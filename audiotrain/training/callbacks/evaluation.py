@@ -40,9 +40,4 @@ class Evaluation(StepCallback):
             listener = intelligibility.Listener(self.asr, model.speaking.language, model.device)
             return intelligibility.evaluate(model, held_out, listener, self.clips, seed=0)
         scorer = None if self.scorer == "none" else Scorer(self.scorer, model.device)
-        results = music.evaluate(model, held_out, source.clips, source.tokens or [], scorer, self.clips, seed=0)
-        if source.tokens is None:
-            results["not_measured"].append("Copying needs cache.use=true, or the evaluate command.")
-            for row in records.ROWS:
-                del results[row]["copied"], results[row]["most_copied"]
-        return results
+        return music.evaluate(model, held_out, source.clips, source.tokens, scorer, self.clips, seed=0)
