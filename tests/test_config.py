@@ -9,7 +9,8 @@ from helpers import SMALLEST, checkpoint, metrics, train_command
 
 from audiotrain.cli import CONF
 from audiotrain.cli.compose import compose_config
-from audiotrain.cli.rules import RULES, flatten
+from audiotrain.cli.config import flatten
+from audiotrain.cli.rules import RULES
 from audiotrain.errors import UserError
 
 ODD_NAMES = ["a,b", "it's", "#1 = (live) [2020] & more!", "歌曲", "${HOME}", "a\\${b}", "1e3", "true", "null"]

@@ -2,7 +2,7 @@
 
 import shlex
 
-from audiotrain.cli.rules import Config, total_steps
+from audiotrain.cli.config import Config, total_steps
 from audiotrain.console import count, note, say
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Corpus

@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from audiotrain.cli.rules import Config, flatten
+from audiotrain.cli.config import Config, flatten
 from audiotrain.corpus.clip import Corpus
 from audiotrain.corpus.summary import size
 from audiotrain.errors import UserError

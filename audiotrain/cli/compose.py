@@ -5,7 +5,7 @@ Not `@hydra.main`: that would put paths through Hydra's grammar, and give each r
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from audiotrain.cli import CONF
+from audiotrain.cli.config import Config, is_speech
+from audiotrain.cli.config_files import GROUPS, check_option, file_with, options_of, user_folder
 from audiotrain.cli.inherited import mark_inherited
-from audiotrain.cli.rules import TEXT_KEYS, Config, check, flatten, is_speech
+from audiotrain.cli.rules import TEXT_KEYS, check
 from audiotrain.errors import UserError, first_line, suggest
 
-GROUPS = ("solver", "dset", "model", "codec", "logger")
 MODEL_SCALE = "model/lm/model_scale"  # AudioCraft's name for `model`.
 
 
@@ -41,7 +42,7 @@ OmegaConf.register_new_resolver("by_start", _by_start, replace=True)
 
 
 def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
-    folders = [CONF, *([_user_folder(config_dir)] if config_dir else [])]
+    folders = [CONF, *([user_folder(config_dir)] if config_dir else [])]
     for_hydra: list[str] = []
     texts: dict[str, Any] = {}
     for override in overrides:
@@ -50,13 +51,13 @@ def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> C
         if not equals and not key.startswith("~"):
             example = f"dset={override}" if os.path.exists(override) else "optim.lr=3e-4"
             raise UserError(f"{override} is not of the form KEY=VALUE, such as {example}.")
-        if name == "dset" and value not in _options("dset", folders):
+        if name == "dset" and value not in options_of("dset", folders):
             texts["datasource.train"] = _dset_paths(value, folders)
             for_hydra.append("dset=audio/default")
         elif name in TEXT_KEYS:
             texts[name] = text_value(value)
         elif name in (*GROUPS, MODEL_SCALE):
-            _check_option(name, value, folders)
+            check_option(name, value, folders)
             for_hydra.append(f"{name}={value}")
         elif key.startswith("~") or any((folder / name.partition("@")[0]).is_dir() for folder in folders):
             for_hydra.append(override)
@@ -75,7 +76,7 @@ def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> C
         raise UserError(f"Cannot read {error.override.lstrip('+')}. {advice}") from error
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UserError(_explain(error)) from error
-    check(config, lambda key: _file_with(key, folders[1:]))
+    check(config, lambda key: file_with(key, folders[1:]))
     if config["init_from"]:
         mark_inherited(config, overrides)
     config["run_dir"] = config["run_dir"] or _default_run_dir(choices, config, "datasource.train" in texts)
@@ -141,34 +142,6 @@ def _escaped(text: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text) if isinstance(text, str) else text
 
 
-def _yaml_files(folder: Path) -> Iterator[Path]:
-    return (path for path in sorted(folder.rglob("*.yaml")) if not path.name.startswith("."))
-
-
-def _user_folder(config_dir: str) -> Path:
-    folder = Path(config_dir).expanduser().absolute()
-    if not folder.is_dir():
-        raise UserError(f"--config-dir {config_dir} is not a folder.")
-    for builtin in _yaml_files(CONF):
-        twin = folder / builtin.relative_to(CONF)
-        if twin.exists() and twin.parent != folder and twin.read_bytes() != builtin.read_bytes():
-            raise UserError(f"{twin} has the name of a built-in config, which Hydra would use in its place. Rename it.")
-    return folder
-
-
-def _options(group: str, folders: list[Path]) -> list[str]:
-    roots = [folder / group for folder in folders]
-    return [path.relative_to(root).with_suffix("").as_posix() for root in roots for path in _yaml_files(root)]
-
-
-def _check_option(group: str, value: str, folders: list[Path]) -> None:
-    options = _options(group, folders)
-    if value.removesuffix(".yaml") not in options:
-        shown = [option for option in options if not option.startswith("lm/") and not option.endswith("/default")]
-        sweep = " Add --multirun to try several." if "," in value else ""
-        raise UserError(f"There is no {group} {value}.{sweep or suggest(value, shown)} Options: {', '.join(shown)}.")
-
-
 def _dset_paths(value: str, folders: list[Path]) -> list[str] | str:
     paths = text_value(value) or ""
     for path in [paths] if isinstance(paths, str) else paths:
@@ -177,21 +150,9 @@ def _dset_paths(value: str, folders: list[Path]) -> list[str] | str:
             near = (
                 [os.path.join(above, name) for name in os.listdir(above or ".")] if os.path.isdir(above or ".") else []
             )
-            hint = suggest(str(path), _options("dset", folders) + near)
+            hint = suggest(str(path), options_of("dset", folders) + near)
             raise UserError(f"dset={path} does not exist, as a path or as a config.{hint} Give a folder of audio.")
     return paths if isinstance(paths, str) else ["//demo" if path == "demo" else path for path in paths]
-
-
-def _file_with(key: str, folders: list[Path]) -> Path | None:
-    """The user's config file that sets a key."""
-    for path in (path for folder in folders for group in GROUPS for path in _yaml_files(folder / group)):
-        try:
-            content = yaml.safe_load(path.read_bytes())
-        except yaml.YAMLError:
-            continue  # Not one that this config uses, or composing would have failed.
-        if isinstance(content, dict) and any(f".{key}".endswith(f".{name}") for name in flatten(content)):
-            return path
-    return None
 
 
 def _default_run_dir(choices: Any, config: Config, dset_is_path: bool) -> str:

@@ -10,9 +10,9 @@ import torch
 from hydra.utils import get_object
 
 from audiotrain import console
+from audiotrain.cli.config import Config, flatten, is_speech
 from audiotrain.cli.inherited import demanded
 from audiotrain.cli.models import labels_of
-from audiotrain.cli.rules import Config, flatten, is_speech
 from audiotrain.cli.sources import as_list
 from audiotrain.codec.base import fingerprint_of
 from audiotrain.corpus.clip import Clip

@@ -9,7 +9,7 @@ import numpy as np
 
 from audiotrain import console
 from audiotrain.cli.compose import compose_config
-from audiotrain.cli.rules import Config
+from audiotrain.cli.config import Config
 from audiotrain.cli.sources import corpus_of
 from audiotrain.corpus.clip import Clip, Corpus
 from audiotrain.data.augment import Augmentation

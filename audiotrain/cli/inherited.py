@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from audiotrain.cli.rules import Config, flatten, is_speech, set_key
+from audiotrain.cli.config import Config, flatten, is_speech, set_key
 
 INHERITED = "inherited"
 KEYS = re.compile(

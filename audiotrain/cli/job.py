@@ -11,7 +11,7 @@ from typing import Any
 from audiotrain import __version__, console
 from audiotrain.cli import briefing, changes, finetuning, models, targets, wiring
 from audiotrain.cli.compose import to_yaml
-from audiotrain.cli.rules import Config, is_speech, total_steps
+from audiotrain.cli.config import Config, is_speech, total_steps
 from audiotrain.cli.sources import corpus_of, limits_of
 from audiotrain.corpus.summary import refusal
 from audiotrain.data.augment import Augmentation

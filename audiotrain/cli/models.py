@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from audiotrain import console
-from audiotrain.cli.rules import Config, is_speech
+from audiotrain.cli.config import Config, is_speech
 from audiotrain.cli.sources import as_list
 from audiotrain.cli.targets import build
 from audiotrain.codec.base import Codec

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from audiotrain.cli.config import Config, flatten, is_speech, set_key
 from audiotrain.errors import UserError
-
-Config = dict[str, Any]
 
 
 class Rule(NamedTuple):
@@ -119,28 +118,6 @@ RULES = {
 }
 # These hold arguments of other classes, and are checked against their signatures.
 OPEN_SECTIONS = ("trainer.", "callbacks.", "loggers.", "augment.transforms.")
-
-
-def flatten(config: Config, prefix: str = "") -> Config:
-    flat: Config = {}
-    for name, value in config.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
-    return flat
-
-
-def set_key(config: Config, key: str, value: Any) -> None:
-    *parents, leaf = key.split(".")
-    for parent in parents:
-        config = config[parent]
-    config[leaf] = value
-
-
-def is_speech(config: Config) -> bool:
-    return config["conditioners"]["description"]["model"] == "transcript"
-
-
-def total_steps(config: Config) -> int:
-    return config["optim"]["steps"] or config["optim"]["epochs"] * config["optim"]["updates_per_epoch"]
 
 
 def check(config: Config, file_with: Callable[[str], Path | None]) -> None:

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from audiotrain.cli.compose import compose_config
-from audiotrain.cli.rules import Config, is_speech
+from audiotrain.cli.config import Config, is_speech
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Corpus
 from audiotrain.corpus.load import load_corpus

@@ -6,7 +6,7 @@ from typing import Any
 
 from hydra.utils import get_object
 
-from audiotrain.cli.rules import Config
+from audiotrain.cli.config import Config
 from audiotrain.errors import UserError, first_line, listing, suggest
 
 

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from audiotrain.cli.rules import Config, is_speech
+from audiotrain.cli.config import Config, is_speech
 from audiotrain.cli.sources import as_list, corpus_of
 from audiotrain.cli.targets import build_all
 from audiotrain.corpus.clip import Clip, Corpus
