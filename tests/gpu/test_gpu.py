@@ -6,6 +6,8 @@ from helpers import finish, launch, metrics, train_command
 
 import audiotrain
 from audiotrain.codec.encodec import Encodec
+from audiotrain.inference.stepper import Stepper
+from audiotrain.model.conditioner import Prompt
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.transformer import TransformerConfig
 
@@ -49,13 +51,14 @@ def test_two_gpus_equal_one(train, songs, fsdp):
 
 @pytest.mark.parametrize(("run", "text"), [("trained", "a flute tune"), ("voice_run", "abcab")])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_a_cuda_graph_gives_the_tokens_of_plain_decoding(request, capfd, run, text, precision):
+@torch.no_grad()
+def test_a_cuda_graph_gives_the_logits_of_plain_decoding(request, capfd, run, text, precision):
     model = audiotrain.load(request.getfixturevalue(run), device="cuda", precision=precision)
-    graphed = model.generate_tokens(text, temperature=0)
+    tokens, context = model.generate_tokens([text], seed=0)[0][None], model.context([Prompt(text, frames=25)])
+    steppers = [Stepper(model.lm, context, tokens.shape[2], fast) for fast in (True, False)]
+    graphed, plain = (torch.cat([one.logits(one(step)) for step in tokens.split(1, 2)]) for one in steppers)
     assert "CUDA graph" not in capfd.readouterr().err
-    model.fast = False
-    compared = slice(None if precision == "float32" else 3)  # Rounding soon parts two bfloat16 paths.
-    assert torch.equal(graphed[:, compared], model.generate_tokens(text, temperature=0)[:, compared])
+    assert (graphed - plain).norm() < (2e-3 if precision == "float32" else 3e-2) * plain.norm()  # TF32 rounds too.
     assert abs(model.generate(text)).max() > 0
 
 
