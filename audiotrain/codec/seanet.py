@@ -103,9 +103,9 @@ def _lstm(lstm: Any) -> Layer:
 
     def recur(x: Tensor) -> Tensor:
         x = x.transpose(0, 1).contiguous()
-        for from_input, from_state, *biases in lstm.all_weights:
+        for from_input, from_state, input_bias, state_bias in lstm.all_weights:
             product, state, cell = _packed(from_state, x.shape[1]), torch.zeros_like(x[0]), torch.zeros_like(x[0])
-            inputs, x = F.linear(x, from_input, sum(biases)), torch.empty_like(x)
+            inputs, x = F.linear(x, from_input, input_bias + state_bias), torch.empty_like(x)
             for given, output in zip(inputs, x, strict=True):
                 gates = product(state).add_(given)
                 enter, keep, _, show = gates.sigmoid().chunk(4, 1)

@@ -51,15 +51,11 @@ class Scorer:
 
         if self.kind == "clap":
             pieces = np.array_split(samples, -(-len(samples) // (CLAP_SECONDS * self._rate)))
-            return torch.cat([self._model.get_audio_features(**inputs(piece)).pooler_output for piece in pieces]).mean(
-                0
-            )
+            embedded = [self._model.get_audio_features(**inputs(piece)).pooler_output for piece in pieces]
+            return torch.cat(embedded).mean(0)
         if self.kind == "whisper":  # It pads to 30 s, at 50 states a second.
-            return (
-                self._model.encoder(**inputs(samples))
-                .last_hidden_state[0, : 1 + 50 * len(samples) // self._rate]
-                .mean(0)
-            )
+            states = self._model.encoder(**inputs(samples)).last_hidden_state
+            return states[0, : 1 + 50 * len(samples) // self._rate].mean(0)
         return self._model(**inputs(samples)).last_hidden_state[0].mean(0)
 
 

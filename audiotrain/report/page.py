@@ -26,18 +26,17 @@ def render(run: Path, logged: list[dict[str, Any]], settings: str) -> str:
     evaluation = next(reversed(records.kept_in(run)), None)
     data = run / "data.json"
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    template = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined).get_template(
-        "page.html"
-    )
-    return template.render(
+    templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    if evaluation:
+        evaluation |= {"table": records.table(evaluation), "method": records.method(evaluation)}
+    return templates.get_template("page.html").render(
         name=run.resolve().name,
         steps=max((record["step"] for record in logged), default=0),
         chart=curves.chart(lines) if train or valid else None,
         verdict=curves.verdict(train, valid),
         time=_time(logged),
         data=json.loads(data.read_bytes()) if data.exists() else None,
-        evaluation=evaluation
-        and evaluation | {"table": records.table(evaluation), "method": records.method(evaluation)},
+        evaluation=evaluation,
         samples=_samples(run),
         settings=settings,
     )
