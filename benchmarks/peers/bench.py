@@ -37,6 +37,11 @@ def compared(ours: list[float], peers: dict[str, list[float]], **more: Any) -> d
     return {"ours": own, "peer": medians[against], "ratio": ratio, "against": against, "spread": spread, **more}
 
 
+def step_parts(records: Records) -> dict[str, float]:
+    names = [name for name in records[0] if name.startswith("time/") or name == "flops"]
+    return {name: statistics.median(record[name] for record in records) for name in names}
+
+
 class Bench:
     def __init__(self, folder: Path, peers: Path, data: str, rounds: int, loss_steps: int) -> None:
         self.folder, self.peers, self.data, self.rounds = folder, peers, data, rounds
@@ -113,20 +118,22 @@ class Bench:
         whole = [one["ready"] - one["began"] + steps * step for one in theirs for step in one["seconds"]]
         warm = self.train(*self.musicgen("tiny"), until=lambda records: True)["start"]
         memory = {"ours": ours[-1]["gigabytes"], "peer": theirs[-1]["gigabytes"]}
-        step = statistics.median(record["time/step"] for record in ours[-1]["records"])
-        more = {"steps": steps, "our_step": step, "gigabytes": memory, "seconds_to_first_step": warm}
+        outside = statistics.median(one["wall"] - sum(step["time/step"] for step in one["records"]) for one in ours)
+        more = {"steps": steps, "parts": step_parts([record for one in ours for record in one["records"]])}
+        more |= {"outside_steps": outside, "gigabytes": memory, "seconds_to_first_step": warm}
         return {"job_tiny": compared([one["wall"] for one in ours], {"audiocraft": whole}, **more)}
 
     def step_small(self) -> dict[str, Any]:
         records, theirs = [], []
+        self.train(*self.musicgen("tiny"), until=lambda records: True)  # Warms the cache.
         for _ in range(self.rounds):
-            ours = self.train(*self.musicgen("small"), until=lambda records: len(records) > 4)
+            # The peer's timed step leaves out the average, which both update every tenth step.
+            ours = self.train(*self.musicgen("small"), "optim.ema.use=false", until=lambda records: len(records) > 3)
             records += ours["records"][1:]
             theirs.append(self.side("audiocraft", "train_steps", "small"))
-        parts = {name: statistics.median(record[name] for record in records) for name in records[0] if "time/" in name}
         peak = self.side("audiotrain", "peak")["flops"]
         rates = [record["flops"] / (record["time/forward"] + record["time/backward"]) for record in records]
-        more = {"parts": parts, "matmul_peak": peak, "share_of_peak": statistics.median(rates) / peak}
+        more = {"parts": step_parts(records), "matmul_peak": peak, "share_of_peak": statistics.median(rates) / peak}
         more |= {
             "gigabytes": {"ours": ours["gigabytes"], "peer": theirs[-1]["gigabytes"]},
             "seconds_to_first_step": ours["start"],
@@ -186,6 +193,7 @@ class Bench:
         more = {
             "final_loss_by_rate": finals,
             "our_steps": steps,
+            "seconds_by_seed": {"ours": ours, "peer": theirs},
             "loss_by_precision": {p: losses[p] for p in ("float32", "int8")},
         }
         return {"time_to_loss": compared(ours, {"MusicGen's recipe": theirs}, **more)}
@@ -199,7 +207,7 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=Path(".venv-peers"))
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--loss-steps", type=int, default=300, help="the length of both recipes in time_to_loss")
+    parser.add_argument("--loss-steps", type=int, default=600, help="the length of both recipes in time_to_loss")
     parser.add_argument("--keep", type=Path, help="a folder to keep the prepared models in, for another time")
     args, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as temporary:

@@ -58,7 +58,7 @@ def lm(folder: Path) -> dict[str, object]:
 
 def encode(folder: Path) -> dict[str, object]:
     codec, sound, made = Encodec.from_pretrained(str(folder / "encodec")), torch.load(folder / "audio.pt"), []
-    return {"seconds": timed(lambda: made.append(codec.encode(sound)), 2), "tokens": made[-1].flatten().tolist()}
+    return {"seconds": timed(lambda: made.append(codec.encode(sound)), 4), "tokens": made[-1].flatten().tolist()}
 
 
 def generate(folder: Path, size: str, precision: str = "float32") -> dict[str, object]:
@@ -67,7 +67,7 @@ def generate(folder: Path, size: str, precision: str = "float32") -> dict[str, o
     def make(frames: int) -> None:
         model.generate_tokens(PROMPT, duration=frames / 50, top_k=250, guidance=3.0)
 
-    return {"seconds": timed(lambda: make(FRAMES[size]), 3 if size == "tiny" else 1, lambda: make(2))}
+    return {"seconds": timed(lambda: make(FRAMES), 3 if size == "tiny" else 1, lambda: make(2))}
 
 
 def losses(folder: Path, model: str) -> dict[str, object]:

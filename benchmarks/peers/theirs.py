@@ -63,7 +63,7 @@ def train_steps(folder: Path, size: str) -> dict[str, object]:
         batches, ready = iter(solver.dataloaders["train"]), time.time()
         solver.model.train()
         solver._current_stage = "train"
-        return {"seconds": timed(lambda: solver.run_step(0, next(batches), {}), 2), "ready": ready}
+        return {"seconds": timed(lambda: solver.run_step(0, next(batches), {}), 3), "ready": ready}
 
 
 def transformers_model(folder: Path, size: str) -> Any:
@@ -127,7 +127,7 @@ def encode(folder: Path) -> dict[str, object]:
     from transformers import EncodecModel
 
     model, audio, made = EncodecModel.from_pretrained(folder / "encodec"), torch.load(folder / "audio.pt")[:, None], []
-    seconds = timed(lambda: made.append(model.encode(audio).audio_codes[0]), 2)
+    seconds = timed(lambda: made.append(model.encode(audio).audio_codes[0]), 4)
     return {"seconds": seconds, "tokens": made[-1].flatten().tolist()}
 
 
@@ -138,7 +138,7 @@ def generate_audiocraft(folder: Path, size: str) -> dict[str, object]:
     def make(frames: int) -> None:
         lm.generate(None, [ConditioningAttributes(text={"description": PROMPT})], max_gen_len=frames, cfg_coef=3.0)
 
-    return {"seconds": timed(lambda: make(FRAMES[size]), 3 if size == "tiny" else 1, lambda: make(2))}
+    return {"seconds": timed(lambda: make(FRAMES), 3 if size == "tiny" else 1, lambda: make(2))}
 
 
 def generate_transformers(folder: Path, size: str) -> dict[str, object]:
@@ -153,7 +153,7 @@ def generate_transformers(folder: Path, size: str) -> dict[str, object]:
     def make(frames: int) -> None:
         model.generate(**inputs, do_sample=True, top_k=250, guidance_scale=3.0, max_new_tokens=frames + 3)
 
-    return {"seconds": timed(lambda: make(FRAMES[size]), 3 if size == "tiny" else 1, lambda: make(4))}
+    return {"seconds": timed(lambda: make(FRAMES), 3 if size == "tiny" else 1, lambda: make(4))}
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch
 
 SIZES = {"tiny": (256, 4, 4), "small": (1024, 24, 16)}  # Width, layers and heads.
 ROWS = {"tiny": 4, "small": 1}
-FRAMES = {"tiny": 250, "small": 50}  # To generate. The small size is timed on 1 s, which favours a cache that grows.
+FRAMES = 250  # To generate.
 PROMPT = "calm orchestral music with strings and a slow piano"
 
 
