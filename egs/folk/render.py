@@ -49,9 +49,9 @@ def melody(path: Path) -> Notes | None:
 
 
 def excerpt(tune: Notes, key: str, bpm: int, rng: np.random.Generator) -> Notes:
-    """SECONDS of a tune from some note on, in seconds and MIDI numbers, in the octave that suits all instruments."""
+    """SECONDS of a tune from some beat on, in seconds and MIDI numbers, in the octave that suits all instruments."""
     beats = SECONDS * bpm / 60
-    first = rng.choice([start for start, _, _ in tune if start <= tune[-1][1] - beats])
+    first = rng.choice([start for start, _, _ in tune if start <= tune[-1][1] - beats and start % 1 == 0])
     notes = [(start - first, end - first, step + KEYS[key]) for start, end, step in tune if 0 <= start - first < beats]
     octaves = round((72 - np.mean([pitch for *_, pitch in notes])) / 12)
     return [(start * 60 / bpm, min(end * 60 / bpm, SECONDS), pitch + 12 * octaves) for start, end, pitch in notes]
@@ -75,7 +75,7 @@ def render(excerpts: list[Notes], instrument: str) -> np.ndarray:
     return clips[:, : SECONDS * RATE]
 
 
-def main(data: Path, out: Path, clips_of_each: int = 20) -> None:
+def main(data: Path, out: Path, clips_of_each: int = 60) -> None:
     if not shutil.which("fluidsynth") or not os.path.exists(SOUNDFONT):
         sys.exit("This needs FluidSynth and a sound font: apt install fluidsynth timgm6mb-soundfont, or set SOUNDFONT.")
     if len(tunes := list(filter(None, map(melody, sorted(data.glob("MIDI/*.mid")))))) < 10:

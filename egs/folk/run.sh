@@ -6,7 +6,7 @@ if begin 1 "get the tunes"; then
   fetch "${URL:-https://github.com/jukedeck/nottingham-dataset/archive/refs/heads/master.tar.gz}"
 fi
 if begin 2 "render them"; then
-  "$PYTHON" "$here/render.py" "$data" "$run/clips" "${CLIPS_OF_EACH:-20}"
+  "$PYTHON" "$here/render.py" "$data" "$run/clips" "${CLIPS_OF_EACH:-60}"
 fi
 if begin 3 "train"; then
   "$PYTHON" -m audiotrain --config-dir "$here/conf" solver=folk "dset=$run/clips" "run_dir=$run" ${overrides[@]+"${overrides[@]}"}
