@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import assert_same_weights, metrics
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import audiotrain
@@ -17,6 +18,7 @@ from audiotrain.corpus import demo
 from audiotrain.inference.lean import LeanStep
 from audiotrain.inference.precision import Int8Linear
 from audiotrain.inference.stepper import FixedStep, Stepper
+from audiotrain.model import cpu_attention
 from audiotrain.model.conditioner import Prompt
 from audiotrain.model.entropy import UNSCORED, cross_entropy
 from audiotrain.model.flops import forward_flops
@@ -48,6 +50,24 @@ def test_the_piecewise_loss_equals_plain_cross_entropy_in_value_and_gradient(spr
     torch.testing.assert_close(fast, plain)
     for ours, theirs in zip(*(torch.autograd.grad(loss, (states, heads)) for loss in (fast, plain)), strict=True):
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("frames", [20, 61, 62, 150])
+def test_cpu_attention_equals_the_fused_kernels_in_value_and_gradient_with_less_arithmetic(lm, monkeypatch, frames):
+    tokens, states = torch.randint(SIZE, (3, 4, frames)), torch.randn(2, 3, 32, requires_grad=True)
+    context = Context(states, torch.tensor([[True, False, False], [True] * 3]), None, torch.ones(2))
+
+    def loss_and_gradients():
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            loss = lm.loss(tokens, context) / frames
+        return (loss, torch.autograd.grad(loss, [states, *lm.parameters()])), counter.get_total_flops()
+
+    fast, fewer = loss_and_gradients()
+    monkeypatch.setattr(cpu_attention, "suits", lambda x: False)
+    plain, flops = loss_and_gradients()
+    torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-4)
+    one_block = frames + 3 <= cpu_attention.BLOCK
+    assert fewer == flops if lm.config.progress and one_block else fewer < flops
 
 
 def test_skipping_cross_attention_equals_attending_to_the_null_condition(lm):

@@ -1,5 +1,6 @@
 """Cross-entropy straight from the final states."""
 
+import math
 from typing import Any
 
 import torch
@@ -24,19 +25,20 @@ class _OneCodebookAtATime(torch.autograd.Function):
     def forward(ctx: Any, states: Tensor, heads: Tensor, targets: Tensor) -> Tensor:
         size = len(heads) // targets.shape[1]
         loss, to_states, to_heads = states.new_zeros(()), torch.zeros_like(states), torch.zeros_like(heads)
-        rows = max(256, (1 << 20) // size)
+        rows = max(256, (1 << 21) // size)
+        room = states.new_empty(min(rows, len(states)), size)
         for some, wanted, to_some in zip(states.split(rows), targets.split(rows), to_states.split(rows), strict=True):
             for head, to_head, ids in zip(heads.split(size), to_heads.split(size), wanted.split(1, 1), strict=True):
                 scored, ids = ids != UNSCORED, ids.clamp(min=0)
-                logits = some @ head.T
-                errors = logits.softmax(1)
-                best = logits.amax(1, keepdim=True)
-                # The largest chance never underflows, so the normaliser is read from it.
-                loss += ((best - errors.amax(1, keepdim=True).log() - logits.gather(1, ids)) * scored).sum()
-                errors.scatter_add_(1, ids, -scored.to(errors.dtype))
-                to_some.addcmul_(errors @ head, scored)
+                bits = room[: len(some)].addmm_(some, head.T, beta=0, alpha=math.log2(math.e))  # exp2 is the faster.
+                picked = bits.sub_(bits.amax(1, keepdim=True)).gather(1, ids)
+                total = bits.exp2_().sum(1, keepdim=True)
+                loss += ((total.log2() - picked) * scored).sum() * math.log(2)
+                # Dividing by the total is left to the narrow matrices.
+                errors, scale = bits.scatter_add_(1, ids, -total), scored / total
+                to_some.addcmul_(errors @ head, scale)
                 if ctx.needs_input_grad[1]:
-                    to_head.addmm_(errors.T, some * scored)
+                    to_head.addmm_(errors.T, some * scale)
         ctx.save_for_backward(to_states, to_heads)
         return loss
 

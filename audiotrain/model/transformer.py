@@ -3,7 +3,7 @@
 - Sinusoidal positions, cosines first, added to the input.
 - Pre-norm blocks: self-attention, cross-attention, then a feed-forward layer with exact GELU.
 - LayerNorms have a bias and linear layers have none, so attending to zero states adds exactly nothing.
-- Attention is PyTorch's fused kernel; causal self-attention needs no mask.
+- Attention is PyTorch's fused kernel, except in short CPU training; causal self-attention needs no mask.
 
 Speech turns on two switches. `rotary` replaces the sinusoids. `progress` gives frame t of T the rotary position
 t / T times the text's length in cross-attention, so each frame starts out looking at its own part of the text.
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from audiotrain.model import cpu_attention
 from audiotrain.model.kv_cache import LayerCache
 
 
@@ -89,7 +90,9 @@ class SelfAttention(nn.Module):
         q, k = rotate(q, turns.steps), rotate(k, turns.steps)
         if cache is not None:
             k, v = cache.extend(k, v)
-        if mask is None:
+        if mask is None and cache is None and cpu_attention.suits(q) and x.shape[1] <= cpu_attention.LONGEST:
+            attended = cpu_attention.Causal.apply(q, k, v)
+        elif mask is None:
             attended = F.scaled_dot_product_attention(q, k, v, is_causal=x.shape[1] > 1)
         else:
             attended = F.scaled_dot_product_attention(q, k, v, mask[:, None, None])
@@ -107,6 +110,9 @@ class CrossAttention(nn.Module):
         self.out = nn.Linear(dim, dim, bias=False)
 
     def forward(self, x: Tensor, context: Context, turns: Turns, cache: LayerCache | None) -> Tensor:
+        if cache is None and cpu_attention.suits(x) and self._is_plain_and_short(x, context):
+            k, v = split_heads(self.kv(context.states), 2, self.heads).unbind()
+            return cpu_attention.across_short_text(x, k, v, context.mask, self.q.weight, self.out.weight)
         attended = F.scaled_dot_product_attention(*self._inputs(x, context, turns, cache), context.mask[:, None, None])
         return self.out(attended.transpose(1, 2).flatten(2))
 
@@ -114,6 +120,11 @@ class CrossAttention(nn.Module):
         """[B, heads, T, S]: where `forward` looks, which the fused kernel never shows."""
         q, k, _ = self._inputs(x, context, turns, cache)
         return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~context.mask[:, None, None], -math.inf).softmax(-1)
+
+    def _is_plain_and_short(self, x: Tensor, context: Context) -> bool:
+        """Rotations and LoRA come between the matrices, and a longer text saves nothing."""
+        length, (steps, dim) = context.states.shape[1], x.shape[1:]
+        return self.anchor is None and type(self.q) is nn.Linear and length <= min(dim // self.heads / 2, steps / 4)
 
     def _inputs(
         self, x: Tensor, context: Context, turns: Turns, cache: LayerCache | None
