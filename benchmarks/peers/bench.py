@@ -17,11 +17,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from work import ROWS
+from work import ROWS, TIMED_STEPS, WARM_UP_STEPS
 
 HERE = Path(__file__).parent
 ENV = os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36), "CUDA_VISIBLE_DEVICES": ""}
-PASSES, RATES, SEEDS = 20, (1e-3, 3e-3, 1e-2), (1, 2, 3)
+PASSES, RATES, SEEDS = 20, (3e-4, 1e-3, 3e-3, 1e-2), (1, 2, 3)
 QUIET = ("logging.every_steps=1", "logging.log_tensorboard=false", "generate.every_steps=0")
 MUSICGEN_RECIPE = ("optim.optimizer=adamw", "start_from_codes=false", "transformer_lm.rotary=false")
 
@@ -128,8 +128,9 @@ class Bench:
         self.train(*self.musicgen("tiny"), until=lambda records: True)  # Warms the cache.
         for _ in range(self.rounds):
             # The peer's timed step leaves out the average, which both update every tenth step.
-            ours = self.train(*self.musicgen("small"), "optim.ema.use=false", until=lambda records: len(records) > 3)
-            records += ours["records"][1:]
+            small = (*self.musicgen("small"), "optim.ema.use=false")
+            ours = self.train(*small, until=lambda records: len(records) >= WARM_UP_STEPS + TIMED_STEPS)
+            records += ours["records"][WARM_UP_STEPS:]
             theirs.append(self.side("audiocraft", "train_steps", "small"))
         peak = self.side("audiotrain", "peak")["flops"]
         rates = [record["flops"] / (record["time/forward"] + record["time/backward"]) for record in records]
@@ -170,30 +171,28 @@ class Bench:
     def time_to_loss(self) -> dict[str, Any]:
         mini = ("solver=musicgen/mini", f"dset={self.data}", f"optim.steps={self.loss_steps}")
 
-        def baseline(rate: float, seed: int) -> Records:
-            return self.train(*mini, *MUSICGEN_RECIPE, f"optim.lr={rate}", f"seed={seed}")["records"]
+        def baseline(rate: float, seed: int) -> dict[str, Any]:
+            return self.train(*mini, *MUSICGEN_RECIPE, f"optim.lr={rate}", f"seed={seed}")
 
+        self.train(*mini, until=lambda records: True)  # Warms the cache.
         tried = {rate: baseline(rate, SEEDS[0]) for rate in RATES}
-        finals = {rate: records[-1]["valid/ce"] for rate, records in tried.items()}
+        finals = {rate: run["records"][-1]["valid/ce"] for rate, run in tried.items()}
         best, ours, theirs, steps = min(finals, key=finals.__getitem__), [], [], []
         for seed in SEEDS:
             plain = tried[best] if seed == SEEDS[0] else baseline(best, seed)
 
-            def reached(records: Records, target: float = plain[-1]["valid/ce"]) -> int:
+            def reached(records: Records, target: float = plain["records"][-1]["valid/ce"]) -> int:
                 return next((n for n, record in enumerate(records, 1) if record.get("valid/ce", 99) <= target), 0)
 
             often = ("valid.every_steps=20", "checkpoint.every_steps=20")
-            records = self.train(
-                *mini, f"seed={seed}", *often, until=lambda records, test=reached: bool(test(records))
-            )["records"]
-            steps.append(reached(records))
-            ours.append(sum(record["time/step"] for record in records[: steps[-1]]) if steps[-1] else float("inf"))
-            theirs.append(sum(record["time/step"] for record in plain))
+            run = self.train(*mini, f"seed={seed}", *often, until=lambda records, test=reached: bool(test(records)))
+            steps.append(reached(run["records"]))
+            ours.append(run["wall"] if steps[-1] else float("inf"))
+            theirs.append(plain["wall"])
         losses = self.side("audiotrain", "losses", str(self.folder / "run"))
         more = {
             "final_loss_by_rate": finals,
             "our_steps": steps,
-            "seconds_by_seed": {"ours": ours, "peer": theirs},
             "loss_by_precision": {p: losses[p] for p in ("float32", "int8")},
         }
         return {"time_to_loss": compared(ours, {"MusicGen's recipe": theirs}, **more)}

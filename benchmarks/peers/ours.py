@@ -53,7 +53,7 @@ def lm(folder: Path) -> dict[str, object]:
         model.zero_grad()
         model.loss(tokens, Context(states[:3], states[:3].any(-1))).backward()
 
-    return {"seconds": timed(step, 7)}
+    return {"seconds": timed(step, 20)}
 
 
 def encode(folder: Path) -> dict[str, object]:

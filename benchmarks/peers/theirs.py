@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from work import FRAMES, PROMPT, ROWS, SIZES, lm_inputs, serve, timed
+from work import FRAMES, PROMPT, ROWS, SIZES, TIMED_STEPS, WARM_UP_STEPS, lm_inputs, serve, timed
 
 FROM_TRANSFORMERS = {
     "norm1": "self_attn_layer_norm", "norm_cross": "encoder_attn_layer_norm", "norm2": "final_layer_norm",
@@ -63,7 +63,8 @@ def train_steps(folder: Path, size: str) -> dict[str, object]:
         batches, ready = iter(solver.dataloaders["train"]), time.time()
         solver.model.train()
         solver._current_stage = "train"
-        return {"seconds": timed(lambda: solver.run_step(0, next(batches), {}), 3), "ready": ready}
+        seconds = timed(lambda: solver.run_step(0, next(batches), {}), WARM_UP_STEPS + TIMED_STEPS - 1)
+        return {"seconds": seconds[-TIMED_STEPS:], "ready": ready}
 
 
 def transformers_model(folder: Path, size: str) -> Any:
@@ -108,7 +109,7 @@ def lm_audiocraft(folder: Path) -> dict[str, object]:
         output = lm.compute_predictions(tokens, [], {"description": (states, states.any(-1))})
         MusicGenSolver._compute_cross_entropy(None, output.logits, tokens, output.mask)[0].backward()
 
-    return {"seconds": timed(step, 7)}
+    return {"seconds": timed(step, 20)}
 
 
 def lm_transformers(folder: Path) -> dict[str, object]:
@@ -119,7 +120,7 @@ def lm_transformers(folder: Path) -> dict[str, object]:
         lm.zero_grad()
         lm(labels=labels, encoder_hidden_states=states, use_cache=False).loss.backward()
 
-    return {"seconds": timed(step, 7)}
+    return {"seconds": timed(step, 20)}
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ import torch
 SIZES = {"tiny": (256, 4, 4), "small": (1024, 24, 16)}  # Width, layers and heads.
 ROWS = {"tiny": 4, "small": 1}
 FRAMES = 250  # To generate.
+WARM_UP_STEPS, TIMED_STEPS = 3, 4  # The heap grows for three training steps, on both sides.
 PROMPT = "calm orchestral music with strings and a slow piano"
 
 
