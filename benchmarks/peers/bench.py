@@ -1,6 +1,6 @@
 """`make bench`: audiotrain beside AudioCraft and transformers. docs/performance.md has the method.
 
-The sides take turns, a process at a time, with the same threads and allocator settings.
+The sides take turns, with the same threads and allocator settings. A machine's speed drifts, so turns are short.
 """
 
 import argparse
@@ -13,11 +13,11 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from work import ROWS, TIMED_STEPS, WARM_UP_STEPS
+from work import READY, ROWS, TIMED_STEPS, WARM_UP_STEPS
 
 HERE = Path(__file__).parent
 ENV = os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36), "CUDA_VISIBLE_DEVICES": ""}
@@ -49,24 +49,35 @@ class Bench:
         if not (folder / "prepared.json").exists():
             (folder / "prepared.json").write_text(json.dumps(self.side("audiotrain", "prepare", data)))
 
-    def side(self, who: str, *job: str) -> dict[str, Any]:
-        program = (
-            [sys.executable, HERE / "ours.py"]
-            if who == "audiotrain"
-            else [self.peers / "bin/python", HERE / "theirs.py"]
-        )
-        began = time.time()
-        done = subprocess.run([*program, self.folder, *job], env=ENV, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"{who} failed at {job}:\n{done.stderr[-3000:]}")
-        return json.loads(done.stdout.splitlines()[-1]) | {"began": began}
+    def turns(self, who: str, *job: str) -> Iterator[dict[str, Any] | None]:
+        """One side's process, which pauses before each timing. Its result comes last."""
+        ours, theirs = [sys.executable, HERE / "ours.py"], [self.peers / "bin/python", HERE / "theirs.py"]
+        command, began = [*(ours if who.startswith("audiotrain") else theirs), self.folder, *job], time.time()
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with (
+            tempfile.TemporaryFile("w+") as errors,
+            subprocess.Popen(command, env=ENV, stderr=errors, **pipes) as process,
+        ):
+            for line in process.stdout:
+                if line.strip() == READY:
+                    yield None
+                    print(file=process.stdin, flush=True)
+            if process.wait():
+                errors.seek(0)
+                sys.exit(f"{who} failed at {job}:\n{errors.read()[-3000:]}")
+        yield json.loads(line) | {"began": began}
 
-    def alternate(self, **jobs: tuple[str, ...]) -> dict[str, list[float]]:
+    def side(self, who: str, *job: str) -> dict[str, Any]:
+        return next(filter(None, self.turns(who, *job)))
+
+    def alternate(self, **jobs: tuple[str, ...]) -> tuple[dict[str, list[float]], dict[str, Any]]:
+        """Each side's seconds, and its last result."""
         seconds = defaultdict(list)
         for _ in range(self.rounds):
-            for name, job in jobs.items():
-                seconds[name] += self.side(name.partition("_")[0], *job)["seconds"]
-        return seconds
+            *_, results = zip(*(self.turns(who, *job) for who, job in jobs.items()), strict=True)
+            for who, result in zip(jobs, results, strict=True):
+                seconds[who] += result["seconds"]
+        return seconds, dict(zip(jobs, results, strict=True))
 
     def train(self, *overrides: str, until: Callable[[Records], bool] = lambda records: False) -> dict[str, Any]:
         """The real command, to its end or until its metrics say enough."""
@@ -143,26 +154,24 @@ class Bench:
         return {"step_small": compared([record["time/step"] for record in records], peer, **more)}
 
     def lm_tiny(self) -> dict[str, Any]:
-        seconds = self.alternate(audiotrain=("lm",), audiocraft=("lm_audiocraft",), transformers=("lm_transformers",))
+        seconds, _ = self.alternate(
+            audiotrain=("lm",), audiocraft=("lm_audiocraft",), transformers=("lm_transformers",)
+        )
         return {"lm_tiny": compared(seconds.pop("audiotrain"), seconds)}
 
     def encode(self) -> dict[str, Any]:
-        ours, theirs = zip(
-            *([self.side(who, "encode") for who in ("audiotrain", "transformers")] for _ in range(self.rounds)),
-            strict=True,
-        )
-        equal = statistics.mean(a == b for a, b in zip(ours[0]["tokens"], theirs[0]["tokens"], strict=True))
-        own, peer = ([seconds for one in side for seconds in one["seconds"]] for side in (ours, theirs))
-        return {"encode": compared(own, {"transformers": peer}, tokens_equal=equal)}
+        seconds, last = self.alternate(audiotrain=("encode",), transformers=("encode",))
+        equal = statistics.mean(a == b for a, b in zip(*(side["tokens"] for side in last.values()), strict=True))
+        return {"encode": compared(seconds.pop("audiotrain"), seconds, tokens_equal=equal)}
 
     def generate_tiny(self) -> dict[str, Any]:
         peers = {name: (f"generate_{name}", "tiny") for name in ("audiocraft", "transformers")}
-        seconds = self.alternate(audiotrain=("generate", "tiny"), **peers)
+        seconds, _ = self.alternate(audiotrain=("generate", "tiny"), **peers)
         return {"generate_tiny": compared(seconds.pop("audiotrain"), seconds)}
 
     def generate_small(self) -> dict[str, Any]:
         peers = {name: (f"generate_{name}", "small") for name in ("audiocraft", "transformers")}
-        seconds = self.alternate(
+        seconds, _ = self.alternate(
             audiotrain=("generate", "small"), audiotrain_int8=("generate", "small", "int8"), **peers
         )
         plain, int8 = seconds.pop("audiotrain"), seconds.pop("audiotrain_int8")

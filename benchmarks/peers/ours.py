@@ -58,7 +58,7 @@ def lm(folder: Path) -> dict[str, object]:
 
 def encode(folder: Path) -> dict[str, object]:
     codec, sound, made = Encodec.from_pretrained(str(folder / "encodec")), torch.load(folder / "audio.pt"), []
-    return {"seconds": timed(lambda: made.append(codec.encode(sound)), 4), "tokens": made[-1].flatten().tolist()}
+    return {"seconds": timed(lambda: made.append(codec.encode(sound)), 8), "tokens": made[-1].flatten().tolist()}
 
 
 def generate(folder: Path, size: str, precision: str = "float32") -> dict[str, object]:

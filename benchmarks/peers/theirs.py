@@ -128,7 +128,7 @@ def encode(folder: Path) -> dict[str, object]:
     from transformers import EncodecModel
 
     model, audio, made = EncodecModel.from_pretrained(folder / "encodec"), torch.load(folder / "audio.pt")[:, None], []
-    seconds = timed(lambda: made.append(model.encode(audio).audio_codes[0]), 4)
+    seconds = timed(lambda: made.append(model.encode(audio).audio_codes[0]), 8)
     return {"seconds": seconds, "tokens": made[-1].flatten().tolist()}
 
 

@@ -13,6 +13,7 @@ SIZES = {"tiny": (256, 4, 4), "small": (1024, 24, 16)}  # Width, layers and head
 ROWS = {"tiny": 4, "small": 1}
 FRAMES = 250  # To generate.
 WARM_UP_STEPS, TIMED_STEPS = 3, 4  # The heap grows for three training steps, on both sides.
+READY = "ready for a turn"
 PROMPT = "calm orchestral music with strings and a slow piano"
 
 
@@ -28,6 +29,8 @@ def timed(action: Callable[[], object], repeats: int, warm_up: Callable[[], obje
     (warm_up or action)()
     seconds = []
     for _ in range(repeats):
+        print(f"\n{READY}", flush=True)
+        sys.stdin.readline()  # Waits for this side's turn.
         began = time.perf_counter()
         action()
         seconds.append(time.perf_counter() - began)
