@@ -133,7 +133,14 @@ def test_a_model_that_has_learnt_its_song_by_heart_is_shown_to_copy(train, cli):
     Path("one").mkdir()
     audiotrain.audio.write("one/a.wav", demo.tune("piano", "D", 150, np.random.default_rng(0))[:48000], 32000)
     train("optim.steps=150", "optim.lr=2e-2", "cache.variants=1", "dataset.segment_duration=2", dset="one")
-    assert json.loads(cli("evaluate", "run", "--dset", "one", "--scorer", "none", "--json"))["model"]["copied"] > 0.9
+    printed = cli("evaluate", "run", "--dset", "one", "--scorer", "none")
+    assert "trained on 1 file of these" in printed
+    assert "Step 150, ema weights" in printed
+    assert json.loads(Path("run/evaluations/given_step_000150_ema.json").read_text())["model"]["copied"] > 0.9
+    cli("report", "run")  # One song leaves nothing to hold out, so this result is all that the report can show.
+    assert "copied from training" in Path("run/report.html").read_text()
+    cli("export", "run", "out")
+    assert "model/copied" not in Path("out/README.md").read_text()
 
 
 def test_what_cannot_be_measured_is_said_with_the_remedy(cli, trained, monkeypatch):

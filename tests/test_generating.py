@@ -220,3 +220,14 @@ def test_a_mistake_in_python_is_a_user_error(model, mistake, message):
     with pytest.raises(audiotrain.UserError, match=message):
         mistake(model)
     assert model.to_audio(model.to_tokens(np.zeros(1000))).shape == (1280,)
+
+
+def test_a_stream_names_its_own_mistakes_and_tokens_may_be_numpy(trained, voice_run):
+    model = audiotrain.load(trained)
+    for one in (model, audiotrain.load(voice_run)):
+        with pytest.raises(audiotrain.UserError, match="one text"):
+            one.stream(["a", "b"])
+    with pytest.raises(audiotrain.UserError, match="chunk_duration must"):
+        model.stream("flute", chunk_duration=0)
+    tokens = model.generate_tokens("flute", duration=0.3)
+    assert np.array_equal(model.to_audio(tokens.numpy().astype(np.uint16)), model.to_audio(tokens))

@@ -48,13 +48,14 @@ def main(argv: list[str]) -> None:
     if args.json:
         print(json.dumps(results))
     else:
-        print(records.method(results))
+        step = f"Step {results['step']:,}, {results['weights']} weights: " if results["step"] else ""
+        print(step + records.method(results))
         for title, *cells in records.table(results):
             print(f"{title:26}" + "".join(f"{cell:>18}" for cell in cells))
         for reason in results.get("not_measured", []):
             print(f"Not measured. {reason}")
-    if (run := records.run_of(model)) and not args.dset and args.precision == "float32":
+    if (run := records.run_of(model)) and args.precision == "float32":
         try:
-            records.keep(run, results)
+            records.keep(run, results, records.GIVEN if args.dset else records.OWN)
         except UserError as error:
             console.note(f"the result is not kept for `report`. {error}")

@@ -1,5 +1,6 @@
 """The audio that `evaluate` judges a model on, and the audio that the model was trained on."""
 
+import os
 from collections.abc import Iterator
 from contextlib import chdir
 from pathlib import Path
@@ -52,6 +53,8 @@ def data_of(model: Bundle, dset: str | None) -> Data:
     if not held:
         raise UserError("There is no held-out audio. Give some with --dset PATH.")
     config, trained = (own[0], own[1].part("train")) if own else (config, corpus.part("train") if test else [])
+    if dset and (seen := {os.path.realpath(c.path) for c in held} & {os.path.realpath(c.path) for c in trained}):
+        console.note(f"the model was trained on {console.count(len(seen), 'file')} of these, which flatters it.")
     return Data(held, split, trained, _tokens(model, trained, config))
 
 

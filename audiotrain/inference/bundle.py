@@ -76,15 +76,16 @@ class Bundle(nn.Module, ABC):
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
         """[K, T] tokens for each of training's own prompts, with the model's defaults and no checks or notes."""
 
-    def frames(self, duration: float | None) -> int:
+    def frames(self, duration: float | None, name: str = "duration") -> int:
         if duration is None:
             return self.window
         if not (isinstance(duration, Real) and math.isfinite(duration) and duration > 0):
-            raise UserError(f"duration must be a number of seconds above 0, not {duration!r}.")
+            raise UserError(f"{name} must be a number of seconds above 0, not {duration!r}.")
         return max(1, round(duration * self.codec.frame_rate))
 
-    def to_audio(self, tokens: Tensor) -> np.ndarray:
+    def to_audio(self, tokens: Tensor | np.ndarray) -> np.ndarray:
         """[K, T] tokens to [samples], or [B, K, T] to [B, samples], a piece at a time to bound memory."""
+        tokens = tokens if isinstance(tokens, Tensor) else torch.from_numpy(np.array(tokens, np.int64))
         if tokens.ndim not in (2, 3) or tokens.shape[-2] != self.codec.codebooks or not tokens.numel():
             raise UserError(
                 f"tokens must be [{self.codec.codebooks}, frames] or a batch of those, not {list(tokens.shape)}."
@@ -157,6 +158,12 @@ def texts_of(text: str | Sequence[str]) -> list[str]:
     if not isinstance(text, str) and not text:
         raise UserError("The list of texts is empty. Give at least one.")
     return [text] if isinstance(text, str) else list(text)
+
+
+def one_text(text: str) -> list[str]:
+    if not isinstance(text, str):
+        raise UserError("stream takes one text. For several, call it for each, or use generate.")
+    return [text]
 
 
 def refuse_unknown(options: Mapping[str, Any], method: Callable[..., Any]) -> None:

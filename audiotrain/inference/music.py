@@ -11,7 +11,7 @@ from torch import Tensor
 
 from audiotrain import console
 from audiotrain.errors import listing
-from audiotrain.inference.bundle import Bundle, Chunk, refuse_unknown, texts_of
+from audiotrain.inference.bundle import Bundle, Chunk, one_text, refuse_unknown, texts_of
 from audiotrain.inference.decoding import Sampling, next_frames
 from audiotrain.inference.sound import decode_stream
 from audiotrain.model.conditioner import Prompt
@@ -37,8 +37,8 @@ class Composer(Bundle):
         return tokens[0] if isinstance(text, str) else tokens
 
     def stream(self, text: str = "", *, chunk_duration: float = 1.0, **options: Any) -> Iterator[Chunk]:
-        frames = (frame[0] for frame in self.generate_frames([text], **options))
-        pieces = decode_stream(self.codec, frames, self.frames(chunk_duration))
+        frames = (frame[0] for frame in self.generate_frames(one_text(text), **options))
+        pieces = decode_stream(self.codec, frames, self.frames(chunk_duration, "chunk_duration"))
         return (Chunk(samples, tokens) for tokens, samples in pieces)
 
     def generate_frames(

@@ -17,7 +17,7 @@ from torch import Tensor
 from audiotrain import console
 from audiotrain.codec.base import Codec
 from audiotrain.errors import UserError, listing
-from audiotrain.inference.bundle import Bundle, Chunk, refuse_unknown, texts_of
+from audiotrain.inference.bundle import Bundle, Chunk, one_text, refuse_unknown, texts_of
 from audiotrain.inference.decoding import Sampling, continue_tokens
 from audiotrain.inference.pace import ANYONE, Speaking
 from audiotrain.model.conditioner import Conditioner, Prompt
@@ -73,7 +73,7 @@ class Voice(Bundle):
         return tokens[0] if isinstance(text, str) else tokens
 
     def stream(self, text: str = "", **options: Any) -> Iterator[Chunk]:
-        return self._chunks(tokens for _, tokens in self.generate_pieces([text], **options))
+        return self._chunks(tokens for _, tokens in self.generate_pieces(one_text(text), **options))
 
     def generate_pieces(
         self,

@@ -8,6 +8,7 @@ from audiotrain.console import count
 from audiotrain.files import write_text
 from audiotrain.inference.bundle import Bundle
 
+OWN, GIVEN = "step", "given_step"  # On the run's held-out audio, or on `--dset`, which may not be held out.
 ROWS = {"real": "real audio", "codec": "codec round trip", "model": "model"}
 MEASURES = {
     "wer": ("word errors (WER)", ".1%"),
@@ -28,14 +29,13 @@ def run_of(model: Bundle) -> Path | None:
     return source.parent.parent if source.parent.name == "checkpoints" else None
 
 
-def keep(run: Path, results: dict[str, Any]) -> None:
-    write_text(
-        run / "evaluations" / f"step_{results['step']:06d}_{results['weights']}.json", json.dumps(results) + "\n"
-    )
+def keep(run: Path, results: dict[str, Any], kind: str = OWN) -> None:
+    name = f"{kind}_{results['step']:06d}_{results['weights']}.json"
+    write_text(run / "evaluations" / name, json.dumps(results) + "\n")
 
 
-def kept_in(run: Path) -> list[dict[str, Any]]:
-    return [json.loads(path.read_bytes()) for path in sorted(run.glob("evaluations/step_*.json"))]
+def kept_in(run: Path, kind: str = OWN) -> list[dict[str, Any]]:
+    return [json.loads(path.read_bytes()) for path in sorted(run.glob(f"evaluations/{kind}_*.json"))]
 
 
 def scores_of(model: Bundle) -> dict[str, float]:

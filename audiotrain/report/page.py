@@ -23,7 +23,7 @@ PHASES = {"data_wait": "waiting for data", "forward": "forward", "backward": "ba
 def render(run: Path, logged: list[dict[str, Any]], settings: str) -> str:
     train, valid = curves.curve(logged, "train/ce"), curves.curve(logged, "valid/ce")
     lines = {"training": curves.smoothed(train) if train else [], "validation": valid}
-    evaluation = next(reversed(records.kept_in(run)), None)
+    evaluation = next(reversed(records.kept_in(run) or records.kept_in(run, records.GIVEN)), None)
     data = run / "data.json"
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
