@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from audiotrain.model.cpu_attention import folded
 from audiotrain.model.kv_cache import LayerCache
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.transformer import Block, Context, rotate, sinusoids, turns_at
@@ -44,14 +45,10 @@ class LeanBlock:
         self._told = 0 if context is None else len(context.states)
         if context is not None and cache.context is not None:
             # The text is fixed, so the query and output matrices fold into its keys and values, which are smaller.
-            keys, values = cache.context
-            to_query, from_value = (
-                block.cross_attention.q.weight.to(keys.dtype),
-                block.cross_attention.out.weight.to(keys.dtype),
-            )
-            self._text_keys = (keys @ to_query.view(self._heads, width, -1) / math.sqrt(width)).flatten(1, 2).mT
-            self._text_values = (values @ from_value.T.reshape(self._heads, width, -1)).flatten(1, 2)
-            self._hidden = torch.where(context.mask, 0.0, -math.inf).to(keys.dtype).repeat(1, self._heads)[:, None]
+            cross, dtype = block.cross_attention, self._past.dtype
+            keys, self._text_values = folded(*cache.context, cross.q.weight.to(dtype), cross.out.weight.to(dtype))
+            self._text_keys = keys.mT
+            self._hidden = torch.where(context.mask, 0.0, -math.inf).to(dtype).repeat(1, self._heads)[:, None]
             self._norms.append(((self._heads * width,), block.cross_norm.weight, block.cross_norm.bias))
 
     def __call__(self, x: Tensor, step: int, turns: Tensor | None) -> None:

@@ -47,10 +47,16 @@ class Causal(torch.autograd.Function):
         return tuple(x.view(given.shape) for x in (to_q, to_k, to_v))
 
 
+def folded(k: Tensor, v: Tensor, to_queries: Tensor, to_output: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, heads, S, width] keys and values as [B, heads * S, D], with the query and output matrices taken in."""
+    _, heads, _, width = k.shape
+    keys = torch.einsum("bhsw,hwd->bhsd", k * width**-0.5, to_queries.unflatten(0, (heads, width)))
+    values = torch.einsum("bhsw,dhw->bhsd", v, to_output.unflatten(1, (heads, width)))
+    return keys.flatten(1, 2), values.flatten(1, 2)
+
+
 def across_short_text(x: Tensor, k: Tensor, v: Tensor, mask: Tensor, to_queries: Tensor, to_output: Tensor) -> Tensor:
     """Cross-attention with both [D, D] projections moved onto the text, which is far shorter than [B, T, D]."""
-    _, heads, length, width = k.shape
-    keys = torch.einsum("bhsw,hwd->bhsd", k * width**-0.5, to_queries.unflatten(0, (heads, width))).flatten(1, 2)
-    values = torch.einsum("bhsw,dhw->bhsd", v, to_output.unflatten(1, (heads, width))).flatten(1, 2)
-    scores = (keys @ x.mT).unflatten(1, (heads, length)).masked_fill(~mask[:, None, :, None], -math.inf)
+    keys, values = folded(k, v, to_queries, to_output)
+    scores = (keys @ x.mT).unflatten(1, k.shape[1:3]).masked_fill(~mask[:, None, :, None], -math.inf)
     return scores.softmax(2).flatten(1, 2).mT @ values
