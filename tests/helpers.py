@@ -1,3 +1,4 @@
+import argparse
 import itertools
 import json
 import subprocess
@@ -5,13 +6,16 @@ import sys
 import time
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 import soundfile
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
 import audiotrain
+from audiotrain.cli.main import main
 from audiotrain.corpus import demo
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.load import load_corpus
@@ -20,6 +24,7 @@ from audiotrain.model.conditioner import Prompt
 from audiotrain.store import cache_folder
 
 ROOT = Path(__file__).parent.parent
+RELEASE = ROOT / "tests/stored/release_88bb2c5"
 SMALLEST = [
     "solver=musicgen/mini",
     "transformer_lm.dim=32",
@@ -64,6 +69,32 @@ def wait_for(condition, process):
         assert process.poll() is None, process.communicate()[0]
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def flatten(config, prefix=""):
+    flat = {}
+    for name, value in config.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
+
+
+class Parsed(Exception):
+    pass
+
+
+def parse_only(arguments):
+    """Fail unless a command's parser takes these arguments. The command does not run."""
+
+    def stopping(parse):
+        def parse_and_stop(parser, words):
+            parse(parser, words)
+            raise Parsed
+
+        return parse_and_stop
+
+    ways = {name: stopping(getattr(argparse.ArgumentParser, name)) for name in ("parse_args", "parse_intermixed_args")}
+    with mock.patch.multiple(argparse.ArgumentParser, **ways), pytest.raises(Parsed):
+        main(arguments)
 
 
 def tone(path, seconds=1.0, rate=8000, channels=1, **options):

@@ -1,0 +1,69 @@
+"""The flags, config keys, commands and examples of release 88bb2c5."""
+
+import json
+import pkgutil
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import RELEASE, ROOT, SMALLEST, flatten, parse_only
+
+import audiotrain
+from audiotrain.cli.main import main
+
+FLAGS, CONFIGS, DOCS = (json.loads((RELEASE / f"{name}.json").read_text()) for name in ("flags", "configs", "docs"))
+pytestmark = pytest.mark.filterwarnings("ignore:audiotrain:DeprecationWarning")
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_every_flag_and_choice_is_still_offered(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    shown = capsys.readouterr().out.replace(",", " ").replace("{", " ").replace("}", " ").split()
+    for flag, choices in FLAGS[command].items():
+        assert flag in shown or flag == "--resolve"  # It is hidden.
+        assert set(choices) <= set(shown)
+
+
+@pytest.mark.parametrize("words", DOCS["commands"], ids=shlex.join)
+def test_every_documented_command_still_parses(words):
+    parse_only(words)
+
+
+@pytest.mark.parametrize("command", CONFIGS["commands"])
+def test_every_config_key_keeps_its_value(cli, command, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    for folder in ("my_songs", "more_songs", "my_recordings", "my_conf/solver"):
+        Path(folder).mkdir(parents=True)
+    Path("my_conf/solver/mine.yaml").write_text(CONFIGS["my_conf/solver/mine.yaml"])
+    Path("egs").symlink_to(ROOT / "egs")
+    config = flatten(next(yaml.safe_load_all(cli(*shlex.split(command), "--cfg", "job", "--resolve"))))
+    difference = CONFIGS["commands"][command]
+    for key, released in (CONFIGS["default"] | difference["changed"]).items():
+        if key in difference["absent"]:
+            continue
+        if key.endswith("._target_") and config[key] != released:
+            assert pkgutil.resolve_name(config[key]) == pkgutil.resolve_name(released), key
+        else:
+            assert config[key] == released, key
+
+
+def test_the_documented_python_runs(cli, trained):
+    shutil.copytree(trained, "runs/musicgen-mini-demo")
+    cli("export", "runs/musicgen-mini-demo", "my_model")
+    names = {}
+    for example in DOCS["python"]:
+        exec(example, names)
+    assert len(names["samples"]) == 10 * names["model"].sample_rate
+
+
+def test_the_notebooks_code_runs(cli, songs, monkeypatch):
+    monkeypatch.setattr(audiotrain, "run", cli)  # The same commands, without starting Python for each.
+    names = {}
+    for cell in DOCS["notebooks"]:
+        exec(cell, names)
+        names |= {"DATA": str(songs), "SETTINGS": SMALLEST}
+    assert "LoRA of rank 8" in Path("tuned/README.md").read_text()
+    assert Path("runs/notebook/report.html").exists()

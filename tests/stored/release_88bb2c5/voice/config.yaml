@@ -1,0 +1,239 @@
+run_dir: voice
+resume_from: null
+seed: 2036
+init_from: null
+continue_from: null
+lora:
+  rank: 0
+  alpha: null
+freeze: null
+start_from_codes: true
+compression_model_checkpoint: facebook/encodec_32khz
+sample_rate: null
+channels: 1
+autocast: true
+autocast_dtype: auto
+compile: false
+profile: false
+datasource:
+  train: beeps
+  valid: null
+  evaluate: null
+  generate: null
+  weights: null
+  valid_fraction: 0.05
+  layout: null
+  columns: null
+  text_column: null
+  encoding: null
+  min_duration: 0.1
+  max_duration: null
+  max_dropped: 0.5
+  allow_change: false
+  max_sample_rate: null
+  max_channels: null
+dataset:
+  batch_size: 4
+  micro_batch_size: 2
+  segment_duration: 3
+  num_workers: null
+  sample_on_duration: false
+  sample_on_weight: true
+  train:
+    merge_text_p: 0.75
+    drop_desc_p: 0.25
+    drop_other_p: 0.25
+  valid:
+    num_samples: 128
+  generate:
+    num_samples: 2
+cache:
+  use: true
+  path: cache
+  variants: 2
+augment:
+  speeds:
+  - 0.9
+  - 1.0
+  - 1.1
+  transforms:
+    shift:
+      _target_: audiotrain.data.augment.Shift
+      p: 1.0
+      seconds: 0.02
+    gain:
+      _target_: audiotrain.data.augment.Gain
+      p: 1.0
+      db: 4.0
+    noise:
+      _target_: audiotrain.data.augment.Noise
+      p: 0.0
+      min_snr_db: 35.0
+      max_snr_db: 50.0
+    filter:
+      _target_: audiotrain.data.augment.Filter
+      p: 0.0
+      max_highpass_hz: 120.0
+      min_lowpass_hz: 6000.0
+transformer_lm:
+  _target_: audiotrain.model.transformer.TransformerConfig
+  hidden_scale: 4
+  dropout: 0.0
+  checkpointing: false
+  rotary: true
+  progress: true
+  dim: 16
+  num_layers: 1
+  num_heads: 4
+conditioners:
+  description:
+    model: transcript
+    t5:
+      _target_: audiotrain.model.text_encoders.T5Encoder.for_captions
+      name: google-t5/t5-base
+      word_dropout: 0.3
+    builtin:
+      _target_: audiotrain.model.text_encoders.BuiltinEncoder.for_captions
+      dim: 128
+      num_layers: 1
+      num_heads: 4
+      max_words: 8192
+      word_dropout: 0.0
+    transcript:
+      _target_: audiotrain.model.text_encoders.TranscriptEncoder.for_captions
+      dim: 16
+      num_layers: 1
+      num_heads: 4
+  labels:
+    names: null
+    dropout: 0.1
+speech:
+  language: null
+  phonemes: false
+  end_token: true
+  length_jitter: 0.05
+  ctc_weight: 1
+classifier_free_guidance:
+  training_dropout: 0.1
+  inference_coef: 2.5
+optim:
+  steps: 6
+  epochs: 1
+  updates_per_epoch: 2000
+  optimizer: muon
+  lr: 0.006
+  max_norm: 1.0
+  max_skipped: 10
+  adam:
+    betas:
+    - 0.9
+    - 0.95
+    eps: 1.0e-08
+    weight_decay: 0.1
+  ema:
+    use: true
+    decay: 0.99
+    updates: 1
+    device: auto
+schedule:
+  lr_scheduler: cosine
+  cosine:
+    warmup: 2
+    lr_min_ratio: 0.0
+    cycle_length: 1.0
+valid:
+  every_steps: 2
+checkpoint:
+  every_steps: 500
+  every_minutes: 15
+  keep_last: 3
+logging:
+  every_steps: 1
+  log_tensorboard: false
+loggers: {}
+evaluate:
+  every_steps: 0
+  num_samples: 32
+  scorer: laion/larger_clap_music
+  asr: openai/whisper-base
+generate:
+  every_steps: 0
+  prompts: null
+  lm:
+    use_sampling: true
+    temp: 0.8
+    top_k: 40
+    top_p: 0.0
+    gen_duration: null
+deadlock:
+  use: false
+  timeout: 600
+fsdp:
+  use: false
+trainer:
+  accelerator: cpu
+  devices: auto
+  max_steps: 3
+callbacks:
+  precision:
+    _target_: audiotrain.training.callbacks.precision.Precision
+    autocast: true
+    dtype: auto
+  schedule:
+    _target_: audiotrain.training.callbacks.schedule.CosineSchedule
+    lr: 0.006
+    scheduler: cosine
+    warmup: 2
+    lr_min_ratio: 0.0
+    cycle_length: 1.0
+  clipping:
+    _target_: audiotrain.training.callbacks.clipping.Clipping
+    max_norm: 1.0
+    max_skipped: 10
+  ema:
+    _target_: audiotrain.training.callbacks.ema.EMA
+    use: true
+    decay: 0.99
+    updates: 1
+    device: auto
+  timing:
+    _target_: audiotrain.training.callbacks.timing.Timing
+    every_steps: 1
+  validation:
+    _target_: audiotrain.training.callbacks.validation.Validation
+    every_steps: 2
+  reporting:
+    _target_: audiotrain.training.callbacks.reporting.Reporting
+    every_steps: 1
+  checkpoints:
+    _target_: audiotrain.training.callbacks.checkpoints.Checkpoints
+    every_steps: 500
+    every_minutes: 15
+    keep_last: 3
+  samples:
+    _target_: audiotrain.training.callbacks.samples.Samples
+    every_steps: 0
+    duration: null
+    seed: 2036
+  evaluation:
+    _target_: audiotrain.training.callbacks.evaluation.Evaluation
+    every_steps: 0
+    clips: 32
+    scorer: laion/larger_clap_music
+    asr: openai/whisper-base
+  profiling:
+    _target_: audiotrain.training.callbacks.profiling.Profiling
+    use: false
+  watchdog:
+    _target_: audiotrain.training.callbacks.watchdog.Watchdog
+    use: false
+    timeout: 600
+codec:
+  _target_: audiotrain.codec.spectral.Spectral
+  sample_rate: 8000
+  hop: 160
+  window: 256
+  mels: 16
+  dimensions: 16
+  codebooks: 4
+  codebook_size: 32
