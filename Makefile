@@ -43,5 +43,5 @@ bench-gpu:
 
 # The tests cover every extra.
 .venv/.ready: .venv/.installed
-	$(INSTALL) --editable ".[dev,encodec,music,parquet,phonemes]"
+	$(INSTALL) --editable ".[dev,encodec,music,parquet,phonemes,sweeps]"
 	touch $@

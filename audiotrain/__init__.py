@@ -7,13 +7,17 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING
 
+from audiotrain import compat
 from audiotrain.errors import UserError
+from audiotrain.registry import register
 
 if TYPE_CHECKING:
-    from audiotrain.inference.bundle import Bundle
+    from audiotrain.bundle.base import Bundle
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "load", "run"]
+__all__ = ["UserError", "load", "register", "run"]
+
+compat.install()
 
 
 def load(
@@ -30,7 +34,7 @@ def load(
     which is faster on a GPU, or "int8", which is faster on a CPU. `base` says where a LoRA's base model has moved to.
     """
     # Imported late so that `--help` does not wait for torch.
-    from audiotrain.inference.storage import load_bundle
+    from audiotrain.jobs.loading import load_bundle
 
     return load_bundle(model, device=device, weights=weights, precision=precision, base=base)
 

@@ -1,7 +1,9 @@
 """What a person sees: plain lines, notes and progress bars."""
 
+import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -20,6 +22,18 @@ def mute() -> None:
     _muted = True
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """Silence this process for a while."""
+    global _muted
+    before = _muted
+    _muted = True
+    try:
+        yield
+    finally:
+        _muted = before
+
+
 def say(line: str = "") -> None:
     if not _muted:
         print(line, flush=True)
@@ -31,13 +45,23 @@ def note(line: str) -> None:
         print(f"Note: {line}", file=sys.stderr, flush=True)
 
 
+def carry_on(error: BaseException, line: str) -> None:
+    """Note an error that does not end the job. Its traceback goes to the file that AUDIOTRAIN_TRACEBACKS names."""
+    note(line)
+    path = os.environ.get("AUDIOTRAIN_TRACEBACKS")
+    if path:
+        with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
+            print(line, file=file)
+            traceback.print_exception(error, file=file)
+
+
 @contextmanager
 def not_worth_a_run(failure: str) -> Iterator[None]:
     """Report any error in a side job, such as logging or sampling, and carry on."""
     try:
         yield
     except Exception as error:
-        note(f"{failure}, and training goes on: {first_line(error)}.")
+        carry_on(error, f"{failure}, and training goes on: {first_line(error)}.")
 
 
 def span(seconds: float) -> str:

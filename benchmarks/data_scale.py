@@ -49,13 +49,13 @@ def write_clips(folder: Path, count: int) -> None:
 
 def fill_cache(data: Path, cache: Path) -> None:
     """Made-up facts and tokens of the right size for every file, so that none is decoded or encoded."""
-    from audiotrain.cli.compose import compose_config
-    from audiotrain.cli.models import new_model
-    from audiotrain.cli.sources import corpus_of
-    from audiotrain.cli.wiring import make_augmentation
+    from audiotrain.cache_store import Store, cache_folder
+    from audiotrain.config.compose import compose_config
     from audiotrain.corpus.facts import Facts, stamp_of
     from audiotrain.data.cache import Entries
-    from audiotrain.store import Store, cache_folder
+    from audiotrain.jobs.models import new_model
+    from audiotrain.jobs.sources import corpus_of
+    from audiotrain.jobs.wiring import make_augmentation
 
     with Store(cache_folder(cache) / "audit").appending() as put:
         for folder in sorted(filter(Path.is_dir, data.iterdir())):

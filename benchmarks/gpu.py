@@ -18,7 +18,7 @@ from transformers import MusicgenDecoderConfig, MusicgenForCausalLM
 import audiotrain
 from audiotrain import audio
 from audiotrain.corpus import demo
-from audiotrain.inference.musicgen import decoder_state
+from audiotrain.formats.musicgen import decoder_state
 
 RATED = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}  # Dense bfloat16 FLOP/s.
 STEPS, FRAMES = 20, 500

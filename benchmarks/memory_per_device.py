@@ -9,8 +9,8 @@ for the backward pass. The allocator's slack and CUDA's own context come on top.
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from audiotrain.cli.compose import compose_config
-from audiotrain.cli.targets import build
+from audiotrain.config.compose import compose_config
+from audiotrain.config.targets import build
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.transformer import Context
 

@@ -17,9 +17,9 @@ from sklearn.mixture import GaussianMixture
 
 import audiotrain
 from audiotrain import audio
+from audiotrain.cache_store import cache_folder
 from audiotrain.corpus.load import load_corpus
 from audiotrain.metrics.intelligibility import Listener, error_rates
-from audiotrain.store import cache_folder
 
 RECIPE = ("--config-dir", Path(__file__).parent.parent / "egs/fsdd/conf", "solver=fsdd", "generate.every_steps=0")
 RATE, FITTED_ON, TEXTS = 8000, 25, 20

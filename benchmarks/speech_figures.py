@@ -12,8 +12,8 @@ import numpy as np
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.cli.held_out import data_of
 from audiotrain.data.sampler import BucketSampler, Sampler
+from audiotrain.jobs.held_out import data_of
 from audiotrain.metrics.intelligibility import Listener, error_rates
 
 STEPS = 30

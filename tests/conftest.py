@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import make_songs, make_speech, save_encodec, save_musicgen, speech_command, train_command
+from helpers import ROOT, make_songs, make_speech, save_encodec, save_musicgen, speech_command, train_command
 from hypothesis import settings
 
 from audiotrain.cli.main import main
@@ -13,6 +13,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and so do their ranks.
 torch.set_num_threads(1)
+# For the processes that tests start: this checkout, and the test doubles.
+import_paths = [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, import_paths))
 
 
 def pytest_configure(config):
@@ -25,6 +28,26 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):
     os.environ["AUDIOTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tracebacks(tmp_path_factory):
+    """Where the product, in this process or any other, writes the errors that it carries on past."""
+    path = tmp_path_factory.mktemp("errors") / "tracebacks.txt"
+    path.touch()
+    os.environ["AUDIOTRAIN_TRACEBACKS"] = str(path)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def no_error_is_swallowed(request, tracebacks):
+    yield
+    swallowed = tracebacks.read_text()
+    tracebacks.write_text("")
+    if request.node.get_closest_marker("survives_errors"):
+        assert swallowed, "This test is marked survives_errors, and the product met none."
+    else:
+        assert not swallowed, f"The product carried on past an error:\n{swallowed}"
 
 
 @pytest.fixture(autouse=True)

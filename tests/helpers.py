@@ -12,16 +12,15 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from lightning.pytorch.loggers import CSVLogger
 
 import audiotrain
+from audiotrain.cache_store import cache_folder
 from audiotrain.cli.main import main
 from audiotrain.corpus import demo
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import ReadOptions
 from audiotrain.model.conditioner import Prompt
-from audiotrain.store import cache_folder
 
 ROOT = Path(__file__).parent.parent
 RELEASE = ROOT / "tests/stored/release_88bb2c5"
@@ -244,11 +243,6 @@ def make_speech(folder, count=140, letters="abc", speakers=(("quick", 0.1), ("sl
 
 def speech_command(dset, run, *overrides):
     return [*SPEECH, f"dset={dset}", f"run_dir={run}", *overrides]
-
-
-class BrokenLogger(CSVLogger):
-    def log_metrics(self, metrics, step=None):
-        raise ConnectionError("the server is away")
 
 
 SMALL_CODEC = ("codec.sample_rate=8000", "codec.hop=160", "codec.window=256", "codec.mels=16", "transformer_lm.dim=16")

@@ -6,9 +6,9 @@ import sys
 
 import torch
 
+from audiotrain.bundle.composer import Composer
 from audiotrain.cli.main import main
 from audiotrain.data import cache
-from audiotrain.inference.music import Composer
 from audiotrain.model.lm import LanguageModel
 from audiotrain.training.solver import Solver
 

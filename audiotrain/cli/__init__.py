@@ -1,7 +1,1 @@
-"""The command line: one module for each command. Nothing outside this package uses Hydra."""
-
-from pathlib import Path
-
-_PACKAGE = Path(__file__).parent.parent
-# An installed package holds its own copy; a checkout keeps it at the top.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+"""The command line. Each command parses its arguments, calls one job and prints the result."""

@@ -22,7 +22,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--path", help="the cache's folder, if it is not the default one")
     args = parser.parse_intermixed_args(argv)
 
-    from audiotrain.store import RECORD, cache_folder, remove
+    from audiotrain.cache_store import RECORD, cache_folder, remove
 
     root = cache_folder(args.path)
     # Only folders that audiotrain makes, whatever else a mistaken --path holds.

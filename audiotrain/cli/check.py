@@ -26,8 +26,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--all", action="store_true", help=f"list every problem, not {SHOWN_OF_EACH} of each kind")
     args = parser.parse_intermixed_args(argv)
 
-    from audiotrain.cli.sources import config_of, corpus_of, limits_of
     from audiotrain.corpus import summary
+    from audiotrain.jobs.sources import config_of, corpus_of, limits_of
 
     config = config_of(args)
     corpus = corpus_of(config)

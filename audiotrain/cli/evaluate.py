@@ -5,8 +5,8 @@ import json
 import audiotrain
 from audiotrain import console
 from audiotrain.cli.options import model_parser
-from audiotrain.collector import importing_libraries
 from audiotrain.errors import UserError
+from audiotrain.garbage_collection import importing_libraries
 
 CLAP = "laion/larger_clap_music"
 
@@ -22,8 +22,8 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
 
     with importing_libraries():
-        from audiotrain.cli.held_out import data_of
-        from audiotrain.inference.speech import Voice
+        from audiotrain.bundle.voice import Voice
+        from audiotrain.jobs.held_out import data_of
         from audiotrain.metrics import intelligibility, music, records
         from audiotrain.metrics.embeddings import Scorer
 

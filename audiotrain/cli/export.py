@@ -4,8 +4,8 @@ import shlex
 from pathlib import Path
 
 from audiotrain.cli.options import model_parser
-from audiotrain.collector import importing_libraries
 from audiotrain.errors import UserError
+from audiotrain.garbage_collection import importing_libraries
 
 
 def main(argv: list[str]) -> None:
@@ -20,8 +20,8 @@ def main(argv: list[str]) -> None:
         raise UserError("An adapter alone has only audiotrain's format. Leave out --adapter to merge it.")
 
     with importing_libraries():
-        from audiotrain.inference.exporting import export
-        from audiotrain.inference.storage import open_model
+        from audiotrain.formats.exporting import export
+        from audiotrain.jobs.loading import open_model
         from audiotrain.metrics.records import scores_of
 
     model = open_model(args.model, args.weights, args.base)

@@ -8,8 +8,8 @@ from typing import Any
 
 import audiotrain
 from audiotrain.cli.options import model_parser
-from audiotrain.collector import importing_libraries
 from audiotrain.errors import UserError
+from audiotrain.garbage_collection import importing_libraries
 
 
 def _lufs(text: str) -> float | None:
@@ -48,9 +48,9 @@ def main(argv: list[str]) -> None:
 
     with importing_libraries():
         from audiotrain import audio
-        from audiotrain.inference.music import Composer
-        from audiotrain.inference.speech import Voice
-        from audiotrain.loudness import write_normalised
+        from audiotrain.audio.loudness import write_normalised
+        from audiotrain.bundle.composer import Composer
+        from audiotrain.bundle.voice import Voice
 
     out = Path(args.out).expanduser()
     if args.text_file:

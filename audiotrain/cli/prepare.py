@@ -11,9 +11,9 @@ def main(argv: list[str]) -> None:
     description = "Audit a corpus and write OUT/{train,valid}/data.jsonl. Training does not need this step."
     args = data_parser("prepare", description, ("out", "a new or empty folder")).parse_intermixed_args(argv)
 
-    from audiotrain.cli.sources import config_of, corpus_of, limits_of
     from audiotrain.corpus import summary
     from audiotrain.corpus.manifests import write_manifests
+    from audiotrain.jobs.sources import config_of, corpus_of, limits_of
 
     config, out = config_of(args), Path(args.out).expanduser().absolute()
     if out.resolve().is_relative_to(Path(args.path).expanduser().resolve()):

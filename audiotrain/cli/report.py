@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from audiotrain.collector import importing_libraries
 from audiotrain.errors import UserError
 from audiotrain.files import write_text
+from audiotrain.garbage_collection import importing_libraries
 
 
 def main(argv: list[str]) -> None:
@@ -20,7 +20,7 @@ def main(argv: list[str]) -> None:
 
     with importing_libraries():
         from audiotrain.report.page import render
-        from audiotrain.training.run_folder import RunFolder
+        from audiotrain.runs.folder import RunFolder
 
     out = Path(args.out).expanduser() if args.out else run / "report.html"
     page = render(run, list(RunFolder(run).records()), (run / "config.yaml").read_text(encoding="utf-8"))

@@ -3,9 +3,9 @@
 import argparse
 
 from audiotrain import __version__
-from audiotrain.cli import CONF
-from audiotrain.collector import importing_libraries
+from audiotrain.config import CONF
 from audiotrain.errors import UserError
+from audiotrain.garbage_collection import importing_libraries
 
 USAGE = """\
 python -m audiotrain solver=NAME dset=PATH [KEY=VALUE ...]
@@ -64,10 +64,10 @@ def main(argv: list[str]) -> int:
         key = unknown[0].lstrip("-").partition("=")[0]
         raise UserError(f"There is no option {unknown[0]}. Training takes settings without dashes: {key}=VALUE.")
 
-    from audiotrain.cli import compose
+    from audiotrain.config import compose
 
     if args.multirun:
-        from audiotrain.cli.sweep import run_sweep
+        from audiotrain.jobs.sweep import run_sweep
 
         return run_sweep(args.overrides, args.config_dir, show_only=bool(args.cfg))
     config = compose.compose_config(args.overrides, args.config_dir)
@@ -76,6 +76,6 @@ def main(argv: list[str]) -> int:
         return 0
 
     with importing_libraries():
-        from audiotrain.cli.job import run_job
+        from audiotrain.jobs.job import run_job
 
     return run_job(config)

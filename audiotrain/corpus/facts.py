@@ -12,9 +12,9 @@ import numpy as np
 from tinytag import TinyTag, TinyTagException
 
 from audiotrain import audio, console
-from audiotrain.collector import collecting
+from audiotrain.cache_store import Store, key_of
 from audiotrain.corpus.fields import clean, field_name
-from audiotrain.store import Store, key_of
+from audiotrain.garbage_collection import collecting
 
 METHOD = 1  # Raise it when `inspect` changes, so that files are read again.
 FILES_AT_ONCE = 256

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from audiotrain.collector import collecting
 from audiotrain.corpus import demo
 from audiotrain.corpus.audit import Limits, audit
 from audiotrain.corpus.clip import Clip, Corpus
@@ -12,6 +11,7 @@ from audiotrain.corpus.layouts import read_layout
 from audiotrain.corpus.reading import Reading, ReadOptions
 from audiotrain.corpus.splits import assign_splits
 from audiotrain.errors import UserError
+from audiotrain.garbage_collection import collecting
 
 DEMO = "//demo"
 

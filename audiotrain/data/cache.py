@@ -16,11 +16,11 @@ import numpy as np
 import torch
 
 from audiotrain import audio, console
+from audiotrain.cache_store import DAMAGED, Store, key_of, locked
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.takes import Framing, Take, Window, check_unchanged, encode
-from audiotrain.store import DAMAGED, Store, key_of, locked
 
 METHOD = 1  # Raise it when decoding, resampling, chunking or a built-in transform changes its output.
 CHUNK_SECONDS = 30

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from audiotrain import console
+from audiotrain.cache_store import Store, key_of, locked
 from audiotrain.codec.spectral import Spectral
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.takes import Framing, Take
-from audiotrain.store import Store, key_of, locked
 
 METHOD = 1  # Raise it when fitting changes its result.
 FRAMES = 60_000  # 20 minutes at 50 Hz; more does not improve a few thousand codes.

@@ -11,10 +11,10 @@ import soxr
 import torch
 
 from audiotrain import audio, console
+from audiotrain.bundle.voice import Voice
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.sampler import evenly
 from audiotrain.errors import UserError
-from audiotrain.inference.speech import Voice
 from audiotrain.pretrained import load_pretrained
 from audiotrain.text.spelling import spell_out
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from audiotrain import audio, console
+from audiotrain.bundle.base import Bundle
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.batches import full_prompt
 from audiotrain.data.sampler import evenly
 from audiotrain.errors import UserError
-from audiotrain.inference.bundle import Bundle
 from audiotrain.metrics import musical
 from audiotrain.metrics.copying import copied_shares
 from audiotrain.metrics.embeddings import Scorer, frechet, similarity

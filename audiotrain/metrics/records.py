@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from audiotrain.bundle.base import Bundle
 from audiotrain.console import count
 from audiotrain.files import write_text
-from audiotrain.inference.bundle import Bundle
 
 OWN, GIVEN = "step", "given_step"  # On the run's held-out audio, or on `--dset`, which may not be held out.
 ROWS = {"real": "real audio", "codec": "codec round trip", "model": "model"}

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from audiotrain.model.delay import delay, inputs_for
-from audiotrain.model.entropy import UNSCORED, cross_entropy
+from audiotrain.model.kernels.cross_entropy import UNSCORED, cross_entropy
 from audiotrain.model.kv_cache import LayerCache
 from audiotrain.model.transformer import Context, Transformer, TransformerConfig
 

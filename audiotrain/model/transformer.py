@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from audiotrain.model import cpu_attention
+from audiotrain.model.kernels import attention as cpu_attention
 from audiotrain.model.kv_cache import LayerCache
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from audiotrain import console
+from audiotrain.cache_store import Store, key_of
 from audiotrain.errors import UserError, suggest
-from audiotrain.store import Store, key_of
 
 USUAL_VARIETY = {"en": "en-us", "fr": "fr-fr", "zh": "cmn"}
 

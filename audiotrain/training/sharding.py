@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forwar
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
-from audiotrain.inference.bundle import Bundle
+from audiotrain.bundle.base import Bundle
 from audiotrain.model.transformer import Block
 
 

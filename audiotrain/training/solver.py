@@ -10,14 +10,14 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from audiotrain import console
+from audiotrain.bundle.base import Bundle
+from audiotrain.bundle.description import describe
 from audiotrain.data.batches import Batch
 from audiotrain.data.takes import encode
 from audiotrain.errors import UserError
-from audiotrain.inference.bundle import Bundle
-from audiotrain.inference.description import describe
 from audiotrain.model.conditioner import Conditions
+from audiotrain.runs.folder import RunFolder
 from audiotrain.training.datamodule import DataModule
-from audiotrain.training.run_folder import RunFolder
 from audiotrain.training.sharding import ShardedStrategy
 
 # What the command decides, even when an optimizer's state comes from a checkpoint.

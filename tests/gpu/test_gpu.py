@@ -6,7 +6,7 @@ from helpers import finish, launch, metrics, train_command
 
 import audiotrain
 from audiotrain.codec.encodec import Encodec
-from audiotrain.inference.stepper import Stepper
+from audiotrain.generation.stepper import Stepper
 from audiotrain.model.conditioner import Prompt
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.transformer import TransformerConfig

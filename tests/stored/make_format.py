@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from helpers import SMALL_CODEC, make_songs, make_speech, speech_command, stored_logits, train_command
 
+from audiotrain.bundle.description import FORMAT
 from audiotrain.cli.main import main
-from audiotrain.inference.description import FORMAT
 
 out = Path(__file__).absolute().parent / f"format_{FORMAT}"
 out.mkdir()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from audiotrain import console
-from audiotrain.inference.speech import Voice
+from audiotrain.bundle.voice import Voice
 from audiotrain.metrics import intelligibility, music, records
 from audiotrain.metrics.embeddings import Scorer
 from audiotrain.training.callbacks.base import StepCallback

@@ -3,8 +3,8 @@
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from audiotrain import audio, console
+from audiotrain.bundle.voice import Voice
 from audiotrain.files import write_text
-from audiotrain.inference.speech import Voice
 from audiotrain.report import pictures
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.callbacks.ema import evaluating

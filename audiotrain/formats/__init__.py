@@ -1,0 +1,1 @@
+"""Models as folders on disk: our own export, transformers' and AudioCraft's."""

@@ -1,1 +1,0 @@
-"""Trained models: storing, loading and generating. Nothing here needs Lightning."""

@@ -1,0 +1,33 @@
+"""Callbacks and loggers that tests name by `_target_`."""
+
+import math
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.loggers import CSVLogger
+
+from audiotrain.training.callbacks.precision import Precision
+
+
+class Poison(Callback):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_after_backward(self, trainer, module):
+        if trainer.global_step + 1 in self.steps:
+            module.model.lm.heads.weight.grad[0, 0] = math.nan
+
+
+class Greedy(Callback):
+    def on_train_batch_start(self, *_):
+        torch.empty(1 << 50)
+
+
+class Float16OnCpu(Precision):
+    def choose(self, device, trainer_precision=None):
+        self.dtype = "float16"
+
+
+class BrokenLogger(CSVLogger):
+    def log_metrics(self, metrics, step=None):
+        raise ConnectionError("the server is away")

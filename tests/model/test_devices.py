@@ -1,0 +1,86 @@
+"""Fake tensors on cuda:1, which hold no data and need no GPU, but raise when they meet a tensor from elsewhere."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from audiotrain.codec.spectral import Spectral
+from audiotrain.errors import UserError
+from audiotrain.generation.decoding import Sampling, next_frames
+from audiotrain.generation.precision import set_precision
+from audiotrain.generation.stepper import Stepper
+from audiotrain.model.conditioner import Conditioner, Conditions
+from audiotrain.model.lm import LanguageModel
+from audiotrain.model.lora import add_lora
+from audiotrain.model.text_encoders import BuiltinEncoder, TranscriptEncoder
+from audiotrain.model.transformer import TransformerConfig
+
+GPU = torch.device("cuda:1")
+
+
+class WithoutDeviceGuards(TorchFunctionMode):
+    """These methods select the real device first, which a CPU build of torch cannot do. None of them minds devices."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        names = ("__getitem__", "__setitem__", "__invert__", "copy_", "contiguous")
+        if getattr(function, "__name__", "") not in names or args[0].device != GPU:
+            return function(*args, **kwargs or {})
+        moved = [one for one in tree_leaves(args) if isinstance(one, FakeTensor) and one.device == GPU]
+        for one in moved:
+            one.fake_device = torch.device("cpu")
+        result = function(*args, **kwargs or {})
+        for one in [*moved, *([] if result is None else [result])]:
+            one.fake_device = GPU
+        return result
+
+
+@contextmanager
+def on_fake_gpu(*modules):
+    with FakeTensorMode(), WithoutDeviceGuards(), torch.no_grad():
+        for part in (part for module in modules for part in module.modules()):
+            for held in (part._parameters, part._buffers):
+                held.update({name: empty(*t.shape, dtype=t.dtype) for name, t in held.items() if t is not None})
+        yield
+
+
+def empty(*shape, dtype=torch.long):
+    return torch.empty(shape, dtype=dtype, device=GPU)
+
+
+@pytest.mark.parametrize("speech", [False, True])
+def test_the_loss_and_decoding_keep_every_tensor_on_the_models_device(speech):
+    size = {"dim": 16, "num_layers": 1, "num_heads": 2}
+    conditioner = Conditioner(
+        32,
+        TranscriptEncoder(["a"], rotary=True, **size) if speech else BuiltinEncoder(["a"], **size),
+        {"artist": ["Ana"]},
+    )
+    lm = LanguageModel(TransformerConfig(32, 1, 4, rotary=speech, progress=speech), 2, 24, True, speech)
+    add_lora(lm.transformer.blocks, 2, 4)
+    with on_fake_gpu(conditioner, lm):
+        context = conditioner(Conditions(empty(1, 3), empty(1, 1), empty(1)))
+        assert lm.loss(empty(2, 2, 6), context).device == GPU
+        lm.end_token = False  # Ending reads a value, which a fake tensor lacks.
+        assert next(next_frames(lm, empty(1, 2, 3), 2, context, Sampling(top_p=0.5), None)).device == GPU
+        stepper = Stepper(lm, context, 4, fast=False)
+        stepper(empty(1, 2, 1))
+        stepper._cache[0].position = empty(1)  # As under a CUDA graph.
+        assert stepper(empty(1, 2, 1)).device == GPU
+        with pytest.raises(UserError, match="use bfloat16"):
+            set_precision(lm, "int8")
+
+
+def test_the_spectral_codec_encodes_on_its_device():
+    codec = Spectral()
+    with on_fake_gpu(codec):
+        assert codec.encode(empty(2, 6400, dtype=torch.float32)).device == GPU
+
+
+def test_a_tensor_left_on_the_cpu_is_caught():
+    lm = LanguageModel(TransformerConfig(32, 1, 4), 2, 24, False)
+    with on_fake_gpu(lm), pytest.raises(RuntimeError, match=r"[Dd]evice"):
+        lm(torch.empty(1, 2, 3, dtype=torch.long), None)

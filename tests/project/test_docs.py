@@ -1,0 +1,99 @@
+import argparse
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import nbformat
+import pytest
+from helpers import ROOT, SMALLEST
+from nbclient import NotebookClient
+
+from audiotrain.cli.main import COMMANDS, main
+from audiotrain.config.rules import OPEN_SECTIONS, RULES
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/**/README.md"))]
+PLACEHOLDERS = {"S": "1", "N": "1", "CLIPS": "1", "ema|raw": "raw", "...": "X"}
+
+
+def blocks(page, language=""):
+    return [
+        body for kind, body in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.M | re.S) if kind == language
+    ]
+
+
+def commands(page):
+    lines = "".join(blocks(page)).replace("\\\n", " ").splitlines()
+    return [shlex.split(re.sub(r"(?<= )\[(--[^]]*|NAME \.\.\.)\]", r"\1", line), comments=True) for line in lines]
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_command_key_file_and_link_in_the_docs_is_real(page, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    for folder in ("my_songs", "more_songs", "my_recordings", "my_conf/solver"):
+        Path(folder).mkdir(parents=True)
+    Path("my_conf/solver/mine.yaml").write_text("".join(blocks(page, "yaml")))
+    for words in commands(page):
+        for word in words:
+            assert not word.startswith(("egs/", "benchmarks/")) or "NAME" in word or (ROOT / word).exists()
+        if words[:1] == ["make"]:
+            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+        if "audiotrain" in words:
+            arguments = [
+                PLACEHOLDERS.get(w, w.replace("/shared/songs", "demo")) for w in words[words.index("audiotrain") + 1 :]
+            ]
+            if arguments[0] not in COMMANDS:
+                assert main([*arguments, "--cfg", "job"]) == 0, words
+                continue
+            with monkeypatch.context() as patch, pytest.raises(Parsed):
+                for name in ("parse_args", "parse_intermixed_args"):
+                    patch.setattr(argparse.ArgumentParser, name, stopping(getattr(argparse.ArgumentParser, name)))
+                main(arguments)
+    sections = {key.partition(".")[0] for key in RULES if "." in key}
+    for key in re.findall(r"`([a-z_]+\.[a-z_.]+)[=`]", page.read_text()):
+        if key.partition(".")[0] in sections and not key.endswith((".py", ".json", ".yaml")):
+            assert key in RULES or key.startswith(OPEN_SECTIONS) or f"no `{key}`" in page.read_text(), key
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or f"#-{anchor}\n" in linked.read_text().lower().replace(" ", "-"), anchor
+
+
+def stopping(parse):
+    def parse_and_stop(parser, arguments):
+        parse(parser, arguments)
+        raise Parsed
+
+    return parse_and_stop
+
+
+def test_the_readmes_first_steps_and_the_python_examples_run(cli, songs, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    shutil.copytree(songs, "my_songs")
+    steps = [words[3:] for words in commands(ROOT / "README.md") if "audiotrain" in words]
+    for arguments in steps[:5]:  # The rest need a GPU.
+        cli(*arguments, *([] if arguments[0] in COMMANDS else SMALLEST))
+    assert Path("a.wav").exists()
+    shutil.copytree("runs/musicgen-mini-my_songs", "runs/musicgen-mini-demo")
+    for page in PAGES:
+        for example in blocks(page, "python"):
+            exec(example, {})
+
+
+def test_the_notebooks_are_stored_without_outputs_and_run(songs):
+    cells = []
+    for path in sorted(ROOT.glob("notebooks/*.ipynb")):
+        cells.append(nbformat.v4.new_code_cell("%reset -f"))  # One kernel, to import torch once.
+        for cell in nbformat.read(path, 4).cells:
+            assert not cell.get("outputs")
+            cells.append(nbformat.v4.new_code_cell(cell.source) if cell.cell_type == "code" else None)
+            if "parameters" in cell.metadata.get("tags", []):
+                cells.append(nbformat.v4.new_code_cell(f"DATA, SETTINGS = {str(songs)!r}, {SMALLEST!r}"))
+    notebook = NotebookClient(nbformat.v4.new_notebook(cells=list(filter(None, cells))), timeout=300).execute()
+    shown = str([cell.outputs for cell in notebook.cells])
+    assert shown.count("<audio") == 6
+    assert "LoRA of rank 8" in shown

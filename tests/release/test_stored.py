@@ -1,0 +1,29 @@
+"""What earlier releases stored. These files are never written again."""
+
+import shutil
+from contextlib import chdir
+
+import pytest
+import torch
+from helpers import ROOT, SMALL_CODEC, checkpoint, stored_logits
+
+import audiotrain
+from audiotrain.bundle.description import FORMAT
+
+FOLDERS = [ROOT / f"tests/stored/format_{number}" for number in range(1, FORMAT + 1)]
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("name", ["music", "export", "voice", "lora", "adapter"])
+def test_a_stored_model_opens_and_computes_what_it_did(folder, name):
+    with chdir(folder):
+        expected = torch.load("logits.pt", weights_only=True)[name]
+        torch.testing.assert_close(stored_logits(name), expected, atol=1e-4, rtol=0)
+        assert audiotrain.load(name).generate("abc", seed=0).any()
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_stored_run_resumes_with_its_optimizer(train, folder):
+    shutil.copytree(folder / "music", "run")
+    assert "resuming from step 4" in train(*SMALL_CODEC, "optim.steps=5", "datasource.allow_change=true")
+    assert max(state["step"] for state in checkpoint("run")["optimizer_states"][0]["state"].values()) == 5

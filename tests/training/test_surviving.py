@@ -1,0 +1,179 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, assert_same_weights, checkpoint, finish, launch, metrics, train_command, wait_for
+
+import audiotrain
+from audiotrain.cache_store import RECORD
+
+HARD = (
+    *("optim.steps=12", "transformer_lm.dropout=0.1", "dataset.micro_batch_size=1", "dataset.num_workers=1"),
+    *("checkpoint.every_steps=2", "valid.every_steps=3", "generate.every_steps=4", "optim.ema.updates=3"),
+)
+PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=6", "valid.every_steps=3", "optim.max_norm=0.3")
+
+
+def started(*command, **variables):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    return subprocess.Popen(list(map(str, command)), env=os.environ | variables, **options)
+
+
+def signalled(moment, *arguments):
+    return started(sys.executable, ROOT / "tests/signalled.py", *arguments, MOMENT=moment)
+
+
+def ended(process):
+    """Its output, once it and every process that it started have let go of the pipe."""
+    try:
+        return process.communicate(timeout=200)[0]
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def assert_same_losses(run, other):
+    for name in ("train/ce", "valid/ce", "grad_norm"):
+        assert dict(metrics(run, name)) == pytest.approx(dict(metrics(other, name)), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "moments"),
+    [
+        (1, ["cache 3 0", "step 11 0", "validation 1 0", "sampling 1 0", "save 2 0"]),
+        (2, ["cache 2 0", "step 7 1", "save 2 0"]),
+    ],
+)
+def test_kill_9_at_any_moment_ends_on_the_same_weights(songs, ranks, moments):
+    def command(run):
+        return train_command(songs, run, *HARD, f"trainer.devices={ranks}", f"cache.path={run}-cache")
+
+    finish(signalled("step -1 0 SIGKILL", *command("whole")))
+    for moment in moments:
+        process = signalled(f"{moment} SIGKILL", *command("run"))
+        printed = ended(process)
+        assert process.returncode != 0, printed
+    assert "resuming from step" in finish(signalled("step -1 0 SIGKILL", *command("run")))
+    assert_same_weights("whole", "run")
+    for name in ("train/ce", "valid/ce"):
+        assert metrics("run", name) == metrics("whole", name)
+    assert not list(Path("run").rglob("*.partial"))
+
+
+def test_sigusr1_saves_the_step_that_it_came_in(songs):
+    assert "Stopped by SIGUSR1" in finish(signalled("step 3 0 SIGUSR1", *train_command(songs, "run")), code=138)
+    assert checkpoint("run")["global_step"] == 3
+
+
+def test_a_hung_rank_ends_the_whole_job_with_stacks(songs):
+    command = train_command(songs, "run", "trainer.devices=2", "deadlock.use=true", "deadlock.timeout=4")
+    process = signalled("step 3 1 SIGSTOP", *command)
+    printed = ended(process)
+    assert process.returncode == 1
+    assert "Timeout" in printed
+    assert "most recent call first" in printed
+
+
+def test_a_flipped_byte_in_a_checkpoints_weights_is_noticed(train):
+    train("checkpoint.every_steps=2")
+    newest = Path("run/checkpoints/step_000004.ckpt")
+    content = bytearray(newest.read_bytes())
+    content[content.index(checkpoint("run")["ema"]["lm.heads.weight"].numpy().tobytes()[:64]) + 9] ^= 1
+    newest.write_bytes(content)
+    printed = train("checkpoint.every_steps=2")
+    assert "step_000004.ckpt is damaged" in printed
+    assert "resuming from step 2" in printed
+
+
+@pytest.mark.survives_errors
+def test_a_failure_in_logging_does_not_end_training(train):
+    assert "could not be logged" in train("loggers.broken._target_=doubles.BrokenLogger")
+    assert len(metrics("run", "train/ce")) == 4
+
+
+@pytest.mark.parametrize(
+    "more", [(), ("optim.optimizer=muon", "optim.ema.device=cpu", "transformer_lm.checkpointing=true")], ids=str
+)
+def test_fsdp_equals_one_device_and_a_run_moves_between_them(cli, train, songs, more):
+    settings = (*PLAIN, *more, "dataset.batch_size=5", "dataset.micro_batch_size=2", "generate.every_steps=2")
+    train(*settings, run="whole")
+    train(*settings, "trainer.max_steps=2")
+    printed = finish(
+        launch(*train_command(songs, "run", *settings, "trainer.max_steps=5", "trainer.devices=2", "fsdp.use=true"))
+    )
+    assert "2 x cpu with FSDP" in printed
+    assert "Warning" not in printed
+    assert Path("run/samples/step_000004/0001.wav").exists()
+    cli("export", "run", "export")
+    assert torch.equal(audiotrain.load("export").lm.heads.weight, checkpoint("run")["ema"]["lm.heads.weight"])
+    train(*settings)
+    for name in ("train/ce", "grad_norm"):
+        assert dict(metrics("run", name)) == pytest.approx(dict(metrics("whole", name)), abs=1e-4)
+    assert dict(metrics("run", "valid/ce"))[3] == pytest.approx(dict(metrics("whole", "valid/ce"))[3], abs=1e-4)
+    assert_same_weights("whole", "run", tolerance=1e-5)
+
+
+def test_a_lora_of_musicgen_under_fsdp_equals_one_device(cli, songs, musicgen_folder):
+    settings = (f"dset={songs}", f"init_from={musicgen_folder}", "lora.rank=2", "logging.every_steps=1", *PLAIN)
+    settings += ("dataset.segment_duration=0.4", "dataset.batch_size=3")
+    cli(*settings, "run_dir=whole")
+    finish(launch(*settings, "run_dir=run", "trainer.devices=2", "fsdp.use=true"))
+    assert_same_losses("run", "whole")
+    assert_same_weights("whole", "run", tolerance=1e-4)
+
+
+def test_two_torchrun_nodes_share_the_cache_build_and_equal_one_device(train, songs):
+    launcher = (sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1")
+    launcher += ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    command = (ROOT / "tests/signalled.py", *train_command(songs, "run", *PLAIN, "cache.path=cache"))
+    nodes = [started(*launcher, f"--node-rank={n}", *command, MOMENT="step -1 0 SIGKILL") for n in (0, 1)]
+    assert "2 x cpu with DDP" in "".join(map(finish, nodes))
+    sizes = [index.stat().st_size // RECORD.itemsize for index in Path("cache").glob("v1/tokens/*/*.index")]
+    assert len(sizes) >= 3  # A share of the training clips for each rank, and the validation clip.
+    assert sum(sizes) == 7 * 3 + 1
+    train(*PLAIN, run="whole")
+    assert_same_losses("run", "whole")
+
+
+def test_the_sbatch_example_requeues_when_slurm_signals_its_ranks(songs):
+    Path("bin").mkdir()
+    Path("bin/scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
+    Path("bin/srun").write_text(
+        '#!/bin/bash\nshift\nfor n in 0 1; do SLURM_PROCID=$n SLURM_LOCALID=$n "$@" & pids+=($!); done\n'
+        'echo "${pids[@]}" > pids\nwait "${pids[1]}"\nwait "${pids[0]}"\n'
+    )
+    for script in Path("bin").iterdir():
+        script.chmod(0o755)
+    slurm = {
+        "NTASKS": "2",
+        "NTASKS_PER_NODE": "2",
+        "NNODES": "1",
+        "NODEID": "0",
+        "JOB_ID": "77",
+        "JOB_NAME": "audiotrain",
+    }
+    variables = {f"SLURM_{name}": value for name, value in slurm.items()}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    variables["PATH"] = os.pathsep.join(
+        [str(Path("bin").absolute()), os.path.dirname(sys.executable), os.environ["PATH"]]
+    )
+    job = started(
+        "bash", ROOT / "egs/slurm/train.sbatch", *train_command(songs, "run", "optim.steps=9999"), **variables
+    )
+    wait_for(lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").read_text(), job)
+    for pid in Path("pids").read_text().split():
+        os.kill(int(pid), signal.SIGUSR1)
+    printed = finish(job, code=138)
+    assert "2 x cpu with DDP" in printed
+    assert Path("requeued").read_text() == "requeue 77\n"
+    assert checkpoint("run")["global_step"] == metrics("run", "train/ce")[-1][0]
