@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from audiotrain import console
@@ -17,6 +18,23 @@ def quiet_transformers() -> None:
     logging.disable_progress_bar()
 
 
+@contextmanager
+def transformers_quieted() -> Iterator[None]:
+    """Silence transformers' warnings and progress bars for a while, and then put both back as they were."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_logger().level
+    had_progress_bars = logging.is_progress_bar_enabled()
+    quiet_transformers()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_progress_bars:
+            logging.enable_progress_bar()
+
+
+@transformers_quieted()
 def load_pretrained(
     model_class: Any, name: str, *, advice: str, check: Callable[[Any], None] | None = None, spare_heads: bool = False
 ) -> Any:
@@ -26,7 +44,6 @@ def load_pretrained(
     """
     import torch
 
-    quiet_transformers()
     name = os.path.expanduser(name)
     local = os.path.exists(name)
     if local and not os.path.isfile(os.path.join(name, "config.json")):
