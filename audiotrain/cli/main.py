@@ -6,27 +6,38 @@ import sys
 
 from audiotrain.errors import UserError, suggest
 
-COMMANDS = ("train", "check", "prepare", "generate", "evaluate", "export", "report", "cache")
+COMMANDS = ("train", "check", "prepare", "generate", "evaluate", "compare", "export", "report", "cache")
+# As shells report them: a mistake, Ctrl-C and a closed pipe.
+MISTAKE = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    """Run one command, and return its exit code."""
+    if argv is None:
+        argv = sys.argv[1:]
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # File names need not be valid text.
     try:
-        command = "train"
-        if arguments[0] in COMMANDS:
-            command, *arguments = arguments
-        elif arguments[0].isalpha():
-            word = arguments[0]
-            raise UserError(f"There is no command {word}.{suggest(word, COMMANDS)} Commands: {', '.join(COMMANDS)}.")
+        command, arguments = _split_command(argv or ["--help"])
         return importlib.import_module(f"audiotrain.cli.{command}").main(arguments) or 0
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
-        return 2
+        return MISTAKE
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return INTERRUPTED
     except BrokenPipeError:  # As after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return PIPE_CLOSED
+
+
+def _split_command(argv: list[str]) -> tuple[str, list[str]]:
+    """Training needs no command word."""
+    first = argv[0]
+    if first in COMMANDS:
+        return first, argv[1:]
+    if first.isalpha():
+        raise UserError(f"There is no command {first}.{suggest(first, COMMANDS)} Commands: {', '.join(COMMANDS)}.")
+    return "train", argv
