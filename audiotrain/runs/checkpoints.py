@@ -6,11 +6,15 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from audiotrain import console
-from audiotrain.bundle.description import check_format
-from audiotrain.errors import UserError
+from audiotrain.errors import UserError, listing
+from audiotrain.runs import history, names
+
+EXPORT_FILE = "config.json"  # Every export has one.
+MAX_LISTED_STEPS = 40
+
+Checkpoint = dict[str, Any]
+Which = int | str | None  # One of a run's checkpoints: a step, "best" or "last". None is the last, by default.
 
 
 class DamagedFile(UserError):
@@ -19,13 +23,17 @@ class DamagedFile(UserError):
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
     """A folder's checkpoints by step, oldest first."""
-    names = (re.fullmatch(r"step_(\d+)\.ckpt", path.name) for path in folder.glob("step_*.ckpt"))
-    return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))
+    paths = [path for path in folder.glob("step_*.ckpt") if re.fullmatch(r"step_\d+", path.stem)]
+    return {names.step_of(path): path for path in sorted(paths, key=names.step_of)}
 
 
-def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
+def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
     """A checkpoint with its tensors mapped from disk, so that only those used take memory."""
-    if path.suffix == ".safetensors" or path.name == "config.json":
+    import torch
+
+    from audiotrain.bundle.description import check_format
+
+    if path.suffix == ".safetensors" or path.name == EXPORT_FILE:
         raise UserError(f"{path} is not a checkpoint. If it is part of an export, give the export's folder.")
     try:
         with zipfile.ZipFile(path) as archive:  # torch checks no checksum, and would load damaged numbers.
@@ -45,29 +53,126 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
     return checkpoint
 
 
-def newest_checkpoint(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+def newest_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
     """The newest checkpoint of a folder that can be read, or None if the folder has none at all."""
-    paths = list(checkpoints_in(folder).values())
-    for path in reversed(paths):
+    saved = checkpoints_in(folder)
+    if not saved:
+        return None
+    for path in reversed(saved.values()):
         try:
             return path, read_checkpoint(path)
         except DamagedFile:
             console.note(f"{path} is damaged, and is passed over.")
-    if paths:
-        raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or train again in a new run_dir.")
-    return None
+    raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or train again in a new run_dir.")
 
 
-def find_checkpoint(path: Path) -> tuple[Path, dict[str, Any]]:
-    """The checkpoint that a file, a run folder or its `checkpoints` folder stands for."""
-    if path.is_file():
-        return path, read_checkpoint(path)
+def find_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
+    """The checkpoint that a file, a run folder or its `checkpoints` folder stands for.
+
+    `which` is "last", "best" (in validation loss) or a step. None gives the last, with a note if the best is
+    clearly better.
+    """
+    file, checkpoint = select_checkpoint(path, which)
+    if which is None and path.is_dir():
+        _note_better_checkpoint(file)
+    return file, checkpoint
+
+
+def select_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
+    """As `find_checkpoint`, but it never suggests another checkpoint."""
+    which = parse_which(which)
     if not path.exists():
         raise UserError(f"{path} does not exist. Give the path of a run folder, a checkpoint or an export.")
-    if found := newest_checkpoint(path / "checkpoints") or newest_checkpoint(path):
-        return found
-    if (path / "config.json").is_file():
+    if path.is_file():
+        refuse_choice(path, which)
+        return path, read_checkpoint(path)
+
+    folder = _checkpoint_folder(path, which)
+    if which in (None, "last"):
+        newest = newest_checkpoint(folder)
+        assert newest is not None
+        return newest
+    file = checkpoints_in(folder)[choose_step(folder, which)]
+    return file, read_checkpoint(file)
+
+
+def parse_which(which: Which) -> Which:
+    """Check a choice of checkpoint. Digits, as the command line gives them, become a step."""
+    if which in (None, "best", "last"):
+        return which
+    if re.fullmatch(r"[0-9]+", str(which)):
+        return int(str(which))
+    raise UserError(f"The checkpoint must be best, last or a step such as 1500, not {which!r}.")
+
+
+def refuse_choice(model: Path | str, which: Which) -> None:
+    """For a model that is no run, such as an export: raise if a checkpoint of it is asked for."""
+    if which is not None:
+        raise UserError(
+            f"{model} is a single model, so there is no checkpoint {which} to choose. "
+            "Give a run folder, or leave the checkpoint out."
+        )
+
+
+def choose_step(folder: Path, which: Which) -> int:
+    """The step that `which` stands for among a folder's checkpoints. None of them is opened."""
+    which = parse_which(which)
+    steps = list(checkpoints_in(folder))
+    if not steps:
+        raise _no_checkpoint_yet(folder.parent)
+    if which in (None, "last"):
+        return steps[-1]
+
+    saved = listing(map(str, steps), MAX_LISTED_STEPS)
+    if which == "best":
+        best = history.best_step(_validation_losses(folder), steps)
+        if best is None:
+            raise UserError(
+                f"No checkpoint in {folder} has a validation loss, so none is the best. "
+                f"Choose last or a step ({saved}), or train with validation clips and valid.every_steps."
+            )
+        return best
+    if which not in steps:
+        raise UserError(f"{folder} has no checkpoint of step {which}. Choose best, last or a saved step: {saved}.")
+    return int(which)
+
+
+def _checkpoint_folder(path: Path, which: Which) -> Path:
+    """Where the checkpoints of `path` lie. Where it has none, the error says what it is instead."""
+    for folder in (path / names.CHECKPOINTS, path):
+        if checkpoints_in(folder):
+            return folder
+    if (path / EXPORT_FILE).is_file():
+        refuse_choice(path, which)
         raise UserError(f"{path} is an export, which has no optimizer state. To train from it, use init_from.")
-    if (path / "config.yaml").is_file():
-        raise UserError(f"The run {path} has no checkpoint yet. Let it train until it saves one.")
+    if (path / names.CONFIG_FILE).is_file():
+        raise _no_checkpoint_yet(path)
     raise UserError(f"{path} holds no model. Give a run folder, a checkpoint or an export.")
+
+
+def _no_checkpoint_yet(run: Path) -> UserError:
+    return UserError(f"The run {run} has no checkpoint yet. Let it train until it saves one.")
+
+
+def _validation_losses(folder: Path) -> dict[int, float]:
+    """By step, for the run whose `checkpoints` folder this is. Any other folder has none."""
+    folder = folder.absolute()
+    if folder.name != names.CHECKPOINTS:
+        return {}
+    records = history.read_records(folder.parent / names.METRICS_FILE)
+    return history.by_step(records, history.VALIDATION_LOSS)
+
+
+def _note_better_checkpoint(last: Path) -> None:
+    last_step = names.step_of(last)
+    losses = {step: loss for step, loss in _validation_losses(last.parent).items() if step <= last_step}
+    best = history.best_step(losses, checkpoints_in(last.parent))
+    if best is None:
+        return
+    # A checkpoint that a signal or the clock saved lies between validations.
+    latest = max(losses)
+    if losses[latest] > losses[best] + history.CLEAR_DIFFERENCE:
+        console.note(
+            f"this is the last checkpoint, of step {last_step:,}, and step {best:,} has a lower validation loss "
+            f"({losses[best]:.3f} against {losses[latest]:.3f}). To use that one, add --checkpoint best."
+        )

@@ -2,25 +2,41 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import numpy as np
+import yaml
 from filelock import FileLock, Timeout
 
 from audiotrain import console
-from audiotrain.errors import UserError
+from audiotrain.errors import UserError, first_line
 from audiotrain.files import write_text, writing
-from audiotrain.runs.checkpoints import checkpoints_in, find_checkpoint, newest_checkpoint
+from audiotrain.runs import history, names
+from audiotrain.runs.checkpoints import (
+    Checkpoint,
+    Which,
+    checkpoints_in,
+    choose_step,
+    newest_checkpoint,
+    parse_which,
+    select_checkpoint,
+)
+from audiotrain.runs.names import BASE_FILE
+from audiotrain.runs.samples import ReferenceFiles, SampleFiles
+from audiotrain.runs.scores import flat_scores
 
-BASE_FILE = "base.safetensors"  # In a LoRA run's folder: the frozen weights, which its checkpoints leave out.
 LOCK_WAIT_SECONDS = 6  # A killed run's loader workers hold its lock for up to 5.
+GIVEN_PREFIX = "given_"  # Marks an evaluation on audio that the user gave, which may not be held out.
 
 
 class Resume(NamedTuple):
+    """The checkpoint that training carries on from."""
+
     path: Path
-    checkpoint: dict[str, Any]
+    checkpoint: Checkpoint
 
     @property
     def step(self) -> int:
@@ -28,39 +44,151 @@ class Resume(NamedTuple):
 
 
 class RunFolder:
+    """All that is read from or written to one run's folder, which need not exist yet."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = path / "checkpoints"
-        self.samples = path / "samples"
-        self.metrics = path / "metrics.jsonl"
+        self.checkpoints = path / names.CHECKPOINTS
+        self.samples = path / names.SAMPLES
+        self.tensorboard = path / names.TENSORBOARD
+        self.metrics = path / names.METRICS_FILE
+        self.config_file = path / names.CONFIG_FILE
+        self.problems = path / names.PROBLEMS_FILE
+        self.trace = path / names.TRACE_FILE
+        self.report = path / names.REPORT_FILE
         self.base = path / BASE_FILE
+        self.sample_files = SampleFiles(self.samples)
+        self.references = ReferenceFiles(path / names.REFERENCES, self.sample_files)
+        self._data_file = path / names.DATA_FILE
+        self._evaluations = path / names.EVALUATIONS
+        self._locked = False
 
-    def checkpoint(self, step: int) -> Path:
-        return self.checkpoints / f"step_{step:06d}.ckpt"
+    @classmethod
+    def existing(cls, path: Path) -> Self:
+        """A folder that the user names as a run. Raises if it is none."""
+        if not is_run(path):
+            reason = f"it has no {names.CONFIG_FILE}" if path.exists() else "it does not exist"
+            raise UserError(f"{path} is not a run folder: {reason}. Give one such as runs/musicgen-mini-demo.")
+        return cls(path)
+
+    @classmethod
+    def holding(cls, checkpoint_path: Path | str) -> Self | None:
+        """The run that a checkpoint lies in. None for one that lies elsewhere, and for any other model."""
+        path = Path(checkpoint_path)
+        if path.suffix == ".ckpt" and path.parent.name == names.CHECKPOINTS:
+            return cls(path.parent.parent)
+        return None
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keep other jobs out."""
+        """Keep other jobs out. An object that holds its folder may enter again."""
+        if self._locked:
+            yield
+            return
+        lock = self._acquire_lock()
+        self._locked = True
+        try:
+            yield
+        finally:
+            self._locked = False
+            lock.release()
+
+    def _acquire_lock(self) -> Any:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock")
+            lock = FileLock(self.path / names.LOCK_FILE)
             try:
                 lock.acquire(timeout=LOCK_WAIT_SECONDS)
             except Timeout:
                 raise UserError(
                     f"Another job is training in {self.path}. Wait for it, or set another run_dir."
                 ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+        return lock
 
-    def find_resume(self, resume_from: str | None) -> Resume | None:
-        """The newest checkpoint, unless `resume_from` names one that this run has not already gone on from."""
-        newest = newest_checkpoint(self.checkpoints)
-        if not resume_from or (newest and newest[1]["audiotrain"]["config"]["resume_from"] == resume_from):
-            return Resume(*newest) if newest else None
-        chosen = Resume(*find_checkpoint(Path(resume_from).expanduser()))
+    # Settings and data.
+
+    def write_config(self, text: str) -> None:
+        write_text(self.config_file, text)
+
+    def read_config(self) -> dict[str, Any]:
+        """The settings of the run's latest start, as nested plain values."""
+        advice = "Give a run's folder, or resume the run, which writes this file again."
+        try:
+            config = yaml.safe_load(self.config_file.read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"Cannot read {self.config_file}: {first_line(error)}. {advice}") from error
+        if not isinstance(config, dict):
+            raise UserError(f"{self.config_file} does not hold a run's settings. {advice}")
+        return config
+
+    def write_data_report(self, report: dict[str, Any]) -> None:
+        write_text(self._data_file, json.dumps(report))
+
+    def read_data_report(self) -> dict[str, Any] | None:
+        if not self._data_file.exists():
+            return None
+        return json.loads(self._data_file.read_bytes())
+
+    def write_problems(self, lines: Iterable[str]) -> None:
+        write_text(self.problems, "\n".join(lines) + "\n")
+
+    # Metrics.
+
+    def log(self, record: dict[str, float]) -> None:
+        history.append_record(self.metrics, record)
+
+    def records(self) -> Iterator[history.Record]:
+        return history.read_records(self.metrics)
+
+    def validation_losses(self) -> dict[int, float]:
+        return history.by_step(self.records(), history.VALIDATION_LOSS)
+
+    def validations_since_best(self) -> int:
+        """How many validations in a row have failed to lower the loss."""
+        losses = list(self.validation_losses().values())
+        if not losses:
+            return 0
+        return len(losses) - 1 - losses.index(min(losses))
+
+    # Checkpoints.
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"{names.step_name(step)}.ckpt"
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
+        return list(checkpoints_in(self.checkpoints))
+
+    def best(self) -> int | None:
+        """The step of the checkpoint with the lowest validation loss."""
+        return history.best_step(self.validation_losses(), self.steps())
+
+    def choose_step(self, which: Which) -> int:
+        """The saved step that "best", "last" or a number stands for. Raises if there is none."""
+        return choose_step(self.checkpoints, which)
+
+    def prune(self, keep_last: int) -> None:
+        """Delete all checkpoints but the newest `keep_last` and the best."""
+        best = self.best()
+        saved = checkpoints_in(self.checkpoints)
+        for step in list(saved)[:-keep_last]:
+            if step != best:
+                saved[step].unlink()
+
+    # Resuming.
+
+    def find_resume(self, resume_from: str | None, which: Which = None) -> Resume | None:
+        """The newest checkpoint, unless `resume_from` names one that this run has not already gone on from.
+
+        Where `resume_from` is a run, `which` picks one of its checkpoints.
+        """
+        found = newest_checkpoint(self.checkpoints)
+        newest = Resume(*found) if found else None
+        if not resume_from:
+            return newest
+        if newest and _went_on_from(newest, resume_from, which):
+            return newest
+        chosen = Resume(*select_checkpoint(Path(resume_from).expanduser(), which))
         if newest and not chosen.path.resolve().is_relative_to(self.path.resolve()):
             raise UserError(f"{self.path} holds another run than {resume_from}. Set run_dir to a new folder.")
         return chosen
@@ -68,38 +196,87 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Make the folder end at `step`. Later checkpoints are set aside, never deleted."""
         with writing(self.path):
-            for leftover in filter(Path.is_file, self.path.rglob(".*.partial")):
-                leftover.unlink()
-            if later := [path for at, path in checkpoints_in(self.checkpoints).items() if at > step]:
-                aside = self.path / "superseded" / str(len(list(self.path.glob("superseded/*"))) + 1)
-                aside.mkdir(parents=True, exist_ok=True)
-                if self.metrics.exists():
-                    shutil.copy(self.metrics, aside)
-                made = [*self.samples.glob("step_[0-9]*"), *self.path.glob("evaluations/step_[0-9]*")]
-                for path in later + [p for p in made if int(p.stem.split("_")[1]) > step]:
-                    path.rename(aside / path.name)
-                console.note(f"what this run had saved after step {step} is now in {aside}.")
-        write_text(self.metrics, "".join(json.dumps(r) + "\n" for r in self.records() if r["step"] <= step))
+            for leftover in self.path.rglob(".*.partial"):
+                if leftover.is_file():
+                    leftover.unlink()
+            if max(self.steps(), default=0) > step:
+                self._set_aside_after(step)
+            self.references.rewind(step)
+        history.truncate(self.metrics, step)
 
-    def records(self) -> Iterator[dict[str, Any]]:
-        for line in self.metrics.read_text().splitlines() if self.metrics.exists() else []:
-            try:
-                yield json.loads(line)
-            except ValueError:
-                continue  # A kill can tear the last line.
+    def _set_aside_after(self, step: int) -> None:
+        superseded = self.path / names.SUPERSEDED
+        earlier_rewinds = len(list(superseded.glob("*")))
+        aside = superseded / str(earlier_rewinds + 1)
+        aside.mkdir(parents=True, exist_ok=True)
+        if self.metrics.exists():
+            shutil.copy(self.metrics, aside)
+        saved = [
+            *checkpoints_in(self.checkpoints).values(),
+            *self.samples.glob("step_[0-9]*"),
+            *self._evaluations.glob("*step_[0-9]*"),
+        ]
+        for path in saved:
+            if names.step_of(path) > step:
+                path.rename(aside / path.name)
+        console.note(f"what this run had saved after step {step} is now in {aside}.")
 
-    def log(self, record: dict[str, float]) -> None:
-        with writing(self.metrics), open(self.metrics, "a") as file:
-            file.write(json.dumps(record) + "\n")
+    # Evaluations.
 
-    def best(self) -> int | None:
-        """The step of the checkpoint with the lowest validation loss."""
-        saved = checkpoints_in(self.checkpoints)
-        losses = {r["step"]: r["valid/ce"] for r in self.records() if "valid/ce" in r and r["step"] in saved}
-        return min(losses, key=losses.__getitem__, default=None)
+    def keep_evaluation(self, results: dict[str, Any], given: bool = False) -> None:
+        """Store results under their step and weights. `given` ones are not on the run's held-out audio."""
+        prefix = GIVEN_PREFIX if given else ""
+        name = f"{prefix}{names.step_name(results['step'])}_{results['weights']}.json"
+        write_text(self._evaluations / name, json.dumps(results) + "\n")
 
-    def prune(self, keep_last: int) -> None:
-        best = self.best()
-        for step, path in list(checkpoints_in(self.checkpoints).items())[:-keep_last]:
-            if step != best:
-                path.unlink()
+    def evaluations(self, given: bool = False) -> list[dict[str, Any]]:
+        """The kept results, oldest step first."""
+        prefix = GIVEN_PREFIX if given else ""
+        paths = sorted(self._evaluations.glob(f"{prefix}step_[0-9]*.json"))
+        return [json.loads(path.read_bytes()) for path in sorted(paths, key=names.step_of)]
+
+    def scores(self, step: int | None, weights: str) -> dict[str, float]:
+        """What was measured of exactly these weights on held-out audio, such as {"model/wer": 0.1}."""
+        for results in self.evaluations():
+            if results["step"] == step and results["weights"] == weights:
+                return flat_scores(results)
+        return {}
+
+    # Audio. `sample_files` and `references` read it back.
+
+    def write_sample(self, step: int, number: int, prompt_text: str, samples: np.ndarray, rate: int) -> None:
+        self.sample_files.write(step, number, prompt_text, samples, rate)
+
+    def write_reference(self, step: int, number: int, real: np.ndarray, round_trip: np.ndarray, rate: int) -> None:
+        """Keep the clip behind the prompt of a sample of this step. It holds at later steps until the prompt changes.
+
+        Giving the same clip again writes no more audio.
+        """
+        self.references.write(step, number, real, round_trip, rate)
+
+
+def is_run(path: Path) -> bool:
+    return (path / names.CONFIG_FILE).is_file()
+
+
+def runs_under(folder: Path) -> list[Path]:
+    """The runs at any depth below a folder, such as a sweep's."""
+    candidates = [metrics.parent for metrics in folder.rglob(names.METRICS_FILE)]
+    return [path for path in candidates if path != folder and is_run(path)]
+
+
+def find_base(checkpoint_path: Path) -> Path | None:
+    """A LoRA's frozen weights: beside its checkpoint, or in the run that holds it or has set it aside."""
+    for folder in checkpoint_path.absolute().parents[:3]:
+        if (folder / BASE_FILE).is_file():
+            return folder / BASE_FILE
+    return None
+
+
+def _went_on_from(newest: Resume, resume_from: str, which: Which) -> bool:
+    """Whether the run that saved `newest` was itself started with this `resume_from` and `which`."""
+    config = newest.checkpoint["audiotrain"]["config"]
+    if config["resume_from"] != resume_from:
+        return False
+    choices = {parse_which(config.get("from_checkpoint")), parse_which(which)}
+    return len(choices) == 1 or choices == {None, "last"}
