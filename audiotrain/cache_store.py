@@ -20,18 +20,24 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from audiotrain import console
-from audiotrain.files import writing
+from audiotrain.files import StrPath, writing
 
 FORMAT = 1
 RECORD = np.dtype([("key", "S16"), ("offset", "<i8"), ("size", "<i8"), ("crc", "<u4")])
 PLACE = np.dtype([("shard", "<i4"), ("offset", "<i8"), ("size", "<i8"), ("crc", "<u4")])
-MISSING, DAMAGED = -1, -2
+# The `shard` of a place that cannot be read.
+MISSING = -1
+DAMAGED = -2
+PLACES_AT_ONCE = 4096  # Tuples are faster to walk than an array's rows, but too large to make for every place.
+
+Entries = Mapping[bytes, bytes | bytearray]
 
 
-def cache_folder(path: str | os.PathLike[str] | None = None) -> Path:
-    """Where this format of the cache lives, under `path` or the user's cache folder."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "audiotrain"
-    return Path(path or os.environ.get("AUDIOTRAIN_CACHE") or home).expanduser().absolute() / f"v{FORMAT}"
+def cache_folder(path: StrPath | None = None) -> Path:
+    """Where this format of the cache lives: under `path`, else AUDIOTRAIN_CACHE, else the user's cache folder."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    root = path or os.environ.get("AUDIOTRAIN_CACHE") or user_cache / "audiotrain"
+    return Path(root).expanduser().absolute() / f"v{FORMAT}"
 
 
 def key_of(*parts: object) -> bytes:
@@ -42,9 +48,10 @@ def key_of(*parts: object) -> bytes:
 @contextmanager
 def locked(folder: Path, slot: int = 0, quietly: bool = False) -> Iterator[None]:
     """Wait for any other process that is filling this slot of a folder. A killed one lets go at once."""
+    lock_name = f".lock{slot}" if slot else ".lock"
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / f".lock{slot or ''}")
+        lock = FileLock(folder / lock_name)
         try:
             lock.acquire(blocking=False)
         except Timeout:
@@ -59,14 +66,17 @@ def locked(folder: Path, slot: int = 0, quietly: bool = False) -> Iterator[None]
 
 def remove(folder: Path) -> None:
     """Delete a folder, once no rank of any run is filling it."""
-    with ExitStack() as held:
-        for slot in sorted({0, *(int(path.name.removeprefix(".lock")) for path in folder.glob(".lock[0-9]*"))}):
-            held.enter_context(locked(folder, slot))
+    numbered_slots = {int(path.name.removeprefix(".lock")) for path in folder.glob(".lock[0-9]*")}
+    with ExitStack() as locks:
+        for slot in sorted({0} | numbered_slots):
+            locks.enter_context(locked(folder, slot))
         with writing(folder):
             shutil.rmtree(folder)
 
 
 class Store:
+    """The entries in one folder. `locate` many keys at once, and then `read` each place."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._shards: list[Path] = []
@@ -80,25 +90,10 @@ class Store:
 
         Places hold until the next call.
         """
-        self._shards, self._maps = sorted(self.folder.glob("*.index")), {}
-        places = np.zeros(len(keys), PLACE)
-        places["shard"] = MISSING
-        wanted = np.array(keys, "S16")
-        order = np.argsort(wanted)
-        wanted = wanted[order]
-        for shard, index in enumerate(self._shards):  # Oldest first, so that a rebuilt entry wins.
-            records = np.fromfile(index, RECORD, index.stat().st_size // RECORD.itemsize)
-            if len(records):
-                records = records[np.argsort(records["key"], kind="stable")]
-                nearest = records[np.searchsorted(records["key"], wanted, "right") - 1]
-                found = nearest["key"] == wanted
-                places["shard"][order[found]] = shard
-                for field in ("offset", "size", "crc"):
-                    places[field][order[found]] = nearest[field][found]
-        for start in range(0, len(places), 4096):
-            for row, (shard, offset, size, crc) in enumerate(places[start : start + 4096].tolist(), start):
-                if shard >= 0 and zlib.crc32(self._map(shard)[offset : offset + size]) != crc:
-                    places["shard"][row] = DAMAGED
+        self._shards = sorted(self.folder.glob("*.index"))
+        self._maps = {}
+        places = self._search_indexes(np.array(keys, RECORD["key"]))
+        self._mark_damaged(places)
         return places
 
     def read(self, place: Any) -> memoryview:
@@ -107,15 +102,15 @@ class Store:
         return self._map(shard)[offset : offset + size]
 
     @contextmanager
-    def appending(self) -> Iterator[Callable[[Mapping[bytes, bytes | bytearray]], None]]:
+    def appending(self) -> Iterator[Callable[[Entries], None]]:
         """Yield `put(entries)`. They appear together, and outlive this process as soon as `put` returns."""
-        name = self.folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
+        shard = self.folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"  # So names sort by age.
         with writing(self.folder), ExitStack() as files:
             self.folder.mkdir(parents=True, exist_ok=True)
-            data = files.enter_context(open(name.with_suffix(".data"), "xb"))
-            index = files.enter_context(open(name.with_suffix(".index"), "xb"))
+            data = files.enter_context(open(shard.with_suffix(".data"), "xb"))
+            index = files.enter_context(open(shard.with_suffix(".index"), "xb"))
 
-            def put(entries: Mapping[bytes, bytes | bytearray]) -> None:
+            def put(entries: Entries) -> None:
                 records = []
                 for key, value in entries.items():
                     records.append((key, data.tell(), len(value), zlib.crc32(value)))
@@ -126,11 +121,46 @@ class Store:
 
             yield put
 
+    def _search_indexes(self, keys: np.ndarray) -> np.ndarray:
+        places = np.zeros(len(keys), PLACE)
+        places["shard"] = MISSING
+        order = np.argsort(keys)
+        sorted_keys = keys[order]
+        for shard, index in enumerate(self._shards):  # Oldest first, so that a rebuilt entry wins.
+            records = _sorted_records(index)
+            if not len(records):
+                continue
+            nearest = records[np.searchsorted(records["key"], sorted_keys, "right") - 1]
+            found = nearest["key"] == sorted_keys
+            rows = order[found]
+            places["shard"][rows] = shard
+            for field in ("offset", "size", "crc"):
+                places[field][rows] = nearest[field][found]
+        return places
+
+    def _mark_damaged(self, places: np.ndarray) -> None:
+        for start in range(0, len(places), PLACES_AT_ONCE):
+            chunk = places[start : start + PLACES_AT_ONCE].tolist()
+            for row, (shard, offset, size, crc) in enumerate(chunk, start):
+                if shard != MISSING and zlib.crc32(self._map(shard)[offset : offset + size]) != crc:
+                    places["shard"][row] = DAMAGED
+
     def _map(self, shard: int) -> memoryview:
         if shard not in self._maps:
-            try:
-                with open(self._shards[shard].with_suffix(".data"), "rb") as file:
-                    self._maps[shard] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            except (FileNotFoundError, ValueError):  # Gone or empty: its entries fail their checksums.
-                self._maps[shard] = memoryview(b"")
+            self._maps[shard] = _map_file(self._shards[shard].with_suffix(".data"))
         return self._maps[shard]
+
+
+def _sorted_records(index: Path) -> np.ndarray:
+    """An index's whole records by key, and those of one key in the order that they were written."""
+    whole_records = index.stat().st_size // RECORD.itemsize
+    records = np.fromfile(index, RECORD, whole_records)
+    return records[np.argsort(records["key"], kind="stable")]
+
+
+def _map_file(path: Path) -> memoryview:
+    try:
+        with open(path, "rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except (FileNotFoundError, ValueError):  # Gone or empty: its entries fail their checksums.
+        return memoryview(b"")

@@ -26,15 +26,16 @@ def mute() -> None:
 def muted() -> Iterator[None]:
     """Silence this process for a while."""
     global _muted
-    before = _muted
+    was_muted = _muted
     _muted = True
     try:
         yield
     finally:
-        _muted = before
+        _muted = was_muted
 
 
 def say(line: str = "") -> None:
+    """Print a line of ordinary output."""
     if not _muted:
         print(line, flush=True)
 
@@ -66,47 +67,71 @@ def not_worth_a_run(failure: str) -> Iterator[None]:
 
 def span(seconds: float) -> str:
     """A length of time in the unit that suits it."""
+    if seconds < 10:
+        return f"{seconds:.1f} s"
     if seconds < 100:
-        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+        return f"{seconds:.0f} s"
+    if seconds < 100 * 60:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """Such as "1 clip" or "1,200 clips"."""
+    if number == 1:
+        return f"{number:,} {noun}"
+    return f"{number:,} {noun}s"
 
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(amount, detail="")`. It draws a bar on a terminal, and prints a line now and then in a log."""
+    meter = _Meter(title, total, done)
     terminal = Console(stderr=True)
-    live = terminal.is_terminal and not _muted
+    if _muted or not terminal.is_terminal:
+        yield meter.advance_in_log
+        return
+
     bar = Progress(
         TextColumn(title),
         BarColumn(bar_width=24),
         TextColumn("{task.fields[status]}", markup=False),
         console=terminal,
-        disable=not live,
         refresh_per_second=2,
         redirect_stdout=sys.stdout.isatty(),
     )
     task = bar.add_task(title, total=total, completed=done, status="")
-    began = printed = time.monotonic()
-    done_before = done
 
-    def advance(amount: int, detail: str = "") -> None:
-        nonlocal done, printed
-        done += amount
+    def advance_on_terminal(amount: int, detail: str = "") -> None:
+        meter.done += amount
+        bar.update(task, completed=meter.done, status=meter.status(detail))
+
+    with bar:
+        yield advance_on_terminal
+
+
+class _Meter:
+    """How much of a job is done, and how long the rest should take."""
+
+    def __init__(self, title: str, total: int, done: int) -> None:
+        self.title = title
+        self.total = total
+        self.done = done
+        self.done_at_start = done
+        self.started_at = time.monotonic()
+        self.printed_at = self.started_at
+
+    def status(self, detail: str) -> str:
+        elapsed = time.monotonic() - self.started_at
+        remaining = max(self.total - self.done, 0)
+        seconds_left = elapsed * remaining / max(self.done - self.done_at_start, 1e-9)
+        share = min(self.done / self.total, 1)
+        parts = [f"{share:4.0%}", detail, f"{span(seconds_left)} left"]
+        return "  ".join(part for part in parts if part)
+
+    def advance_in_log(self, amount: int, detail: str = "") -> None:
+        self.done += amount
         now = time.monotonic()
-        left = (now - began) * max(total - done, 0) / max(done - done_before, 1e-9)
-        status = "  ".join(filter(None, [f"{min(done / total, 1):4.0%}", detail, f"{span(left)} left"]))
-        if live:
-            bar.update(task, completed=done, status=status)
-        elif now - printed >= SECONDS_BETWEEN_LINES and not _muted:
-            printed = now
-            print(f"{title} {status}", file=sys.stderr, flush=True)
-
-    if live:
-        with bar:
-            yield advance
-    else:
-        yield advance
+        if now - self.printed_at >= SECONDS_BETWEEN_LINES and not _muted:
+            self.printed_at = now
+            print(f"{self.title} {self.status(detail)}", file=sys.stderr, flush=True)

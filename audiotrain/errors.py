@@ -3,25 +3,33 @@
 import difflib
 from collections.abc import Iterable
 
+MAX_QUOTED_CHARACTERS = 200
+
 
 class UserError(Exception):
     """A problem that the user can mend. The message names the thing, the cause and the fix."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence naming the nearest known word, or nothing if none is near."""
-    near = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {near[0]}?" if near else ""
+    """A sentence naming the nearest known word, with a space before it, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    if not nearest:
+        return ""
+    return f" Did you mean {nearest[0]}?"
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:
-    """Names joined by commas, cut short where there are many."""
+    """Names joined by commas. Those past the first `most` are only counted."""
     names = list(names)
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    shown = ", ".join(names[:most])
+    if len(names) <= most:
+        return shown
+    return f"{shown} and {len(names) - most} more"
 
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for quoting inside one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0][:200].rstrip(". ") if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return lines[0][:MAX_QUOTED_CHARACTERS].rstrip(". ")

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from audiotrain.errors import UserError
 
+StrPath = str | os.PathLike[str]
+
 
 @contextmanager
 def writing(target: Path) -> Iterator[None]:
@@ -15,9 +17,8 @@ def writing(target: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(
-            f"Cannot write {target}: {error.strerror or error}. Free some space or choose another place."
-        ) from error
+        cause = error.strerror or error
+        raise UserError(f"Cannot write {target}: {cause}. Free some space or choose another place.") from error
 
 
 @contextmanager
@@ -38,5 +39,6 @@ def atomic(target: Path) -> Iterator[Path]:
 
 
 def write_text(target: Path, text: str) -> None:
+    """Write UTF-8 text atomically, and make its folder if need be."""
     with atomic(target) as partial:
         partial.write_text(text, encoding="utf-8")

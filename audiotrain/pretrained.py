@@ -10,8 +10,15 @@ from typing import Any
 from audiotrain import console
 from audiotrain.errors import UserError, first_line, listing
 
+# In a config's JSON: an implementation named as OWNER/REPOSITORY, which transformers would download and run.
+HUB_CODE = re.compile(r'implementation\w*": (\{[^}]*)?"[^"]*/')
+# T5's files also hold its decoder, and MusicGen's its sinusoids.
+KNOWN_SPARE_WEIGHTS = re.compile(r"decoder\.[bef]|lm_head|.*embed_positions")
+WEIGHTS_LISTED = 3
+
 
 def quiet_transformers() -> None:
+    """Silence transformers for the rest of the process. Library calls use `transformers_quieted`."""
     from transformers.utils import logging
 
     logging.set_verbosity_error()
@@ -21,62 +28,88 @@ def quiet_transformers() -> None:
 @contextmanager
 def transformers_quieted() -> Iterator[None]:
     """Silence transformers' warnings and progress bars for a while, and then put both back as they were."""
+    from huggingface_hub import utils as hub
     from transformers.utils import logging
 
     verbosity = logging.get_logger().level
-    had_progress_bars = logging.is_progress_bar_enabled()
+    had_bars = logging.is_progress_bar_enabled()
+    hub_had_bars = not hub.are_progress_bars_disabled()
     quiet_transformers()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
-        if had_progress_bars:
+        if had_bars:
             logging.enable_progress_bar()
+        # transformers switches the hub's bars with its own, though a caller may have set them apart.
+        if hub_had_bars:
+            hub.enable_progress_bars()
+        else:
+            hub.disable_progress_bars()
 
 
-@transformers_quieted()
 def load_pretrained(
     model_class: Any, name: str, *, advice: str, check: Callable[[Any], None] | None = None, spare_heads: bool = False
 ) -> Any:
-    """`model_class.from_pretrained` in float32, refusing another architecture or missing weights.
+    """`model_class.from_pretrained`, frozen and in float32, refusing another architecture or missing weights.
 
     `advice` ends every error: it names the settings that lead on. `check` sees the config before any weight is read.
+    With `spare_heads`, weights that the model has no place for are left out without a note.
     """
     import torch
 
     name = os.path.expanduser(name)
-    local = os.path.exists(name)
-    if local and not os.path.isfile(os.path.join(name, "config.json")):
-        raise UserError(f"{name} is not a folder with a config.json, as save_pretrained writes one. {advice}")
-    if not local and (name.startswith((".", os.sep)) or name.count("/") > 1):
-        raise UserError(f"The folder {name} does not exist. {advice}")
-    wanted = model_class.config_class.model_type
-    try:
-        stored = model_class.config_class.get_config_dict(name)[0]
+    _check_name(name, advice)
+    with transformers_quieted(), _explaining_failure(name, advice):
+        config, _ = model_class.config_class.get_config_dict(name)
         if check:
-            check(stored)
-        if (found := stored.get("model_type")) != wanted:
-            raise UserError(f"{name} holds a model of type {found}, not {wanted}. {advice}")
-        if re.search(r'implementation\w*": (\{[^}]*)?"[^"]*/', json.dumps(stored)):
-            raise UserError(f"{name}'s config asks for code from the hub, which is never run. {advice}")
+            check(config)
+        _check_config(name, config, model_class.config_class.model_type, advice)
         model, report = model_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
-    except UserError:
-        raise
-    except Exception as error:  # The hub client and each weight format raise kinds of their own.
-        failure = f"Cannot load {name}" if local else f"Cannot download {name}, and no folder has that name"
-        raise UserError(f"{failure} ({first_line(error)}).\n{advice}") from error
-    if report["missing_keys"]:
-        raise UserError(f"{name} lacks the weights {listing(sorted(report['missing_keys']), 3)}. {advice}")
-    # T5's files also hold its decoder, and MusicGen's its sinusoids.
-    spare = [key for key in report["unexpected_keys"] if not re.match(r"decoder\.[bef]|lm_head|.*embed_positions", key)]
+
+    missing = sorted(report["missing_keys"])
+    if missing:
+        raise UserError(f"{name} lacks the weights {listing(missing, WEIGHTS_LISTED)}. {advice}")
+    spare = sorted(key for key in report["unexpected_keys"] if not KNOWN_SPARE_WEIGHTS.match(key))
     if spare and not spare_heads:
-        console.note(
-            f"these weights of {name} have no place in the model, and are left out: {listing(sorted(spare), 3)}."
-        )
+        listed = listing(spare, WEIGHTS_LISTED)
+        console.note(f"these weights of {name} have no place in the model, and are left out: {listed}.")
     return model.requires_grad_(False).eval()
 
 
 def public_name(name: str) -> str:
     """A hub name as it is, and a folder without the path to it, for what may be published."""
     name = name.removeprefix("//pretrained/")
-    return os.path.basename(os.path.abspath(name)) if os.path.exists(os.path.expanduser(name)) else name
+    if os.path.exists(os.path.expanduser(name)):
+        return os.path.basename(os.path.abspath(name))
+    return name
+
+
+def _check_name(name: str, advice: str) -> None:
+    """Refuse what can be neither a saved model's folder nor a name on the hub."""
+    is_local = os.path.exists(name)
+    if is_local and not os.path.isfile(os.path.join(name, "config.json")):
+        raise UserError(f"{name} is not a folder with a config.json, as save_pretrained writes one. {advice}")
+    looks_like_path = name.startswith((".", os.sep)) or name.count("/") > 1
+    if looks_like_path and not is_local:
+        raise UserError(f"The folder {name} does not exist. {advice}")
+
+
+def _check_config(name: str, config: dict[str, Any], wanted_type: str, advice: str) -> None:
+    model_type = config.get("model_type")
+    if model_type != wanted_type:
+        raise UserError(f"{name} holds a model of type {model_type}, not {wanted_type}. {advice}")
+    if HUB_CODE.search(json.dumps(config)):
+        raise UserError(f"{name}'s config asks for code from the hub, which is never run. {advice}")
+
+
+@contextmanager
+def _explaining_failure(name: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # The hub client and each weight format raise kinds of their own.
+        is_local = os.path.exists(name)
+        failure = f"Cannot load {name}" if is_local else f"Cannot download {name}, and no folder has that name"
+        raise UserError(f"{failure} ({first_line(error)}).\n{advice}") from error

@@ -31,7 +31,16 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "transcript": "audiotrain.model.text_encoders:TranscriptEncoder",
     },
     "metric": {},
-    "layout": {},
+    # In the order that they are tried.
+    "layout": {
+        "audiocraft": "audiotrain.corpus.layouts.audiocraft:AudioCraft",
+        "kaldi": "audiotrain.corpus.layouts.kaldi:Kaldi",
+        "lhotse": "audiotrain.corpus.layouts.lhotse:Lhotse",
+        "commonvoice": "audiotrain.corpus.layouts.commonvoice:CommonVoice",
+        "table": "audiotrain.corpus.layouts.table:Table",
+        "vctk": "audiotrain.corpus.layouts.vctk:Vctk",
+        "folder": "audiotrain.corpus.layouts.folder:Folder",
+    },
 }
 # What `register` was given in this process, by group and kind.
 REGISTERED: dict[str, dict[str, type]] = {group: {} for group in BASE_CLASSES}

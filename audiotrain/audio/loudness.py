@@ -2,32 +2,66 @@
 
 import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyloudnorm
 
-from audiotrain import audio
+from audiotrain.audio.decoding import BLOCK_FRAMES
+from audiotrain.audio.writing import peak_of, write_blocks
 from audiotrain.files import writing
 
 CEILING = 10 ** (-1 / 20)  # Lossy formats overshoot a little.
-MOST_GAIN = 10 ** (30 / 20)  # More would turn near silence into hiss.
+MAX_GAIN = 10 ** (30 / 20)  # More would turn near silence into hiss.
+BLOCK_BYTES = BLOCK_FRAMES * np.dtype(np.float32).itemsize
 
 
 def write_normalised(path: Path, blocks: Iterable[np.ndarray], rate: int, lufs: float | None) -> int:
     """One gain for all the blocks: to `lufs` by ITU-R BS.1770, or as near as the peaks allow. Returns the length."""
-    meter, samples, peak, energy, heard = pyloudnorm.Meter(rate), 0, 1e-9, 0.0, 0
+    levels = _Levels(rate)
+    # The gain is known only after the last block, so the blocks wait on disk.
     with writing(path), tempfile.TemporaryFile() as spool:
         for block in blocks:
             spool.write(block.astype(np.float32).tobytes())
-            samples, peak = samples + len(block), max(peak, float(np.abs(block).max(initial=0)))
-            level = meter.integrated_loudness(np.resize(block, max(len(block), rate // 2)).astype(float))
-            if math.isfinite(level):
-                energy, heard = energy + len(block) * 10 ** (level / 10), heard + len(block)
-        wanted = 1.0 if lufs is None or not heard else 10 ** (lufs / 20) / math.sqrt(energy / heard)
-        gain = np.float32(min(wanted, CEILING / peak, MOST_GAIN))
-        spool.seek(0)
-        chunks = iter(lambda: spool.read(4 * audio.BLOCK_FRAMES), b"")
-        audio.write_blocks(path, (np.frombuffer(chunk, np.float32) * gain for chunk in chunks), rate)
-    return samples
+            levels.add(block)
+        gain = np.float32(levels.gain_for(lufs))
+        write_blocks(path, (block * gain for block in _read_back(spool)), rate)
+    return levels.samples
+
+
+class _Levels:
+    """The peak and the mean loudness of the blocks so far."""
+
+    def __init__(self, rate: int) -> None:
+        self.meter = pyloudnorm.Meter(rate)
+        self.min_metered_samples = rate // 2  # The meter refuses less than its window of 0.4 s.
+        self.samples = 0
+        self.audible_samples = 0
+        self.energy = 0.0
+        self.peak = 1e-9
+
+    def add(self, block: np.ndarray) -> None:
+        self.samples += len(block)
+        self.peak = max(self.peak, peak_of(block))
+        repeated = np.resize(block, max(len(block), self.min_metered_samples))
+        loudness = self.meter.integrated_loudness(repeated.astype(float))
+        if math.isfinite(loudness):
+            self.energy += len(block) * 10 ** (loudness / 10)
+            self.audible_samples += len(block)
+
+    def gain_for(self, lufs: float | None) -> float:
+        wanted = 1.0
+        if lufs is not None and self.audible_samples:
+            wanted = 10 ** (lufs / 20) / math.sqrt(self.energy / self.audible_samples)
+        return min(wanted, CEILING / self.peak, MAX_GAIN)
+
+
+def _read_back(spool: IO[bytes]) -> Iterator[np.ndarray]:
+    spool.seek(0)
+    while True:
+        chunk = spool.read(BLOCK_BYTES)
+        if not chunk:
+            return
+        yield np.frombuffer(chunk, np.float32)

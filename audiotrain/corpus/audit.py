@@ -1,7 +1,9 @@
 """Holding what the manifests claim against the files, and keeping the clips that can be trained on."""
 
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 from audiotrain.corpus.clip import Clip, Problem
@@ -11,12 +13,22 @@ from audiotrain.corpus.fields import tags_from
 SILENT_PEAK = 1e-3  # -60 dB.
 CLIPPED_SHARE = 0.01
 SLACK_SECONDS = 0.2  # Decoders disagree by this much on an MP3's length.
-SLOWEST_SPEECH = 3.0  # Characters a second. A corpus with fewer has captions, not transcripts.
+SLACK_SHARE = 0.01
+
+# Paces, in characters a second.
+SLOWEST_SPEECH = 3.0  # A corpus with fewer has captions, not transcripts.
 FASTEST_SPEECH = 50.0
+# How far a transcript may stray from its corpus's pace, with allowances for short clips.
+MAX_TIMES_FASTER = 3.5
+MAX_TIMES_SLOWER = 5
+SPARE_CHARACTERS = 10
+SPARE_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What is required of a clip, and of the corpus."""
+
     min_duration: float = 0.1
     max_duration: float | None = None
     max_dropped: float = 0.5  # The share of clips that may be lost before training refuses.
@@ -25,100 +37,142 @@ class Limits:
 
 def audit(clips: list[Clip], limits: Limits, cache: Path) -> tuple[list[Clip], list[Problem]]:
     """The usable clips, with their true durations, rates, digests and embedded tags, and every problem found."""
-    problems: list[Problem] = []
     kept: list[Clip] = []
-    first_with_sound: dict[str, Clip] = {}
-    segments_seen: set[tuple[str, float, float | None]] = set()
-    by_file = sorted(clips, key=lambda clip: (clip.path, clip.start))
-    paths = list(dict.fromkeys(clip.path for clip in by_file))
-    known, path = zip(paths, facts_of(paths, cache), strict=True), None
-    for clip in by_file:
-        if clip.path != path:
-            path, (stamp, facts) = next(known)
-        found = _mismatches(clip, facts)
-        if not facts.fault:
-            _fill_in(clip, facts, stamp)
-        if fault := _fault(clip, facts, limits):
-            problems.append(Problem(clip.path, *fault))
+    problems: list[Problem] = []
+    recordings = _Recordings()
+    for clip, stamp, facts in _with_facts(clips, cache):
+        if facts.fault:
+            problems.append(Problem(clip.path, facts.fault, facts.detail))
             continue
-        if facts.clipped > CLIPPED_SHARE:
-            found.append(("clipped", f"{facts.clipped:.0%} of its samples are at full scale"))
-        twin = first_with_sound.setdefault(facts.sound, clip)
-        clip.recording = twin.digest
-        if clip.start or clip.end is not None:
-            repeated = (facts.sound, clip.start, clip.end) in segments_seen
-            segments_seen.add((facts.sound, clip.start, clip.end))
-        else:
-            repeated = twin is not clip
-        if repeated:
-            found.append(("duplicate", "it is listed twice" if twin.path == path else f"same audio as {twin.path}"))
-        if not clip.captioned:
-            found.append(("no caption", ""))
-        problems += [Problem(clip.path, reason, detail, dropped=False) for reason, detail in found]
+        file_seconds = facts.frames / facts.rate
+        mismatch = _mismatch(clip, file_seconds, facts.rate)  # Before the claims are overwritten.
+        _fill_in(clip, file_seconds, facts, stamp)
+        fault = _fault(clip, file_seconds, facts, limits)
+        if fault:
+            problems.append(fault)
+            continue
+
         kept.append(clip)
-    return _with_fitting_text(kept, limits, problems), problems
+        if mismatch:
+            problems.append(Problem(clip.path, "manifest mismatch", mismatch, dropped=False))
+        if facts.clipped > CLIPPED_SHARE:
+            detail = f"{facts.clipped:.0%} of its samples are at full scale"
+            problems.append(Problem(clip.path, "clipped", detail, dropped=False))
+        duplicate = recordings.add(clip, facts.sound)
+        if duplicate:
+            problems.append(duplicate)
+        if not clip.captioned:
+            problems.append(Problem(clip.path, "no caption", dropped=False))
+
+    kept, misfits = _check_paces(kept, limits)
+    return kept, problems + misfits
 
 
-def _mismatches(clip: Clip, facts: Facts) -> list[tuple[str, str]]:
-    if facts.fault:
-        return []
-    seconds, wrong = facts.frames / facts.rate, []
-    if clip.duration and abs(clip.duration - seconds) > max(SLACK_SECONDS, 0.01 * seconds):
-        wrong.append(f"the manifest says {clip.duration:g} s and the file has {seconds:.2f} s")
-    if clip.sample_rate and clip.sample_rate != facts.rate:
-        wrong.append(f"the manifest says {clip.sample_rate} Hz and the file has {facts.rate} Hz")
-    if clip.end is not None and clip.end > seconds + SLACK_SECONDS:
-        wrong.append(f"a segment ends at {clip.end:g} s and the file at {seconds:.2f} s")
-    return [("manifest mismatch", "; ".join(wrong) + "; the file's values are used")] if wrong else []
+def _with_facts(clips: list[Clip], cache: Path) -> Iterator[tuple[Clip, bytes, Facts]]:
+    """Each clip, in order of file and start, with its file's stamp and facts."""
+    clips = sorted(clips, key=attrgetter("path", "start"))
+    paths = list(dict.fromkeys(clip.path for clip in clips))
+    files = facts_of(paths, cache)
+    current_path = None
+    for clip in clips:
+        if clip.path != current_path:
+            current_path = clip.path
+            stamp, facts = next(files)
+        yield clip, stamp, facts
 
 
-def _fill_in(clip: Clip, facts: Facts, stamp: bytes) -> None:
-    seconds = facts.frames / facts.rate
-    clip.duration = (seconds if clip.end is None else min(clip.end, seconds)) - clip.start
-    clip.sample_rate, clip.digest, clip.stamp = facts.rate, bytes.fromhex(facts.digest), stamp
+def _mismatch(clip: Clip, file_seconds: float, file_rate: int) -> str:
+    """What a manifest claims that the file belies, or nothing."""
+    errors = []
+    if clip.duration and abs(clip.duration - file_seconds) > max(SLACK_SECONDS, SLACK_SHARE * file_seconds):
+        errors.append(f"the manifest says {clip.duration:g} s and the file has {file_seconds:.2f} s")
+    if clip.sample_rate and clip.sample_rate != file_rate:
+        errors.append(f"the manifest says {clip.sample_rate} Hz and the file has {file_rate} Hz")
+    if _ends_past(clip, file_seconds):
+        errors.append(f"a segment ends at {clip.end:g} s and the file at {file_seconds:.2f} s")
+    if not errors:
+        return ""
+    return "; ".join([*errors, "the file's values are used"])
+
+
+def _ends_past(clip: Clip, file_seconds: float) -> bool:
+    return clip.end is not None and clip.end > file_seconds + SLACK_SECONDS
+
+
+def _fill_in(clip: Clip, file_seconds: float, facts: Facts, stamp: bytes) -> None:
+    end = file_seconds if clip.end is None else min(clip.end, file_seconds)
+    clip.duration = end - clip.start
+    clip.sample_rate = facts.rate
+    clip.digest = bytes.fromhex(facts.digest)
+    clip.stamp = stamp
     if facts.tags:
         clip.text = clip.text or facts.tags.get("description", "")
         clip.tags = tags_from(facts.tags) | dict(clip.tags)
 
 
-def _fault(clip: Clip, facts: Facts, limits: Limits) -> tuple[str, str] | None:
-    """Why a clip must be dropped, if it must."""
-    if facts.fault:
-        return facts.fault, facts.detail
-    seconds = facts.frames / facts.rate
-    if clip.duration <= 0 or (limits.transcripts and clip.end is not None and clip.end > seconds + SLACK_SECONDS):
+def _fault(clip: Clip, file_seconds: float, facts: Facts, limits: Limits) -> Problem | None:
+    """Why a clip of a sound file must be dropped, if it must."""
+    if clip.duration <= 0 or (limits.transcripts and _ends_past(clip, file_seconds)):
         end = "its end" if clip.end is None else f"{clip.end:g} s"
-        return "manifest mismatch", f"no segment from {clip.start:g} s to {end} fits in a file of {seconds:.2f} s"
+        detail = f"no segment from {clip.start:g} s to {end} fits in a file of {file_seconds:.2f} s"
+        return Problem(clip.path, "manifest mismatch", detail)
     if facts.peak < SILENT_PEAK:
-        return "silent", "in mono it never rises above -60 dB"
+        return Problem(clip.path, "silent", "in mono it never rises above -60 dB")
     if clip.duration < limits.min_duration:
-        return "too short", f"{clip.duration:.3g} s is under datasource.min_duration={limits.min_duration:g}"
+        detail = f"{clip.duration:.3g} s is under datasource.min_duration={limits.min_duration:g}"
+        return Problem(clip.path, "too short", detail)
     if limits.max_duration and clip.duration > limits.max_duration:
-        return (
-            "too long",
-            f"{clip.duration:.1f} s is over the limit of {limits.max_duration:g} s (datasource.max_duration)",
-        )
+        detail = f"{clip.duration:.1f} s is over the limit of {limits.max_duration:g} s (datasource.max_duration)"
+        return Problem(clip.path, "too long", detail)
     if limits.transcripts and not clip.text:
-        return "no caption", "speech needs a transcript"
+        return Problem(clip.path, "no caption", "speech needs a transcript")
     return None
 
 
-def _with_fitting_text(clips: list[Clip], limits: Limits, problems: list[Problem]) -> list[Clip]:
-    """Report transcripts far from the corpus's own pace, which works in any script."""
+class _Recordings:
+    """Tells which clips share their samples, whatever files they lie in."""
+
+    def __init__(self) -> None:
+        self._first_clips: dict[str, Clip] = {}
+        self._segments: set[tuple[str, float, float | None]] = set()
+
+    def add(self, clip: Clip, samples_digest: str) -> Problem | None:
+        """Set a clip's `recording`, and return the problem if it repeats an earlier clip."""
+        first_clip = self._first_clips.setdefault(samples_digest, clip)
+        clip.recording = first_clip.digest
+        if clip.is_segment:
+            segment = (samples_digest, clip.start, clip.end)
+            is_repeat = segment in self._segments
+            self._segments.add(segment)
+        else:
+            is_repeat = first_clip is not clip
+        if not is_repeat:
+            return None
+        detail = "it is listed twice" if first_clip.path == clip.path else f"same audio as {first_clip.path}"
+        return Problem(clip.path, "duplicate", detail, dropped=False)
+
+
+def _check_paces(clips: list[Clip], limits: Limits) -> tuple[list[Clip], list[Problem]]:
+    """Report transcripts far from the corpus's own pace, which works in any script. Returns the clips to keep."""
     paces = [len(clip.text) / clip.duration for clip in clips if clip.text]
-    pace = statistics.median(paces) if paces else 0.0
-    if pace < SLOWEST_SPEECH and not limits.transcripts:
-        return clips
-    pace = max(pace, SLOWEST_SPEECH)
+    median_pace = statistics.median(paces) if paces else 0.0
+    if median_pace < SLOWEST_SPEECH and not limits.transcripts:
+        return clips, []
+    usual_pace = max(median_pace, SLOWEST_SPEECH)
+    fastest_pace = min(MAX_TIMES_FASTER * usual_pace, FASTEST_SPEECH)
+    slowest_pace = usual_pace / MAX_TIMES_SLOWER
+
     kept = []
+    problems = []
     for clip in clips:
         length = len(clip.text)
-        too_long = length > min(3.5 * pace, FASTEST_SPEECH) * clip.duration + 10
-        too_short = 0 < length < pace / 5 * (clip.duration - 2)
+        too_long = length > fastest_pace * clip.duration + SPARE_CHARACTERS
+        too_short = 0 < length < slowest_pace * (clip.duration - SPARE_SECONDS)
         if too_long or too_short:
-            reason = f"transcript too {'long' if too_long else 'short'}"
-            detail = f"{length} characters in {clip.duration:.1f} s, where {pace * clip.duration:.0f} are usual"
+            reason = "transcript too long" if too_long else "transcript too short"
+            detail = f"{length} characters in {clip.duration:.1f} s, where {usual_pace * clip.duration:.0f} are usual"
             problems.append(Problem(clip.path, reason, detail, dropped=limits.transcripts))
-        if not (limits.transcripts and (too_long or too_short)):
-            kept.append(clip)
-    return kept
+            if limits.transcripts:
+                continue
+        kept.append(clip)
+    return kept, problems

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 CAPTION_TAGS = ("genre", "instrument", "key", "bpm", "moods", "keywords")
+SPLIT_NAMES = ("train", "valid", "test")
 
 
 @dataclass(slots=True)
 class Clip:
     """A file, or a stretch of one. A layout fills in what its files claim; the audit puts in what is true."""
 
-    path: str  # Absolute.
+    path: str  # Absolute, once a layout has been read.
     text: str = ""  # A description or a transcript.
     speaker: str = ""
     tags: Mapping[str, str] = field(default_factory=dict)  # Every other field, under its lower-case name.
@@ -27,14 +28,25 @@ class Clip:
 
     @property
     def captioned(self) -> bool:
+        """Whether it has text, or tags to make a caption from."""
         return bool(self.text) or not self.tags.keys().isdisjoint(CAPTION_TAGS)
 
+    @property
+    def is_segment(self) -> bool:
+        """Whether it was given as a stretch of its file."""
+        return self.start != 0 or self.end is not None
+
     def label(self, name: str) -> str:
-        return self.speaker if name == "speaker" else self.tags.get(name, "")
+        """The speaker or a tag, by name, or nothing."""
+        if name == "speaker":
+            return self.speaker
+        return self.tags.get(name, "")
 
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """Something wrong with an audio file, a manifest or a sidecar, and whether it cost a clip."""
+
     path: str
     reason: str  # One of a few fixed phrases, to count by.
     detail: str = ""
@@ -43,10 +55,13 @@ class Problem:
 
 @dataclass
 class Corpus:
+    """The usable clips of some sources, and all that was wrong with them."""
+
     layout: str
     clips: list[Clip]
     problems: list[Problem]
     notes: list[str] = field(default_factory=list)  # Choices made while reading, for people to see.
 
     def part(self, split: str) -> list[Clip]:
+        """The clips of one split."""
         return [clip for clip in self.clips if clip.split == split]

@@ -6,26 +6,35 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tinytag import TinyTag, TinyTagException
 
 from audiotrain import audio, console
+from audiotrain.audio.writing import peak_of
 from audiotrain.cache_store import Store, key_of
 from audiotrain.corpus.fields import clean, field_name
 from audiotrain.garbage_collection import collecting
 
 METHOD = 1  # Raise it when `inspect` changes, so that files are read again.
 FILES_AT_ONCE = 256
+MAX_THREADS = 16
+DIGEST_CHARACTERS = 32
+FULL_SCALE = 0.999
+# Encoders' padding makes honest headers differ by a little. A truncated file is short by more than both of these.
+MIN_SHARE_OF_PROMISE = 0.98
+PADDING_SECONDS = 0.2
 EMBEDDED_TAGS = ("title", "artist", "album", "genre", "bpm", "key", "moods", "instrument", "keywords", "description")
 
 
 class Facts(NamedTuple):
+    """The cache holds these as a JSON list, so their order is fixed."""
+
     fault: str = ""  # Why the file cannot be used: a problem's reason, or empty.
     detail: str = ""
     digest: str = ""  # Of the file's bytes.
-    sound: str = ""  # Of its samples, which copies with other tags share.
+    sound: str = ""  # The digest of its samples, which copies with other tags share.
     frames: int = 0
     rate: int = 0
     peak: float = 0.0  # Of the channels' mean, which is what training hears.
@@ -43,69 +52,127 @@ def stamp_of(path: str) -> bytes:
 
 
 def facts_of(paths: Sequence[str], cache: Path) -> Iterator[tuple[bytes, Facts]]:
-    """Each file's stamp and facts, in order."""
+    """Each file's stamp and facts, in order. Only files that the cache does not know are decoded."""
     store = Store(cache / "audit")
     stamps = [stamp_of(path) for path in paths]
     places = store.locate(stamps)
-    unread = np.flatnonzero(places["shard"] < 0)
-    fleeting: dict[int, Facts] = {}
-    if len(unread):
-        threads = min(os.cpu_count() or 1, 16)
-        with store.appending() as put, console.progress("Checking audio", len(unread)) as advance:
-            with collecting(True), ThreadPoolExecutor(threads) as pool:  # Decoders make cycles that hold open files.
-                for start in range(0, len(unread), FILES_AT_ONCE):
-                    rows = unread[start : start + FILES_AT_ONCE].tolist()
-                    for row, facts in zip(rows, pool.map(inspect, [paths[row] for row in rows]), strict=True):
-                        if facts.fault:  # It may be a passing one, such as a share that was not mounted.
-                            fleeting[row] = facts
-                        else:
-                            put({stamps[row]: json.dumps(facts).encode()})
-                        advance(1)
+    unknown_rows = np.flatnonzero(places["shard"] < 0)
+    faulty: dict[int, Facts] = {}
+    if len(unknown_rows):
+        faulty = _inspect_into(store, unknown_rows, paths, stamps)
         places = store.locate(stamps)
-    for start in range(0, len(stamps), FILES_AT_ONCE):  # Parsed together, which is several times as fast.
-        values = (
-            store.read(place) if place[0] >= 0 else b"[]" for place in places[start : start + FILES_AT_ONCE].tolist()
-        )
-        for row, stored in enumerate(json.loads(b"[" + b",".join(values) + b"]"), start):
-            yield stamps[row], fleeting.get(row) or Facts(*stored)
+    for start in range(0, len(stamps), FILES_AT_ONCE):
+        stored = _read_stored(store, places[start : start + FILES_AT_ONCE])
+        for row, fields in enumerate(stored, start):
+            yield stamps[row], faulty.get(row) or Facts(*fields)
+
+
+def _inspect_into(store: Store, rows: np.ndarray, paths: Sequence[str], stamps: list[bytes]) -> dict[int, Facts]:
+    """Store the facts of the sound files among `rows`, and return those of the faulty ones, by row.
+
+    A fault is never stored, since it may be a passing one, such as a share that was not mounted.
+    """
+    faulty = {}
+    with (
+        store.appending() as put,
+        console.progress("Checking audio", len(rows)) as advance,
+        collecting(True),  # Decoders make cycles that hold open files.
+        ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool,
+    ):
+        for start in range(0, len(rows), FILES_AT_ONCE):
+            batch = rows[start : start + FILES_AT_ONCE].tolist()
+            inspected = pool.map(inspect, [paths[row] for row in batch])
+            for row, facts in zip(batch, inspected, strict=True):
+                if facts.fault:
+                    faulty[row] = facts
+                else:
+                    put({stamps[row]: json.dumps(facts).encode()})
+                advance(1)
+    return faulty
+
+
+def _read_stored(store: Store, places: np.ndarray) -> list[list[Any]]:
+    """The fields at each place, or none. They are parsed together, which is several times as fast."""
+    values: list[bytes | memoryview] = []
+    for place in places.tolist():
+        shard = place[0]
+        values.append(store.read(place) if shard >= 0 else b"[]")
+    return json.loads(b"[" + b",".join(values) + b"]")
 
 
 def inspect(path: str) -> Facts:
+    """Decode a whole file. What is wrong with it is returned as a `fault`, and not raised."""
     if not os.path.isfile(path):
         return Facts("missing", "it is not there, or is a link to nothing")
     if not os.path.getsize(path):
         return Facts("empty", "it has no bytes")
-    frames = loud = 0
-    peak, sound = 0.0, hashlib.sha256()
+
+    tally = _Tally()
     try:
         with audio.decode(path) as source:
             for block in source.blocks:
                 if not np.isfinite(block).all():
-                    return Facts("not finite", f"it has NaN or infinite samples from {frames / source.rate:.0f} s on")
-                mono = audio.to_mono(block)
-                frames += len(block)
-                peak = max(peak, float(np.abs(mono).max(initial=0)))
-                loud += int(np.count_nonzero(np.abs(block) >= 0.999))
-                sound.update(mono.tobytes())
+                    seconds = tally.frames / source.rate
+                    return Facts("not finite", f"it has NaN or infinite samples from {seconds:.0f} s on")
+                tally.add(block)
             with open(path, "rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+                file_hash = hashlib.file_digest(file, "sha256")
     except audio.AudioError as error:
-        return Facts("truncated" if frames or "lost sync" in error.cause else "unreadable", error.cause)
-    seconds, promised = frames / source.rate, source.promised_frames / source.rate
-    # Encoders' padding makes honest headers differ by a little.
-    if source.cut_off or seconds < min(0.98 * promised, promised - 0.2):
-        expected = f", though its header promises {promised:.2f} s" if promised > seconds else ""
-        return Facts("truncated", f"it breaks off after {seconds:.2f} s{expected}")
-    if not frames:
+        broke_off = tally.frames > 0 or "lost sync" in error.cause
+        return Facts("truncated" if broke_off else "unreadable", error.cause)
+
+    truncation = _truncation(source, tally.frames)
+    if truncation:
+        return Facts("truncated", truncation)
+    if not tally.frames:
         return Facts("empty", "it has no samples")
-    clipped = loud / frames / source.channels
-    return Facts("", "", digest, sound.hexdigest()[:32], frames, source.rate, peak, clipped, _embedded_tags(path))
+    return Facts(
+        digest=file_hash.hexdigest()[:DIGEST_CHARACTERS],
+        sound=tally.samples_hash.hexdigest()[:DIGEST_CHARACTERS],
+        frames=tally.frames,
+        rate=source.rate,
+        peak=tally.peak,
+        clipped=tally.clipped_samples / tally.frames / source.channels,
+        tags=_embedded_tags(path),
+    )
+
+
+class _Tally:
+    """Running totals over a file's blocks."""
+
+    def __init__(self) -> None:
+        self.frames = 0
+        self.peak = 0.0
+        self.clipped_samples = 0
+        self.samples_hash = hashlib.sha256()
+
+    def add(self, block: np.ndarray) -> None:
+        mono = audio.to_mono(block)
+        self.frames += len(block)
+        self.peak = max(self.peak, peak_of(mono))
+        self.clipped_samples += int(np.count_nonzero(np.abs(block) >= FULL_SCALE))
+        self.samples_hash.update(mono.tobytes())
+
+
+def _truncation(source: audio.Decoder, frames: int) -> str:
+    """How a file that decoded to `frames` falls short of its container's word, or nothing."""
+    seconds = frames / source.rate
+    promised = source.promised_frames / source.rate
+    falls_short = seconds < min(MIN_SHARE_OF_PROMISE * promised, promised - PADDING_SECONDS)
+    if not (source.cut_off or falls_short):
+        return ""
+    if promised > seconds:
+        return f"it breaks off after {seconds:.2f} s, though its header promises {promised:.2f} s"
+    return f"it breaks off after {seconds:.2f} s"
 
 
 def _embedded_tags(path: str) -> dict[str, str]:
     try:
-        found = TinyTag.get(path, duration=False).as_dict()
+        embedded = TinyTag.get(path, duration=False).as_dict()
     except (TinyTagException, OSError):
         return {}  # Many formats have no tags, and the audio is sound.
-    tags = {field_name(name).removeprefix("initial_"): clean(value) for name, value in found.items()}
+    tags = {}
+    for name, value in embedded.items():
+        name = field_name(name).removeprefix("initial_")  # ID3 calls the key the initial key.
+        tags[name] = clean(value)
     return {name: tags[name] for name in EMBEDDED_TAGS if tags.get(name)}

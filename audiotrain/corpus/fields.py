@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -11,13 +11,14 @@ from audiotrain.corpus.clip import Clip
 
 # Where a record has several of a kind, the first listed wins.
 FILE_FIELDS = (
-    *("file_name", "filename", "audio_file", "audio_filepath", "audio_path", "wav_filename", "wav_file"),
-    *("file_path", "filepath", "path", "file", "audio", "wav", "id"),
-)
+    "file_name", "filename", "audio_file", "audio_filepath", "audio_path", "wav_filename", "wav_file",
+    "file_path", "filepath", "path", "file", "audio", "wav", "id",
+)  # fmt: skip
 TEXT_FIELDS = ("text", "sentence", "transcription", "transcript", "caption", "description", "prompt")
 SPEAKER_FIELDS = ("speaker", "speaker_name", "speaker_id", "client_id")
-OWN_FIELDS = {"split", "weight", "start", "end", "duration", "sample_rate", "amplitude", "info_path"}
-KNOWN_FIELDS = {*FILE_FIELDS, *TEXT_FIELDS, *SPEAKER_FIELDS, *OWN_FIELDS}
+# The last two are AudioCraft's, and are listed only so that they do not become tags.
+CLIP_FIELDS = {"split", "weight", "start", "end", "duration", "sample_rate", "amplitude", "info_path"}
+KNOWN_FIELDS = {*FILE_FIELDS, *TEXT_FIELDS, *SPEAKER_FIELDS, *CLIP_FIELDS}
 SYNONYMS = {
     "mood": "moods",
     "tempo": "bpm",
@@ -29,11 +30,27 @@ SYNONYMS = {
     "sampling_rate": "sample_rate",
 }
 SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluate", "evaluation"), "test"),
+    "train": "train",
+    "training": "train",
+    "valid": "valid",
+    "validation": "valid",
+    "val": "valid",
+    "dev": "valid",
+    "test": "test",
+    "testing": "test",
+    "eval": "test",
+    "evaluate": "test",
+    "evaluation": "test",
 }
 NO_VALUE = {"none", "null", "nan", "n/a", "#n/a", "na", "-", "inf", "#div/0!", "#value!", "#ref!", "#name?"}
+
+CAMEL_CASE_JOINT = re.compile(r"(?<=[a-z])(?=[A-Z])")
+ALPHANUMERICS = re.compile(r"[^\W_]+")
+DIGIT_GROUPING = re.compile(r"[\s']")
+SPLIT_NAME = re.compile(r"([a-z]+)\d*([-_](clean|other|set|data|\d+[hk]?))*")
+BPM = re.compile(r"\d{1,4}([.,]\d+)?")
+DURATION = re.compile(r"\d+(:\d+){0,2}([.,]\d+)?")
+SAMPLE_RATE = re.compile(r"(\d{1,3})[ .,']?(\d{3})([.,]0+)?")  # 44100, 44.100 or 44,100.0
 
 
 class BadField(ValueError):
@@ -43,80 +60,119 @@ class BadField(ValueError):
 @lru_cache(4096)
 def field_name(header: str) -> str:
     """`File Name`, `file-name` and `fileName` are all `file_name`."""
-    name = "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header).lower()))
+    spaced = CAMEL_CASE_JOINT.sub(" ", header)
+    name = "_".join(ALPHANUMERICS.findall(spaced.lower()))
     return SYNONYMS.get(name, name)
 
 
 def clean(value: Any) -> str:
     """Any JSON value as one line of NFC text."""
-    if not isinstance(value, str):
-        if isinstance(value, list):
-            return ", ".join(filter(None, map(clean, value)))
-        if value is None or isinstance(value, dict | bytes) or value != value:
-            return ""
-        return str(value)
-    if not value.isascii():
-        # JSON can spell half of a surrogate pair, which no file can hold.
-        value = unicodedata.normalize("NFC", value.encode(errors="replace").decode())
-    return " ".join(value.replace("\0", " ").split())
+    if isinstance(value, str):
+        if not value.isascii():
+            # JSON can spell half of a surrogate pair, which no file can hold.
+            encodable = value.encode(errors="replace").decode()
+            value = unicodedata.normalize("NFC", encodable)
+        return " ".join(value.replace("\0", " ").split())
+    if isinstance(value, list):
+        items = [clean(item) for item in value]
+        return ", ".join(item for item in items if item)
+    is_nan = value != value
+    if value is None or is_nan or isinstance(value, dict | bytes):
+        return ""
+    return str(value)
 
 
-def number(name: str, value: str) -> float:
+def clean_record(record: Mapping[str, Any]) -> dict[str, str]:
+    """A record's values as text, under their fields' usual names."""
+    return {field_name(name): clean(value) for name, value in record.items()}
+
+
+def parse_number(name: str, value: str) -> float:
     """A finite number that is not negative, with a decimal point or comma, or as minutes:seconds."""
-    digits = re.sub(r"[\s']", "", unicodedata.normalize("NFKC", value))
+    digits = DIGIT_GROUPING.sub("", unicodedata.normalize("NFKC", value))
     if "," in digits and "." in digits:
-        digits = digits.replace(min(",.", key=digits.rfind), "")
+        thousands_mark = "," if digits.rfind(",") < digits.rfind(".") else "."
+        digits = digits.replace(thousands_mark, "")
     try:
         parts = [float(part) for part in digits.replace(",", ".").split(":")]
     except ValueError:
         parts = [math.nan]
-    result = sum(part * 60**place for place, part in enumerate(reversed(parts[:3])))
-    if not (math.isfinite(result) and min(parts) >= 0):
+    seconds_first = reversed(parts[:3])
+    number = sum(part * 60**place for place, part in enumerate(seconds_first))
+    if not math.isfinite(number) or min(parts) < 0:
         raise BadField(f"{name} is {value!r}, which is not a number from 0 up")
-    return result
+    return number
+
+
+def parse_split(value: str) -> str:
+    """The split that a field names. Raises `BadField` if it names none."""
+    split = split_of(value)
+    if not split:
+        raise BadField(f"split is {value!r}, which is none of train, valid and test")
+    return split
 
 
 def split_of(name: str) -> str:
     """The split that a folder's or file's name stands for, such as `train-clean-100`, or nothing."""
-    match = re.fullmatch(r"([a-z]+)\d*([-_](clean|other|set|data|\d+[hk]?))*", name.lower())
-    return SPLITS.get(match[1], "") if match else ""
+    match = SPLIT_NAME.fullmatch(name.lower())
+    if not match:
+        return ""
+    return SPLITS.get(match[1], "")
 
 
-def tags_from(fields: Mapping[str, str]) -> dict[str, str]:
-    tags = {name: v for name, v in fields.items() if name not in KNOWN_FIELDS and v and v.lower() not in NO_VALUE}
-    if "bpm" in tags and re.fullmatch(r"\d{1,4}([.,]\d+)?", tags["bpm"]):
-        tags["bpm"] = str(round(number("bpm", tags["bpm"])))
-    if tags.get("bpm") == "0":  # What taggers write for unknown.
-        del tags["bpm"]
-    return tags
+def first_split(names: Iterable[str]) -> str:
+    """The split of the first name that stands for one, or nothing."""
+    for name in names:
+        split = split_of(name)
+        if split:
+            return split
+    return ""
 
 
-def first(fields: Mapping[str, str], names: tuple[str, ...]) -> str:
+def first_value(fields: Mapping[str, str], names: tuple[str, ...]) -> str:
+    """The value of the first of these fields that has one, or nothing."""
     for name in names:
         if fields.get(name):
             return fields[name]
     return ""
 
 
+def tags_from(fields: Mapping[str, str]) -> dict[str, str]:
+    """The fields that have a value, and no other meaning."""
+    tags = {}
+    for name, value in fields.items():
+        if name not in KNOWN_FIELDS and value and value.lower() not in NO_VALUE:
+            tags[name] = value
+    if "bpm" in tags and BPM.fullmatch(tags["bpm"]):
+        tags["bpm"] = str(round(parse_number("bpm", tags["bpm"])))
+    if tags.get("bpm") == "0":  # What taggers write for unknown.
+        del tags["bpm"]
+    return tags
+
+
 def clip_from(path: str, fields: Mapping[str, str], text_field: str | None = None) -> Clip:
     """A clip from cleaned fields. Raises `BadField`."""
-    text = fields.get(text_field, "") if text_field else first(fields, TEXT_FIELDS)
-    clip = Clip(path, text, first(fields, SPEAKER_FIELDS), tags_from(fields))
-    for name in OWN_FIELDS.intersection(fields):
+    text = fields.get(text_field, "") if text_field else first_value(fields, TEXT_FIELDS)
+    speaker = first_value(fields, SPEAKER_FIELDS)
+    clip = Clip(path, text, speaker, tags_from(fields))
+    for name in CLIP_FIELDS.intersection(fields):
         value = fields[name]
-        if not value or value.lower() in NO_VALUE:
-            continue
-        if name in ("weight", "start", "end"):
-            setattr(clip, name, number(name, value))
-        elif name == "split":
-            clip.split = split_of(value)
-            if not clip.split:
-                raise BadField(f"split is {value!r}, which is none of train, valid and test")
-        # These two are only claims to compare with the file, so one that makes no sense costs nothing.
-        elif name == "duration" and re.fullmatch(r"\d+(:\d+){0,2}([.,]\d+)?", value):
-            clip.duration = number(name, value)
-        elif name == "sample_rate" and (rate := re.fullmatch(r"(\d{1,3})[ .,']?(\d{3})([.,]0+)?", value)):
-            clip.sample_rate = int(rate[1] + rate[2])
-    if clip.start or clip.end is not None:
-        clip.duration = 0.0
+        if value and value.lower() not in NO_VALUE:
+            _set_field(clip, name, value)
+    if clip.is_segment:
+        clip.duration = 0.0  # A segment's duration is no claim about its file.
     return clip
+
+
+def _set_field(clip: Clip, name: str, value: str) -> None:
+    if name in ("weight", "start", "end"):
+        setattr(clip, name, parse_number(name, value))
+    elif name == "split":
+        clip.split = parse_split(value)
+    # These two are only claims to compare with the file, so one that makes no sense costs nothing.
+    elif name == "duration" and DURATION.fullmatch(value):
+        clip.duration = parse_number(name, value)
+    elif name == "sample_rate":
+        match = SAMPLE_RATE.fullmatch(value)
+        if match:
+            clip.sample_rate = int(match[1] + match[2])

@@ -26,29 +26,47 @@ def load_corpus(
 ) -> Corpus:
     """Read and audit the paths that `sources` lists under train, and perhaps under valid and test."""
     reading = Reading(options)
-    layouts: list[str] = []
+    layout, listed_clips = _read_sources(sources, cache, reading)
+    clips, audit_problems = audit(listed_clips, limits, cache)
+    split_notes = assign_splits(clips, valid_fraction)
+    return Corpus(layout, clips, reading.problems + audit_problems, reading.notes + split_notes)
+
+
+def _read_sources(sources: Mapping[str, Sequence[str]], cache: Path, reading: Reading) -> tuple[str, list[Clip]]:
+    layouts: dict[str, str] = {}  # Of each path that has been read.
     clips: list[Clip] = []
-    read: set[str] = set()
-    for split, paths in sources.items():
-        for index, given in enumerate(paths):
-            path = str(demo.ensure(cache)) if given == DEMO else os.path.abspath(os.path.expanduser(given))
-            if given != DEMO and cache.is_relative_to(path) and path not in (str(Path.home()), os.sep):
-                raise UserError(f"The cache {cache.parent} lies inside the data {path}. Set cache.path elsewhere.")
+    for split, given_paths in sources.items():
+        for source, given_path in enumerate(given_paths):
+            path = _absolute_path(given_path, cache)
             # AudioCraft's examples give one folder for every split. Its problems are told once.
-            layout, found = read_layout(path, Reading(options) if path in read else reading)
-            if path in read and split == "test":
+            is_repeat = path in layouts
+            if is_repeat and split == "test":
                 continue
-            read.add(path)
-            layouts.append(layout)
-            if split != "train":
-                found = [clip for clip in found if clip.split == split] or found
-            elif sources.get("valid"):
-                found = [clip for clip in found if clip.split != "valid"] or found
-            for clip in found:
-                clip.source = index
-                if split != "train" or (sources.get("valid") and clip.split != "test"):
-                    clip.split = split
-            clips += found
-    clips, problems = audit(clips, limits, cache)
-    notes = reading.notes + assign_splits(clips, valid_fraction)
-    return Corpus(" + ".join(dict.fromkeys(layouts)), clips, reading.problems + problems, notes)
+            layouts[path], listed = read_layout(path, Reading(reading.options) if is_repeat else reading)
+            for clip in _clips_for(split, listed, valid_is_given=bool(sources.get("valid"))):
+                clip.source = source
+                clips.append(clip)
+    return " + ".join(dict.fromkeys(layouts.values())), clips
+
+
+def _absolute_path(given_path: str, cache: Path) -> str:
+    if given_path == DEMO:
+        return str(demo.ensure(cache))
+    path = os.path.abspath(os.path.expanduser(given_path))
+    if cache.is_relative_to(path) and path not in (str(Path.home()), os.sep):
+        raise UserError(f"The cache {cache.parent} lies inside the data {path}. Set cache.path elsewhere.")
+    return path
+
+
+def _clips_for(split: str, clips: list[Clip], valid_is_given: bool) -> list[Clip]:
+    """What a source that was given for `split` adds, where it may have splits of its own."""
+    if split != "train":
+        clips = [clip for clip in clips if clip.split == split] or clips
+        for clip in clips:
+            clip.split = split
+    elif valid_is_given:
+        clips = [clip for clip in clips if clip.split != "valid"] or clips
+        for clip in clips:
+            if clip.split != "test":
+                clip.split = "train"
+    return clips

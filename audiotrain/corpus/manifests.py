@@ -10,11 +10,12 @@ import shutil
 from pathlib import Path
 
 from audiotrain import audio, console
-from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Corpus
+from audiotrain.corpus.clip import CAPTION_TAGS, SPLIT_NAMES, Clip, Corpus
 from audiotrain.errors import UserError
 from audiotrain.files import write_text, writing
 
 REQUIRED_BY_AUDIOCRAFT = ("title", "artist", "name", *CAPTION_TAGS)
+MAX_NAME_CHARACTERS = 100
 
 
 def write_manifests(corpus: Corpus, out: Path) -> dict[Path, list[Clip]]:
@@ -23,34 +24,65 @@ def write_manifests(corpus: Corpus, out: Path) -> dict[Path, list[Clip]]:
         raise UserError(f"{out} already exists and is not an empty folder. Choose another name, or remove it.")
     written = {}
     with writing(out), console.progress("Writing", len(corpus.clips)) as advance:
-        for split in ("train", "valid", "test"):
-            clips, lines = corpus.part(split), []
+        for split in SPLIT_NAMES:
+            clips = corpus.part(split)
+            if split == "test" and not clips:
+                continue
+            lines = []
             for number, clip in enumerate(clips):
-                path = _place(clip, out / split / "audio" / f"{number:06d}_{Path(clip.path).name[-100:]}")
-                record = {"path": path, "duration": clip.duration, "sample_rate": clip.sample_rate}
-                lines.append(json.dumps(record | {"amplitude": None, "weight": clip.weight, "info_path": None}) + "\n")
+                path = _place_audio(clip, out / split / "audio", number)
+                lines.append(_manifest_line(clip, path))
                 advance(1)
-            if clips or split != "test":
-                write_text(out / split / "data.jsonl", "".join(lines))
-                written[out / split / "data.jsonl"] = clips
+            manifest = out / split / "data.jsonl"
+            write_text(manifest, "".join(lines))
+            written[manifest] = clips
     return written
 
 
-def _place(clip: Clip, target: Path) -> str:
-    """The path to list for a clip."""
-    segment = clip.start or clip.end is not None
-    if not (segment or clip.text or clip.tags or clip.speaker):
+def _manifest_line(clip: Clip, path: str) -> str:
+    record = {
+        "path": path,
+        "duration": clip.duration,
+        "sample_rate": clip.sample_rate,
+        "amplitude": None,
+        "weight": clip.weight,
+        "info_path": None,
+    }
+    return json.dumps(record) + "\n"
+
+
+def _place_audio(clip: Clip, folder: Path, number: int) -> str:
+    """Put a clip and its sidecar into `folder` if AudioCraft needs that, and return the path to list."""
+    is_described = clip.text or clip.tags or clip.speaker
+    if not (clip.is_segment or is_described):
         return clip.path
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if segment:
+    folder.mkdir(parents=True, exist_ok=True)
+    name = Path(clip.path).name[-MAX_NAME_CHARACTERS:]
+    target = folder / f"{number:06d}_{name}"
+    if clip.is_segment:
         target = target.with_suffix(".flac")
-        samples = audio.read(clip.path, clip.sample_rate, clip.start, round(clip.duration * clip.sample_rate))
-        audio.write(target, samples, clip.sample_rate)
+        _cut_out(clip, target)
     else:
-        try:
-            os.symlink(clip.path, target)
-        except OSError:  # Windows and some drives have no links.
-            shutil.copyfile(clip.path, target)
-    sidecar = dict.fromkeys(REQUIRED_BY_AUDIOCRAFT, "") | dict(clip.tags)
-    target.with_suffix(".json").write_text(json.dumps(sidecar | {"description": clip.text, "speaker": clip.speaker}))
+        _link(clip.path, target)
+    _write_sidecar(clip, target.with_suffix(".json"))
     return str(target)
+
+
+def _cut_out(clip: Clip, target: Path) -> None:
+    length = round(clip.duration * clip.sample_rate)
+    samples = audio.read(clip.path, clip.sample_rate, clip.start, length)
+    audio.write(target, samples, clip.sample_rate)
+
+
+def _link(source: str, target: Path) -> None:
+    try:
+        os.symlink(source, target)
+    except OSError:  # Windows and some drives have no links.
+        shutil.copyfile(source, target)
+
+
+def _write_sidecar(clip: Clip, path: Path) -> None:
+    sidecar = dict.fromkeys(REQUIRED_BY_AUDIOCRAFT, "")
+    sidecar.update(clip.tags)
+    sidecar.update(description=clip.text, speaker=clip.speaker)
+    path.write_text(json.dumps(sidecar))

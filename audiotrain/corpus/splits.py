@@ -3,6 +3,7 @@
 from audiotrain.corpus.clip import Clip
 
 FEWEST_TO_SPARE_ONE = 5
+DIGEST_BYTES = 16
 
 
 def assign_splits(clips: list[Clip], valid_fraction: float) -> list[str]:
@@ -13,24 +14,35 @@ def assign_splits(clips: list[Clip], valid_fraction: float) -> list[str]:
     validation share: there the nearest one stands in.
     """
     notes = []
-    if clips and all(clip.split not in ("", "train") for clip in clips):
+    if clips and not any(clip.split in ("", "train") for clip in clips):
         notes.append("the corpus has no training split, so its clips are split anew")
         for clip in clips:
             clip.split = ""
-    if not any(clip.split == "valid" for clip in clips) and valid_fraction:
-        draws = {clip.recording for clip in clips if clip.split != "test"}
-        bound = int(valid_fraction * 2**128).to_bytes(16)
-        held = {draw for draw in draws if draw < bound}
-        if len(draws) < FEWEST_TO_SPARE_ONE:
-            held = set()
-        elif not held or held == draws:
-            held = {min(draws)}
-        for clip in clips:
-            if clip.recording in held and clip.split != "test":
-                clip.split = "valid"
+    if valid_fraction and not any(clip.split == "valid" for clip in clips):
+        _hold_out([clip for clip in clips if clip.split != "test"], valid_fraction)
     for clip in clips:
         clip.split = clip.split or "train"
-    trained = {clip.recording for clip in clips if clip.split == "train"}
-    if shared := sum(clip.split == "valid" and clip.recording in trained for clip in clips):
-        notes.append(f"validation clips whose recording is also trained on: {shared:,}; their loss will flatter")
+
+    leaked = _count_leaked(clips)
+    if leaked:
+        notes.append(f"validation clips whose recording is also trained on: {leaked:,}; their loss will flatter")
     return notes
+
+
+def _hold_out(clips: list[Clip], valid_fraction: float) -> None:
+    recordings = {clip.recording for clip in clips}
+    if len(recordings) < FEWEST_TO_SPARE_ONE:
+        return
+    # Digests are spread evenly, so this share of them sorts below the bound.
+    bound = int(valid_fraction * 256**DIGEST_BYTES).to_bytes(DIGEST_BYTES)
+    held_out = {recording for recording in recordings if recording < bound}
+    if not held_out or held_out == recordings:
+        held_out = {min(recordings)}
+    for clip in clips:
+        if clip.recording in held_out:
+            clip.split = "valid"
+
+
+def _count_leaked(clips: list[Clip]) -> int:
+    trained_on = {clip.recording for clip in clips if clip.split == "train"}
+    return sum(clip.recording in trained_on for clip in clips if clip.split == "valid")

@@ -1,5 +1,6 @@
 """A corpus and its problems, in words."""
 
+import math
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -8,89 +9,147 @@ import numpy as np
 from audiotrain.audio import EXTENSIONS
 from audiotrain.console import count, span
 from audiotrain.corpus.audit import Limits
-from audiotrain.corpus.clip import Clip, Corpus, Problem
+from audiotrain.corpus.clip import SPLIT_NAMES, Clip, Corpus, Problem
 from audiotrain.errors import listing
 
-HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 20, 30, 60, 180, 600, np.inf)
+HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 20, 30, 60, 180, 600, np.inf)  # Seconds.
+HISTOGRAM_WIDTH = 40
+SPEAKERS_LISTED = 6
+MAX_SPEAKER_CHARACTERS = 20
+MAX_REPEATED_CHARACTERS = 80  # A longer detail is not printed twice in a row.
+USUAL_EXTENSIONS = EXTENSIONS[:6]
+FIXES = {"too short": "lower datasource.min_duration", "too long": "raise datasource.max_duration"}
+CLIP_KEYS = ("path", "start", "duration", "text", "speaker", "split", "sample_rate", "tags")
+PROBLEM_KEYS = ("path", "reason", "dropped", "detail")
 
 
 def size(clips: list[Clip]) -> str:
-    return f"{count(len(clips), 'clip')}, {span(sum(clip.duration for clip in clips))}"
+    """Such as "8 clips, 12 s"."""
+    seconds = sum(clip.duration for clip in clips)
+    return f"{count(len(clips), 'clip')}, {span(seconds)}"
 
 
 def overview(corpus: Corpus) -> list[str]:
+    """The lines with which `check` describes a corpus."""
+    lines = [f"Layout    {corpus.layout}"]
+    lines += [f"          {note}" for note in corpus.notes]
     clips = corpus.clips
-    lines = [f"Layout    {corpus.layout}", *(f"          {note}" for note in corpus.notes)]
     if not clips:
         return [*lines, "Clips     none usable"]
-    parts = {split: corpus.part(split) for split in ("train", "valid", "test")}
-    speakers = Counter(clip.speaker for clip in clips if clip.speaker).most_common()
-    rates = Counter(clip.sample_rate for clip in clips).most_common()
-    tags = Counter(name for clip in clips for name in clip.tags).most_common()
+
     durations = [clip.duration for clip in clips]
+    seconds = sum(durations)
+    captioned = sum(clip.captioned for clip in clips)
     lines += [
-        f"Clips     {len(clips):,} usable, {span(sum(durations))} ({sum(durations) / 3600:.2f} hours)",
-        "Splits    " + "; ".join(f"{split}: {size(part)}" for split, part in parts.items() if part),
-        f"Captions  {sum(clip.captioned for clip in clips):,} of {count(len(clips), 'clip')}",
-        "Tags      " + (listing(f"{name} ({times:,})" for name, times in tags) or "none"),
-        f"Speakers  {len(speakers):,}"
-        + (": " if speakers else "")
-        + listing((f"{s[:20]} ({n})" for s, n in speakers), 6),
-        "Rates     " + listing(f"{rate} Hz ({times:,})" for rate, times in rates),
+        f"Clips     {len(clips):,} usable, {span(seconds)} ({seconds / 3600:.2f} hours)",
+        f"Splits    {_splits(corpus)}",
+        f"Captions  {captioned:,} of {count(len(clips), 'clip')}",
+        f"Tags      {_tags(clips)}",
+        f"Speakers  {_speakers(clips)}",
+        f"Rates     {_rates(clips)}",
         f"Lengths   {span(min(durations))} to {span(max(durations))}",
     ]
-    counts = np.histogram(durations, HISTOGRAM_EDGES)[0]
-    filled = np.flatnonzero(counts)
-    for row in range(filled[0], filled[-1] + 1):
+    return lines + _histogram(durations)
+
+
+def _splits(corpus: Corpus) -> str:
+    parts = {split: corpus.part(split) for split in SPLIT_NAMES}
+    return "; ".join(f"{split}: {size(clips)}" for split, clips in parts.items() if clips)
+
+
+def _tags(clips: list[Clip]) -> str:
+    tags = Counter(name for clip in clips for name in clip.tags)
+    return listing(f"{name} ({times:,})" for name, times in tags.most_common()) or "none"
+
+
+def _speakers(clips: list[Clip]) -> str:
+    speakers = Counter(clip.speaker for clip in clips if clip.speaker)
+    if not speakers:
+        return "0"
+    names = [f"{name[:MAX_SPEAKER_CHARACTERS]} ({times})" for name, times in speakers.most_common()]
+    return f"{len(speakers):,}: {listing(names, SPEAKERS_LISTED)}"
+
+
+def _rates(clips: list[Clip]) -> str:
+    rates = Counter(clip.sample_rate for clip in clips)
+    return listing(f"{rate} Hz ({times:,})" for rate, times in rates.most_common())
+
+
+def _histogram(durations: list[float]) -> list[str]:
+    counts, _ = np.histogram(durations, HISTOGRAM_EDGES)
+    filled_rows = np.flatnonzero(counts)
+    lines = []
+    for row in range(filled_rows[0], filled_rows[-1] + 1):
         low, high = HISTOGRAM_EDGES[row : row + 2]
         label = f"over {low} s" if high == np.inf else f"{low}-{high} s"
-        lines.append(f"  {label:>10} {counts[row]:>8,} {'#' * int(np.ceil(40 * counts[row] / counts.max()))}".rstrip())
+        bar = "#" * math.ceil(HISTOGRAM_WIDTH * counts[row] / counts.max())
+        lines.append(f"  {label:>10} {counts[row]:>8,} {bar}".rstrip())
     return lines
 
 
-def problem_lines(problems: list[Problem], most: int | None) -> list[str]:
-    """Problems by reason, dropped ones first, with at most `most` of each in full."""
+def problem_lines(problems: list[Problem], limit: int | None) -> list[str]:
+    """Problems by reason, dropped ones first, with at most `limit` of each in full."""
+    dropped_first = sorted(problems, key=lambda problem: not problem.dropped)
     groups = defaultdict(list)
-    for problem in sorted(problems, key=lambda problem: not problem.dropped):
+    for problem in dropped_first:
         groups[problem.reason, problem.dropped].append(problem)
+
     lines = []
     for (reason, dropped), group in groups.items():
-        lines.append(f"{reason}: {len(group):,} {'dropped' if dropped else 'kept'}")
-        for row, problem in enumerate(group[:most]):
-            repeated = row and len(problem.detail) > 80 and problem.detail == group[row - 1].detail
-            lines.append(
-                f"  {problem.path}{': ' if problem.detail else ''}{'as above' if repeated else problem.detail}"
-            )
-        if most is not None and len(group) > most:
-            lines.append(f"  and {len(group) - most:,} more, which `check --all` lists")
+        outcome = "dropped" if dropped else "kept"
+        lines.append(f"{reason}: {len(group):,} {outcome}")
+        lines += _details(group[:limit])
+        if limit is not None and len(group) > limit:
+            lines.append(f"  and {len(group) - limit:,} more, which `check --all` lists")
+    return lines
+
+
+def _details(problems: list[Problem]) -> list[str]:
+    lines = []
+    previous_detail = None
+    for problem in problems:
+        if not problem.detail:
+            lines.append(f"  {problem.path}")
+        elif problem.detail == previous_detail and len(problem.detail) > MAX_REPEATED_CHARACTERS:
+            lines.append(f"  {problem.path}: as above")
+        else:
+            lines.append(f"  {problem.path}: {problem.detail}")
+        previous_detail = problem.detail
     return lines
 
 
 def refusal(corpus: Corpus, limits: Limits) -> str | None:
     """Why training on this corpus must not start, if it must not."""
-    dropped = Counter(problem.reason for problem in corpus.problems if problem.dropped)
-    lost, total = dropped.total(), dropped.total() + len(corpus.clips)
+    by_reason = Counter(problem.reason for problem in corpus.problems if problem.dropped)
+    dropped = by_reason.total()
+    total = dropped + len(corpus.clips)
     if not total:
-        return f"No audio was found. Give a folder with files such as {', '.join(EXTENSIONS[:6])}, or a table of them."
-    reasons = ", ".join(f"{times:,} {reason}" for reason, times in dropped.most_common())
-    settings = {"too short": "lower datasource.min_duration", "too long": "raise datasource.max_duration"}
-    fix = ", ".join(["Mend what is listed", *(advice for reason, advice in settings.items() if reason in dropped)])
+        extensions = ", ".join(USUAL_EXTENSIONS)
+        return f"No audio was found. Give a folder with files such as {extensions}, or a table of them."
+
+    reasons = ", ".join(f"{times:,} {reason}" for reason, times in by_reason.most_common())
+    fixes = ["Mend what is listed"]
+    fixes += [fix for reason, fix in FIXES.items() if reason in by_reason]
     if not corpus.clips:
-        return f"No clip is usable: {reasons}. {fix.replace(', ', ', or ')}."
-    if lost > limits.max_dropped * total:
+        return f"No clip is usable: {reasons}. {', or '.join(fixes)}."
+    if dropped > limits.max_dropped * total:
         return (
-            f"{lost:,} of {total:,} clips were dropped ({reasons}), which is more than "
-            f"datasource.max_dropped={limits.max_dropped:g} allows. {fix}, or raise that share to train on the rest."
+            f"{dropped:,} of {total:,} clips were dropped ({reasons}), which is more than "
+            f"datasource.max_dropped={limits.max_dropped:g} allows. "
+            f"{', '.join(fixes)}, or raise that share to train on the rest."
         )
     return None
 
 
 def as_json(corpus: Corpus) -> dict[str, Any]:
-    clip_keys = ("path", "start", "duration", "text", "speaker", "split", "sample_rate", "tags")
-    problem_keys = ("path", "reason", "dropped", "detail")
+    """What `check --json` prints."""
     return {
         "layout": corpus.layout,
         "notes": corpus.notes,
-        "clips": [{key: getattr(clip, key) for key in clip_keys} for clip in corpus.clips],
-        "problems": [{key: getattr(problem, key) for key in problem_keys} for problem in corpus.problems],
+        "clips": [_attributes(clip, CLIP_KEYS) for clip in corpus.clips],
+        "problems": [_attributes(problem, PROBLEM_KEYS) for problem in corpus.problems],
     }
+
+
+def _attributes(record: Clip | Problem, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names}

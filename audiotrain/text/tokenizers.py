@@ -3,13 +3,14 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Protocol
 
 import tokenizers
 
-BYTES = 256
+BYTES = 256  # The first ids are the bytes of UTF-8, and a vocabulary's follow them.
+TEXTS_AT_ONCE = 10_000
 # By separators and not by \w, which would cut words at combining marks.
 WORD = re.compile(r"""[^\s,.;:!?()"/]+|\S""")
 
@@ -23,6 +24,7 @@ class Tokenizer(Protocol):
 
 
 def words(text: str) -> list[str]:
+    """A text's words and punctuation marks, in lower case."""
     return WORD.findall(unicodedata.normalize("NFC", text.lower()))
 
 
@@ -35,11 +37,12 @@ class WordTokenizer:
 
     @classmethod
     def fit(cls, texts: Iterable[str], max_words: int) -> "WordTokenizer":
+        """A tokenizer of the commonest words. Ties go by the alphabet, so the order of the texts does not matter."""
         counts: Counter[str] = Counter()
-        remaining = iter(texts)
-        while some := list(islice(remaining, 10_000)):  # Many at once is several times as fast.
-            counts.update(words(" ".join(some)))
-        return cls(sorted(counts, key=lambda word: (-counts[word], word))[:max_words])
+        for batch in _batches(texts):  # Many at once is several times as fast.
+            counts.update(words(" ".join(batch)))
+        commonest_first = sorted(counts, key=lambda word: (-counts[word], word))
+        return cls(commonest_first[:max_words])
 
     def __len__(self) -> int:
         return BYTES + len(self.vocabulary)
@@ -47,11 +50,15 @@ class WordTokenizer:
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
         for word in words(text):
-            ids.extend([self._ids[word]] if word in self._ids else f" {word}".encode(errors="replace"))
+            if word in self._ids:
+                ids.append(self._ids[word])
+            else:
+                ids.extend(f" {word}".encode(errors="replace"))
         return ids
 
     def unseen(self, text: str) -> list[str]:
-        return [word for word in dict.fromkeys(words(text)) if word not in self._ids and any(map(str.isalnum, word))]
+        distinct = dict.fromkeys(words(text))
+        return [word for word in distinct if word not in self._ids and not _is_punctuation(word)]
 
 
 class CharacterTokenizer:
@@ -67,11 +74,15 @@ class CharacterTokenizer:
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
         for symbol in unicodedata.normalize("NFC", text):
-            ids.extend([self._ids[symbol]] if symbol in self._ids else symbol.encode(errors="replace"))
+            if symbol in self._ids:
+                ids.append(self._ids[symbol])
+            else:
+                ids.extend(symbol.encode(errors="replace"))
         return ids
 
     def unseen(self, text: str) -> list[str]:
-        return [symbol for symbol in dict.fromkeys(unicodedata.normalize("NFC", text)) if symbol not in self._ids]
+        distinct = dict.fromkeys(unicodedata.normalize("NFC", text))
+        return [symbol for symbol in distinct if symbol not in self._ids]
 
 
 class SubwordTokenizer:
@@ -83,8 +94,24 @@ class SubwordTokenizer:
         self._tokenizer.no_truncation()
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(unicodedata.normalize("NFC", text)).ids if text.strip() else []
+        if not text.strip():
+            return []
+        return self._tokenizer.encode(unicodedata.normalize("NFC", text)).ids
 
     def unseen(self, text: str) -> list[str]:
-        unknown = self._tokenizer.token_to_id("<unk>")
-        return [word for word in dict.fromkeys(text.split()) if unknown in self.encode(word)]
+        unknown_id = self._tokenizer.token_to_id("<unk>")
+        distinct = dict.fromkeys(text.split())
+        return [word for word in distinct if unknown_id in self.encode(word)]
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    remaining = iter(texts)
+    while True:
+        batch = list(islice(remaining, TEXTS_AT_ONCE))
+        if not batch:
+            return
+        yield batch
+
+
+def _is_punctuation(word: str) -> bool:
+    return not any(character.isalnum() for character in word)

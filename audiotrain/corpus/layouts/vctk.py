@@ -6,30 +6,50 @@ from collections.abc import Iterator
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.finder import is_audio, walk
+from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.sidecars import add_text
 
 AUDIO_FOLDERS = ("wav48_silence_trimmed", "wav48", "wav", "wavs", "flac", "audio")
+MICROPHONE_SUFFIX = re.compile(r"_mic\d$")
 
 
-def manifests(folder: str, names: list[str]) -> list[str]:
-    if not os.path.isdir(os.path.join(folder, "txt")):
+class Vctk(Layout):
+    """It has no manifest, so the folder of audio stands for one."""
+
+    kind = "vctk"
+
+    @staticmethod
+    def manifests(folder: str, names: list[str]) -> list[str]:
+        if not os.path.isdir(os.path.join(folder, "txt")):
+            return []
+        for name in AUDIO_FOLDERS:
+            audio_folder = os.path.join(folder, name)
+            if os.path.isdir(audio_folder):
+                return [audio_folder]
         return []
-    return [path for name in AUDIO_FOLDERS if os.path.isdir(path := os.path.join(folder, name))][:1]
+
+    @staticmethod
+    def read(path: str, reading: Reading) -> Iterator[Clip]:
+        text_folder = os.path.join(os.path.dirname(path), "txt")
+        for folder, names in walk(path):
+            speaker = folder[len(path) + 1 :]
+            for utterance, name in _utterances(names, reading).items():
+                clip = Clip(os.path.join(folder, name), speaker=speaker)
+                text_path = os.path.join(text_folder, speaker, utterance + ".txt")
+                if os.path.isfile(text_path):
+                    add_text(clip, reading, text_path)
+                yield clip
 
 
-def read(path: str, reading: Reading) -> Iterator[Clip]:
-    for folder, names in walk(path):
-        speaker = folder[len(path) + 1 :]
-        seen = set()
-        for name in filter(is_audio, names):
-            utterance = re.sub(r"_mic\d$", "", os.path.splitext(name)[0])
-            if utterance in seen:
-                reading.note("where two microphones recorded an utterance, the first is used")
-                continue
-            seen.add(utterance)
-            clip = Clip(os.path.join(folder, name), speaker=speaker)
-            text = os.path.join(os.path.dirname(path), "txt", speaker, utterance + ".txt")
-            if os.path.isfile(text):
-                add_text(clip, reading, text)
-            yield clip
+def _utterances(names: list[str], reading: Reading) -> dict[str, str]:
+    """The name of one audio file for each utterance."""
+    files = {}
+    for name in filter(is_audio, names):
+        stem, _ = os.path.splitext(name)
+        utterance = MICROPHONE_SUFFIX.sub("", stem)
+        if utterance in files:
+            reading.note("where two microphones recorded an utterance, the first is used")
+        else:
+            files[utterance] = name
+    return files

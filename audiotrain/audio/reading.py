@@ -1,0 +1,57 @@
+"""Reading a file as mono samples at any rate."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+import numpy as np
+import soxr
+
+from audiotrain.audio.decoding import Decoder, decode
+from audiotrain.files import StrPath
+
+
+def read(path: StrPath, rate: int, start: float = 0.0, samples: int | None = None) -> np.ndarray:
+    """Mono audio at `rate` from `start` seconds on: all of it, or at most `samples`."""
+    blocks = [np.zeros(0, np.float32)]
+    length = 0
+    with closing(stream(path, rate, start)) as source:
+        for block in source:
+            blocks.append(block)
+            length += len(block)
+            if samples is not None and length >= samples:
+                break
+    return np.concatenate(blocks)[:samples]
+
+
+def stream(path: StrPath, rate: int, start: float = 0.0) -> Generator[np.ndarray, None, None]:
+    """A file from `start` seconds on, as mono blocks at `rate`, in constant memory."""
+    with decode(path) as source:
+        blocks = _mono_blocks(source, first_frame=round(start * source.rate))
+        if source.rate != rate:
+            blocks = _resampled(blocks, source.rate, rate)
+        yield from blocks
+
+
+def to_mono(block: np.ndarray) -> np.ndarray:
+    """The mean of the channels: [frames, channels] to [frames]."""
+    channels = block.shape[1]
+    if channels == 1:
+        return block[:, 0]
+    # A product is several times faster than a mean over so short an axis.
+    return block @ np.full(channels, 1 / channels, np.float32)
+
+
+def _mono_blocks(source: Decoder, first_frame: int) -> Iterator[np.ndarray]:
+    frames_to_skip = 0
+    if first_frame:
+        frames_to_skip = first_frame - source.seek(first_frame)
+    for block in source.blocks:
+        yield to_mono(block[frames_to_skip:])
+        frames_to_skip = max(frames_to_skip - len(block), 0)
+
+
+def _resampled(blocks: Iterator[np.ndarray], from_rate: int, to_rate: int) -> Iterator[np.ndarray]:
+    resampler = soxr.ResampleStream(from_rate, to_rate, 1, dtype="float32")
+    for block in blocks:
+        yield resampler.resample_chunk(block)
+    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)

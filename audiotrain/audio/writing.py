@@ -1,0 +1,49 @@
+"""Writing mono audio, in the format that a file's extension names."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from audiotrain.audio.decoding import BLOCK_FRAMES
+from audiotrain.errors import UserError
+from audiotrain.files import StrPath, atomic
+
+WRITABLE = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
+MAX_PEAK = 0.99
+
+
+def write(path: StrPath, samples: np.ndarray, rate: int) -> None:
+    """Write mono samples, turned down if they would clip."""
+    samples = within_full_scale(samples)
+    starts = range(0, len(samples), BLOCK_FRAMES)
+    blocks = (samples[start : start + BLOCK_FRAMES] for start in starts)
+    write_blocks(path, blocks, rate)
+
+
+def write_blocks(path: StrPath, blocks: Iterable[np.ndarray], rate: int) -> None:
+    """Write mono blocks as they are. They must be short, since the Vorbis encoder crashes on long writes."""
+    file_format = output_format(path)
+    with atomic(Path(path)) as partial, open(partial, "wb") as raw:
+        with soundfile.SoundFile(raw, "w", rate, channels=1, format=file_format) as file:
+            for block in blocks:
+                file.write(block)
+
+
+def output_format(path: StrPath) -> str:
+    """libsndfile's name for the format that a path's extension asks for."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in WRITABLE:
+        raise UserError(f"Cannot write {path}: its name must end in one of {', '.join(WRITABLE)}.")
+    return WRITABLE[suffix]
+
+
+def within_full_scale(samples: np.ndarray) -> np.ndarray:
+    """Turn audio down, where it must be, so that it does not clip."""
+    gain = MAX_PEAK / max(peak_of(samples), MAX_PEAK)
+    return samples * np.float32(gain)
+
+
+def peak_of(samples: np.ndarray) -> float:
+    return float(np.abs(samples).max(initial=0))

@@ -1,0 +1,125 @@
+"""Working out a table's separator and what its columns are, from its header or else from its values."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from audiotrain.corpus.clip import CAPTION_TAGS
+from audiotrain.corpus.fields import FILE_FIELDS, KNOWN_FIELDS, field_name
+from audiotrain.corpus.tables import headerless
+from audiotrain.corpus.tables.delimited import SEPARATORS, split_cells, written_with_quoting
+from audiotrain.corpus.tables.headerless import LINES_SAMPLED, AudioTest
+from audiotrain.errors import UserError, listing
+
+HEADER_WORDS = {*KNOWN_FIELDS, *CAPTION_TAGS, "artist", "title", "album"}
+EXCEL_SEPARATOR_LINE = re.compile(r'"?sep=(.)', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that is needed to read a table's rows."""
+
+    separator: str
+    names: list[str]
+    file_column: int
+    first: int  # The index of the first line of records.
+    quoting: bool
+    header: bool
+
+
+def shape_of(path: str, lines: list[str], given: Sequence[str] | None, names_audio: AudioTest) -> Shape:
+    """`given` overrides the columns' names. `names_audio` says whether a cell looks like an audio file."""
+    top = _first_filled_line(path, lines)
+    separators: Sequence[str] = SEPARATORS
+    stated = EXCEL_SEPARATOR_LINE.match(lines[top])
+    if stated:
+        separators = [stated[1]]
+        top += 1
+
+    header = _find_header(lines, top, separators, names_audio)
+    if header is None:
+        return _shape_from_values(path, lines, top, separators, given, names_audio)
+    index, separator = header
+    return _shape_from_header(path, lines[index], index + 1, separator, given)
+
+
+def _first_filled_line(path: str, lines: list[str]) -> int:
+    for index, line in enumerate(lines):
+        if line.strip():
+            return index
+    raise UserError(f"{path} is empty. Fill it in, or remove it to use the audio files alone.")
+
+
+def _find_header(
+    lines: list[str], top: int, separators: Sequence[str], names_audio: AudioTest
+) -> tuple[int, str] | None:
+    """The index and separator of the line most like a header, before the first record. Titles may stand above it."""
+    best = None
+    best_score = 0.0
+    for index, line in enumerate(lines[top : top + LINES_SAMPLED], top):
+        cells_by_separator = {separator: split_cells(line, separator) for separator in separators}
+        is_record = any(names_audio(cells[0].strip()) for cells in cells_by_separator.values())
+        if is_record:
+            break
+        for separator, cells in cells_by_separator.items():
+            score = _header_score(cells)
+            if score > best_score and not any(names_audio(cell) for cell in cells):
+                best = (index, separator)
+                best_score = score
+    return best
+
+
+def _header_score(cells: list[str]) -> float:
+    """A point for each known name, and fractions to settle ties. It is 0 if no column could name the audio."""
+    names = {field_name(cell) for cell in cells}
+    if names.isdisjoint(FILE_FIELDS):
+        return 0.0
+    score = float(len(names & HEADER_WORDS))
+    if "file_name" in names:
+        score += 0.5
+    if len(cells) > 1:
+        score += 0.25
+    return score
+
+
+def _shape_from_header(path: str, header: str, line_number: int, separator: str, given: Sequence[str] | None) -> Shape:
+    names = [field_name(cell) for cell in given or split_cells(header, separator)]
+    while not names[-1]:
+        names.pop()
+    for name, times in Counter(names).items():
+        if name in HEADER_WORDS and times > 1:
+            raise UserError(f"{path}, line {line_number}: two columns are named {name}. Rename or remove one.")
+    # Common Voice never quotes, so there a sentence in quotes keeps them.
+    quoting = "client_id" not in names or header.lstrip().startswith('"')
+    return Shape(separator, names, _file_column(path, names), first=line_number, quoting=quoting, header=True)
+
+
+def _shape_from_values(
+    path: str,
+    lines: list[str],
+    top: int,
+    separators: Sequence[str],
+    given: Sequence[str] | None,
+    names_audio: AudioTest,
+) -> Shape:
+    separator, file_column = headerless.separator_and_file_column(path, lines, top, separators, names_audio)
+    quoting = written_with_quoting(lines, separator, file_column)
+
+    def cells_of(line: str) -> list[str]:
+        return [cell.strip() for cell in split_cells(line, separator, quoting)]
+
+    first = headerless.first_record(lines, top, cells_of, names_audio)
+    if given:
+        names = [field_name(name) for name in given]
+        file_column = _file_column(path, names)
+    else:
+        names = headerless.column_names(path, lines, first, cells_of, file_column)
+    return Shape(separator, names, file_column, first, quoting, header=False)
+
+
+def _file_column(path: str, names: list[str]) -> int:
+    for name in FILE_FIELDS:
+        if name in names:
+            return names.index(name)
+    raise UserError(f"{path}: none of the columns {listing(names)} names the audio. Call that one file_name.")
