@@ -33,8 +33,8 @@ class Layout(ABC):
 
     kind: ClassVar[str]
 
-    def __new__(cls, manifests: FindManifests | None = None, read: ReadManifest | None = None) -> Any:
-        """`Layout(manifests, read)` makes a layout of two plain functions."""
+    def __new__(cls, manifests: FindManifests | None = None, read: ReadManifest | None = None, **keywords: Any) -> Any:
+        """`Layout(manifests, read)` makes a layout of two plain functions. A subclass takes its own arguments."""
         return super().__new__(_FromFunctions if cls is Layout else cls)
 
     @abstractmethod
@@ -49,8 +49,9 @@ class Layout(ABC):
     def read(self, path: str, reading: Reading) -> Iterable[Clip]:
         """The clips that the manifest at the absolute `path` describes.
 
-        A clip needs only its `path`, which may be a `Path`, and relative to the manifest's folder. It may also have
-        `text`, `speaker`, `tags`, `split`, `weight`, and `start` and `end` in seconds.
+        A clip needs only its `path`, which may be a `Path`, and relative to the manifest's folder (or to the manifest,
+        if that is a folder). It may also have `text`, `speaker`, `tags`, `split`, `weight`, and `start` and `end` in
+        seconds.
 
         `reading.lines` and `reading.records` open text and JSON in any usual encoding. Report an entry that gives no
         clip with `reading.drop`, and raise `UserError` if the whole manifest is unusable.

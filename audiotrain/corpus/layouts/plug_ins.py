@@ -28,7 +28,7 @@ class PlugIn(Layout):
         clips = self._layout.read(path, reading)
         if not isinstance(clips, Iterable):
             raise UserError(f"The layout {self._kind} gave {clips!r} for {path}. Its read must yield clips.")
-        folder = os.path.dirname(path)
+        folder = path if os.path.isdir(path) else os.path.dirname(path)
         for number, clip in enumerate(clips, 1):
             try:
                 yield self._checked(clip, folder)
