@@ -1,19 +1,24 @@
 """The Descript Audio Codec, through transformers."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn import functional as F
 
-from audiotrain.codec.base import Codec, few_rows
+from audiotrain.codec.base import Codec, convolution_batches
 from audiotrain.errors import UserError
-from audiotrain.pretrained import load_pretrained, quiet_transformers
+from audiotrain.pretrained import load_pretrained, transformers_quieted
 
 # Only these pass from a stored model to transformers, whose other options can fetch code.
 ARCHITECTURE = (
-    *("encoder_hidden_size", "downsampling_ratios", "decoder_hidden_size", "n_codebooks"),
-    *("codebook_size", "codebook_dim", "sampling_rate"),
+    "encoder_hidden_size",
+    "downsampling_ratios",
+    "decoder_hidden_size",
+    "n_codebooks",
+    "codebook_size",
+    "codebook_dim",
+    "sampling_rate",
 )
 ADVICE = (
     "Set compression_model_checkpoint=FOLDER to a saved copy of DAC, or use codec=spectral, which needs no download."
@@ -28,36 +33,52 @@ class Dac(Codec):
         """Wrap a loaded `DacModel`, or build an empty one, and use its first `codebooks`."""
         super().__init__()
         if model is None:
-            from transformers import DacConfig, DacModel
-
-            quiet_transformers()
-            model = DacModel(DacConfig(**{key: architecture[key] for key in ARCHITECTURE}))
+            model = _empty_model(architecture)
         if codebooks > model.config.n_codebooks:
             raise UserError(f"codec.codebooks={codebooks} is more than this DAC's {model.config.n_codebooks}.")
-        self.model = model.requires_grad_(False).eval()
-        self.sample_rate, self.hop = model.config.sampling_rate, int(model.config.hop_length)
-        self.codebooks, self.codebook_size = codebooks, model.config.codebook_size
+        self.model = model
+        self.sample_rate = model.config.sampling_rate
+        self.hop = int(model.config.hop_length)
+        self.codebooks = codebooks
+        self.codebook_size = model.config.codebook_size
 
     @classmethod
-    def from_pretrained(cls, checkpoint: str, codebooks: int) -> "Dac":
+    def create(cls, **options: Any) -> Self:
+        return cls.from_pretrained(**options)
+
+    @classmethod
+    def from_pretrained(cls, checkpoint: str, codebooks: int) -> Self:
+        """Load a hub name or a folder."""
         from transformers import DacModel
 
         return cls(codebooks, load_pretrained(DacModel, checkpoint, advice=ADVICE))
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
-        return torch.cat([self.model.encode(rows, n_quantizers=self.codebooks).audio_codes for rows in few_rows(audio)])
+        outputs = (self.model.encode(batch, n_quantizers=self.codebooks) for batch in convolution_batches(audio))
+        return torch.cat([output.audio_codes for output in outputs])
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:
         audio = self.model.decode(audio_codes=tokens).audio_values
-        return pad(audio, (0, tokens.shape[2] * self.hop - audio.shape[1]))  # Odd strides lose a few samples.
+        missing = tokens.shape[2] * self.hop - audio.shape[1]  # Odd strides lose a few samples.
+        return F.pad(audio, (0, missing))
 
     @torch.no_grad()
     def code_vectors(self) -> Tensor:
-        layers = self.model.quantizer.quantizers[: self.codebooks]
-        return torch.stack([layer.out_proj(layer.codebook.weight.T).T for layer in layers])
+        quantizers = self.model.quantizer.quantizers[: self.codebooks]
+        return torch.stack([quantizer.out_proj(quantizer.codebook.weight.T).T for quantizer in quantizers])
 
     def settings(self) -> dict[str, Any]:
-        values = {key: getattr(self.model.config, key) for key in ARCHITECTURE}
-        return values | {"downsampling_ratios": list(values["downsampling_ratios"]), "codebooks": self.codebooks}
+        settings = {key: getattr(self.model.config, key) for key in ARCHITECTURE}
+        settings["downsampling_ratios"] = list(settings["downsampling_ratios"])
+        settings["codebooks"] = self.codebooks
+        return settings
+
+
+@transformers_quieted()
+def _empty_model(architecture: dict[str, Any]) -> Any:
+    from transformers import DacConfig, DacModel
+
+    config = DacConfig(**{key: architecture[key] for key in ARCHITECTURE})
+    return DacModel(config)

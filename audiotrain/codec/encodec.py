@@ -1,21 +1,35 @@
 """EnCodec, through transformers."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from audiotrain.codec.base import Codec, few_rows
-from audiotrain.codec.seanet import CpuEncoder
+from audiotrain.codec.base import Codec, convolution_batches
 from audiotrain.errors import UserError
-from audiotrain.pretrained import load_pretrained, quiet_transformers
+from audiotrain.pretrained import load_pretrained, transformers_quieted
 
 # Only these pass from a stored model to transformers, whose other options can fetch code.
 ARCHITECTURE = (
-    *("target_bandwidths", "sampling_rate", "hidden_size", "num_filters", "num_residual_layers"),
-    *("upsampling_ratios", "norm_type", "kernel_size", "last_kernel_size", "residual_kernel_size"),
-    *("dilation_growth_rate", "use_causal_conv", "pad_mode", "compress", "num_lstm_layers"),
-    *("trim_right_ratio", "codebook_size", "codebook_dim", "use_conv_shortcut"),
+    "target_bandwidths",
+    "sampling_rate",
+    "hidden_size",
+    "num_filters",
+    "num_residual_layers",
+    "upsampling_ratios",
+    "norm_type",
+    "kernel_size",
+    "last_kernel_size",
+    "residual_kernel_size",
+    "dilation_growth_rate",
+    "use_causal_conv",
+    "pad_mode",
+    "compress",
+    "num_lstm_layers",
+    "trim_right_ratio",
+    "codebook_size",
+    "codebook_dim",
+    "use_conv_shortcut",
 )
 ADVICE = (
     "Set compression_model_checkpoint=FOLDER to a saved copy of EnCodec, "
@@ -30,21 +44,22 @@ class Encodec(Codec):
         """Wrap a loaded `EncodecModel`, or build an empty one of the given architecture."""
         super().__init__()
         if model is None:
-            from transformers import EncodecConfig, EncodecModel
-
-            quiet_transformers()
-            model = EncodecModel(EncodecConfig(**{key: architecture[key] for key in ARCHITECTURE}))
-        self.model = model.requires_grad_(False).eval()
+            model = _empty_model(architecture)
+        self.model = model
         self.sample_rate = model.config.sampling_rate
         self.hop = int(model.config.hop_length)
         self.codebook_size = model.config.codebook_size
         self._bandwidth = model.config.target_bandwidths[0]
         self.codebooks = model.quantizer.get_num_quantizers_for_bandwidth(self._bandwidth)
-        # The convolutions reach a few frames; the rest lets the LSTM settle.
+        # One second. The convolutions reach a few frames, and the rest lets the LSTM settle.
         self.context = round(self.frame_rate)
 
     @classmethod
-    def from_pretrained(cls, checkpoint: str, advice: str = ADVICE) -> "Encodec":
+    def create(cls, **options: Any) -> Self:
+        return cls.from_pretrained(**options)
+
+    @classmethod
+    def from_pretrained(cls, checkpoint: str, advice: str = ADVICE) -> Self:
         """Load a hub name or a folder. AudioCraft's `//pretrained/` prefix is understood."""
         from transformers import EncodecModel
 
@@ -56,17 +71,29 @@ class Encodec(Codec):
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
-        if not CpuEncoder.suits(self.model, audio):
-            return torch.cat([self.model.encode(x, bandwidth=self._bandwidth).audio_codes[0] for x in few_rows(audio)])
-        return self.model.quantizer.encode(CpuEncoder(self.model)(audio), self._bandwidth).transpose(0, 1)
+        outputs = (self.model.encode(batch, bandwidth=self._bandwidth) for batch in convolution_batches(audio))
+        return torch.cat([output.audio_codes[0] for output in outputs])  # Each is one chunk.
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:
-        return self.model.decode(tokens[None], [None]).audio_values[:, 0]
+        output = self.model.decode(tokens[None], audio_scales=[None])
+        return output.audio_values[:, 0]
 
     def code_vectors(self) -> Tensor:
-        return torch.stack([layer.codebook.embed for layer in self.model.quantizer.layers[: self.codebooks]])
+        quantizers = self.model.quantizer.layers[: self.codebooks]
+        return torch.stack([quantizer.codebook.embed for quantizer in quantizers])
 
     def settings(self) -> dict[str, Any]:
-        values = {key: getattr(self.model.config, key) for key in ARCHITECTURE}
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
+        settings = {}
+        for key in ARCHITECTURE:
+            value = getattr(self.model.config, key)
+            settings[key] = list(value) if isinstance(value, tuple) else value
+        return settings
+
+
+@transformers_quieted()
+def _empty_model(architecture: dict[str, Any]) -> Any:
+    from transformers import EncodecConfig, EncodecModel
+
+    config = EncodecConfig(**{key: architecture[key] for key in ARCHITECTURE})
+    return EncodecModel(config)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from audiotrain.codec.base import Codec, few_rows
+from audiotrain.codec.base import Codec, convolution_batches
 from audiotrain.errors import UserError, first_line
 
 DOWNLOAD = "encodec_24khz"
@@ -48,7 +48,7 @@ class PackagedEncodec(Codec):
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
-        return torch.cat([self.model.encode(rows)[0][0] for rows in few_rows(audio)])
+        return torch.cat([self.model.encode(rows)[0][0] for rows in convolution_batches(audio)])
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:

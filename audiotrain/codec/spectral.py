@@ -6,7 +6,6 @@ so it sounds like an old vocoder.
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -83,10 +82,6 @@ class Spectral(Codec):
 
     def code_vectors(self) -> Tensor:
         return self.codes
-
-    def settings(self) -> dict[str, Any]:
-        names = ("sample_rate", "hop", "window", "mels", "dimensions", "codebooks", "codebook_size")
-        return {name: getattr(self, name) for name in names}
 
     def _stft(self, audio: Tensor) -> Tensor:
         step = self.hop // STACK

@@ -1,40 +1,23 @@
 """Growing a trained model's tables for new symbols and label values. Old rows keep their places and values."""
 
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from audiotrain.model.conditioner import Conditioner, PromptEncoder
+from audiotrain.model.conditioners.conditioner import Conditioner
+from audiotrain.model.conditioners.prompts import PromptEncoder
 from audiotrain.model.lm import LanguageModel
-from audiotrain.model.text_encoders import BuiltinEncoder, TranscriptEncoder
-from audiotrain.text.tokenizers import BYTES, CharacterTokenizer, WordTokenizer
-
-MOST_NEW_WORDS = 8192
 
 
 @torch.no_grad()
 def grow_vocabulary(conditioner: Conditioner, texts: Iterable[str]) -> list[str]:
-    """Returns the symbols or words that were added. T5's vocabulary is fixed."""
-    text = conditioner.text
-    if isinstance(text, TranscriptEncoder):
-        old = text.tokenizer.symbols
-        new = sorted({symbol for one in texts for symbol in one} - set(old))
-        text.tokenizer = CharacterTokenizer(old + new)
-    elif isinstance(text, BuiltinEncoder):
-        old, known = text.tokenizer.vocabulary, set(text.tokenizer.vocabulary)
-        new = [word for word in WordTokenizer.fit(texts, MOST_NEW_WORDS).vocabulary if word not in known]
-        text.tokenizer = WordTokenizer(old + new)
-    else:
+    """Returns the symbols or words that were added: none where the vocabulary is fixed, as T5's is."""
+    if conditioner.text is None:
         return []
-    rows = torch.randn(len(new), text.dim)
-    for row, symbol in zip(rows, new, strict=True):
-        if (plain := unicodedata.normalize("NFD", symbol)[0]) in old and len(symbol) == 1:  # č starts near c.
-            row.lerp_(text.embedding.weight[BYTES + old.index(plain)], 0.8)
-    text.embedding = _extended(text.embedding.weight, rows)
-    conditioner.encode_prompts = PromptEncoder(text, conditioner.labels)
-    return new
+    added = conditioner.text.grow(texts)
+    conditioner.encode_prompts = PromptEncoder(conditioner.text, conditioner.labels)
+    return added
 
 
 @torch.no_grad()
@@ -45,12 +28,12 @@ def grow_labels(conditioner: Conditioner, labels: Mapping[str, Sequence[str]]) -
         if name not in conditioner.labels:
             conditioner.labels[name] = []
             conditioner.tables.append(nn.Embedding(0, conditioner.dim))
-        if new := sorted(set(values) - set(conditioner.labels[name])):
-            place = list(conditioner.labels).index(name)
-            old = conditioner.tables[place].get_parameter("weight")
-            conditioner.tables[place] = _extended(old, (old.sum(0) / max(len(old), 1)).expand(len(new), -1))
-            conditioner.labels[name] += new
-            added[name] = new
+        new_values = sorted(set(values) - set(conditioner.labels[name]))
+        if new_values:
+            index = list(conditioner.labels).index(name)
+            conditioner.tables[index] = _with_mean_rows(conditioner.tables[index], len(new_values))
+            conditioner.labels[name] += new_values
+            added[name] = new_values
     conditioner.encode_prompts = PromptEncoder(conditioner.text, conditioner.labels)
     return added
 
@@ -58,15 +41,23 @@ def grow_labels(conditioner: Conditioner, labels: Mapping[str, Sequence[str]]) -
 @torch.no_grad()
 def resize_ctc(lm: LanguageModel, symbols: int) -> None:
     """Make, grow or, for 0, remove the CTC head. Its blank stays last."""
-    old, kept = getattr(lm, "ctc", None), lm.ctc_symbols
-    if old is not None:
+    old_head = getattr(lm, "ctc", None)
+    old_symbols = lm.ctc_symbols
+    if old_head is not None:
         del lm.ctc
-    if symbols:
-        lm.ctc = nn.Linear(lm.config.dim, symbols + 1)
-        for new, former in zip(lm.ctc.parameters(), old.parameters() if old else (), strict=False):
-            new[:kept], new[-1] = former[:kept], former[-1]
     lm.ctc_symbols = symbols
+    if not symbols:
+        return
+
+    lm.ctc = nn.Linear(lm.config.dim, symbols + 1)
+    if old_head is None:
+        return
+    for new, old in zip(lm.ctc.parameters(), old_head.parameters(), strict=True):
+        new[:old_symbols] = old[:old_symbols]
+        new[-1] = old[-1]
 
 
-def _extended(old: Tensor, rows: Tensor) -> nn.Embedding:
-    return nn.Embedding.from_pretrained(torch.cat([old, rows]), freeze=False)
+def _with_mean_rows(table: nn.Module, count: int) -> nn.Embedding:
+    rows = table.get_parameter("weight")
+    mean = rows.sum(0) / max(len(rows), 1)
+    return nn.Embedding.from_pretrained(torch.cat([rows, mean.expand(count, -1)]), freeze=False)

@@ -10,7 +10,6 @@ t / T times the text's length in cross-attention, so each frame starts out looki
 """
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -18,31 +17,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from audiotrain.model.config import TransformerConfig
+from audiotrain.model.context import Context
 from audiotrain.model.kernels import attention as cpu_attention
 from audiotrain.model.kv_cache import LayerCache
-
-
-@dataclass(frozen=True)
-class TransformerConfig:
-    dim: int
-    num_layers: int
-    num_heads: int
-    hidden_scale: int = 4
-    dropout: float = 0.0
-    rotary: bool = False
-    progress: bool = False
-
-
-class Context(NamedTuple):
-    """What cross-attention reads. Every row of `mask` has at least one True.
-
-    It may cover only a batch's first rows. The rest have the null condition, and skip cross-attention.
-    """
-
-    states: Tensor  # [B, S, D]
-    mask: Tensor  # [B, S]
-    bias: Tensor | None = None  # [B, D], added to the input at every step.
-    pace: Tensor | None = None  # [B], text positions for each frame. Progress positions need it.
 
 
 class Turns(NamedTuple):
@@ -201,10 +179,10 @@ class Transformer(nn.Module):
         if context is not None and context.bias is not None:
             x = x + F.pad(context.bias, (0, 0, 0, len(x) - len(context.bias)))[:, None]
         if context is not None and self.config.progress:
-            assert context.pace is not None
+            assert context.text_per_frame is not None
             middles = torch.arange(context.states.shape[1], device=x.device) + 0.5
             # Speech that runs over its plan stays at the end of the text, where it learnt to stop.
-            reached = torch.minimum(context.pace[:, None] * steps, context.mask.sum(1, keepdim=True))
+            reached = torch.minimum(context.text_per_frame[:, None] * steps, context.mask.sum(1, keepdim=True))
             turns = Turns(turns.steps, turns_at(reached[:, None], width), turns_at(middles, width))
         for layer, block in enumerate(self.blocks):
             if self.checkpointing and torch.is_grad_enabled():

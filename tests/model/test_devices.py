@@ -4,6 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from audiotrain.model.conditioner import Conditioner, Conditions
+from audiotrain.model.text_encoders import BuiltinEncoder, TranscriptEncoder
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -13,10 +15,8 @@ from audiotrain.errors import UserError
 from audiotrain.generation.decoding import Sampling, next_frames
 from audiotrain.generation.precision import set_precision
 from audiotrain.generation.stepper import Stepper
-from audiotrain.model.conditioner import Conditioner, Conditions
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.lora import add_lora
-from audiotrain.model.text_encoders import BuiltinEncoder, TranscriptEncoder
 from audiotrain.model.transformer import TransformerConfig
 
 GPU = torch.device("cuda:1")

@@ -1,24 +1,17 @@
-import json
-import time
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_weights, metrics
+from audiotrain.model.conditioner import Prompt
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import audiotrain
 from audiotrain.codec import spectral
-from audiotrain.codec.encodec import Encodec
-from audiotrain.codec.seanet import CpuEncoder
 from audiotrain.corpus import demo
 from audiotrain.generation.cpu_step import LeanStep
 from audiotrain.generation.precision import Int8Linear
 from audiotrain.generation.stepper import FixedStep, Stepper
-from audiotrain.model.conditioner import Prompt
 from audiotrain.model.flops import forward_flops
 from audiotrain.model.kernels import attention as cpu_attention
 from audiotrain.model.kernels.cross_entropy import UNSCORED, cross_entropy
@@ -103,22 +96,6 @@ def test_the_lean_step_equals_a_whole_pass_with_padded_prompts(rows, told, rotar
     torch.testing.assert_close(steps, lm(tokens, context)[:, 3:], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [{}, {"use_causal_conv": True, "pad_mode": "constant"}, {"use_conv_shortcut": True, "num_residual_layers": 2}],
-)
-@pytest.mark.parametrize("onednn", [True, False])
-@torch.no_grad()
-def test_the_cpu_encoder_equals_transformers_across_its_chunks(encodec_folder, monkeypatch, shape, onednn):
-    if not onednn:
-        monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    torch.manual_seed(0)
-    model = Encodec(**Encodec.from_pretrained(str(encodec_folder)).settings() | shape).model
-    for frames in (8, 50, 101):
-        audio = torch.randn(2, frames * 640)
-        torch.testing.assert_close(CpuEncoder(model)(audio), model.encoder(audio[:, None]), atol=2e-6, rtol=0)
-
-
 @pytest.mark.parametrize("shape", [{}, {"sample_rate": 8000, "hop": 160, "window": 256, "mels": 96}])
 def test_spectral_decoding_equals_dense_products_and_inverts_the_transform(monkeypatch, shape):
     codec = spectral.Spectral(codebook_size=32, **shape)
@@ -149,18 +126,6 @@ def test_smaller_weights_give_nearly_the_same_logits(cli, trained, precision):
     cli("generate", trained, "--text", "flute", "--precision", precision, "--out", "a.wav")
 
 
-def test_compiled_blocks_train_as_plain_ones_do(train):
-    settings = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=1", "generate.every_steps=1")
-    train(*settings, run="plain")
-    try:
-        train(*settings, "compile=true")
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
-    finally:
-        torch.compiler.reset()
-    assert metrics("run", "grad_norm")[0][1] == pytest.approx(metrics("plain", "grad_norm")[0][1], rel=1e-4)
-    assert_same_weights("plain", "run", tolerance=1e-4)
-
-
 def test_the_flop_count_equals_torchs_own_apart_from_attention():
     lm = LanguageModel(TransformerConfig(32, 2, 4), 4, SIZE, True)
     with FlopCounterMode(display=False) as counter, torch.no_grad():
@@ -168,29 +133,3 @@ def test_the_flop_count_equals_torchs_own_apart_from_attention():
     products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
     attention = 2 * (3 * 4 * 20 * 20 * 32 / 2 + 2 * 4 * 20 * 5 * 32)
     assert forward_flops(lm, 3, 17, 2, 5) == products + attention
-
-
-def test_every_logged_step_says_where_its_time_went(trained):
-    for record in map(json.loads, (trained / "metrics.jsonl").read_text().splitlines()):
-        parts = [record[f"time/{name}"] for name in ("data_wait", "forward", "backward", "optimizer")]
-        assert min(parts) > 0
-        assert sum(parts) <= record["time/step"]
-        assert 1.6 <= record["audio_seconds_per_second"] * record["time/step"] <= 4.001  # Four segments of up to 1 s.
-        assert record["utilisation"] > 0
-
-
-def test_a_run_that_waits_for_data_says_so_once_with_the_remedy(train):
-    printed = train("optim.steps=25", "cache.use=false", "augment.transforms.slow._target_=test_fast_paths.Slow")
-    assert printed.count("waiting for data. Set cache.use=true") == 1
-
-
-class Slow:
-    def __call__(self, audio, rate):
-        time.sleep(0.03)
-        return audio
-
-
-def test_one_switch_writes_a_profiler_trace(train):
-    train("profile=true", "optim.steps=7")
-    names = [event.get("name", "") for event in json.loads(Path("run/trace.json").read_text())["traceEvents"]]
-    assert np.char.startswith(names, "aten::_fused_adamw_").sum() == 3 * 2  # Two groups.

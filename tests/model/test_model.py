@@ -1,15 +1,15 @@
 import pytest
 import torch
+from audiotrain.model.conditioner import Conditioner, Prompt
+from audiotrain.model.text_encoders import BuiltinEncoder, T5Encoder
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from audiotrain.formats.musicgen import load_musicgen_decoder
 from audiotrain.generation.decoding import Sampling, continue_tokens, sample
-from audiotrain.model.conditioner import Conditioner, Prompt
 from audiotrain.model.delay import delay, undelay
 from audiotrain.model.lm import LanguageModel
-from audiotrain.model.text_encoders import BuiltinEncoder, T5Encoder
 from audiotrain.model.transformer import Context, TransformerConfig
 
 SIZE = 24

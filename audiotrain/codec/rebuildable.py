@@ -1,0 +1,113 @@
+"""Modules that remember their constructor's arguments, so that a stored model can build them again."""
+
+import inspect
+import math
+from abc import ABCMeta
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import nn
+
+from audiotrain.errors import UserError
+
+PLAIN_TYPES = "numbers, strings, booleans, None, and lists and dictionaries of those"
+
+
+@dataclass(frozen=True)
+class _NotPlain:
+    """Stands for an argument that JSON cannot hold, without keeping that argument alive."""
+
+    description: str
+
+
+class _RecordsArguments(ABCMeta):
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        # Copied first, because the constructor may change them.
+        argument_copies = [_plain_copy(value) for value in arguments]
+        keyword_copies = {name: _plain_copy(value) for name, value in keywords.items()}
+        module = super().__call__(*arguments, **keywords)
+        module._recorded_call = (argument_copies, keyword_copies)
+        module._after_init()
+        return module
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """The constructor's, where `inspect` would show that of `__call__`."""
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        without_self = list(signature.parameters.values())[1:]
+        return signature.replace(parameters=without_self)
+
+
+class Rebuildable(nn.Module, metaclass=_RecordsArguments):
+    """A part of a model that is stored as its kind, its `settings()` and its `state_dict()`."""
+
+    kind: ClassVar[str]  # Its name in configs and stored models. `audiotrain.register` sets it.
+    _recorded_call: tuple[list[Any], dict[str, Any]]
+
+    def settings(self) -> dict[str, Any]:
+        """Plain values from which `type(self)(**settings)` builds this module again, without its weights.
+
+        By default they are the constructor's arguments. Those left at their defaults are included, so a stored model
+        is not changed by a change of default.
+        """
+        arguments, keywords = self._recorded_call
+        signature = inspect.signature(type(self))
+        given = signature.bind(*arguments, **keywords).arguments
+        settings = {}
+        for name, parameter in signature.parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                settings.update(given.get(name, {}))
+            elif name in given:
+                settings[name] = given[name]
+            elif is_plain(parameter.default):
+                settings[name] = parameter.default
+        check_settings(type(self), settings)
+        return _plain_copy(settings)
+
+    def _after_init(self) -> None:
+        """Called once the outermost constructor has returned."""
+
+
+def check_settings(cls: type, settings: dict[str, Any]) -> None:
+    """Refuse settings that a stored model could not hold."""
+    if "kind" in settings:
+        raise UserError(f"{cls.__name__} has a setting named kind, which stored models use for its name. Rename it.")
+    for name, value in settings.items():
+        copy = _plain_copy(value)
+        if isinstance(copy, _NotPlain):
+            raise UserError(
+                f"{cls.__name__}'s setting {name} holds {copy.description}, which a stored model cannot keep. "
+                f"Its constructor must take only {PLAIN_TYPES}, or its settings() must return only those."
+            )
+
+
+def is_plain(value: Any) -> bool:
+    """Whether JSON can hold a value."""
+    return not isinstance(_plain_copy(value), _NotPlain)
+
+
+def _plain_copy(value: Any) -> Any:
+    """A deep copy as JSON would give it back, with lists for tuples, or else a `_NotPlain`."""
+    if isinstance(value, _NotPlain):
+        return value
+    if isinstance(value, list | tuple):
+        items = [_plain_copy(item) for item in value]
+        faults = [item for item in items if isinstance(item, _NotPlain)]
+        return faults[0] if faults else items
+    if isinstance(value, dict):
+        return _plain_dictionary(value)
+    if type(value) is float and not math.isfinite(value):
+        return _NotPlain(f"the number {value}")
+    # By exact type: NumPy's float64 is a float too, and would make a checkpoint unloadable.
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return _NotPlain(f"a value of type {type(value).__name__}")
+
+
+def _plain_dictionary(dictionary: dict[Any, Any]) -> Any:
+    if any(type(key) is not str for key in dictionary):
+        return _NotPlain("a dictionary whose keys are not strings")
+    values = _plain_copy(list(dictionary.values()))
+    if isinstance(values, _NotPlain):
+        return values
+    return dict(zip(dictionary, values, strict=True))

@@ -1,0 +1,82 @@
+"""A model's text encoder and label tables: from prompts' ids to the context that the language model reads."""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor, nn
+
+from audiotrain.errors import UserError, listing
+from audiotrain.model.conditioners.fuser import PLACES, Condition, Place, fuse, open_empty_rows
+from audiotrain.model.conditioners.prompts import ABSENT, Conditions, PromptEncoder
+from audiotrain.model.conditioners.text_encoder import TextEncoder
+from audiotrain.model.context import Context
+
+
+class Conditioner(nn.Module):
+    """Each label is one learned state. It follows the text's states, unless the text encoder names another place."""
+
+    def __init__(
+        self, dim: int, text: TextEncoder | None, labels: Mapping[str, Sequence[str]], projected: bool = False
+    ) -> None:
+        """The text's states are projected where their width differs from `dim`, or where `projected` says so."""
+        super().__init__()
+        if text is not None:
+            _check_text_encoder(text)
+        self.text = text
+        self.dim = dim
+        self.labels = {name: list(values) for name, values in labels.items()}
+        self.projected = text is not None and (projected or text.dim != dim)
+        self.project: nn.Module = nn.Identity()
+        if text is not None and self.projected:
+            self.project = nn.Linear(text.dim, dim)
+        self.tables = nn.ModuleList(nn.Embedding(len(values), dim) for values in labels.values())
+        self.encode_prompts = PromptEncoder(text, labels)
+
+    @property
+    def active(self) -> bool:
+        """Whether there is any condition."""
+        return self.text is not None or bool(self.labels)
+
+    @property
+    def needs_cross_attention(self) -> bool:
+        """What `LanguageModel` takes as `conditioned`."""
+        if self.text is None:
+            return bool(self.labels)
+        return "cross" in (self.text.place, self.label_place)
+
+    @property
+    def label_place(self) -> Place:
+        if self.text is None:
+            return "cross"
+        return self.text.label_place or self.text.place
+
+    def forward(self, conditions: Conditions) -> Context | None:
+        if not self.active:
+            return None
+        # Absent inputs are encoded too, and then masked, so that every weight has a gradient on every rank.
+        encoded = []
+        if self.text is not None:
+            encoded.append(self._encode_text(self.text, conditions.text))
+        for table, ids in zip(self.tables, conditions.labels.T, strict=True):
+            encoded.append(self._encode_label(table, ids))
+        return fuse(encoded, conditions.frames)
+
+    def _encode_text(self, encoder: TextEncoder, ids: Tensor) -> Condition:
+        mask = ids != ABSENT
+        states = self.project(encoder(ids.clamp(min=0), open_empty_rows(mask)))
+        if states.ndim == 2:  # One vector for the whole text.
+            mask = mask.any(1)
+        return Condition(states, mask, encoder.place)
+
+    def _encode_label(self, table: nn.Module, ids: Tensor) -> Condition:
+        if self.label_place != "sum":
+            ids = ids[:, None]  # A sequence of one state.
+        return Condition(table(ids.clamp(min=0)), ids != ABSENT, self.label_place)
+
+
+def _check_text_encoder(encoder: TextEncoder) -> None:
+    name = type(encoder).__name__
+    if not hasattr(encoder, "dim"):
+        raise UserError(f"The text encoder {name} has no dim. Set self.dim to the width of its states.")
+    for place in (encoder.place, encoder.label_place or encoder.place):
+        if place not in PLACES:
+            raise UserError(f"The text encoder {name} names the place {place!r}. The places are {listing(PLACES)}.")
