@@ -18,6 +18,8 @@ from audiotrain.model.conditioner import Prompt
 
 
 class Composer(Bundle):
+    task = "music"
+
     def generate(self, text: str | Sequence[str] = "", **options: Any) -> np.ndarray:
         """Mono float32 audio at `sample_rate`: [samples] for one text, [texts, samples] for a list.
 

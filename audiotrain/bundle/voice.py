@@ -34,6 +34,8 @@ EARLIEST_END = 0.8  # Of the planned length.
 
 
 class Voice(Bundle):
+    task = "speech"
+
     def __init__(
         self,
         codec: Codec,

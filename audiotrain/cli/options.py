@@ -4,8 +4,14 @@ import argparse
 
 
 def model_parser(command: str, description: str, runs_it: bool = False) -> argparse.ArgumentParser:
+    """A parser for MODEL and the choice of its weights. A command that `runs_it` also takes a device and precision."""
     parser = argparse.ArgumentParser(prog=f"python -m audiotrain {command}", description=description)
     parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, an export, or a MusicGen")
+    parser.add_argument(
+        "--checkpoint",
+        metavar="best|last|STEP",
+        help="of a run folder: by default the last; the best has the lowest validation loss",
+    )
     parser.add_argument("--weights", choices=["ema", "raw"], help="by default the average, if the run kept one")
     parser.add_argument("--base", metavar="MODEL", help="for a LoRA whose base model has moved: where it is now")
     if runs_it:
