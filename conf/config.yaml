@@ -9,8 +9,13 @@ defaults:
   - solver: musicgen
   - logger: null
 
-run_dir: null       # runs/<solver>-<dset>
-resume_from: null   # A checkpoint or a run. By default the newest checkpoint in run_dir.
+hydra:  # Empty for audiotrain's own folders.
+  run: {dir: ""}                # Another name for run_dir, in which ${...} is expanded.
+  sweep: {dir: "", subdir: ""}  # By default run_dir, and a name made of the job's values.
+
+run_dir: null          # runs/<solver>-<dset>
+resume_from: null      # A checkpoint or a run. By default the newest checkpoint in run_dir.
+from_checkpoint: null  # best, last or a step, of the run that resume_from or else init_from names.
 seed: 2036
 
 init_from: ${continue_from}  # A model to fine-tune: a run, a checkpoint, an export or a MusicGen.
@@ -87,7 +92,7 @@ transformer_lm:  # The model group sets dim, num_layers and num_heads.
 
 conditioners:
   description:
-    model: t5  # t5 or builtin for captions, transcript for speech, or null to ignore text.
+    model: t5  # t5, builtin or a plug-in's kind for captions, transcript for speech, or null to ignore text.
     t5:
       _target_: audiotrain.model.text_encoders.T5Encoder.for_captions
       name: google-t5/t5-base
@@ -112,7 +117,7 @@ speech:  # Only where conditioners.description.model is transcript.
   language: null   # For spelling out numbers, and for phonemes. By default the data's language column, or else en.
   phonemes: false  # Needs the phonemes extra.
   end_token: true
-  length_jitter: 0.05  # How far off, as a share, is the length that progress positions are told in training.
+  length_jitter: 0.05  # How far off, as a share, is the length that progress positions are given in training.
   ctc_weight: 0.0  # Of an extra loss that reads the transcript back from the model's states.
 
 classifier_free_guidance:
@@ -123,6 +128,7 @@ optim:
   steps: null  # Optimizer updates. By default epochs times updates_per_epoch.
   epochs: ${by_start:10,1}
   updates_per_epoch: ${by_start:2000,1000}
+  patience: null    # Stop after this many validations without a new best.
   optimizer: adamw  # adamw, dadam (with lr: 1) or muon.
   lr: ${by_start:3e-4,2e-5,2e-4}
   max_norm: 1.0
@@ -158,6 +164,7 @@ loggers: {}  # More of Lightning's, by _target_. logger=csv and logger=wandb add
 evaluate:  # What the evaluate command measures, during the run.
   every_steps: 0
   num_samples: 32
+  metrics: null  # A list of the kinds of metric to measure. By default every registered one.
   scorer: laion/larger_clap_music  # For music: CLAP, another audio encoder, or none.
   asr: openai/whisper-base         # For speech.
 generate:

@@ -1,164 +1,255 @@
-"""From the command line to a checked config of plain values, through Hydra's compose API.
+"""From overrides to checked settings, through Hydra's composition.
 
 Not `@hydra.main`: that would put paths through Hydra's grammar, and give each rank a folder of its own.
 """
 
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_dir
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra._internal.hydra import Hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf, open_dict
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from audiotrain.config import CONF
-from audiotrain.config.files import GROUPS, check_option, file_with, options_of, user_folder
-from audiotrain.config.inherited import mark_inherited
-from audiotrain.config.keys import Config, is_speech
-from audiotrain.config.rules import TEXT_KEYS, check
-from audiotrain.errors import UserError, first_line, suggest
+from audiotrain import registry
+from audiotrain.config import files, hydra_keys
+from audiotrain.config.checks import checked_settings, is_near_miss
+from audiotrain.config.defaults import Defaults, conf_folder
+from audiotrain.config.files import GROUPS, MODEL_SCALE
+from audiotrain.config.keys import Config, flatten, is_within
+from audiotrain.config.loader import private_hydra
+from audiotrain.config.overrides import TEXT_KEYS, Override, PathLike, escaped, text_value
+from audiotrain.config.primary import BUILT_IN, read_primary
+from audiotrain.config.settings import Settings
+from audiotrain.errors import UserError, first_line
 
-MODEL_SCALE = "model/lm/model_scale"  # AudioCraft's name for `model`.
-
-
-def _if_speech(speech: Any, music: Any, *, _root_: Any) -> Any:
-    return speech if is_speech(_root_) else music
-
-
-def _by_start(scratch: Any, finetune: Any, lora: Any = None, *, _root_: Any) -> Any:
-    if not _root_["init_from"]:
-        return scratch
-    return lora if lora is not None and _root_["lora"]["rank"] else finetune
+USER_PRIMARY = "your_config"  # Its name in Hydra. Its own may be `config`, like the built-in one's.
 
 
-# Defaults that depend on other keys. A value in a file or on the command line replaces one as it would any other.
-OmegaConf.register_new_resolver("if_speech", _if_speech, replace=True)
-OmegaConf.register_new_resolver("by_start", _by_start, replace=True)
+def compose_settings(
+    overrides: Sequence[str],
+    config_dir: PathLike | None = None,
+    config_name: str | None = None,
+    defaults: Defaults | None = None,
+) -> Settings:
+    """The settings that these "KEY=VALUE" overrides give. Raises UserError for any that cannot work.
+
+    `config_dir` holds the user's config files, and `config_name` names a primary one among them.
+    `defaults` are those that a run stored, to use in place of today's.
+    """
+    with composing(overrides, config_dir, config_name, defaults) as composition:
+        composition.refuse_sweep_keys()
+        return composition.settings()
 
 
-def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
-    folders = [CONF, *([user_folder(config_dir)] if config_dir else [])]
-    for_hydra: list[str] = []
-    texts: dict[str, Any] = {}
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        name = key.lstrip("+")
-        if not equals and not key.startswith("~"):
-            example = f"dset={override}" if os.path.exists(override) else "optim.lr=3e-4"
-            raise UserError(f"{override} is not of the form KEY=VALUE, such as {example}.")
-        if name == "dset" and value not in options_of("dset", folders):
-            texts["datasource.train"] = _dset_paths(value, folders)
-            for_hydra.append("dset=audio/default")
-        elif name in TEXT_KEYS:
-            texts[name] = text_value(value)
-        elif name in (*GROUPS, MODEL_SCALE):
-            check_option(name, value, folders)
-            for_hydra.append(f"{name}={value}")
-        elif key.startswith("~") or any((folder / name.partition("@")[0]).is_dir() for folder in folders):
-            for_hydra.append(override)
-        else:
-            for_hydra.append(f"++{name}={value}")  # Unknown keys are refused later, along with those from files.
-    try:
-        composed = _compose(for_hydra, folders)
-        choices = composed.hydra.runtime.choices
-        with open_dict(composed):
-            del composed["hydra"]
-            for key, text in texts.items():
-                OmegaConf.update(composed, key, _escaped(text), merge=False)
-        config: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    except OverrideParseException as error:
-        advice = "Put quotes round a value with special characters: \"key='value'\"."
-        raise UserError(f"Cannot read {error.override.lstrip('+')}. {advice}") from error
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-        raise UserError(_explain(error)) from error
-    check(config, lambda key: file_with(key, folders[1:]))
-    if config["init_from"]:
-        mark_inherited(config, overrides)
-    config["run_dir"] = config["run_dir"] or _default_run_dir(choices, config, "datasource.train" in texts)
-    return config
+def compose_config(overrides: Sequence[str], config_dir: PathLike | None = None) -> Config:
+    return compose_settings(overrides, config_dir).as_dict()
 
 
 def to_yaml(config: Config) -> str:
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
 
 
-def text_value(value: str) -> str | list[str] | None:
-    """A path or a prompt exactly as typed, or a list of them in brackets."""
-    if os.path.exists(value):
-        return value
-    if value in ("", "null"):
-        return None
-    if value[0] + value[-1] in ('""', "''"):  # Quoted for Hydra, out of habit.
-        return value[1:-1]
-    if value[0] + value[-1] == "[]":
-        if not re.search(r"""[\[,]\s*["']""", value):  # YAML would take a leading * or & for its own.
-            return [item.strip() for item in value[1:-1].split(",") if item.strip()]
+@contextmanager
+def composing(
+    overrides: Sequence[str],
+    config_dir: PathLike | None = None,
+    config_name: str | None = None,
+    defaults: Defaults | None = None,
+) -> Iterator["Composition"]:
+    """Yield the composed config. Only within the block do its interpolations resolve, and fail as UserError."""
+    folders = files.config_folders(config_dir)
+    try:
+        with conf_folder(defaults) as built_in, private_hydra([built_in, *folders[1:]]) as hydra:
+            yield Composition(hydra, overrides, folders, config_name)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        raise UserError(_explain(error)) from error
+
+
+class Composition:
+    """The config that Hydra composes from the user's overrides, with its `hydra` node, and not yet checked."""
+
+    def __init__(self, hydra: Hydra, overrides: Sequence[str], folders: list[Path], config_name: str | None) -> None:
+        self.hydra = hydra
+        self.folders = folders
+        self.overrides = [Override.parse(override) for override in overrides]
+        self.primary = read_primary(config_name, folders)
+        self.config_name = USER_PRIMARY if self.primary else BUILT_IN
+        if self.primary:
+            ConfigStore.instance().store(USER_PRIMARY, self.primary.content, provider=str(self.primary.path))
+        self._offer_plug_in_codecs()
+
+        # Paths and prompts go round Hydra's grammar, and into the config afterwards.
+        self.texts: Config = {}
+        self.hydra_overrides: list[str] = []
+        for override in self.overrides:
+            self._take(override)
+        self.config = self._compose()
+        self._follow_codec_kind()
+        self._complete()
+
+    def settings(self) -> Settings:
+        config = {str(key): self._resolved(str(key)) for key in self.config if key != "hydra"}
+        named = [key for override in self.overrides for key in override.named_keys()]
+        if self.primary:
+            named += self.primary.demanded_keys
+        return checked_settings(config, named, self._added_keys(config), self._file_with)
+
+    def refuse_sweep_keys(self) -> None:
+        for override in self.overrides:
+            if hydra_keys.is_sweep_key(override.key):
+                raise UserError(f"{override} is for sweeps. Add --multirun, or take it out.")
+
+    def _offer_plug_in_codecs(self) -> None:
+        """Make each registered codec that has no config file an option of the group."""
+        with_files = files.options_of("codec", self.folders)
+        for kind in registry.plug_in_kinds("codec"):
+            if kind not in with_files:
+                ConfigStore.instance().store(kind, {"kind": kind}, group="codec")
+
+    def _take(self, override: Override) -> None:
+        key = override.key
+        if override.prefix == "~" or hydra_keys.is_hydra_key(key):
+            self.hydra_overrides.append(str(override))
+        elif key == "dset" and override.value not in files.options_of("dset", self.folders):
+            self.texts["datasource.train"] = self._dset_paths(override.value)
+            self.hydra_overrides.append("dset=audio/default")
+        elif key in TEXT_KEYS:
+            self.texts[key] = text_value(override.value)
+        elif key in (*GROUPS, MODEL_SCALE):
+            self._choose(key, override.value)
+        elif files.is_group(key, self.folders):
+            self.hydra_overrides.append(str(override))
+        else:
+            # Unknown keys are refused later, along with those from files.
+            self.hydra_overrides.append(f"++{key}={override.value}")
+
+    def _choose(self, group: str, option: str) -> None:
+        if (group, option) == ("logger", "null"):
+            self.hydra_overrides.append("~logger")
+            return
+        files.check_option(group, option, self.folders)
+        if self.primary and self.primary.is_from_run and group != "logger":
+            raise UserError(
+                f"{self.primary.path} is a run's config and sets every key, so {group}={option} would change nothing. "
+                "Set the keys themselves, such as transformer_lm.dim or datasource.train."
+            )
+        self.hydra_overrides.append(f"{group}={option}")
+
+    def _dset_paths(self, value: str) -> list[str] | str:
+        paths = text_value(value) or ""
+        if isinstance(paths, str):
+            files.check_dset_path(paths, self.folders)
+            return paths
+        for path in paths:
+            files.check_dset_path(str(path), self.folders)
+        return ["//demo" if path == "demo" else path for path in paths]
+
+    def _compose(self) -> DictConfig:
         try:
-            return yaml.load(value, yaml.BaseLoader)
-        except yaml.YAMLError as error:
-            raise UserError(f'Cannot read the list {value}. Put quotes round each item: ["a, b","c"].') from error
-    return value
-
-
-def slug(text: str) -> str:
-    return re.sub(r"[^\w.+-]+", "-", text).strip("-.")[:80]
-
-
-def _compose(overrides: list[str], folders: list[Path]) -> DictConfig:
-    search = [QuotedString(f"file://{folder}", Quote.single).with_quotes() for folder in folders[1:]]
-    overrides = [f"hydra.searchpath=[{','.join(search)}]", *overrides]
-    with initialize_config_dir(str(CONF), version_base=None):
-        try:
-            return compose("config", overrides, return_hydra_config=True)
+            return self.hydra.compose_config(self.config_name, self.hydra_overrides, RunMode.RUN)
         except HydraException as error:
             if f"Could not override '{MODEL_SCALE}'" not in str(error):
                 raise
-            # Only solvers written for AudioCraft have that group.
-            return compose("config", [o.replace(MODEL_SCALE, "model") for o in overrides], return_hydra_config=True)
+        # Only solvers written for AudioCraft have that group.
+        self.hydra_overrides = [override.replace(MODEL_SCALE, "model") for override in self.hydra_overrides]
+        return self.hydra.compose_config(self.config_name, self.hydra_overrides, RunMode.RUN)
+
+    def _follow_codec_kind(self) -> None:
+        """A `codec.kind` set over a built-in codec's file means that codec in its place, with none of its keys."""
+        kind = OmegaConf.select(self.config, "codec.kind")
+        if kind is None or "_target_" not in self.config.codec:
+            return
+        chosen = self.config.hydra.runtime.choices.get("codec")
+        if chosen != kind and f"codec={chosen}" in self.hydra_overrides:
+            raise UserError(f"codec={chosen} and codec.kind={kind} name different codecs. Set only one of them.")
+        files.check_option("codec", str(kind), self.folders)
+        self.hydra_overrides += [f"codec={kind}"]
+        self.config = self._compose()
+        if "_target_" in self.config.codec:  # The kind is a built-in one, which its file says all about.
+            self.hydra_overrides += ["~codec.kind"]
+            self.config = self._compose()
+
+    def _complete(self) -> None:
+        """Add what did not go through Hydra, and what a Hydra application would know at run time."""
+        config = self.config
+        if self.primary or self.folders[1:] or any(hydra_keys.is_hydra_key(item.key) for item in self.overrides):
+            hydra_keys.refuse_unsupported(config)
+        OmegaConf.set_struct(config, False)
+        for key, text in self.texts.items():
+            OmegaConf.update(config, key, escaped(text), merge=False)
+        config.hydra.job.override_dirname = escaped(hydra_keys.override_dirname(config, self.overrides))
+        HydraConfig.instance().cfg = config  # Where `${hydra:...}` looks.
+        self.has_run_dir = bool(config.get("run_dir"))
+        self.move_to(hydra_keys.run_folder(config, "datasource.train" in self.texts))
+
+    def move_to(self, run_dir: Any) -> None:
+        self.config.run_dir = escaped(run_dir)
+        self.config.hydra.runtime.output_dir = escaped(os.path.abspath(os.path.expanduser(str(run_dir))))
+
+    def _resolved(self, key: str) -> Any:
+        value = self.config[key]
+        if OmegaConf.is_config(value):
+            return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        return value
+
+    def _added_keys(self, config: Config) -> list[str]:
+        """The keys that may be the user's own: added with +, and either unlike any real key or used in `${...}`."""
+        sections = [override.key for override in self.overrides if override.prefix.startswith("+")]
+        added = [key for key in flatten(config) if any(is_within(key, section) for section in sections)]
+        if self.primary and self.primary.is_from_run:
+            return list(flatten(self.primary.content)) + self._without_near_misses(added)
+        return self._without_near_misses(added)
+
+    def _without_near_misses(self, keys: list[str]) -> list[str]:
+        if not keys:
+            return []
+        as_written = str(OmegaConf.to_container(self.config))
+        return [key for key in keys if f"${{{key}}}" in as_written or not is_near_miss(key)]
+
+    def _file_with(self, key: str) -> Path | None:
+        """The user's file that sets a key, among those that this config is composed from."""
+        if any(is_within(key, override.key) for override in self.overrides):
+            return None
+        paths = [self.primary.path] if self.primary else []
+        for folder in self.folders[1:]:
+            used = self.hydra.config_loader.compute_defaults_list(self.config_name, self.hydra_overrides, RunMode.RUN)
+            names = [str(default.config_path).removesuffix(".yaml") for default in reversed(used.defaults)]
+            paths += [folder / f"{name}.yaml" for name in names if name != BUILT_IN]
+        return files.file_with(key, [path for path in paths if path.is_file()])
 
 
 def _explain(error: Exception) -> str:
+    gist = first_line(error).replace("++", "")
+    if isinstance(error, OverrideParseException):
+        advice = "Put quotes round a value with special characters: \"key='value'\"."
+        return f"Cannot read {error.override.lstrip('+')}. {advice}"
     if isinstance(error, yaml.YAMLError):
         return "A config file is not valid YAML: " + " ".join(str(error).split())
     if isinstance(error, MissingConfigException):
-        return f"{first_line(error)}. Add that file under --config-dir, or take it out of the defaults list."
+        return _explain_missing(error)
     if "Ambiguous value" in str(error):
-        return f"{first_line(error).replace('++', '')}. Add --multirun to try each value, or write a list as [a,b]."
+        return f"{gist}. Add --multirun to try each value, or write a list as [a,b]."
+    if "No match in the defaults list" in str(error):
+        return f"{gist}. To add a group that the defaults list lacks, write +GROUP=OPTION."
     key = getattr(error, "full_key", None)
+    where = f" at {key}" if key else ""
     cause = error.__cause__ or error.__context__
     detail = f" ({first_line(cause)})" if cause and isinstance(error, HydraException) else ""
-    return f"The config cannot be composed{f' at {key}' if key else ''}: {first_line(error).replace('++', '')}{detail}."
+    return f"The config cannot be composed{where}: {gist}{detail}."
 
 
-def _escaped(text: Any) -> Any:
-    """Keep OmegaConf from expanding `${...}`."""
-    if isinstance(text, list):
-        return [_escaped(item) for item in text]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text) if isinstance(text, str) else text
-
-
-def _dset_paths(value: str, folders: list[Path]) -> list[str] | str:
-    paths = text_value(value) or ""
-    for path in [paths] if isinstance(paths, str) else paths:
-        if path != "demo" and not os.path.exists(os.path.expanduser(str(path))):
-            above = os.path.dirname(os.path.expanduser(str(path)))
-            near = (
-                [os.path.join(above, name) for name in os.listdir(above or ".")] if os.path.isdir(above or ".") else []
-            )
-            hint = suggest(str(path), options_of("dset", folders) + near)
-            raise UserError(f"dset={path} does not exist, as a path or as a config.{hint} Give a folder of audio.")
-    return paths if isinstance(paths, str) else ["//demo" if path == "demo" else path for path in paths]
-
-
-def _default_run_dir(choices: Any, config: Config, dset_is_path: bool) -> str:
-    dset = str(choices["dset"]).removeprefix("audio/")
-    if dset_is_path or dset == "default":
-        given = config["datasource"]["train"] or []
-        paths = [Path(os.path.abspath(os.path.expanduser(p))) for p in ([given] if isinstance(given, str) else given)]
-        dset = "+".join(path.parent.name if path.is_file() else path.name for path in paths)
-    return os.path.join("runs", slug(f"{choices['solver']}-{dset}"))
+def _explain_missing(error: MissingConfigException) -> str:
+    options = f" Options: {', '.join(error.options)}." if error.options else ""
+    if str(error.missing_cfg_file).startswith("hydra/launcher/"):
+        advice = "For joblib, submitit_local and submitit_slurm: pip install 'audiotrain[sweeps]'."
+    else:
+        advice = "Add that file under --config-dir, or take it out of the defaults list."
+    return f"{first_line(error)}.{options} {advice}"

@@ -1,52 +1,92 @@
 """The config files that there are: the built-in ones, and those under `--config-dir`."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import yaml
+from omegaconf import OmegaConf
 
+from audiotrain import registry
 from audiotrain.config import CONF
 from audiotrain.config.keys import flatten
+from audiotrain.config.overrides import PathLike
 from audiotrain.errors import UserError, suggest
 
 GROUPS = ("solver", "dset", "model", "codec", "logger")
+MODEL_SCALE = "model/lm/model_scale"  # AudioCraft's name for `model`.
 
 
-def _yaml_files(folder: Path) -> Iterator[Path]:
-    return (path for path in sorted(folder.rglob("*.yaml")) if not path.name.startswith("."))
+def yaml_files(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.rglob("*.yaml")) if not path.name.startswith(".")]
 
 
-def user_folder(config_dir: str) -> Path:
+def read_config(path: Path) -> Any:
+    """A file's plain values, with `${...}` as written. OmegaConf reads 3e-4 as a number, where YAML reads text."""
+    return OmegaConf.to_container(OmegaConf.load(path))
+
+
+def config_folders(config_dir: PathLike | None) -> list[Path]:
+    """Where Hydra looks: the built-in folder, and then the user's."""
+    if not config_dir:
+        return [CONF]
     folder = Path(config_dir).expanduser().absolute()
     if not folder.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
-    for builtin in _yaml_files(CONF):
+    for builtin in yaml_files(CONF):
         twin = folder / builtin.relative_to(CONF)
         if twin.exists() and twin.parent != folder and twin.read_bytes() != builtin.read_bytes():
             raise UserError(f"{twin} has the name of a built-in config, which Hydra would use in its place. Rename it.")
-    return folder
+    return [CONF, folder]
+
+
+def is_group(name: str, folders: list[Path]) -> bool:
+    group = name.partition("@")[0]
+    return any((folder / group).is_dir() and yaml_files(folder / group) for folder in folders)
 
 
 def options_of(group: str, folders: list[Path]) -> list[str]:
-    roots = [folder / group for folder in folders]
-    return [path.relative_to(root).with_suffix("").as_posix() for root in roots for path in _yaml_files(root)]
+    options = []
+    for folder in folders:
+        root = folder / group
+        options += [path.relative_to(root).with_suffix("").as_posix() for path in yaml_files(root)]
+    return options
 
 
 def check_option(group: str, value: str, folders: list[Path]) -> None:
     options = options_of(group, folders)
-    if value.removesuffix(".yaml") not in options:
-        shown = [option for option in options if not option.startswith("lm/") and not option.endswith("/default")]
-        sweep = " Add --multirun to try several." if "," in value else ""
-        raise UserError(f"There is no {group} {value}.{sweep or suggest(value, shown)} Options: {', '.join(shown)}.")
+    if value.removesuffix(".yaml") in options:
+        return
+    absence = f"There is no {group} {value}."
+    if group == "codec":
+        plug_ins = registry.plug_in_kinds("codec")
+        if value in plug_ins:
+            return
+        options += plug_ins
+        absence = f"There is no codec {value}: no config file has that name, and that kind is not installed."
+    shown = [option for option in options if not option.startswith("lm/") and not option.endswith("/default")]
+    hint = " Add --multirun to try several." if "," in value else suggest(value, shown)
+    raise UserError(f"{absence}{hint} Options: {', '.join(shown)}.")
 
 
-def file_with(key: str, folders: list[Path]) -> Path | None:
-    """The user's config file that sets a key."""
-    for path in (path for folder in folders for group in GROUPS for path in _yaml_files(folder / group)):
-        try:
-            content = yaml.safe_load(path.read_bytes())
-        except yaml.YAMLError:
-            continue  # Not one that this config uses, or composing would have failed.
+def check_dset_path(path: str, folders: list[Path]) -> None:
+    expanded = os.path.expanduser(path)
+    if path == "demo" or os.path.exists(expanded):
+        return
+    candidates = options_of("dset", folders)
+    parent = os.path.dirname(expanded)
+    if os.path.isdir(parent or "."):
+        candidates += [os.path.join(parent, name) for name in os.listdir(parent or ".")]
+    hint = suggest(path, candidates)
+    raise UserError(f"dset={path} does not exist, as a path or as a config.{hint} Give a folder of audio.")
+
+
+def file_with(key: str, paths: Iterable[Path]) -> Path | None:
+    """The first of these config files that sets a key."""
+    for path in paths:
+        content = yaml.safe_load(path.read_bytes())
+        # A file's keys start at its package, which may be any section.
         if isinstance(content, dict) and any(f".{key}".endswith(f".{name}") for name in flatten(content)):
             return path
     return None

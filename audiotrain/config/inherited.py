@@ -1,29 +1,58 @@
-"""The keys that `init_from` decides. They read "inherited" unless the command line names them."""
+"""The keys that `init_from` decides. They read "inherited", unless the user demands a value of the base model."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from audiotrain.config.keys import Config, flatten, is_speech, set_key
+from audiotrain import registry
+from audiotrain.config.keys import Config, flatten, is_speech
 
 INHERITED = "inherited"
-KEYS = re.compile(
-    r"transformer_lm\.(dim|num_layers|num_heads|hidden_scale|rotary|progress)|codec\..*|compression_model_checkpoint"
-    r"|conditioners\.description\.(model|t5\.name|\w+\.(dim|num_layers|num_heads))|speech\.(phonemes|end_token)"
-)
-SIZE = ("transformer_lm.dim", "transformer_lm.num_layers", "transformer_lm.num_heads")
-GROUP_KEYS = {"model": SIZE, "model/lm/model_scale": SIZE, "codec": ("codec._target_",)}
+TEXT_ENCODER = "conditioners.description.model"
+
+_BUILT_IN_ENCODERS = "|".join(registry.BUILT_IN["text_encoder"])
+_PLUG_IN_ENCODER_KEYS = rf"conditioners\.description\.(?!({_BUILT_IN_ENCODERS})\.)[\w-]+\.(?!word_dropout$).+"
+_DECIDED_BY_BASE = [
+    r"transformer_lm\.(dim|num_layers|num_heads|hidden_scale|rotary|progress)",
+    r"codec\..+",
+    r"compression_model_checkpoint",
+    r"conditioners\.description\.(model|t5\.name|\w+\.(dim|num_layers|num_heads))",
+    _PLUG_IN_ENCODER_KEYS,
+    r"speech\.(phonemes|end_token)",
+]
+_SIZE = ["transformer_lm.dim", "transformer_lm.num_layers", "transformer_lm.num_heads"]
+_KEYS_OF_GROUP = {"model": _SIZE, "model/lm/model_scale": _SIZE, "codec": ["codec._target_"]}
 
 
-def mark_inherited(config: Config, overrides: Sequence[str]) -> None:
-    typed = {"conditioners.description.model"} if is_speech(config) else set()
-    for override in overrides:
-        name, _, value = override.lstrip("+").partition("=")
-        typed |= {*GROUP_KEYS.get(name, [name]), *(f"{name}.{inner}" for inner in re.findall(r"[{,]\s*(\w+):", value))}
-    for key in flatten(config):
-        if KEYS.fullmatch(key) and key not in typed:
-            set_key(config, key, INHERITED)
+def inherited_keys(config: Config, named: Iterable[str]) -> list[str]:
+    """The keys to take from the base model, given the keys and groups that the user's overrides name."""
+    if not config["init_from"]:
+        return []
+    wanted = set(_plug_in_keys(config))
+    for name in named:
+        wanted.update(_KEYS_OF_GROUP.get(name, [name]))
+    if is_speech(config):
+        wanted.add(TEXT_ENCODER)  # It is what makes this a speech run.
+    return [key for key in demanded(config) if key not in wanted]
 
 
 def demanded(config: Config) -> Config:
-    """The keys whose values the base must have."""
-    return {key: value for key, value in flatten(config).items() if KEYS.fullmatch(key) and value != INHERITED}
+    """The flat keys whose values the base model must have."""
+    flat = flatten(config)
+    return {key: value for key, value in flat.items() if _is_decided_by_base(key) and value != INHERITED}
+
+
+def _is_decided_by_base(key: str) -> bool:
+    return any(re.fullmatch(pattern, key) for pattern in _DECIDED_BY_BASE)
+
+
+def _plug_in_keys(config: Config) -> list[str]:
+    """No built-in file chooses a plug-in, so wherever its keys are set, the user meant them."""
+    keys: list[str] = []
+    if "kind" in config["codec"]:
+        keys += flatten(config["codec"], "codec.")
+    description = config["conditioners"]["description"]
+    kind = description["model"]
+    if kind is not None and kind not in registry.BUILT_IN["text_encoder"]:
+        keys.append(TEXT_ENCODER)
+        keys += flatten(description.get(kind) or {}, f"conditioners.description.{kind}.")
+    return keys

@@ -1,4 +1,4 @@
-"""A composed config, as nested plain values, and the questions that many commands ask of it."""
+"""A config as nested plain values, and its dotted keys."""
 
 from typing import Any
 
@@ -6,22 +6,48 @@ Config = dict[str, Any]
 
 
 def flatten(config: Config, prefix: str = "") -> Config:
+    """Every value under its dotted key. A list is one value, and an empty section has none."""
     flat: Config = {}
     for name, value in config.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
     return flat
 
 
 def set_key(config: Config, key: str, value: Any) -> None:
-    *parents, leaf = key.split(".")
-    for parent in parents:
-        config = config[parent]
-    config[leaf] = value
+    """Set a dotted key in place, with any sections that it needs."""
+    *sections, name = key.split(".")
+    for section in sections:
+        config = config.setdefault(section, {})
+    config[name] = value
 
 
-def is_speech(config: Config) -> bool:
+def remove_key(config: Config, key: str) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        config = config[section]
+    del config[name]
+
+
+def is_within(key: str, section: str) -> bool:
+    """Whether a dotted key is `section` itself, or lies at any depth under it."""
+    return key == section or key.startswith(f"{section}.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """The items of a setting that may be null, one value or a list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list) else [value]
+
+
+def is_speech(config: Any) -> bool:
+    """The one place that tells the tasks apart. `config` is anything that reads by key."""
     return config["conditioners"]["description"]["model"] == "transcript"
 
 
-def total_steps(config: Config) -> int:
-    return config["optim"]["steps"] or config["optim"]["epochs"] * config["optim"]["updates_per_epoch"]
+def total_steps(config: Any) -> int:
+    optim = config["optim"]
+    return optim["steps"] or optim["epochs"] * optim["updates_per_epoch"]

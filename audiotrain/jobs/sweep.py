@@ -11,8 +11,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from audiotrain import console
-from audiotrain.config.compose import compose_config, slug, text_value, to_yaml
-from audiotrain.config.rules import TEXT_KEYS
+from audiotrain.config.compose import compose_config, to_yaml
+from audiotrain.config.hydra_keys import slug
+from audiotrain.config.overrides import TEXT_KEYS, text_value
 from audiotrain.errors import UserError, first_line
 
 

@@ -8,9 +8,9 @@ import yaml
 from helpers import SMALLEST, checkpoint, metrics, train_command
 
 from audiotrain.config import CONF
+from audiotrain.config.checks import known_keys
 from audiotrain.config.compose import compose_config
 from audiotrain.config.keys import flatten
-from audiotrain.config.rules import RULES
 from audiotrain.errors import UserError
 
 ODD_NAMES = ["a,b", "it's", "#1 = (live) [2020] & more!", "歌曲", "${HOME}", "a\\${b}", "1e3", "true", "null"]
@@ -48,7 +48,7 @@ def test_every_solver_takes_a_size_under_either_name(solver, key):
 
 def test_every_rule_is_for_a_key_that_some_config_has():
     keys = {key for codec in CONF.glob("codec/*") for key in flatten(compose_config([f"codec={codec.stem}"]))}
-    assert set(RULES) - keys == {"trainer.max_steps"}
+    assert set(known_keys()) - keys == {"trainer.max_steps"}
 
 
 @pytest.mark.parametrize(

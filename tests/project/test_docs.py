@@ -10,7 +10,7 @@ from helpers import ROOT, SMALLEST
 from nbclient import NotebookClient
 
 from audiotrain.cli.main import COMMANDS, main
-from audiotrain.config.rules import OPEN_SECTIONS, RULES
+from audiotrain.config.checks import OPEN_SECTIONS, known_keys
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/**/README.md"))]
 PLACEHOLDERS = {"S": "1", "N": "1", "CLIPS": "1", "ema|raw": "raw", "...": "X"}
@@ -53,10 +53,10 @@ def test_every_command_key_file_and_link_in_the_docs_is_real(page, monkeypatch):
                 for name in ("parse_args", "parse_intermixed_args"):
                     patch.setattr(argparse.ArgumentParser, name, stopping(getattr(argparse.ArgumentParser, name)))
                 main(arguments)
-    sections = {key.partition(".")[0] for key in RULES if "." in key}
+    sections = {key.partition(".")[0] for key in known_keys() if "." in key}
     for key in re.findall(r"`([a-z_]+\.[a-z_.]+)[=`]", page.read_text()):
         if key.partition(".")[0] in sections and not key.endswith((".py", ".json", ".yaml")):
-            assert key in RULES or key.startswith(OPEN_SECTIONS) or f"no `{key}`" in page.read_text(), key
+            assert key in known_keys() or key.startswith(OPEN_SECTIONS) or f"no `{key}`" in page.read_text(), key
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target

@@ -1,0 +1,61 @@
+"""A Hydra of our own, which neither sees nor disturbs one that the caller has started."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
+from omegaconf import OmegaConf
+
+from audiotrain.config.keys import is_speech
+
+JOB_NAME = "audiotrain"
+# What Hydra and its plug-ins put in the ConfigStore. The rest is the caller's, and could be taken for our schema.
+HYDRAS_OWN_CONFIGS = ("hydra", "_dummy_empty_config_.yaml")
+
+
+def _if_speech(speech: Any, music: Any, *, _root_: Any) -> Any:
+    return speech if is_speech(_root_) else music
+
+
+def _by_start(scratch: Any, finetune: Any, lora: Any = None, *, _root_: Any) -> Any:
+    if not _root_["init_from"]:
+        return scratch
+    if lora is not None and _root_["lora"]["rank"]:
+        return lora
+    return finetune
+
+
+# Defaults that depend on other keys. A value in a file or on the command line replaces one as it would any other.
+OmegaConf.register_new_resolver("if_speech", _if_speech, replace=True)
+OmegaConf.register_new_resolver("by_start", _by_start, replace=True)
+
+
+@contextmanager
+def private_hydra(folders: Sequence[Path]) -> Iterator[Hydra]:
+    """Yield a Hydra that finds configs in these folders, and in a ConfigStore that lasts as long as the block.
+
+    Hydra keeps all its state in singletons, so the caller's are set aside meanwhile.
+    """
+    # Finding the plug-ins is slow, and they are the same for everyone.
+    shared: dict[Any, Any] = {Plugins: Plugins.instance(), SourcesRegistry: SourcesRegistry.instance()}
+    stored_configs = ConfigStore.instance().repo
+    callers_singletons = Singleton._instances
+    Singleton._instances = shared
+    try:
+        ConfigStore.instance().repo = {name: stored_configs[name] for name in HYDRAS_OWN_CONFIGS}
+        version.setbase(None)
+        search_path = create_config_search_path(None)
+        for folder in folders:
+            search_path.prepend(JOB_NAME, f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
+        yield Hydra.create_main_hydra2(JOB_NAME, search_path)
+    finally:
+        Singleton._instances = callers_singletons

@@ -1,0 +1,281 @@
+"""The sections of the settings, with the types of their keys. Meanings and defaults are in conf/config.yaml."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
+
+from audiotrain.config.keys import Config, as_list
+from audiotrain.config.values import (
+    BelowOne,
+    Betas,
+    Encoding,
+    Flag,
+    NonNegative,
+    Positive,
+    Share,
+    Speeds,
+    Text,
+    TextList,
+    Texts,
+    Weights,
+    Whole,
+    WholeFrom0,
+    WholeFrom1,
+    WholeFrom2,
+    WholeFrom4,
+    must_be,
+)
+
+
+class Section(BaseModel):
+    """Settings that read as attributes, `optim.lr`, or by their keys, `optim["lr"]`."""
+
+    # Extra keys are the user's own or a plug-in's. `config.checks` has refused any other.
+    model_config = ConfigDict(strict=True, frozen=True, extra="allow", allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def field_names(cls) -> dict[str, str]:
+        """The attribute for each key. They differ only for `_target_`, which pydantic would take as private."""
+        return {field.alias or name: name for name, field in cls.model_fields.items()}
+
+    def keys(self) -> list[str]:
+        return [*self.field_names(), *(self.model_extra or {})]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.keys()
+
+    def __getitem__(self, key: str) -> Any:
+        names = self.field_names()
+        if key in names:
+            return getattr(self, names[key])
+        return (self.model_extra or {})[key]
+
+    def as_dict(self) -> Config:
+        return self.model_dump(by_alias=True)
+
+
+def checked_arguments(types: dict[str, Any]) -> AfterValidator:
+    """For a dict of another class's arguments: check those named in `types`, and keep all in their order."""
+    fields: dict[str, Any] = {name: (annotation, None) for name, annotation in types.items()}
+    model = create_model("Arguments", __base__=Section, **fields)
+
+    def check(arguments: Config) -> Config:
+        checked = model.model_validate(arguments)
+        return {name: checked[name] for name in arguments}
+
+    return AfterValidator(check)
+
+
+CODEC_ARGUMENTS: dict[str, Any] = {
+    "checkpoint": Text,
+    "sample_rate": Annotated[Whole, Field(ge=1000), must_be("a whole number from 1000 up")],
+    "hop": WholeFrom2,
+    "window": Annotated[Whole, Field(ge=16), must_be("a whole number from 16 up")],
+    "mels": WholeFrom1,
+    "dimensions": WholeFrom1,
+    "codebooks": WholeFrom1,
+    "codebook_size": Annotated[Whole, Field(ge=2, le=65535), must_be("a whole number from 2 to 65535")],
+    "bandwidth": Positive,
+}
+TrainerArguments = Annotated[Config, checked_arguments({"max_steps": WholeFrom1 | None})]
+Transform = Annotated[Config, checked_arguments({"p": Share})]
+
+
+class Lora(Section):
+    rank: WholeFrom0
+    alpha: Positive | None
+
+
+class Datasource(Section):
+    train: Texts | None
+    valid: Texts | None
+    evaluate: Texts | None
+    generate: Texts | None
+    weights: Weights | None
+    valid_fraction: BelowOne
+    layout: Text | None
+    columns: TextList | None
+    text_column: Text | None
+    encoding: Encoding | None
+    min_duration: NonNegative
+    max_duration: Positive | None
+    max_dropped: Share
+    allow_change: Flag
+    max_sample_rate: WholeFrom1 | None
+    max_channels: WholeFrom1 | None
+
+    def paths(self, split: str) -> list[str]:
+        """The sources of train, valid, evaluate or generate, as a list however they were given."""
+        return as_list(self[split])
+
+
+class TrainingCaptions(Section):
+    merge_text_p: Share
+    drop_desc_p: Share
+    drop_other_p: Share
+
+
+class ValidationSet(Section):
+    num_samples: WholeFrom1 | None
+
+
+class SampleSet(Section):
+    num_samples: WholeFrom0
+
+
+class Dataset(Section):
+    batch_size: WholeFrom1
+    micro_batch_size: WholeFrom1
+    segment_duration: Positive
+    num_workers: WholeFrom0 | None
+    sample_on_duration: Flag
+    sample_on_weight: Flag
+    train: TrainingCaptions
+    valid: ValidationSet
+    generate: SampleSet
+
+
+class Cache(Section):
+    use: Flag
+    path: Text | None
+    variants: WholeFrom1
+
+
+class Augment(Section):
+    speeds: Speeds
+    transforms: dict[str, Transform | None]
+
+
+class TransformerSize(Section):
+    target: Text = Field(alias="_target_")
+    dim: WholeFrom4
+    num_layers: WholeFrom1
+    num_heads: WholeFrom1
+
+
+class TransformerLM(TransformerSize):
+    hidden_scale: WholeFrom1
+    dropout: BelowOne
+    checkpointing: Annotated[bool | Literal["none", "torch"], must_be("true or false, or one of none, torch")]
+    rotary: Flag
+    progress: Flag
+
+
+class T5(Section):
+    target: Text = Field(alias="_target_")
+    name: Text
+    word_dropout: BelowOne
+
+
+class BuiltinEncoder(TransformerSize):
+    max_words: WholeFrom0
+    word_dropout: BelowOne
+
+
+class Description(Section):
+    model: Text | None
+    t5: T5
+    builtin: BuiltinEncoder
+    transcript: TransformerSize
+
+
+class Labels(Section):
+    names: Texts | None
+    dropout: BelowOne
+
+
+class Conditioners(Section):
+    description: Description
+    labels: Labels
+
+
+class Speech(Section):
+    language: Text | None
+    phonemes: Flag
+    end_token: Flag
+    length_jitter: Share
+    ctc_weight: NonNegative
+
+
+class Guidance(Section):
+    training_dropout: BelowOne
+    inference_coef: NonNegative
+
+
+class Adam(Section):
+    betas: Betas
+    eps: Positive
+    weight_decay: NonNegative
+
+
+class Ema(Section):
+    use: Flag
+    decay: BelowOne | None
+    updates: WholeFrom1
+    device: Annotated[Literal["auto", "cpu", "cuda"], must_be("one of auto, cpu, cuda")]
+
+
+class Optim(Section):
+    steps: WholeFrom1 | None
+    epochs: WholeFrom1
+    updates_per_epoch: WholeFrom1
+    patience: WholeFrom1 | None
+    optimizer: Annotated[Literal["adamw", "dadam", "muon"], must_be("one of adamw, dadam, muon")]
+    lr: Positive
+    max_norm: NonNegative | None
+    max_skipped: WholeFrom1
+    adam: Adam
+    ema: Ema
+
+
+class Cosine(Section):
+    warmup: WholeFrom0 | None
+    lr_min_ratio: Share
+    cycle_length: Positive
+
+
+class Schedule(Section):
+    lr_scheduler: Annotated[Literal["cosine"], must_be("cosine")] | None
+    cosine: Cosine
+
+
+class Periodic(Section):
+    every_steps: WholeFrom0
+
+
+class Checkpoint(Periodic):
+    every_minutes: NonNegative
+    keep_last: WholeFrom1 | None
+
+
+class Logging(Periodic):
+    log_tensorboard: Flag
+
+
+class Evaluate(Periodic):
+    num_samples: WholeFrom2
+    metrics: TextList | None
+    scorer: Text
+    asr: Text
+
+
+class Sampling(Section):
+    use_sampling: Flag
+    temp: NonNegative
+    top_k: WholeFrom0
+    top_p: Share
+    gen_duration: Positive | None
+
+
+class Generate(Periodic):
+    prompts: Texts | None
+    lm: Sampling
+
+
+class Deadlock(Section):
+    use: Flag
+    timeout: Positive
+
+
+class Fsdp(Section):
+    use: Flag
