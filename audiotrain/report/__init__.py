@@ -1,1 +1,1 @@
-"""Showing a run to people: pictures, and one HTML page."""
+"""Showing runs to people: pictures, one run's HTML page, and a table of several."""

@@ -235,6 +235,11 @@ class RunFolder:
         paths = sorted(self._evaluations.glob(f"{prefix}step_[0-9]*.json"))
         return [json.loads(path.read_bytes()) for path in sorted(paths, key=names.step_of)]
 
+    def newest_evaluation(self, step: int | None = None) -> dict[str, Any] | None:
+        """The one to show for the run as of `step`: on given audio only if there is none on its held-out audio."""
+        kept = history.up_to(self.evaluations(), step) or history.up_to(self.evaluations(given=True), step)
+        return max(kept, key=lambda results: (results["step"], results["weights"] == "ema"), default=None)
+
     def scores(self, step: int | None, weights: str) -> dict[str, float]:
         """What was measured of exactly these weights on held-out audio, such as {"model/wer": 0.1}."""
         for results in self.evaluations():

@@ -35,8 +35,8 @@ def reference_at(run, step):
 
 
 def test_looking_at_runs_imports_no_torch():
-    code = "import sys, audiotrain.runs.folder, audiotrain.jobs.run; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    code = "import sys, audiotrain.jobs.run, audiotrain.jobs.compare, audiotrain.metrics.base"
+    subprocess.run([sys.executable, "-c", f"{code}; sys.exit('torch' in sys.modules)"], check=True)
 
 
 def test_the_holder_of_a_folder_may_enter_again_and_still_keeps_others_out(run, monkeypatch):

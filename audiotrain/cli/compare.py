@@ -1,0 +1,20 @@
+"""`compare RUN ...`: what differs between runs, and what came of it."""
+
+import argparse
+import json
+
+
+def main(argv: list[str]) -> None:
+    description = "Print the settings in which runs differ, beside their metrics."
+    parser = argparse.ArgumentParser(prog="python -m audiotrain compare", description=description)
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, or a folder of runs such as a sweep's")
+    parser.add_argument(
+        "--checkpoint", metavar="best|last|STEP", help="the metrics as of this checkpoint; by default the latest logged"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    args = parser.parse_intermixed_args(argv)
+
+    from audiotrain.jobs.compare import compare
+
+    comparison = compare(args.runs, checkpoint=args.checkpoint)
+    print(json.dumps(comparison.to_dict()) if args.json else comparison)
