@@ -1,51 +1,19 @@
-"""Sampling tokens from the language model, with a KV cache and classifier-free guidance."""
+"""The decoding loop: a step at a time through the delay pattern, with classifier-free guidance."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn import functional as F
 
-from audiotrain.errors import UserError
+from audiotrain.generation.sampling import Sampling, sample
 from audiotrain.generation.stepper import Stepper
-from audiotrain.model.delay import delay
+from audiotrain.model.context import Context
 from audiotrain.model.lm import LanguageModel
-from audiotrain.model.transformer import Context
 
 UNDECIDED = -1
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0  # 0 always takes the likeliest token.
-    top_k: int = 250  # 0 keeps all.
-    top_p: float = 0.0  # 0 keeps all.
-    guidance: float = 3.0  # 1 is none.
-
-    def __post_init__(self) -> None:
-        for name, most in (("temperature", math.inf), ("top_k", math.inf), ("top_p", 1), ("guidance", math.inf)):
-            value = getattr(self, name)
-            if not (isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= most):
-                raise UserError(f"{name} must be {'from 0 to 1' if most == 1 else '0 or more'}, not {value}.")
-
-
-def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
-    """Draw one token from each row of [..., size]."""
-    if sampling.temperature == 0:
-        return logits.argmax(-1)
-    size = logits.shape[-1]
-    best, tokens = logits.topk(min(sampling.top_k or size, size))
-    chances = ((best - best[..., :1]) / sampling.temperature).softmax(-1)
-    totals = chances.cumsum(-1)
-    if sampling.top_p:
-        totals = (chances * (totals - chances < sampling.top_p)).cumsum(-1)
-    # One random number a row, where `multinomial` draws one a token and waits for the GPU to check them.
-    drawn = torch.rand(*logits.shape[:-1], 1, generator=generator, device=logits.device) * totals[..., -1:]
-    return tokens.gather(-1, (totals < drawn).sum(-1, keepdim=True))[..., 0]
 
 
 @torch.no_grad()
@@ -57,41 +25,103 @@ def next_frames(
     sampling: Sampling,
     generator: torch.Generator,
     *,
-    fewest: Tensor | None = None,
+    min_frames: Tensor | None = None,
     fast: bool = False,
 ) -> Iterator[Tensor]:
     """Extend [B, K, P] tokens, where P may be 0, and yield each new frame as [B, K, 1] once it is whole.
 
-    With an end token, a row may end once it has its `fewest` frames. It is then padded with the filler, until all
-    rows have ended. `fast` is for a model that is not being trained: see `Stepper`.
+    With an end token, a row may end once it has its `min_frames`, [B]. It is then padded until all rows have ended.
+    `fast` is for a model that is not being trained: see `Stepper`.
     """
-    batch, books, known = prefix.shape
-    guided = context is not None and sampling.guidance != 1
-    sequence = pad(delay(pad(prefix, (0, frames), value=UNDECIDED), lm.filler), (1, 0), value=lm.filler)
-    stepper = Stepper(lm, context, sequence.shape[2], fast)
-    for made, step in enumerate(range(known + 1, sequence.shape[2])):
-        fresh = sequence[..., step - 1 if made else 0 : step]
-        # The copies lie past the context's rows, so they have the null condition.
-        states = stepper(torch.cat([fresh, fresh]) if guided else fresh)
-        if guided:  # The heads are linear, so guiding before them is the same at half their cost.
-            states = torch.lerp(states[batch:], states[:batch], sampling.guidance)
-        logits = stepper.logits(states)
-        column = sequence[..., step]
+    pattern = lm.delay_pattern
+    sequence = _DelayedSequence(lm, prefix, frames)
+    stepper = Stepper(lm, context, sequence.length, fast)
+    guidance = 1 if context is None else sampling.guidance
+
+    for steps_taken in range(frames + pattern.max_delay):
+        logits = _guided_logits(stepper, sequence.unread(), guidance)
         if lm.end_token:
-            logits[:, int(made > 0) :, lm.filler] = -math.inf  # Only the first codebook ends, and not at once.
-            if fewest is not None:
-                logits[:, 0, lm.filler].masked_fill_(made < fewest, -math.inf)
-            if step > 1:  # Each codebook ends one step after the codebook before it.
-                before = torch.cat([sequence[:, :1, step - 1], sequence[:, :-1, step - 1]], 1)
-                column[:, :step].masked_fill_(before[:, :step] == lm.filler, lm.filler)
-        column.copy_(torch.where(column == UNDECIDED, sample(logits, sampling, generator), column))
-        if lm.end_token and bool((column == lm.filler).all()):
-            return
-        if made >= books - 1:
-            yield sequence[..., step - books + 1 : step + 1].diagonal(0, 1, 2)[..., None]
+            _restrict_ending(lm, logits, steps_taken - pattern.min_delay, min_frames)
+        sequence.append(sample(logits, sampling, generator))
+
+        if steps_taken >= pattern.max_delay:
+            frame = sequence.last_whole_frame()
+            if lm.end_token and bool((frame == lm.padding_token).all()):
+                return
+            yield frame
 
 
 def continue_tokens(lm: LanguageModel, prefix: Tensor, frames: int, *arguments: Any, **options: Any) -> Tensor:
-    """All of `next_frames`, as [B, K, frames]."""
-    made = list(next_frames(lm, prefix, frames, *arguments, **options))
-    return pad(torch.cat(made, 2), (0, frames - len(made)), value=lm.filler)
+    """All of `next_frames`, padded to [B, K, frames]."""
+    tokens = torch.cat(list(next_frames(lm, prefix, frames, *arguments, **options)), 2)
+    return F.pad(tokens, (0, frames - tokens.shape[2]), value=lm.padding_token)
+
+
+class _DelayedSequence:
+    """The steps of a sequence being decoded: a step of padding to start from, and then the delayed frames."""
+
+    def __init__(self, lm: LanguageModel, prefix: Tensor, frames: int) -> None:
+        self._pattern = lm.delay_pattern
+        self._padding = lm.padding_token
+        self._can_end = lm.end_token
+        undecided = F.pad(prefix, (0, frames), value=UNDECIDED)
+        delayed = self._pattern.apply(undecided, self._padding)
+        self._tokens = F.pad(delayed, (1, 0), value=self._padding)
+        self.length = self._tokens.shape[2]
+        self._decided = 1 + prefix.shape[2]  # The steps that are whole.
+        self._read = 0  # The steps that the model has seen.
+
+        delays = torch.tensor(self._pattern.delays).to(prefix.device)
+        self._frame_index = delays[:, None].expand(len(prefix), -1, -1)
+        self._lags = delays - self._pattern.min_delay  # How far each stream is behind the leader.
+
+    def unread(self) -> Tensor:
+        """[B, K, steps]: what was decided since the last call."""
+        tokens = self._tokens[..., self._read : self._decided]
+        self._read = self._decided
+        return tokens
+
+    def append(self, sampled: Tensor) -> None:
+        """Take [B, K] tokens as the next step, apart from those that the prefix, a corner or an end settles."""
+        step = self._tokens[..., self._decided]
+        step.copy_(torch.where(step == UNDECIDED, sampled, step))
+        if self._can_end:
+            self._pad_ended_streams(step)
+        self._decided += 1
+
+    def last_whole_frame(self) -> Tensor:
+        """[B, K, 1]: the frame that the latest stream has just reached."""
+        span = self._pattern.max_delay + 1
+        return self._tokens.narrow(2, self._decided - span, span).gather(2, self._frame_index)
+
+    def _pad_ended_streams(self, step: Tensor) -> None:
+        """Once the leader has ended it stays so, and every other stream ends at the same frame."""
+        leader = self._tokens[:, self._pattern.leader]
+        is_past_first_frame = self._decided > 1 + self._pattern.min_delay
+        if is_past_first_frame:
+            had_ended = leader[:, self._decided - 1] == self._padding
+            leader[:, self._decided].masked_fill_(had_ended, self._padding)
+        leader_at_same_frame = leader.index_select(1, (self._decided - self._lags).clamp_(min=0))
+        step.masked_fill_(leader_at_same_frame == self._padding, self._padding)
+
+
+def _guided_logits(stepper: Stepper, tokens: Tensor, guidance: float) -> Tensor:
+    """[B, K, size] for the step after these tokens."""
+    if guidance == 1:
+        return stepper.logits(stepper(tokens))
+    # The copies lie past the context's rows, so they have the null condition.
+    conditioned, null = stepper(torch.cat([tokens, tokens])).chunk(2)
+    # The heads are linear, so guiding before them is the same at half their cost.
+    return stepper.logits(torch.lerp(null, conditioned, guidance))
+
+
+def _restrict_ending(lm: LanguageModel, logits: Tensor, new_frames: int, min_frames: Tensor | None) -> None:
+    """Only the leading stream may end a row, and only once it has a new frame, and its `min_frames`."""
+    end_logits = logits[..., lm.padding_token]
+    leader = lm.delay_pattern.leader
+    end_logits[:, :leader] = -math.inf
+    end_logits[:, leader + 1 :] = -math.inf
+    if new_frames <= 0:
+        end_logits[:, leader] = -math.inf
+    elif min_frames is not None:
+        end_logits[:, leader].masked_fill_(new_frames < min_frames, -math.inf)

@@ -8,32 +8,54 @@ from torch import Tensor
 
 from audiotrain.codec.base import Codec
 
-LOOKAHEAD = 8  # Frames. Every codec's decoder reaches less far than this.
+LOOKAHEAD = 8  # Frames. Every built-in codec's decoder reaches less far than this.
 
 
 def decode_stream(codec: Codec, pieces: Iterable[Tensor], frames: int) -> Iterator[tuple[Tensor, np.ndarray]]:
-    """Regroup [K, any] tokens, and yield each run of `frames` with its samples. The last run may be longer.
+    """Regroup [K, any] tokens, and yield each chunk of `frames` with its samples. The last chunk may be longer.
 
-    Each run is decoded with its neighbours' edges, and faded into from the one before so that no seam clicks.
+    Each chunk is decoded with its neighbours' edges, and faded into from the one before so that no seam clicks.
     """
-    hop, held, count, past = codec.hop, [], 0, 0  # `past` of the `count` held frames have been yielded.
-    overlap = np.zeros(0, np.float32)
-
-    def cut(tokens: Tensor, stop: int) -> tuple[Tensor, np.ndarray]:
-        nonlocal overlap
-        samples = codec.decode(tokens[None, :, : stop + LOOKAHEAD])[0, past * hop :].cpu().numpy()
-        fade = np.linspace(0, 1, len(overlap), dtype=np.float32)
-        samples[: len(overlap)] = overlap + fade * (samples[: len(overlap)] - overlap)
-        samples, overlap = samples[: (stop - past) * hop], samples[(stop - past) * hop :][:hop]
-        return tokens[:, past:stop], samples
-
+    decoder = _ChunkDecoder(codec)
     for piece in pieces:
-        held.append(piece)
-        count += piece.shape[1]
-        while count > past + frames + LOOKAHEAD:
-            tokens, stop = torch.cat(held, 1), past + frames
-            yield cut(tokens, stop)
-            past = min(stop, max(codec.context, LOOKAHEAD))
-            held, count = [tokens[:, stop - past :]], count - stop + past
-    if count > past:
-        yield cut(torch.cat(held, 1), count)
+        decoder.add(piece)
+        while decoder.pending_frames > frames + LOOKAHEAD:
+            yield decoder.take(frames)
+    if decoder.pending_frames:
+        yield decoder.take(decoder.pending_frames)
+
+
+class _ChunkDecoder:
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        self._pieces: list[Tensor] = []  # Some history, and then the pending frames.
+        self._history_frames = 0
+        self.pending_frames = 0
+        self._overlap = np.zeros(0, np.float32)  # The next frame's samples, as decoded with the chunk before it.
+
+    def add(self, piece: Tensor) -> None:
+        self._pieces.append(piece)
+        self.pending_frames += piece.shape[1]
+
+    def take(self, frames: int) -> tuple[Tensor, np.ndarray]:
+        """The tokens and samples of the next pending frames."""
+        hop = self._codec.hop
+        tokens = torch.cat(self._pieces, 1)
+        start = self._history_frames
+        stop = start + frames
+        decoded = self._codec.decode(tokens[None, :, : stop + LOOKAHEAD])
+        samples = decoded[0, start * hop :].cpu().numpy()
+        _fade_from(self._overlap, samples)
+
+        self._overlap = samples[frames * hop : (frames + 1) * hop]
+        self._history_frames = min(stop, max(self._codec.context, LOOKAHEAD))
+        self._pieces = [tokens[:, stop - self._history_frames :]]
+        self.pending_frames -= frames
+        return tokens[:, start:stop], samples[: frames * hop]
+
+
+def _fade_from(overlap: np.ndarray, samples: np.ndarray) -> None:
+    """Cross-fade from `overlap` into the start of `samples`, in place."""
+    length = len(overlap)
+    fade = np.linspace(0, 1, length, dtype=np.float32)
+    samples[:length] = overlap + fade * (samples[:length] - overlap)

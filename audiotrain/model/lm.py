@@ -1,22 +1,30 @@
 """The language model over codec tokens: K summed embeddings, the transformer, K heads."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from audiotrain.model.delay import delay, inputs_for
+from audiotrain.errors import UserError
+from audiotrain.model.config import TransformerConfig
+from audiotrain.model.context import Context
+from audiotrain.model.delay import DelayPattern
 from audiotrain.model.kernels.cross_entropy import UNSCORED, cross_entropy
 from audiotrain.model.kv_cache import LayerCache
-from audiotrain.model.transformer import Context, Transformer, TransformerConfig
+from audiotrain.model.transformer import Transformer
 
 
 class LanguageModel(nn.Module):
-    """Token `codebook_size` is the filler: it starts a sequence and pads it.
+    """Token `codebook_size` is the padding token, which also starts a sequence.
 
-    With `end_token`, the first codebook predicts the filler once, to end the sequence. Otherwise it is never
-    predicted. With `ctc_symbols`, one more head reads the transcript back from the states, for an extra loss.
+    - `conditioned`: whether the blocks have cross-attention. Give it `Conditioner.needs_cross_attention`.
+    - `end_token`: the delay pattern's leading stream predicts padding once, to end the sequence. Without it, padding
+      is never predicted.
+    - `ctc_symbols`: one more head reads a transcript of this many symbols back from the states, for an extra loss.
+    - `delay_pattern`: a delay for each codebook. By default codebook k runs k steps late.
     """
 
     def __init__(
@@ -27,32 +35,51 @@ class LanguageModel(nn.Module):
         conditioned: bool,
         end_token: bool = False,
         ctc_symbols: int = 0,
+        delay_pattern: DelayPattern | Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.config = config
-        self.codebooks, self.codebook_size = codebooks, codebook_size
-        self.filler, self.end_token, self.ctc_symbols = codebook_size, end_token, ctc_symbols
+        self.codebooks = codebooks
+        self.codebook_size = codebook_size
+        self.padding_token = codebook_size
+        self.conditioned = conditioned
+        self.end_token = end_token
+        self.ctc_symbols = ctc_symbols
+        self.delay_pattern = _pattern_for(codebooks, delay_pattern)
+
         # The K tables lie end to end, as do the K heads, so each is one operation.
-        self.embedding = nn.Embedding(codebooks * (codebook_size + 1), config.dim)
+        table_size = codebook_size + 1
+        head_size = table_size if end_token else codebook_size
+        self.embedding = nn.Embedding(codebooks * table_size, config.dim)
         self.transformer = Transformer(config, cross_attention=conditioned)
-        self.heads = nn.Linear(config.dim, codebooks * (codebook_size + end_token), bias=False)
+        self.heads = nn.Linear(config.dim, codebooks * head_size, bias=False)
         if ctc_symbols:
             self.ctc = nn.Linear(config.dim, ctc_symbols + 1)  # The last is the blank.
         nn.init.normal_(self.embedding.weight, std=config.dim**-0.5)
 
+    def settings(self) -> dict[str, Any]:
+        """The constructor's optional arguments, as a stored model keeps them. The default pattern is left out."""
+        settings: dict[str, Any] = {"end_token": self.end_token, "ctc_symbols": self.ctc_symbols}
+        if self.delay_pattern != DelayPattern.staggered(self.codebooks):
+            settings["delay_pattern"] = list(self.delay_pattern.delays)
+        return settings
+
     @torch.no_grad()
-    def start_from_codes(self, vectors: Tensor) -> None:
-        """Start the embeddings as a random projection of the codec's [K, size, D] vectors.
+    def start_from_codes(self, vectors: Tensor | None) -> None:
+        """Start the embeddings as a random projection of the codec's [K, size, D] vectors, if it has any.
 
         Tokens that sound alike then begin alike, which the model would otherwise spend its first hours learning.
         """
-        vectors = vectors - vectors.mean(1, keepdim=True)
-        projected = vectors @ torch.randn(vectors.shape[-1], self.config.dim, device=vectors.device)
+        if vectors is None:
+            return
+        centred = vectors - vectors.mean(1, keepdim=True)
+        projected = centred @ torch.randn(vectors.shape[-1], self.config.dim, device=vectors.device)
         tables = self.embedding.weight.view(self.codebooks, -1, self.config.dim)
-        tables[:, :-1] += projected / projected[0].std().clamp(min=1e-8)
+        tables[:, : self.codebook_size] += projected / projected[0].std().clamp(min=1e-8)
 
     def set_dropout(self, share: float) -> None:
-        self.config = self.transformer.config = replace(self.config, dropout=share)
+        self.config = replace(self.config, dropout=share)
+        self.transformer.config = self.config
         for layer in self.modules():
             if isinstance(layer, nn.Dropout):
                 layer.p = share
@@ -61,31 +88,69 @@ class LanguageModel(nn.Module):
         """Delayed tokens [B, K, T] to logits [B, T, K, size] for the step after each."""
         return self.logits(self.states(tokens, context, cache))
 
+    def states(self, tokens: Tensor, context: Context | None, cache: list[LayerCache] | None) -> Tensor:
+        """Delayed tokens [B, K, T] to the final states, [B, T, D]."""
+        embedded = self.embedding(tokens + self.table_offsets(tokens.device)).sum(1)
+        return self.transformer(embedded, context, cache=cache)
+
     def logits(self, states: Tensor) -> Tensor:
         """[..., D] to [..., K, size]."""
         return self.heads(states).unflatten(-1, (self.codebooks, -1))
 
+    def table_offsets(self, device: torch.device) -> Tensor:
+        """[K, 1]: the row of `embedding` at which each codebook's table starts."""
+        return torch.arange(self.codebooks, device=device)[:, None] * (self.codebook_size + 1)
+
+    def teacher_forced_logits(self, tokens: Tensor, context: Context | None) -> Tensor:
+        """[B, K, T] frames to [B, K, T, size]: the prediction of each token, given the true tokens before it."""
+        pattern = self.delay_pattern
+        delayed = pattern.apply(tokens, self.padding_token)
+        logits = self(pattern.inputs(delayed, self.padding_token), context)
+        return pattern.undo(logits.transpose(1, 2))
+
     def loss(self, tokens: Tensor, context: Context | None) -> Tensor:
-        """Cross-entropy summed over every real token of [B, K, T]. Padding is `filler`, and is not scored."""
+        """Cross-entropy summed over every real token of [B, K, T] frames. Padding is not scored."""
         return self.losses(tokens, context)[0]
 
     def losses(self, tokens: Tensor, context: Context | None, transcripts: Tensor | None = None) -> Tensor:
         """[2]: `loss`, and the summed CTC loss for [B, S] `transcripts`, padded with negative ids, or else 0."""
-        delayed = delay(F.pad(tokens, (0, int(self.end_token)), value=self.filler), self.filler)
-        states = self.states(inputs_for(delayed, self.filler), context, None)
-        targets = delayed.masked_fill(delayed == self.filler, UNSCORED)
-        frames = (tokens[:, 0] != self.filler).sum(1, keepdim=True)
+        lengths = (tokens[:, 0] != self.padding_token).sum(1)
         if self.end_token:
-            targets[:, 0].scatter_(1, frames, torch.where(frames > 0, self.filler, UNSCORED))
-        entropy = cross_entropy(states.flatten(0, 1), self.heads.weight, targets.mT.flatten(0, 1))
-        if transcripts is None or not self.ctc_symbols:
-            return torch.stack([entropy, torch.zeros_like(entropy)])
-        # Lengths come from these very tensors. A text longer than its audio has no alignment, and adds nothing.
-        chances = self.ctc(states).float().log_softmax(-1).transpose(0, 1)
-        lengths = frames[:, 0], (transcripts >= 0).sum(1)
-        ctc = F.ctc_loss(chances, transcripts.clamp(min=0), *lengths, self.ctc_symbols, "sum", zero_infinity=True)
-        return torch.stack([entropy, ctc])
+            tokens = F.pad(tokens, (0, 1), value=self.padding_token)  # Room for the longest row to end.
+        delayed = self.delay_pattern.apply(tokens, self.padding_token)
+        states = self.states(self.delay_pattern.inputs(delayed, self.padding_token), context, None)
 
-    def states(self, tokens: Tensor, context: Context | None, cache: list[LayerCache] | None) -> Tensor:
-        offsets = torch.arange(self.codebooks, device=tokens.device)[:, None] * (self.codebook_size + 1)
-        return self.transformer(self.embedding(tokens + offsets).sum(1), context, cache=cache)
+        targets = self._targets(delayed, lengths)
+        token_loss = cross_entropy(states.flatten(0, 1), self.heads.weight, targets.mT.flatten(0, 1))
+        if transcripts is None or not self.ctc_symbols:
+            return torch.stack([token_loss, torch.zeros_like(token_loss)])
+        return torch.stack([token_loss, self._ctc_loss(states, lengths, transcripts)])
+
+    def _targets(self, delayed: Tensor, lengths: Tensor) -> Tensor:
+        targets = delayed.masked_fill(delayed == self.padding_token, UNSCORED)
+        if self.end_token:
+            end_steps = lengths + self.delay_pattern.min_delay
+            end_targets = torch.where(lengths > 0, self.padding_token, UNSCORED)  # An empty row has no end.
+            targets[:, self.delay_pattern.leader].scatter_(1, end_steps[:, None], end_targets[:, None])
+        return targets
+
+    def _ctc_loss(self, states: Tensor, lengths: Tensor, transcripts: Tensor) -> Tensor:
+        log_probabilities = self.ctc(states).float().log_softmax(-1).transpose(0, 1)
+        return F.ctc_loss(
+            log_probabilities[self.delay_pattern.min_delay :],
+            transcripts.clamp(min=0),
+            input_lengths=lengths,
+            target_lengths=(transcripts >= 0).sum(1),
+            blank=self.ctc_symbols,
+            reduction="sum",
+            zero_infinity=True,  # A text longer than its audio has no alignment, and adds nothing.
+        )
+
+
+def _pattern_for(codebooks: int, given: DelayPattern | Sequence[int] | None) -> DelayPattern:
+    if given is None:
+        return DelayPattern.staggered(codebooks)
+    pattern = given if isinstance(given, DelayPattern) else DelayPattern(tuple(given))
+    if len(pattern.delays) != codebooks:
+        raise UserError(f"The delay pattern {list(pattern.delays)} must have a delay for each of {codebooks} streams.")
+    return pattern

@@ -10,25 +10,36 @@ class LoraLinear(nn.Module):
 
     def __init__(self, weight: nn.Parameter, rank: int, alpha: float) -> None:
         super().__init__()
-        self.weight, self.scale = weight, alpha / rank
         outputs, inputs = weight.shape
-        self.lora_in = nn.Parameter(weight.new_empty(rank, inputs).normal_(std=(3 * inputs) ** -0.5))
+        self.weight = weight
+        self.scale = alpha / rank
+        default_std = (3 * inputs) ** -0.5  # That of a new `nn.Linear`.
+        self.lora_in = nn.Parameter(weight.new_empty(rank, inputs).normal_(std=default_std))
         self.lora_out = nn.Parameter(weight.new_zeros(outputs, rank))  # So that training starts from the base.
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight) + F.linear(F.linear(x, self.lora_in) * self.scale, self.lora_out)
+        base = F.linear(x, self.weight)
+        low_rank = F.linear(x, self.lora_in) * self.scale
+        return base + F.linear(low_rank, self.lora_out)
+
+    @torch.no_grad()
+    def merged(self) -> nn.Linear:
+        """A plain layer that computes the same."""
+        outputs, inputs = self.weight.shape
+        layer = nn.Linear(inputs, outputs, bias=False, device="meta")
+        layer.weight = nn.Parameter(self.weight.addmm(self.lora_out, self.lora_in, alpha=self.scale))
+        return layer
 
 
 def add_lora(blocks: nn.Module, rank: int, alpha: float) -> None:
+    """Replace every linear layer by a `LoraLinear`. The caller freezes the base."""
     for name, layer in list(blocks.named_modules()):
         if isinstance(layer, nn.Linear):
             blocks.set_submodule(name, LoraLinear(layer.weight, rank, alpha))  # type: ignore[arg-type]
 
 
-@torch.no_grad()
 def merge_lora(model: nn.Module) -> None:
+    """Replace every `LoraLinear` by a plain layer."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, LoraLinear):
-            plain = nn.Linear(*layer.weight.shape[::-1], bias=False, device="meta")  # type: ignore[misc]
-            plain.weight = nn.Parameter(layer.weight.addmm(layer.lora_out, layer.lora_in, alpha=layer.scale))
-            model.set_submodule(name, plain)
+            model.set_submodule(name, layer.merged())

@@ -57,20 +57,23 @@ class Conditioner(nn.Module):
         if self.text is not None:
             encoded.append(self._encode_text(self.text, conditions.text))
         for table, ids in zip(self.tables, conditions.labels.T, strict=True):
-            encoded.append(self._encode_label(table, ids))
+            states = table(ids.clamp(min=0))
+            encoded.append(_one_for_each_row(states, ids != ABSENT, self.label_place))
         return fuse(encoded, conditions.frames)
 
     def _encode_text(self, encoder: TextEncoder, ids: Tensor) -> Condition:
         mask = ids != ABSENT
         states = self.project(encoder(ids.clamp(min=0), open_empty_rows(mask)))
-        if states.ndim == 2:  # One vector for the whole text.
-            mask = mask.any(1)
+        if states.ndim == 2:
+            return _one_for_each_row(states, mask.any(1), encoder.place)
         return Condition(states, mask, encoder.place)
 
-    def _encode_label(self, table: nn.Module, ids: Tensor) -> Condition:
-        if self.label_place != "sum":
-            ids = ids[:, None]  # A sequence of one state.
-        return Condition(table(ids.clamp(min=0)), ids != ABSENT, self.label_place)
+
+def _one_for_each_row(states: Tensor, is_given: Tensor, place: Place) -> Condition:
+    """[B, D] states: a vector for every frame in `sum`, and elsewhere a sequence of one."""
+    if place == "sum":
+        return Condition(states, is_given, place)
+    return Condition(states[:, None], is_given[:, None], place)
 
 
 def _check_text_encoder(encoder: TextEncoder) -> None:

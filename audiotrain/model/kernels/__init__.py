@@ -1,1 +1,4 @@
-"""Fast ways to compute the model's parts. Each is one function, which a test holds equal to the plain way."""
+"""Fast ways to compute the model's parts.
+
+Each is behind one function, which chooses between it and the plain way. Tests hold the two equal.
+"""

@@ -1,62 +1,121 @@
-"""Attention with less arithmetic, for training in float32 on a CPU, where arithmetic is the limit."""
+"""Attention: PyTorch's fused kernel, or a way with less arithmetic where arithmetic is the limit."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-BLOCK = 64  # Queries at once.
-LONGEST = 512  # Up to here torch's fused kernel computes the masked half too. Beyond, kept weights grow large.
-
-
-def suits(x: Tensor) -> bool:
-    plain = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
-    return x.is_cpu and torch.is_grad_enabled() and plain
+QUERY_BLOCK = 64  # Queries at once.
+# Up to here torch's fused kernel computes the masked half too. Beyond, the weights that are kept grow large.
+MAX_BLOCKWISE_STEPS = 512
 
 
-class Causal(torch.autograd.Function):
-    """On [B, heads, T, width]. Each block of queries meets only the keys up to its end, and keeps its weights."""
+def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """On [B, heads, T, head width]. There is a query for every key, or else one query, for the last."""
+    steps = queries.shape[2]
+    if is_cpu_training(queries) and steps == keys.shape[2] and steps <= MAX_BLOCKWISE_STEPS:
+        return BlockwiseCausalAttention.apply(queries, keys, values)
+    return F.scaled_dot_product_attention(queries, keys, values, is_causal=steps > 1)
+
+
+def cross_attention(
+    x: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    to_queries: nn.Module,
+    to_output: nn.Module,
+    position_queries: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """[B, T, D] attends to [B, heads, S, head width] keys and values, where the [B, S] `mask` is True.
+
+    `to_queries` and `to_output` are the layers before and after. `position_queries` is applied to the queries.
+    """
+    _, heads, text_length, width = keys.shape
+    # A longer text saves nothing by folding, and rotations and LoRA come between the matrices.
+    is_short = text_length <= min(width / 2, x.shape[1] / 4)
+    is_linear = position_queries is None and type(to_queries) is nn.Linear
+    if is_cpu_training(x) and is_short and is_linear:
+        return folded_cross_attention(x, keys, values, mask, to_queries.weight, to_output.weight)  # type: ignore[arg-type]
+
+    queries = to_queries(x).unflatten(-1, (heads, width)).transpose(1, 2)
+    if position_queries is not None:
+        queries = position_queries(queries)
+    attended = F.scaled_dot_product_attention(queries, keys, values, mask[:, None, None])
+    return to_output(attended.transpose(1, 2).flatten(2))
+
+
+def is_cpu_training(x: Tensor) -> bool:
+    """Whether this is uncompiled training in float32 on a CPU, where arithmetic is the limit."""
+    if not x.is_cpu or not torch.is_grad_enabled():
+        return False
+    return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
+
+
+class BlockwiseCausalAttention(torch.autograd.Function):
+    """Each block of queries meets only the keys up to its end, and keeps its weights for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         rows, heads, steps, width = q.shape
-        q, k, v = (x.reshape(rows * heads, steps, width) for x in (q, k, v))
+        q = q.reshape(rows * heads, steps, width)
+        k = k.reshape(q.shape)
+        v = v.reshape(q.shape)
         future = q.new_full((steps, steps), -math.inf).triu_(1)
-        attended, weights = q.new_empty(rows, steps, heads, width).transpose(1, 2), []
-        for start in range(0, steps, BLOCK):
-            own, seen = slice(start, start + BLOCK), slice(start + BLOCK)
-            scores = torch.baddbmm(future[own, seen], q[:, own], k[:, seen].mT, alpha=width**-0.5)
-            weights.append(scores.softmax(-1))
-            attended[:, :, own] = (weights[-1] @ v[:, seen]).unflatten(0, (rows, heads))
-        ctx.save_for_backward(q, k, v, attended, *weights)
+        # Laid out so that merging the heads needs no copy.
+        attended = q.new_empty(rows, steps, heads, width).transpose(1, 2)
+        block_weights = []
+        for block, visible in _blocks(steps):
+            scores = torch.baddbmm(future[block, visible], q[:, block], k[:, visible].mT, alpha=width**-0.5)
+            weights = scores.softmax(-1)
+            attended[:, :, block] = (weights @ v[:, visible]).unflatten(0, (rows, heads))
+            block_weights.append(weights)
+        ctx.save_for_backward(q, k, v, attended, *block_weights)
         return attended
 
     @staticmethod
-    def backward(ctx: Any, given: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, attended, *blocks = ctx.saved_tensors
-        flat, scale = given.reshape(q.shape), q.shape[2] ** -0.5
-        shared = (given * attended).sum(-1, keepdim=True).flatten(0, 1)  # The softmax's gradient loses this.
-        to_q, to_k, to_v = q.new_empty(q.shape), q.new_zeros(q.shape), q.new_zeros(q.shape)
-        for start, weights in zip(range(0, q.shape[1], BLOCK), blocks, strict=True):
-            own, seen = slice(start, start + BLOCK), slice(start + BLOCK)
-            to_v[:, seen] += weights.mT @ flat[:, own]
-            to_scores = (flat[:, own] @ v[:, seen].mT).sub_(shared[:, own]).mul_(weights)
-            torch.mul(to_scores @ k[:, seen], scale, out=to_q[:, own])
-            to_k[:, seen].add_(to_scores.mT @ q[:, own], alpha=scale)
-        return tuple(x.view(given.shape) for x in (to_q, to_k, to_v))
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, ...]:
+        q, k, v, attended, *block_weights = ctx.saved_tensors
+        _, steps, width = q.shape
+        scale = width**-0.5
+        grad_attended = grad_output.reshape(q.shape)
+        # The softmax's gradient is each weight's, less their weighted mean.
+        mean_grad_weights = (grad_output * attended).sum(-1, keepdim=True).flatten(0, 1)
+        grad_q = q.new_empty(q.shape)
+        grad_k = q.new_zeros(q.shape)
+        grad_v = q.new_zeros(q.shape)
+        for (block, visible), weights in zip(_blocks(steps), block_weights, strict=True):
+            grad_v[:, visible] += weights.mT @ grad_attended[:, block]
+            grad_weights = grad_attended[:, block] @ v[:, visible].mT
+            grad_scores = grad_weights.sub_(mean_grad_weights[:, block]).mul_(weights)
+            torch.mul(grad_scores @ k[:, visible], scale, out=grad_q[:, block])
+            grad_k[:, visible].add_(grad_scores.mT @ q[:, block], alpha=scale)
+        return tuple(grad.view(grad_output.shape) for grad in (grad_q, grad_k, grad_v))
 
 
-def folded(k: Tensor, v: Tensor, to_queries: Tensor, to_output: Tensor) -> tuple[Tensor, Tensor]:
-    """[B, heads, S, width] keys and values as [B, heads * S, D], with the query and output matrices taken in."""
+def _blocks(steps: int) -> list[tuple[slice, slice]]:
+    """Each block of queries, and the keys that it can see."""
+    starts = range(0, steps, QUERY_BLOCK)
+    return [(slice(start, start + QUERY_BLOCK), slice(start + QUERY_BLOCK)) for start in starts]
+
+
+def folded_cross_attention(
+    x: Tensor, k: Tensor, v: Tensor, mask: Tensor, to_queries: Tensor, to_output: Tensor
+) -> Tensor:
+    """Cross-attention with both [D, D] projections moved onto the text, which is far shorter than [B, T, D]."""
+    _, heads, text_length, _ = k.shape
+    keys, values = fold_projections(k, v, to_queries, to_output)
+    scores = (keys @ x.mT).unflatten(1, (heads, text_length))
+    weights = scores.masked_fill(~mask[:, None, :, None], -math.inf).softmax(2)
+    return weights.flatten(1, 2).mT @ values
+
+
+def fold_projections(k: Tensor, v: Tensor, to_queries: Tensor, to_output: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, heads, S, head width] keys and values as [B, heads * S, D], with the query and output matrices taken in."""
     _, heads, _, width = k.shape
     keys = torch.einsum("bhsw,hwd->bhsd", k * width**-0.5, to_queries.unflatten(0, (heads, width)))
     values = torch.einsum("bhsw,dhw->bhsd", v, to_output.unflatten(1, (heads, width)))
     return keys.flatten(1, 2), values.flatten(1, 2)
-
-
-def across_short_text(x: Tensor, k: Tensor, v: Tensor, mask: Tensor, to_queries: Tensor, to_output: Tensor) -> Tensor:
-    """Cross-attention with both [D, D] projections moved onto the text, which is far shorter than [B, T, D]."""
-    keys, values = folded(k, v, to_queries, to_output)
-    scores = (keys @ x.mT).unflatten(1, k.shape[1:3]).masked_fill(~mask[:, None, :, None], -math.inf)
-    return scores.softmax(2).flatten(1, 2).mT @ values

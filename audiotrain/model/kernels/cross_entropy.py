@@ -8,41 +8,66 @@ from torch import Tensor
 from torch.nn import functional as F
 
 UNSCORED = -100
+LOGITS_PER_CHUNK = 1 << 21  # What stays in the CPU's cache.
+MIN_CHUNK_ROWS = 256
 
 
 def cross_entropy(states: Tensor, heads: Tensor, targets: Tensor) -> Tensor:
     """The sum over [N, K] targets, from [N, D] states and [K * size, D] heads."""
-    if states.is_cpu and not torch.is_autocast_enabled("cpu") and torch.is_grad_enabled():
-        return _OneCodebookAtATime.apply(states, heads, targets)
+    if states.is_cpu and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+        return _ChunkedCrossEntropy.apply(states, heads, targets)
     logits = F.linear(states, heads).view(targets.numel(), -1).float()
     return F.cross_entropy(logits, targets.flatten(), ignore_index=UNSCORED, reduction="sum")
 
 
-class _OneCodebookAtATime(torch.autograd.Function):
-    """Makes the gradients while each piece of the logits is still in the CPU's cache, and keeps no logits."""
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Makes the gradients while each chunk of one codebook's logits is in the CPU's cache, and keeps no logits."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, heads: Tensor, targets: Tensor) -> Tensor:
-        size = len(heads) // targets.shape[1]
-        loss, to_states, to_heads = states.new_zeros(()), torch.zeros_like(states), torch.zeros_like(heads)
-        rows = max(256, (1 << 21) // size)
-        room = states.new_empty(min(rows, len(states)), size)
-        for some, wanted, to_some in zip(states.split(rows), targets.split(rows), to_states.split(rows), strict=True):
-            for head, to_head, ids in zip(heads.split(size), to_heads.split(size), wanted.split(1, 1), strict=True):
-                scored, ids = ids != UNSCORED, ids.clamp(min=0)
-                bits = room[: len(some)].addmm_(some, head.T, beta=0, alpha=math.log2(math.e))  # exp2 is the faster.
-                picked = bits.sub_(bits.amax(1, keepdim=True)).gather(1, ids)
-                total = bits.exp2_().sum(1, keepdim=True)
-                loss += ((total.log2() - picked) * scored).sum() * math.log(2)
-                # Dividing by the total is left to the narrow matrices.
-                errors, scale = bits.scatter_add_(1, ids, -total), scored / total
-                to_some.addcmul_(errors @ head, scale)
+        codebooks = targets.shape[1]
+        size = len(heads) // codebooks
+        chunk_rows = max(MIN_CHUNK_ROWS, LOGITS_PER_CHUNK // size)
+        loss = states.new_zeros(())
+        grad_states = torch.zeros_like(states)
+        grad_heads = torch.zeros_like(heads)
+        buffer = states.new_empty(min(chunk_rows, len(states)), size)
+
+        for start in range(0, len(states), chunk_rows):
+            rows = slice(start, start + chunk_rows)
+            chunk = states[rows]
+            for codebook in range(codebooks):
+                head = slice(codebook * size, (codebook + 1) * size)
+                chunk_loss, errors, scale = _score(chunk, heads[head], targets[rows, codebook, None], buffer)
+                loss += chunk_loss
+                grad_states[rows].addcmul_(errors @ heads[head], scale)
                 if ctx.needs_input_grad[1]:
-                    to_head.addmm_(errors.T, some * scale)
-        ctx.save_for_backward(to_states, to_heads)
+                    grad_heads[head].addmm_(errors.T, chunk * scale)
+
+        ctx.save_for_backward(grad_states, grad_heads)
         return loss
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        to_states, to_heads = ctx.saved_tensors
-        return to_states * scale, to_heads * scale if ctx.needs_input_grad[1] else None, None
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        grad_states, grad_heads = ctx.saved_tensors
+        if not ctx.needs_input_grad[1]:
+            return grad_states * grad_loss, None, None
+        return grad_states * grad_loss, grad_heads * grad_loss, None
+
+
+def _score(states: Tensor, head: Tensor, targets: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss for [N, 1] targets, and the logits' gradient as [N, size] errors times an [N, 1] scale.
+
+    The errors live in `buffer`. The scale is left to the caller, whose matrices are narrower.
+    """
+    is_scored = targets != UNSCORED
+    targets = targets.clamp(min=0)
+    # In base 2, because exp2 is faster than exp.
+    logits = buffer[: len(states)].addmm_(states, head.T, beta=0, alpha=math.log2(math.e))
+    logits.sub_(logits.amax(1, keepdim=True))
+    target_logits = logits.gather(1, targets)
+    exponentials = logits.exp2_()
+    totals = exponentials.sum(1, keepdim=True)
+    loss = ((totals.log2() - target_logits) * is_scored).sum() * math.log(2)
+    errors = exponentials.scatter_add_(1, targets, -totals)
+    return loss, errors, is_scored / totals

@@ -1,0 +1,51 @@
+"""Drawing a token from logits."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from audiotrain.errors import UserError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 always takes the likeliest token.
+    top_k: int = 250  # 0 keeps all.
+    top_p: float = 0.0  # 0 keeps all.
+    guidance: float = 3.0  # Classifier-free. 1 is none.
+
+    def __post_init__(self) -> None:
+        for name in ("temperature", "top_k", "guidance"):
+            value = getattr(self, name)
+            if not _is_finite(value) or value < 0:
+                raise UserError(f"{name} must be 0 or more, not {value}.")
+        if not _is_finite(self.top_p) or not 0 <= self.top_p <= 1:
+            raise UserError(f"top_p must be from 0 to 1, not {self.top_p}.")
+
+
+def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
+    """Draw one token from each row of [..., size]."""
+    if sampling.temperature == 0:
+        return logits.argmax(-1)
+    size = logits.shape[-1]
+    top_k = min(sampling.top_k, size) if sampling.top_k else size
+    top_logits, top_tokens = logits.topk(top_k)
+    probabilities = ((top_logits - top_logits[..., :1]) / sampling.temperature).softmax(-1)
+    cumulative = probabilities.cumsum(-1)
+    if sampling.top_p:
+        in_nucleus = cumulative - probabilities < sampling.top_p
+        cumulative = (probabilities * in_nucleus).cumsum(-1)
+
+    # One random number a row, where `multinomial` draws one a token and waits for the GPU to check them.
+    uniform = torch.rand(*logits.shape[:-1], 1, generator=generator, device=logits.device)
+    threshold = uniform * cumulative[..., -1:]
+    ranks = (cumulative < threshold).sum(-1, keepdim=True)
+    return top_tokens.gather(-1, ranks)[..., 0]
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
