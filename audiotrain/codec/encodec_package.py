@@ -4,7 +4,7 @@ import os
 import sys
 import types
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from torch import Tensor
 from audiotrain.codec.base import Codec, convolution_batches
 from audiotrain.errors import UserError, first_line
 
-DOWNLOAD = "encodec_24khz"
+DOWNLOAD = "encodec_24khz"  # The checkpoint's name that asks for the package's own download.
+BITS_PER_TOKEN = 10
 ADVICE = (
     "Set compression_model_checkpoint=FILE to a copy of encodec_24khz-d7cc33bc.th, "
     "or use codec=spectral, which needs no download."
@@ -21,47 +22,68 @@ ADVICE = (
 
 class PackagedEncodec(Codec):
     kind = "encodec_24khz"
-    sample_rate, hop, codebook_size, context = 24000, 320, 1024, 75
+    sample_rate = 24000
+    hop = 320
+    codebook_size = 2**BITS_PER_TOKEN
+    context = 75  # One second, in which the LSTM settles.
 
     def __init__(self, bandwidth: float, download: bool = False) -> None:
+        """`bandwidth` is in kbit/s, and sets the number of codebooks."""
         super().__init__()
-        model_class = _import_model()
-        try:
-            with warnings.catch_warnings(action="ignore"):  # It uses torch's older weight norm.
-                self.model = model_class.encodec_model_24khz(pretrained=download).requires_grad_(False).eval()
-        except (OSError, RuntimeError) as error:
-            raise UserError(f"Cannot download EnCodec 24 kHz ({first_line(error)}).\n{ADVICE}") from error
+        self.model = _new_model(download)
         if bandwidth not in self.model.target_bandwidths:
             raise UserError(f"codec.bandwidth={bandwidth} cannot work: it must be in {self.model.target_bandwidths}.")
         self.model.set_target_bandwidth(bandwidth)
-        self.codebooks = round(bandwidth * 1000 / (10 * self.frame_rate))
+        self.codebooks = round(bandwidth * 1000 / (BITS_PER_TOKEN * self.frame_rate))
 
     @classmethod
-    def from_pretrained(cls, checkpoint: str, bandwidth: float) -> "PackagedEncodec":
-        codec = cls(bandwidth, download=checkpoint == DOWNLOAD)
-        if checkpoint != DOWNLOAD:
-            try:
-                codec.model.load_state_dict(torch.load(os.path.expanduser(checkpoint), "cpu", weights_only=True))
-            except Exception as error:  # Damage shows as any of a dozen kinds.
-                raise UserError(f"{checkpoint} is not EnCodec 24 kHz ({first_line(error)}).\n{ADVICE}") from error
+    def create(cls, **options: Any) -> Self:
+        return cls.from_pretrained(**options)
+
+    @classmethod
+    def from_pretrained(cls, checkpoint: str, bandwidth: float) -> Self:
+        """`checkpoint` is "encodec_24khz" to download the weights, or the path of their file."""
+        if checkpoint == DOWNLOAD:
+            return cls(bandwidth, download=True)
+        codec = cls(bandwidth)
+        try:
+            weights = torch.load(os.path.expanduser(checkpoint), "cpu", weights_only=True)
+            codec.model.load_state_dict(weights)
+        except Exception as error:  # Damage shows as any of a dozen kinds.
+            raise UserError(f"{checkpoint} is not EnCodec 24 kHz ({first_line(error)}).\n{ADVICE}") from error
         return codec
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
-        return torch.cat([self.model.encode(rows)[0][0] for rows in convolution_batches(audio)])
+        batches = []
+        for batch in convolution_batches(audio):
+            tokens, _scale = self.model.encode(batch)[0]  # This model makes one segment of it all.
+            batches.append(tokens)
+        return torch.cat(batches)
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:
-        return self.model.decode([(tokens, None)])[:, 0]
+        unscaled_segment = (tokens, None)
+        return self.model.decode([unscaled_segment])[:, 0]
 
     def code_vectors(self) -> Tensor:
-        return torch.stack([layer.codebook for layer in self.model.quantizer.vq.layers[: self.codebooks]])
+        quantizers = self.model.quantizer.vq.layers[: self.codebooks]
+        return torch.stack([quantizer.codebook for quantizer in quantizers])
 
     def settings(self) -> dict[str, Any]:
         return {"bandwidth": float(self.model.bandwidth)}
 
 
-def _import_model() -> Any:
+def _new_model(download: bool) -> Any:
+    model_class = _import_model_class()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # It uses torch's older weight norm.
+            return model_class.encodec_model_24khz(pretrained=download)
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"Cannot download EnCodec 24 kHz ({first_line(error)}).\n{ADVICE}") from error
+
+
+def _import_model_class() -> Any:
     # The package imports torchaudio only for its own file handling, and torchaudio fails beside many torch builds.
     stand_in = types.ModuleType("torchaudio")
     sys.modules.setdefault("torchaudio", stand_in)
