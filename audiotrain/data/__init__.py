@@ -1,1 +1,1 @@
-"""Clips to batches of tokens: augmentation, the token cache and the sampler."""
+"""From clips to batches of tokens: augmentation, the token cache and the sampler."""

@@ -6,7 +6,8 @@ and in each chunk of a long file.
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,10 +19,13 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.errors import UserError
 from audiotrain.text.captions import states_key_or_tempo
 
+# What cache keys put before the kind of a built-in transform. It is stored, so it stays when the classes move.
+BUILT_IN_PREFIX = "audiotrain.data.augment."
+
 
 @dataclass(frozen=True)
 class Transform(ABC):
-    """A change that each row of a batch gets with probability `p`, to a degree of its own."""
+    """A change that each row of a batch gets with probability `p`, to a degree that is drawn for that row."""
 
     p: float = 1.0
 
@@ -30,16 +34,13 @@ class Transform(ABC):
         """[B, samples] to [B, samples], with a random generator for each row."""
 
 
-def _uniform(rngs: Sequence[np.random.Generator], low: float, high: float, like: Tensor) -> Tensor:
-    return torch.tensor([[rng.uniform(low, high)] for rng in rngs]).to(like.device)
-
-
 @dataclass(frozen=True)
 class Gain(Transform):
     db: float = 4.0  # Up or down by at most this.
 
     def __call__(self, audio: Tensor, rngs: Sequence[np.random.Generator], sample_rate: int) -> Tensor:
-        return audio * 10 ** (_uniform(rngs, -self.db, self.db, audio) / 20)
+        gain_db = _uniform(rngs, -self.db, self.db, audio.device)
+        return audio * 10 ** (gain_db / 20)
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,10 @@ class Shift(Transform):
     seconds: float = 0.02
 
     def __call__(self, audio: Tensor, rngs: Sequence[np.random.Generator], sample_rate: int) -> Tensor:
-        delays = _uniform(rngs, 0, self.seconds * sample_rate, audio).long()
-        sources = torch.arange(audio.shape[1], device=audio.device) - delays
-        return audio.gather(1, sources.clamp(min=0)) * (sources >= 0)
+        delays = _uniform(rngs, 0, self.seconds * sample_rate, audio.device).long()
+        positions = torch.arange(audio.shape[1], device=audio.device) - delays
+        has_begun = positions >= 0
+        return audio.gather(1, positions.clamp(min=0)) * has_begun
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,13 @@ class Noise(Transform):
     max_snr_db: float = 50.0
 
     def __call__(self, audio: Tensor, rngs: Sequence[np.random.Generator], sample_rate: int) -> Tensor:
-        ratio = 10 ** (-_uniform(rngs, self.min_snr_db, self.max_snr_db, audio) / 20)
+        snr_db = _uniform(rngs, self.min_snr_db, self.max_snr_db, audio.device)
+        relative_level = 10 ** (-snr_db / 20)
+        signal_level = audio.square().mean(1, keepdim=True).sqrt()
         # Drawn by NumPy, whose numbers are the same whatever the device.
-        noise = torch.from_numpy(np.stack([rng.standard_normal(audio.shape[1], np.float32) for rng in rngs]))
-        return audio + noise.to(audio.device) * ratio * audio.square().mean(1, keepdim=True).sqrt()
+        rows = [rng.standard_normal(audio.shape[1], np.float32) for rng in rngs]
+        noise = torch.from_numpy(np.stack(rows)).to(audio.device)
+        return audio + noise * relative_level * signal_level
 
 
 @dataclass(frozen=True)
@@ -74,18 +79,25 @@ class Filter(Transform):
     min_lowpass_hz: float = 6000.0
 
     def __call__(self, audio: Tensor, rngs: Sequence[np.random.Generator], sample_rate: int) -> Tensor:
-        hertz = torch.fft.rfftfreq(audio.shape[1], 1 / sample_rate, device=audio.device).clamp(min=1e-3)
-        low = _uniform(rngs, 0, self.max_highpass_hz, audio)
-        high = _uniform(rngs, min(self.min_lowpass_hz, sample_rate / 2), sample_rate / 2, audio)
-        response = ((1 + (low / hertz) ** 4) * (1 + (hertz / high) ** 4)).rsqrt()
-        return torch.fft.irfft(torch.fft.rfft(audio) * response, audio.shape[1])
+        samples = audio.shape[1]
+        nyquist = sample_rate / 2
+        highpass_hz = _uniform(rngs, 0, self.max_highpass_hz, audio.device)
+        lowpass_hz = _uniform(rngs, min(self.min_lowpass_hz, nyquist), nyquist, audio.device)
+
+        # The magnitudes of two second-order Butterworth filters.
+        hertz = torch.fft.rfftfreq(samples, 1 / sample_rate, device=audio.device).clamp(min=1e-3)
+        bass_loss = 1 + (highpass_hz / hertz) ** 4
+        treble_loss = 1 + (hertz / lowpass_hz) ** 4
+        response = (bass_loss * treble_loss).rsqrt()
+        return torch.fft.irfft(torch.fft.rfft(audio) * response, samples)
 
 
 def stretch(audio: Tensor, samples: int) -> Tensor:
     """Resample rows to a length, which changes speed and pitch together, as a tape does."""
     if audio.shape[1] == samples:
         return audio
-    return torch.fft.irfft(torch.fft.rfft(audio, norm="forward"), samples, norm="forward")
+    spectrum = torch.fft.rfft(audio, norm="forward")
+    return torch.fft.irfft(spectrum, samples, norm="forward")
 
 
 @dataclass(frozen=True)
@@ -94,52 +106,102 @@ class Augmentation:
 
     speeds: Sequence[float] = (1.0,)
     transforms: Sequence[Callable[..., Any]] = ()
-    identity: str = field(default="", compare=False)  # The settings in words, for the cache's key.
-    speech: bool = False  # A transcript stays true at any speed, whatever its words.
+    identity: str = field(default="", compare=False)  # The transforms in words, for cache keys. See `identity_of`.
+    text_fits_any_speed: bool = False  # As a transcript does. A caption that states a key or a tempo does not.
 
-    def speed(self, clip: Clip, turn: int) -> float:
-        """The speeds in turn, but never a change that would make the caption false."""
-        speed = self.speeds[turn % len(self.speeds)]
-        return speed if speed == 1 or self.speech or not states_key_or_tempo(clip.text, clip.tags) else 1.0
+    def speed(self, clip: Clip, index: int) -> float:
+        """The speed at `index`, which wraps round, but never a change that would make the clip's text false."""
+        speed = self.speeds[index % len(self.speeds)]
+        if speed == 1 or self.text_fits_any_speed:
+            return speed
+        return 1.0 if states_key_or_tempo(clip.text, clip.tags) else speed
 
     def __call__(self, audio: Tensor, seeds: Sequence[int | None], sample_rate: int) -> Tensor:
         """Transform the rows of [B, samples] that have a seed."""
-        for place, transform in enumerate(self.transforms):
-            rngs = {row: np.random.default_rng([seed, place]) for row, seed in enumerate(seeds) if seed is not None}
-            if isinstance(transform, Transform):
-                rngs = {row: rng for row, rng in rngs.items() if rng.random() < transform.p}
+        for position, transform in enumerate(self.transforms):
+            rngs = _choose_rows(transform, position, seeds)
             if not rngs:
                 continue
             rows = torch.tensor(list(rngs)).to(audio.device)
-            chosen = audio.index_select(0, rows)
-            if isinstance(transform, Transform):
-                changed = transform(chosen, list(rngs.values()), sample_rate)
-            else:
-                pairs = zip(chosen.split(1), rngs.values(), strict=True)
-                changed = torch.cat([_foreign(transform, row, rng, sample_rate) for row, rng in pairs])
-            audio = audio.index_copy(0, rows, changed)
+            transformed = _apply(transform, audio.index_select(0, rows), list(rngs.values()), sample_rate)
+            audio = audio.index_copy(0, rows, transformed)
         return audio
 
 
-def _foreign(transform: Callable[..., Any], row: Tensor, rng: np.random.Generator, sample_rate: int) -> Tensor:
-    """Other libraries draw from the global generators, so these are seeded for each row and then put back."""
-    seed, saved = int(rng.integers(1 << 32)), (random.getstate(), np.random.get_state())
+def identity_of(transform_nodes: Mapping[str, Any]) -> str:
+    """A config's `augment.transforms` in words. Ours are named by kind, wherever they live. Nothing is imported."""
+    return repr({name: _named_by_kind(node) for name, node in transform_nodes.items()})
+
+
+def _named_by_kind(node: Any) -> Any:
+    if not isinstance(node, Mapping):
+        return node
+    target = str(node.get("_target_"))
+    if not target.startswith("audiotrain."):
+        return node
+    kind = target.rpartition(".")[2]
+    return {**node, "_target_": BUILT_IN_PREFIX + kind}
+
+
+def _uniform(rngs: Sequence[np.random.Generator], low: float, high: float, device: torch.device) -> Tensor:
+    """[B, 1]: a draw for each row."""
+    return torch.tensor([[rng.uniform(low, high)] for rng in rngs]).to(device)
+
+
+def _choose_rows(
+    transform: Callable[..., Any], position: int, seeds: Sequence[int | None]
+) -> dict[int, np.random.Generator]:
+    """The rows that get a transform, with their generators. Another library's transform applies its own `p`."""
+    rngs = {}
+    for row, seed in enumerate(seeds):
+        if seed is None:
+            continue
+        rng = np.random.default_rng([seed, position])
+        if not isinstance(transform, Transform) or rng.random() < transform.p:
+            rngs[row] = rng
+    return rngs
+
+
+def _apply(transform: Callable[..., Any], audio: Tensor, rngs: list[np.random.Generator], sample_rate: int) -> Tensor:
+    if isinstance(transform, Transform):
+        return transform(audio, rngs, sample_rate)
     if isinstance(transform, torch.nn.Module):
-        transform.to(row.device)
-    on_gpu = row.is_cuda and torch.cuda.is_available()
-    with torch.random.fork_rng([row.device] if on_gpu else []):
-        torch.default_generator.manual_seed(seed)
-        if on_gpu:
-            torch.cuda.default_generators[row.device.index].manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed)
-        result = transform(row[None], sample_rate)
-    random.setstate(saved[0])
-    np.random.set_state(saved[1])
-    result = result["samples"] if isinstance(result, Mapping) else result
-    if not isinstance(result, Tensor) or result.shape != row[None].shape:
+        transform.to(audio.device)
+    rows = [_apply_third_party(transform, row, rng, sample_rate) for row, rng in zip(audio.split(1), rngs, strict=True)]
+    return torch.cat(rows)
+
+
+def _apply_third_party(
+    transform: Callable[..., Any], row: Tensor, rng: np.random.Generator, sample_rate: int
+) -> Tensor:
+    """[1, samples] to [1, samples]. Other libraries draw from the global generators, so those are seeded."""
+    with_channel = row[None]
+    with seeded_globally(int(rng.integers(2**32)), row.device):
+        result = transform(with_channel, sample_rate)
+    if isinstance(result, Mapping):
+        result = result["samples"]
+    if not isinstance(result, Tensor) or result.shape != with_channel.shape:
         raise UserError(
             f"The transform {type(transform).__name__} must return audio of the shape it was given, "
-            f"{list(row[None].shape)}. To change speed, use augment.speeds."
+            f"{list(with_channel.shape)}. To change speed, use augment.speeds."
         )
     return result[0]
+
+
+@contextmanager
+def seeded_globally(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators of Python, NumPy and torch for a while, and then put them back."""
+    on_gpu = device.type == "cuda" and torch.cuda.is_available()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if on_gpu else []):
+            torch.default_generator.manual_seed(seed)
+            if on_gpu:
+                torch.cuda.default_generators[device.index].manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,5 +1,6 @@
-"""Fitting the spectral codec to the training audio, once for all runs on that audio."""
+"""Fitting a codec to the training audio, once for all runs on that audio."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,44 +11,79 @@ from torch import Tensor
 
 from audiotrain import console
 from audiotrain.cache_store import Store, key_of, locked
-from audiotrain.codec.spectral import Spectral
+from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
-from audiotrain.data.takes import Framing, Take
+from audiotrain.data.augment import seeded_globally
+from audiotrain.data.variants import Variant
+from audiotrain.data.windows import Framing
 
 METHOD = 1  # Raise it when fitting changes its result.
-FRAMES = 60_000  # 20 minutes at 50 Hz; more does not improve a few thousand codes.
-LONGEST_EXCERPT = 1500
-MOST_CLIPS = 3000
+TOTAL_FRAMES = 60_000  # 20 minutes at 50 Hz. More does not improve a few thousand codes.
+MIN_CLIP_FRAMES = 10
+MAX_EXCERPT_FRAMES = 1500
+MAX_CLIPS = 3000
+MAX_LOG10_GAIN = 0.2  # 4 dB, up or down.
 
 
-def fit_spectral(codec: Spectral, clips: Sequence[Clip], cache: Path) -> None:
+def fit_codec(codec: Codec, clips: Sequence[Clip], cache: Path) -> None:
+    """Call `codec.fit` on excerpts of the clips, or load the weights that this gave before.
+
+    The result is cached by the codec's kind and settings, and the clips' content. A codec with no `fit` is left alone.
+    """
+    if not codec.needs_fitting:
+        return
     # By content, so that neither names nor order matter.
-    chosen = sorted(clips, key=lambda clip: (clip.digest, clip.start))[:: -(-len(clips) // MOST_CLIPS)]
-    key = key_of(METHOD, sorted(codec.settings().items()), [(c.digest, c.start, c.duration) for c in chosen])
+    ordered = sorted(clips, key=lambda clip: (clip.digest, clip.start))
+    chosen = ordered[:: math.ceil(len(clips) / MAX_CLIPS)]
+    key = _key(codec, chosen)
+
     store = Store(cache / "codecs")
     with locked(store.folder):
-        (place,) = store.locate([key])
+        place = store.locate([key])[0]
         if place["shard"] >= 0:
             codec.load_state_dict(safetensors.torch.load(bytes(store.read(place))))
             return
-        codec.fit(_excerpts(chosen, Framing(codec.sample_rate, codec.hop, context=0)))
+        # A run must draw the same numbers afterwards whether it fitted the codec or found it.
+        with seeded_globally(0, torch.device("cpu")):
+            codec.fit(_excerpts(chosen, Framing(codec.sample_rate, codec.hop, context=0)))
+        codec.freeze()
+        # Copies, because safetensors refuses views and tied weights.
+        weights = {name: tensor.contiguous().clone() for name, tensor in codec.state_dict().items()}
         with store.appending() as put:
-            put({key: safetensors.torch.save(codec.state_dict())})
+            put({key: safetensors.torch.save(weights)})
+
+
+def _key(codec: Codec, clips: Sequence[Clip]) -> bytes:
+    settings = sorted(codec.settings().items())
+    content = [(clip.digest, clip.start, clip.duration) for clip in clips]
+    if codec.kind == "spectral":  # Existing caches hold its fits under keys without a kind.
+        return key_of(METHOD, settings, content)
+    return key_of(METHOD, codec.kind, settings, content)
 
 
 def _excerpts(clips: Sequence[Clip], framing: Framing) -> Iterator[Tensor]:
-    """The same share of every clip, spread along it."""
-    lengths = [framing.frames(Take(clip)) for clip in clips]
-    share = min(1.0, FRAMES / sum(lengths))
+    """The same fraction of every clip."""
+    lengths = [framing.frames(Variant(clip)) for clip in clips]
+    fraction = min(1.0, TOTAL_FRAMES / sum(lengths))
     rng = np.random.default_rng(0)
     with console.progress("Fitting the codec", len(clips)) as advance:
         for clip, length in zip(clips, lengths, strict=True):
-            wanted = max(round(share * length), min(length, 10))
-            parts = -(-wanted // LONGEST_EXCERPT)
-            frames = wanted // parts
-            for part in range(parts):
-                first = part * (length // parts) + int(rng.integers(length // parts - frames + 1))
-                samples = framing.read(Take(clip), first, frames).samples
-                # Off the frame grid and at another level, as augmented takes will be.
-                yield torch.roll(samples, int(rng.integers(framing.hop))) * 10 ** rng.uniform(-0.2, 0.2)
+            wanted_frames = max(round(fraction * length), min(length, MIN_CLIP_FRAMES))
+            yield from _excerpts_of_clip(Variant(clip), wanted_frames, framing, rng)
             advance(1)
+
+
+def _excerpts_of_clip(
+    clean: Variant, wanted_frames: int, framing: Framing, rng: np.random.Generator
+) -> Iterator[Tensor]:
+    """The clip is divided into equal sections, and each gives one excerpt."""
+    sections = math.ceil(wanted_frames / MAX_EXCERPT_FRAMES)
+    section_frames = framing.frames(clean) // sections
+    frames = wanted_frames // sections
+    for section in range(sections):
+        first = section * section_frames + int(rng.integers(section_frames - frames + 1))
+        samples = framing.read(clean, first, frames).samples
+        # Off the frame grid and at another level, as augmented variants will be.
+        shift = int(rng.integers(framing.hop))
+        gain = 10 ** rng.uniform(-MAX_LOG10_GAIN, MAX_LOG10_GAIN)
+        yield torch.roll(samples, shift) * gain

@@ -13,14 +13,16 @@ BUCKET_RATIO = 1.12  # Of the longest to the shortest in a bucket, which pads ab
 Item = TypeVar("Item")
 
 
-def evenly(items: list[Item], most: int | None) -> list[Item]:
-    """At most `most` of the items, spread evenly through them. None or 0 keeps all."""
-    if most is None or not 0 < most < len(items):
+def evenly(items: list[Item], limit: int | None) -> list[Item]:
+    """At most `limit` of the items, spread evenly through them. None or 0 keeps all."""
+    if limit is None or not 0 < limit < len(items):
         return items
-    return [items[n * len(items) // most] for n in range(most)]
+    return [items[n * len(items) // limit] for n in range(limit)]
 
 
 class Sampler:
+    """Draws each clip in proportion to its score: its duration times its weight, where those are to count."""
+
     def __init__(
         self,
         clips: Sequence[Clip],
@@ -32,41 +34,63 @@ class Sampler:
         source_weights: Sequence[float] | None = None,
     ) -> None:
         """With `source_weights`, each source gets that share of the draws, however large it is."""
-        self.batch_size, self.seed = batch_size, seed
-        scores = np.array([(c.duration if on_duration else 1.0) * (c.weight if on_weight else 1.0) for c in clips])
+        scores = np.ones(len(clips))
+        if on_duration:
+            scores *= [clip.duration for clip in clips]
+        if on_weight:
+            scores *= [clip.weight for clip in clips]
         if source_weights:
-            sources = np.array([clip.source for clip in clips])
-            totals = np.bincount(sources, scores, len(source_weights))
-            for index, (total, weight) in enumerate(zip(totals, source_weights, strict=True), 1):
-                if weight and not total:
-                    raise UserError(f"Source {index} has no training clip to fill its share of datasource.weights.")
-            scores *= (np.array(source_weights) / np.maximum(totals, 1e-12))[sources]
+            scores *= _source_factors(clips, scores, source_weights)
         if not scores.sum():
             raise UserError(
                 "Every training clip has weight 0. Mend the weights, or set dataset.sample_on_weight=false."
             )
-        self.scores, self._bounds = scores, np.cumsum(scores)
+        self.batch_size = batch_size
+        self.seed = seed
+        self.scores = scores
+        self._cumulative_scores = np.cumsum(scores)
 
     def __call__(self, step: int) -> list[int]:
         """The clips of a step's global batch, drawn with replacement so that any corpus fills any batch."""
-        draws = np.random.default_rng([self.seed, step]).random(self.batch_size)
-        return np.searchsorted(self._bounds, draws * self._bounds[-1], "right").tolist()
+        rng = np.random.default_rng([self.seed, step])
+        draws = rng.random(self.batch_size) * self._cumulative_scores[-1]
+        return np.searchsorted(self._cumulative_scores, draws, "right").tolist()
+
+
+def _source_factors(clips: Sequence[Clip], scores: np.ndarray, source_weights: Sequence[float]) -> np.ndarray:
+    """For each clip, the factor that makes the scores of its source add up to that source's weight."""
+    sources = np.array([clip.source for clip in clips])
+    totals = np.bincount(sources, scores, len(source_weights))
+    for number, (total, weight) in enumerate(zip(totals, source_weights, strict=True), 1):
+        if weight and not total:
+            raise UserError(f"Source {number} has no training clip to fill its share of datasource.weights.")
+    factors = np.array(source_weights) / np.maximum(totals, 1e-12)
+    return factors[sources]
 
 
 class BucketSampler:
-    """Draws takes of like length, so that little is padded. Each clip is drawn as often as `sampler` would."""
+    """Draws variants of like length, so that little is padded. Each clip is drawn as often as `sampler` would."""
 
     def __init__(self, sampler: Sampler, frames: np.ndarray) -> None:
         """`frames` is [clips, variants]."""
-        self._sampler, self._variants = sampler, frames.shape[1]
-        self._order = np.argsort(frames.ravel(), kind="stable")
-        self._buckets = (np.log(frames.ravel()[self._order]) / np.log(BUCKET_RATIO)).astype(int)
-        self._bounds = np.concatenate([[0], np.cumsum(sampler.scores[self._order // self._variants])])
+        self._sampler = sampler
+        self._variants = frames.shape[1]
+        # The variants lie on a line, shortest first, and each takes up as much of it as its clip's score.
+        lengths = frames.ravel()
+        self._shortest_first = np.argsort(lengths, kind="stable")
+        scores = sampler.scores[self._shortest_first // self._variants]
+        self._edges = np.concatenate([[0], np.cumsum(scores)])
+        self._buckets = (np.log(lengths[self._shortest_first]) / np.log(BUCKET_RATIO)).astype(int)
 
     def __call__(self, step: int) -> list[tuple[int, int]]:
         """The clip and variant of each row of a step's global batch."""
         rng = np.random.default_rng([self._sampler.seed, step])
-        bucket = self._buckets[np.searchsorted(self._bounds, rng.random() * self._bounds[-1], "right") - 1]
-        low, high = self._bounds[np.searchsorted(self._buckets, [bucket, bucket + 1])]
-        drawn = np.searchsorted(self._bounds, rng.uniform(low, high, self._sampler.batch_size), "right") - 1
-        return [divmod(take, self._variants) for take in self._order[drawn].tolist()]
+        # One point on the line picks a bucket, and the batch is drawn from that bucket's stretch.
+        bucket = self._buckets[self._positions_at(rng.random() * self._edges[-1])]
+        bucket_positions = np.searchsorted(self._buckets, [bucket, bucket + 1])
+        low, high = self._edges[bucket_positions]
+        positions = self._positions_at(rng.uniform(low, high, self._sampler.batch_size))
+        return [divmod(row, self._variants) for row in self._shortest_first[positions].tolist()]
+
+    def _positions_at(self, points: float | np.ndarray) -> np.ndarray:
+        return np.asarray(np.searchsorted(self._edges, points, "right") - 1)

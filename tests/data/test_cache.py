@@ -18,7 +18,7 @@ from audiotrain.codec.spectral import Spectral
 from audiotrain.corpus import demo
 from audiotrain.data import cache
 from audiotrain.data.augment import Augmentation, Gain, Shift
-from audiotrain.data.fitting import fit_spectral
+from audiotrain.data.fitting import fit_codec
 from audiotrain.errors import UserError
 
 CLEAN = Augmentation()
@@ -27,7 +27,7 @@ CLEAN = Augmentation()
 @pytest.fixture
 def spectral(songs, tmp_path):
     codec = Spectral(codebook_size=32)
-    fit_spectral(codec, corpus_at(songs).clips, tmp_path / "fitted")
+    fit_codec(codec, corpus_at(songs).clips, tmp_path / "fitted")
     return codec
 
 
@@ -109,7 +109,7 @@ def test_audio_swapped_under_the_same_name_size_and_time_is_encoded_again(spectr
 def test_other_codec_weights_or_other_augmentation_get_other_entries(songs, spectral):
     tokens_of(songs, spectral, 2, Augmentation(transforms=[Gain()], identity="gain"))
     tokens_of(songs, spectral, 2, Augmentation(transforms=[Shift()], identity="shift"))
-    assert entries() == 8 + 8 + 8  # The clean takes are shared.
+    assert entries() == 8 + 8 + 8  # The clean variants are shared.
     spectral.codes[0, 0, 0] += 1
     tokens_of(songs, spectral)
     assert entries() == 32

@@ -1,0 +1,120 @@
+"""From a clip's variant to windows of audio, and from windows to tokens."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from audiotrain import audio
+from audiotrain.codec.base import Codec
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.facts import stamp_of
+from audiotrain.data.augment import Augmentation, stretch
+from audiotrain.data.variants import Variant
+
+
+@dataclass
+class Window:
+    """Audio to encode as `frames` frames, of which `keep` are wanted and the rest are context."""
+
+    samples: Tensor
+    frames: int
+    keep: range
+    seed: int | None  # For the transforms. None is the clean audio.
+
+
+class WindowBounds(NamedTuple):
+    """Where a window lies in its file, in samples at the codec's rate. From `stop` to `end` it is silence."""
+
+    start: int
+    stop: int
+    end: int
+    frames: int
+    keep: range
+
+    def window(self, samples: np.ndarray, seed: int | None) -> Window:
+        """The window, given the file's samples from `start` to `stop`."""
+        padded = np.zeros(self.end - self.start, np.float32)
+        padded[: len(samples)] = samples
+        return Window(torch.from_numpy(padded), self.frames, self.keep, seed)
+
+
+@dataclass(frozen=True)
+class Framing:
+    """A codec's timing, without its weights."""
+
+    sample_rate: int
+    hop: int
+    context: int
+
+    @classmethod
+    def of(cls, codec: Codec) -> Self:
+        return cls(codec.sample_rate, codec.hop, codec.context)
+
+    def frames(self, variant: Variant) -> int:
+        samples = round(variant.clip.duration * self.sample_rate)
+        hop = round(self.hop * variant.speed)
+        return max(1, math.ceil(samples / hop))
+
+    def bounds(self, variant: Variant, first: int, frames: int) -> WindowBounds:
+        """The audio for a run of a variant's frames, with context on both sides but none from outside the clip."""
+        hop = round(self.hop * variant.speed)
+        clip_start = round(variant.clip.start * self.sample_rate)
+        clip_stop = clip_start + round(variant.clip.duration * self.sample_rate)
+
+        start_frame = max(first - self.context, 0)
+        end_frame = min(first + frames + self.context, self.frames(variant))
+        leading_context = first - start_frame
+        end = clip_start + end_frame * hop
+        return WindowBounds(
+            start=clip_start + start_frame * hop,
+            stop=min(end, clip_stop),
+            end=end,
+            frames=end_frame - start_frame,
+            keep=range(leading_context, leading_context + frames),
+        )
+
+    def read(self, variant: Variant, first: int, frames: int) -> Window:
+        bounds = self.bounds(variant, first, frames)
+        start_seconds = bounds.start / self.sample_rate
+        samples = audio.read(variant.clip.path, self.sample_rate, start_seconds, bounds.stop - bounds.start)
+        check_unchanged(variant.clip)
+        return bounds.window(samples, variant.seed)
+
+
+def check_unchanged(clip: Clip) -> None:
+    if stamp_of(clip.path) != clip.stamp:
+        raise audio.AudioError(clip.path, "it changed after it was checked. Run the command again to check it anew")
+
+
+@torch.no_grad()
+def encode(windows: Sequence[Window], codec: Codec, augmentation: Augmentation, device: torch.device) -> list[Tensor]:
+    """Each window's wanted tokens, [K, T], on the device.
+
+    Only windows of one length share a batch. Padding would let a clip's neighbours change its tokens.
+    """
+    indices_by_length = defaultdict(list)
+    for index, window in enumerate(windows):
+        indices_by_length[len(window.samples), window.frames].append(index)
+
+    tokens: dict[int, Tensor] = {}
+    with torch.autocast(device.type, enabled=False):
+        for indices in indices_by_length.values():
+            batch = [windows[index] for index in indices]
+            tokens.update(zip(indices, _encode_batch(batch, codec, augmentation, device), strict=True))
+    return [tokens[index] for index in range(len(windows))]
+
+
+def _encode_batch(
+    windows: Sequence[Window], codec: Codec, augmentation: Augmentation, device: torch.device
+) -> list[Tensor]:
+    samples = torch.stack([window.samples for window in windows]).to(device)
+    samples = stretch(samples, windows[0].frames * codec.hop)
+    samples = augmentation(samples, [window.seed for window in windows], codec.sample_rate)
+    rows = codec.encode(samples)
+    return [row[:, window.keep.start : window.keep.stop] for window, row in zip(windows, rows, strict=True)]
