@@ -1,5 +1,6 @@
 """Word and character error rates by Whisper, for real audio, its codec round trip and the model."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,13 +16,20 @@ from audiotrain.bundle.voice import Voice
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.sampler import evenly
 from audiotrain.errors import UserError
-from audiotrain.pretrained import load_pretrained
+from audiotrain.metrics.base import Metric, plug_in_scores
+from audiotrain.metrics.randomness import random_state_kept, seeded
+from audiotrain.pretrained import load_pretrained, transformers_quieted
 from audiotrain.text.spelling import spell_out
 
 WHISPER_RATE = 16000
 WHISPER_SECONDS = 30
-AT_ONCE = 8
+BATCH_SIZE = 8
 FALLBACK = {"temperature": (0.0, 0.2, 0.4, 0.6, 0.8, 1.0), "compression_ratio_threshold": 1.35}
+# Nobody says more than this, but Whisper can repeat itself without end.
+TOKENS_PER_SECOND = 10
+SPARE_TOKENS = 10
+MAX_TOKENS = 400
+WORD_CATEGORIES = ("L", "M", "N")  # Unicode's letters, marks and numbers.
 
 
 class Listener:
@@ -30,83 +38,126 @@ class Listener:
     It decodes greedily. As in its own recipe, a transcript that loops is decoded again at a higher temperature.
     """
 
+    @transformers_quieted()
     def __init__(self, name: str, language: str, device: torch.device) -> None:
         from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
         advice = "Give --asr a Whisper by hub name or folder."
-        self.model = load_pretrained(WhisperForConditionalGeneration, name, advice=advice).to(device)
-        self.name, self.processor = name, WhisperProcessor.from_pretrained(name)
-        code, self.options = language.replace("_", "-").partition("-")[0].lower(), {}
-        if getattr(self.model.generation_config, "is_multilingual", False):
-            if f"<|{code}|>" not in self.model.generation_config.lang_to_id:
-                raise UserError(f"{name} does not know the model's language, {language}, so it cannot judge it.")
-            self.options = {"language": code, "task": "transcribe"}
+        self.name = name
+        with random_state_kept(device):
+            self.model = load_pretrained(WhisperForConditionalGeneration, name, advice=advice).to(device)
+        self.processor = WhisperProcessor.from_pretrained(name)
+        self.options = self._language_options(language)
+
+    def _language_options(self, language: str) -> dict[str, str]:
+        config = self.model.generation_config
+        if not getattr(config, "is_multilingual", False):
+            return {}
+        code = re.split("[-_]", language)[0].lower()
+        if f"<|{code}|>" not in config.lang_to_id:
+            raise UserError(f"{self.name} does not know the model's language, {language}, so it cannot judge it.")
+        return {"language": code, "task": "transcribe"}
 
     @torch.no_grad()
+    @transformers_quieted()
     def __call__(self, sounds: Sequence[np.ndarray], rate: int, title: str = "Listening") -> list[str]:
-        heard: list[str] = []
+        """Each sound's transcript. `title` names the progress bar."""
+        transcripts: list[str] = []
         with console.progress(title, len(sounds)) as advance:
-            for start in range(0, len(sounds), AT_ONCE):
-                some = [soxr.resample(sound, rate, WHISPER_RATE) for sound in sounds[start : start + AT_ONCE]]
-                features = self.processor(some, sampling_rate=WHISPER_RATE, return_tensors="pt").input_features
-                # Nobody says more than this, but Whisper can repeat itself without end.
-                most = min(10 + round(10 * max(map(len, some)) / WHISPER_RATE), 400)
-                with torch.random.fork_rng([self.model.device] if self.model.device.type == "cuda" else []):
-                    torch.manual_seed(0)
-                    ids = self.model.generate(
-                        features.to(self.model.device), max_new_tokens=most, **self.options, **FALLBACK
-                    )
-                heard += [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
-                advance(len(some))
-        return heard
+            for start in range(0, len(sounds), BATCH_SIZE):
+                batch = [soxr.resample(sound, rate, WHISPER_RATE) for sound in sounds[start : start + BATCH_SIZE]]
+                transcripts += self._transcribe(batch)
+                advance(len(batch))
+        return transcripts
+
+    def _transcribe(self, batch: list[np.ndarray]) -> list[str]:
+        device = self.model.device
+        features = self.processor(batch, sampling_rate=WHISPER_RATE, return_tensors="pt").input_features
+        longest = max(map(len, batch))
+        token_limit = min(SPARE_TOKENS + round(TOKENS_PER_SECOND * longest / WHISPER_RATE), MAX_TOKENS)
+        with seeded(device, 0):  # The fallback samples.
+            ids = self.model.generate(features.to(device), max_new_tokens=token_limit, **self.options, **FALLBACK)
+        return [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
 
 
 def comparable(text: str, language: str, digit_by_digit: bool = False) -> str:
     """Spelled out, in lower case and without punctuation."""
     spelled = spell_out(text, language, digit_by_digit).replace("'", "")
-    return " ".join("".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in spelled).split())
+    spaced = "".join(character if _is_in_words(character) else " " for character in spelled)
+    return " ".join(spaced.split())
 
 
-def error_rates(meant: Sequence[str], heard: Sequence[str], language: str) -> dict[str, float]:
-    """Errors over all words, and over all characters.
+def _is_in_words(character: str) -> bool:
+    return unicodedata.category(character).startswith(WORD_CATEGORIES)
 
-    Whisper writes "1234" for both "one two three four" and the number, so the nearer of the two readings counts.
+
+def error_rates(texts: Sequence[str], transcripts: Sequence[str], language: str) -> dict[str, float]:
+    """The transcripts' errors over all words of the texts, and over all their characters."""
+    references = [comparable(text, language) for text in texts]
+    hypotheses = [
+        _nearer_reading(transcript, reference, language)
+        for transcript, reference in zip(transcripts, references, strict=True)
+    ]
+    return {"wer": float(jiwer.wer(references, hypotheses)), "cer": float(jiwer.cer(references, hypotheses))}
+
+
+def _nearer_reading(transcript: str, reference: str, language: str) -> str:
+    """Whisper writes "1234" for both "one two three four" and the number, so the nearer of the two readings counts."""
+    as_numbers = comparable(transcript, language)
+    as_digits = comparable(re.sub("[.,:-]", " ", transcript), language, digit_by_digit=True)
+    return min(as_numbers, as_digits, key=lambda reading: jiwer.wer(reference, reading))
+
+
+def evaluate(
+    model: Voice, held_out: Sequence[Clip], listener: Listener, limit: int, seed: int, metrics: Sequence[Metric] = ()
+) -> dict[str, Any]:
+    """The rows real, codec and model on at most `limit` clips, and each clip's transcripts.
+
+    The model says each text once, with its own defaults. Each of `metrics` adds its score to every row.
     """
-    references, guesses = [comparable(text, language) for text in meant], []
-    for reference, text in zip(references, heard, strict=True):
-        digits = comparable("".join(" " if c in ".,-:" else c for c in text), language, digit_by_digit=True)
-        readings = [comparable(text, language), digits]
-        guesses.append(readings[int(np.argmin([jiwer.wer(reference, reading) for reading in readings]))])
-    return {"wer": float(jiwer.wer(references, guesses)), "cer": float(jiwer.cer(references, guesses))}
+    clips = evenly(_transcribable(held_out), limit)
+    texts = [clip.text for clip in clips]
+    rate = model.sample_rate
+    with random_state_kept(model.device):
+        real = [audio.read(clip.path, rate, clip.start, round(clip.duration * rate)) for clip in clips]
+        sounds = {
+            "real": real,
+            "codec": [model.to_audio(model.to_tokens(sound)) for sound in real],
+            "model": _speak(model, clips, seed),
+        }
+        transcripts = {row: listener(sounds[row], rate, f"Listening ({row})") for row in sounds}
+        plugged_in = plug_in_scores(metrics, sounds, texts, rate)
+
+    results: dict[str, Any] = {"asr": listener.name, "clips": len(clips)}
+    for row in sounds:
+        results[row] = error_rates(texts, transcripts[row], model.speaking.language) | plugged_in[row]
+    results["transcripts"] = []
+    for index, clip in enumerate(clips):
+        by_row = {row: transcripts[row][index] for row in sounds}
+        results["transcripts"].append({"path": clip.path, "speaker": clip.speaker, "text": clip.text, **by_row})
+    return results
 
 
-def evaluate(model: Voice, held_out: Sequence[Clip], listener: Listener, most: int, seed: int) -> dict[str, Any]:
-    """The three rows, and what was heard in each clip. The model says each text once, with its own defaults."""
+def _transcribable(held_out: Sequence[Clip]) -> list[Clip]:
     clips = [clip for clip in held_out if clip.duration <= WHISPER_SECONDS and any(map(str.isalnum, clip.text))]
-    if unfit := len(held_out) - len(clips):
-        console.note(f"clips without words, or over Whisper's {WHISPER_SECONDS} s, are left out: {unfit}.")
+    left_out = len(held_out) - len(clips)
+    if left_out:
+        console.note(f"clips without words, or over Whisper's {WHISPER_SECONDS} s, are left out: {left_out}.")
     if not clips:
         raise UserError("There is no held-out clip with a transcript. Give some with --dset PATH.")
-    clips = evenly(clips, most)
-    rate = model.sample_rate
-    real = [audio.read(clip.path, rate, clip.start, round(clip.duration * rate)) for clip in clips]
-    round_trip = [model.to_audio(model.to_tokens(sound)) for sound in real]
-    by_speaker: dict[str | None, list[int]] = defaultdict(list)
-    for row, clip in enumerate(clips):
-        by_speaker[clip.speaker if clip.speaker in model.speakers else None].append(row)
-    made: dict[int, np.ndarray] = {}
-    for number, (speaker, rows) in enumerate(by_speaker.items()):
-        spoken = model.generate([clips[row].text for row in rows], speaker=speaker, seed=seed + number)
-        made.update(zip(rows, spoken, strict=True))
-    sounds = {"real": real, "codec": round_trip, "model": [made[row] for row in range(len(clips))]}
-    heard = {name: listener(some, rate, f"Listening ({name})") for name, some in sounds.items()}
-    meant = [clip.text for clip in clips]
-    return {
-        "asr": listener.name,
-        "clips": len(clips),
-        **{name: error_rates(meant, texts, model.speaking.language) for name, texts in heard.items()},
-        "transcripts": [
-            {"path": clip.path, "speaker": clip.speaker, "text": clip.text} | {name: heard[name][row] for name in heard}
-            for row, clip in enumerate(clips)
-        ],
-    }
+    return clips
+
+
+def _speak(model: Voice, clips: Sequence[Clip], seed: int) -> list[np.ndarray]:
+    """Each clip's text, in its speaker's voice where the model has that voice."""
+    indices_by_speaker: dict[str | None, list[int]] = defaultdict(list)
+    for index, clip in enumerate(clips):
+        speaker = clip.speaker if clip.speaker in model.speakers else None
+        indices_by_speaker[speaker].append(index)
+
+    speech: dict[int, np.ndarray] = {}
+    for number, (speaker, indices) in enumerate(indices_by_speaker.items()):
+        texts = [clips[index].text for index in indices]
+        sounds = model.generate(texts, speaker=speaker, seed=seed + number)
+        speech.update(zip(indices, sounds, strict=True))
+    return [speech[index] for index in range(len(clips))]

@@ -1,7 +1,6 @@
 """Judging a music model, always beside real audio and its codec round trip."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,19 @@ from audiotrain.data.batches import full_prompt
 from audiotrain.data.sampler import evenly
 from audiotrain.errors import UserError
 from audiotrain.metrics import musical
+from audiotrain.metrics.base import Metric, plug_in_scores
 from audiotrain.metrics.copying import copied_shares
 from audiotrain.metrics.embeddings import Scorer, frechet, similarity
-from audiotrain.model.conditioner import Prompt
-from audiotrain.model.delay import delay, inputs_for
+from audiotrain.metrics.randomness import random_state_kept
+from audiotrain.model.conditioners.prompts import Prompt
 
 LONGEST_SECONDS = 10
-AT_ONCE = 16
+BATCH_SIZE = 16
+
+# Each of these is by row: real, codec and model.
+Sounds = dict[str, list[np.ndarray]]
+Tokens = dict[str, list[Tensor]]
+Scores = Mapping[str, Mapping[str, Any]]
 
 
 def evaluate(
@@ -31,95 +36,151 @@ def evaluate(
     trained_on: Sequence[Clip],
     training_tokens: Iterable[np.ndarray] | None,
     scorer: Scorer | None,
-    most: int,
+    limit: int,
     seed: int,
+    metrics: Sequence[Metric] = (),
 ) -> dict[str, Any]:
-    """The rows real, codec and model, on at most `most` excerpts. `training_tokens` are [K, T] for each take."""
-    frames, rate = min(model.window, model.frames(LONGEST_SECONDS)), model.sample_rate
-    clips, real = _excerpts(model, held_out, frames, most)
-    prompts = [full_prompt(clip, list(model.labels)) for clip in clips]
-    tokens = {"real": [model.to_tokens(sound) for sound in real]}
-    sounds = {"real": real, "codec": [model.to_audio(row) for row in tokens["real"]]}
-    tokens |= {"codec": [model.to_tokens(sound) for sound in sounds["codec"]], "model": []}
-    with console.progress("Generating", len(prompts)) as advance:
-        for start in range(0, len(prompts), AT_ONCE):
-            some = tokens["real"][start : start + AT_ONCE]
-            seconds = max(row.shape[1] for row in some) / model.codec.frame_rate
-            made = model.demonstrate(prompts[start : start + AT_ONCE], seconds, seed + start)
-            tokens["model"] += [row[:, : like.shape[1]] for row, like in zip(made, some, strict=True)]
-            advance(len(some))
-    sounds["model"] = [model.to_audio(row) for row in tokens["model"]]
+    """The rows real, codec and model on at most `limit` excerpts, and why anything is "not_measured".
 
-    rows: dict[str, dict[str, Any]] = {
-        name: {"perplexity": perplexity(model, own, prompts)} for name, own in tokens.items()
-    }
-    results: dict[str, Any] = {
-        "clips": len(clips),
-        "seconds": frames / model.codec.frame_rate,
-        **rows,
-        "not_measured": [],
-    }
+    `training_tokens` are [K, T], for each variant of each training clip. Each of `metrics` adds its score to every row.
+    """
+    frames = min(model.window, model.frames(LONGEST_SECONDS))
+    seconds = frames / model.codec.frame_rate
+    rate = model.sample_rate
+    clips, real = _excerpts(held_out, seconds, rate, limit)
+    prompts = [full_prompt(clip, list(model.labels)) for clip in clips]
     captions = [prompt.text for prompt in prompts]
-    try:
-        for name in rows:
-            rows[name] |= musical.matches(captions, sounds[name], rate)
-        if lacking := [name for name in ("key", "tempo") if name not in rows["real"]]:
-            needs = f"captions that state it, and clips of {musical.SHORTEST_SECONDS} s or more"
-            results["not_measured"].append(f"{' or '.join(lacking).capitalize()} needs {needs}.")
-    except UserError as error:
-        results["not_measured"].append(str(error))
-    if not trained_on:
-        results["not_measured"].append("Copying and distance need the training audio, which was not given.")
-    elif training_tokens is None:
-        results["not_measured"].append("Copying needs cache.use=true, or the evaluate command.")
-    else:
-        firsts = [row[0].cpu().numpy() for own in tokens.values() for row in own]
-        shares = copied_shares(firsts, (take[0] for take in training_tokens), model.frames(1))
-        for name, own in zip(tokens, np.reshape(shares, (3, -1)), strict=True):
-            rows[name] |= {"copied": float(own.mean()), "most_copied": float(own.max())}
-    if scorer:
-        reference = _excerpts(model, trained_on, frames, most)[1] if trained_on else []
-        results |= {"scorer": scorer.name, "reference_clips": len(reference)}
-        for name, scores in _scores(scorer, sounds, reference, captions, rate).items():
-            rows[name] |= scores
+
+    with random_state_kept(model.device):
+        sounds, tokens = _three_rows(model, real, prompts, seed)
+        results: dict[str, Any] = {"clips": len(clips), "seconds": seconds}
+        for row in tokens:
+            results[row] = {"perplexity": perplexity(model, tokens[row], prompts)}
+        results["not_measured"] = []
+
+        _add_key_and_tempo(results, sounds, captions, rate)
+        if not trained_on:
+            results["not_measured"].append("Copying and distance need the training audio, which was not given.")
+        elif training_tokens is None:
+            results["not_measured"].append("Copying needs cache.use=true, or the evaluate command.")
+        else:
+            _add(results, _copying_scores(tokens, training_tokens, window=model.frames(1)))
+        if scorer:
+            _, reference = _excerpts(trained_on, seconds, rate, limit)
+            results["scorer"] = scorer.name
+            results["reference_clips"] = len(reference)
+            _add(results, _embedding_scores(scorer, sounds, reference, captions, rate))
+        _add(results, plug_in_scores(metrics, sounds, captions, rate))
     return results
 
 
 @torch.no_grad()
 def perplexity(model: Bundle, rows: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[float]:
     """For each codebook, over all the [K, T] rows."""
-    lm, losses = model.lm, []
-    for row, prompt in zip(rows, prompts, strict=True):
-        delayed = delay(row[None], lm.filler)
-        logits = lm(inputs_for(delayed, lm.filler), model.context([prompt])).float()
-        losses.append(
-            cross_entropy(logits.permute(0, 3, 2, 1), delayed, ignore_index=lm.filler, reduction="none").sum(2)
-        )
-    return (torch.cat(losses).sum(0) / sum(row.shape[1] for row in rows)).exp().tolist()
+    summed_losses = []
+    for tokens, prompt in zip(rows, prompts, strict=True):
+        targets = tokens[None]
+        logits = model.lm.teacher_forced_logits(targets, model.context([prompt])).float()
+        losses = cross_entropy(logits.movedim(-1, 1), targets, ignore_index=model.lm.padding_token, reduction="none")
+        summed_losses.append(losses.sum(2))
+    frames = sum(tokens.shape[1] for tokens in rows)
+    return (torch.cat(summed_losses).sum(0) / frames).exp().tolist()
 
 
-def _excerpts(model: Bundle, clips: Sequence[Clip], frames: int, most: int) -> tuple[list[Clip], list[np.ndarray]]:
-    """Spread evenly over all the audio, so that one long song gives several."""
-    seconds, rate = frames / model.codec.frame_rate, model.sample_rate
-    places = [(clip, n * seconds) for clip in clips for n in range(max(1, int(clip.duration / seconds)))]
-    places = evenly(places, most)
-    sounds = [audio.read(c.path, rate, c.start + at, round(min(seconds, c.duration) * rate)) for c, at in places]
-    return [clip for clip, _ in places], sounds
+def _excerpts(clips: Sequence[Clip], seconds: float, rate: int, limit: int) -> tuple[list[Clip], list[np.ndarray]]:
+    """Each excerpt's clip, and its audio. They are spread evenly over all the audio, so one long song gives several."""
+    if not clips:
+        return [], []
+    places = []
+    for clip in clips:
+        count = max(1, int(clip.duration / seconds))
+        places += [(clip, number * seconds) for number in range(count)]
+
+    sources = []
+    sounds = []
+    for clip, offset in evenly(places, limit):
+        length = round(min(seconds, clip.duration) * rate)
+        sources.append(clip)
+        sounds.append(audio.read(clip.path, rate, clip.start + offset, length))
+    return sources, sounds
 
 
-def _scores(
-    scorer: Scorer, sounds: dict[str, list[np.ndarray]], reference: list[np.ndarray], captions: list[str], rate: int
-) -> dict[str, dict[str, float]]:
-    scores: dict[str, dict[str, float]] = defaultdict(dict)
-    target = scorer.audio(reference, rate) if min(len(reference), len(captions)) > 1 else None
-    told = [row for row, caption in enumerate(captions) if caption and scorer.kind == "clap"]
-    texts = scorer.text([captions[row] for row in told]) if told else None
+def _three_rows(model: Bundle, real: list[np.ndarray], prompts: list[Prompt], seed: int) -> tuple[Sounds, Tokens]:
+    real_tokens = [model.to_tokens(sound) for sound in real]
+    round_trips = [model.to_audio(tokens) for tokens in real_tokens]
+    round_trip_tokens = [model.to_tokens(sound) for sound in round_trips]
+    lengths = [tokens.shape[1] for tokens in real_tokens]
+    generated_tokens = _generate(model, prompts, lengths, seed)
+    generated = [model.to_audio(tokens) for tokens in generated_tokens]
+    return (
+        {"real": real, "codec": round_trips, "model": generated},
+        {"real": real_tokens, "codec": round_trip_tokens, "model": generated_tokens},
+    )
+
+
+def _generate(model: Bundle, prompts: list[Prompt], lengths: list[int], seed: int) -> list[Tensor]:
+    """[K, T] tokens for each prompt, of its length in frames."""
+    generated = []
+    with console.progress("Generating", len(prompts)) as advance:
+        for start in range(0, len(prompts), BATCH_SIZE):
+            batch = slice(start, start + BATCH_SIZE)
+            seconds = max(lengths[batch]) / model.codec.frame_rate
+            samples = model.demonstrate(prompts[batch], seconds, seed + start)
+            generated += [tokens[:, :length] for tokens, length in zip(samples, lengths[batch], strict=True)]
+            advance(len(samples))
+    return generated
+
+
+def _add(results: dict[str, Any], scores: Scores) -> None:
+    for row, measures in scores.items():
+        results[row].update(measures)
+
+
+def _add_key_and_tempo(results: dict[str, Any], sounds: Sounds, captions: list[str], rate: int) -> None:
+    try:
+        scores = {row: musical.matches(captions, sounds[row], rate) for row in sounds}
+    except UserError as error:  # librosa is not installed.
+        results["not_measured"].append(str(error))
+        return
+    _add(results, scores)
+    missing = [measure for measure in ("key", "tempo") if measure not in scores["real"]]
+    if missing:
+        needs = f"captions that state it, and clips of {musical.SHORTEST_SECONDS} s or more"
+        results["not_measured"].append(f"{' or '.join(missing).capitalize()} needs {needs}.")
+
+
+def _copying_scores(tokens: Tokens, training_tokens: Iterable[np.ndarray], window: int) -> Scores:
+    # All rows go together, because the training tokens can be read only once.
+    first_codebooks = []
+    for excerpts in tokens.values():
+        first_codebooks += [excerpt[0].cpu().numpy() for excerpt in excerpts]
+    training = (variant[0] for variant in training_tokens)
+    shares_by_row = np.reshape(copied_shares(first_codebooks, training, window), (len(tokens), -1))
+
+    scores = {}
+    for row, shares in zip(tokens, shares_by_row, strict=True):
+        scores[row] = {"copied": float(shares.mean()), "most_copied": float(shares.max())}
+    return scores
+
+
+def _embedding_scores(
+    scorer: Scorer, sounds: Sounds, reference: list[np.ndarray], captions: list[str], rate: int
+) -> Scores:
+    reference_embeddings = None
+    if len(reference) > 1 and len(captions) > 1:  # A covariance needs two.
+        reference_embeddings = scorer.audio(reference, rate)
+    captioned = [index for index, caption in enumerate(captions) if caption]
+    text_embeddings = None
+    if captioned and scorer.embeds_text:
+        text_embeddings = scorer.text([captions[index] for index in captioned])
+
+    scores: dict[str, dict[str, float]] = {row: {} for row in sounds}
     with console.progress("Scoring", len(sounds)) as advance:
-        for name, own in sounds.items():
-            embedded = scorer.audio(own, rate)
-            if target is not None:
-                scores[name]["fad"] = frechet(embedded, target)
-            if texts is not None:
-                scores[name]["text_similarity"] = similarity(embedded[told], texts)
+        for row in sounds:
+            embeddings = scorer.audio(sounds[row], rate)
+            if reference_embeddings is not None:
+                scores[row]["fad"] = frechet(embeddings, reference_embeddings)
+            if text_embeddings is not None:
+                scores[row]["text_similarity"] = similarity(embeddings[captioned], text_embeddings)
             advance(1)
     return scores

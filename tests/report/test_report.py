@@ -6,9 +6,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+from helpers import RELEASE
 
+from audiotrain.jobs.report import report
 from audiotrain.report.curves import verdict
+from audiotrain.runs.folder import RunFolder
 
 HOSTILE = "</h3><img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script> {{ 7 * 7 }} 歌"
 # A page beside the report, which opens it in a frame and says what the browser made of it.
@@ -34,7 +38,9 @@ def test_chromium_shows_curves_players_and_captions_as_text(train, cli):
     Path("probe.html").write_text(PROBE)
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={Path('profile').absolute()}"]
-    flags += ["--allow-file-access-from-files", "--virtual-time-budget=60000", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags += ["--allow-file-access-from-files", "--virtual-time-budget=60000"]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
     page = subprocess.run(
         [browser, *flags, "--dump-dom", Path("probe.html").absolute().as_uri()],
         capture_output=True,
@@ -54,6 +60,7 @@ def test_chromium_shows_curves_players_and_captions_as_text(train, cli):
     ("train", "valid", "words"),
     [
         ([3, 2, 1], [3, 2.5, 2.9], "is overfitting: validation loss was lowest at step 2"),
+        ([3, 2, 1], [3, 2.5, 2.9], "Use --checkpoint best, add data, or set optim.patience"),
         ([3, 2, 9], [3, 2.5, 2.9], "Lower optim.lr"),
         ([3, 2, 1], [3, 2.5, 2.2], "still falling"),
         ([3, 2, 1], [3, 2.5, 2.51], "levelled off"),
@@ -69,3 +76,51 @@ def test_a_run_with_nothing_logged_has_a_report_and_another_folder_is_refused(tr
     cli("report", "run", "--out", "page.html")
     assert "No loss has been logged" in Path("page.html").read_text()
     assert "not a run folder" in cli("report", ".", code=2)
+
+
+@pytest.fixture
+def sampled_run():
+    """The release's music run, with two prompts at steps 1 to 3. Only the first comes from a clip."""
+    run = RunFolder(shutil.copytree(RELEASE / "music", Path("run")))
+    sound = np.sin(np.arange(2000, dtype=np.float32)) / 2
+    for step in (1, 2, 3):
+        run.write_sample(step, 0, "from a clip", sound, 8000)
+        run.write_reference(step, 0, sound, sound / 2, 8000)
+        run.write_sample(step, 1, "typed", sound, 8000)
+    return run
+
+
+def titles_and_labels(page):
+    return re.findall("<(?:h3|figcaption)>(.*?)<", page.read_text())
+
+
+def test_a_prompt_from_a_clip_is_played_beside_that_clip_and_its_round_trip(sampled_run):
+    steps = ["Step 1", "Step 2", "Step 3"]
+    page = report("run")
+    assert page == Path("run/report.html")
+    assert titles_and_labels(page) == ["1. from a clip", "Real audio", "Codec round trip", *steps, "2. typed", *steps]
+
+    shutil.rmtree("run/references")
+    assert titles_and_labels(report("run")) == ["1. from a clip", *steps, "2. typed", *steps]
+
+
+def test_a_checkpoint_shows_the_run_as_of_its_step(sampled_run, cli):
+    sampled_run.checkpoint(2).touch()
+    scores = {"brightness": 0.5}
+    facts = {"step": 3, "weights": "ema", "split": "validation", "clips": 1}
+    sampled_run.keep_evaluation(facts | {"real": scores, "codec": scores, "model": scores})
+    assert "brightness" in report("run").read_text()
+
+    cli("report", "run", "--checkpoint", "2", "--out", "page.html")
+    page = Path("page.html").read_text()
+    assert "as of its checkpoint at step 2" in page
+    assert "too few validation results" in page
+    assert "Step 3" not in page
+    assert "saved step: 2, 3" in cli("report", "run", "--checkpoint", "1", code=2)
+
+
+@pytest.mark.survives_errors
+def test_a_damaged_sample_is_left_out_with_a_note(sampled_run, cli):
+    Path("run/samples/step_000002/0001.wav").write_bytes(b"torn")
+    assert "a sample is left out" in cli("report", "run")
+    assert titles_and_labels(Path("run/report.html"))[-3:] == ["2. typed", "Step 1", "Step 3"]
