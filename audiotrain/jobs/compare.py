@@ -148,6 +148,8 @@ def _loss_warnings(folders: Sequence[RunFolder], keys: list[str]) -> list[str]:
     codec_keys = listing(differences.codec_keys(keys), MAX_LISTED_KEYS)
     if codec_keys:
         warnings.append(f"the runs have different codecs ({codec_keys}), so their losses are not comparable.")
+    elif "init_from" in keys:
+        warnings.append("init_from decides a run's codec, and losses are comparable only where that is the same.")
 
     data_keys = listing(differences.data_keys(keys), MAX_LISTED_KEYS)
     reports = [folder.read_data_report() for folder in folders]

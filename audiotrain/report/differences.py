@@ -6,6 +6,7 @@ from typing import Any
 Config = dict[str, Any]
 
 ABSENT = object()  # The value of a key that a run's config lacks.
+INHERITED = "inherited"  # A stored config has this where the model that `init_from` names decides.
 # Validation loss is per token of one codec, on certain excerpts of certain clips.
 CODEC_KEYS = ("codec.", "compression_model_checkpoint", "sample_rate")
 DATA_KEYS = ("datasource.", "dataset.segment_duration", "dataset.valid.")
@@ -22,7 +23,7 @@ def differing_settings(configs: Sequence[Config]) -> dict[str, list[Any]]:
     differing = {}
     for key, values in columns.items():
         shown = [None if value is ABSENT else value for value in values]
-        if key == "run_dir" or _all_equal(shown):
+        if key == "run_dir" or _all_equal([value for value in shown if value != INHERITED]):
             continue
         is_section = any(isinstance(value, dict) for value in values)  # Its own keys say how it differs.
         if not is_section and not _adds_nothing(key, columns):

@@ -125,6 +125,14 @@ def test_losses_and_scores_that_are_not_comparable_get_a_warning():
         assert words in warning
 
 
+def test_what_a_fine_tune_inherits_is_not_taken_for_a_difference():
+    comparison = compare(RELEASE / "music", RELEASE / "lora")
+    assert comparison.runs[1].settings["init_from"] == "music_export"
+    assert "inherited" not in comparison.runs[1].settings.values()
+    (warning,) = comparison.warnings
+    assert "init_from decides a run's codec" in warning
+
+
 def test_released_runs_that_differ_in_much_get_a_column_each():
     lines = str(compare(RELEASE / "music", RELEASE / "voice")).splitlines()
     assert lines[0].split() == ["run", "music", "voice"]
