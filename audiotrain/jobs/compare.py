@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from audiotrain.audio import StrPath
 from audiotrain.errors import UserError, listing
+from audiotrain.files import StrPath
 from audiotrain.metrics.results import method
 from audiotrain.report import differences
 from audiotrain.report.comparison import ComparedRun, Comparison

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from audiotrain.audio import StrPath
-from audiotrain.files import write_text
+from audiotrain.files import StrPath, write_text
 from audiotrain.report.page import render
 from audiotrain.runs.checkpoints import Which
 from audiotrain.runs.folder import RunFolder
