@@ -8,6 +8,7 @@ from helpers import save_dac, save_encodec
 
 import audiotrain
 from audiotrain import audio
+from audiotrain.codec import spectrograms
 from audiotrain.codec.dac import Dac
 from audiotrain.codec.encodec import Encodec
 from audiotrain.codec.encodec_package import PackagedEncodec
@@ -22,7 +23,7 @@ def spectrum(samples):
 
 def test_the_spectral_codec_rebuilds_music_that_it_was_not_fitted_on(data):
     song = torch.from_numpy(audio.read(data / "music/audio/wesnoth_love_theme.ogg", 32000, samples=64 * 32000))
-    seen, unseen = song[: 60 * 32000], song[60 * 32000 :]
+    seen, unseen = song.split(60 * 32000)
     codec = Spectral(codebook_size=128)
     codec.fit([seen])
     tokens = codec.encode(unseen[None])
@@ -36,11 +37,28 @@ def test_the_spectral_codec_rebuilds_music_that_it_was_not_fitted_on(data):
 
 
 def test_the_spectral_codec_fits_on_fewer_frames_than_it_has_codes():
-    codec, tune = Spectral(), torch.from_numpy(demo.tune("flute", "A", 120, np.random.default_rng(0)))[:6400]
+    codec = Spectral()
+    tune = torch.from_numpy(demo.tune("flute", "A", 120, np.random.default_rng(0)))[:6400]
     codec.fit([tune])
     rebuilt = codec.decode(codec.encode(tune[None]))[0]
     assert abs(torch.fft.rfft(rebuilt).abs().argmax() - torch.fft.rfft(tune).abs().argmax()) <= 1
     assert codec.decode(codec.encode(tune[None, :640])).shape == (1, 640)
+
+
+@pytest.mark.parametrize("shape", [{}, {"sample_rate": 8000, "hop": 160, "window": 256, "mels": 96}])
+def test_spectral_decoding_equals_dense_products_and_inverts_the_transform(monkeypatch, shape):
+    codec = Spectral(codebook_size=32, **shape)
+    tune = torch.from_numpy(demo.tune("piano", "D", 120, np.random.default_rng(0)))[: 80 * codec.hop]
+    codec.fit([tune])
+    tokens = codec.encode(tune.view(2, -1))
+    fast = codec.decode(tokens)
+    monkeypatch.setattr(spectrograms, "_sparse_product", lambda matrix: matrix.matmul)
+    assert (fast - codec.decode(tokens)).norm() < 1e-3 * fast.norm()
+
+    # Started from its true phase, audio comes back whole.
+    monkeypatch.setattr(spectrograms, "GRIFFIN_LIM_ROUNDS", 0)
+    monkeypatch.setattr(torch, "polar", lambda *_: spectrograms.stft(fast, codec.taper, codec.hop // 2))
+    torch.testing.assert_close(codec.decode(tokens), fast)
 
 
 def test_encodec_at_its_real_size_loads_from_a_folder_and_agrees_with_transformers(tmp_path):
@@ -56,22 +74,19 @@ def test_encodec_at_its_real_size_loads_from_a_folder_and_agrees_with_transforme
     assert len(tokens.unique()) > 50
     assert torch.equal(tokens, expected.audio_codes[0])
     torch.testing.assert_close(codec.decode(tokens), expected.audio_values[:, 0])
+    assert not any(weight.requires_grad for weight in codec.parameters())
     assert not any(module.training for module in codec.train().modules())
 
 
 def test_encodec_with_the_old_weight_norm_names_loads_the_same(encodec_folder, tmp_path):
     old = shutil.copytree(encodec_folder, tmp_path / "old") / "model.safetensors"
     weights = safetensors.torch.load(old.read_bytes())
-    for new, former in (
-        ("parametrizations.weight.original0", "weight_g"),
-        ("parametrizations.weight.original1", "weight_v"),
-    ):
+    former_names = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
+    for new, former in former_names.items():
         weights = {name.replace(new, former): tensor for name, tensor in weights.items()}
     safetensors.torch.save_file(weights, old, {"format": "pt"})
-    assert (
-        Encodec.from_pretrained(str(old.parent)).fingerprint()
-        == Encodec.from_pretrained(str(encodec_folder)).fingerprint()
-    )
+    expected = Encodec.create(checkpoint=str(encodec_folder)).fingerprint()
+    assert Encodec.from_pretrained(str(old.parent)).fingerprint() == expected
 
 
 def test_encodec_with_missing_weights_is_refused(encodec_folder, tmp_path):

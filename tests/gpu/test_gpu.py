@@ -7,9 +7,9 @@ from helpers import finish, launch, metrics, train_command
 import audiotrain
 from audiotrain.codec.encodec import Encodec
 from audiotrain.generation.stepper import Stepper
-from audiotrain.model.conditioner import Prompt
+from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.model.config import TransformerConfig
 from audiotrain.model.lm import LanguageModel
-from audiotrain.model.transformer import TransformerConfig
 
 pytestmark = pytest.mark.gpu
 PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=6")
@@ -54,9 +54,15 @@ def test_two_gpus_equal_one(train, songs, fsdp):
 @torch.no_grad()
 def test_a_cuda_graph_gives_the_logits_of_plain_decoding(request, capfd, run, text, precision):
     model = audiotrain.load(request.getfixturevalue(run), device="cuda", precision=precision)
-    tokens, context = model.generate_tokens([text], seed=0)[0][None], model.context([Prompt(text, frames=25)])
-    steppers = [Stepper(model.lm, context, tokens.shape[2], fast) for fast in (True, False)]
-    graphed, plain = (torch.cat([one.logits(one(step)) for step in tokens.split(1, 2)]) for one in steppers)
+    tokens = model.generate_tokens([text], seed=0)[0][None]
+    context = model.context([Prompt(text, frames=25)])
+
+    def stepwise_logits(fast):
+        stepper = Stepper(model.lm, context, tokens.shape[2], fast)
+        return torch.cat([stepper.logits(stepper(step)) for step in tokens.split(1, 2)])
+
+    graphed = stepwise_logits(fast=True)
+    plain = stepwise_logits(fast=False)
     assert "CUDA graph" not in capfd.readouterr().err
     assert (graphed - plain).norm() < (2e-3 if precision == "float32" else 3e-2) * plain.norm()  # TF32 rounds too.
     assert abs(model.generate(text)).max() > 0
@@ -70,6 +76,7 @@ def test_self_attention_runs_as_flash_attention():
 
 
 def test_encodec_gives_nearly_the_cpus_tokens(encodec_folder):
-    codec, audio = Encodec.from_pretrained(str(encodec_folder)), 0.1 * torch.randn(2, 32000)
+    codec = Encodec.from_pretrained(str(encodec_folder))
+    audio = 0.1 * torch.randn(2, 32000)
     expected = codec.encode(audio)[:, 0]
     assert (codec.cuda().encode(audio.cuda())[:, 0].cpu() == expected).float().mean() > 0.9  # TF32 rounds.

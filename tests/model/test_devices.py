@@ -4,20 +4,23 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from audiotrain.model.conditioner import Conditioner, Conditions
-from audiotrain.model.text_encoders import BuiltinEncoder, TranscriptEncoder
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from audiotrain.codec.spectral import Spectral
 from audiotrain.errors import UserError
-from audiotrain.generation.decoding import Sampling, next_frames
+from audiotrain.generation.decoding import next_frames
 from audiotrain.generation.precision import set_precision
+from audiotrain.generation.sampling import Sampling
 from audiotrain.generation.stepper import Stepper
+from audiotrain.model.conditioners.conditioner import Conditioner
+from audiotrain.model.conditioners.fuser import Condition, fuse
+from audiotrain.model.conditioners.prompts import Conditions
+from audiotrain.model.conditioners.trained import BuiltinEncoder, TranscriptEncoder
+from audiotrain.model.config import TransformerConfig
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.lora import add_lora
-from audiotrain.model.transformer import TransformerConfig
 
 GPU = torch.device("cuda:1")
 
@@ -29,22 +32,30 @@ class WithoutDeviceGuards(TorchFunctionMode):
         names = ("__getitem__", "__setitem__", "__invert__", "copy_", "contiguous")
         if getattr(function, "__name__", "") not in names or args[0].device != GPU:
             return function(*args, **kwargs or {})
-        moved = [one for one in tree_leaves(args) if isinstance(one, FakeTensor) and one.device == GPU]
-        for one in moved:
-            one.fake_device = torch.device("cpu")
+        moved = [leaf for leaf in tree_leaves(args) if isinstance(leaf, FakeTensor) and leaf.device == GPU]
+        for tensor in moved:
+            tensor.fake_device = torch.device("cpu")
         result = function(*args, **kwargs or {})
-        for one in [*moved, *([] if result is None else [result])]:
-            one.fake_device = GPU
+        if result is not None:
+            moved.append(result)
+        for tensor in moved:
+            tensor.fake_device = GPU
         return result
 
 
 @contextmanager
 def on_fake_gpu(*modules):
     with FakeTensorMode(), WithoutDeviceGuards(), torch.no_grad():
-        for part in (part for module in modules for part in module.modules()):
-            for held in (part._parameters, part._buffers):
-                held.update({name: empty(*t.shape, dtype=t.dtype) for name, t in held.items() if t is not None})
+        for module in torch.nn.ModuleList(modules).modules():
+            replace_by_fakes(module._parameters)
+            replace_by_fakes(module._buffers)
         yield
+
+
+def replace_by_fakes(tensors):
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            tensors[name] = empty(*tensor.shape, dtype=tensor.dtype)
 
 
 def empty(*shape, dtype=torch.long):
@@ -72,6 +83,16 @@ def test_the_loss_and_decoding_keep_every_tensor_on_the_models_device(speech):
         assert stepper(empty(1, 2, 1)).device == GPU
         with pytest.raises(UserError, match="use bfloat16"):
             set_precision(lm, "int8")
+
+
+def test_a_prefix_and_a_bias_for_each_frame_stay_on_the_models_device():
+    lm = LanguageModel(TransformerConfig(32, 1, 4, rotary=True), 2, 24, False)
+    with on_fake_gpu(lm):
+        states = empty(1, 3, 32, dtype=torch.float32)
+        mask = empty(1, 3, dtype=torch.bool)
+        context = fuse([Condition(states, mask, "prefix"), Condition(states, mask, "sum")], empty(1))
+        assert lm.loss(empty(2, 2, 6), context).device == GPU
+        assert next(next_frames(lm, empty(1, 2, 3), 2, context, Sampling(), None)).device == GPU
 
 
 def test_the_spectral_codec_encodes_on_its_device():

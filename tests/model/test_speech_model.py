@@ -8,58 +8,64 @@ from torch.nn.functional import pad
 
 from audiotrain.corpus.audit import Limits
 from audiotrain.data.sampler import BucketSampler, Sampler
-from audiotrain.generation.decoding import Sampling, continue_tokens
+from audiotrain.generation.decoding import continue_tokens
+from audiotrain.generation.sampling import Sampling
+from audiotrain.model.config import TransformerConfig
+from audiotrain.model.context import Context
 from audiotrain.model.lm import LanguageModel
-from audiotrain.model.transformer import Context, TransformerConfig, rotate, turns_at
+from audiotrain.model.positions import rotate, rotations_at
 
-SIZE, SYMBOLS = 12, 3
+SIZE = 12
+SYMBOLS = 3
 
 
 @pytest.fixture
 def lm():
-    torch.manual_seed(0)
     return LanguageModel(TransformerConfig(32, 2, 4, rotary=True, progress=True), 4, SIZE, True, True, SYMBOLS)
 
 
-def context_for(rows, pace=0.5):
+def context_for(rows, text_per_frame=0.5):
     states = torch.randn(1, 5, 32, generator=torch.manual_seed(1)).expand(rows, -1, -1)
-    return Context(states, torch.ones(rows, 5, dtype=torch.bool), states[:, 0], torch.full((rows,), pace))
+    return Context(states, torch.ones(rows, 5, dtype=torch.bool), states[:, 0], torch.full((rows,), text_per_frame))
 
 
 def test_rotary_scores_depend_only_on_distance():
     q, k = torch.randn(2, 1, 8)
 
-    def score(at, to):
-        return (rotate(q, turns_at(torch.tensor([at]), 8)) * rotate(k, turns_at(torch.tensor([to]), 8))).sum().item()
+    def score(query_position, key_position):
+        query = rotate(q, rotations_at(torch.tensor([query_position]), 8))
+        key = rotate(k, rotations_at(torch.tensor([key_position]), 8))
+        return (query * key).sum().item()
 
     assert score(3, 1) == pytest.approx(score(40, 38), abs=1e-4)
     assert score(3, 1) != pytest.approx(score(3, 2), abs=1e-3)
 
 
 def test_the_kv_cache_gives_the_logits_of_a_whole_pass_with_progress_positions(lm):
-    tokens, cache = torch.randint(SIZE, (1, 4, 9)), lm.transformer.new_cache(9)
+    tokens = torch.randint(SIZE, (1, 4, 9))
+    cache = lm.transformer.new_cache(9)
     with torch.no_grad():
         steps = torch.cat([lm(part, context_for(1), cache) for part in tokens.split([4, 1, 1, 1, 1, 1], 2)], 1)
     torch.testing.assert_close(steps, lm(tokens, context_for(1)), atol=1e-5, rtol=0)
-    assert not torch.allclose(steps, lm(tokens, context_for(1, pace=0.25)), atol=1e-3)
+    assert not torch.allclose(steps, lm(tokens, context_for(1, text_per_frame=0.25)), atol=1e-3)
 
 
-def test_overfitted_clips_of_different_lengths_each_end_where_they_should(lm):
+def test_overfitted_clips_of_different_lengths_each_end_where_they_should(lm, overfit):
     clips = torch.randint(SIZE, (2, 4, 11))
-    clips[1, :, 6:] = lm.filler
+    clips[1, :, 6:] = lm.padding_token
     context = context_for(2)._replace(bias=torch.randn(2, 32))
-    optimizer = torch.optim.Adam(lm.parameters(), 1e-2)
-    for _ in range(120):
-        optimizer.zero_grad()
-        lm.loss(clips, context).backward()
-        optimizer.step()
-    made = continue_tokens(lm, clips[..., :0], 20, context, Sampling(temperature=0, guidance=1), torch.Generator())
-    assert torch.equal(made, pad(clips, (0, 9), value=lm.filler))
+    overfit(lambda: lm.loss(clips, context), lm)
+    decoded = continue_tokens(lm, clips[..., :0], 20, context, Sampling(temperature=0, guidance=1), torch.Generator())
+    assert torch.equal(decoded, pad(clips, (0, 9), value=lm.padding_token))
 
 
 def paths_that_spell(text, frames):
-    merged = ([n for n, _ in itertools.groupby(path)] for path in itertools.product(range(SYMBOLS + 1), repeat=frames))
-    return sum([n for n in path if n != SYMBOLS] == text for path in merged)
+    blank = SYMBOLS
+    count = 0
+    for path in itertools.product(range(SYMBOLS + 1), repeat=frames):
+        spelled = [symbol for symbol, _ in itertools.groupby(path) if symbol != blank]
+        count += spelled == text
+    return count
 
 
 @pytest.mark.parametrize(
@@ -70,11 +76,11 @@ def paths_that_spell(text, frames):
 def test_ctc_equals_a_count_of_alignments(lm, rows):
     for weight in lm.ctc.parameters():  # All paths are then equally likely.
         torch.nn.init.zeros_(weight)
-    tokens = torch.stack([pad(torch.randint(SIZE, (4, n)), (0, 5 - n), value=lm.filler) for _, n in rows])
+    tokens = torch.stack([pad(torch.randint(SIZE, (4, n)), (0, 5 - n), value=lm.padding_token) for _, n in rows])
     texts = torch.tensor([text + [-1] * (4 - len(text)) for text, _ in rows])
     loss = lm.losses(tokens, context_for(len(rows)), texts)[1]
-    chances = [paths_that_spell(text, n) / (SYMBOLS + 1) ** n for text, n in rows]
-    assert loss.item() == pytest.approx(-sum(np.log(chance) for chance in chances if chance), rel=1e-5)
+    probabilities = [paths_that_spell(text, n) / (SYMBOLS + 1) ** n for text, n in rows]
+    assert loss.item() == pytest.approx(-sum(np.log(p) for p in probabilities if p), rel=1e-5)
     loss.backward()
     assert lm.ctc.weight.grad.isfinite().all()
 
@@ -83,7 +89,7 @@ def test_buckets_pad_real_prompts_by_under_a_tenth_and_draw_each_clip_fairly(dat
     clips = corpus_at(data / "asterisk-en", Limits(max_duration=20, transcripts=True)).clips
     frames = np.array([[np.ceil(50 * clip.duration / speed) for speed in (0.9, 1, 1.1)] for clip in clips])
     sampler = BucketSampler(Sampler(clips, 32, 0, on_duration=False), frames)
-    batches = np.array([[frames[take] for take in sampler(step)] for step in range(2000)])
+    batches = np.array([[frames[variant] for variant in sampler(step)] for step in range(2000)])
     assert 1 - batches.mean() / batches.max(1).mean() < 0.1
     assert batches.mean() == pytest.approx(frames.mean(), rel=0.06)
     assert sampler(7) == BucketSampler(Sampler(clips, 32, 0, on_duration=False), frames)(7)

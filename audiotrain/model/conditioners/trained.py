@@ -70,7 +70,7 @@ class BuiltinEncoder(TrainedEncoder):
         return added
 
     def settings(self) -> dict[str, Any]:
-        return asdict(self.config) | {"vocabulary": self.tokenizer.vocabulary}
+        return super().settings() | asdict(self.config) | {"vocabulary": self.tokenizer.vocabulary}
 
 
 class TranscriptEncoder(TrainedEncoder):
@@ -99,7 +99,7 @@ class TranscriptEncoder(TrainedEncoder):
         return added
 
     def settings(self) -> dict[str, Any]:
-        return asdict(self.config) | {"symbols": self.tokenizer.symbols}
+        return super().settings() | asdict(self.config) | {"symbols": self.tokenizer.symbols}
 
 
 def _symbols_in(texts: Iterable[str]) -> set[str]:
