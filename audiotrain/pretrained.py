@@ -41,6 +41,8 @@ def transformers_quieted() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
+        else:
+            logging.disable_progress_bar()
         # transformers switches the hub's bars with its own, though a caller may have set them apart.
         if hub_had_bars:
             hub.enable_progress_bars()

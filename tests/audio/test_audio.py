@@ -1,4 +1,5 @@
 import csv
+import pickle
 
 import numpy as np
 import pytest
@@ -23,7 +24,8 @@ def test_every_format_decodes_to_the_right_length_without_a_word(data, capfd):
 @pytest.mark.parametrize(("rate", "channels"), [(8000, 1), (44100, 2), (96000, 6)])
 def test_any_rate_and_channel_count_keeps_its_pitch_and_level(tmp_path, rate, channels):
     path = tone(tmp_path / "a.wav", 1, rate, channels)
-    samples, original = audio.read(path, 32000), soundfile.read(path, always_2d=True)[0][:, 0]
+    samples = audio.read(path, 32000)
+    original = soundfile.read(path, always_2d=True)[0][:, 0]
     assert samples.shape == (32000,)
     assert np.abs(np.fft.rfft(samples)).argmax() == np.abs(np.fft.rfft(original)).argmax()
     assert samples.std() == pytest.approx(original.std(), rel=0.01)
@@ -40,3 +42,16 @@ def test_loud_audio_is_turned_down_and_not_clipped(tmp_path):
     wave = 3 * np.sin(np.arange(8000, dtype=np.float32) / 9)
     audio.write(tmp_path / "a.wav", wave, 8000)
     np.testing.assert_allclose(audio.read(tmp_path / "a.wav", 8000), wave * 0.33, atol=1e-3)
+
+
+def test_a_file_that_changes_its_rate_midway_is_read_at_its_first(tmp_path):
+    parts = [tone(tmp_path / f"{rate}.mp3", 1, rate).read_bytes() for rate in (32000, 48000)]
+    (tmp_path / "joined.mp3").write_bytes(b"".join(parts))
+    assert len(audio.read(tmp_path / "joined.mp3", 8000)) == pytest.approx(16000, rel=0.1)
+
+
+def test_an_audio_error_survives_pickling():
+    with pytest.raises(audio.AudioError) as raised:
+        audio.read("nowhere.wav", 8000)
+    copy = pickle.loads(pickle.dumps(raised.value))
+    assert (type(copy), str(copy), copy.cause) == (audio.AudioError, str(raised.value), raised.value.cause)

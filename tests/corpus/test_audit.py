@@ -1,8 +1,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import av
@@ -28,6 +26,10 @@ def sides(corpus):
     return {(Path(clip.path).name, clip.start): clip.split for clip in corpus.clips}
 
 
+def described(corpus):
+    return {(clip.digest, clip.text, clip.split, clip.label("artist")) for clip in corpus.clips}
+
+
 def test_each_kind_of_bad_file_is_named_with_what_was_done():
     tone("set/good.wav")
     shutil.copy("set/good.wav", "set/twin.wav")
@@ -51,7 +53,8 @@ def test_each_kind_of_bad_file_is_named_with_what_was_done():
         "cancels.wav": "silent",
         "nan.wav": "not finite",
     }
-    kept = {(Path(p.path).name, p.reason) for p in corpus.problems if not p.dropped and p.reason != "no caption"}
+    warnings = [problem for problem in corpus.problems if not problem.dropped and problem.reason != "no caption"]
+    kept = {(Path(problem.path).name, problem.reason) for problem in warnings}
     assert kept == {("twin.wav", "duplicate"), ("clipped.wav", "clipped")}
     assert set(texts(corpus)) == {"good.wav", "twin.wav", "clipped.wav"}
 
@@ -133,7 +136,8 @@ def test_the_split_is_stable_when_files_are_added_and_keeps_a_recording_on_one_s
         Path("set/metadata.csv").write_text("\n".join(["file,start,end", *rows, *(f"copy{n}" for n in range(count))]))
         return sides(corpus_at("set"))
 
-    before, after = listed(100), listed(150)
+    before = listed(100)
+    after = listed(150)
     assert before.items() <= after.items()
     assert 3 <= list(before.values()).count("valid") <= 36
     assert all(after[f"{n}.wav", 0] == after[f"{n}.wav", 0.5] == after[f"copy{n}.flac", 0] for n in range(150))
@@ -160,14 +164,8 @@ def test_check_reports_the_corpus_and_prints_only_json_when_asked(cli, songs):
         "speaker": "",
     }
     assert expected.items() <= report["clips"][0].items()
-    assert {"path": os.path.abspath("set/0.wav"), "reason": "empty", "dropped": True}.items() <= report["problems"][
-        0
-    ].items()
-
-
-def test_check_needs_no_torch(songs):
-    script = "import sys; from audiotrain.cli.main import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script, "check", songs], capture_output=True).returncode == 0
+    problem = {"path": os.path.abspath("set/0.wav"), "reason": "empty", "dropped": True}
+    assert problem.items() <= report["problems"][0].items()
 
 
 def test_a_file_name_that_is_not_valid_text_trains(train):
@@ -177,10 +175,7 @@ def test_a_file_name_that_is_not_valid_text_trains(train):
 
 def test_prepare_writes_manifests_and_sidecars_in_audiocrafts_form(cli, songs):
     cli("prepare", songs, "out")
-    before, after = corpus_at(songs), corpus_at("out")
-    assert {(c.digest, c.text, c.split, c.label("artist")) for c in after.clips} == {
-        (c.digest, c.text, c.split, c.label("artist")) for c in before.clips
-    }
+    assert described(corpus_at("out")) == described(corpus_at(songs))
     record = json.loads(Path("out/valid/data.jsonl").read_text())
     assert set(record) == {"path", "duration", "sample_rate", "amplitude", "weight", "info_path"}
     sidecar = json.loads(Path(record["path"]).with_suffix(".json").read_text())

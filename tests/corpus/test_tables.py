@@ -50,9 +50,11 @@ CELL = st.text(st.sampled_from([*"ab ,;|\t\"'\n#é“”你ि"]), min_size=1, m
 def test_a_table_saved_any_way_gives_the_same_clips(
     folder, captions, separator, ending, encoding, quoting, above, header, name, trailing, text_first
 ):
-    stems, out = ("a", "b.1", "c"), io.StringIO()
+    stems = ("a", "b.1", "c")
+    out = io.StringIO()
     for row in [header, *zip(map(name.format, stems), captions, strict=True)]:
-        cells = [*(reversed(row) if text_first else row), *[""] * trailing]
+        cells = list(reversed(row) if text_first else row)
+        cells += [""] * trailing
         csv.writer(out, delimiter=separator, lineterminator="\n", quoting=quoting).writerows([cells, []])
     corpus = table(folder, (above.format(separator) + out.getvalue()).replace("\n", ending).encode(encoding))
     assert texts(corpus) == {f"{stem}.wav": clean(text) for stem, text in zip(stems, captions, strict=True)}

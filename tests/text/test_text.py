@@ -20,14 +20,16 @@ def test_tags_merge_into_the_caption_without_repeating_it():
 
 
 def test_caption_dropout_varies_a_caption_but_never_empties_it():
-    rng, dropout = np.random.default_rng(0), CaptionDropout(0.5, 0.5, 0.9, 0.9)
+    rng = np.random.default_rng(0)
+    dropout = CaptionDropout(0.5, 0.5, 0.9, 0.9)
     drawn = {dropout(description, TAGS, rng) for description in ("", "A tune") for _ in range(200)}
     assert "" not in drawn
     assert len(drawn) > 10
 
 
 def test_conditions_are_dropped_for_each_sample_and_labels_also_stand_alone():
-    rng, clip = np.random.default_rng(0), Clip("a.wav", "calm", tags={"artist": "Ana"})
+    rng = np.random.default_rng(0)
+    clip = Clip("a.wav", "calm", tags={"artist": "Ana"})
     drawn = [ConditionDropout(0.3, 0.25)(Segment(0, 0, Take(clip), 0, 1), ["artist"], rng) for _ in range(2000)]
     assert drawn.count(Prompt()) / 2000 == pytest.approx(0.3, abs=0.03)
     assert all(p in drawn for p in (Prompt("calm"), Prompt("", {"artist": "Ana"}), Prompt("calm", {"artist": "Ana"})))

@@ -21,6 +21,7 @@ from audiotrain.text.transcripts import split_text, to_symbols
         ("en", "In 1440, 1,200 men", "in fourteen forty, one thousand two hundred men"),
         ("en", "3.14 is -2% at 9:05", "three point one four is minus two percent at nine oh five"),
         ("en", "Dial 007, room 4B", "dial zero zero seven, room four b"),
+        ("en", "£1.01, £2.50 or $4 million", "one pound one penny, two pounds fifty pence or four million dollars"),
         ("cs", "Mám 3 ryby", "mám tři ryby"),
         ("de", "21 Tage", "einundzwanzig tage"),
         ("hi", "नमस्ते दुनिया", "नमस्ते दुनिया"),
@@ -40,8 +41,8 @@ def test_no_symbol_is_dropped_and_equal_text_gives_equal_tokens(text):
 
 
 @given(st.text("ab .,!。歌", min_size=1, max_size=300), st.integers(8, 60))
-def test_splitting_keeps_every_symbol_in_order(text, most):
-    assert "".join(split_text(text, most)).replace(" ", "") == text.replace(" ", "")
+def test_splitting_keeps_every_symbol_in_order(text, max_symbols):
+    assert "".join(split_text(text, max_symbols)).replace(" ", "") == text.replace(" ", "")
 
 
 def test_long_text_is_split_at_sentences_before_clauses_or_words():
@@ -52,10 +53,10 @@ def test_long_text_is_split_at_sentences_before_clauses_or_words():
 
 def test_phonemes_are_made_once_into_the_cache(tmp_path, monkeypatch):
     texts = ["Hello, 2 worlds!", "...", "Hello, 2 worlds!"]
-    made = to_symbols(texts, "en", True, tmp_path)
-    assert made == ["həlˈoʊ, tˈuː wˈɜːldz!", "...", "həlˈoʊ, tˈuː wˈɜːldz!"]
+    symbols = to_symbols(texts, "en", True, tmp_path)
+    assert symbols == ["həlˈoʊ, tˈuː wˈɜːldz!", "...", "həlˈoʊ, tˈuː wˈɜːldz!"]
     monkeypatch.setattr(phonemes._backend("en"), "phonemize", None)
-    assert to_symbols(texts, "en", True, tmp_path) == made
+    assert to_symbols(texts, "en", True, tmp_path) == symbols
 
 
 def test_phonemes_name_their_packages_and_known_languages(monkeypatch):

@@ -1,0 +1,30 @@
+import os
+
+from audiotrain.cache_store import DAMAGED, MISSING, Store, key_of
+
+KEYS = [key_of("first"), key_of("second")]
+
+
+def filled_store(folder):
+    store = Store(folder)
+    with store.appending() as put:
+        put({KEYS[0]: b"one", KEYS[1]: b"two"})
+    return store
+
+
+def test_a_damaged_entry_is_told_from_a_missing_one_and_a_rebuilt_one_wins(tmp_path):
+    store = filled_store(tmp_path)
+    (data,) = tmp_path.glob("*.data")
+    data.write_bytes(b"onetw!")
+    assert store.locate([*KEYS, key_of("third")])["shard"].tolist() == [0, DAMAGED, MISSING]
+
+    with store.appending() as put:
+        put({KEYS[1]: b"again"})
+    assert [bytes(store.read(place)) for place in store.locate(KEYS)] == [b"one", b"again"]
+
+
+def test_a_record_cut_short_by_a_kill_costs_only_its_entry(tmp_path):
+    store = filled_store(tmp_path)
+    (index,) = tmp_path.glob("*.index")
+    os.truncate(index, index.stat().st_size - 1)
+    assert store.locate(KEYS)["shard"].tolist() == [0, MISSING]
