@@ -25,7 +25,8 @@ def phonemize(texts: Sequence[str], language: str, cache_folder: Path | None = N
     version = backend.version()
     keys = [key_of(version, backend.language, text) for text in texts]
     places = store.locate(keys)
-    uncached = {keys[row]: texts[row] for row in np.flatnonzero(places["shard"] < 0)}
+    uncached_rows = np.flatnonzero(places["shard"] < 0).tolist()
+    uncached = {keys[row]: texts[row] for row in uncached_rows}
     if uncached:
         with store.appending() as put, console.progress("Making phonemes", len(uncached)) as advance:
             for key, text in uncached.items():

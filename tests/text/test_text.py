@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from audiotrain.corpus.clip import Clip
-from audiotrain.data.batches import ConditionDropout, Segment
-from audiotrain.data.takes import Take
-from audiotrain.model.conditioner import Prompt
+from audiotrain.data.prompts import ConditionDropout
+from audiotrain.data.variants import Segment, Variant
+from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.text.captions import CaptionDropout, caption, states_key_or_tempo
 from audiotrain.text.tokenizers import WordTokenizer
 
@@ -30,7 +30,9 @@ def test_caption_dropout_varies_a_caption_but_never_empties_it():
 def test_conditions_are_dropped_for_each_sample_and_labels_also_stand_alone():
     rng = np.random.default_rng(0)
     clip = Clip("a.wav", "calm", tags={"artist": "Ana"})
-    drawn = [ConditionDropout(0.3, 0.25)(Segment(0, 0, Take(clip), 0, 1), ["artist"], rng) for _ in range(2000)]
+    segment = Segment(0, 0, Variant(clip), 0, 1)
+    dropout = ConditionDropout(0.3, 0.25)
+    drawn = [dropout(segment, ["artist"], rng) for _ in range(2000)]
     assert drawn.count(Prompt()) / 2000 == pytest.approx(0.3, abs=0.03)
     assert all(p in drawn for p in (Prompt("calm"), Prompt("", {"artist": "Ana"}), Prompt("calm", {"artist": "Ana"})))
 

@@ -68,6 +68,6 @@ def test_phonemes_name_their_packages_and_known_languages(monkeypatch):
 
 
 def test_error_rates_count_words_and_not_how_whisper_writes_them():
-    meant = ["one two three four", "It's 20 past."]
-    assert error_rates(meant, ["1,234.", "its twenty past"], "en") == {"wer": 0, "cer": 0}
-    assert error_rates(meant, ["1-2-9-4", ""], "en")["wer"] == pytest.approx(4 / 7)
+    texts = ["one two three four", "It's 20 past."]
+    assert error_rates(texts, ["1,234.", "its twenty past"], "en") == {"wer": 0, "cer": 0}
+    assert error_rates(texts, ["1-2-9-4", ""], "en")["wer"] == pytest.approx(4 / 7)

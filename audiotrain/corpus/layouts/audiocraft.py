@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import clean_record
 from audiotrain.corpus.finder import Finder
-from audiotrain.corpus.layouts.base import Layout
+from audiotrain.corpus.layouts.base import Layout, first_named
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.sidecars import add_json, add_text
 
@@ -18,10 +18,7 @@ class AudioCraft(Layout):
 
     @staticmethod
     def manifests(folder: str, names: list[str]) -> list[str]:
-        for name in names:
-            if name.lower() in MANIFEST_NAMES:
-                return [os.path.join(folder, name)]
-        return []
+        return first_named(folder, names, MANIFEST_NAMES)
 
     @staticmethod
     def read(path: str, reading: Reading) -> Iterator[Clip]:

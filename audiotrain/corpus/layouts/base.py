@@ -1,5 +1,6 @@
 """What a layout must do."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
@@ -56,6 +57,14 @@ class Layout(ABC):
         `reading.lines` and `reading.records` open text and JSON in any usual encoding. Report an entry that gives no
         clip with `reading.drop`, and raise `UserError` if the whole manifest is unusable.
         """
+
+
+def first_named(folder: str, names: list[str], wanted: tuple[str, ...]) -> list[str]:
+    """`manifests` for a layout with fixed file names: the first file with one of the `wanted` names, in any case."""
+    for name in names:
+        if name.lower() in wanted:
+            return [os.path.join(folder, name)]
+    return []
 
 
 class _FromFunctions(Layout):

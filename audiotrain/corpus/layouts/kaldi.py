@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import BadField, clean, parse_number
 from audiotrain.corpus.finder import Finder
-from audiotrain.corpus.layouts.base import Layout
+from audiotrain.corpus.layouts.base import Layout, first_named
 from audiotrain.corpus.reading import Reading
 
 IS_A_COMMAND = "is a shell command, and commands are never run. Write its audio to a file, and list that file instead"
@@ -18,10 +18,7 @@ class Kaldi(Layout):
 
     @staticmethod
     def manifests(folder: str, names: list[str]) -> list[str]:
-        for name in names:
-            if name.lower() == "wav.scp":
-                return [os.path.join(folder, name)]
-        return []
+        return first_named(folder, names, ("wav.scp",))
 
     @staticmethod
     def read(path: str, reading: Reading) -> Iterator[Clip]:
