@@ -1,16 +1,16 @@
 """A whole model: codec, conditioner and language model, with its defaults for generating."""
 
-import inspect
+import copy
 import math
 import os
 import secrets
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -19,14 +19,18 @@ from torch import Tensor, nn
 from audiotrain import audio
 from audiotrain.codec.base import Codec
 from audiotrain.errors import UserError, listing, suggest
-from audiotrain.generation.decoding import Sampling
+from audiotrain.files import StrPath
+from audiotrain.generation.sampling import Sampling
 from audiotrain.generation.streaming import decode_stream
-from audiotrain.model.conditioner import Conditioner, Conditions, Prompt
+from audiotrain.model.conditioners.conditioner import Conditioner
+from audiotrain.model.conditioners.prompts import Conditions, Prompt
+from audiotrain.model.context import Context
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.lora import merge_lora
-from audiotrain.model.transformer import Context
 
 DECODED_SECONDS = 30  # At once. EnCodec needs about 35 MB for each.
+MAX_LISTED_VALUES = 30  # Of a label.
+SEED_BITS = 63
 
 
 class Chunk(NamedTuple):
@@ -35,13 +39,18 @@ class Chunk(NamedTuple):
 
 
 class Bundle(nn.Module, ABC):
-    """What music and speech share. `Composer` and `Voice` add their ways of generating."""
+    """What every model has. `Composer` and `Voice` add their ways of generating."""
+
+    task: ClassVar[str] = "audio"  # What it makes, which is also the name of the task that trains it.
+    pipeline_tag: ClassVar[str] = "text-to-audio"  # The Hugging Face hub's name for that.
 
     def __init__(
         self, codec: Codec, conditioner: Conditioner, lm: LanguageModel, window: int, sampling: Sampling
     ) -> None:
         super().__init__()
-        self.codec, self.conditioner, self.lm = codec, conditioner, lm
+        self.codec = codec
+        self.conditioner = conditioner
+        self.lm = lm
         self.window = window  # The most frames that the model saw at once in training.
         self.sampling = sampling
         self.origin: dict[str, Any] = {}  # For a loaded model, its `step` and which `weights` it holds.
@@ -65,6 +74,8 @@ class Bundle(nn.Module, ABC):
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
+    # Generating.
+
     @abstractmethod
     def generate(self, text: str | Sequence[str], **options: Any) -> Any:
         """Mono float32 audio at `sample_rate`: [samples] for one text, and one such for each of a list."""
@@ -75,9 +86,32 @@ class Bundle(nn.Module, ABC):
 
     @abstractmethod
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
-        """[K, T] tokens for each of training's own prompts, with the model's defaults and no checks or notes."""
+        """[K, T] tokens for each of training's prompts, with the model's defaults and no checks or notes."""
+
+    def generate_blocks(self, texts: Sequence[str], **options: Any) -> list[Iterable[np.ndarray]]:
+        """`generate` for writing files: each text's audio as consecutive blocks of samples."""
+        return [[samples] for samples in self.generate(texts, **options)]
+
+    @classmethod
+    def option_names(cls) -> list[str]:
+        """The options that `generate` takes."""
+        return []
+
+    # Being stored.
+
+    def description_entries(self) -> dict[str, Any]:
+        """What this class adds to the model's description, in plain types."""
+        return {}
+
+    @classmethod
+    def arguments_from(cls, description: Mapping[str, Any]) -> dict[str, Any] | None:
+        """What this class's constructor takes beyond `Bundle`'s. None if the description is another class's."""
+        return {}
+
+    # Between seconds, samples and tokens.
 
     def frames(self, duration: float | None, name: str = "duration") -> int:
+        """Seconds in frames. None is the trained window. `name` is what an error calls the duration."""
         if duration is None:
             return self.window
         if not (isinstance(duration, Real) and math.isfinite(duration) and duration > 0):
@@ -86,14 +120,14 @@ class Bundle(nn.Module, ABC):
 
     def to_audio(self, tokens: Tensor | np.ndarray) -> np.ndarray:
         """[K, T] tokens to [samples], or [B, K, T] to [B, samples], a piece at a time to bound memory."""
-        tokens = tokens if isinstance(tokens, Tensor) else torch.from_numpy(np.array(tokens, np.int64))
-        if tokens.ndim not in (2, 3) or tokens.shape[-2] != self.codec.codebooks or not tokens.numel():
-            raise UserError(
-                f"tokens must be [{self.codec.codebooks}, frames] or a batch of those, not {list(tokens.shape)}."
-            )
-        if tokens.ndim == 2:
-            return np.concatenate(list(self.audio_blocks(tokens)))
-        return np.stack([self.to_audio(row) for row in tokens])
+        if not isinstance(tokens, Tensor):
+            tokens = torch.from_numpy(np.array(tokens, np.int64))
+        codebooks = self.codec.codebooks
+        if tokens.ndim not in (2, 3) or tokens.shape[-2] != codebooks or not tokens.numel():
+            raise UserError(f"tokens must be [{codebooks}, frames] or a batch of those, not {list(tokens.shape)}.")
+        if tokens.ndim == 3:
+            return np.stack([self.to_audio(row) for row in tokens])
+        return np.concatenate(list(self.audio_blocks(tokens)))
 
     def audio_blocks(self, tokens: Tensor) -> Iterator[np.ndarray]:
         """The samples of [K, T] tokens, in constant memory."""
@@ -106,74 +140,84 @@ class Bundle(nn.Module, ABC):
             raise UserError(
                 f"samples must be mono, with one axis, not {list(np.shape(samples))}. See audiotrain.audio.read."
             )
-        padded = np.pad(np.asarray(samples, np.float32), (0, -len(samples) % self.codec.hop))
-        return self.codec.encode(torch.from_numpy(padded)[None].to(self.device))[0]
-
-    def _recording(self, path: str | os.PathLike[str], frames: int) -> np.ndarray:
-        """At most a recording's last `frames` frames."""
-        if not isinstance(path, str | os.PathLike):
-            raise UserError("prompt_audio must be the path of a file. audiotrain.audio.write saves samples as one.")
-        samples = np.zeros(0, np.float32)
-        for block in audio.stream(Path(path).expanduser(), self.sample_rate):
-            samples = np.concatenate([samples, block])[-frames * self.codec.hop :]
-        if len(samples) < self.codec.hop:
-            raise UserError(f"{path} has no audio to carry on from. Give a recording of a few seconds.")
-        return samples[len(samples) % self.codec.hop :]
-
-    def _known_labels(self, labels: Mapping[str, str]) -> dict[str, str]:
-        if not isinstance(labels, Mapping):
-            raise UserError(f'labels must be a dictionary, such as {{"artist": "Ana"}}, not {labels!r}.')
-        known = {}
-        for name, value in labels.items():
-            if name not in self.labels:
-                raise UserError(f"This model has no label {name}. Its labels: {listing(self.labels) or 'none'}.")
-            known[name] = unicodedata.normalize("NFC", str(value).strip())
-            if known[name] not in self.labels[name]:
-                raise UserError(
-                    f"This model was not trained on the {name} {value}.{suggest(value, self.labels[name])} "
-                    f"It knows: {listing(self.labels[name], 30)}."
-                )
-        return known
-
-    def _sampling(self, **given: Any) -> Sampling:
-        return replace(self.sampling, **{name: value for name, value in given.items() if value is not None})
-
-    def _generator(self, seed: int | None) -> torch.Generator:
-        return torch.Generator(self.device).manual_seed(secrets.randbits(63) if seed is None else seed % 2**63)
+        to_whole_frames = -len(samples) % self.codec.hop
+        padded = np.pad(np.asarray(samples, np.float32), (0, to_whole_frames))
+        batch = torch.from_numpy(padded)[None].to(self.device)
+        return self.codec.encode(batch)[0]
 
     @torch.no_grad()
     def context(self, prompts: Sequence[Prompt]) -> Context | None:
-        """What the language model reads."""
+        """The prompts as the language model reads them, in its precision. None is the null condition."""
         if not self.conditioner.active or all(prompt.null for prompt in prompts):
             return None
-        context = self.conditioner(
-            Conditions(*(ids.to(self.device) for ids in self.conditioner.encode_prompts(prompts)))
-        )
+        conditions = self.conditioner.encode_prompts(prompts)
+        context = self.conditioner(Conditions(*(ids.to(self.device) for ids in conditions)))
         dtype = self.lm.embedding.weight.dtype
         return context._replace(
-            states=context.states.to(dtype), bias=None if context.bias is None else context.bias.to(dtype)
+            states=context.states.to(dtype),
+            bias=None if context.bias is None else context.bias.to(dtype),
+            prefix=None if context.prefix is None else context.prefix.to(dtype),
         )
+
+    # From a caller's options to what decoding takes.
+
+    def _end_of_recording(self, path: StrPath, max_frames: int) -> np.ndarray:
+        """The samples of a recording's last whole frames."""
+        if not isinstance(path, str | os.PathLike):
+            raise UserError("prompt_audio must be the path of a file. audiotrain.audio.write saves samples as one.")
+        hop = self.codec.hop
+        samples = np.zeros(0, np.float32)
+        for block in audio.stream(Path(path).expanduser(), self.sample_rate):
+            samples = np.concatenate([samples, block])[-max_frames * hop :]
+        if len(samples) < hop:
+            raise UserError(f"{path} has no audio to carry on from. Give a recording of a few seconds.")
+        return samples[len(samples) % hop :]
+
+    def _known_labels(self, labels: Mapping[str, str]) -> dict[str, str]:
+        """The labels as training spelled them. Raises for a name or value that it never saw."""
+        if not isinstance(labels, Mapping):
+            raise UserError(f'labels must be a dictionary, such as {{"artist": "Ana"}}, not {labels!r}.')
+        return {name: self._known_value(name, value) for name, value in labels.items()}
+
+    def _known_value(self, label: str, value: str) -> str:
+        if label not in self.labels:
+            raise UserError(f"This model has no label {label}. Its labels: {listing(self.labels) or 'none'}.")
+        known = self.labels[label]
+        normalised = unicodedata.normalize("NFC", str(value).strip())
+        if normalised not in known:
+            raise UserError(
+                f"This model was not trained on the {label} {value}.{suggest(normalised, known)} "
+                f"It knows: {listing(known, MAX_LISTED_VALUES)}."
+            )
+        return normalised
+
+    def _sampling(self, **options: Any) -> Sampling:
+        """The model's defaults, with the options that are not None."""
+        given = {name: value for name, value in options.items() if value is not None}
+        return replace(self.sampling, **given)
+
+    def _generator(self, seed: int | None) -> torch.Generator:
+        if seed is None:
+            seed = secrets.randbits(SEED_BITS)
+        return torch.Generator(self.device).manual_seed(seed % 2**SEED_BITS)
+
+    def _no_tokens(self) -> Tensor:
+        """[K, 0]: the prefix where there is nothing to carry on from."""
+        return torch.zeros(self.lm.codebooks, 0, dtype=torch.long, device=self.device)
 
 
 def merged(bundle: Bundle) -> Bundle:
+    """Merge any LoRA into its base, in place."""
     merge_lora(bundle.lm)
     bundle.adapter = None
     return bundle
 
 
-def texts_of(text: str | Sequence[str]) -> list[str]:
-    if not isinstance(text, str) and not text:
-        raise UserError("The list of texts is empty. Give at least one.")
-    return [text] if isinstance(text, str) else list(text)
-
-
-def one_text(text: str) -> list[str]:
-    if not isinstance(text, str):
-        raise UserError("stream takes one text. For several, call it for each, or use generate.")
-    return [text]
-
-
-def refuse_unknown(options: Mapping[str, Any], method: Callable[..., Any]) -> None:
-    known = [name for name, one in inspect.signature(method).parameters.items() if one.kind == one.KEYWORD_ONLY]
-    for name in options:
-        raise UserError(f"This model has no option {name}.{suggest(name, known)} Its options: {listing(known)}.")
+def sharing_weights(bundle: Bundle) -> Bundle:
+    """A copy that takes next to no memory. Merging it, or changing its `origin`, leaves the original as it is."""
+    twin = copy.copy(bundle)
+    twin._modules = dict(bundle._modules)
+    already_copied = {id(weight): weight for weight in bundle.lm.parameters()}
+    twin.lm = copy.deepcopy(bundle.lm, already_copied)
+    twin.origin = dict(bundle.origin)
+    return twin

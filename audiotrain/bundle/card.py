@@ -2,13 +2,13 @@
 
 import re
 
-from audiotrain.bundle.base import Bundle
-from audiotrain.bundle.voice import Voice
+from audiotrain.bundle.base import MAX_LISTED_VALUES, Bundle
 from audiotrain.console import count
 from audiotrain.errors import listing
 from audiotrain.pretrained import public_name
 
 NON_COMMERCIAL = "CC BY-NC 4.0: **non-commercial use only**"
+# By a pattern for the published model's name.
 LICENCES = {
     r"facebook/(musicgen|encodec).*|encodec_24khz": NON_COMMERCIAL,
     r"(google-t5/|google/flan-)?t5-\w+": "Apache 2.0",
@@ -23,36 +23,75 @@ USAGE = {
 
 
 def model_card(bundle: Bundle, name: str, kind: str) -> str:
-    origin, size, speech = bundle.origin, bundle.lm.config, isinstance(bundle, Voice)
-    licences = {part: _licence(source) for part, source in bundle.sources.items()}
+    """The README.md of an export. `kind` is audiotrain, transformers or adapter."""
     library = "transformers" if kind == "transformers" else "audiotrain"
-    header = [f"library_name: {library}", f"pipeline_tag: text-to-{'speech' if speech else 'audio'}"]
-    header += ["license: cc-by-nc-4.0"] * (NON_COMMERCIAL in licences.values())
-    held = f"{WEIGHTS[origin['weights']]} at step {origin['step']:,}" if "step" in origin else "its source's weights"
-    depth = count(size.num_layers, "layer")
+    paragraphs = [
+        _front_matter(bundle, library),
+        [f"# {name}"],
+        _summary(bundle, kind),
+        ["```python", USAGE[library].format(name=name), "```"],
+        ["## Data"],
+        _data(bundle),
+        ["## Metrics"],
+        _metrics(bundle),
+        ["## Licences"],
+        _licences(bundle),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in paragraphs) + "\n"
+
+
+def _front_matter(bundle: Bundle, library: str) -> list[str]:
+    """What the Hugging Face hub reads."""
+    fields = [f"library_name: {library}", f"pipeline_tag: {bundle.pipeline_tag}"]
+    if any(_licence_of(source) == NON_COMMERCIAL for source in bundle.sources.values()):
+        fields.append("license: cc-by-nc-4.0")
+    return ["---", *fields, "---"]
+
+
+def _summary(bundle: Bundle, kind: str) -> list[str]:
+    size = bundle.lm.config
+    weights = WEIGHTS.get(bundle.origin.get("weights", ""), "its source's weights")
+    if "step" in bundle.origin:
+        weights += f" at step {bundle.origin['step']:,}"
     lines = [
-        *("---", *header, "---", "", f"# {name}", ""),
-        f"A text-to-{'speech' if speech else 'music'} model of width {size.dim} with {depth}, over "
-        f"the {bundle.codec.kind} codec, mono at {bundle.sample_rate:,} Hz. It holds {held}.",
+        f"A text-to-{bundle.task} model of width {size.dim} with {count(size.num_layers, 'layer')}, over "
+        f"the {bundle.codec.kind} codec, mono at {bundle.sample_rate:,} Hz. It holds {weights}."
     ]
     if bundle.adapter:
-        state = (
-            f"alone, and needs its base `{public_name(bundle.adapter['source'])}`"
-            if kind == "adapter"
-            else "merged into its base"
-        )
+        state = "merged into its base"
+        if kind == "adapter":
+            state = f"alone, and needs its base `{public_name(bundle.adapter['source'])}`"
         lines.append(f"It is a LoRA of rank {bundle.adapter['rank']}, {state}.")
-    lines += ["", "```python", USAGE[library].format(name=name), "```", "", "## Data", ""]
-    data = origin.get("data")
-    lines.append(f"- Trained on {data['train']}; validated on {data['valid']}." if data else "- Not recorded.")
-    lines += [f"- Label `{label}`: {listing(values, 30)}." for label, values in bundle.labels.items()]
-    lines += ["", "## Metrics", ""]
-    lines += [f"- `{key}`: {value:.4g}" for key, value in origin.get("metrics", {}).items()] or ["None recorded."]
-    lines += ["", "## Licences", ""]
-    lines += [f"- The {part} comes from `{bundle.sources[part]}`. Licence: {text}" for part, text in licences.items()]
-    lines += ["- It holds no one else's weights."] * (not licences)
-    return "\n".join([*lines, "- The terms of the training audio apply as well.", ""])
+    return lines
 
 
-def _licence(source: str) -> str:
-    return next((text for names, text in LICENCES.items() if re.fullmatch(names, source)), UNKNOWN)
+def _data(bundle: Bundle) -> list[str]:
+    data = bundle.origin.get("data")
+    lines = [f"- Trained on {data['train']}; validated on {data['valid']}." if data else "- Not recorded."]
+    for label, values in bundle.labels.items():
+        lines.append(f"- Label `{label}`: {listing(values, MAX_LISTED_VALUES)}.")
+    return lines
+
+
+def _metrics(bundle: Bundle) -> list[str]:
+    metrics = bundle.origin.get("metrics")
+    if not metrics:
+        return ["None recorded."]
+    return [f"- `{name}`: {value:.4g}" for name, value in metrics.items()]
+
+
+def _licences(bundle: Bundle) -> list[str]:
+    lines = []
+    for part, source in bundle.sources.items():
+        lines.append(f"- The {part} comes from `{source}`. Licence: {_licence_of(source)}")
+    if not bundle.sources:
+        lines.append("- It holds no one else's weights.")
+    lines.append("- The terms of the training audio apply as well.")
+    return lines
+
+
+def _licence_of(source: str) -> str:
+    for pattern, licence in LICENCES.items():
+        if re.fullmatch(pattern, source):
+            return licence
+    return UNKNOWN

@@ -1,4 +1,7 @@
-"""A model in plain types, from which it is built again without running anything that is stored."""
+"""A model in plain types, from which it is built again without importing or running anything that is stored.
+
+A description names its codec and text encoder by kind, and the registry says which class a kind is.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,78 +13,125 @@ import safetensors
 import torch
 from torch import Tensor
 
+from audiotrain import registry
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.composer import Composer
-from audiotrain.bundle.pace import Pace, Speaking
 from audiotrain.bundle.voice import Voice
-from audiotrain.codec.dac import Dac
-from audiotrain.codec.encodec import Encodec
-from audiotrain.codec.encodec_package import PackagedEncodec
-from audiotrain.codec.spectral import Spectral
+from audiotrain.codec.rebuildable import Rebuildable, check_settings
 from audiotrain.errors import UserError, first_line
-from audiotrain.generation.decoding import Sampling
-from audiotrain.model.conditioner import Conditioner
+from audiotrain.generation.sampling import Sampling
+from audiotrain.model.conditioners.conditioner import Conditioner
+from audiotrain.model.conditioners.text_encoder import TextEncoder
+from audiotrain.model.config import TransformerConfig
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.lora import add_lora
-from audiotrain.model.text_encoders import BuiltinEncoder, T5Encoder, TranscriptEncoder
-from audiotrain.model.transformer import TransformerConfig
 
 FORMAT = 1
-# A stored model names its parts from these tables, never by import path.
-CODECS: dict[str, Any] = {part.kind: part for part in (Encodec, PackagedEncodec, Dac, Spectral)}
-TEXT_ENCODERS: dict[str, Any] = {part.kind: part for part in (T5Encoder, BuiltinEncoder, TranscriptEncoder)}
+BUNDLE_CLASSES: tuple[type[Bundle], ...] = (Voice, Composer)  # The first that accepts a description is built from it.
+
+Description = dict[str, Any]
 
 
-def describe(bundle: Bundle) -> dict[str, Any]:
+class UnavailableKind(UserError):
+    """A description names a codec or text encoder that this installation cannot provide."""
+
+
+def describe(bundle: Bundle) -> Description:
     """Everything but the weights, in plain types."""
-    text = bundle.conditioner.text
+    text_encoder = bundle.conditioner.text
     return {
         "audiotrain_format": FORMAT,
         "transformer": asdict(bundle.lm.config),
-        "codec": {"kind": bundle.codec.kind, **bundle.codec.settings()},
+        "codec": _describe_part("codec", bundle.codec),
         "window": bundle.window,
         "sampling": asdict(bundle.sampling),
-        "lm": {"end_token": bundle.lm.end_token, "ctc_symbols": bundle.lm.ctc_symbols},
-        "speaking": asdict(bundle.speaking) if isinstance(bundle, Voice) else None,
+        "lm": bundle.lm.settings(),
+        **bundle.description_entries(),
         "labels": bundle.labels,
         "projected": bundle.conditioner.projected,
         "sources": bundle.sources,
         "adapter": bundle.adapter,
-        "text_encoder": None if text is None else {"kind": text.kind, **text.settings()},
+        "text_encoder": None if text_encoder is None else _describe_part("text_encoder", text_encoder),
     }
 
 
-def rebuild(description: dict[str, Any], weights: Mapping[str, Tensor]) -> Bundle:
-    def part(table: dict[str, Any], settings: dict[str, Any]) -> Any:
-        return table[settings["kind"]](**{key: value for key, value in settings.items() if key != "kind"})
-
+def rebuild(description: Description, weights: Mapping[str, Tensor]) -> Bundle:
+    """The inverse of `describe`, given the model's state dict."""
     config = TransformerConfig(**description["transformer"])
-    codec = part(CODECS, description["codec"])
+    adapter = description["adapter"]
+    codec = _class_of(description, "codec")(**_settings_of(description, "codec"))
+    text_encoder = _build_text_encoder(description)
     with torch.device("meta"):  # Skips drawing random weights that the stored ones would replace.
-        text = description["text_encoder"] and part(TEXT_ENCODERS, description["text_encoder"])
-        conditioner = Conditioner(config.dim, text, description["labels"], description["projected"])
-        lm = LanguageModel(config, codec.codebooks, codec.codebook_size, conditioner.active, **description["lm"])
-        if adapter := description["adapter"]:
+        conditioner = Conditioner(config.dim, text_encoder, description["labels"], description["projected"])
+        conditioned = conditioner.needs_cross_attention
+        lm = LanguageModel(config, codec.codebooks, codec.codebook_size, conditioned, **description["lm"])
+        if adapter:
             add_lora(lm.transformer.blocks, adapter["rank"], adapter["alpha"])
-    parts = (codec, conditioner, lm, description["window"], Sampling(**description["sampling"]))
-    bundle: Bundle = Composer(*parts)
-    if speaking := description["speaking"]:
-        paces = {name: Pace(**pace) for name, pace in speaking["paces"].items()}
-        bundle = Voice(*parts, Speaking(**speaking | {"paces": paces}))
+
+    bundle_class, arguments = _bundle_class_of(description)
+    sampling = Sampling(**description["sampling"])
+    bundle = bundle_class(codec, conditioner, lm, description["window"], sampling, **arguments)
     # Copies, so that the model outlives the mapped file.
     bundle.load_state_dict({name: tensor.clone() for name, tensor in weights.items()}, assign=True)
-    bundle.sources, bundle.adapter = description["sources"], adapter
+    bundle.sources = description["sources"]
+    bundle.adapter = adapter
     return bundle
 
 
-def check_format(description: dict[str, Any], path: Path) -> None:
-    if (found := description["audiotrain_format"]) > FORMAT:
-        raise UserError(f"{path} has format {found}, and this audiotrain reads up to {FORMAT}. Upgrade audiotrain.")
+def check_format(description: Description, path: Path) -> None:
+    stored = description["audiotrain_format"]
+    if stored > FORMAT:
+        raise UserError(f"{path} has format {stored}, and this audiotrain reads up to {FORMAT}. Upgrade audiotrain.")
+
+
+def check_kinds(description: Description) -> None:
+    """Raise `UnavailableKind` now, where `rebuild` would."""
+    for group in ("codec", "text_encoder"):
+        if description[group]:
+            _class_of(description, group)
 
 
 @contextmanager
 def opening(path: Path) -> Iterator[None]:
+    """Turn a failure to read or rebuild the model at `path` into an error that names it."""
     try:
         yield
+    except UnavailableKind as error:
+        raise UserError(f"Cannot load {path}. {error}") from error
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is damaged or incomplete ({first_line(error)}). Copy or export it again.") from error
+
+
+def _describe_part(group: str, part: Rebuildable) -> dict[str, Any]:
+    kind = registry.kind_of(group, type(part))
+    settings = part.settings()
+    check_settings(type(part), settings)
+    return {"kind": kind, **settings}
+
+
+def _class_of(description: Description, group: str) -> Any:
+    try:
+        return registry.lookup(group, description[group]["kind"])
+    except UserError as error:
+        raise UnavailableKind(str(error)) from error
+
+
+def _settings_of(description: Description, group: str) -> dict[str, Any]:
+    return {name: value for name, value in description[group].items() if name != "kind"}
+
+
+def _build_text_encoder(description: Description) -> TextEncoder | None:
+    if not description["text_encoder"]:
+        return None
+    encoder_class = _class_of(description, "text_encoder")
+    with torch.device("meta" if encoder_class.builds_on_meta else "cpu"):
+        return encoder_class(**_settings_of(description, "text_encoder"))
+
+
+def _bundle_class_of(description: Description) -> tuple[type[Bundle], dict[str, Any]]:
+    """The class that wrote a description, and the further arguments of its constructor."""
+    for bundle_class in BUNDLE_CLASSES:
+        arguments = bundle_class.arguments_from(description)
+        if arguments is not None:
+            return bundle_class, arguments
+    raise ValueError("it describes no known kind of model")

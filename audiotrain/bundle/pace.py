@@ -1,48 +1,65 @@
 """How long a text takes to say. Progress positions follow this plan closely, so a poor one drops or repeats words."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
 from audiotrain.corpus.clip import Clip
 
-ANYONE = ""
-MOST_CLIPS, MOST_SYMBOLS = 5000, 200  # Of each speaker, to fit on.
+ANYONE = ""  # The name of the pace of all speakers together.
+MAX_CLIPS = 5000  # Of each speaker, to fit on.
+MAX_SYMBOLS = 200  # The commonest, which get lengths of their own.
+MIN_LENGTHS_FOR_A_LINE = 5
 SHRINKAGE = 20.0  # A symbol needs about this many sightings to have a length of its own.
+USUAL_LENGTH_PERCENTILE = 95
 
 
 @dataclass(frozen=True)
 class Pace:
-    """Seconds: for the silence round a clip, for each symbol, and more or less than that for particular symbols."""
+    """One speaker's timing, in seconds."""
 
-    start: float
-    each: float
-    extra: dict[str, float]
+    start: float  # The silence round a clip.
+    each: float  # Every symbol.
+    extra: dict[str, float]  # More or less than that, for particular symbols.
 
     @classmethod
-    def fit(cls, texts: Sequence[str], seconds: np.ndarray) -> "Pace":
+    def fit(cls, texts: Sequence[str], seconds: np.ndarray) -> Self:
         lengths = np.array([max(len(text), 1) for text in texts])
-        start, each = 0.0, seconds.sum() / lengths.sum()
-        if len(set(lengths)) >= 5 and min(line := np.polyfit(lengths, seconds, 1)) > 0:
-            each, start = line
-        symbols = [symbol for symbol, _ in Counter("".join(texts)).most_common(MOST_SYMBOLS)]
-        counts = np.array([[text.count(symbol) for symbol in symbols] for text in texts], float)
-        # Ridge regression on what the line leaves over.
-        extra = np.linalg.solve(
-            counts.T @ counts + SHRINKAGE * np.eye(len(symbols)), counts.T @ (seconds - start - each * lengths)
-        )
-        return cls(float(start), float(each), dict(zip(symbols, extra.round(4).tolist(), strict=True)))
+        start, each = _fit_line(lengths, seconds)
+        residuals = seconds - start - each * lengths
+        return cls(start, each, _fit_symbols(texts, residuals))
 
     def seconds(self, text: str) -> float:
-        plain = self.start + self.each * len(text)
+        by_length = self.start + self.each * len(text)
+        by_symbols = by_length + sum(self.extra.get(symbol, 0) for symbol in text)
         # Bounded, for a text unlike any that was measured.
-        return float(np.clip(plain + sum(self.extra.get(symbol, 0) for symbol in text), plain / 2, plain * 2))
+        return float(np.clip(by_symbols, by_length / 2, by_length * 2))
+
+
+def _fit_line(lengths: np.ndarray, seconds: np.ndarray) -> tuple[float, float]:
+    """The intercept and slope. Where the data cannot show both to be positive, the line goes through the origin."""
+    if len(set(lengths)) >= MIN_LENGTHS_FOR_A_LINE:
+        slope, intercept = np.polyfit(lengths, seconds, 1)
+        if slope > 0 and intercept > 0:
+            return float(intercept), float(slope)
+    return 0.0, float(seconds.sum() / lengths.sum())
+
+
+def _fit_symbols(texts: Sequence[str], residuals: np.ndarray) -> dict[str, float]:
+    """Ridge regression of the residual seconds on how often each symbol occurs."""
+    symbols = [symbol for symbol, _ in Counter("".join(texts)).most_common(MAX_SYMBOLS)]
+    counts = np.array([[text.count(symbol) for symbol in symbols] for text in texts], float)
+    gram = counts.T @ counts + SHRINKAGE * np.eye(len(symbols))
+    extra_seconds = np.linalg.solve(gram, counts.T @ residuals)
+    return dict(zip(symbols, extra_seconds.round(4).tolist(), strict=True))
 
 
 @dataclass(frozen=True)
-class Speaking:
+class SpeechProfile:
     """How the training data was written and spoken."""
 
     language: str
@@ -51,17 +68,37 @@ class Speaking:
     longest: int  # The most symbols to say in one piece: a length that training saw often.
 
     @classmethod
-    def measure(cls, clips: Sequence[Clip], texts: Sequence[str], language: str, phonemes: bool) -> "Speaking":
-        rows = defaultdict(list)
-        for row, clip in enumerate(clips):
-            rows[clip.speaker].append(row)
+    def measure(cls, clips: Sequence[Clip], texts: Sequence[str], language: str, phonemes: bool) -> Self:
+        """`texts` are the clips' transcripts, in the model's symbols."""
         paces = {}
-        for name, own in (
-            dict(sorted(rows.items(), key=lambda item: -len(item[1]))) | {ANYONE: range(len(clips))}
-        ).items():
-            some = own[:: -(-len(own) // MOST_CLIPS)]
-            paces[name] = Pace.fit([texts[row] for row in some], np.array([clips[row].duration for row in some]))
-        return cls(language, phonemes, paces, int(np.percentile([len(text) for text in texts], 95)))
+        for speaker, rows in _rows_by_speaker(clips).items():
+            measured = rows[:: math.ceil(len(rows) / MAX_CLIPS)]
+            seconds = np.array([clips[row].duration for row in measured])
+            paces[speaker] = Pace.fit([texts[row] for row in measured], seconds)
+        longest = np.percentile([len(text) for text in texts], USUAL_LENGTH_PERCENTILE)
+        return cls(language, phonemes, paces, int(longest))
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+        paces = {speaker: Pace(**pace) for speaker, pace in stored["paces"].items()}
+        return cls(stored["language"], stored["phonemes"], paces, stored["longest"])
+
+    @property
+    def commonest_speaker(self) -> str:
+        return next(iter(self.paces))
 
     def seconds(self, text: str, speaker: str = ANYONE) -> float:
-        return self.paces.get(speaker, self.paces[ANYONE]).seconds(text)
+        pace = self.paces.get(speaker, self.paces[ANYONE])
+        return pace.seconds(text)
+
+
+def _rows_by_speaker(clips: Sequence[Clip]) -> dict[str, Sequence[int]]:
+    """Commonest first, and with every row under ANYONE."""
+    rows = defaultdict(list)
+    for row, clip in enumerate(clips):
+        rows[clip.speaker].append(row)
+    commonest_first = sorted(rows, key=lambda speaker: -len(rows[speaker]))
+    by_speaker: dict[str, Sequence[int]] = {speaker: rows[speaker] for speaker in commonest_first}
+    by_speaker[ANYONE] = range(len(clips))
+    return by_speaker

@@ -1,40 +1,46 @@
 """Speaking: text of any length, in a chosen voice and at a chosen speed."""
 
-import itertools
 import math
-import os
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from audiotrain import console
-from audiotrain.bundle.base import Bundle, Chunk, one_text, refuse_unknown, texts_of
-from audiotrain.bundle.pace import ANYONE, Speaking
+from audiotrain.bundle.alignment import sharpest_attention
+from audiotrain.bundle.arguments import one_text, options_of, refuse_unknown, texts_of
+from audiotrain.bundle.base import Bundle, Chunk
+from audiotrain.bundle.pace import ANYONE, SpeechProfile
+from audiotrain.bundle.pieces import DurationCap, Piece, VoicePrompt
 from audiotrain.codec.base import Codec
 from audiotrain.errors import UserError, listing
-from audiotrain.generation.decoding import Sampling, continue_tokens
-from audiotrain.model.conditioner import Conditioner, Prompt
-from audiotrain.model.delay import delay, inputs_for
+from audiotrain.files import StrPath
+from audiotrain.generation.decoding import continue_tokens
+from audiotrain.generation.sampling import Sampling
+from audiotrain.model.conditioners.conditioner import Conditioner
+from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.model.lm import LanguageModel
-from audiotrain.model.text_encoders import TranscriptEncoder
-from audiotrain.model.transformer import CrossAttention
 from audiotrain.text.tokenizers import CharacterTokenizer
 from audiotrain.text.transcripts import split_text, to_symbols
 
 PIECES_AT_ONCE = 16
 PAUSE_SECONDS = 0.15  # Between the pieces of a long text.
 EARLIEST_END = 0.8  # Of the planned length.
+LATEST_END = 1.5  # Of the planned length, with a second on top.
+QUOTED_SYMBOLS = 60  # Of a piece, in a note.
 
 
 class Voice(Bundle):
+    """A text-to-speech model."""
+
     task = "speech"
+    pipeline_tag = "text-to-speech"
 
     def __init__(
         self,
@@ -43,7 +49,7 @@ class Voice(Bundle):
         lm: LanguageModel,
         window: int,
         sampling: Sampling,
-        speaking: Speaking,
+        speaking: SpeechProfile,
     ) -> None:
         super().__init__(codec, conditioner, lm, window, sampling)
         self.speaking = speaking
@@ -54,8 +60,8 @@ class Voice(Bundle):
 
     @property
     def tokenizer(self) -> CharacterTokenizer:
-        assert isinstance(self.conditioner.text, TranscriptEncoder)
-        return self.conditioner.text.tokenizer
+        assert self.conditioner.text is not None
+        return cast(CharacterTokenizer, self.conditioner.text.tokenizer)
 
     def symbols(self, texts: Sequence[str], cache: Path | None = None) -> list[str]:
         """Texts as the model reads them."""
@@ -66,16 +72,19 @@ class Voice(Bundle):
 
         Takes the options of `generate_pieces`.
         """
-        clips = [np.concatenate([c.samples for c in self._chunks(own)]) for own in self._by_text(text, options)]
+        clips = []
+        for pieces in self._pieces_by_text(text, options):
+            clips.append(np.concatenate([chunk.samples for chunk in self._to_chunks(pieces)]))
         return clips[0] if isinstance(text, str) else clips
 
     def generate_tokens(self, text: str | Sequence[str], **options: Any) -> Tensor | list[Tensor]:
         """Codec tokens, [K, T], for one text or for each of a list."""
-        tokens = [torch.cat(own, 1) for own in self._by_text(text, options)]
+        tokens = [torch.cat(pieces, 1) for pieces in self._pieces_by_text(text, options)]
         return tokens[0] if isinstance(text, str) else tokens
 
     def stream(self, text: str = "", **options: Any) -> Iterator[Chunk]:
-        return self._chunks(tokens for _, tokens in self.generate_pieces(one_text(text), **options))
+        pieces = self.generate_pieces(one_text(text), **options)
+        return self._to_chunks(tokens for _, tokens in pieces)
 
     def generate_pieces(
         self,
@@ -83,7 +92,7 @@ class Voice(Bundle):
         *,
         speaker: str | None = None,
         speed: float = 1.0,
-        prompt_audio: str | os.PathLike[str] | None = None,
+        prompt_audio: StrPath | None = None,
         prompt_text: str | None = None,
         duration: float | None = None,
         labels: Mapping[str, str] | None = None,
@@ -96,122 +105,167 @@ class Voice(Bundle):
     ) -> Iterator[tuple[int, Tensor]]:
         """The tokens of each piece that a text is spoken in, with the text's index. `duration` caps each text's length.
 
-        With a prompt, every piece carries on from that recording, whose own audio is left out of the result.
+        With a prompt, every piece carries on from that recording, whose audio is left out of the result.
         """
         refuse_unknown(unknown, self.generate_pieces)
-        if not 0.25 <= speed <= 4:
-            raise UserError(f"speed must be from 0.25 to 4, not {speed}.")
-        if not 0.8 <= speed <= 1.25:
-            console.note(f"at speed {speed:g} the model may drop or repeat words. It does best from 0.85 to 1.15.")
-        spoken = self._sayable(texts)
+        _check_speed(speed)
+        scripts = self._checked_symbols(texts)
         sampling = self._sampling(temperature=temperature, top_k=top_k, top_p=top_p, guidance=guidance)
-        budget = sys.maxsize if duration is None else self.frames(duration)
-        prefix, lead = self._prefix(prompt_audio, prompt_text)
-        known = self._known_labels({**(labels or {}), **({} if speaker is None else {"speaker": speaker})})
-        if "speaker" not in known and not lead and (commonest := next(iter(self.speaking.paces))) in self.speakers:
-            known["speaker"] = commonest
-            if others := [name for name in self.speakers if name != commonest]:
-                console.note(f"no speaker was chosen, so {commonest} speaks. Others: {listing(others)}.")
-        most = max(self.speaking.longest - len(lead), self.speaking.longest // 2, 1)
-        if lead:  # The recording sets the pace.
-            speed *= self._usual_frames(Prompt(lead[:-1], known)) / prefix.shape[1]
-        plan = []
-        for index, symbols in enumerate(spoken):
-            for piece in split_text(symbols, most):
-                usual = self._usual_frames(Prompt(piece, known))
-                plan.append((index, Prompt(lead + piece, known, prefix.shape[1] + math.ceil(usual / speed))))
-        return self._follow(plan, prefix, sampling, self._generator(seed), budget)
+        max_frames = sys.maxsize if duration is None else self.frames(duration)
+        cap = DurationCap(max_frames, pause_frames=math.ceil(PAUSE_SECONDS * self.codec.frame_rate))
+        voice_prompt = self._read_voice_prompt(prompt_audio, prompt_text)
 
-    def _follow(
-        self, plan: list[tuple[int, Prompt]], prefix: Tensor, sampling: Sampling, rng: torch.Generator, budget: int
-    ) -> Iterator[tuple[int, Tensor]]:
-        spent: Counter[int] = Counter()
-        cut, pause = set(), math.ceil(PAUSE_SECONDS * self.codec.frame_rate)
-        with console.progress("Speaking", len(plan)) as advance:
-            for start in range(0, len(plan), PIECES_AT_ONCE):
-                some = plan[start : start + PIECES_AT_ONCE]
-                made = self._say([prompt for _, prompt in some], prefix, sampling, rng)
-                advance(len(some))
-                for (index, prompt), tokens in zip(some, made, strict=True):
-                    if self.lm.end_token and tokens.shape[1] == self._cap(prompt, prefix):
-                        seconds = tokens.shape[1] / self.codec.frame_rate
-                        console.note(
-                            f"{prompt.text[-60:]!r} reached its length cap of {seconds:.1f} s without ending. "
-                            "Try another seed."
-                        )
-                    left = budget - spent[index]
-                    spent[index] += tokens.shape[1] + pause
-                    if left < tokens.shape[1] and index not in cut:
-                        cut.add(index)
-                        console.note("the speech reached the length cap that duration sets, so its end is cut off.")
-                    if left > 0:
-                        yield index, tokens[:, :left]
+        if speaker is not None:
+            labels = {**(labels or {}), "speaker": speaker}
+        known_labels = self._known_labels(labels or {})
+        if "speaker" not in known_labels and not voice_prompt.symbols:
+            known_labels |= self._default_speaker()
 
-    def _by_text(self, text: str | Sequence[str], options: dict[str, Any]) -> list[list[Tensor]]:
-        pieces = self.generate_pieces(texts_of(text), **options)
-        return [[tokens for _, tokens in own] for _, own in itertools.groupby(pieces, lambda piece: piece[0])]
-
-    def _chunks(self, pieces: Iterable[Tensor]) -> Iterator[Chunk]:
-        for number, tokens in enumerate(pieces):
-            pause = round(PAUSE_SECONDS * self.sample_rate) if number else 0
-            yield Chunk(np.pad(self.to_audio(tokens), (pause, 0)), tokens)
+        plan = self._plan(scripts, known_labels, speed, voice_prompt)
+        return self._speak(plan, voice_prompt.tokens, sampling, self._generator(seed), cap)
 
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
-        timed = [replace(prompt, frames=math.ceil(self._usual_frames(prompt))) for prompt in prompts]
-        return self._say(timed, self._prefix(None, None)[0], self.sampling, self._generator(seed))
+        timed = [self._at_usual_pace(prompt) for prompt in prompts]
+        return self._decode(timed, self._no_tokens(), self.sampling, self._generator(seed))
 
     @torch.no_grad()
     def alignment(self, prompt: Prompt, tokens: Tensor) -> Tensor:
         """[S, T]: how each frame of [K, T] tokens attends to the text, in the head that does so most sharply."""
-        maps: list[Tensor] = []
-        layers = [layer for layer in self.lm.modules() if isinstance(layer, CrossAttention)]
-        hooks = [
-            layer.register_forward_pre_hook(lambda one, args: maps.append(one.weights(*args)[0])) for layer in layers
-        ]
-        try:
-            inputs = inputs_for(delay(tokens[None], self.lm.filler), self.lm.filler)[..., : tokens.shape[1]]
-            self.lm(inputs, self.context([replace(prompt, frames=math.ceil(self._usual_frames(prompt)))]))
-        finally:
-            for hook in hooks:
-                hook.remove()
-        heads = torch.cat(maps)
-        # Sharp along both axes: a head that stares at one symbol throughout is not an alignment.
-        return heads[(heads.amax(2).mean(1) * heads.amax(1).mean(1)).argmax()].T
+        return sharpest_attention(self.lm, tokens, self.context([self._at_usual_pace(prompt)]))
 
-    def _say(self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, rng: torch.Generator) -> list[Tensor]:
-        caps = [self._cap(prompt, prefix) for prompt in prompts]
-        # With progress positions, an end long before the plan's has always left words out.
-        share = EARLIEST_END if self.lm.config.progress else 0
-        fewest = torch.tensor([share * (prompt.frames - prefix.shape[1]) for prompt in prompts], device=self.device)
-        starts, context = prefix.expand(len(prompts), -1, -1), self.context(prompts)
-        rows = continue_tokens(self.lm, starts, max(caps), context, sampling, rng, fewest=fewest, fast=self.fast)
-        return [row[:, row[0] != self.lm.filler][:, :cap] for row, cap in zip(rows, caps, strict=True)]
+    @classmethod
+    def option_names(cls) -> list[str]:
+        return options_of(cls.generate_pieces)
 
-    def _cap(self, prompt: Prompt, prefix: Tensor) -> int:
-        """The most frames that a piece may take. Without an end token, it takes exactly those planned."""
-        planned = prompt.frames - prefix.shape[1]
-        return round(1.5 * planned + self.codec.frame_rate) if self.lm.end_token else planned
+    def description_entries(self) -> dict[str, Any]:
+        return {"speaking": asdict(self.speaking)}
 
-    def _usual_frames(self, prompt: Prompt) -> float:
-        return self.speaking.seconds(prompt.text, prompt.labels.get("speaker", ANYONE)) * self.codec.frame_rate
+    @classmethod
+    def arguments_from(cls, description: Mapping[str, Any]) -> dict[str, Any] | None:
+        if not description.get("speaking"):
+            return None
+        return {"speaking": SpeechProfile.from_dict(description["speaking"])}
 
-    def _sayable(self, texts: Sequence[str]) -> list[str]:
+    # From a request to a plan.
+
+    def _checked_symbols(self, texts: Sequence[str]) -> list[str]:
         for text in texts:
-            if not any(map(str.isalnum, text)):
+            if not any(character.isalnum() for character in text):
                 raise UserError(f"There is nothing to say in {text!r}. Give a text with at least one word.")
-        spoken = self.symbols(texts)
-        if unseen := self.tokenizer.unseen("".join(spoken)):
+        scripts = self.symbols(texts)
+        unseen = self.tokenizer.unseen("".join(scripts))
+        if unseen:
             console.note(f"the model never saw these symbols, and may stumble on them: {listing(map(repr, unseen))}.")
-        return spoken
+        return scripts
 
-    def _prefix(self, path: str | os.PathLike[str] | None, text: str | None) -> tuple[Tensor, str]:
-        """A prompt recording's tokens, [K, P], and its symbols; or nothing of either."""
+    def _read_voice_prompt(self, path: StrPath | None, text: str | None) -> VoicePrompt:
         if path is None and text is None:
-            return torch.zeros(self.lm.codebooks, 0, dtype=torch.long, device=self.device), ""
+            return VoicePrompt(self._no_tokens(), "")
         if path is None or text is None:
             raise UserError("A prompt needs both its recording and its words: --prompt-audio and --prompt-text.")
-        samples = self._recording(path, self.window)
+        samples = self._end_of_recording(path, self.window)
         if len(samples) == self.window * self.codec.hop:
             limit = self.window / self.codec.frame_rate
             raise UserError(f"{path} is over the {limit:g} s that the model can hold. Give a few seconds.")
-        return self.to_tokens(samples), self._sayable([text])[0] + " "
+        return VoicePrompt(self.to_tokens(samples), self._checked_symbols([text])[0] + " ")
+
+    def _default_speaker(self) -> dict[str, str]:
+        """The label of the commonest speaker, if the model has one."""
+        commonest = self.speaking.commonest_speaker
+        if commonest not in self.speakers:
+            return {}
+        others = [name for name in self.speakers if name != commonest]
+        if others:
+            console.note(f"no speaker was chosen, so {commonest} speaks. Others: {listing(others)}.")
+        return {"speaker": commonest}
+
+    def _plan(self, scripts: list[str], labels: dict[str, str], speed: float, voice_prompt: VoicePrompt) -> list[Piece]:
+        """Split each text's symbols into pieces of a length that training saw, and give each its frames."""
+        longest = self.speaking.longest
+        max_symbols = max(longest - len(voice_prompt.symbols), longest // 2, 1)
+        if voice_prompt.symbols:  # The recording sets the pace.
+            recorded = Prompt(voice_prompt.symbols.removesuffix(" "), labels)
+            speed *= self._usual_frames(recorded) / voice_prompt.frames
+
+        plan = []
+        for text_index, script in enumerate(scripts):
+            for symbols in split_text(script, max_symbols):
+                frames = math.ceil(self._usual_frames(Prompt(symbols, labels)) / speed)
+                prompt = Prompt(voice_prompt.symbols + symbols, labels, voice_prompt.frames + frames)
+                plan.append(Piece(text_index, prompt))
+        return plan
+
+    def _usual_frames(self, prompt: Prompt) -> float:
+        speaker = prompt.labels.get("speaker", ANYONE)
+        return self.speaking.seconds(prompt.text, speaker) * self.codec.frame_rate
+
+    def _at_usual_pace(self, prompt: Prompt) -> Prompt:
+        return replace(prompt, frames=math.ceil(self._usual_frames(prompt)))
+
+    # From a plan to tokens.
+
+    def _speak(
+        self, plan: list[Piece], prefix: Tensor, sampling: Sampling, generator: torch.Generator, cap: DurationCap
+    ) -> Iterator[tuple[int, Tensor]]:
+        with console.progress("Speaking", len(plan)) as advance:
+            for start in range(0, len(plan), PIECES_AT_ONCE):
+                pieces = plan[start : start + PIECES_AT_ONCE]
+                rows = self._decode([piece.prompt for piece in pieces], prefix, sampling, generator)
+                advance(len(pieces))
+                for piece, tokens in zip(pieces, rows, strict=True):
+                    self._note_if_unended(piece.prompt, prefix, tokens)
+                    trimmed = cap.trim(piece.text_index, tokens)
+                    if trimmed is not None:
+                        yield piece.text_index, trimmed
+
+    def _decode(
+        self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: torch.Generator
+    ) -> list[Tensor]:
+        """[K, T] tokens for each prompt, which carry on from the [K, P] prefix."""
+        planned = [prompt.frames - prefix.shape[1] for prompt in prompts]
+        max_frames = [self._max_frames(frames) for frames in planned]
+        # With progress positions, an end long before the plan's has always left words out.
+        earliest_end = EARLIEST_END if self.lm.config.progress else 0
+        min_frames = torch.tensor([earliest_end * frames for frames in planned], device=self.device)
+
+        prefixes = prefix.expand(len(prompts), -1, -1)
+        context = self.context(prompts)
+        rows = continue_tokens(
+            self.lm, prefixes, max(max_frames), context, sampling, generator, min_frames=min_frames, fast=self.fast
+        )
+        unpadded = [row[:, row[0] != self.lm.padding_token] for row in rows]
+        return [row[:, :limit] for row, limit in zip(unpadded, max_frames, strict=True)]
+
+    def _max_frames(self, planned: int) -> int:
+        """The most frames that a piece may take. Without an end token, it takes exactly those planned."""
+        if not self.lm.end_token:
+            return planned
+        return round(LATEST_END * planned + self.codec.frame_rate)
+
+    def _note_if_unended(self, prompt: Prompt, prefix: Tensor, tokens: Tensor) -> None:
+        frames = tokens.shape[1]
+        if self.lm.end_token and frames == self._max_frames(prompt.frames - prefix.shape[1]):
+            ending = prompt.text[-QUOTED_SYMBOLS:]
+            seconds = frames / self.codec.frame_rate
+            console.note(f"{ending!r} reached its length cap of {seconds:.1f} s without ending. Try another seed.")
+
+    # From pieces to whole texts.
+
+    def _pieces_by_text(self, text: str | Sequence[str], options: dict[str, Any]) -> list[list[Tensor]]:
+        by_text = defaultdict(list)
+        for text_index, tokens in self.generate_pieces(texts_of(text), **options):
+            by_text[text_index].append(tokens)
+        return list(by_text.values())
+
+    def _to_chunks(self, pieces: Iterable[Tensor]) -> Iterator[Chunk]:
+        pause_samples = 0
+        for tokens in pieces:
+            yield Chunk(np.pad(self.to_audio(tokens), (pause_samples, 0)), tokens)
+            pause_samples = round(PAUSE_SECONDS * self.sample_rate)
+
+
+def _check_speed(speed: float) -> None:
+    if not 0.25 <= speed <= 4:
+        raise UserError(f"speed must be from 0.25 to 4, not {speed}.")
+    if not 0.8 <= speed <= 1.25:
+        console.note(f"at speed {speed:g} the model may drop or repeat words. It does best from 0.85 to 1.15.")

@@ -1,6 +1,6 @@
-"""To and from transformers' MusicGen."""
+"""To and from transformers' MusicGen. transformers is slow to import, so each function imports it for itself."""
 
-from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,110 +11,133 @@ from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.composer import Composer
 from audiotrain.codec.encodec import ARCHITECTURE, Encodec
 from audiotrain.errors import UserError
-from audiotrain.generation.decoding import Sampling
-from audiotrain.model.conditioner import Conditioner
+from audiotrain.formats.musicgen_weights import decoder_state, load_musicgen_decoder
+from audiotrain.generation.sampling import Sampling
+from audiotrain.model.conditioners.conditioner import Conditioner
+from audiotrain.model.conditioners.t5 import T5_ARCHITECTURE, T5Encoder
+from audiotrain.model.config import TransformerConfig
+from audiotrain.model.delay import DelayPattern
 from audiotrain.model.lm import LanguageModel
-from audiotrain.model.text_encoders import T5_ARCHITECTURE, T5Encoder
-from audiotrain.model.transformer import TransformerConfig
-from audiotrain.pretrained import load_pretrained, public_name, quiet_transformers
+from audiotrain.pretrained import load_pretrained, public_name, transformers_quieted
 
 SECONDS = 30  # What the published models were trained on.
+MIN_POSITIONS = 2048  # What the published models have.
 ADVICE = "Give a run folder, a checkpoint, an export, or a mono text-to-music MusicGen such as facebook/musicgen-small."
-# Ours, then theirs. Where several are listed, ours is their rows end to end.
-BLOCK_NAMES = {
-    "self_norm": ["self_attn_layer_norm"],
-    "self_attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "self_attention.out": ["self_attn.out_proj"],
-    "cross_norm": ["encoder_attn_layer_norm"],
-    "cross_attention.q": ["encoder_attn.q_proj"],
-    "cross_attention.kv": ["encoder_attn.k_proj", "encoder_attn.v_proj"],
-    "cross_attention.out": ["encoder_attn.out_proj"],
-    "feed_norm": ["final_layer_norm"],
-    "up": ["fc1"],
-    "down": ["fc2"],
-}
-
-
-def _names(lm: LanguageModel) -> Iterator[tuple[str, list[str]]]:
-    """Each of our weights, with its parts in a `MusicgenForCausalLM`."""
-    names = {
-        "embedding": [f"model.decoder.embed_tokens.{k}" for k in range(lm.codebooks)],
-        "heads": [f"lm_heads.{k}" for k in range(lm.codebooks)],
-        "transformer.norm": ["model.decoder.layer_norm"],
-    }
-    for layer in range(lm.config.num_layers):
-        for ours, theirs in BLOCK_NAMES.items():
-            names[f"transformer.blocks.{layer}.{ours}"] = [f"model.decoder.layers.{layer}.{name}" for name in theirs]
-    for key in lm.state_dict():
-        module, _, leaf = key.rpartition(".")
-        yield key, [f"{name}.{leaf}" for name in names[module]]
-
-
-def load_musicgen_decoder(lm: LanguageModel, weights: Mapping[str, Tensor]) -> None:
-    """Fill `lm` from the state dict of a `MusicgenForCausalLM` of the same size."""
-    lm.load_state_dict(
-        {ours: torch.cat([weights[name] for name in theirs]) for ours, theirs in _names(lm)}, assign=True
-    )
-
-
-def decoder_state(lm: LanguageModel) -> dict[str, Tensor]:
-    """The inverse of `load_musicgen_decoder`."""
-    ours, state = lm.state_dict(), dict[str, Tensor]()
-    for key, names in _names(lm):
-        state.update(zip(names, (part.clone() for part in ours[key].chunk(len(names))), strict=True))
-    return state
 
 
 def from_transformers(name: str) -> Composer:
+    """A MusicGen by its name on the hub, or from a folder."""
     from transformers import MusicgenForConditionalGeneration
 
-    theirs = load_pretrained(MusicgenForConditionalGeneration, name, advice=ADVICE, check=lambda c: _check(c, name))
-    config, codec = theirs.config.decoder, Encodec(theirs.audio_encoder)
-    if (codec.codebooks, codec.codebook_size) != (config.num_codebooks, config.vocab_size):
+    check = partial(_check_usable, name)
+    musicgen = load_pretrained(MusicgenForConditionalGeneration, name, advice=ADVICE, check=check)
+    decoder = musicgen.config.decoder
+    codec = Encodec(musicgen.audio_encoder)
+    if codec.codebooks != decoder.num_codebooks or codec.codebook_size != decoder.vocab_size:
         raise UserError(f"{name} is a MusicGen whose decoder and codec differ in their codebooks. {ADVICE}")
-    scale = config.ffn_dim // config.hidden_size
-    size = TransformerConfig(config.hidden_size, config.num_hidden_layers, config.num_attention_heads, scale)
-    conditioner = Conditioner(size.dim, T5Encoder.around(theirs.text_encoder, name), {})
+
+    size = TransformerConfig(
+        dim=decoder.hidden_size,
+        num_layers=decoder.num_hidden_layers,
+        num_heads=decoder.num_attention_heads,
+        hidden_scale=decoder.ffn_dim // decoder.hidden_size,
+    )
+    conditioner = Conditioner(size.dim, T5Encoder.around(musicgen.text_encoder, name), labels={})
     if conditioner.projected:
-        conditioner.project.load_state_dict(theirs.enc_to_dec_proj.state_dict())
+        conditioner.project.load_state_dict(musicgen.enc_to_dec_proj.state_dict())
     with torch.device("meta"):
         lm = LanguageModel(size, codec.codebooks, codec.codebook_size, conditioned=True)
-    load_musicgen_decoder(lm, theirs.decoder.state_dict())
+    load_musicgen_decoder(lm, musicgen.decoder.state_dict())
+
     bundle = Composer(codec, conditioner, lm, round(SECONDS * codec.frame_rate), Sampling())
-    bundle.sources = dict.fromkeys(("language model", "codec", "text encoder"), public_name(name))
+    bundle.sources = dict.fromkeys(["language model", "codec", "text encoder"], public_name(name))
     return bundle
 
 
-def _check(config: dict[str, Any], name: str) -> None:
+def _check_usable(name: str, config: dict[str, Any]) -> None:
     """Refuse from the config alone, before gigabytes are downloaded."""
-    if (kind := config.get("model_type")) != "musicgen":
-        if kind == "musicgen_melody":
-            raise UserError(f"{name} is a melody MusicGen, which is conditioned on a tune. {ADVICE}")
-        return
-    decoder, codec = config["decoder"], config["audio_encoder"]
-    unusable = {
-        "a stereo MusicGen": decoder.get("audio_channels", 1) != 1,
-        "a MusicGen whose text encoder is not T5": config["text_encoder"].get("model_type") != "t5",
-        "a MusicGen whose codec is not a plain EnCodec": codec.get("model_type") != "encodec" or codec.get("normalize"),
-        "a MusicGen with an altered decoder": decoder.get("activation_function", "gelu") != "gelu"
-        or decoder.get("ffn_dim", 4096) % decoder.get("hidden_size", 1024),
-    }
-    if what := next((what for what, holds in unusable.items() if holds), None):
-        raise UserError(f"{name} is {what}. {ADVICE}")
+    variant = _unusable_variant(config)
+    if variant:
+        raise UserError(f"{name} is {variant}. {ADVICE}")
+
+
+def _unusable_variant(config: dict[str, Any]) -> str | None:
+    model_type = config.get("model_type")
+    if model_type == "musicgen_melody":
+        return "a melody MusicGen, which is conditioned on a tune"
+    if model_type != "musicgen":
+        return None  # `load_pretrained` names what it is.
+
+    decoder = config["decoder"]
+    codec = config["audio_encoder"]
+    if decoder.get("audio_channels", 1) != 1:
+        return "a stereo MusicGen"
+    if config["text_encoder"].get("model_type") != "t5":
+        return "a MusicGen whose text encoder is not T5"
+    if codec.get("model_type") != "encodec" or codec.get("normalize"):
+        return "a MusicGen whose codec is not a plain EnCodec"
+    has_whole_scale = decoder.get("ffn_dim", 4096) % decoder.get("hidden_size", 1024) == 0
+    if decoder.get("activation_function", "gelu") != "gelu" or not has_whole_scale:
+        return "a MusicGen with an altered decoder"
+    return None
 
 
 def to_transformers(bundle: Bundle, folder: Path) -> None:
+    """Write what `from_pretrained` and the text-to-audio pipeline read. Raises if MusicGen cannot express the model."""
     import transformers
 
-    _check_expressible(bundle)
-    quiet_transformers()
-    lm, size, text, sampling = bundle.lm, bundle.lm.config, bundle.conditioner.text, bundle.sampling
-    assert isinstance(text, T5Encoder) and isinstance(bundle.codec, Encodec)
-    t5, codec = text.settings(), bundle.codec.settings()
-    filler: dict[str, Any] = {"pad_token_id": lm.filler, "bos_token_id": lm.filler}
-    config = transformers.MusicgenConfig(
-        text_encoder=transformers.T5Config(**{key: t5[key] for key in T5_ARCHITECTURE}),
-        audio_encoder=transformers.EncodecConfig(**{key: codec[key] for key in ARCHITECTURE}),
+    obstacles = _obstacles(bundle)
+    if obstacles:
+        raise UserError(
+            f"transformers' MusicGen cannot express this model: {'; '.join(obstacles)}. Use --format audiotrain."
+        )
+    text_encoder = bundle.conditioner.text
+    assert isinstance(text_encoder, T5Encoder)
+    with transformers_quieted():
+        config = _musicgen_config(bundle, text_encoder)
+        with torch.device("meta"):
+            musicgen = transformers.MusicgenForConditionalGeneration(config)
+        musicgen.load_state_dict(_musicgen_state(bundle, text_encoder), assign=True)
+        musicgen.generation_config = _generation_config(bundle)
+        musicgen.save_pretrained(folder)
+        _save_processor(text_encoder, bundle.sample_rate, folder)
+
+
+def _obstacles(bundle: Bundle) -> list[str]:
+    """What MusicGen lacks of this model, each with the setting behind it."""
+    lm = bundle.lm
+    text_encoder = bundle.conditioner.text
+    obstacles = []
+    # By exact type, because a plug-in's subclass would be written as its base.
+    if type(bundle.codec) is not Encodec:
+        obstacles.append(f"its codec is {bundle.codec.kind}, not codec=encodec_32khz")
+    if type(text_encoder) is not T5Encoder:
+        obstacles.append("its text encoder is not conditioners.description.model=t5")
+    if bundle.labels:
+        obstacles.append(
+            f"it has learned labels ({', '.join(bundle.labels)}), which conditioners.labels.names=[] avoids"
+        )
+    if lm.config.rotary:
+        obstacles.append("it has transformer_lm.rotary=true")
+    if lm.end_token:
+        obstacles.append("it has speech.end_token=true")
+    if lm.delay_pattern != DelayPattern.staggered(lm.codebooks):
+        obstacles.append(f"its delays are {list(lm.delay_pattern.delays)}, not {list(range(lm.codebooks))}")
+    if text_encoder is not None and bundle.conditioner.projected and text_encoder.dim == lm.config.dim:
+        obstacles.append("it projects the text although transformer_lm.dim equals T5's width")
+    return obstacles
+
+
+def _musicgen_config(bundle: Bundle, text_encoder: T5Encoder) -> Any:
+    import transformers
+
+    lm = bundle.lm
+    size = lm.config
+    t5_settings = text_encoder.settings()
+    codec_settings = bundle.codec.settings()
+    return transformers.MusicgenConfig(
+        text_encoder=transformers.T5Config(**{key: t5_settings[key] for key in T5_ARCHITECTURE}),
+        audio_encoder=transformers.EncodecConfig(**{key: codec_settings[key] for key in ARCHITECTURE}),
         decoder=transformers.MusicgenDecoderConfig(
             vocab_size=lm.codebook_size,
             num_codebooks=lm.codebooks,
@@ -122,45 +145,51 @@ def to_transformers(bundle: Bundle, folder: Path) -> None:
             num_hidden_layers=size.num_layers,
             num_attention_heads=size.num_heads,
             ffn_dim=size.hidden_scale * size.dim,
-            max_position_embeddings=max(2048, bundle.window + lm.codebooks),
+            max_position_embeddings=max(MIN_POSITIONS, bundle.window + lm.codebooks),
             dropout=size.dropout,
-            **filler,
+            pad_token_id=lm.padding_token,
+            bos_token_id=lm.padding_token,
         ),
     )
-    with torch.device("meta"):
-        theirs = transformers.MusicgenForConditionalGeneration(config)
-    state = {f"decoder.{name}": tensor for name, tensor in decoder_state(lm).items()}
-    state["text_encoder.shared.weight"] = text.encoder.embed_tokens.weight
-    parts = {"text_encoder.encoder": text.encoder, "audio_encoder": bundle.codec.model}
-    for prefix, part in (parts | {"enc_to_dec_proj": bundle.conditioner.project}).items():
-        state |= part.state_dict(prefix=f"{prefix}.")
-    theirs.load_state_dict(state, assign=True)
-    draws = {"top_k": sampling.top_k, "top_p": sampling.top_p or 1.0, "temperature": sampling.temperature}
-    theirs.generation_config = transformers.GenerationConfig(
-        **filler | ({"do_sample": True, **draws} if sampling.temperature else {}),
-        decoder_start_token_id=lm.filler,
+
+
+def _musicgen_state(bundle: Bundle, text_encoder: T5Encoder) -> dict[str, Tensor]:
+    assert isinstance(bundle.codec, Encodec)
+    state = {f"decoder.{name}": tensor for name, tensor in decoder_state(bundle.lm).items()}
+    state["text_encoder.shared.weight"] = text_encoder.encoder.embed_tokens.weight
+    state |= text_encoder.encoder.state_dict(prefix="text_encoder.encoder.")
+    state |= bundle.codec.model.state_dict(prefix="audio_encoder.")
+    state |= bundle.conditioner.project.state_dict(prefix="enc_to_dec_proj.")
+    return state
+
+
+def _generation_config(bundle: Bundle) -> Any:
+    import transformers
+
+    sampling = bundle.sampling
+    padding_token = bundle.lm.padding_token
+    options: dict[str, Any] = {}  # transformers is greedy by default, and refuses a temperature of 0.
+    if sampling.temperature:
+        options = {
+            "do_sample": True,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p or 1.0,
+            "temperature": sampling.temperature,
+        }
+    return transformers.GenerationConfig(
+        pad_token_id=padding_token,
+        bos_token_id=padding_token,
+        decoder_start_token_id=padding_token,
         guidance_scale=sampling.guidance,
-        max_length=bundle.window + lm.codebooks,
+        max_length=bundle.window + bundle.lm.codebooks,
+        **options,
     )
-    theirs.save_pretrained(folder)
-    (folder / "tokenizer.json").write_text(t5["tokenizer"], encoding="utf-8")
-    features = transformers.EncodecFeatureExtractor(sampling_rate=bundle.sample_rate)
-    transformers.MusicgenProcessor(features, transformers.T5Tokenizer.from_pretrained(folder)).save_pretrained(folder)
 
 
-def _check_expressible(bundle: Bundle) -> None:
-    text, size = bundle.conditioner.text, bundle.lm.config
-    obstacles = {
-        f"its codec is {bundle.codec.kind}, not codec=encodec_32khz": not isinstance(bundle.codec, Encodec),
-        "its text encoder is not conditioners.description.model=t5": not isinstance(text, T5Encoder),
-        f"it has learned labels ({', '.join(bundle.labels)}), which conditioners.labels.names=[] avoids": bundle.labels,
-        "it has transformer_lm.rotary=true": size.rotary,
-        "it has speech.end_token=true": bundle.lm.end_token,
-        "it projects the text although transformer_lm.dim equals T5's width": (
-            text is not None and bundle.conditioner.projected and text.dim == size.dim
-        ),
-    }
-    if found := [obstacle for obstacle, holds in obstacles.items() if holds]:
-        raise UserError(
-            f"transformers' MusicGen cannot express this model: {'; '.join(found)}. Use --format audiotrain."
-        )
+def _save_processor(text_encoder: T5Encoder, sample_rate: int, folder: Path) -> None:
+    import transformers
+
+    (folder / "tokenizer.json").write_text(text_encoder.settings()["tokenizer"], encoding="utf-8")
+    tokenizer = transformers.T5Tokenizer.from_pretrained(folder)
+    feature_extractor = transformers.EncodecFeatureExtractor(sampling_rate=sample_rate)
+    transformers.MusicgenProcessor(feature_extractor, tokenizer).save_pretrained(folder)

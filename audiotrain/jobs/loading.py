@@ -1,119 +1,167 @@
-"""Opening a model, whatever holds it."""
+"""Opening a model, whatever holds it: a run, a checkpoint, an export, or a MusicGen in another format."""
 
 import json
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from audiotrain.audio import StrPath
 from audiotrain.bundle.base import Bundle, merged
-from audiotrain.bundle.description import check_format, opening, rebuild
+from audiotrain.bundle.description import Description, check_format, check_kinds, opening, rebuild
 from audiotrain.codec.base import fingerprint_of
 from audiotrain.errors import UserError, first_line
+from audiotrain.files import StrPath
 from audiotrain.formats.audiocraft import LM_FILE, from_audiocraft
 from audiotrain.formats.musicgen import from_transformers
+from audiotrain.formats.native import CONFIG_FILE, from_native, is_native
 from audiotrain.generation.precision import set_precision
-from audiotrain.runs.checkpoints import find_checkpoint
-from audiotrain.runs.folder import BASE_FILE
+from audiotrain.runs.checkpoints import Checkpoint, Which, find_checkpoint, refuse_choice
+from audiotrain.runs.folder import RunFolder, find_base
+from audiotrain.runs.names import BASE_FILE
+
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+AUDIOCRAFT_HUB_PREFIX = "//pretrained/"
 
 
-def load_bundle(
+def load(
     model: StrPath,
     *,
+    checkpoint: Which = None,
     device: str = "auto",
     weights: str | None = None,
     precision: str = "float32",
     base: StrPath | None = None,
 ) -> Bundle:
-    target = _device(device)
-    bundle = merged(open_model(model, weights, base)).to(target).eval()
+    """Open a run folder, a checkpoint, an export or a MusicGen, ready to `generate`.
+
+    - `checkpoint`: of a run, "last", "best" or a step. By default the last, with a note if the best is clearly better.
+    - `weights`: "ema" or "raw". By default the average, where the run kept one.
+    - `precision`: "bfloat16" is faster on a GPU, and "int8" on a CPU.
+    - `base`: where a LoRA's base model has moved to.
+    """
+    target = _usable_device(device)
+    bundle = merged(open_model(model, weights, base, checkpoint))
+    bundle.to(target).eval()
     set_precision(bundle.lm, precision)
     bundle.fast = True
     return bundle
 
 
-def open_model(model: StrPath, weights: str | None = None, base: StrPath | None = None) -> Bundle:
-    """On the CPU, with any LoRA still apart. `origin["source"]` names exactly what was read."""
+def open_model(
+    model: StrPath, weights: str | None = None, base: StrPath | None = None, checkpoint: Which = None
+) -> Bundle:
+    """As `load`, but on the CPU and with any LoRA still apart. `origin["source"]` names exactly what was read."""
     if weights not in (None, "ema", "raw"):
         raise UserError(f"weights must be ema or raw, not {weights}.")
-    name = os.fspath(model).removeprefix("//pretrained/")
-    path = Path(name).expanduser()
-    source = str(path.absolute())
-    bundle: Bundle
-    if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists():
-        bundle, source = from_transformers(name), name
-    elif (path / "config.json").is_file() and not (path / "checkpoints").is_dir():
-        bundle = _open_folder(path, base)
-    elif (path / LM_FILE).is_file() or (path.is_file() and path.suffix == ".bin"):
-        bundle = from_audiocraft(path / LM_FILE if path.is_dir() else path)
-    else:
-        path, checkpoint = find_checkpoint(path)
-        bundle, source = bundle_from_checkpoint(path, checkpoint, weights, base), str(path.absolute())
-    held = bundle.origin.setdefault("weights", "published")
-    if weights not in (None, held):
-        raise UserError(f"{path} holds only {held} weights. Take {weights} ones from the run that made it.")
+    if not isinstance(model, str | os.PathLike):
+        raise UserError(f"The model must be a path or a name on the hub, not a {type(model).__name__}.")
+    name = os.fspath(model).removeprefix(AUDIOCRAFT_HUB_PREFIX)
+    # Building a module draws random weights, which must not move the caller's random numbers.
+    with torch.random.fork_rng(devices=[]):
+        bundle, source = _read(name, weights, base, checkpoint)
+
+    stored_weights = bundle.origin.setdefault("weights", "published")
+    if weights not in (None, stored_weights):
+        raise UserError(f"{name} holds only {stored_weights} weights. Take {weights} ones from the run that made it.")
     bundle.origin["source"] = source
     return bundle
 
 
 def bundle_from_checkpoint(
-    path: Path, checkpoint: dict[str, Any], weights: str | None, base: StrPath | None = None
+    path: Path, checkpoint: Checkpoint, weights: str | None, base: StrPath | None = None
 ) -> Bundle:
-    average, stored = checkpoint.get("ema", {}), checkpoint["audiotrain"]
+    """The model in a checkpoint that was read from `path`."""
+    average = checkpoint.get("ema", {})
+    if weights is None:
+        weights = "ema" if average else "raw"
     if weights == "ema" and not average:
         raise UserError(f"{path} was trained with optim.ema.use=false, so it has only raw weights.")
-    weights = weights or ("ema" if average else "raw")
+
     with opening(path):
+        stored = checkpoint["audiotrain"]
         state = {name.removeprefix("model."): tensor for name, tensor in checkpoint["state_dict"].items()}
-        beside = next((up / BASE_FILE for up in path.absolute().parents[:3] if (up / BASE_FILE).is_file()), None)
-        state |= _frozen_weights(stored["model"], path, base or beside)
-        bundle = rebuild(stored["model"], state | average if weights == "ema" else state)
-        bundle.origin = {"step": checkpoint["global_step"], "weights": weights, "metrics": stored["metrics"]}
-        bundle.origin["data"] = {split: stored["data"][split] for split in ("train", "valid")}
+        state |= _base_weights(stored["model"], path, base or find_base(path))
+        if weights == "ema":
+            state |= average
+        bundle = rebuild(stored["model"], state)
+        bundle.origin = {
+            "step": checkpoint["global_step"],
+            "weights": weights,
+            "metrics": stored["metrics"],
+            "data": {"train": stored["data"]["train"], "valid": stored["data"]["valid"]},
+        }
     return bundle
 
 
-def _open_folder(folder: Path, base: StrPath | None) -> Bundle:
-    with opening(folder / "config.json"):
-        description = json.loads((folder / "config.json").read_bytes())
-        if "audiotrain_format" in description:
-            check_format(description, folder)
-        elif not (kind := description.get("model_type")):
-            raise UserError(f"{folder} holds another program's model. Give a run folder, a checkpoint or an export.")
-        elif not kind.startswith("musicgen"):
-            raise UserError(f"{folder} holds a transformers model of type {kind}, and only MusicGen can be used.")
-    if "audiotrain_format" not in description:
-        return from_transformers(str(folder))
-    with opening(folder):
-        own = safetensors.torch.load_file(folder / f"{'adapter' if description['adapter'] else 'model'}.safetensors")
-        bundle = rebuild(description, own | _frozen_weights(description, folder, base))
-        bundle.origin = description["origin"]
-    return bundle
+def _read(name: str, weights: str | None, base: StrPath | None, which: Which) -> tuple[Bundle, str]:
+    """The model, and its source: an absolute path, or a name on the hub."""
+    path = Path(name).expanduser()
+    if HUB_NAME.fullmatch(name) and not path.parent.exists():
+        if which is not None:
+            raise UserError(f"There is no run folder {name} to take the checkpoint {which} from. Only runs have them.")
+        return from_transformers(name), name
+
+    if (path / CONFIG_FILE).is_file() and not RunFolder(path).checkpoints.is_dir():
+        refuse_choice(path, which)
+        return _read_folder(path, base), str(path.absolute())
+
+    audiocraft_file = path / LM_FILE if path.is_dir() else path
+    if audiocraft_file.is_file() and audiocraft_file.suffix == ".bin":
+        refuse_choice(path, which)
+        return from_audiocraft(audiocraft_file), str(path.absolute())
+
+    file, checkpoint = find_checkpoint(path, which)
+    return bundle_from_checkpoint(file, checkpoint, weights, base), str(file.absolute())
 
 
-def _frozen_weights(description: dict[str, Any], path: Path, base: StrPath | None) -> dict[str, Tensor]:
-    """What a LoRA leaves out, from `base` or else from the model that it started from."""
-    if not (adapter := description["adapter"]):
+def _read_folder(folder: Path, base: StrPath | None) -> Bundle:
+    """Our export or transformers' MusicGen. Their configs have the same name."""
+    with opening(folder / CONFIG_FILE):
+        config = json.loads((folder / CONFIG_FILE).read_bytes())
+        if not isinstance(config, dict):
+            raise TypeError("it is not a JSON object")
+    if is_native(config):
+        with opening(folder):
+            check_format(config, folder)
+            return from_native(folder, config, _base_weights(config, folder, base))
+
+    model_type = config.get("model_type")
+    if not model_type:
+        raise UserError(f"{folder} holds another program's model. Give a run folder, a checkpoint or an export.")
+    if not str(model_type).startswith("musicgen"):
+        raise UserError(f"{folder} holds a transformers model of type {model_type}, and only MusicGen can be used.")
+    return from_transformers(str(folder))
+
+
+def _base_weights(description: Description, path: Path, base: StrPath | None) -> dict[str, Tensor]:
+    """What a LoRA leaves out, from `base` or else from the model that it started from. Other models leave out none."""
+    adapter = description["adapter"]
+    if not adapter:
         return {}
+    check_kinds(description)  # Or a missing plug-in would be blamed on the base.
     source = os.fspath(base or adapter["source"])
     advice = f"Name that model, or the {BASE_FILE} in the LoRA's run folder, with --base."
     try:
-        stored = source.endswith(".safetensors")
-        state = safetensors.torch.load_file(source) if stored else merged(open_model(source)).state_dict()
+        state = _state_dict_at(source)
     except (UserError, OSError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is a LoRA, and needs its base {source}: {first_line(error)}. {advice}") from error
+
     frozen = {name: state[name] for name in adapter["frozen"] if name in state}
     if fingerprint_of(frozen) != adapter["fingerprint"]:
         raise UserError(f"{path} was trained on {adapter['source']}, and {source} now has other weights. {advice}")
     return frozen
 
 
-def _device(name: str) -> torch.device:
+def _state_dict_at(source: str) -> dict[str, Tensor]:
+    if source.endswith(".safetensors"):
+        return safetensors.torch.load_file(source)
+    return merged(open_model(source)).state_dict()
+
+
+def _usable_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

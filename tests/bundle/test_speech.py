@@ -81,7 +81,7 @@ def test_new_symbols_and_reaching_a_length_cap_are_reported(cli, voice_run, capf
     assert "its end is cut off" in printed
     endless = audiotrain.load(voice_run)
     endless.lm.transformer.norm.weight.data.zero_()
-    endless.lm.transformer.norm.bias.data = -endless.lm.heads.weight.data[endless.lm.filler]
+    endless.lm.transformer.norm.bias.data = -endless.lm.heads.weight.data[endless.lm.padding_token]
     endless.generate("ab", temperature=0)
     assert "reached its length cap" in capfd.readouterr().err
 

@@ -184,7 +184,7 @@ def test_the_store_finds_keys_that_end_in_zero_bytes(tmp_path):
 def test_the_cache_command_lists_and_clears(train, cli):
     train("cache.path=cache")
     Path("cache/mine.txt").write_text("not the cache's")
-    assert "encoded takes: 22" in cli("cache", "--path", "cache")
+    assert "encoded variants: 22" in cli("cache", "--path", "cache")
     cli("cache", "clear", "tokens", "--path", "cache")
     listed = cli("cache", "--path", "cache")
     assert "audio files checked: 8" in listed

@@ -1,0 +1,67 @@
+"""Our own export: a description in JSON, beside the weights in safetensors."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
+
+from audiotrain.bundle.base import Bundle
+from audiotrain.bundle.description import Description, describe, rebuild
+from audiotrain.errors import first_line
+from audiotrain.files import atomic, write_text
+
+CONFIG_FILE = "config.json"  # transformers' folders have a file of this name too.
+MODEL_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter.safetensors"
+
+
+def is_native(config: Mapping[str, object]) -> bool:
+    """Whether the content of a folder's CONFIG_FILE is our description."""
+    return "audiotrain_format" in config
+
+
+def to_native(bundle: Bundle, folder: Path) -> None:
+    """Write a model into a folder. A LoRA that is not merged is written without the frozen weights of its base."""
+    weights = bundle.state_dict()
+    if bundle.adapter:
+        frozen = set(bundle.adapter["frozen"])
+        write_tensors(folder / ADAPTER_FILE, {name: weights[name] for name in weights if name not in frozen})
+    else:
+        write_tensors(folder / MODEL_FILE, weights)
+
+    # The source is a path on this machine, and an export may be published.
+    origin = {name: value for name, value in bundle.origin.items() if name != "source"}
+    config = {"origin": origin, **describe(bundle)}
+    write_text(folder / CONFIG_FILE, json.dumps(config, indent=2, ensure_ascii=False) + "\n")
+
+
+def from_native(folder: Path, config: Description, base_weights: Mapping[str, Tensor]) -> Bundle:
+    """The model in a folder. `base_weights` are those that an adapter leaves out."""
+    file = ADAPTER_FILE if config["adapter"] else MODEL_FILE
+    weights = safetensors.torch.load_file(folder / file)
+    bundle = rebuild(config, {**weights, **base_weights})
+    bundle.origin = config["origin"]
+    return bundle
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write a safetensors file, whole or not at all."""
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic(path) as partial:
+        try:
+            safetensors.torch.save_file(_untied(on_cpu), partial)
+        except safetensors.SafetensorError as error:
+            raise OSError(first_line(error)) from error
+
+
+def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """With copies of tensors that share memory, as a plug-in's may. safetensors refuses those."""
+    seen = set()
+    untied = {}
+    for name, tensor in tensors.items():
+        address = tensor.untyped_storage().data_ptr()
+        untied[name] = tensor.clone() if address in seen else tensor
+        seen.add(address)
+    return untied

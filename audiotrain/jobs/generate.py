@@ -1,0 +1,113 @@
+"""Generating audio into files: one for a text, or one for each line of a file."""
+
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from audiotrain import audio, console
+from audiotrain.audio.loudness import write_normalised
+from audiotrain.bundle.base import Bundle
+from audiotrain.bundle.description import BUNDLE_CLASSES
+from audiotrain.corpus.textfiles import read_text
+from audiotrain.errors import UserError
+from audiotrain.files import StrPath
+from audiotrain.jobs.loading import load
+
+SEED_LIMIT = 1_000_000  # Of a seed that is drawn, so that it is easy to type again.
+
+
+class GeneratedFile(NamedTuple):
+    path: Path
+    seconds: float
+    seed: int  # The same request with this seed makes the same files.
+
+
+def generate_files(
+    model: StrPath,
+    out: StrPath,
+    *,
+    text: str = "",
+    text_file: StrPath | None = None,
+    format: str | None = None,
+    loudness: float | None = -16.0,
+    batch_size: int = 8,
+    seed: int | None = None,
+    load_options: Mapping[str, Any] | None = None,
+    on_written: Callable[[GeneratedFile], None] | None = None,
+    **options: Any,
+) -> list[GeneratedFile]:
+    """Write the audio for `text` to the file `out`, or that for each line of `text_file` into the folder `out`.
+
+    `loudness` is in LUFS, and None leaves the level as it is. `load_options` go to `load`, and `options` to the
+    model's `generate`, apart from those that are None. What can be checked without the model is checked first.
+    """
+    out = Path(out).expanduser()
+    if text_file:
+        texts = _read_prompts(text_file)
+        paths = _numbered_paths(out, len(texts), format or "wav")
+    else:
+        _check_extension(out, format)
+        texts = [text]
+        paths = [out]
+    if batch_size < 1:
+        raise UserError(f"--batch-size must be 1 or more, not {batch_size}.")
+    options = {name: value for name, value in options.items() if value is not None}
+    if "prompt_audio" in options:
+        _protect_recording(Path(options["prompt_audio"]).expanduser(), paths)
+    if seed is None:
+        seed = secrets.randbelow(SEED_LIMIT)
+
+    bundle = load(model, **(load_options or {}))
+    _refuse_options_of_other_tasks(options, bundle, model)
+    written = []
+    for start in range(0, len(texts), batch_size):
+        batch = slice(start, start + batch_size)
+        clips = bundle.generate_blocks(texts[batch], seed=seed + start, **options)
+        for path, blocks in zip(paths[batch], clips, strict=True):
+            samples = write_normalised(path, blocks, bundle.sample_rate, loudness)
+            file = GeneratedFile(path, samples / bundle.sample_rate, seed)
+            written.append(file)
+            if on_written:
+                on_written(file)
+    return written
+
+
+def _read_prompts(path: StrPath) -> list[str]:
+    def note_guess(encoding_in_words: str) -> None:
+        console.note(f"{path} is {encoding_in_words}. If that is wrong, save it as UTF-8.")
+
+    content = read_text(str(Path(path).expanduser()), None, note_guess)
+    prompts = [line.strip() for line in content.split("\n") if line.strip()]
+    if not prompts:
+        raise UserError(f"{path} has no text. Put one prompt on each line.")
+    return prompts
+
+
+def _numbered_paths(folder: Path, files: int, extension: str) -> list[Path]:
+    """Files are never named by their prompts, which may hold anything."""
+    if folder.is_file() or folder.suffix.lower() in audio.WRITABLE:
+        raise UserError(f"With --text-file, --out is a folder for {files} files, and {folder} names a file.")
+    return [folder / f"{number:04d}.{extension}" for number in range(files)]
+
+
+def _check_extension(path: Path, format: str | None) -> None:
+    format_of_path = audio.output_format(path).lower()
+    if format and format != format_of_path:
+        raise UserError(f"--format {format} and --out {path} disagree. For one file, its extension is enough.")
+
+
+def _protect_recording(recording: Path, paths: Sequence[Path]) -> None:
+    if recording.is_file() and any(path.exists() and path.samefile(recording) for path in paths):
+        raise UserError(
+            f"--out would replace the recording {recording}, which the result leaves out. Choose another name."
+        )
+
+
+def _refuse_options_of_other_tasks(names: Iterable[str], bundle: Bundle, model: StrPath) -> None:
+    """A name that no task takes is left to the model, which suggests the nearest of its own."""
+    for name in names:
+        tasks = [bundle_class.task for bundle_class in BUNDLE_CLASSES if name in bundle_class.option_names()]
+        if tasks and bundle.task not in tasks:
+            flag = "--" + name.replace("_", "-")
+            raise UserError(f"{flag} is for {' and '.join(tasks)} models, and {model} makes {bundle.task}.")
