@@ -1,8 +1,10 @@
 """`python -m audiotrain solver=... dset=...`"""
 
 import argparse
+from pathlib import Path
 
 from audiotrain import __version__
+from audiotrain.cli.main import COMMANDS
 from audiotrain.config import CONF
 from audiotrain.errors import UserError
 from audiotrain.garbage_collection import importing_libraries
@@ -12,10 +14,10 @@ python -m audiotrain solver=NAME dset=PATH [KEY=VALUE ...]
        python -m audiotrain COMMAND ..."""
 EPILOG = """\
 config groups:
-  solver   {solver}
+  solver   {solvers}
   dset     a folder of audio, a table, a list [A,B] of them, demo, or a config's name
-  model    {model}
-  codec    {codec}
+  model    {models}
+  codec    {codecs}, or a plug-in's kind
   logger   csv or wandb, beside TensorBoard
 
 commands, each with its own --help:
@@ -23,6 +25,7 @@ commands, each with its own --help:
   prepare    write split manifests that AudioCraft also reads
   generate   make audio from a run, a checkpoint or an export
   evaluate   score a model, beside real audio and the codec
+  compare    the settings that differ between runs, beside their metrics
   export     write a model folder that loads offline, anywhere
   report     write one HTML page with a run's losses, samples and metrics
   cache      list or clear what is cached
@@ -35,47 +38,106 @@ examples:
   python -m audiotrain generate runs/musicgen-mini-demo --text "flute, D major, 120 bpm" --out a.wav
 
 The same command again continues a run. --cfg job lists every key."""
+INFO_TOPICS = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
 
 
 def main(argv: list[str]) -> int:
-    groups = {
-        group: ", ".join(sorted(path.relative_to(CONF / group).with_suffix("").as_posix() for path in paths))
-        for group, paths in (
-            ("solver", [*CONF.glob("solver/*.yaml"), *CONF.glob("solver/*/mini.yaml")]),
-            ("model", CONF.glob("model/*.yaml")),
-            ("codec", CONF.glob("codec/*.yaml")),
-        )
-    }
+    args = _parse(argv)
+    if args.shell_completion:
+        from audiotrain.config.completion import shell_completion
+
+        print(shell_completion(args.overrides, COMMANDS), end="")
+        return 0
+    if args.cfg or args.info:
+        print(_sweep_description(args) if args.multirun else _description(args, args.overrides), end="")
+        return 0
+    if args.multirun:
+        from audiotrain.jobs.sweep import run_sweep
+
+        return run_sweep(args.overrides, args.config_dir, args.config_name)
+    return _train(args)
+
+
+def _train(args: argparse.Namespace) -> int:
+    from audiotrain.config.compose import compose_settings
+
+    settings = compose_settings(args.overrides, args.config_dir, args.config_name)
+    with importing_libraries():
+        from audiotrain.jobs.job import run_job
+
+    return run_job(settings.as_dict())
+
+
+def _description(args: argparse.Namespace, overrides: list[str]) -> str:
+    from audiotrain.config.inspection import config_text, info_text
+
+    if args.info:
+        return info_text(overrides, args.config_dir, args.config_name, args.info)
+    return config_text(overrides, args.config_dir, args.config_name, args.cfg, args.package)
+
+
+def _sweep_description(args: argparse.Namespace) -> str:
+    from audiotrain.config.inspection import part_as_yaml
+    from audiotrain.config.sweeps import plan_sweep
+
+    jobs = plan_sweep(args.overrides, args.config_dir, args.config_name).jobs
+    if args.info:
+        return _description(args, jobs[0].overrides)
+    return "".join("---\n" + part_as_yaml(job.settings, job.hydra, args.cfg, args.package) for job in jobs)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    args, unknown = _parser().parse_known_intermixed_args(argv)
+    if unknown:
+        key = unknown[0].lstrip("-").partition("=")[0]
+        raise UserError(f"There is no option {unknown[0]}. Training takes settings without dashes: {key}=VALUE.")
+    if args.package and not args.cfg:
+        raise UserError("--package chooses what --cfg prints. Add --cfg job.")
+    if args.checkpoint:
+        args.overrides = [*args.overrides, f"from_checkpoint={args.checkpoint}"]
+    if args.config_path:
+        args.config_dir = args.config_path
+        has_primary = Path(args.config_path, "config.yaml").expanduser().is_file()
+        if has_primary and not args.config_name:
+            args.config_name = "config"
+    return args
+
+
+def _parser() -> argparse.ArgumentParser:
+    epilog = EPILOG.format(
+        solvers=_options("solver", "*.yaml", "*/mini.yaml"),
+        models=_options("model", "*.yaml"),
+        codecs=_options("codec", "*.yaml"),
+    )
     parser = argparse.ArgumentParser(
         prog="audiotrain",
         usage=USAGE,
         description="Train a model from a folder of audio.",
-        epilog=EPILOG.format(**groups),
+        epilog=epilog,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="choose a config or set a key")
-    parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config and exit")
-    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; always on here.
-    parser.add_argument("--config-dir", "-cd", metavar="FOLDER", help="also look for configs here")
+    parser.add_argument("--checkpoint", metavar="best|last|STEP", help="of the run that resume_from or init_from names")
     parser.add_argument("--multirun", "-m", action="store_true", help="train once for each value in KEY=A,B")
+
+    folder = parser.add_mutually_exclusive_group()
+    folder.add_argument("--config-dir", "-cd", metavar="FOLDER", help="also look for configs here")
+    folder.add_argument("--config-path", "-cp", metavar="FOLDER", help="the same, and start from its config.yaml")
+    parser.add_argument("--config-name", "-cn", metavar="NAME", help="start from this file of that folder")
+
+    shown = parser.add_mutually_exclusive_group()
+    shown.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the composed config and exit")
+    shown.add_argument("--info", "-i", nargs="?", const="all", choices=INFO_TOPICS, help="print how it is composed")
+    parser.add_argument("--package", "-p", metavar="KEY", help="with --cfg, print only this part")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's; always on here.
+    parser.add_argument(
+        "--shell-completion", "-sc", action="store_true", help='for tab: eval "$(audiotrain -sc install=bash)"'
+    )
     parser.add_argument("--version", action="version", version=f"audiotrain {__version__}")
-    args, unknown = parser.parse_known_intermixed_args(argv)
-    if unknown:
-        key = unknown[0].lstrip("-").partition("=")[0]
-        raise UserError(f"There is no option {unknown[0]}. Training takes settings without dashes: {key}=VALUE.")
+    return parser
 
-    from audiotrain.config import compose
 
-    if args.multirun:
-        from audiotrain.jobs.sweep import run_sweep
-
-        return run_sweep(args.overrides, args.config_dir, show_only=bool(args.cfg))
-    config = compose.compose_config(args.overrides, args.config_dir)
-    if args.cfg:
-        print(compose.to_yaml(config), end="")
-        return 0
-
-    with importing_libraries():
-        from audiotrain.jobs.job import run_job
-
-    return run_job(config)
+def _options(group: str, *patterns: str) -> str:
+    folder = CONF / group
+    paths = [path for pattern in patterns for path in folder.glob(pattern)]
+    return ", ".join(sorted(path.relative_to(folder).with_suffix("").as_posix() for path in paths))

@@ -53,7 +53,7 @@ def compose_config(overrides: Sequence[str], config_dir: PathLike | None = None)
     return compose_settings(overrides, config_dir).as_dict()
 
 
-def to_yaml(config: Config) -> str:
+def to_yaml(config: Any) -> str:
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
 
 
@@ -96,11 +96,27 @@ class Composition:
         self._complete()
 
     def settings(self) -> Settings:
-        config = {str(key): self._resolved(str(key)) for key in self.config if key != "hydra"}
+        config = {str(key): self.resolved(str(key)) for key in self.config if key != "hydra"}
         named = [key for override in self.overrides for key in override.named_keys()]
         if self.primary:
             named += self.primary.demanded_keys
         return checked_settings(config, named, self._added_keys(config), self._file_with)
+
+    def resolved(self, key: str) -> Any:
+        value = OmegaConf.select(self.config, key, throw_on_missing=True)
+        if OmegaConf.is_config(value):
+            return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+        return value
+
+    def hydra_node(self) -> Config:
+        """Hydra's own settings as they are written, with the run's folder and without its help texts."""
+        node: Any = OmegaConf.to_container(self.config.hydra, enum_to_str=True)
+        node["run"]["dir"] = self.config.run_dir
+        return {name: value for name, value in node.items() if name not in ("help", "hydra_help")}
+
+    def move_to(self, run_dir: Any) -> None:
+        self.config.run_dir = escaped(run_dir)
+        self.config.hydra.runtime.output_dir = escaped(os.path.abspath(os.path.expanduser(str(run_dir))))
 
     def refuse_sweep_keys(self) -> None:
         for override in self.overrides:
@@ -189,16 +205,6 @@ class Composition:
         HydraConfig.instance().cfg = config  # Where `${hydra:...}` looks.
         self.has_run_dir = bool(config.get("run_dir"))
         self.move_to(hydra_keys.run_folder(config, "datasource.train" in self.texts))
-
-    def move_to(self, run_dir: Any) -> None:
-        self.config.run_dir = escaped(run_dir)
-        self.config.hydra.runtime.output_dir = escaped(os.path.abspath(os.path.expanduser(str(run_dir))))
-
-    def _resolved(self, key: str) -> Any:
-        value = self.config[key]
-        if OmegaConf.is_config(value):
-            return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-        return value
 
     def _added_keys(self, config: Config) -> list[str]:
         """The keys that may be the user's own: added with +, and either unlike any real key or used in `${...}`."""

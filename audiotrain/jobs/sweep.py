@@ -1,60 +1,116 @@
-"""`--multirun`: one job for each combination of values, each in a process and a folder of its own."""
+"""`--multirun`: one job for each combination of values, each in a process and a folder of its own.
 
-import itertools
+With a process each, a job that fails leaves nothing behind for the next, on the GPU or elsewhere.
+"""
+
 import os
 import shlex
+import signal
 import subprocess
 import sys
-from collections.abc import Sequence
-
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from audiotrain import console
-from audiotrain.config.compose import compose_config, to_yaml
-from audiotrain.config.hydra_keys import slug
-from audiotrain.config.overrides import TEXT_KEYS, text_value
-from audiotrain.errors import UserError, first_line
+from audiotrain.config import launchers
+from audiotrain.config.sweeps import Sweep, plan_sweep
+from audiotrain.garbage_collection import importing_libraries
+
+# The exit code for a signal is its number plus this, as in a shell.
+SIGNALLED = 128
 
 
-def run_sweep(overrides: Sequence[str], config_dir: str | None, show_only: bool) -> int:
-    choices = [_choices(override) for override in overrides]
-    jobs = {}
-    for job in itertools.product(*choices):  # All are checked before any starts.
-        config = compose_config(job, config_dir)
-        # Named by its values and not by a count, so that the same sweep resumes, and a wider one reuses it.
-        name = "_".join(slug(value) for value, among in zip(job, choices, strict=True) if len(among) > 1)
-        config["run_dir"] = folder = os.path.join(config["run_dir"], name)
-        if folder in jobs:
-            raise UserError(f"Two jobs of this sweep would share {folder}. Give each value once.")
-        jobs[folder] = job
-        if show_only:
-            print("---\n" + to_yaml(config), end="")
-    if show_only:
-        return 0
-    worst = 0
-    for number, (folder, job) in enumerate(jobs.items(), 1):
-        console.say(f"\nJob {number} of {len(jobs)}: {shlex.join(job)}")
-        command = [sys.executable, "-m", "audiotrain", *(["--config-dir", config_dir] if config_dir else [])]
-        with subprocess.Popen([*command, *job, f"run_dir={folder}"]) as process:
-            try:
-                code = process.wait()
-            except KeyboardInterrupt:  # The job had it too, and is saving.
-                return process.wait()
-        if code < 0 or code > 128:
-            return code if code > 0 else 128 - code
-        worst = max(worst, code)
-    return worst
+@dataclass(frozen=True)
+class JobRunner:
+    """Called with a job's number, it runs that job and returns its exit code. A launcher pickles it for its workers."""
+
+    commands: list[list[str]]
+    titles: list[str]
+    stop_file: Path  # Once a signal has stopped one job, this holds the exit code, and no other job starts.
+
+    def __call__(self, number: int) -> int:
+        if self.stop_file.exists():
+            return int(self.stop_file.read_text() or SIGNALLED + signal.SIGINT)
+        console.say(f"\nJob {number + 1} of {len(self.commands)}: {self.titles[number]}")
+        code = _run(self.commands[number])
+        if code > SIGNALLED:
+            self.stop_file.write_text(str(code))
+        return code
 
 
-def _choices(override: str) -> list[str]:
-    key, _, value = override.partition("=")
-    if key.lstrip("+") in ("dset", *TEXT_KEYS):
-        whole = key.lstrip("+") in ("run_dir", "cache.path", "generate.prompts") or text_value(value) != value
-        whole = whole or os.path.exists(os.path.expanduser(value))
-        return [override] if whole else [f"{key}={part}" for part in value.split(",")]
+def run_sweep(overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None) -> int:
+    """Check every job, run them with Hydra's launcher, and print a comparison. Returns the worst exit code."""
+    sweep = plan_sweep(overrides, config_dir, config_name)
+    command = [sys.executable, "-m", "audiotrain", "train"]
+    if config_dir:
+        command.append(f"--config-dir={config_dir}")
+    if config_name:
+        command.append(f"--config-name={config_name}")
+    folder = Path(sweep.folder).expanduser().absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    runner = JobRunner(
+        commands=[command + job.overrides for job in sweep.jobs],
+        titles=[shlex.join(job.typed) for job in sweep.jobs],
+        stop_file=folder / f".stopped-{os.getpid()}",
+    )
+    runner.stop_file.unlink(missing_ok=True)
     try:
-        parsed = OverridesParser.create().parse_override(override)
-        return [f"{key}={one}" for one in parsed.sweep_string_iterator()] if parsed.is_sweep_override() else [override]
-    except HydraException as error:
-        raise UserError(f"Cannot sweep over {override}: {first_line(error)}. List the values: KEY=A,B.") from error
+        codes = _launch(sweep, folder, runner)
+    finally:
+        runner.stop_file.unlink(missing_ok=True)
+    if max(codes) > SIGNALLED:
+        console.say("\nA signal stopped the sweep. The same command continues it.")
+    else:
+        _report(sweep, codes)
+    return max(codes)
+
+
+def _launch(sweep: Sweep, folder: Path, runner: JobRunner) -> list[int]:
+    count = len(sweep.jobs)
+    if launchers.is_basic(sweep.launcher):
+        return [runner(number) for number in range(count)]
+    console.say(f"Launching {console.count(count, 'job')} in {sweep.folder}")
+    if "submitit_folder" in sweep.launcher:
+        console.say(f"What they print goes to {sweep.launcher['submitit_folder']}")
+    # On Ctrl-C a launcher would kill its workers while their jobs are still saving.
+    waiting = _on_interrupt(signal.SIG_IGN) if launchers.is_local(sweep.launcher) else nullcontext()
+    with waiting:
+        return launchers.launch(sweep.launcher, folder, count, runner)
+
+
+def _run(command: list[str]) -> int:
+    # A launcher's worker ignores Ctrl-C, and the job would inherit that.
+    with _on_interrupt(signal.default_int_handler), subprocess.Popen(command) as process:
+        try:
+            code = process.wait()
+        except KeyboardInterrupt:  # The job had it too, and is saving.
+            process.wait()
+            return SIGNALLED + signal.SIGINT
+    return SIGNALLED - code if code < 0 else code
+
+
+@contextmanager
+def _on_interrupt(handler: Any) -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _report(sweep: Sweep, codes: list[int]) -> None:
+    finished = []
+    for job, code in zip(sweep.jobs, codes, strict=True):
+        if code == 0:
+            finished.append(Path(job.folder).expanduser())
+        else:
+            console.note(f"the job in {job.folder} failed with exit code {code}: {shlex.join(job.typed)}")
+    if not finished:
+        return
+    with importing_libraries():  # Only now, so that a waiting sweep holds no torch.
+        from audiotrain.jobs.compare import compare
+
+    console.say(f"\n{compare(*finished)}")

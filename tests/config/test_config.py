@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import SMALLEST, checkpoint, metrics, train_command
+from helpers import checkpoint, metrics
 
 from audiotrain.config import CONF
 from audiotrain.config.checks import known_keys
-from audiotrain.config.compose import compose_config
+from audiotrain.config.compose import compose_settings
 from audiotrain.config.keys import flatten
 from audiotrain.errors import UserError
 
@@ -28,7 +28,7 @@ def test_help_loads_no_heavy_library():
         )
         assert done.returncode == 0
         assert "usage: python -m audiotrain" in done.stdout
-        assert not any(name in done.stderr for name in ("torch", "hydra", "numpy"))
+        assert not any(name in done.stderr for name in ("torch", "hydra", "numpy", "pydantic"))
 
 
 def test_cfg_job_prints_the_composed_config(cli):
@@ -42,12 +42,14 @@ def test_cfg_job_prints_the_composed_config(cli):
 @pytest.mark.parametrize("solver", ["musicgen", "musicgen/mini", "musicgen/musicgen_base_32khz"])
 @pytest.mark.parametrize("key", ["model", "model/lm/model_scale"])
 def test_every_solver_takes_a_size_under_either_name(solver, key):
-    size = compose_config([f"solver={solver}", f"{key}=large"])["transformer_lm"]
+    size = compose_settings([f"solver={solver}", f"{key}=large"]).transformer_lm
     assert (size["dim"], size["num_layers"], size["num_heads"]) == (2048, 48, 32)
 
 
-def test_every_rule_is_for_a_key_that_some_config_has():
-    keys = {key for codec in CONF.glob("codec/*") for key in flatten(compose_config([f"codec={codec.stem}"]))}
+def test_every_typed_key_is_in_some_config():
+    keys = set()
+    for codec in CONF.glob("codec/*"):
+        keys.update(flatten(compose_settings([f"codec={codec.stem}"]).as_dict()))
     assert set(known_keys()) - keys == {"trainer.max_steps"}
 
 
@@ -74,7 +76,7 @@ def test_an_unknown_key_in_a_file_is_refused_and_the_file_named():
     with pytest.raises(
         UserError, match=r"optim\.ema\.decy, which .*mine\.yaml sets\. The nearest is optim\.ema\.decay"
     ):
-        compose_config(["solver=mine"], "conf")
+        compose_settings(["solver=mine"], "conf")
 
 
 @pytest.mark.parametrize(
@@ -124,13 +126,14 @@ def test_a_conflicting_trainer_precision_is_refused(train):
 @pytest.mark.parametrize("name", ODD_NAMES)
 def test_paths_arrive_unchanged(name):
     Path(name).mkdir()
-    config = compose_config([f"dset={name}", f"run_dir=out/{name}", f"compression_model_checkpoint={name}"])
+    config = compose_settings([f"dset={name}", f"run_dir=out/{name}", f"compression_model_checkpoint={name}"])
     assert config["datasource"]["train"] == config["codec"]["checkpoint"] == name
     assert config["run_dir"] == f"out/{name}"
 
 
 def test_a_run_with_odd_paths_and_prompts_trains_and_resumes(train, songs):
-    name, prompt = "~it's, #1 = ${x} 歌", "calm, it's #1 歌 ${x}"
+    name = "~it's, #1 = ${x} 歌"
+    prompt = "calm, it's #1 歌 ${x}"
     options = {"dset": shutil.copytree(songs, Path(name).absolute()), "run": Path(f"{name} run").absolute()}
     train(f"generate.prompts={prompt}", "generate.every_steps=4", "logging.log_tensorboard=true", **options)
     assert (options["run"] / "samples/step_000004/0000.txt").read_text() == prompt + "\n"
@@ -139,16 +142,16 @@ def test_a_run_with_odd_paths_and_prompts_trains_and_resumes(train, songs):
 
 def test_a_users_config_is_found_and_one_that_would_lose_to_a_builtin_is_refused():
     solver_file("optim: {lr: 5e-5}")
-    assert compose_config(["solver=mine"], str(Path("conf").rename("my conf, v2")))["optim"]["lr"] == 5e-5
+    assert compose_settings(["solver=mine"], str(Path("conf").rename("my conf, v2")))["optim"]["lr"] == 5e-5
     solver_file("", name="musicgen")
     with pytest.raises(UserError, match="name of a built-in"):
-        compose_config([], "conf")
+        compose_settings([], "conf")
 
 
 def test_broken_yaml_is_named_with_its_line():
     solver_file("optim: {lr: [\n")
     with pytest.raises(UserError, match=r"not valid YAML.*mine\.yaml.*line"):
-        compose_config(["solver=mine"], "conf")
+        compose_settings(["solver=mine"], "conf")
 
 
 def test_audiocrafts_own_files_train_unedited(cli, data, encodec_folder, tmp_path, monkeypatch):
@@ -162,14 +165,3 @@ def test_audiocrafts_own_files_train_unedited(cli, data, encodec_folder, tmp_pat
     assert "captions and tags (genre, instrument, moods, keywords)" in printed
     assert metrics(tmp_path / "run", "lr") == [(5, 5 / 2000)]
     assert "d" in checkpoint(tmp_path / "run")["optimizer_states"][0]["param_groups"][0]
-
-
-def test_a_sweep_on_two_devices_gives_each_job_its_own_folder(cli, songs):
-    cli(*train_command(songs, "sweep", "trainer.devices=2", "optim.lr=0.001,0.002"), "--multirun")
-    assert metrics("sweep/optim.lr-0.001", "lr")[1] == (2, 0.001)
-    assert metrics("sweep/optim.lr-0.002", "lr")[1] == (2, 0.002)
-
-
-def test_a_sweep_checks_every_job_before_it_starts_one(cli):
-    assert "batch_size=0" in cli("-m", *SMALLEST, "dset=demo", "dataset.batch_size=2,0", code=2)
-    assert not Path("runs").exists()

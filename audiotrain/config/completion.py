@@ -1,0 +1,102 @@
+"""Tab completion, under Hydra's `-sc install=bash`.
+
+Hydra's own script knows only `python FILE.py`, and its answers end at the first path among the overrides.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from audiotrain import registry
+from audiotrain.config import files
+from audiotrain.config.checks import known_keys
+from audiotrain.errors import UserError
+
+INSTALL = """\
+_audiotrain_complete() {
+    local line=${COMP_LINE:0:COMP_POINT} words command
+    read -ra words <<< "$line"
+    if [[ ${words[0]} == *audiotrain ]]; then
+        command=("${words[0]}")
+    elif [[ ${words[1]} == -m && ${words[2]} == audiotrain ]]; then
+        command=("${words[@]:0:3}")
+    else
+        return
+    fi
+    COMPREPLY=($(COMP_LINE=$line "${command[@]}" -sc query=bash 2>/dev/null))
+    # Where = breaks words, bash replaces only what follows it.
+    if [[ ${line##* } == *=* && $COMP_WORDBREAKS == *=* ]]; then
+        COMPREPLY=("${COMPREPLY[@]#*=}")
+    fi
+}
+complete -o nospace -o default -F _audiotrain_complete audiotrain python python3
+"""
+UNINSTALL = """\
+complete -r audiotrain python python3
+unset -f _audiotrain_complete
+"""
+FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
+MORE_KEYS = ("trainer.accelerator", "trainer.devices", "hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
+LAUNCHERS = ("basic", "joblib", "submitit_local", "submitit_slurm")
+
+
+def shell_completion(request: Sequence[str], commands: Sequence[str]) -> str:
+    """What to print for install=bash, uninstall=bash or query=bash. A query's line is in $COMP_LINE."""
+    match list(request):
+        case ["install=bash"]:
+            return INSTALL
+        case ["uninstall=bash"]:
+            return UNINSTALL
+        case ["query=bash"]:
+            return "".join(f"{word}\n" for word in completions(os.environ.get("COMP_LINE", ""), commands))
+    raise UserError('Tab completion is for bash. Turn it on with eval "$(audiotrain -sc install=bash)".')
+
+
+def completions(line: str, commands: Sequence[str]) -> list[str]:
+    """The words that the line's last one could become. With none, bash completes a file's name."""
+    typed, _, word = line.rpartition(" ")
+    arguments = typed.partition("audiotrain")[2].split()
+    if arguments and arguments[0] in commands and arguments[0] != "train":
+        return []
+    if arguments and arguments[-1] in FOLDER_FLAGS:
+        return []
+    folders = files.config_folders(_config_dir(arguments))
+    name = word.lstrip("+~")
+    prefix = word.removesuffix(name)
+    if "=" in name:
+        group = name.partition("=")[0]
+        candidates = [f"{group}={option}" for option in _options(group, folders)]
+    else:
+        candidates = [f"{group}=" for group in _groups(folders)]
+        candidates += [_next_part(key, name) for key in [*known_keys(), *MORE_KEYS]]
+    if not arguments and not prefix:
+        candidates += commands
+    return sorted({prefix + candidate for candidate in candidates if candidate.startswith(name)})
+
+
+def _config_dir(arguments: list[str]) -> str | None:
+    for index, argument in enumerate(arguments):
+        flag, _, value = argument.partition("=")
+        if flag in FOLDER_FLAGS:
+            return value or arguments[index + 1]
+    return None
+
+
+def _groups(folders: list[Path]) -> list[str]:
+    names = [path.name for folder in folders for path in folder.iterdir()]
+    return [name for name in names if files.is_group(name, folders)] + ["hydra/launcher"]
+
+
+def _options(group: str, folders: list[Path]) -> list[str]:
+    if group == "hydra/launcher":
+        return list(LAUNCHERS)
+    options = files.options_of(group, folders) if group else []
+    if group == "codec":
+        options += registry.plug_in_kinds("codec")
+    return options
+
+
+def _next_part(key: str, typed: str) -> str:
+    """A key as far as the end of the part that is being typed: `optim.` for `opt`, and `optim.lr=` for `optim.l`."""
+    end = key.find(".", len(typed))
+    return f"{key}=" if end < 0 else key[: end + 1]
