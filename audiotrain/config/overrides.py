@@ -110,7 +110,7 @@ def escaped(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if value == "???":
-        return "???${oc.select:_no_such_key_,''}"  # It has no escape, so an empty interpolation follows it.
+        return '???${oc.select:_no_such_key_,""}'  # It has no escape, so an empty interpolation follows it.
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
 
 

@@ -84,15 +84,28 @@ def _from_run(config: Config) -> Config:
     built_in |= flatten(read_config(CONF / "callbacks/default.yaml"), "callbacks.")
     built_in["codec.checkpoint"] = "${compression_model_checkpoint}"
 
+    config = config | {"callbacks": _callbacks_today(config["callbacks"])}
     values = flatten(config)
     content = escaped(config)
     for key, value in values.items():
         source = str(built_in.get(key)).removeprefix("${").removesuffix("}")
         is_copy = source in values and values[source] == value
-        is_our_callback = key.startswith("callbacks.") and str(value).startswith("audiotrain.")
-        if value == INHERITED or is_copy or is_our_callback:
+        if value == INHERITED or is_copy:
             remove_key(content, key)
     return content | {"defaults": [BUILT_IN, "_self_", {"override codec": codec_option}]}
+
+
+def _callbacks_today(callbacks: Config) -> Config:
+    """A run's callbacks. Ours may have changed since, so they keep only the arguments that today's also have."""
+    todays = read_config(CONF / "callbacks/default.yaml")
+    kept = {}
+    for name, node in callbacks.items():
+        is_ours = isinstance(node, dict) and str(node.get("_target_")).startswith("audiotrain.")
+        if not is_ours:
+            kept[name] = node
+        elif name in todays:
+            kept[name] = {key: value for key, value in node.items() if key in todays[name] and key != "_target_"}
+    return kept
 
 
 def _codec_option(codec: Config) -> str | None:

@@ -48,7 +48,7 @@ def test_every_fault_is_named_at_once():
         (["from_checkpoint=best"], "Add resume_from=RUN"),
         (["from_checkpoint=newest", "init_from=x"], "best, last or a step"),
         (["evaluate.metrics=[nope]"], "The metric nope is not installed"),
-        (["conditioners.description.model=t6"], "The text encoder t6 is not installed. Did you mean t5"),
+        (["conditioners.description.model=bultin"], "encoder bultin is not installed. Did you mean builtin"),
         (["codec=nope"], "kind is not installed. Options: .*spectral, mine"),
         (["codec=spectral", "codec.kind=mine"], "name different codecs"),
     ],
