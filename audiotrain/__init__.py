@@ -1,49 +1,90 @@
-"""Train codec language models on a folder of audio, and generate from them."""
+"""Train codec language models on a folder of audio, and generate from them.
 
-from __future__ import annotations
+    run = audiotrain.train(solver="musicgen/mini", dset="~/songs", overrides={"optim.steps": 300})
+    samples = run.load().generate("calm piano")
 
+Every function works in the caller's process, and raises `UserError` for a mistake that the caller can mend.
+"""
+
+import importlib
 import os
 import subprocess
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from audiotrain import compat
 from audiotrain.errors import UserError
 from audiotrain.registry import register
 
 if TYPE_CHECKING:
-    from audiotrain.bundle.base import Bundle
+    from audiotrain.codec.base import Codec
+    from audiotrain.corpus.clip import Clip
+    from audiotrain.corpus.layouts import Layout
+    from audiotrain.jobs.check import check
+    from audiotrain.jobs.compare import compare
+    from audiotrain.jobs.evaluate import evaluate
+    from audiotrain.jobs.export import export
+    from audiotrain.jobs.job import Job
+    from audiotrain.jobs.loading import load
+    from audiotrain.jobs.run import Run
+    from audiotrain.jobs.training import build, train
+    from audiotrain.metrics.base import Metric
+    from audiotrain.model.conditioners.text_encoder import TextEncoder
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "load", "register", "run"]
+__all__ = [
+    "Clip",
+    "Codec",
+    "Job",
+    "Layout",
+    "Metric",
+    "Run",
+    "TextEncoder",
+    "UserError",
+    "build",
+    "check",
+    "compare",
+    "evaluate",
+    "export",
+    "load",
+    "register",
+    "run",
+    "train",
+]
+
+# Each is imported when it is first used, so that `--help` and `check` do not wait for torch.
+_MODULE_OF = {
+    "Clip": "corpus.clip",
+    "Codec": "codec.base",
+    "Job": "jobs.job",
+    "Layout": "corpus.layouts",
+    "Metric": "metrics.base",
+    "Run": "jobs.run",
+    "TextEncoder": "model.conditioners.text_encoder",
+    "build": "jobs.training",
+    "check": "jobs.check",
+    "compare": "jobs.compare",
+    "evaluate": "jobs.evaluate",
+    "export": "jobs.export",
+    "load": "jobs.loading",
+    "train": "jobs.training",
+}
 
 compat.install()
 
 
-def load(
-    model: str | os.PathLike[str],
-    *,
-    device: str = "auto",
-    weights: str | None = None,
-    precision: str = "float32",
-    base: str | os.PathLike[str] | None = None,
-) -> Bundle:
-    """Open a run folder, a checkpoint, an export or a MusicGen, ready to `generate`.
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
-    `weights` is "ema" or "raw"; by default the average is used where the run kept one. `precision` may be "bfloat16",
-    which is faster on a GPU, or "int8", which is faster on a CPU. `base` says where a LoRA's base model has moved to.
-    """
-    # Imported late so that `--help` does not wait for torch.
-    from audiotrain.jobs.loading import load_bundle
 
-    return load_bundle(model, device=device, weights=weights, precision=precision, base=base)
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def run(*arguments: str | os.PathLike[str]) -> None:
-    """Run a command as `python -m audiotrain` would, in a process of its own, and show what it prints.
-
-    The process is what lets a notebook train on several devices, and save when it is interrupted.
-    """
+    """Run any command as `python -m audiotrain` would, in a process of its own, and show what it prints."""
     command = [sys.executable, "-m", "audiotrain", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8") as process:
         assert process.stdout

@@ -14,7 +14,7 @@ from audiotrain.errors import UserError, first_line, listing, suggest
 # By path, because most commands need few of these, and torch is slow to import.
 BASE_CLASSES = {
     "codec": "audiotrain.codec.base:Codec",
-    "text_encoder": "audiotrain.model.text_encoders:TextEncoder",
+    "text_encoder": "audiotrain.model.conditioners.text_encoder:TextEncoder",
     "layout": "audiotrain.corpus.layouts:Layout",
     "metric": "audiotrain.metrics.base:Metric",
 }
@@ -26,9 +26,9 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "spectral": "audiotrain.codec.spectral:Spectral",
     },
     "text_encoder": {
-        "builtin": "audiotrain.model.text_encoders:BuiltinEncoder",
-        "t5": "audiotrain.model.text_encoders:T5Encoder",
-        "transcript": "audiotrain.model.text_encoders:TranscriptEncoder",
+        "builtin": "audiotrain.model.conditioners.trained:BuiltinEncoder",
+        "t5": "audiotrain.model.conditioners.t5:T5Encoder",
+        "transcript": "audiotrain.model.conditioners.trained:TranscriptEncoder",
     },
     "metric": {},
     # In the order that they are tried.

@@ -49,13 +49,14 @@ def write_clips(folder: Path, count: int) -> None:
 
 def fill_cache(data: Path, cache: Path) -> None:
     """Made-up facts and tokens of the right size for every file, so that none is decoded or encoded."""
+    from audiotrain.jobs.wiring import make_augmentation
+
     from audiotrain.cache_store import Store, cache_folder
     from audiotrain.config.compose import compose_config
     from audiotrain.corpus.facts import Facts, stamp_of
-    from audiotrain.data.cache import Entries
+    from audiotrain.data.cache import CacheEntries
     from audiotrain.jobs.models import new_model
     from audiotrain.jobs.sources import corpus_of
-    from audiotrain.jobs.wiring import make_augmentation
 
     with Store(cache_folder(cache) / "audit").appending() as put:
         for folder in sorted(filter(Path.is_dir, data.iterdir())):
@@ -64,7 +65,7 @@ def fill_cache(data: Path, cache: Path) -> None:
     config = compose_config([*ONE_STEP, f"dset={data}", f"cache.path={cache}"])
     corpus = corpus_of(config)
     codec = new_model(config, corpus.part("train")).codec
-    entries = Entries(corpus.clips, 1, codec, make_augmentation(config), cache_folder(cache))
+    entries = CacheEntries(corpus.clips, 1, codec, make_augmentation(config), cache_folder(cache))
     with entries.store.appending() as put:
         put(dict.fromkeys(entries.keys, bytes(2 * codec.codebooks * 13)))
 

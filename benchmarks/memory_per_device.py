@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from audiotrain.config.compose import compose_config
 from audiotrain.config.targets import build
+from audiotrain.model.context import Context
 from audiotrain.model.lm import LanguageModel
-from audiotrain.model.transformer import Context
 
 BYTES_PER_WEIGHT = 4 * 5  # The weight, its gradient, AdamW's two moments and the average, all float32.
 FROZEN_WEIGHTS = 109.6e6 + 56.9e6  # T5-base's encoder and EnCodec.

@@ -83,7 +83,7 @@ augment:
     filter: {_target_: audiotrain.data.augment.Filter, p: 0.0, max_highpass_hz: 120.0, min_lowpass_hz: 6000.0}
 
 transformer_lm:  # The model group sets dim, num_layers and num_heads.
-  _target_: audiotrain.model.transformer.TransformerConfig
+  _target_: audiotrain.model.config.TransformerConfig
   hidden_scale: 4
   dropout: 0.0
   checkpointing: false  # Compute activations again in the backward pass: a third more time, far less memory.
@@ -94,18 +94,18 @@ conditioners:
   description:
     model: t5  # t5, builtin or a plug-in's kind for captions, transcript for speech, or null to ignore text.
     t5:
-      _target_: audiotrain.model.text_encoders.T5Encoder.for_captions
+      _target_: audiotrain.model.conditioners.t5.T5Encoder.for_captions
       name: google-t5/t5-base
       word_dropout: 0.3
     builtin:
-      _target_: audiotrain.model.text_encoders.BuiltinEncoder.for_captions
+      _target_: audiotrain.model.conditioners.trained.BuiltinEncoder.for_captions
       dim: 128
       num_layers: 1
       num_heads: 4
       max_words: 8192
       word_dropout: 0.0
     transcript:
-      _target_: audiotrain.model.text_encoders.TranscriptEncoder.for_captions
+      _target_: audiotrain.model.conditioners.trained.TranscriptEncoder.for_captions
       dim: 256
       num_layers: 4
       num_heads: 4

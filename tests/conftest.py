@@ -1,5 +1,4 @@
 import os
-import signal
 from pathlib import Path
 
 import pytest
@@ -7,6 +6,7 @@ import torch
 from helpers import ROOT, make_songs, make_speech, save_encodec, save_musicgen, speech_command, train_command
 from hypothesis import settings
 
+from audiotrain import registry
 from audiotrain.cli.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -53,8 +53,13 @@ def no_error_is_swallowed(request, tracebacks):
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """What a test registers is forgotten after it."""
+    for group in registry.REGISTERED:
+        monkeypatch.setitem(registry.REGISTERED, group, {})
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,13 @@
 """Callbacks and loggers that tests name by `_target_`."""
 
 import math
+import os
 
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 
+from audiotrain.errors import UserError
 from audiotrain.training.callbacks.precision import Precision
 
 
@@ -31,3 +33,9 @@ class Float16OnCpu(Precision):
 class BrokenLogger(CSVLogger):
     def log_metrics(self, metrics, step=None):
         raise ConnectionError("the server is away")
+
+
+class RefusesSecondRank(Callback):
+    def __init__(self):
+        if os.environ.get("LOCAL_RANK") == "1":
+            raise UserError("This fails on only the second rank.")

@@ -20,7 +20,7 @@ from audiotrain.corpus import demo
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import ReadOptions
-from audiotrain.model.conditioner import Prompt
+from audiotrain.model.conditioners.prompts import Prompt
 
 ROOT = Path(__file__).parent.parent
 RELEASE = ROOT / "tests/stored/release_88bb2c5"
@@ -46,6 +46,12 @@ SMALLEST = [
 
 def train_command(dset, run, *overrides):
     return [*SMALLEST, f"dset={dset}", f"run_dir={run}", *overrides]
+
+
+def small(dset, run="run", **overrides):
+    """The arguments of `audiotrain.train` or `build` for the smallest run. In a key, __ stands for a dot."""
+    changes = [f"{key.replace('__', '.')}={value}" for key, value in overrides.items()]
+    return {"overrides": train_command(dset, run, *changes)}
 
 
 def launch(*arguments, **options):

@@ -7,8 +7,9 @@ import sys
 from audiotrain.errors import UserError, suggest
 
 COMMANDS = ("train", "check", "prepare", "generate", "evaluate", "compare", "export", "report", "cache")
-# As shells report them: a mistake, Ctrl-C and a closed pipe.
+# Exit codes, as shells report them.
 MISTAKE = 2
+BY_SIGNAL = 128  # Plus the signal's number.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
@@ -28,6 +29,10 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
+    except SystemExit as stop:
+        if isinstance(stop.code, int) and stop.code > BY_SIGNAL:  # Training has saved, and said so.
+            return stop.code
+        raise
     except BrokenPipeError:  # As after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED

@@ -55,17 +55,20 @@ def main(argv: list[str]) -> int:
         from audiotrain.jobs.sweep import run_sweep
 
         return run_sweep(args.overrides, args.config_dir, args.config_name)
-    return _train(args)
+    _train(args)
+    return 0
 
 
-def _train(args: argparse.Namespace) -> int:
-    from audiotrain.config.compose import compose_settings
+def _train(args: argparse.Namespace) -> None:
+    from audiotrain.config.request import Request
 
-    settings = compose_settings(args.overrides, args.config_dir, args.config_name)
+    request = Request(args.overrides, args.config_dir, args.config_name)
     with importing_libraries():
-        from audiotrain.jobs.job import run_job
+        from audiotrain.jobs.training import job_for
+        from audiotrain.training.host import keep_freed_memory
 
-    return run_job(settings.as_dict())
+    keep_freed_memory()
+    job_for(request).train()
 
 
 def _description(args: argparse.Namespace, overrides: list[str]) -> str:

@@ -17,9 +17,6 @@ from typing import Any
 from audiotrain.compat.renaming import accept_old_arguments, add_old_attribute, warn
 
 TABLE: dict[str, dict[str, Any]] = tomllib.loads(Path(__file__).with_name("moved.toml").read_text(encoding="utf-8"))
-for _pending in sorted(Path(__file__).parent.glob("moved_*.toml")):  # Rows that are yet to join the table.
-    for _section, _more in tomllib.loads(_pending.read_text(encoding="utf-8")).items():
-        TABLE[_section] |= _more
 
 
 def install() -> None:

@@ -25,17 +25,18 @@ from audiotrain.config.defaults import Defaults, conf_folder
 from audiotrain.config.files import GROUPS, MODEL_SCALE
 from audiotrain.config.keys import Config, flatten, is_within
 from audiotrain.config.loader import private_hydra
-from audiotrain.config.overrides import TEXT_KEYS, Override, PathLike, escaped, text_value
+from audiotrain.config.overrides import TEXT_KEYS, Override, escaped, text_value
 from audiotrain.config.primary import BUILT_IN, read_primary
 from audiotrain.config.settings import Settings
 from audiotrain.errors import UserError, first_line
+from audiotrain.files import StrPath
 
 USER_PRIMARY = "your_config"  # Its name in Hydra. Its own may be `config`, like the built-in one's.
 
 
 def compose_settings(
     overrides: Sequence[str],
-    config_dir: PathLike | None = None,
+    config_dir: StrPath | None = None,
     config_name: str | None = None,
     defaults: Defaults | None = None,
 ) -> Settings:
@@ -49,7 +50,7 @@ def compose_settings(
         return composition.settings()
 
 
-def compose_config(overrides: Sequence[str], config_dir: PathLike | None = None) -> Config:
+def compose_config(overrides: Sequence[str], config_dir: StrPath | None = None) -> Config:
     return compose_settings(overrides, config_dir).as_dict()
 
 
@@ -60,7 +61,7 @@ def to_yaml(config: Any) -> str:
 @contextmanager
 def composing(
     overrides: Sequence[str],
-    config_dir: PathLike | None = None,
+    config_dir: StrPath | None = None,
     config_name: str | None = None,
     defaults: Defaults | None = None,
 ) -> Iterator["Composition"]:
@@ -202,7 +203,8 @@ class Composition:
         for key, text in self.texts.items():
             OmegaConf.update(config, key, escaped(text), merge=False)
         config.hydra.job.override_dirname = escaped(hydra_keys.override_dirname(config, self.overrides))
-        HydraConfig.instance().cfg = config  # Where `${hydra:...}` looks.
+        # Where `${hydra:...}` looks. Hydra's `set_config` would make the node read-only.
+        HydraConfig.instance().cfg = config  # type: ignore[assignment]
         self.has_run_dir = bool(config.get("run_dir"))
         self.move_to(hydra_keys.run_folder(config, "datasource.train" in self.texts))
 
@@ -255,7 +257,7 @@ def _explain(error: Exception) -> str:
 def _explain_missing(error: MissingConfigException) -> str:
     options = f" Options: {', '.join(error.options)}." if error.options else ""
     if str(error.missing_cfg_file).startswith("hydra/launcher/"):
-        advice = "For joblib, submitit_local and submitit_slurm: pip install 'audiotrain[sweeps]'."
+        advice = "For joblib or submitit: pip install hydra-joblib-launcher hydra-submitit-launcher"
     else:
         advice = "Add that file under --config-dir, or take it out of the defaults list."
     return f"{first_line(error)}.{options} {advice}"

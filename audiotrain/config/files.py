@@ -11,8 +11,8 @@ from omegaconf import OmegaConf
 from audiotrain import registry
 from audiotrain.config import CONF
 from audiotrain.config.keys import flatten
-from audiotrain.config.overrides import PathLike
 from audiotrain.errors import UserError, suggest
+from audiotrain.files import StrPath
 
 GROUPS = ("solver", "dset", "model", "codec", "logger")
 MODEL_SCALE = "model/lm/model_scale"  # AudioCraft's name for `model`.
@@ -27,7 +27,7 @@ def read_config(path: Path) -> Any:
     return OmegaConf.to_container(OmegaConf.load(path))
 
 
-def config_folders(config_dir: PathLike | None) -> list[Path]:
+def config_folders(config_dir: StrPath | None) -> list[Path]:
     """Where Hydra looks: the built-in folder, and then the user's."""
     if not config_dir:
         return [CONF]

@@ -8,9 +8,9 @@ from typing import Any
 
 from audiotrain.config.compose import Composition, composing, to_yaml
 from audiotrain.config.keys import Config, flatten
-from audiotrain.config.overrides import PathLike
 from audiotrain.config.settings import Settings
 from audiotrain.errors import UserError, suggest
+from audiotrain.files import StrPath
 
 # The topics of `--info` that end with the config. Hydra's own would lack the paths, which go round its grammar.
 BEFORE_THE_CONFIG = {
@@ -21,7 +21,7 @@ BEFORE_THE_CONFIG = {
 
 def config_text(
     overrides: Sequence[str],
-    config_dir: PathLike | None,
+    config_dir: StrPath | None,
     config_name: str | None,
     part: str = "job",
     package: str | None = None,
@@ -47,7 +47,7 @@ def part_as_yaml(settings: Settings, hydra: Config, part: str, package: str | No
     return to_yaml(value).removesuffix("...\n")  # YAML ends a document that is one value with these dots.
 
 
-def info_text(overrides: Sequence[str], config_dir: PathLike | None, config_name: str | None, topic: str) -> str:
+def info_text(overrides: Sequence[str], config_dir: StrPath | None, config_name: str | None, topic: str) -> str:
     with composing(overrides, config_dir, config_name) as composition:
         settings = composition.settings()
         if topic not in BEFORE_THE_CONFIG:

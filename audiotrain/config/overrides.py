@@ -12,6 +12,7 @@ import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from audiotrain.errors import UserError
+from audiotrain.files import StrPath
 
 # Paths and prompts are taken as typed, where other values go through Hydra's grammar.
 TEXT_KEYS = frozenset(
@@ -39,8 +40,6 @@ TEXT_KEYS = frozenset(
 )
 # Unquoted, Hydra reads these as something other than text.
 RESERVED_WORDS = ("null", "true", "false", "inf", "nan")
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ def escaped(value: Any) -> Any:
 
 def as_overrides(
     solver: str | None = None,
-    dset: PathLike | Sequence[PathLike] | None = None,
+    dset: StrPath | Sequence[StrPath] | None = None,
     overrides: Mapping[str, Any] | Sequence[str] | None = None,
 ) -> list[str]:
     """The override strings that compose to exactly these values.

@@ -12,9 +12,10 @@ from omegaconf import OmegaConf
 from audiotrain.config.compose import Composition, composing
 from audiotrain.config.hydra_keys import is_hydra_key, is_sweep_key, same_folder, slug
 from audiotrain.config.keys import Config
-from audiotrain.config.overrides import TEXT_KEYS, Override, PathLike, as_overrides, escaped, text_value
+from audiotrain.config.overrides import TEXT_KEYS, Override, as_overrides, escaped, text_value
 from audiotrain.config.settings import Settings
 from audiotrain.errors import UserError, first_line
+from audiotrain.files import StrPath
 
 # A comma in one of these is part of the text.
 NEVER_SWEPT = ("run_dir", "cache.path", "generate.prompts")
@@ -39,7 +40,7 @@ class Sweep:
     launcher: Config  # Hydra's `hydra.launcher` node.
 
 
-def plan_sweep(overrides: Sequence[str], config_dir: PathLike | None = None, config_name: str | None = None) -> Sweep:
+def plan_sweep(overrides: Sequence[str], config_dir: StrPath | None = None, config_name: str | None = None) -> Sweep:
     """One job for each combination of values. Raises UserError if any of them cannot work."""
     choices = [_choices(override) for override in overrides]
     jobs: list[SweepJob] = []

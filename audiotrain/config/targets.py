@@ -16,10 +16,10 @@ def build(key: str, node: Any, **extra: Any) -> Any:
     """
     if not _is_node(node):
         raise UserError(f"{key} needs a _target_, which names the class to make.")
-    target = _imported(key, node["_target_"])
+    target = resolve(key, node["_target_"])
     arguments = {name: _argument(f"{key}.{name}", value) for name, value in node.items() if name != "_target_"}
     arguments |= extra
-    _check_arguments(key, node["_target_"], target, arguments)
+    check_arguments(key, node["_target_"], target, arguments)
     try:
         return target(**arguments)
     except ModuleNotFoundError as error:
@@ -49,7 +49,7 @@ def _argument(key: str, value: Any) -> Any:
     return value
 
 
-def _imported(key: str, path: Any) -> Callable[..., Any]:
+def resolve(key: str, path: Any) -> Callable[..., Any]:
     try:
         target = pkgutil.resolve_name(str(path))
     except (ImportError, AttributeError, ValueError) as error:
@@ -61,7 +61,7 @@ def _imported(key: str, path: Any) -> Callable[..., Any]:
     return target
 
 
-def _check_arguments(key: str, path: str, target: Callable[..., Any], arguments: Config) -> None:
+def check_arguments(key: str, path: str, target: Callable[..., Any], arguments: Config) -> None:
     try:
         signature = inspect.signature(target)
     except ValueError:  # Many classes written in C have none. They check their arguments when called.

@@ -1,90 +1,131 @@
 """What training prints before it starts and after it ends."""
 
 import shlex
+from collections.abc import Sequence
+from pathlib import Path
 
 from audiotrain.bundle.base import Bundle
-from audiotrain.bundle.voice import Voice
-from audiotrain.config.keys import Config, total_steps
+from audiotrain.config.settings import Settings
 from audiotrain.console import count, note, say
 from audiotrain.corpus import summary
-from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Corpus
+from audiotrain.corpus.clip import Clip, Corpus, Problem
 from audiotrain.errors import listing
-from audiotrain.model.conditioner import Prompt
+from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.report.curves import curve, verdict
 from audiotrain.runs.folder import RunFolder
+from audiotrain.tasks import TASKS, Task
 from audiotrain.training.datamodule import Example
 
-SHOWN_OF_EACH = 3
+TITLE_WIDTH = 11
+PROBLEMS_PRINTED_OF_EACH_KIND = 3
+PROBLEMS_REPORTED_OF_EACH_KIND = 20
+LABEL_VALUES_PRINTED = 6
 
 
-def data(config: Config, corpus: Corpus) -> list[str]:
+def say_section(title: str, lines: Sequence[str]) -> None:
+    """Lines in a column, with the title beside the first."""
+    for line in lines:
+        say(f"{title:{TITLE_WIDTH}}{line}")
+        title = ""
+
+
+def say_data(settings: Settings, corpus: Corpus) -> list[str]:
     """Print the data's summary. Returns the full list of problems if only a part of it was shown."""
-    valid = corpus.part("valid")
-    if not config["valid"]["every_steps"]:
-        held = "validation is off"
-    elif valid:
-        held = f"validation on {summary.size(valid)}"
-    else:
-        held = "validation is off" + (
-            ": too few recordings to spare one" * bool(config["datasource"]["valid_fraction"])
-        )
-    say(f"Data       {corpus.layout} layout; training on {summary.size(corpus.part('train'))}; {held}")
-    bare = not any(clip.captioned for clip in corpus.clips)  # The conditioning line says so once.
-    problems = [
-        problem for problem in corpus.problems if problem.dropped or not (bare and problem.reason == "no caption")
-    ]
-    shown, every = summary.problem_lines(problems, SHOWN_OF_EACH), summary.problem_lines(problems, None)
-    for line in (*corpus.notes, *shown):
-        say(f"           {line}")
-    return every if every != shown else []
+    training = summary.size(corpus.part("train"))
+    headline = f"{corpus.layout} layout; training on {training}; {_validation_in_words(settings, corpus)}"
+    problems = _problems_worth_saying(corpus)
+    shown = summary.problem_lines(problems, PROBLEMS_PRINTED_OF_EACH_KIND)
+    say_section("Data", [headline, *corpus.notes, *shown])
+    every_problem = summary.problem_lines(problems, None)
+    return every_problem if every_problem != shown else []
 
 
 def data_report(corpus: Corpus) -> dict[str, list[str]]:
     """What `report` shows of the data."""
-    return {"overview": summary.overview(corpus), "problems": summary.problem_lines(corpus.problems, 20)}
+    problems = summary.problem_lines(corpus.problems, PROBLEMS_REPORTED_OF_EACH_KIND)
+    return {"overview": summary.overview(corpus), "problems": problems}
 
 
-def model(config: Config, bundle: Bundle, clips: list[Clip], device: str) -> None:
-    codec, size, optim, dataset = bundle.codec, bundle.lm.config, config["optim"], config["dataset"]
-    weights = sum(weight.numel() for weight in bundle.trainable().values())
-    millions = f"{weights / 1e6:,.{1 if weights > 1e6 else 3}f}"
-    say(f"Condition  {_conditioning(bundle, clips)}")
-    say(f"Codec      {codec.kind}, frozen: {codec.codebooks} x {codec.codebook_size} codes at {codec.frame_rate:g} Hz")
-    say(f"Model      {millions} M trainable weights: width {size.dim}, {count(size.num_layers, 'layer')}")
-    batch = f"{dataset['batch_size']} x {'up to ' * isinstance(bundle, Voice)}{dataset['segment_duration']:g} s"
-    say(f"Training   {count(total_steps(config), 'step')} of {batch}, {optim['optimizer']} at {optim['lr']:g}")
-    say(f"Device     {device}")
-    warmup = config["schedule"]["cosine"]["warmup"] or 0
-    if config["schedule"]["lr_scheduler"] and warmup > total_steps(config):
+def say_model(settings: Settings, model: Bundle, clips: list[Clip], devices: str) -> None:
+    codec = model.codec
+    size = model.lm.config
+    tokens = f"{codec.codebooks} x {codec.codebook_size} codes at {codec.frame_rate:g} Hz"
+    say_section("Condition", _conditioning(model, clips))
+    say_section("Codec", [f"{codec.kind}, frozen: {tokens}"])
+    say_section(
+        "Model", [f"{_millions(model)} M trainable weights: width {size.dim}, {count(size.num_layers, 'layer')}"]
+    )
+    say_section("Training", [_plan(settings)])
+    say_section("Device", [devices])
+
+    warmup = settings.schedule.cosine.warmup or 0
+    if settings.schedule.lr_scheduler and warmup > settings.total_steps:
         note(
             f"the run ends inside its warm-up of {warmup} steps. To reach the full rate, lower schedule.cosine.warmup."
         )
 
 
-def _conditioning(bundle: Bundle, clips: list[Clip]) -> str:
-    parts = []
-    if isinstance(bundle, Voice):
-        symbols = count(len(bundle.tokenizer.symbols), "phoneme symbol" if bundle.speaking.phonemes else "character")
-        parts.append(f"transcripts in language {bundle.speaking.language}, as {symbols}")
-    elif (text := bundle.conditioner.text) is not None:
-        tags = [name for name in CAPTION_TAGS if any(name in clip.tags for clip in clips)]
-        sources = ["captions"] * any(clip.text for clip in clips) + [f"tags ({', '.join(tags)})"] * bool(tags)
-        encoder = getattr(text, "name", "the built-in text encoder")
-        described = sum(clip.captioned for clip in clips)
-        parts.append(f"{' and '.join(sources)} on {described:,} of {count(len(clips), 'clip')}, through {encoder}")
-    parts += [f"label {name}: {listing(values, 6)}" for name, values in bundle.labels.items()]
-    return "\n           ".join(parts) or "nothing: without captions, tags or labels the model is unconditional"
+def say_run(run: RunFolder, step: int, changes: list[str]) -> None:
+    headline = f"{run.path}, resuming from step {step:,}" if step else str(run.path)
+    say_section("Run", [headline, *(f"changed {change}" for change in changes)])
 
 
-def next_steps(run: RunFolder, examples: list[Example], speech: bool) -> None:
-    logged = list(run.records())
-    words, worrying = verdict(curve(logged, "train/ce"), curve(logged, "valid/ce"))
-    if worrying and (best := run.best()):
-        say(f"{words}\nThe best checkpoint is {run.checkpoint(best)}.")
-    prompt, clip = examples[0] if examples else Example(Prompt("TEXT" * speech))
-    if speech and clip:  # As written, not as the model's symbols.
-        prompt = Prompt(clip.text, prompt.labels)
-    command = ["python", "-m", "audiotrain", "generate", str(run.path), *["--text", prompt.text] * bool(prompt.text)]
+def say_nothing_to_do(checkpoint: Path, reason: str) -> None:
+    say(f"{checkpoint} {reason}")
+    say(f"Next: python -m audiotrain generate {shlex.quote(str(checkpoint))} --text TEXT --out sample.wav")
+
+
+def say_next_steps(run: RunFolder, task: Task, examples: list[Example]) -> None:
+    command = ["python", "-m", "audiotrain", "generate", str(run.path)]
+    records = list(run.records())
+    advice, worrying = verdict(curve(records, "train/ce"), curve(records, "valid/ce"))
+    best = run.best()
+    if worrying and best:
+        say(f"{advice}\nThe best checkpoint is {run.checkpoint(best)}.")
+        command += ["--checkpoint", "best"]
+
+    prompt, clip = examples[0] if examples else Example(Prompt())
+    text = task.text_to_type(prompt, clip)
+    if text:
+        command += ["--text", text]
     for name, value in prompt.labels.items():
         command += ["--speaker", value] if name == "speaker" else ["--label", f"{name}={value}"]
     say(f"Next: {shlex.join([*command, '--out', 'sample.wav'])}")
+
+
+def _validation_in_words(settings: Settings, corpus: Corpus) -> str:
+    clips = corpus.part("valid")
+    if settings.valid.every_steps and clips:
+        return f"validation on {summary.size(clips)}"
+    if settings.valid.every_steps and settings.datasource.valid_fraction:
+        return "validation is off: too few recordings to spare one"
+    return "validation is off"
+
+
+def _problems_worth_saying(corpus: Corpus) -> list[Problem]:
+    if any(clip.captioned for clip in corpus.clips):
+        return corpus.problems
+    # The conditioning line says once that there are no captions.
+    return [problem for problem in corpus.problems if problem.dropped or problem.reason != "no caption"]
+
+
+def _conditioning(model: Bundle, clips: list[Clip]) -> list[str]:
+    lines = [f"label {name}: {listing(values, LABEL_VALUES_PRINTED)}" for name, values in model.labels.items()]
+    text = TASKS[model.task].describe_text(model, clips)
+    if text:
+        lines.insert(0, text)
+    return lines or ["nothing: without captions, tags or labels the model is unconditional"]
+
+
+def _millions(model: Bundle) -> str:
+    millions = sum(weight.numel() for weight in model.trainable().values()) / 1e6
+    return f"{millions:,.1f}" if millions > 1 else f"{millions:.3f}"
+
+
+def _plan(settings: Settings) -> str:
+    """Such as "600 steps of 8 x 4 s, muon at 0.006"."""
+    segment = f"{settings.dataset.segment_duration:g} s"
+    if TASKS[settings.task].whole_clips:
+        segment = f"up to {segment}"
+    steps = count(settings.total_steps, "step")
+    return f"{steps} of {settings.dataset.batch_size} x {segment}, {settings.optim.optimizer} at {settings.optim.lr:g}"

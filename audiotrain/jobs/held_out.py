@@ -1,7 +1,7 @@
 """The audio that `evaluate` judges a model on, and the audio that the model was trained on."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import chdir
 from pathlib import Path
 from typing import NamedTuple
@@ -10,66 +10,108 @@ import numpy as np
 
 from audiotrain import console
 from audiotrain.bundle.base import Bundle
-from audiotrain.bundle.voice import Voice
 from audiotrain.cache_store import cache_folder
-from audiotrain.config.compose import compose_config
-from audiotrain.config.keys import Config
+from audiotrain.config.compose import compose_settings
+from audiotrain.config.overrides import as_overrides
+from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.data.augment import Augmentation
-from audiotrain.data.cache import Entries, cached_tokens
+from audiotrain.data.augment import Augmentation, identity_of
+from audiotrain.data.cache import CacheEntries, cached_tokens
 from audiotrain.errors import UserError
+from audiotrain.files import StrPath
 from audiotrain.jobs.sources import corpus_of
 from audiotrain.runs.checkpoints import read_checkpoint
+from audiotrain.tasks import TASKS
+from audiotrain.tasks.base import EvaluationData
 
 
-class Data(NamedTuple):
-    held_out: list[Clip]
-    split: str
-    trained_on: list[Clip]
-    tokens: Iterator[np.ndarray]  # Of `trained_on`, read only when asked for.
+class Dataset(NamedTuple):
+    settings: Settings
+    corpus: Corpus
 
 
-def data_of(model: Bundle, dset: str | None) -> Data:
-    """A `dset` is all held out, unless it has a test split. A run's own data has its training split beside it."""
-    source, speech, own = Path(model.origin["source"]), isinstance(model, Voice), None
-    if source.suffix == ".ckpt" and not (dset and speech):
-        try:
-            own = _own(source)
-        except UserError as error:
-            if not dset:
-                raise UserError(f"The run's data cannot be read, so give some with --dset PATH. {error}") from error
-            console.note(f"the run's own data cannot be read. {error}")
+def evaluation_data(model: Bundle, dset: StrPath | Sequence[StrPath] | None) -> EvaluationData:
+    """A `dset` is all held out, unless it has a test split. Without one, the run's own held-out audio is used."""
     if dset:
-        config = compose_config([f"dset={dset}", *["solver=tts", "datasource.max_duration=30"] * speech])
-        corpus = corpus_of(config)
-    elif own:
-        config, corpus = own
-    else:
+        return _on_given_audio(model, dset)
+    checkpoint = _checkpoint_of(model)
+    if checkpoint is None:
+        source = model.origin.get("source", "This model")
         raise UserError(f"{source} is no run, and does not know its data. Give some with --dset PATH.")
-    if dropped := sum(problem.dropped for problem in corpus.problems):
+    try:
+        own = _own_dataset(checkpoint)
+    except UserError as error:
+        raise UserError(f"The run's data cannot be read, so give some with --dset PATH. {error}") from error
+    held_out, split = _held_out(own.corpus, own.corpus.part("valid"), "validation")
+    trained_on = own.corpus.part("train")
+    return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, own.settings))
+
+
+def _on_given_audio(model: Bundle, dset: StrPath | Sequence[StrPath]) -> EvaluationData:
+    own = _own_dataset_if_useful(model)
+    settings = compose_settings(as_overrides(dset=dset, overrides=TASKS[model.task].held_out_overrides))
+    corpus = corpus_of(settings)
+    held_out, split = _held_out(corpus, corpus.clips, "given")
+    trained_on = []
+    if own:
+        settings = own.settings
+        trained_on = own.corpus.part("train")
+    elif split == "test":
+        trained_on = corpus.part("train")
+
+    seen = _files_of(held_out) & _files_of(trained_on)
+    if seen:
+        console.note(f"the model was trained on {console.count(len(seen), 'file')} of these, which flatters it.")
+    return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, settings))
+
+
+def _held_out(corpus: Corpus, otherwise: list[Clip], name_of_those: str) -> tuple[list[Clip], str]:
+    """The test split if there is one, with its name."""
+    dropped = sum(problem.dropped for problem in corpus.problems)
+    if dropped:
         console.note(f"unusable clips are left out: {dropped:,}. `check` lists them.")
     test = corpus.part("test")
-    held, split = (test, "test") if test else (corpus.clips, "given") if dset else (corpus.part("valid"), "validation")
-    if not held:
+    if test:
+        return test, "test"
+    if not otherwise:
         raise UserError("There is no held-out audio. Give some with --dset PATH.")
-    config, trained = (own[0], own[1].part("train")) if own else (config, corpus.part("train") if test else [])
-    if dset and (seen := {os.path.realpath(c.path) for c in held} & {os.path.realpath(c.path) for c in trained}):
-        console.note(f"the model was trained on {console.count(len(seen), 'file')} of these, which flatters it.")
-    return Data(held, split, trained, _tokens(model, trained, config))
+    return otherwise, name_of_those
 
 
-def _own(checkpoint: Path) -> tuple[Config, Corpus]:
+def _checkpoint_of(model: Bundle) -> Path | None:
+    source = Path(model.origin.get("source", ""))
+    return source if source.suffix == ".ckpt" else None
+
+
+def _own_dataset_if_useful(model: Bundle) -> Dataset | None:
+    checkpoint = _checkpoint_of(model)
+    if checkpoint is None or not TASKS[model.task].evaluation_uses_training_audio:
+        return None
+    try:
+        return _own_dataset(checkpoint)
+    except UserError as error:
+        console.carry_on(error, f"the run's own data cannot be read. {error}")
+        return None
+
+
+def _own_dataset(checkpoint: Path) -> Dataset:
     stored = read_checkpoint(checkpoint, verify=False)["audiotrain"]  # Loading the model has verified it.
     config = stored["config"]
-    with chdir(stored["folder"] if Path(stored["folder"]).is_dir() else "."):
+    started_in = stored["folder"] if Path(stored["folder"]).is_dir() else "."
+    with chdir(started_in):
         cache = cache_folder(config["cache"]["path"])
         config["cache"]["path"] = str(cache.parent) if cache.is_dir() else None  # It may be another machine's.
-        return config, corpus_of(config)
+        settings = Settings.from_stored(config)
+        return Dataset(settings, corpus_of(settings))
 
 
-def _tokens(model: Bundle, clips: list[Clip], config: Config) -> Iterator[np.ndarray]:
-    """The clean takes, and the augmented ones that are cached. Making those would run a stored config's `_target_`."""
-    cache, augment = cache_folder(config["cache"]["path"]), config["augment"]
+def _files_of(clips: Sequence[Clip]) -> set[str]:
+    return {os.path.realpath(clip.path) for clip in clips}
+
+
+def _tokens(model: Bundle, clips: list[Clip], settings: Settings) -> Iterator[np.ndarray]:
+    """The clean variants, and the augmented ones that are cached. Making those would run a stored `_target_`."""
+    cache = cache_folder(settings.cache.path)
     cached_tokens(clips, 1, model.codec, Augmentation(), cache, model.device)
-    named = Augmentation(augment["speeds"], identity=repr(augment["transforms"]))
-    yield from Entries(clips, config["cache"]["variants"], model.codec, named, cache).tokens()
+    augmentation = Augmentation(settings.augment.speeds, identity=identity_of(settings.augment.transforms))
+    yield from CacheEntries(clips, settings.cache.variants, model.codec, augmentation, cache).tokens()

@@ -1,102 +1,187 @@
-"""One training job, from a checked config to a finished run."""
+"""One training job: an object to build, look into and run."""
 
-import json
 import os
 import signal
 import time
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from audiotrain import __version__, console
-from audiotrain.config import targets
+from audiotrain.bundle.base import Bundle
 from audiotrain.config.compose import to_yaml
-from audiotrain.config.keys import Config, is_speech, total_steps
-from audiotrain.corpus.summary import refusal
-from audiotrain.data.augment import Augmentation
-from audiotrain.data.batches import Share
+from audiotrain.config.settings import Settings
+from audiotrain.corpus import summary
+from audiotrain.corpus.clip import Corpus
+from audiotrain.data.batches import RankShare
 from audiotrain.errors import UserError
-from audiotrain.files import write_text
-from audiotrain.formats.exporting import write_tensors
-from audiotrain.jobs import briefing, finetuning, models, wiring
-from audiotrain.jobs import resume_checks as changes
+from audiotrain.jobs import briefing, finetuning, models, resume_checks
+from audiotrain.jobs.batches import make_augmentation, make_datamodule
+from audiotrain.jobs.callbacks import make_callbacks, make_loggers
 from audiotrain.jobs.loading import bundle_from_checkpoint
+from audiotrain.jobs.other_ranks import RankOrders
+from audiotrain.jobs.run import Run
 from audiotrain.jobs.sources import corpus_of, limits_of
-from audiotrain.runs.folder import RunFolder
+from audiotrain.runs.folder import Resume, RunFolder
+from audiotrain.training.callbacks.base import find_callback
+from audiotrain.training.callbacks.patience import Patience
+from audiotrain.training.callbacks.run_start import RunStart
+from audiotrain.training.datamodule import DataModule
+from audiotrain.training.global_state import borrowed_process
 from audiotrain.training.optimizers import OptimizerConfig
 from audiotrain.training.solver import Solver
-from audiotrain.training.trainer import Harness
+from audiotrain.training.trainer import ManagedTrainer
 
 
-def run_job(config: Config) -> int:
-    """Returns the exit code. Every rank runs this."""
-    steps = total_steps(config)
-    nodes = config["callbacks"] | {"schedule": config["callbacks"]["schedule"] | {"steps": steps}}
-    harness = Harness(config["trainer"], targets.build_all("callbacks", nodes), steps, config["fsdp"]["use"])
-    augmentation = wiring.make_augmentation(config)
-    run = RunFolder(Path(config["run_dir"]).expanduser())
-    with run.held() if harness.rank == 0 else nullcontext():
-        return _train(config, harness, augmentation, run)
+class Job:
+    """All that training needs. `audiotrain.build` makes one.
 
+    Call `train`, or give `solver`, `datamodule` and perhaps `callbacks` to a `lightning.Trainer` of your own.
+    Where the run folder has a checkpoint, the model holds its weights, and `checkpoint` and `step` say which.
 
-def _train(config: Config, harness: Harness, augmentation: Augmentation, run: RunFolder) -> int:
-    began = time.monotonic()
-    resume = run.find_resume(config["resume_from"])
-    changed = changes.config_changes(config, resume) if resume else []
-    corpus = corpus_of(config)
-    problems = briefing.data(config, corpus)
-    if problems and harness.rank == 0:
-        write_text(run.path / "problems.txt", "\n".join(problems) + "\n")
-        console.say(f"           all of them are in {run.path / 'problems.txt'}")
-    if reason := refusal(corpus, limits_of(config)):
-        raise UserError(reason)
-    clips = corpus.part("train")
-    provenance: dict[str, Any] = {"config": config, "data": changes.data_record(corpus), "version": __version__}
-    provenance["folder"] = os.getcwd()  # Where the config's relative paths start.
-    step, checkpoint = (resume.step, resume.path) if resume else (0, None)
-    if resume:
-        changed += changes.data_changes(provenance["data"], resume, config["datasource"]["allow_change"])
-        if step >= harness.last_step:
-            console.say(f"{checkpoint} is already at step {step:,}. To train further, raise optim.steps.")
-            console.say(f"Next: python -m audiotrain generate {checkpoint} --text TEXT --out sample.wav")
+    The settings are checked at once. `corpus`, `model`, `datamodule` and `solver` are each made when first needed.
+    """
+
+    def __init__(
+        self, config: Settings, resume: Resume | None, defaults: dict[str, Any], callbacks: Sequence[Any] = ()
+    ) -> None:
+        """`defaults` are the built-in values that `config` was composed with, which the run then keeps."""
+        self.config = config
+        self.folder = RunFolder(Path(config.run_dir).expanduser())
+        self.checkpoint = resume.path if resume else None
+        self.step = resume.step if resume else 0
+        self._run_start = RunStart(self.folder, self.step, to_yaml(config.as_dict()))
+        self.callbacks = [self._run_start, *make_callbacks(config, callbacks)]
+
+        self._trainer = ManagedTrainer(config.trainer, self.callbacks, config.total_steps, config.fsdp.use)
+        self._augmentation = make_augmentation(config)
+        self._changes = resume_checks.config_changes(config.as_dict(), resume) if resume else []
+        self._stored_data = resume.checkpoint["audiotrain"]["data"] if resume else None
+        self._resume = resume
+        self._defaults = defaults
+        self._added_callbacks = callbacks
+        self._has_trained = False
+
+    def __repr__(self) -> str:
+        return f"<Job in {self.folder.path}, from step {self.step:,} to {self._trainer.last_step:,}>"
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        """The audited data. Raises if too much of it is unusable."""
+        corpus = corpus_of(self.config)
+        unshown_problems = briefing.say_data(self.config, corpus)
+        if unshown_problems and self._trainer.rank == 0:
+            self.folder.write_problems(unshown_problems)
+            briefing.say_section("", [f"all of them are in {self.folder.problems}"])
+        refusal = summary.refusal(corpus, limits_of(self.config))
+        if refusal:
+            raise UserError(refusal)
+
+        self._data_record = resume_checks.data_record(corpus)
+        if self.checkpoint and self._stored_data:
+            allowed = self.config.datasource.allow_change
+            self._changes += resume_checks.data_changes(self._data_record, self._stored_data, self.checkpoint, allowed)
+        return corpus
+
+    @cached_property
+    def model(self) -> Bundle:
+        clips = self.corpus.part("train")
+        if self._resume:
+            model = bundle_from_checkpoint(self._resume.path, self._resume.checkpoint, weights="raw")
+            self._resume = None  # It maps a file that may be pruned.
+        elif self.config.init_from:
+            model = finetuning.inherited_model(self.config, clips)
+        else:
+            model = models.new_model(self.config, clips)
+        finetuning.freeze(model, self.config.freeze)
+        models.apply_settings(self.config, model)
+        if self.config.compile:
+            for block in model.lm.transformer.blocks:
+                block.compile()
+        briefing.say_model(self.config, model, clips, self._trainer.describe())
+        briefing.say_run(self.folder, self.step, self._changes)
+        return model.train()
+
+    @cached_property
+    def datamodule(self) -> DataModule:
+        """Making it encodes whatever the token cache lacks."""
+        dataset = self.config.dataset
+        share = RankShare.fitting(dataset.batch_size, dataset.micro_batch_size, self._trainer.rank, self._trainer.ranks)
+        return make_datamodule(self.config, self.corpus, self.model, self._augmentation, share, self._trainer.device)
+
+    @cached_property
+    def solver(self) -> Solver:
+        optim = self.config.optim
+        optimizer = OptimizerConfig(
+            optim.optimizer, optim.lr, optim.adam.betas, optim.adam.eps, optim.adam.weight_decay
+        )
+        self._run_start.data_report = briefing.data_report(self.corpus)
+        provenance = {
+            "config": self.config.as_dict(),
+            "defaults": self._defaults,
+            "data": self._data_record,
+            "version": __version__,
+            "folder": os.getcwd(),  # Where the config's relative paths start.
+        }
+        return Solver(self.model, self.datamodule, optimizer, self.folder, provenance, self.config.speech.ctc_weight)
+
+    def train(self) -> Run:
+        """Train to the last step, on every device that the config names.
+
+        Ctrl-C, SIGTERM and SIGUSR1 save a checkpoint first. They then reach the caller's own handler, so Ctrl-C raises
+        KeyboardInterrupt. With no handler, they raise SystemExit with 128 plus the signal's number.
+        """
+        if self._has_trained:
+            raise UserError("A job trains once. To go on, call audiotrain.train or audiotrain.build again.")
+        with ExitStack() as stack:
+            stack.enter_context(borrowed_process())
+            stack.enter_context(self.folder.held() if self._trainer.rank == 0 else console.muted())
+            stopped_by = self._train()
+        if stopped_by:
+            self._pass_on(stopped_by)
+        return Run(self.folder.path)
+
+    def _train(self) -> int:
+        """Returns the signal that stopped the run, or 0."""
+        began = time.monotonic()
+        _ = self.corpus  # Changed data is refused even where there is nothing left to do.
+        if self._say_if_finished():
             return 0
-    if resume:
-        model = bundle_from_checkpoint(*resume, weights="raw")
-    else:
-        model = (finetuning.inherited_model if config["init_from"] else models.new_model)(config, clips)
-    del resume  # It maps a file that may be pruned.
-    finetuning.freeze(model, config["freeze"])
-    models.apply_settings(config, model)
-    briefing.model(config, model, clips, harness.describe())
-    console.say(f"Run        {run.path}" + (f", resuming from step {step:,}" if checkpoint else ""))
-    for line in changed:
-        console.say(f"           changed {line}")
+        _ = self.model  # Before there are other ranks, so that a mistake is told once and a codec is fitted once.
+        loggers = make_loggers(self.config, self.folder)
+        orders = RankOrders(self.config, self.checkpoint, self._defaults, self._added_callbacks)
+        with self._trainer.all_ranks(orders.carry_out):
+            self._has_trained = True
+            tensorboard = self.config.logging.log_tensorboard
+            stopped_by = self._trainer.fit(self.solver, self.checkpoint, self.step, tensorboard, loggers)
 
-    places = {name: node and {"save_dir": str(run.path)} | node for name, node in config["loggers"].items()}
-    loggers = targets.build_all("loggers", places)
-    harness.start_other_ranks()
-    dataset, optim = config["dataset"], config["optim"]
-    share = Share.fitting(dataset["batch_size"], dataset["micro_batch_size"], harness.rank, harness.ranks)
-    data = wiring.make_data(config, corpus, model, augmentation, share, harness.device)
-    if harness.rank == 0:
-        run.rewind(step)
-        write_text(run.path / "config.yaml", to_yaml(config))
-        write_text(run.path / "data.json", json.dumps(briefing.data_report(corpus)))
-        if model.adapter and not (checkpoint and run.base.exists()):
-            state = model.state_dict()
-            write_tensors(run.base, {name: state[name] for name in model.adapter["frozen"]})
-    if config["compile"]:
-        for block in model.lm.transformer.blocks:
-            block.compile()
-    optimizer = OptimizerConfig(optim["optimizer"], optim["lr"], **optim["adam"])
-    solver = Solver(model.train(), data, optimizer, run, provenance, config["speech"]["ctc_weight"])
-    stopped_by = harness.fit(solver, checkpoint, step, config["logging"]["log_tensorboard"], loggers)
+        saved = self.folder.checkpoint(self.solver.global_step)
+        if stopped_by:
+            console.say(f"Stopped by {signal.Signals(stopped_by).name} and saved {saved}. The same command continues.")
+        else:
+            console.say(f"Done in {console.span(time.monotonic() - began)}. Saved {saved}")
+            briefing.say_next_steps(self.folder, self.solver.task, self.datamodule.examples)
+        return stopped_by
 
-    saved = run.checkpoint(solver.global_step)
-    if stopped_by:
-        console.say(f"Stopped by {signal.Signals(stopped_by).name} and saved {saved}. The same command continues.")
-        # Lightning kills every rank as soon as another one fails, so only the first gives the code.
-        return 128 + stopped_by if harness.rank == 0 else 0
-    console.say(f"Done in {console.span(time.monotonic() - began)}. Saved {saved}")
-    briefing.next_steps(run, data.examples, is_speech(config))
-    return 0
+    def _say_if_finished(self) -> bool:
+        if not self.checkpoint:
+            return False
+        patience = find_callback(self.callbacks, Patience)
+        if self.step >= self._trainer.last_step:
+            reason = f"is already at step {self.step:,}. To train further, raise optim.steps."
+        elif patience and patience.stopped_at(self.folder, self.step):
+            reason = "is where the validation loss had stopped falling. To train further, raise optim.patience."
+        else:
+            return False
+        briefing.say_nothing_to_do(self.checkpoint, reason)
+        return True
+
+    def _pass_on(self, number: int) -> NoReturn:
+        if self._trainer.rank:  # A launcher may kill every rank as soon as one fails, so only the first gives a code.
+            raise SystemExit(0)
+        handler = signal.getsignal(number)
+        if callable(handler):
+            handler(number, None)
+        raise SystemExit(128 + number)

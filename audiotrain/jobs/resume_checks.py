@@ -1,66 +1,126 @@
-"""Whether a command may continue a run, given how it differs from the one that made the checkpoint."""
+"""Whether a job may continue a run, given how it differs from the one that made the checkpoint."""
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
+from audiotrain.config.inherited import INHERITED
 from audiotrain.config.keys import Config, flatten
 from audiotrain.corpus.clip import Corpus
 from audiotrain.corpus.summary import size
 from audiotrain.errors import UserError
+from audiotrain.jobs.parts import kind_named_by
 from audiotrain.runs.folder import Resume
 
-# The stored weights or optimizer state mean nothing under other values of these.
-FIXED = ("transformer_lm.", "codec.", "conditioners.description.", "conditioners.labels.names", "optim.optimizer")
-FIXED_FOR_FINETUNING = ("init_from", "lora.", "freeze")
-FIXED_FOR_SPEECH = ("speech.language", "speech.phonemes", "speech.end_token", "speech.ctc_weight")
+# The stored weights or optimizer state mean nothing under other values of the keys that start with these.
+FIXED = (
+    "transformer_lm.",
+    "codec",
+    "conditioners.description",
+    "conditioners.labels.names",
+    "optim.optimizer",
+    "init_from",
+    "lora.",
+    "freeze",
+    "speech.language",
+    "speech.phonemes",
+    "speech.end_token",
+    "speech.ctc_weight",
+)
+FREE_AMONG_THOSE = ("word_dropout", "checkpointing")
+# Callbacks mirror other keys, and the rest say where a run is and not what it is.
+UNREPORTED = ("callbacks.", "resume_from", "run_dir")
 NEW_RUN = "To start a new run, set run_dir to a new folder."
+CLIPS_AT_ONCE = 4096
 
 
 def data_record(corpus: Corpus) -> dict[str, Any]:
     """What a checkpoint remembers of its data. Paths are left out, so that data can move."""
     digest = hashlib.sha256()
     used = [clip for clip in corpus.clips if clip.split != "test"]
-    for start in range(0, len(used), 4096):
-        some = used[start : start + 4096]
-        digest.update(b"".join(clip.digest for clip in some))
-        rows = [(c.start, c.end, c.split, c.weight, c.text, c.speaker, c.tags or None) for c in some]
+    for start in range(0, len(used), CLIPS_AT_ONCE):
+        clips = used[start : start + CLIPS_AT_ONCE]
+        rows = [
+            (clip.start, clip.end, clip.split, clip.weight, clip.text, clip.speaker, clip.tags or None)
+            for clip in clips
+        ]
+        digest.update(b"".join(clip.digest for clip in clips))
         digest.update(json.dumps(rows, sort_keys=True).encode())
     return {"digest": digest.hexdigest(), "train": size(corpus.part("train")), "valid": size(corpus.part("valid"))}
 
 
 def config_changes(config: Config, resume: Resume) -> list[str]:
     """The keys that differ, in words. Refuses if one of them makes this another model."""
-    old, new = flatten(resume.checkpoint["audiotrain"]["config"]), flatten(config)
-    # Keys that only one side has come from another release or another codec, and `_target_` tells of the latter.
-    changed = {
+    stored = resume.checkpoint["audiotrain"]
+    old, new = _comparable(stored, config)
+    # A key that only one side has comes from another release or another codec, and the kind tells of the latter.
+    changes = {
         key: f"{key}: {old[key]} -> {new[key]}"
         for key in new
-        if old.get(key, new[key]) != new[key] and not key.startswith(("callbacks.", "resume_from", "run_dir"))
+        if key in old and old[key] != new[key] and not key.startswith(UNREPORTED)
     }
-    if fixed := [
-        line
-        for key, line in changed.items()
-        if key.startswith(FIXED + FIXED_FOR_FINETUNING + FIXED_FOR_SPEECH)
-        and not key.endswith(("word_dropout", "checkpointing"))
-    ]:
-        # Another init_from also changes every key that it decides.
-        fixed = [changed["init_from"]] if "init_from" in changed else fixed
-        lines = "".join(f"\n  {line}" for line in fixed)
+    refused = [line for key, line in changes.items() if _is_fixed(key, config)]
+    if "init_from" in changes:  # It also changes every key that it decides.
+        refused = [changes["init_from"]]
+    if refused:
+        lines = "".join(f"\n  {line}" for line in refused)
         raise UserError(f"{resume.path} was trained with other settings:{lines}\nPut them back to continue. {NEW_RUN}")
-    return list(changed.values())
+    return list(changes.values())
 
 
-def data_changes(data: dict[str, Any], resume: Resume, allowed: bool) -> list[str]:
-    old = resume.checkpoint["audiotrain"]["data"]
-    if old["digest"] == data["digest"]:
+def data_changes(data: dict[str, Any], stored: dict[str, Any], checkpoint: Path, allowed: bool) -> list[str]:
+    """How one `data_record` differs from the checkpoint's, in words. Refuses a change unless it is allowed."""
+    if stored["digest"] == data["digest"]:
         return []
-    difference = f"{old['train']} -> {data['train']}"
-    if old["train"] == data["train"]:
+    if stored["train"] == data["train"]:
         difference = "as many training clips, but other audio, captions, order or validation clips"
+    else:
+        difference = f"{stored['train']} -> {data['train']}"
     if not allowed:
         raise UserError(
-            f"The data has changed since {resume.path} was saved: {difference}.\n"
+            f"The data has changed since {checkpoint} was saved: {difference}.\n"
             f"To continue on the new data, add datasource.allow_change=true. {NEW_RUN}"
         )
     return [f"data: {difference}"]
+
+
+def _is_fixed(key: str, config: Config) -> bool:
+    if key == "from_checkpoint":  # It picks the base model, unless it picks where to resume.
+        return bool(config["init_from"]) and not config["resume_from"]
+    return key.startswith(FIXED) and not key.endswith(FREE_AMONG_THOSE)
+
+
+def _comparable(stored: dict[str, Any], config: Config) -> tuple[Config, Config]:
+    """The stored and the new config as flat keys, with kinds in place of import paths, so that code may move."""
+    old = _without_import_paths(flatten(stored["config"]))
+    new = _without_import_paths(flatten(config))
+    description = config["conditioners"]["description"]
+    encoder = description["model"]
+    parts = {
+        "codec": ("codec", config["codec"]),
+        "text_encoder": (f"conditioners.description.{encoder}", description.get(encoder) or {}),
+    }
+    for group, (key, node) in parts.items():
+        trained = stored["model"][group]
+        if trained is None:
+            continue
+        named = {name: value for name, value in node.items() if value != INHERITED}
+        for name in named.keys() & trained.keys():  # A plug-in's default is in no config, but the model has it.
+            old.setdefault(f"{key}.{name}", trained[name])
+        kind = kind_named_by(group, named)
+        if kind:
+            old[key] = trained["kind"]
+            new[key] = kind
+    return old, new
+
+
+def _without_import_paths(flat: Config) -> Config:
+    return {key: value for key, value in flat.items() if not _is_import_path(key, value)}
+
+
+def _is_import_path(key: str, value: Any) -> bool:
+    """Another library's transform or logger has no kind, so its path is still compared."""
+    if not key.endswith("._target_"):
+        return False
+    return key.startswith(FIXED) or str(value).startswith("audiotrain.")

@@ -11,13 +11,19 @@ import torch
 from dadaptation import DAdaptAdam
 from torch import Tensor, nn
 
-from audiotrain.training.sharding import spread_like, whole
+from audiotrain.training.sharding import full_tensor, shard_like
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients.
+NEWTON_SCHULZ_STEPS = 5
+MUON_MOMENTUM = 0.95
+MATRICES_AT_ONCE = 8  # Together for speed, but few for memory.
+ADAMW_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that one learning rate serves both.
 
 
 @dataclass(frozen=True)
 class OptimizerConfig:
+    """Call it with a model's trainable weights, by name, for an optimizer. Gains and biases are not decayed."""
+
     name: str = "adamw"
     lr: float = 1e-4
     betas: Sequence[float] = (0.9, 0.95)
@@ -25,20 +31,29 @@ class OptimizerConfig:
     weight_decay: float = 0.1
 
     def __call__(self, weights: dict[str, nn.Parameter], fused: bool) -> torch.optim.Optimizer:
-        """Gains and biases are not decayed."""
-        shared: dict[str, Any] = {"lr": self.lr, "betas": tuple(self.betas), "eps": self.eps}
+        options: dict[str, Any] = {"lr": self.lr, "betas": tuple(self.betas), "eps": self.eps}
         matrices = {name: weight for name, weight in weights.items() if weight.ndim > 1}
-        vectors = {"params": [weight for weight in weights.values() if weight.ndim <= 1], "weight_decay": 0.0}
-        decayed = {"params": list(matrices.values()), "weight_decay": self.weight_decay}
-        if self.name == "dadam":
-            with contextlib.redirect_stdout(io.StringIO()):  # It announces its options.
-                return DAdaptAdam([decayed, vectors], decouple=True, **shared)
+        vectors = [weight for weight in weights.values() if weight.ndim <= 1]
+        undecayed = {"params": vectors, "weight_decay": 0.0}
+
         if self.name == "muon":
             hidden = [weight for name, weight in matrices.items() if ".blocks." in name]
             tables = [weight for name, weight in matrices.items() if ".blocks." not in name]
-            groups = [decayed | {"params": hidden, "momentum": 0.95}, decayed | {"params": tables}, vectors]
-            return Muon([group for group in groups if group["params"]], fused=fused, **shared)
-        return torch.optim.AdamW([group for group in (decayed, vectors) if group["params"]], fused=fused, **shared)
+            groups = [self._decayed(hidden) | {"momentum": MUON_MOMENTUM}, self._decayed(tables), undecayed]
+            return Muon(_not_empty(groups), fused=fused, **options)
+
+        groups = [self._decayed(list(matrices.values())), undecayed]
+        if self.name == "dadam":
+            with contextlib.redirect_stdout(io.StringIO()):  # It announces its options.
+                return DAdaptAdam(groups, decouple=True, **options)
+        return torch.optim.AdamW(_not_empty(groups), fused=fused, **options)
+
+    def _decayed(self, weights: list[nn.Parameter]) -> dict[str, Any]:
+        return {"params": weights, "weight_decay": self.weight_decay}
+
+
+def _not_empty(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [group for group in groups if group["params"]]
 
 
 class Muon(torch.optim.AdamW):
@@ -51,42 +66,50 @@ class Muon(torch.optim.AdamW):
         loss = closure() if closure else None
         for group in self.param_groups:
             if "momentum" in group:
-                self._step_matrices(group)
+                self._step_group(group)
         super().step()
         return loss
 
-    @torch.no_grad()
-    def _step_matrices(self, group: dict[str, Any]) -> None:
+    def _step_group(self, group: dict[str, Any]) -> None:
         by_shape = defaultdict(list)
         for weight in group["params"]:
             if weight.grad is not None:
                 by_shape[weight.shape].append(weight)
-        for shape, weights in by_shape.items():
-            for start in range(0, len(weights), 8):  # Together for speed, but few at once for memory.
-                some = weights[start : start + 8]
-                updates = orthogonalise(torch.stack([whole(self._nesterov(w, group["momentum"])) for w in some]))
-                for weight, update in zip(some, updates, strict=True):
-                    # Scaled to the usual size of an AdamW update.
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.add_(spread_like(update, weight), alpha=-group["lr"] * 0.2 * max(shape) ** 0.5)
-                    weight.grad = None  # So that AdamW passes it by.
+        for weights in by_shape.values():
+            for start in range(0, len(weights), MATRICES_AT_ONCE):
+                self._step_matrices(weights[start : start + MATRICES_AT_ONCE], group)
+
+    @torch.no_grad()
+    def _step_matrices(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        """Update matrices of one shape."""
+        directions = [full_tensor(self._nesterov(weight, group["momentum"])) for weight in weights]
+        updates = orthogonalise(torch.stack(directions))
+        step_size = group["lr"] * ADAMW_UPDATE_RMS * max(weights[0].shape) ** 0.5
+        for weight, update in zip(weights, updates, strict=True):
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.add_(shard_like(update, weight), alpha=-step_size)
+            weight.grad = None  # So that AdamW passes it by.
 
     def _nesterov(self, weight: Tensor, momentum: float) -> Tensor:
         assert weight.grad is not None
-        if not self.state[weight]:
-            self.state[weight] = {"velocity": torch.zeros_like(weight), "step": torch.zeros(())}  # AdamW needs a step.
-        return weight.grad.lerp(self.state[weight]["velocity"].lerp_(weight.grad, 1 - momentum), momentum)
+        state = self.state[weight]
+        if not state:
+            state["velocity"] = torch.zeros_like(weight)
+            state["step"] = torch.zeros(())  # AdamW needs one to load its state.
+        velocity = state["velocity"].lerp_(weight.grad, 1 - momentum)
+        return weight.grad.lerp(velocity, momentum)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Bring the singular values of each of [N, rows, columns] near 1."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    """Bring the singular values of each of [N, rows, columns] near 1, by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:  # The Gram matrix of the short side is the cheaper.
+        return orthogonalise(matrices.mT).mT
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         x = x.bfloat16()
     a, b, c = NEWTON_SCHULZ
-    for _ in range(5):
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).to(matrices.dtype)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    return x.to(matrices.dtype)

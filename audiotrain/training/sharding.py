@@ -1,4 +1,7 @@
-"""FSDP2 through Lightning, with checkpoints exactly like those of one device, so that a run can move between them."""
+"""FSDP2 through Lightning, with checkpoints exactly like those of one device, so that a run can move between them.
+
+The functions here leave a tensor that is not sharded as it is, so their callers need not ask.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,42 +15,58 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
 from audiotrain.bundle.base import Bundle
-from audiotrain.model.transformer import Block
+from audiotrain.model.block import Block
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, sharing its memory."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """All of a tensor. If it is sharded, every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def spread_like(tensor: Tensor, model: Tensor) -> Tensor:
-    """A whole tensor, which every rank has, sharded as `model` is."""
-    if not isinstance(model, DTensor):
+def shard_like(tensor: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `full_tensor`, for a tensor that every rank has."""
+    if not isinstance(like, DTensor):
         return tensor
-    return distribute_tensor(tensor.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
+    return distribute_tensor(tensor.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
 
 
-def joined_like(part: Tensor, model: Tensor) -> Tensor:
-    """The inverse of `local`."""
-    if not isinstance(model, DTensor):
-        return part
-    layout = {"shape": model.shape, "stride": model.stride()}
-    return DTensor.from_local(part.to(model.device), model.device_mesh, model.placements, **layout)  # type: ignore[arg-type]
+def from_local_shard(shard: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `local_shard`."""
+    if not isinstance(like, DTensor):
+        return shard
+    shard = shard.to(like.device)
+    return DTensor.from_local(shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
 
 def gathered(tree: Any) -> Any:
-    """Whole tensors on the first rank's CPU, one at a time, so that no device holds them all."""
+    """Full tensors on the first rank's CPU, one at a time, so that no device holds them all."""
 
-    def one(tensor: Tensor) -> Tensor | None:
-        full = whole(tensor)
+    def gather(tensor: Tensor) -> Tensor | None:
+        full = full_tensor(tensor)
         return full.cpu() if torch.distributed.get_rank() == 0 else None
 
-    return tree_map_only(DTensor, one, tree)
+    return tree_map_only(DTensor, gather, tree)
+
+
+@contextmanager
+def unsharded(model: nn.Module) -> Iterator[None]:
+    """Every rank holds every weight, so that each can run the model alone and as often as it needs."""
+    sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    for module in sharded:
+        module.set_reshard_after_forward(False, recurse=False)
+        module.unshard()
+    try:
+        yield
+    finally:
+        for module in sharded:
+            module.reshard()
+            module.set_reshard_after_forward(isinstance(module, Block), recurse=False)
 
 
 class ShardedStrategy(ModelParallelStrategy):
@@ -60,13 +79,16 @@ class ShardedStrategy(ModelParallelStrategy):
 
     def shard(self, model: Bundle) -> None:
         """The codec and a frozen text encoder stay whole on every device."""
-        mesh, conditioner = self.device_mesh["data_parallel"], model.conditioner
-        for part in (*model.lm.transformer.blocks, model.lm):
-            fully_shard(part, mesh=mesh)
+        mesh = self.device_mesh["data_parallel"]
+        for block in model.lm.transformer.blocks:
+            fully_shard(block, mesh=mesh)
+        fully_shard(model.lm, mesh=mesh)
         register_fsdp_forward_method(model.lm, "losses")
-        frozen = {weight for weight in conditioner.parameters() if not weight.requires_grad}
-        if len(frozen) < len(list(conditioner.parameters())):
-            fully_shard(conditioner, mesh=mesh, ignored_params=frozen)
+
+        weights = set(model.conditioner.parameters())
+        frozen = {weight for weight in weights if not weight.requires_grad}
+        if frozen != weights:
+            fully_shard(model.conditioner, mesh=mesh, ignored_params=frozen)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None
@@ -83,26 +105,13 @@ class ShardedStrategy(ModelParallelStrategy):
         return True
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        (optimizer,), (stored,) = self.optimizers, checkpoint["optimizer_states"]
+        optimizer = self.optimizers[0]
+        stored = checkpoint["optimizer_states"][0]
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        state = {
-            at: {name: spread_like(value, weights[at]) if value.ndim else value for name, value in own.items()}
-            for at, own in stored["state"].items()
-        }
+        state = {index: _sharded_state(state, weights[index]) for index, state in stored["state"].items()}
         optimizer.load_state_dict(stored | {"state": state})
 
 
-@contextmanager
-def unsharded(model: nn.Module) -> Iterator[None]:
-    """Every rank holds every weight, so that each can run the model alone and as often as it needs."""
-    parts = [part for part in model.modules() if isinstance(part, FSDPModule)]
-    blocks = [part for part in parts if isinstance(part, Block)]
-    for part in parts:
-        part.set_reshard_after_forward(False, recurse=False)
-        part.unshard()
-    try:
-        yield
-    finally:
-        for part in parts:
-            part.reshard()
-            part.set_reshard_after_forward(part in blocks, recurse=False)
+def _sharded_state(state: dict[str, Tensor], weight: Tensor) -> dict[str, Tensor]:
+    """One weight's moments, sharded as it is. Its step count stays whole."""
+    return {name: shard_like(value, weight) if value.ndim else value for name, value in state.items()}

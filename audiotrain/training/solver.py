@@ -1,8 +1,9 @@
-"""The LightningModule: a bundle, its loss and its optimizer. Everything else is a callback."""
+"""The LightningModule: a model, its losses and its optimizer. Everything else is a callback."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,18 +14,25 @@ from audiotrain import console
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.description import describe
 from audiotrain.data.batches import Batch
-from audiotrain.data.takes import encode
+from audiotrain.data.windows import encode
 from audiotrain.errors import UserError
-from audiotrain.model.conditioner import Conditions
+from audiotrain.model.conditioners.prompts import Conditions
 from audiotrain.runs.folder import RunFolder
+from audiotrain.tasks import TASKS
 from audiotrain.training.datamodule import DataModule
-from audiotrain.training.sharding import ShardedStrategy
+from audiotrain.training.sharding import ShardedStrategy, unsharded
 
 # What the command decides, even when an optimizer's state comes from a checkpoint.
 OPTIMIZER_SETTINGS = ("betas", "eps", "weight_decay", "momentum", "fused", "foreach")
 
 
 class Solver(LightningModule):
+    """Trains under any `lightning.Trainer`, with our callbacks or without.
+
+    It logs `train/NAME` for each of the task's losses once in every update, and `valid/ce` after each validation.
+    All are in nats per token, over every micro-batch and rank.
+    """
+
     def __init__(
         self,
         model: Bundle,
@@ -36,14 +44,24 @@ class Solver(LightningModule):
     ) -> None:
         """`provenance` goes into every checkpoint, and must hold plain types only."""
         super().__init__()
-        self.model, self.data, self.run = model, data, run
-        self._make_optimizer, self._provenance = make_optimizer, provenance
+        self.model = model
+        self.task = TASKS[model.task]
+        self.data = data
+        self.run = run
         self.ctc_weight = ctc_weight
-        self.step_losses = torch.zeros(2)  # This rank's part of the current step's cross-entropy and CTC loss.
-        self.metrics: dict[str, float] = {}  # The current step's, which callbacks add to and read.
-        self.latest: dict[str, float] = {}  # The losses of the last step, for the model card.
+        self._make_optimizer = make_optimizer
+        self._provenance = provenance
         self.strict_loading = False  # The model is built from the checkpoint, which may leave out a LoRA's base.
+
+        self.step_losses = torch.zeros(2)  # This rank's part of each loss, over the current step's micro-batches.
+        self.metrics: dict[str, float] = {}  # The current step's row of metrics.jsonl.
+        self.latest: dict[str, float] = {}  # The losses of the last step, for the model card.
         self.idle_since = 0.0  # When the last batch was done with, and the wait for the next began.
+        self.writes_to_loggers = False  # Whether `record` does that for our metrics, in place of Lightning.
+        self._loss_names: list[str] = []
+        self._validating = ExitStack()
+
+    # Setting up
 
     def configure_model(self) -> None:
         if isinstance(self.trainer.strategy, ShardedStrategy):
@@ -51,58 +69,151 @@ class Solver(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Under float16 a fused optimizer unscales gradients itself, too late for clipping to see their size.
-        optimizer = self._make_optimizer(self.model.trainable(), self.trainer.precision != "16-mixed")
-        self._settings = [{key: g[key] for key in OPTIMIZER_SETTINGS if key in g} for g in optimizer.param_groups]
+        # Lightning's own clipping refuses one under any autocast.
+        fused = self.trainer.precision != "16-mixed" and not self.trainer.gradient_clip_val
+        optimizer = self._make_optimizer(self.model.trainable(), fused)
+        self._group_settings = [
+            {key: group[key] for key in OPTIMIZER_SETTINGS if key in group} for group in optimizer.param_groups
+        ]
         return optimizer
 
     def on_train_start(self) -> None:
-        for group, settings in zip(self.trainer.optimizers[0].param_groups, self._settings, strict=True):
+        for group, settings in zip(self.trainer.optimizers[0].param_groups, self._group_settings, strict=True):
             group.update(settings)
 
     def transfer_batch_to_device(self, batch: Batch | UserError, device: torch.device, dataloader_idx: int) -> Batch:
+        """Without a cache, this is also where the batch's audio is augmented and encoded."""
         if isinstance(batch, UserError):
             raise batch
         tokens = batch.tokens.to(device, non_blocking=True)
-        for row, made in enumerate(encode(batch.windows, self.model.codec, self.data.batches.augmentation, device)):
-            tokens[row, :, : made.shape[1]] = made
+        encoded = encode(batch.windows, self.model.codec, self.data.batches.augmentation, device)
+        for row, row_tokens in enumerate(encoded):
+            tokens[row, :, : row_tokens.shape[1]] = row_tokens
         conditions = Conditions(*(ids.to(device, non_blocking=True) for ids in batch.conditions))
-        transcripts = None if batch.transcripts is None else batch.transcripts.to(device, non_blocking=True)
+        transcripts = batch.transcripts
+        if transcripts is not None:
+            transcripts = transcripts.to(device, non_blocking=True)
         return batch._replace(tokens=tokens, conditions=conditions, windows=[], transcripts=transcripts)
 
-    def losses(self, batch: Batch) -> Tensor:
-        """Cross-entropy and CTC loss, as this batch's part of the mean over all the tokens of its step."""
-        context = self.model.conditioner(batch.conditions)
-        return self.model.lm.losses(batch.tokens, context, batch.transcripts) / batch.scored
+    # Training
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+    def named_losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Each of the task's losses, as this batch's part of the mean over all the tokens of its step."""
+        return {name: total / batch.scored for name, total in self.task.losses(self.model, batch).items()}
+
+    def losses(self, batch: Batch) -> Tensor:
+        """[2]: the cross-entropy and the CTC loss of `named_losses`."""
+        losses = self.named_losses(batch)
+        return torch.stack([losses["ce"], losses.get("ctc", torch.zeros_like(losses["ce"]))])
+
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         torch.manual_seed(batch.seed)  # Lightning restores no random state, so none is relied on.
-        losses = self.losses(batch)
-        micro_batches = self.trainer.accumulate_grad_batches
-        self.step_losses = losses.detach() + (self.step_losses if batch_idx % micro_batches else 0)
+        losses = self.named_losses(batch)
+        detached = {name: loss.detach() for name, loss in losses.items()}
+        self._add_to_step(detached, batch_idx)
+
+        weights = {"ctc": self.ctc_weight}
+        total = torch.stack([weights.get(name, 1.0) * loss for name, loss in losses.items()]).sum()
         # The parts must add up, but Lightning averages over micro-batches and DDP over ranks.
-        return (losses[0] + self.ctc_weight * losses[1]) * (micro_batches * self.trainer.world_size)
+        parts = self.trainer.accumulate_grad_batches * self.trainer.world_size
+        return {"loss": total * parts, **detached}
+
+    def _add_to_step(self, losses: dict[str, Tensor], batch_idx: int) -> None:
+        micro_batch = batch_idx % self.trainer.accumulate_grad_batches
+        earlier = self.step_losses if micro_batch else 0
+        self.step_losses = torch.stack(list(losses.values())) + earlier
+        self._loss_names = list(losses)
+        self._step_is_whole = micro_batch == self.trainer.accumulate_grad_batches - 1
+
+    def on_after_backward(self) -> None:
+        """Losses are logged here and not in `training_step`, where reading them would stall the backward pass."""
+        if not self._step_is_whole:
+            return
+        totals = self.sum_over_ranks(self.step_losses)
+        losses = {f"train/{name}": total for name, total in zip(self._loss_names, totals, strict=True)}
+        self.log_metrics(losses, prog_bar=True)
+        self.latest = {"train/ce": losses["train/ce"]}
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        self.idle_since = time.perf_counter()  # Here because this hook runs after every callback's.
+        self.idle_since = time.perf_counter()  # Here because a module's hook runs after every callback's.
 
-    def record(self, step: int, metrics: dict[str, float]) -> None:
-        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+    # Validating
+
+    def on_validation_start(self) -> None:
+        self._validating.enter_context(self.running_alone())
+        self._validation_sums = torch.zeros(2, dtype=torch.float64)  # Of cross-entropy, and of tokens.
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        total = self.task.losses(self.model, batch)["ce"]
+        tokens = self._scored_tokens(batch)
+        self._validation_sums += torch.tensor([total.item(), tokens], dtype=torch.float64)
+        return {"ce": total / max(tokens, 1)}
+
+    def _scored_tokens(self, batch: Batch) -> int:
+        real = batch.tokens != self.model.lm.padding_token
+        end_tokens = real[:, 0, 0].sum() if self.model.lm.end_token else 0
+        return int(real.sum() + end_tokens)
+
+    def on_validation_epoch_end(self) -> None:
+        self._validating.close()
+        total, tokens = self.sum_over_ranks(self._validation_sums.to(self.device))
+        loss = {"valid/ce": total / tokens}
+        if not self.trainer.sanity_checking:
+            self.latest |= loss
+            self.log_metrics(loss, prog_bar=True, rank_zero_only=True)  # The ranks already agree.
+
+    def on_validation_end(self) -> None:
+        self.idle_since = time.perf_counter()
+
+    @contextmanager
+    def running_alone(self) -> Iterator[None]:
+        """Each rank may run the model as often as it needs, on any length. Every rank must enter this."""
+        with ExitStack() as stack:
+            stack.enter_context(unsharded(self))
+            if any(module._compiled_call_impl for module in self.modules()):
+                # Every new length would be compiled anew.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+
+    # Logging
+
+    def log_metrics(self, metrics: Mapping[str, float], **options: Any) -> None:
+        """`self.log` each value, and keep it for this step's row of metrics.jsonl."""
+        self.metrics |= metrics
+        for name, value in metrics.items():
+            # Lightning would make a number a tensor on the GPU, and wait for the GPU to do so.
+            on_cpu = torch.tensor(value, dtype=torch.float64)
+            self.log(name, on_cpu, logger=not self.writes_to_loggers and bool(self.loggers), **options)
+
+    def record(self, step: int, metrics: dict[str, float], foreign: Mapping[str, float] | None = None) -> None:
+        """Write a row to metrics.jsonl and the loggers. `foreign` metrics reach the loggers through Lightning."""
         with console.not_worth_a_run(f"step {step} could not be logged"):
-            self.run.log({"step": step} | finite)
+            self.run.log({"step": step} | _finite(foreign or {}) | _finite(metrics))
             for logger in self.trainer.loggers:
-                logger.log_metrics(finite, step)
+                logger.log_metrics(_finite(metrics), step)
 
     def sum_over_ranks(self, values: Tensor) -> list[float]:
         return self.trainer.strategy.reduce(values.clone(), reduce_op="sum").tolist()
 
+    # Checkpoints
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["audiotrain"] = {"model": describe(self.model), "metrics": self.latest, **self._provenance}
-        for name in self.model.adapter["frozen"] if self.model.adapter else ():
-            del checkpoint["state_dict"][f"model.{name}"]
+        if self.model.adapter:  # The run folder holds a LoRA's base once.
+            for name in self.model.adapter["frozen"]:
+                del checkpoint["state_dict"][f"model.{name}"]
         # The step alone says where a run is. Lightning's batch counts would tie it to one device count.
         del checkpoint["loops"]
         checkpoint["epoch"] = 0
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        updates = self.trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
-        updates.ready = updates.completed = checkpoint["global_step"]  # What `trainer.global_step` reads.
+        step = checkpoint["global_step"]
+        loop = self.trainer.fit_loop.epoch_loop
+        updates = loop.automatic_optimization.optim_progress.optimizer.step.total  # What `global_step` reads.
+        updates.ready = step
+        updates.completed = step
+        loop._batches_that_stepped = step  # What Lightning gives its loggers.
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}

@@ -13,8 +13,8 @@ from audiotrain import audio
 from audiotrain.codec.encodec import Encodec
 from audiotrain.corpus.load import load_corpus
 from audiotrain.metrics.music import perplexity
-from audiotrain.model.conditioner import Prompt
-from audiotrain.model.transformer import Context
+from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.model.context import Context
 from audiotrain.training.callbacks.timing import matmul_peak
 
 SONGS, SONG_SECONDS = 4, 40

@@ -1,5 +1,5 @@
 # After each step they run in this order, so a checkpoint follows its step's validation and precedes its samples.
-# Set the keys that they refer to. Add any Lightning callback with +callbacks.NAME._target_=CLASS.
+# Set the keys that they refer to. callbacks.NAME._target_=CLASS adds one of your own, or of Lightning's.
 precision:
   _target_: audiotrain.training.callbacks.precision.Precision
   autocast: ${autocast}
@@ -30,11 +30,15 @@ validation:
 reporting:
   _target_: audiotrain.training.callbacks.reporting.Reporting
   every_steps: ${logging.every_steps}
+patience:
+  _target_: audiotrain.training.callbacks.patience.Patience
+  validations: ${optim.patience}
 checkpoints:
   _target_: audiotrain.training.callbacks.checkpoints.Checkpoints
   every_steps: ${checkpoint.every_steps}
   every_minutes: ${checkpoint.every_minutes}
   keep_last: ${checkpoint.keep_last}
+  save_best: ${optim.patience}  # A run that stops for overfitting must have its best step.
 samples:
   _target_: audiotrain.training.callbacks.samples.Samples
   every_steps: ${generate.every_steps}
@@ -46,6 +50,7 @@ evaluation:
   clips: ${evaluate.num_samples}
   scorer: ${evaluate.scorer}
   asr: ${evaluate.asr}
+  metrics: ${evaluate.metrics}
 profiling:
   _target_: audiotrain.training.callbacks.profiling.Profiling
   use: ${profile}

@@ -54,7 +54,7 @@ def test_hydra_keys_in_a_file_work_or_are_refused(user_file):
         (["hydra/job_logging=disabled"], "no effect"),
         (["hydra.nope=1"], "hydra.nope"),
         (["hydra/launcher=joblib"], "Add --multirun"),
-        (["hydra/launcher=ray", "-m"], "pip install 'audiotrain[sweeps]'"),
+        (["hydra/launcher=ray", "-m"], "pip install hydra-joblib-launcher"),
         (["note=1"], "write +note=VALUE"),
         (["+optim.lrr=1"], "The nearest is optim.lr"),
         (["+batch_size=1"], "The nearest is dataset.batch_size"),

@@ -9,7 +9,7 @@ import torch
 from helpers import ROOT, save_encodec, save_musicgen
 
 import audiotrain
-from audiotrain.model.conditioner import Prompt
+from audiotrain.model.conditioners.prompts import Prompt
 
 PROMPTS = ["calm piano", "a much longer prompt about loud guitars and drums"]
 AUDIOCRAFT = ROOT / "tests/stored/audiocraft"

@@ -9,7 +9,7 @@ from helpers import assert_same_weights, checkpoint, make_speech, metrics, tone
 import audiotrain
 from audiotrain.config.compose import compose_config
 from audiotrain.metrics.music import perplexity
-from audiotrain.model.conditioner import Prompt
+from audiotrain.model.conditioners.prompts import Prompt
 
 STILL = ("optim.steps=1", "optim.lr=1e-20")  # The weights stay as they were before the first update.
 

@@ -16,6 +16,7 @@ HARD = (
     *("optim.steps=12", "transformer_lm.dropout=0.1", "dataset.micro_batch_size=1", "dataset.num_workers=1"),
     *("checkpoint.every_steps=2", "valid.every_steps=3", "generate.every_steps=4", "optim.ema.updates=3"),
 )
+SIGNALLER = "callbacks.signaller._target_=signalled.AtTheMoment"
 PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=6", "valid.every_steps=3", "optim.max_norm=0.3")
 
 
@@ -25,7 +26,7 @@ def started(*command, **variables):
 
 
 def signalled(moment, *arguments):
-    return started(sys.executable, ROOT / "tests/signalled.py", *arguments, MOMENT=moment)
+    return started(sys.executable, "-m", "audiotrain", *arguments, SIGNALLER, MOMENT=moment)
 
 
 def ended(process):
@@ -135,7 +136,7 @@ def test_a_lora_of_musicgen_under_fsdp_equals_one_device(cli, songs, musicgen_fo
 def test_two_torchrun_nodes_share_the_cache_build_and_equal_one_device(train, songs):
     launcher = (sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1")
     launcher += ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
-    command = (ROOT / "tests/signalled.py", *train_command(songs, "run", *PLAIN, "cache.path=cache"))
+    command = ("-m", "audiotrain", *train_command(songs, "run", *PLAIN, "cache.path=cache", SIGNALLER))
     nodes = [started(*launcher, f"--node-rank={n}", *command, MOMENT="step -1 0 SIGKILL") for n in (0, 1)]
     assert "2 x cpu with DDP" in "".join(map(finish, nodes))
     sizes = [index.stat().st_size // RECORD.itemsize for index in Path("cache").glob("v1/tokens/*/*.index")]

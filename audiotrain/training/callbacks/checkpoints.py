@@ -1,6 +1,7 @@
 """Saving by steps, by the clock, at the end, and when a signal asks the run to stop."""
 
 import signal
+import threading
 import time
 from types import FrameType
 
@@ -8,44 +9,71 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from audiotrain.training.callbacks.base import StepCallback
-from audiotrain.training.datamodule import STOP_SIGNALS
+from audiotrain.training.host import STOP_SIGNALS
 
 
 class Checkpoints(StepCallback):
-    def __init__(self, every_steps: int, every_minutes: float = 0, keep_last: int | None = None) -> None:
-        self.every_steps, self.every_minutes, self.keep_last = every_steps, every_minutes, keep_last
+    """Keeps the last `keep_last` and the best. With `save_best`, each new best validation is saved too."""
+
+    def __init__(
+        self, every_steps: int, every_minutes: float = 0, keep_last: int | None = None, save_best: int | None = None
+    ) -> None:
+        self.every_steps = every_steps
+        self.every_minutes = every_minutes
+        self.keep_last = keep_last
+        self.save_best = bool(save_best)
         self.stopped_by = 0  # The signal, once all ranks know of it.
-        self._received = 0
+        self._received_signal = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        # These replace Lightning's handlers, which save nothing and hang when only one rank is signalled.
-        for number in STOP_SIGNALS:
-            signal.signal(number, self._on_signal)
+        self._received_signal = 0
+        self._mark_saved(trainer.global_step)
+        if threading.current_thread() is threading.main_thread():  # No other may handle signals.
+            # Lightning's handlers save nothing, and hang when only one rank is signalled. It puts back the caller's.
+            for number in STOP_SIGNALS:
+                signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if number == self._received == signal.SIGINT:
+        if number == signal.SIGINT and self._received_signal == signal.SIGINT:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait for the step to end.
-        self._received = number
+        self._received_signal = number
 
     def after_step(self, step: int) -> None:
-        late = 0 < self.every_minutes * 60 <= time.monotonic() - self._saved_at
-        flags = [self._received, int(late)]
-        if self.trainer.world_size > 1:
-            agreed = torch.tensor(flags, device=self.solver.device)
-            torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MAX)
-            flags = agreed.tolist()
-        self.stopped_by = flags[0]
-        self.trainer.should_stop |= bool(self.stopped_by)
-        if any(flags) or self.due(self.every_steps) or step == self.trainer.max_steps:
+        wants_to_save = self._is_overdue() or self._is_new_best()
+        self.stopped_by, wants_to_save = self._agree(self._received_signal, wants_to_save)
+        if self.stopped_by:
+            self.trainer.should_stop = True
+        if self.stopped_by or wants_to_save or self.due(self.every_steps) or step == self.last_step:
             self._save(step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step != self._saved_step:  # Something else stopped the run, such as trainer.max_time.
             self._save(trainer.global_step)
 
+    def _is_overdue(self) -> bool:
+        return self.every_minutes > 0 and time.monotonic() - self._saved_at >= 60 * self.every_minutes
+
+    def _is_new_best(self) -> bool:
+        """Only the first rank writes the metrics, so only it can tell."""
+        if not (self.save_best and self.trainer.validating and self.trainer.is_global_zero):
+            return False
+        return self.solver.run.validations_since_best() == 0
+
+    def _agree(self, received_signal: int, wants_to_save: bool) -> tuple[int, bool]:
+        """What any rank has seen, since all must save together."""
+        if self.trainer.world_size == 1:
+            return received_signal, wants_to_save
+        flags = torch.tensor([received_signal, int(wants_to_save)], device=self.solver.device)
+        torch.distributed.all_reduce(flags, torch.distributed.ReduceOp.MAX)
+        any_signal, any_wants_to_save = flags.tolist()
+        return any_signal, bool(any_wants_to_save)
+
     def _save(self, step: int) -> None:
         self.trainer.save_checkpoint(self.solver.run.checkpoint(step), weights_only=False)
         if self.keep_last and self.trainer.is_global_zero:
             self.solver.run.prune(self.keep_last)
-        self._saved_step, self._saved_at = step, time.monotonic()
+        self._mark_saved(step)
+
+    def _mark_saved(self, step: int) -> None:
+        self._saved_step = step
+        self._saved_at = time.monotonic()

@@ -1,7 +1,7 @@
 """An exponential moving average of the trainable weights."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,16 +9,23 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from audiotrain import console
-from audiotrain.training.callbacks.base import StepCallback
-from audiotrain.training.sharding import gathered, joined_like, local, spread_like, unsharded
+from audiotrain.training.callbacks.base import StepCallback, find_callback
+from audiotrain.training.sharding import from_local_shard, gathered, local_shard, shard_like
+
+WARMUP_UPDATES = 9  # The decay reaches a half after this many updates of the average.
 
 
 class EMA(StepCallback):
-    """Kept apart from the model's state, so raw and averaged weights cannot be saved in each other's place."""
+    """Validation runs on the average. It is saved apart from the model's state, so the two are never mixed up."""
 
     def __init__(self, use: bool = True, decay: float | None = 0.99, updates: int = 10, device: str = "auto") -> None:
-        self.use, self.decay, self.updates, self.device = use and decay is not None, decay or 0.0, updates, device
+        """`updates` is the number of steps between updates of the average."""
+        self.use = use and decay is not None
+        self.decay = decay or 0.0
+        self.updates = updates
+        self.device = device
         self.average: dict[str, Tensor] = {}
+        self._swapped = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.use:
@@ -26,57 +33,84 @@ class EMA(StepCallback):
         if self.device == "cuda" and pl_module.device.type != "cuda":
             console.note("optim.ema.device=cuda needs a GPU, so the average is kept on the CPU.")
         device = "cpu" if self.device == "cpu" else pl_module.device
-        self.average = {
-            name: local(spread_like(self.average[name], weight) if name in self.average else weight).to(
-                device, copy=True
-            )
-            for name, weight in self.solver.model.trainable().items()
-        }
+        stored = self.average
+        self.average = {}
+        for name, weight in self.solver.model.trainable().items():
+            start = shard_like(stored[name], weight) if name in stored else weight
+            self.average[name] = local_shard(start).to(device, copy=True)
 
     @torch.no_grad()
-    def after_step(self, step: int) -> None:
+    def after_update(self, step: int) -> None:
+        # Until its first update is due, the average follows the weights.
         if not self.use or (step > self.updates and step % self.updates):
             return
         # The decay warms up from 0, or a short run would be mostly its starting weights.
-        earlier = max(step // self.updates - 1, 0)
-        decay = min(self.decay, earlier / (earlier + 9))
+        earlier_updates = max(step // self.updates - 1, 0)
+        decay = min(self.decay, earlier_updates / (earlier_updates + WARMUP_UPDATES))
         averages = list(self.average.values())
-        weights = [local(weight).to(averages[0].device) for weight in self.solver.model.trainable().values()]
+        weights = [local_shard(weight).to(averages[0].device) for weight in self.solver.model.trainable().values()]
         torch._foreach_lerp_(averages, weights, 1 - decay)
 
     @torch.no_grad()
     def swap(self) -> None:
+        """Exchange the model's weights with their average."""
         weights = self.solver.model.trainable()
         for name, average in self.average.items():
-            held = local(weights[name]).clone()
-            local(weights[name]).copy_(average)
-            average.copy_(held)
+            weight = local_shard(weights[name])
+            raw = weight.clone()
+            weight.copy_(average)
+            average.copy_(raw)
+        self._swapped = not self._swapped
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        self.swap()
+        try:
+            yield
+        finally:
+            self.swap()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self.swap()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._swap_back()
+        super().on_validation_end(trainer, pl_module)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._swap_back()
+
+    def _swap_back(self) -> None:
+        if self._swapped:
+            self.swap()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._swapped:
+            raise RuntimeError("A checkpoint cannot be saved during validation. Save it in on_validation_end.")
         weights = self.solver.model.trainable()
-        checkpoint["ema"] = {name: gathered(joined_like(part, weights[name])) for name, part in self.average.items()}
+        average = {name: from_local_shard(shard, weights[name]) for name, shard in self.average.items()}
+        checkpoint["ema"] = gathered(average)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.average = checkpoint.get("ema", {}) if self.use else {}
 
 
+def average_of(trainer: Trainer) -> EMA | None:
+    """The callback that keeps the Trainer's average, if one is kept."""
+    ema = find_callback(trainer.callbacks, EMA)  # type: ignore[attr-defined]
+    return ema if ema and ema.use else None
+
+
 @contextmanager
 def evaluating(callback: StepCallback) -> Iterator[None]:
     """The model as it would be exported: averaged weights if there are any, and no dropout or gradients."""
-    averages = [other for other in callback.trainer.callbacks if isinstance(other, EMA)]  # type: ignore[attr-defined]
-    for ema in averages:
-        ema.swap()
-    callback.solver.eval()
+    solver = callback.solver
+    ema = average_of(callback.trainer)
+    was_training = solver.training
+    solver.eval()
     try:
-        with torch.no_grad(), unsharded(callback.solver), _uncompiled(callback.solver):
+        with ema.averaged() if ema else nullcontext(), torch.no_grad(), solver.running_alone():
             yield
     finally:
-        callback.solver.train()
-        for ema in averages:
-            ema.swap()
-
-
-def _uncompiled(model: torch.nn.Module) -> AbstractContextManager[Any]:
-    """Every length that decoding passes through would be compiled anew."""
-    compiled = any(part._compiled_call_impl for part in model.modules())
-    return torch.compiler.set_stance("force_eager") if compiled else nullcontext()
+        solver.train(was_training)

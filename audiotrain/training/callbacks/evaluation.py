@@ -1,43 +1,56 @@
 """What the `evaluate` command measures, at intervals during a run."""
 
-from typing import Any
+from collections.abc import Sequence
+
+from lightning.pytorch import LightningModule, Trainer
 
 from audiotrain import console
-from audiotrain.bundle.voice import Voice
-from audiotrain.metrics import intelligibility, music, records
-from audiotrain.metrics.embeddings import Scorer
+from audiotrain.errors import UserError
+from audiotrain.metrics.base import metrics_for
+from audiotrain.metrics.results import table
+from audiotrain.runs.scores import flat_scores
+from audiotrain.tasks.base import EvaluationData, Judges
+from audiotrain.tasks.evaluation import evaluate_model
 from audiotrain.training.callbacks.base import StepCallback
-from audiotrain.training.callbacks.ema import EMA, evaluating
+from audiotrain.training.callbacks.ema import average_of, evaluating
 
 
 class Evaluation(StepCallback):
     """The judges are loaded each time, so that they hold no GPU memory while the model trains."""
 
-    def __init__(self, every_steps: int, clips: int, scorer: str, asr: str) -> None:
-        self.every_steps, self.clips, self.scorer, self.asr = every_steps, clips, scorer, asr
+    def __init__(
+        self, every_steps: int, clips: int, scorer: str, asr: str, metrics: Sequence[str] | None = None
+    ) -> None:
+        self.every_steps = every_steps
+        self.clips = clips
+        self.scorer = scorer
+        self.asr = asr
+        self.metrics = metrics
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.every_steps:  # A metric that is not installed is refused now, and not noted hours later.
+            metrics_for(self.solver.task.name, self.metrics)
 
     def after_step(self, step: int) -> None:
         if not self.due(self.every_steps) or self.trainer.should_stop:
             return
         with evaluating(self), console.not_worth_a_run(f"no evaluation at step {step}"):
             if self.trainer.is_global_zero:
-                averaged = any(isinstance(one, EMA) and one.use for one in self.trainer.callbacks)  # type: ignore[attr-defined]
-                results = self._measure() | {
-                    "split": "validation",
-                    "step": step,
-                    "weights": "ema" if averaged else "raw",
-                }
-                records.keep(self.solver.run.path, results)
-                self.solver.record(step, {f"evaluate/{name}": value for name, value in records.flat(results).items()})
-                console.say(f"Step {step:,}: " + "; ".join(f"{row[0]} {row[-1]}" for row in records.table(results)[1:]))
+                self._evaluate(step)
         self.trainer.strategy.barrier()
 
-    def _measure(self) -> dict[str, Any]:
-        model, held_out, source = self.solver.model, self.solver.data.held_out, self.solver.data.batches.source
+    def _evaluate(self, step: int) -> None:
+        held_out = self.solver.data.held_out
         if not held_out:
-            raise ValueError("there are no validation clips")
-        if isinstance(model, Voice):
-            listener = intelligibility.Listener(self.asr, model.speaking.language, model.device)
-            return intelligibility.evaluate(model, held_out, listener, self.clips, seed=0)
-        scorer = None if self.scorer == "none" else Scorer(self.scorer, model.device)
-        return music.evaluate(model, held_out, source.clips, source.tokens, scorer, self.clips, seed=0)
+            raise UserError("there are no validation clips")
+        source = self.solver.data.batches.source
+        data = EvaluationData(held_out, "validation", source.clips, source.tokens)
+        judges = Judges(self.scorer, self.asr, self.metrics)
+        results = evaluate_model(self.solver.model, data, judges, self.clips, seed=0)
+        results["step"] = step
+        results["weights"] = "ema" if average_of(self.trainer) else "raw"
+
+        self.solver.run.keep_evaluation(results)
+        self.solver.record(step, {f"evaluate/{name}": value for name, value in flat_scores(results).items()})
+        measures = [f"{row[0]} {row[-1]}" for row in table(results)[1:]]
+        console.say(f"Step {step:,}: {'; '.join(measures)}")

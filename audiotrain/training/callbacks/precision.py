@@ -15,30 +15,45 @@ class Precision(Callback):
 
     def __init__(self, autocast: bool = True, dtype: str = "auto") -> None:
         self.dtype = dtype if autocast else "float32"
+        self._wanted = self.dtype
+        self._chosen_for: torch.device | None = None
 
     def choose(self, device: torch.device, trainer_precision: str | int | None = None) -> None:
-        """Settle on what the device can do."""
-        gpu = device.type == "cuda"
-        bfloat16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        """Settle `dtype` on what the device can do."""
         if trainer_precision is not None:
-            names = {name: dtype for dtype, full in LIGHTNING_NAMES.items() for name in (full, full.split("-")[0])}
-            asked = names.get(str(trainer_precision))
-            if asked is None or self.dtype not in ("auto", asked):
-                raise UserError(
-                    f"trainer.precision={trainer_precision} conflicts with autocast and autocast_dtype, "
-                    f"which give {self.dtype}. Set only those two."
-                )
-            self.dtype = asked
-        if self.dtype == "auto":
-            self.dtype = "bfloat16" if bfloat16 else "float16" if gpu else "float32"
-        elif self.dtype == "float16" and not gpu:
-            console.note("autocast_dtype=float16 needs a GPU, so training is in float32.")
-            self.dtype = "float32"
-        elif self.dtype == "bfloat16" and gpu and not bfloat16:
-            console.note("this GPU has no bfloat16, so training is in float16.")
-            self.dtype = "float16"
+            self._wanted = self._agreeing_with(trainer_precision)
+        self.dtype = _possible_dtype(self._wanted, device)
+        self._chosen_for = device
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self.dtype in ("bfloat16", "float16"):
-            name = LIGHTNING_NAMES[self.dtype]
-            trainer.strategy.precision_plugin = MixedPrecision(name, trainer.strategy.root_device.type)  # type: ignore[arg-type]
+        if trainer.precision != LIGHTNING_NAMES["float32"]:
+            return  # A Trainer of the user's own has chosen.
+        device = trainer.strategy.root_device
+        if device != self._chosen_for:
+            self.choose(device)
+        if self.dtype != "float32":
+            trainer.strategy.precision_plugin = MixedPrecision(LIGHTNING_NAMES[self.dtype], device.type)  # type: ignore[arg-type]
+
+    def _agreeing_with(self, trainer_precision: str | int) -> str:
+        for dtype, name in LIGHTNING_NAMES.items():
+            short_name = name.partition("-")[0]
+            if str(trainer_precision) in (name, short_name) and self._wanted in ("auto", dtype):
+                return dtype
+        raise UserError(
+            f"trainer.precision={trainer_precision} conflicts with autocast and autocast_dtype, "
+            f"which give {self._wanted}. Set only those two."
+        )
+
+
+def _possible_dtype(wanted: str, device: torch.device) -> str:
+    if device.type != "cuda":
+        if wanted == "float16":
+            console.note("autocast_dtype=float16 needs a GPU, so training is in float32.")
+        return "bfloat16" if wanted == "bfloat16" else "float32"
+    if wanted in ("float32", "float16"):
+        return wanted
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return "bfloat16"
+    if wanted == "bfloat16":
+        console.note("this GPU has no bfloat16, so training is in float16.")
+    return "float16"

@@ -7,7 +7,8 @@ from audiotrain import console
 from audiotrain.files import atomic
 from audiotrain.training.callbacks.base import StepCallback
 
-WARM_STEPS = TRACED_STEPS = 3
+WARM_STEPS = 3
+TRACED_STEPS = 3
 
 
 class Profiling(StepCallback):
@@ -16,24 +17,36 @@ class Profiling(StepCallback):
         self._profiler: torch.profiler.profile | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._first = max(min(trainer.global_step + WARM_STEPS, trainer.max_steps - TRACED_STEPS), trainer.global_step)
+        steps_left = self.last_step - trainer.global_step
+        warm_steps = max(0, min(WARM_STEPS, steps_left - TRACED_STEPS))
+        self._starts_after = trainer.global_step + warm_steps
         self.after_step(trainer.global_step)
 
     def after_step(self, step: int) -> None:
-        if self.use and step == self._first and self.trainer.is_global_zero:
+        if self.use and step == self._starts_after and self.trainer.is_global_zero:
             self._profiler = torch.profiler.profile(record_shapes=True)
             self._profiler.start()
-        elif step == self._first + TRACED_STEPS:
+        elif step == self._starts_after + TRACED_STEPS:
             self._write()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._write()
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop()
+
+    def _stop(self) -> torch.profiler.profile | None:
+        profiler = self._profiler
+        self._profiler = None
+        if profiler:
+            profiler.stop()
+        return profiler
+
     def _write(self) -> None:
-        if self._profiler is None:
+        profiler = self._stop()
+        if profiler is None:
             return
-        profiler, self._profiler, path = self._profiler, None, self.solver.run.path / "trace.json"
-        profiler.stop()
+        path = self.solver.run.trace
         with atomic(path) as partial:
             profiler.export_chrome_trace(str(partial))
         console.say(f"Wrote the profiler's trace to {path}. Perfetto and chrome://tracing open it.")

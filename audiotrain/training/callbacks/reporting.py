@@ -1,35 +1,61 @@
-"""The progress bar, `metrics.jsonl` and TensorBoard's curves."""
+"""The progress bar, `metrics.jsonl` and the loggers' curves."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
 from audiotrain import console
 from audiotrain.training.callbacks.base import StepCallback
 
 
 class Reporting(StepCallback):
+    """Writes a row every so many steps, and at each step that validates or is skipped.
+
+    A row has all that went through `self.log` in its step, from our callbacks and from any others.
+    """
+
     def __init__(self, every_steps: int) -> None:
         self.every_steps = every_steps
         self._bar = ExitStack()
+        self._advance: Callable[..., None] | None = None
+        self._seen: dict[str, Tensor] = {}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._advance = self._bar.enter_context(console.progress("Training", trainer.max_steps, trainer.global_step))
+        # Lightning would count steps from 0, miss the last one, and end the run if a logger failed.
+        self.solver.writes_to_loggers = True
+        if trainer.progress_bar_callback is None:
+            self._advance = self._bar.enter_context(console.progress("Training", self.last_step, trainer.global_step))
 
     def after_step(self, step: int) -> None:
-        metrics, self.solver.metrics = self.solver.metrics, {}
-        self._advance(1, f"step {step:,}/{self.trainer.max_steps:,}  loss {metrics.get('train/ce', math.nan):.3f}")
-        self.solver.latest = {name: metrics[name] for name in ("train/ce", "valid/ce") if name in metrics}
-        if "valid/ce" in metrics:
-            console.say(f"Step {step:,}: validation loss {metrics['valid/ce']:.3f}")
+        metrics = self.solver.metrics
+        self.solver.metrics = {}
+        logged = self._newly_logged()
+        if self._advance:
+            self._advance(1, f"step {step:,}/{self.last_step:,}  loss {metrics.get('train/ce', math.nan):.3f}")
         if not self.trainer.is_global_zero:
             return
+        if "valid/ce" in metrics:
+            console.say(f"Step {step:,}: validation loss {metrics['valid/ce']:.3f}")
         if self.due(self.every_steps) or "valid/ce" in metrics or "skipped" in metrics:
-            self.solver.record(step, metrics)
+            foreign = {name: float(value) for name, value in logged.items() if name not in metrics}
+            self.solver.record(step, metrics, foreign)
+
+    def _newly_logged(self) -> dict[str, Tensor]:
+        """Lightning keeps a metric's last value for good. Each time that it is logged, it is a new tensor."""
+        current = dict(self.trainer.callback_metrics)
+        new = {name: value for name, value in current.items() if value is not self._seen.get(name)}
+        self._seen = current
+        return new
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._bar.close()
+        self._finish()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._finish()
+
+    def _finish(self) -> None:
         self._bar.close()
+        self._advance = None

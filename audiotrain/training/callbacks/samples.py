@@ -1,51 +1,83 @@
 """Audio from the model as it trains, as files and in TensorBoard."""
 
+from typing import Any
+
+import numpy as np
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor
 
 from audiotrain import audio, console
-from audiotrain.bundle.voice import Voice
-from audiotrain.files import write_text
+from audiotrain.corpus.clip import Clip
+from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.report import pictures
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.callbacks.ema import evaluating
+from audiotrain.training.datamodule import Example
 
 
 class Samples(StepCallback):
     """The same prompts and seed each time, so that what changes is the model. None starts from real audio."""
 
     def __init__(self, every_steps: int, duration: float | None = None, seed: int = 0) -> None:
-        self.every_steps, self.duration, self.seed = every_steps, duration, seed
+        self.every_steps = every_steps
+        self.duration = duration
+        self.seed = seed
+        self._wrote_references = False
 
     def after_step(self, step: int) -> None:
         if not self.due(self.every_steps) or not self.solver.data.examples or self.trainer.should_stop:
             return
         with evaluating(self), console.not_worth_a_run(f"no samples at step {step}"):
             if self.trainer.is_global_zero:
-                self._write(step)
+                self._write_all(step)
         self.trainer.strategy.barrier()
 
-    def _write(self, step: int) -> None:
-        model, examples = self.solver.model, self.solver.data.examples
+    def _write_all(self, step: int) -> None:
+        examples = self.solver.data.examples
+        prompts = [example.prompt for example in examples]
         with self.trainer.precision_plugin.forward_context():
-            made = model.demonstrate([example.prompt for example in examples], self.duration, self.seed)
-        folder, rate = self.solver.run.samples / f"step_{step:06d}", model.sample_rate
-        for number, ((prompt, clip), tokens) in enumerate(zip(examples, made, strict=True)):
-            samples = model.to_audio(tokens)
-            labels = [f"{name}={value}" for name, value in prompt.labels.items()]
-            words = "; ".join(filter(None, [prompt.text, *labels])) or "(no prompt)"
-            audio.write(folder / f"{number:04d}.wav", samples, rate)
-            write_text(folder / f"{number:04d}.txt", words + "\n")
-            if not isinstance(self.trainer.logger, TensorBoardLogger):
-                continue
-            board, sounds = self.trainer.logger.experiment, {"generated": samples}
-            if clip:
-                length = min(round(clip.duration * rate), model.window * model.codec.hop)
-                sounds = {"real": audio.read(clip.path, rate, clip.start, length)} | sounds
-            for name, sound in sounds.items():
-                board.add_audio(f"{name}/{number}", audio.within_full_scale(sound), step, rate)
-            board.add_text(f"prompt/{number}", words, step)
-            picture = pictures.spectrograms(list(sounds.values()), rate)
-            board.add_image(f"spectrogram_{'_and_'.join(sounds)}/{number}", picture, step, dataformats="HWC")
-            if isinstance(model, Voice):
-                picture = pictures.attention(model.alignment(prompt, tokens))
-                board.add_image(f"attention/{number}", picture, step, dataformats="HWC")
+            generated = self.solver.model.demonstrate(prompts, self.duration, self.seed)
+        for number, example in enumerate(examples):
+            self._write_one(step, number, example, generated[number])
+        self._wrote_references = True
+
+    def _write_one(self, step: int, number: int, example: Example, tokens: Tensor) -> None:
+        model = self.solver.model
+        run = self.solver.run
+        sounds = {}
+        if example.clip:
+            sounds["real"] = self._real_audio(example.clip)
+        sounds["generated"] = model.to_audio(tokens)
+        run.write_sample(step, number, _in_words(example.prompt), sounds["generated"], model.sample_rate)
+        if example.clip and not self._wrote_references:  # The codec is frozen, so once is enough.
+            round_trip = model.to_audio(model.to_tokens(sounds["real"]))
+            run.write_reference(step, number, sounds["real"], round_trip, model.sample_rate)
+        if isinstance(self.trainer.logger, TensorBoardLogger):
+            self._show(self.trainer.logger.experiment, step, number, example.prompt, tokens, sounds)
+
+    def _real_audio(self, clip: Clip) -> np.ndarray:
+        """At most as much as the model sees at once."""
+        model = self.solver.model
+        samples = min(round(clip.duration * model.sample_rate), model.window * model.codec.hop)
+        return audio.read(clip.path, model.sample_rate, clip.start, samples)
+
+    def _show(
+        self, board: Any, step: int, number: int, prompt: Prompt, tokens: Tensor, sounds: dict[str, np.ndarray]
+    ) -> None:
+        model = self.solver.model
+        for name, sound in sounds.items():
+            board.add_audio(f"{name}/{number}", audio.within_full_scale(sound), step, model.sample_rate)
+        board.add_text(f"prompt/{number}", _in_words(prompt), step)
+        images = {
+            f"spectrogram_{'_and_'.join(sounds)}": pictures.spectrograms(list(sounds.values()), model.sample_rate)
+        }
+        images |= self.solver.task.sample_pictures(model, prompt, tokens)
+        for name, image in images.items():
+            board.add_image(f"{name}/{number}", image, step, dataformats="HWC")
+
+
+def _in_words(prompt: Prompt) -> str:
+    parts = [f"{name}={value}" for name, value in prompt.labels.items()]
+    if prompt.text:
+        parts.insert(0, prompt.text)
+    return "; ".join(parts) or "(no prompt)"

@@ -20,8 +20,12 @@ class CosineSchedule(StepCallback):
         lr_min_ratio: float = 0.0,
         cycle_length: float = 1.0,
     ) -> None:
-        self.lr, self.steps, self.scheduler = lr, steps, scheduler
-        self.warmup, self.lr_min_ratio, self.cycle_length = warmup or 0, lr_min_ratio, cycle_length
+        self.lr = lr
+        self.steps = steps
+        self.scheduler = scheduler
+        self.warmup = warmup or 0
+        self.lr_min_ratio = lr_min_ratio
+        self.cycle_length = cycle_length
 
     def rate(self, done: int) -> float:
         """The rate of the update that follows `done` others. Neither the first nor the last is 0."""
@@ -29,7 +33,10 @@ class CosineSchedule(StepCallback):
             return self.lr
         if done < self.warmup:
             return self.lr * (done + 1) / self.warmup
-        angle = math.pi * (done - self.warmup) / (self.steps - self.warmup) / self.cycle_length
+        # A Trainer of the user's own may go on past the schedule's end. The rate then stays at its last.
+        decay_steps = max(self.steps - self.warmup, 1)
+        decayed_for = min(done - self.warmup, decay_steps - 1)
+        angle = math.pi * decayed_for / decay_steps / self.cycle_length
         return self.lr * (self.lr_min_ratio + (1 - self.lr_min_ratio) * (1 + math.cos(angle)) / 2)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
@@ -38,4 +45,4 @@ class CosineSchedule(StepCallback):
             group["lr"] = self.rate(trainer.global_step)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        self.solver.metrics["lr"] = optimizer.param_groups[0]["lr"]
+        self.solver.log_metrics({"lr": optimizer.param_groups[0]["lr"]})

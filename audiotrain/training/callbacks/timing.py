@@ -1,8 +1,9 @@
 """Where a step's time goes."""
 
 import itertools
+import statistics
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from functools import cache
 from typing import Any
 
@@ -14,30 +15,62 @@ from audiotrain.data.batches import Batch
 from audiotrain.model.flops import forward_flops
 from audiotrain.training.callbacks.base import StepCallback
 
-STARVED_SHARE, STARVED_STEPS = 0.2, 20
+# A run is starved if it waits for data for over this share of a step, in most of this many steps.
+STARVED_SHARE = 0.2
+STARVED_STEPS = 20
 DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 @cache
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """The FLOP/s of a large matrix product: the best of a few."""
+    """The FLOP/s of a large matrix product: the best of a few tries."""
     size = 4096 if device.type == "cuda" else 768
+    repeats = 8 if device.type == "cuda" else 1
     matrix = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    repeats, seconds = 8 if device.type == "cuda" else 1, []
+    seconds: list[float] = []
     for _ in range(4):
         began = time.perf_counter()
-        float([matrix @ matrix for _ in range(repeats)][-1][0, 0])
+        for _ in range(repeats):
+            product = matrix @ matrix
+        product[0, 0].item()  # Waits for the GPU.
         seconds.append((time.perf_counter() - began) / repeats)
         if sum(seconds) > 1 and len(seconds) > 1:
             break
     return 2 * size**3 / min(seconds)
 
 
-class Timing(StepCallback):
-    """`time/step` runs from asking for data to the end of the update, without validating, saving or sampling.
+class Stopwatch:
+    """Times phases that follow each other. On a GPU it uses events, which are only waited for when they are read."""
 
-    On a GPU the parts are timed by events, which are only waited for at steps that are logged.
-    """
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._marks: list[tuple[str | None, Any]] = []
+
+    def begin(self, phase: str | None) -> None:
+        """End the current phase. None is not timed."""
+        if self._on_gpu:
+            event = torch.cuda.Event(enable_timing=True)
+            event.record()
+            self._marks.append((phase, event))
+        else:
+            self._marks.append((phase, time.perf_counter()))
+
+    def seconds(self) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for (phase, start), (_, end) in itertools.pairwise(self._marks):
+            if phase is not None:
+                totals[phase] += self._between(start, end)
+        return totals
+
+    def _between(self, start: Any, end: Any) -> float:
+        if not self._on_gpu:
+            return end - start
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+
+class Timing(StepCallback):
+    """`time/step` runs from asking for data to the end of the update, without validating, saving or sampling."""
 
     def __init__(self, every_steps: int = 1) -> None:
         self.every_steps = every_steps
@@ -45,71 +78,69 @@ class Timing(StepCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._peak = matmul_peak(pl_module.device, DTYPES.get(trainer.precision, torch.float32))
         weights = list(self.solver.model.lm.parameters())
+        trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
         # The backward pass is one product for the inputs, and one more for a weight that trains.
-        self._passes = 2 + sum(w.numel() for w in weights if w.requires_grad) / sum(w.numel() for w in weights)
-        self._recent: deque[tuple[float, float]] | None = deque(maxlen=STARVED_STEPS)
+        self._passes = 2 + trainable / sum(weight.numel() for weight in weights)
+        self._waiting_shares: deque[float] = deque(maxlen=STARVED_STEPS)
+        self._warned = False
         self._begin_step()
         self.solver.idle_since = time.perf_counter()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
-        self._waited += time.perf_counter() - self.solver.idle_since
-        self._mark("time/forward")
-        model, (rows, books, frames) = self.solver.model, batch.tokens.shape
-        told, text = batch.conditions.text.shape if model.conditioner.active else (0, 0)
-        self._flops += self._passes * forward_flops(model.lm, rows, frames, told, text)
-        self._audio = batch.scored / books / model.codec.frame_rate
+        self._waiting_seconds += time.perf_counter() - self.solver.idle_since
+        self._stopwatch.begin("time/forward")
+        model = self.solver.model
+        rows, codebooks, frames = batch.tokens.shape
+        conditioned_rows, text_length = batch.conditions.text.shape if model.conditioner.active else (0, 0)
+        self._flops += self._passes * forward_flops(model.lm, rows, frames, conditioned_rows, text_length)
+        self._audio_seconds = batch.scored / codebooks / model.codec.frame_rate
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
-        self._mark("time/backward")
+        self._stopwatch.begin("time/backward")
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._mark("time/optimizer")
+        self._stopwatch.begin("time/optimizer")
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        self._mark("")
-        self._busy += time.perf_counter() - self.solver.idle_since
+        self._stopwatch.begin(None)
+        self._step_seconds += time.perf_counter() - self.solver.idle_since
         super().on_train_batch_end(trainer, *args, **kwargs)
 
-    def after_step(self, step: int) -> None:
+    def after_update(self, step: int) -> None:
         if self.due(self.every_steps):
-            parts: Counter[str] = Counter()
-            for (name, start), (_, end) in itertools.pairwise(self._marks):
-                if not isinstance(end, float):
-                    end.synchronize()
-                parts[name] += end - start if isinstance(end, float) else start.elapsed_time(end) / 1000
-            del parts[""]
-            busy = max(self._busy, sum(parts.values()))
-            speeds = {"audio_seconds_per_second": self._audio / busy, "utilisation": self._flops / busy / self._peak}
-            self.solver.metrics |= {
-                "time/step": busy,
-                "time/data_wait": self._waited,
-                **parts,
-                **speeds,
-                "flops": self._flops,
-            }
+            self.solver.log_metrics(self._timings())
         self._warn_if_starved()
         self._begin_step()
 
     def _begin_step(self) -> None:
-        self._busy = self._waited = self._flops = 0.0
-        self._marks: list[tuple[str, Any]] = []
+        self._step_seconds = 0.0
+        self._waiting_seconds = 0.0
+        self._flops = 0.0
+        self._stopwatch = Stopwatch(self.solver.device)
 
-    def _mark(self, starting: str) -> None:
-        if self.solver.device.type != "cuda":
-            self._marks.append((starting, time.perf_counter()))
-            return
-        self._marks.append((starting, event := torch.cuda.Event(enable_timing=True)))
-        event.record()
+    def _timings(self) -> dict[str, float]:
+        phases = self._stopwatch.seconds()
+        seconds = max(self._step_seconds, sum(phases.values()))  # A GPU may still be at work when the CPU is done.
+        return {
+            "time/step": seconds,
+            "time/data_wait": self._waiting_seconds,
+            **phases,
+            "audio_seconds_per_second": self._audio_seconds / seconds,
+            "utilisation": self._flops / seconds / self._peak,
+            "flops": self._flops,
+        }
 
     def _warn_if_starved(self) -> None:
-        if self._recent is None:
+        self._waiting_shares.append(self._waiting_seconds / self._step_seconds)
+        if self._warned or len(self._waiting_shares) < STARVED_STEPS:
             return
-        self._recent.append((self._waited, self._busy))
-        shares = sorted(waited / busy for waited, busy in self._recent)
-        # The median, since starting the workers makes the first step wait.
-        if len(shares) == STARVED_STEPS and (share := shares[STARVED_STEPS // 2]) > STARVED_SHARE:
-            data, self._recent = self.solver.data, None
+        share = statistics.median_high(self._waiting_shares)  # Not the mean: starting workers makes the first wait.
+        if share <= STARVED_SHARE:
+            return
+        data = self.solver.data
+        if data.batches.source.tokens is None:
+            remedy = "Set cache.use=true, so that audio is read and encoded once and not in every step."
+        else:
             remedy = f"Raise dataset.num_workers from {data.workers}, and keep cache.path on a local disk."
-            if data.batches.source.tokens is None:
-                remedy = "Set cache.use=true, so that audio is read and encoded once and not in every step."
-            console.note(f"{share:.0%} of each step is spent waiting for data. {remedy}")
+        console.note(f"{share:.0%} of each step is spent waiting for data. {remedy}")
+        self._warned = True

@@ -1,27 +1,47 @@
-"""Validation.
+"""When to validate."""
 
-A callback and not Lightning's loop, which counts micro-batches, runs after checkpoints are saved and
-needs equal batch counts on all ranks.
-"""
+from typing import Any
 
-import torch
+from lightning.pytorch import LightningModule, Trainer
 
-from audiotrain.data.batches import Batch
-from audiotrain.training.callbacks.base import StepCallback
-from audiotrain.training.callbacks.ema import evaluating
+from audiotrain.training.callbacks.base import StepCallback, ends_an_update
 
 
 class Validation(StepCallback):
+    """Has Lightning validate every so many updates and after the last, unless its Trainer has a schedule of its own.
+
+    `val_check_interval` cannot do this: it counts micro-batches since the last resume, and misses the last step.
+    So Lightning is told to validate after every batch, and validation is switched off for all the other batches.
+    """
+
     def __init__(self, every_steps: int) -> None:
         self.every_steps = every_steps
-        self._batches: list[Batch] | None = None
+        self._in_charge = False
 
-    def after_step(self, step: int) -> None:
-        solver = self.solver
-        if solver.data.validation is None or not self.due(self.every_steps):
-            return
-        if self._batches is None:  # Tokens are small, so they stay on the device.
-            self._batches = [solver.transfer_batch_to_device(b, solver.device, 0) for b in solver.data.validation()]
-        with evaluating(self), self.trainer.precision_plugin.forward_context():
-            losses = sum((solver.losses(batch) for batch in self._batches), torch.zeros(2, device=solver.device))
-        solver.metrics["valid/ce"] = solver.sum_over_ranks(losses)[0]
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._in_charge = stage == "fit" and _validates_once_an_epoch(trainer)
+        if self._in_charge:
+            self._limit = trainer.limit_val_batches
+            trainer.val_check_interval = 1
+            trainer.check_val_every_n_epoch = None
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._in_charge:
+            due = ends_an_update(trainer, batch_idx) and self.due(self.every_steps)
+            trainer.limit_val_batches = self._limit if due else 0
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._in_charge:
+            trainer.limit_val_batches = self._limit
+            trainer.val_check_interval = 1.0
+            trainer.check_val_every_n_epoch = 1
+
+
+def _validates_once_an_epoch(trainer: Trainer) -> bool:
+    """Lightning's default. An integer 1 would mean every batch."""
+    interval = trainer.val_check_interval
+    return isinstance(interval, float) and interval == 1.0 and trainer.check_val_every_n_epoch == 1

@@ -1,0 +1,26 @@
+"""What a command or a call asks for, which a resumed run may have to compose again."""
+
+from collections.abc import Sequence
+
+from audiotrain.config import defaults
+from audiotrain.config.compose import compose_settings
+from audiotrain.config.settings import Settings
+from audiotrain.files import StrPath
+
+
+class Request:
+    """Overrides and config files. Making one checks them, which needs no torch, so a typo is told at once."""
+
+    def __init__(
+        self, overrides: Sequence[str], config_dir: StrPath | None = None, config_name: str | None = None
+    ) -> None:
+        self.overrides = overrides
+        self.config_dir = config_dir
+        self.config_name = config_name
+        self.settings = compose_settings(overrides, config_dir, config_name)
+
+    def settings_under(self, stored: defaults.Defaults) -> Settings:
+        """The settings with a run's own defaults in place of today's."""
+        if not defaults.differ(stored):
+            return self.settings
+        return compose_settings(self.overrides, self.config_dir, self.config_name, stored)

@@ -1,0 +1,152 @@
+"""From settings and a corpus to the batches of a run."""
+
+import os
+from collections.abc import Iterator
+
+import torch
+
+from audiotrain.bundle.base import Bundle
+from audiotrain.cache_store import cache_folder
+from audiotrain.config import targets
+from audiotrain.config.keys import as_list
+from audiotrain.config.settings import Settings
+from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.data.augment import Augmentation, identity_of
+from audiotrain.data.batches import Batch, BatchSource, RankShare, TrainingBatches, validation_batches
+from audiotrain.data.cache import cached_tokens
+from audiotrain.data.prompts import ConditionDropout, full_prompt
+from audiotrain.data.sampler import Sampler
+from audiotrain.data.windows import Framing
+from audiotrain.jobs.sources import corpus_of
+from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.tasks import TASKS
+from audiotrain.text.captions import CaptionDropout
+from audiotrain.training.datamodule import DataModule, Example
+
+WORKERS_WITH_A_CACHE = 2
+WORKERS_WITHOUT_A_CACHE = 8
+
+
+def make_augmentation(settings: Settings) -> Augmentation:
+    nodes = settings.augment.transforms
+    transforms = targets.build_all("augment.transforms", nodes)
+    any_speed = TASKS[settings.task].text_holds_at_any_speed
+    return Augmentation(settings.augment.speeds, transforms, identity_of(nodes), any_speed)
+
+
+def make_datamodule(
+    settings: Settings,
+    corpus: Corpus,
+    model: Bundle,
+    augmentation: Augmentation,
+    share: RankShare,
+    device: torch.device,
+) -> DataModule:
+    """This encodes whatever the token cache lacks, on `device`."""
+    dataset = settings.dataset
+    training_clips = corpus.part("train")
+    held_out = corpus.part("valid")
+    sampler = Sampler(
+        training_clips,
+        dataset.batch_size,
+        settings.seed,
+        on_duration=dataset.sample_on_duration,
+        on_weight=dataset.sample_on_weight,
+        source_weights=settings.datasource.weights,
+    )
+
+    def source_of(clips: list[Clip], variants: int) -> BatchSource:
+        cache = cache_folder(settings.cache.path)
+        tokens = None
+        if settings.cache.use:
+            tokens = cached_tokens(clips, variants, model.codec, augmentation, cache, device, share.rank, share.ranks)
+        transcripts = TASKS[model.task].transcripts(model, [clip.text for clip in clips], cache)
+        framing = Framing.of(model.codec)
+        encode_prompts = model.conditioner.encode_prompts
+        lm = model.lm
+        return BatchSource(
+            clips, tokens, framing, lm.codebooks, lm.padding_token, encode_prompts, transcripts, lm.end_token
+        )
+
+    training_source = source_of(training_clips, settings.cache.variants)
+    dropout = _condition_dropout(settings, model)
+    batches = TrainingBatches(training_source, sampler, model.window, share, dropout, augmentation)
+    validation_source = source_of(held_out, 1) if held_out and settings.valid.every_steps else None
+
+    def validation() -> Iterator[Batch]:
+        assert validation_source
+        limit = dataset.valid.num_samples
+        return validation_batches(validation_source, model.window, limit, dataset.micro_batch_size, batches.share)
+
+    return DataModule(
+        batches,
+        validation if validation_source else None,
+        _examples(settings, corpus, model),
+        _workers(settings, device),
+        held_out,
+        epoch_steps=min(settings.optim.updates_per_epoch, settings.total_steps),
+    )
+
+
+def _condition_dropout(settings: Settings, model: Bundle) -> ConditionDropout:
+    word_dropout = 0.0
+    if model.conditioner.text is not None:
+        # By the model's own encoder, since init_from may have brought another than the config's.
+        options = settings.conditioners.description.as_dict().get(model.conditioner.text.kind) or {}
+        word_dropout = options.get("word_dropout", 0.0)
+    captions = CaptionDropout(**settings.dataset.train.as_dict(), word_dropout=word_dropout)
+    return ConditionDropout(
+        settings.classifier_free_guidance.training_dropout,
+        settings.conditioners.labels.dropout,
+        captions,
+        settings.speech.length_jitter,
+    )
+
+
+def _workers(settings: Settings, device: torch.device) -> int:
+    if settings.dataset.num_workers is not None:
+        return settings.dataset.num_workers
+    if device.type == "cpu":  # Workers would only take cores from the model.
+        return 0
+    wanted = WORKERS_WITH_A_CACHE if settings.cache.use else WORKERS_WITHOUT_A_CACHE
+    return min(wanted, os.cpu_count() or 1)
+
+
+def _examples(settings: Settings, corpus: Corpus, model: Bundle) -> list[Example]:
+    """What to make samples from: the given prompts, or else different captions from across the data."""
+    given = as_list(settings.generate.prompts)
+    if given:
+        return [Example(Prompt(_transcript(settings, model, text) or text)) for text in given]
+
+    wanted = settings.dataset.generate.num_samples
+    examples: list[Example] = []
+    for clip in _candidate_clips(settings, corpus, wanted):
+        prompt = _prompt_of(settings, model, clip)
+        if not prompt.null and all(prompt != example.prompt for example in examples):
+            examples.append(Example(prompt, clip))
+    return examples[:wanted] or [Example(Prompt())] * wanted
+
+
+def _candidate_clips(settings: Settings, corpus: Corpus, wanted: int) -> Iterator[Clip]:
+    """A few from across each set, with held-out ones before training ones."""
+    pools = [corpus.part("valid"), corpus.part("train")]
+    source = settings.datasource
+    if source.generate and source.generate != source.train:
+        pools.insert(0, corpus_of(settings, {"train": "generate"}).clips)
+    for pool in pools:
+        stride = max(1, len(pool) // (wanted + 1))
+        yield from pool[::stride]
+
+
+def _prompt_of(settings: Settings, model: Bundle, clip: Clip) -> Prompt:
+    """All that the model can use of what is known about a clip."""
+    full = full_prompt(clip, list(model.labels), _transcript(settings, model, clip.text))
+    labels = {name: value for name, value in full.labels.items() if value in model.labels[name]}
+    text = full.text if model.conditioner.text is not None else ""
+    return Prompt(text, labels)
+
+
+def _transcript(settings: Settings, model: Bundle, text: str) -> str:
+    """The symbols that the model must say for a text, or nothing where text only describes."""
+    transcripts = TASKS[model.task].transcripts(model, [text], cache_folder(settings.cache.path))
+    return transcripts[0] if transcripts else ""

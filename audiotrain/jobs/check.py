@@ -1,0 +1,97 @@
+"""`check` and `prepare`: a corpus as training would see it, with no model and no torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from audiotrain import console
+from audiotrain.config.compose import compose_settings
+from audiotrain.config.overrides import as_overrides
+from audiotrain.corpus import summary
+from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.corpus.manifests import write_manifests
+from audiotrain.errors import UserError
+from audiotrain.files import StrPath
+from audiotrain.jobs.sources import corpus_of, limits_of
+
+PROBLEMS_SHOWN_OF_EACH_KIND = 20
+
+Overrides = Mapping[str, Any] | Sequence[str] | None
+
+
+@dataclass(repr=False)
+class Audit(Corpus):
+    """A corpus's usable `clips` and its `problems`. Its str() is what the command prints."""
+
+    refusal: str | None = None  # Why training would not start on it, if it would not.
+
+    def describe(self, problems_of_each_kind: int | None = PROBLEMS_SHOWN_OF_EACH_KIND) -> str:
+        problems = summary.problem_lines(self.problems, problems_of_each_kind) or ["No problems found."]
+        return "\n".join([*summary.overview(self), "", *problems])
+
+    def as_json(self) -> dict[str, Any]:
+        return summary.as_json(self)
+
+    def __str__(self) -> str:
+        return self.describe()
+
+    def __repr__(self) -> str:
+        return f"<Audit of a {self.layout} layout: {len(self.clips):,} clips, {len(self.problems):,} problems>"
+
+
+def audit(
+    path: StrPath | Sequence[StrPath],
+    solver: str | None = None,
+    overrides: Overrides = None,
+    *,
+    layout: str | None = None,
+    config_dir: StrPath | None = None,
+) -> Audit:
+    """As `check`, but a corpus with no usable clip is a result too."""
+    arguments = as_overrides(solver, path, overrides)
+    if layout:
+        arguments.append(f"datasource.layout={layout}")
+    settings = compose_settings(arguments, config_dir)
+    corpus = corpus_of(settings)
+    refusal = summary.refusal(corpus, limits_of(settings))
+    return Audit(corpus.layout, corpus.clips, corpus.problems, corpus.notes, refusal)
+
+
+def check(
+    path: StrPath | Sequence[StrPath],
+    solver: str | None = None,
+    overrides: Overrides = None,
+    *,
+    layout: str | None = None,
+    config_dir: StrPath | None = None,
+) -> Audit:
+    """Audit whatever `dset=` takes, as training with this solver and these overrides would.
+
+    Raises `UserError`, which lists the problems, if no clip is usable.
+    """
+    result = audit(path, solver, overrides, layout=layout, config_dir=config_dir)
+    if not result.clips:
+        problems = summary.problem_lines(result.problems, PROBLEMS_SHOWN_OF_EACH_KIND)
+        raise UserError("\n".join([str(result.refusal), *problems]))
+    return result
+
+
+def prepare(
+    path: StrPath,
+    out: StrPath,
+    overrides: Overrides = None,
+    *,
+    layout: str | None = None,
+    config_dir: StrPath | None = None,
+) -> dict[Path, list[Clip]]:
+    """Write split manifests that AudioCraft also reads. Returns each manifest with its clips."""
+    folder = Path(out).expanduser().absolute()
+    if folder.resolve().is_relative_to(Path(path).expanduser().resolve()):
+        raise UserError(f"{folder} lies inside {path}, and source data is never written to. Choose another folder.")
+    result = audit(path, overrides=overrides, layout=layout, config_dir=config_dir)
+    for line in summary.problem_lines(result.problems, 5):
+        console.say(line)
+    if result.refusal:
+        raise UserError(result.refusal)
+    return write_manifests(result, folder)

@@ -1,0 +1,73 @@
+"""`evaluate`: is a model any good, and is it or its codec the limit?"""
+
+from collections.abc import Sequence
+
+import torch
+
+from audiotrain import console
+from audiotrain.bundle.base import Bundle
+from audiotrain.errors import UserError
+from audiotrain.files import StrPath
+from audiotrain.jobs.held_out import evaluation_data
+from audiotrain.jobs.loading import load
+from audiotrain.metrics.results import Evaluation
+from audiotrain.runs.folder import RunFolder
+from audiotrain.tasks.base import Judges
+from audiotrain.tasks.evaluation import evaluate_model
+
+
+def evaluate(
+    model: StrPath | Bundle,
+    dset: StrPath | Sequence[StrPath] | None = None,
+    *,
+    checkpoint: str | int | None = None,
+    scorer: str | None = None,
+    asr: str | None = None,
+    metrics: Sequence[str] | None = None,
+    limit: int = 200,
+    seed: int = 0,
+    device: str = "auto",
+    weights: str | None = None,
+    precision: str = "float32",
+    base: StrPath | None = None,
+) -> Evaluation:
+    """Score a model beside real held-out audio and its codec round trip, as in `result["model"]["wer"]`.
+
+    `model` is whatever `load` takes, with the same options, or a model that is loaded. `dset` is other held-out audio
+    than the run's own, and `limit` the most clips to use, or 0 for all. `scorer` judges music, or is "none", and `asr`
+    judges speech. `metrics` names plug-ins; by default all that are installed are used.
+
+    The result for a run's checkpoint is kept in its folder, for `report`, `compare` and the model card.
+    """
+    if not isinstance(limit, int) or limit < 0:
+        raise UserError(f"limit must be a number of clips, or 0 for all, not {limit!r}.")
+    judges = Judges(scorer, asr, [metrics] if isinstance(metrics, str) else metrics)
+    if isinstance(model, Bundle):
+        if (checkpoint, weights, base, device, precision) != (None, None, None, "auto", "float32"):
+            raise UserError("This model is already loaded. Give those options to audiotrain.load, or give its path.")
+        return _evaluate(model, dset, judges, limit, seed)
+
+    loaded = load(model, checkpoint=checkpoint, device=device, weights=weights, precision=precision, base=base)
+    results = _evaluate(loaded, dset, judges, limit, seed)
+    run = RunFolder.holding(loaded.origin["source"])
+    if run and precision == "float32":
+        try:
+            run.keep_evaluation(results, given=bool(dset))
+        except UserError as error:
+            console.carry_on(error, f"the result is not kept for `report`. {error}")
+    return results
+
+
+def _evaluate(
+    model: Bundle, dset: StrPath | Sequence[StrPath] | None, judges: Judges, limit: int, seed: int
+) -> Evaluation:
+    data = evaluation_data(model, dset)
+    was_training = model.training
+    try:
+        with torch.random.fork_rng([]):  # Building a judge draws weights, which its stored ones then replace.
+            results = evaluate_model(model.eval(), data, judges, limit, seed)
+    finally:
+        model.train(was_training)
+    results["step"] = model.origin.get("step")
+    results["weights"] = model.origin.get("weights", "raw")
+    return results

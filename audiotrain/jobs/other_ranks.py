@@ -1,0 +1,48 @@
+"""What the first rank hands to the others, so that each builds the same job."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from audiotrain import registry
+from audiotrain.config.keys import flatten
+from audiotrain.config.settings import Settings
+from audiotrain.runs.checkpoints import read_checkpoint
+from audiotrain.runs.folder import Resume
+
+
+class RankOrders:
+    """It is copied to each new process, with the plug-ins and classes that only the caller's program has."""
+
+    def __init__(
+        self, settings: Settings, checkpoint: Path | None, defaults: dict[str, Any], callbacks: Sequence[Any]
+    ) -> None:
+        self.settings = settings
+        self.checkpoint = checkpoint
+        self.defaults = defaults
+        self.callbacks = callbacks
+        self.plug_ins = registry.REGISTERED
+        self.from_main = _targets_in_main(settings)
+
+    def carry_out(self) -> None:
+        from audiotrain.jobs.job import Job  # That module imports this one.
+
+        for group, classes in self.plug_ins.items():
+            registry.REGISTERED[group].update(classes)
+        vars(sys.modules["__main__"]).update(self.from_main)
+        resume = None
+        if self.checkpoint:
+            resume = Resume(self.checkpoint, read_checkpoint(self.checkpoint, verify=False))  # The first rank has.
+        job = Job(self.settings, resume, self.defaults, self.callbacks)
+        del resume  # It maps a file that may be pruned.
+        job.train()
+
+
+def _targets_in_main(settings: Settings) -> dict[str, Any]:
+    """What `_target_=__main__.NAME` stands for. Another process has another `__main__`."""
+    names = set()
+    for key, value in flatten(settings.as_dict()).items():
+        if key.endswith("_target_") and str(value).startswith("__main__."):
+            names.add(value.split(".")[1])
+    return {name: getattr(sys.modules["__main__"], name) for name in names}

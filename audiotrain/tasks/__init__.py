@@ -1,0 +1,12 @@
+"""All that differs between music and speech. Settings and models name their task, and other code calls its methods.
+
+`check` must start without torch, so a task imports the model's code in the methods that use it.
+"""
+
+from audiotrain.tasks.base import Task
+from audiotrain.tasks.music import Music
+from audiotrain.tasks.speech import Speech
+
+TASKS: dict[str, Task] = {task.name: task for task in (Music(), Speech())}
+
+__all__ = ["TASKS", "Task"]

@@ -1,0 +1,127 @@
+"""What a task decides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from audiotrain.errors import listing
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor
+
+    from audiotrain.bundle.base import Bundle
+    from audiotrain.codec.base import Codec
+    from audiotrain.config.settings import Settings
+    from audiotrain.corpus.audit import Limits
+    from audiotrain.corpus.clip import Clip
+    from audiotrain.data.batches import Batch
+    from audiotrain.metrics.base import Metric
+    from audiotrain.model.conditioners.conditioner import Conditioner
+    from audiotrain.model.conditioners.prompts import Prompt
+    from audiotrain.model.config import TransformerConfig
+
+Model = TypeVar("Model", bound="Bundle")
+
+
+class EvaluationData(NamedTuple):
+    held_out: Sequence[Clip]
+    split: str  # What those clips are: test, validation or given.
+    trained_on: Sequence[Clip]
+    training_tokens: Iterable[np.ndarray] | None  # [K, T] for each variant of those. None without a cache.
+
+
+class Judges(NamedTuple):
+    """The pretrained models and plug-ins that score audio. None is the task's own choice."""
+
+    scorer: str | None = None
+    asr: str | None = None
+    metrics: Sequence[str] | None = None
+
+
+class Task(ABC, Generic[Model]):
+    """A task holds no state. Its methods come in the order that a job calls them."""
+
+    name: ClassVar[str]  # As in `settings.task` and `model.task`.
+    solver: ClassVar[str]  # The config that trains it.
+    default_label: ClassVar[str]  # The tag that gets a learned embedding, unless others are named.
+    finetuning_adds_labels: ClassVar[bool]  # Whether a base model that lacks that label gets it unasked.
+    text_holds_at_any_speed: ClassVar[bool]  # Or else a clip is not sped up under text that states a key or tempo.
+    whole_clips: ClassVar[bool]  # Or else a segment is a crop.
+    evaluation_uses_training_audio: ClassVar[bool]
+    held_out_overrides: ClassVar[tuple[str, ...]] = ()  # For reading audio that is given to `evaluate`.
+
+    # Data
+
+    @abstractmethod
+    def limits(self, settings: Settings) -> Limits:
+        """What makes a clip usable."""
+
+    # The model
+
+    @abstractmethod
+    def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
+        """Each clip's text as a new model will read it."""
+
+    @abstractmethod
+    def new_model(
+        self,
+        settings: Settings,
+        codec: Codec,
+        conditioner: Conditioner,
+        size: TransformerConfig,
+        clips: Sequence[Clip],
+        texts: Iterable[str],
+    ) -> Model:
+        """An untrained model around these parts. `texts` is what `training_texts` gave."""
+
+    @abstractmethod
+    def fixed_settings(self, model: Model) -> dict[str, Any]:
+        """The values of the task's own config keys that a trained model has, and fine-tuning cannot change."""
+
+    @abstractmethod
+    def adapt_to_text(self, settings: Settings, model: Model, clips: Sequence[Clip]) -> list[str]:
+        """Make a trained model ready for the text of new clips. Returns a line for each change."""
+
+    @abstractmethod
+    def describe_text(self, model: Model, clips: Sequence[Clip]) -> str | None:
+        """The text that the model is conditioned on, for the summary at the start."""
+
+    # Training
+
+    def transcripts(self, model: Model, texts: Sequence[str], cache: Path) -> list[str] | None:
+        """The symbols that the model must say for each text. None where text only describes the audio."""
+        return None
+
+    @abstractmethod
+    def losses(self, model: Model, batch: Batch) -> dict[str, Tensor]:
+        """Each loss by name, summed over the batch. "ce", the tokens' cross-entropy, comes first."""
+
+    def sample_pictures(self, model: Model, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
+        """What to show of a sample besides its spectrogram, by name."""
+        return {}
+
+    @abstractmethod
+    def text_to_type(self, prompt: Prompt, clip: Clip | None) -> str:
+        """What a person would give `generate` for the prompt of a sample, which may come from a clip."""
+
+    # Evaluating
+
+    @abstractmethod
+    def measure(
+        self, model: Model, data: EvaluationData, judges: Judges, metrics: Sequence[Metric], limit: int, seed: int
+    ) -> dict[str, Any]:
+        """Scores for the rows real, codec and model, on at most `limit` clips."""
+
+
+def grow_vocabulary_for(model: Bundle, texts: Iterable[str]) -> list[str]:
+    """The step of `adapt_to_text` that every task takes."""
+    from audiotrain.model.growth import grow_vocabulary
+
+    added = grow_vocabulary(model.conditioner, texts)
+    if not added:
+        return []
+    return [f"grown: the vocabulary, by {listing(map(repr, added))}"]

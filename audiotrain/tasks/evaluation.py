@@ -1,0 +1,14 @@
+"""The one way to a model's scores, during a run and after it."""
+
+from audiotrain.bundle.base import Bundle
+from audiotrain.metrics.base import metrics_for
+from audiotrain.metrics.results import Evaluation
+from audiotrain.tasks import TASKS
+from audiotrain.tasks.base import EvaluationData, Judges
+
+
+def evaluate_model(model: Bundle, data: EvaluationData, judges: Judges, limit: int, seed: int) -> Evaluation:
+    """The caller adds which `step` and `weights` the model holds."""
+    metrics = metrics_for(model.task, judges.metrics)
+    scores = TASKS[model.task].measure(model, data, judges, metrics, limit, seed)
+    return Evaluation(scores, split=data.split)

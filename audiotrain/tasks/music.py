@@ -1,0 +1,114 @@
+"""Music: crops of any part of a clip, under a caption that describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from audiotrain.console import count
+from audiotrain.corpus.audit import Limits
+from audiotrain.corpus.clip import CAPTION_TAGS, Clip
+from audiotrain.errors import UserError
+from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
+from audiotrain.text.captions import caption
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from audiotrain.bundle.composer import Composer
+    from audiotrain.codec.base import Codec
+    from audiotrain.config.settings import Settings
+    from audiotrain.data.batches import Batch
+    from audiotrain.metrics.base import Metric
+    from audiotrain.model.conditioners.conditioner import Conditioner
+    from audiotrain.model.conditioners.prompts import Prompt
+    from audiotrain.model.config import TransformerConfig
+
+DEFAULT_SCORER = "laion/larger_clap_music"
+
+
+class Music(Task["Composer"]):
+    name = "music"
+    solver = "musicgen"
+    default_label = "artist"
+    finetuning_adds_labels = False  # A learned label would keep the result out of transformers.
+    text_holds_at_any_speed = False
+    whole_clips = False
+    evaluation_uses_training_audio = True  # To find copies, and as the reference for distances.
+
+    def limits(self, settings: Settings) -> Limits:
+        source = settings.datasource
+        return Limits(source.min_duration, source.max_duration, source.max_dropped)
+
+    def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
+        return (caption(clip.text, clip.tags) for clip in clips)  # Lazily, since T5 never reads them.
+
+    def new_model(
+        self,
+        settings: Settings,
+        codec: Codec,
+        conditioner: Conditioner,
+        size: TransformerConfig,
+        clips: Sequence[Clip],
+        texts: Iterable[str],
+    ) -> Composer:
+        from audiotrain.bundle.composer import Composer
+        from audiotrain.generation.decoding import Sampling
+        from audiotrain.model.lm import LanguageModel
+
+        lm = LanguageModel(size, codec.codebooks, codec.codebook_size, conditioner.needs_cross_attention)
+        return Composer(codec, conditioner, lm, window=1, sampling=Sampling())
+
+    def fixed_settings(self, model: Composer) -> dict[str, Any]:
+        return {"speech.phonemes": False, "speech.end_token": model.lm.end_token}
+
+    def adapt_to_text(self, settings: Settings, model: Composer, clips: Sequence[Clip]) -> list[str]:
+        captions = self.training_texts(settings, clips)
+        if model.conditioner.text is not None:
+            return grow_vocabulary_for(model, captions)
+        if any(captions):
+            return ["not used: the captions, because it has no text encoder"]
+        return []
+
+    def describe_text(self, model: Composer, clips: Sequence[Clip]) -> str | None:
+        encoder = model.conditioner.text
+        if encoder is None:
+            return None
+        sources = []
+        if any(clip.text for clip in clips):
+            sources.append("captions")
+        tags = [name for name in CAPTION_TAGS if any(name in clip.tags for clip in clips)]
+        if tags:
+            sources.append(f"tags ({', '.join(tags)})")
+        captioned = sum(clip.captioned for clip in clips)
+        kind = "built-in" if encoder.kind == "builtin" else encoder.kind
+        encoder_name = getattr(encoder, "name", f"the {kind} text encoder")
+        return f"{' and '.join(sources)} on {captioned:,} of {count(len(clips), 'clip')}, through {encoder_name}"
+
+    def losses(self, model: Composer, batch: Batch) -> dict[str, Tensor]:
+        context = model.conditioner(batch.conditions)
+        return {"ce": model.lm.loss(batch.tokens, context)}
+
+    def text_to_type(self, prompt: Prompt, clip: Clip | None) -> str:
+        return prompt.text
+
+    def measure(
+        self, model: Composer, data: EvaluationData, judges: Judges, metrics: Sequence[Metric], limit: int, seed: int
+    ) -> dict[str, Any]:
+        from audiotrain.metrics import music
+        from audiotrain.metrics.embeddings import Scorer
+
+        scorer = None
+        not_measured = []
+        try:
+            if judges.scorer != "none":
+                scorer = Scorer(judges.scorer or DEFAULT_SCORER, model.device)
+        except UserError as error:
+            if judges.scorer:
+                raise
+            not_measured.append(f"Distance and similarity need a scorer. {error}")
+        scores = music.evaluate(
+            model, data.held_out, data.trained_on, data.training_tokens, scorer, limit, seed, metrics
+        )
+        scores["not_measured"] += not_measured
+        return scores

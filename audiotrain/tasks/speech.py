@@ -1,0 +1,159 @@
+"""Speech: whole clips, each under the words that it says, and an end token."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from audiotrain.cache_store import cache_folder
+from audiotrain.console import count
+from audiotrain.corpus.audit import Limits
+from audiotrain.corpus.clip import Clip
+from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor
+
+    from audiotrain.bundle.voice import Voice
+    from audiotrain.codec.base import Codec
+    from audiotrain.config.settings import Settings
+    from audiotrain.data.batches import Batch
+    from audiotrain.metrics.base import Metric
+    from audiotrain.model.conditioners.conditioner import Conditioner
+    from audiotrain.model.conditioners.prompts import Prompt
+    from audiotrain.model.config import TransformerConfig
+
+DEFAULT_ASR = "openai/whisper-base"
+
+
+class Speech(Task["Voice"]):
+    name = "speech"
+    solver = "tts"
+    default_label = "speaker"
+    finetuning_adds_labels = True
+    text_holds_at_any_speed = True
+    whole_clips = True
+    evaluation_uses_training_audio = False
+    held_out_overrides = ("solver=tts", "datasource.max_duration=30")  # Whisper hears 30 s at most.
+
+    def limits(self, settings: Settings) -> Limits:
+        source = settings.datasource
+        # Speech is never cut under its transcript, so a clip must fit in a segment.
+        longest = source.max_duration or settings.dataset.segment_duration
+        return Limits(source.min_duration, longest, source.max_dropped, transcripts=True)
+
+    def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
+        from audiotrain.text.transcripts import to_symbols
+
+        texts = [clip.text for clip in clips]
+        cache = cache_folder(settings.cache.path)
+        return to_symbols(texts, _language(settings, clips), settings.speech.phonemes, cache)
+
+    def new_model(
+        self,
+        settings: Settings,
+        codec: Codec,
+        conditioner: Conditioner,
+        size: TransformerConfig,
+        clips: Sequence[Clip],
+        texts: Iterable[str],
+    ) -> Voice:
+        from audiotrain.bundle.pace import SpeechProfile
+        from audiotrain.bundle.voice import Voice
+        from audiotrain.generation.decoding import Sampling
+        from audiotrain.model.lm import LanguageModel
+
+        speech = settings.speech
+        ctc_symbols = _ctc_symbols(settings, conditioner)
+        lm = LanguageModel(
+            size, codec.codebooks, codec.codebook_size, conditioner.needs_cross_attention, speech.end_token, ctc_symbols
+        )
+        speaking = SpeechProfile.measure(clips, list(texts), _language(settings, clips), speech.phonemes)
+        return Voice(codec, conditioner, lm, window=1, sampling=Sampling(), speaking=speaking)
+
+    def fixed_settings(self, model: Voice) -> dict[str, Any]:
+        return {"speech.phonemes": model.speaking.phonemes, "speech.end_token": model.lm.end_token}
+
+    def adapt_to_text(self, settings: Settings, model: Voice, clips: Sequence[Clip]) -> list[str]:
+        from audiotrain.bundle.pace import SpeechProfile
+
+        old = model.speaking
+        language = _language(settings, clips, otherwise=old.language)
+        model.speaking = replace(old, language=language)
+        texts = model.symbols([clip.text for clip in clips], cache_folder(settings.cache.path))
+        new = SpeechProfile.measure(clips, texts, language, old.phonemes)
+        # The new speakers come first, so that the commonest of them is the one who speaks by default.
+        earlier_paces = {speaker: pace for speaker, pace in old.paces.items() if speaker not in new.paces}
+        model.speaking = replace(new, paces=new.paces | earlier_paces, longest=max(old.longest, new.longest))
+
+        changes = []
+        if language != old.language:
+            changes.append(f"the language changes from {old.language} to {language}")
+        changes += grow_vocabulary_for(model, texts)
+        changes += _adapt_ctc_head(settings, model)
+        return changes
+
+    def describe_text(self, model: Voice, clips: Sequence[Clip]) -> str | None:
+        unit = "phoneme symbol" if model.speaking.phonemes else "character"
+        return f"transcripts in language {model.speaking.language}, as {count(len(model.tokenizer.symbols), unit)}"
+
+    def transcripts(self, model: Voice, texts: Sequence[str], cache: Path) -> list[str] | None:
+        return model.symbols(texts, cache)
+
+    def losses(self, model: Voice, batch: Batch) -> dict[str, Tensor]:
+        context = model.conditioner(batch.conditions)
+        cross_entropy, ctc = model.lm.losses(batch.tokens, context, batch.transcripts)
+        if model.lm.ctc_symbols:
+            return {"ce": cross_entropy, "ctc": ctc}
+        return {"ce": cross_entropy}
+
+    def sample_pictures(self, model: Voice, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
+        from audiotrain.report import pictures
+
+        return {"attention": pictures.attention(model.alignment(prompt, tokens))}
+
+    def text_to_type(self, prompt: Prompt, clip: Clip | None) -> str:
+        if clip:
+            return clip.text  # As written, and not as the model's symbols.
+        return prompt.text or "TEXT"
+
+    def measure(
+        self, model: Voice, data: EvaluationData, judges: Judges, metrics: Sequence[Metric], limit: int, seed: int
+    ) -> dict[str, Any]:
+        from audiotrain.metrics import intelligibility
+
+        listener = intelligibility.Listener(judges.asr or DEFAULT_ASR, model.speaking.language, model.device)
+        return intelligibility.evaluate(model, data.held_out, listener, limit, seed, metrics)
+
+
+def _language(settings: Settings, clips: Sequence[Clip], otherwise: str = "en") -> str:
+    from audiotrain.text.transcripts import language_of
+
+    return settings.speech.language or language_of(clips, otherwise)
+
+
+def _ctc_symbols(settings: Settings, conditioner: Conditioner) -> int:
+    """How many symbols the CTC head must tell apart, or 0 for no head."""
+    if not settings.speech.ctc_weight or conditioner.text is None:
+        return 0
+    return len(conditioner.text.tokenizer)  # type: ignore[arg-type]
+
+
+def _adapt_ctc_head(settings: Settings, model: Voice) -> list[str]:
+    from audiotrain.model.growth import resize_ctc
+
+    before = model.lm.ctc_symbols
+    after = _ctc_symbols(settings, model.conditioner)
+    if after == before:
+        return []
+    resize_ctc(model.lm, after)
+    if not after:
+        change = "then removed"
+    elif before:
+        change = "grown"
+    else:
+        change = "new"
+    return [f"{change}: the head for speech.ctc_weight={settings.speech.ctc_weight:g}"]
