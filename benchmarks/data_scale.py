@@ -20,84 +20,133 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-ONE_STEP = ("solver=musicgen/mini", "optim.steps=1", "cache.variants=1", "generate.every_steps=0")
+ONE_STEP = ["solver=musicgen/mini", "optim.steps=1", "cache.variants=1", "generate.every_steps=0"]
+
+NOISE_AMPLITUDE = 9000  # Of 16-bit samples.
+WAV_HEADER_BYTES = 44
+CLIP_RATE = 8000
+CLIP_SAMPLES = 2000
+CLIP_FRAMES = 13  # A quarter of a second, at the codec's 50 Hz.
+CLIPS_PER_FOLDER = 1000
+RECORDING_RATE = 44100
+BYTES_PER_TOKEN = 2
 
 
-def measure(name: str, *arguments: object) -> None:
+def measure(title: str, arguments: list[str]) -> None:
+    """Run a command in its own process, and print its time and peak memory."""
+    command = [sys.executable, "-m", "audiotrain", *arguments]
     began = time.perf_counter()
-    command = [sys.executable, "-m", "audiotrain", *map(str, arguments)]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - began
     if status:
         sys.exit(f"This failed: {' '.join(command)}")
-    print(f"{name:42}{time.perf_counter() - began:8.1f} s{usage.ru_maxrss / 1e6:8.2f} GB", flush=True)
+    gigabytes = usage.ru_maxrss / 1e6
+    print(f"{title:42}{seconds:8.1f} s{gigabytes:8.2f} GB", flush=True)
+
+
+def noise(shape: int | tuple[int, int], rng: np.random.Generator) -> np.ndarray:
+    return rng.integers(-NOISE_AMPLITUDE, NOISE_AMPLITUDE, shape, dtype="<i2")
 
 
 def write_clips(folder: Path, count: int) -> None:
-    """Quarter-second files that all differ, a thousand to a folder, each with a sentence and a speaker."""
-    rng, template = np.random.default_rng(0), io.BytesIO()
-    soundfile.write(template, np.zeros(2000), 8000, format="WAV")
+    """Quarter-second files that all differ, each with a sentence and a speaker."""
+    # All files share a header, and plain bytes are quicker to write than audio.
+    template = io.BytesIO()
+    soundfile.write(template, np.zeros(CLIP_SAMPLES), CLIP_RATE, format="WAV")
+    header = template.getvalue()[:WAV_HEADER_BYTES]
+
+    rng = np.random.default_rng(0)
     rows = ["file_name,text,speaker\n"]
-    for n in range(count):
-        path = folder / f"{n // 1000:04d}/{n:07d}.wav"
-        if n % 1000 == 0:
+    for number in range(count):
+        name = f"{number // CLIPS_PER_FOLDER:04d}/{number:07d}.wav"
+        path = folder / name
+        if number % CLIPS_PER_FOLDER == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(template.getvalue()[:44] + rng.integers(-9000, 9000, 2000, "<i2").tobytes())
-        rows.append(f"{path.parent.name}/{path.name},clip {n % 997},speaker {n % 500}\n")
+        path.write_bytes(header + noise(CLIP_SAMPLES, rng).tobytes())
+        rows.append(f"{name},clip {number % 997},speaker {number % 500}\n")
     (folder / "metadata.csv").write_text("".join(rows))
-
-
-def fill_cache(data: Path, cache: Path) -> None:
-    """Made-up facts and tokens of the right size for every file, so that none is decoded or encoded."""
-    from audiotrain.jobs.wiring import make_augmentation
-
-    from audiotrain.cache_store import Store, cache_folder
-    from audiotrain.config.compose import compose_config
-    from audiotrain.corpus.facts import Facts, stamp_of
-    from audiotrain.data.cache import CacheEntries
-    from audiotrain.jobs.models import new_model
-    from audiotrain.jobs.sources import corpus_of
-
-    with Store(cache_folder(cache) / "audit").appending() as put:
-        for folder in sorted(filter(Path.is_dir, data.iterdir())):
-            stamps = [stamp_of(entry.path) for entry in os.scandir(folder)]
-            put({s: json.dumps(Facts("", "", s.hex(), s.hex(), 2000, 8000, 0.27, 0.0, {})).encode() for s in stamps})
-    config = compose_config([*ONE_STEP, f"dset={data}", f"cache.path={cache}"])
-    corpus = corpus_of(config)
-    codec = new_model(config, corpus.part("train")).codec
-    entries = CacheEntries(corpus.clips, 1, codec, make_augmentation(config), cache_folder(cache))
-    with entries.store.appending() as put:
-        put(dict.fromkeys(entries.keys, bytes(2 * codec.codebooks * 13)))
 
 
 def write_recording(folder: Path, hours: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
-    with soundfile.SoundFile(folder / "long.wav", "w", 44100, 2) as file:
+    with soundfile.SoundFile(folder / "long.wav", "w", RECORDING_RATE, channels=2) as file:
         for _ in range(hours * 3600):
-            file.write(rng.integers(-9000, 9000, (44100, 2), "<i2"))
+            file.write(noise((RECORDING_RATE, 2), rng))
     (folder / "metadata.csv").write_text("file_name\nlong.wav\n")
 
 
+def fill_audit_cache(data: Path, cache: Path) -> None:
+    """Store made-up facts for every file, so that none is decoded."""
+    from audiotrain.cache_store import Store, cache_folder
+    from audiotrain.corpus.facts import Facts, stamp_of
+
+    folders = sorted(path for path in data.iterdir() if path.is_dir())
+    with Store(cache_folder(cache) / "audit").appending() as put:
+        for folder in folders:
+            entries = {}
+            for file in os.scandir(folder):
+                stamp = stamp_of(file.path)
+                digest = stamp.hex()  # Each file needs its own, or it would count as a duplicate.
+                facts = Facts(digest=digest, sound=digest, frames=CLIP_SAMPLES, rate=CLIP_RATE, peak=0.27, tags={})
+                entries[stamp] = json.dumps(facts).encode()
+            put(entries)
+
+
+def fill_token_cache(data: Path, cache: Path) -> None:
+    """Store made-up tokens of the right size for every clip, so that none is encoded."""
+    from audiotrain.cache_store import cache_folder
+    from audiotrain.config.compose import compose_settings
+    from audiotrain.data.cache import CacheEntries
+    from audiotrain.jobs.batches import make_augmentation
+    from audiotrain.jobs.models import new_model
+    from audiotrain.jobs.sources import corpus_of
+
+    settings = compose_settings([*ONE_STEP, f"dset={data}", f"cache.path={cache}"])
+    corpus = corpus_of(settings)
+    codec = new_model(settings, corpus.part("train")).codec
+    augmentation = make_augmentation(settings)
+    entries = CacheEntries(corpus.clips, settings.cache.variants, codec, augmentation, cache_folder(cache))
+    tokens = bytes(BYTES_PER_TOKEN * codec.codebooks * CLIP_FRAMES)
+    with entries.store.appending() as put:
+        put(dict.fromkeys(entries.keys, tokens))
+
+
+def fill_caches(data: Path, cache: Path) -> None:
+    """Only this imports audiotrain, and it runs in its own process: a command's peak memory starts at its parent's."""
+    fill_audit_cache(data, cache)
+    fill_token_cache(data, cache)
+
+
 def main(root: Path, kind: str, size: int) -> None:
-    data, cache, run = (root / f"{kind}-{size}" / name for name in ("data", "cache", "run"))
+    folder = root / f"{kind}-{size}"
+    data = folder / "data"
+    cache = folder / "cache"
+    run = folder / "run"
     if not (data / "metadata.csv").exists():
-        (write_recording if kind == "hours" else write_clips)(data, size)
-    check = ("check", data, f"cache.path={cache}")
-    train = (*ONE_STEP, f"dset={data}", f"cache.path={cache}", f"run_dir={run}")
-    if kind == "filled" and not run.exists():
-        (
-            filling := multiprocessing.Process(target=fill_cache, args=(data, cache))
-        ).start()  # Its memory is not measured.
+        if kind == "hours":
+            write_recording(data, size)
+        else:
+            write_clips(data, size)
+
+    check = ["check", str(data), f"cache.path={cache}"]
+    train = [*ONE_STEP, f"dset={data}", f"cache.path={cache}", f"run_dir={run}"]
+    is_warm = run.exists()
+    if not is_warm and kind == "filled":
+        filling = multiprocessing.Process(target=fill_caches, args=(data, cache))
+        filling.start()
         filling.join()
         run.mkdir()
-    elif not run.exists():
-        measure("check, the first time", *check)
-        measure("fit, encode and train one step", *train)
-    measure("check again", *check)
-    shutil.rmtree(run)
-    measure("train one step from the warm cache", *train)
-    print(f"files in the cache: {sum(path.is_file() for path in cache.rglob('*'))}")
+    elif not is_warm:
+        measure("check, the first time", check)
+        measure("fit, encode and train one step", train)
+
+    measure("check again", check)
+    shutil.rmtree(run)  # A finished run would have no step left to train.
+    measure("train one step from the warm cache", train)
+    cache_files = sum(path.is_file() for path in cache.rglob("*"))
+    print(f"files in the cache: {cache_files}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""`make bench-gpu`: utilisation in training, and generation beside transformers. Nothing is downloaded.
+"""`make bench-gpu`: utilisation in training, and generation beside transformers.
 
-python benchmarks/gpu.py OUT [DEVICE] [MODEL]
+    python benchmarks/gpu.py OUT [DEVICE] [MODEL]
+
+Nothing is downloaded.
 """
 
 import json
@@ -13,90 +15,161 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import MusicgenDecoderConfig, MusicgenForCausalLM
+from transformers import DynamicCache, EncoderDecoderCache, MusicgenDecoderConfig, MusicgenForCausalLM
 
 import audiotrain
 from audiotrain import audio
 from audiotrain.corpus import demo
-from audiotrain.formats.musicgen import decoder_state
+from audiotrain.formats.musicgen_weights import decoder_state
+from audiotrain.model.lm import LanguageModel
 
-RATED = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}  # Dense bfloat16 FLOP/s.
-STEPS, FRAMES = 20, 500
+# Dense bfloat16 FLOP/s. The first name that is part of the device's counts.
+RATED_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+
+CAPTION = "a piano tune"
+CAPTION_TOKENS = 3
+SONGS = 4
+TUNES_PER_SONG = 6
+TRAINING_STEPS = 20
+
+# EnCodec's token shape.
+FRAME_RATE = 50
+CODEBOOKS = 4
+CODEBOOK_SIZE = 2048
+
+GENERATED_FRAMES = 500
+GENERATION_ROUNDS = 4  # The first is a warm-up.
+GUIDANCE = 3.0
+TOP_K = 250
 
 
-def training(folder: Path, device: str, model: str, *overrides: str) -> dict[str, float]:
+def write_songs(folder: Path) -> None:
+    rng = np.random.default_rng(0)
+    for number in range(SONGS):
+        tunes = [demo.tune("piano", "D", 120, rng) for _ in range(TUNES_PER_SONG)]
+        audio.write(folder / f"{number}.wav", np.concatenate(tunes), demo.RATE)
+        (folder / f"{number}.txt").write_text(CAPTION)
+
+
+def train(folder: Path, device: str, model: str, *, compiled: bool) -> audiotrain.Run:
     """Through the real command, with the spectral codec in EnCodec's token shape."""
-    rows, run = 16 if device == "cuda" else 1, folder / "-".join(["run", *overrides]).replace("=", "-")
-    parts = ("codec=spectral", "codec.codebook_size=2048", "conditioners.description.model=builtin", f"model={model}")
-    batch = (f"dataset.batch_size={rows}", f"dataset.micro_batch_size={rows}", f"optim.steps={STEPS}")
-    quiet = ("logging.every_steps=1", "generate.every_steps=0", "valid.every_steps=0", f"cache.path={folder}/cache")
-    where = (f"dset={folder}/songs", f"run_dir={run}", f"trainer.accelerator={device}", "trainer.devices=1")
-    audiotrain.run("solver=musicgen", *parts, *batch, *quiet, *where, *overrides)
-    records = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][STEPS // 2 :]
-    found = {name: statistics.median(record[name] for record in records) for name in records[0] if name != "step"}
-    name = torch.cuda.get_device_name() if device == "cuda" else ""
-    if rated := next((flops for card, flops in RATED.items() if card in name), None):
-        found["mfu"] = statistics.median(record["flops"] / record["time/step"] for record in records) / rated
-    return found
+    run = audiotrain.Run(folder / ("compiled" if compiled else "eager"))
+    batch_size = 16 if device == "cuda" else 1
+    audiotrain.run(
+        "solver=musicgen",
+        f"model={model}",
+        "codec=spectral",
+        f"codec.codebook_size={CODEBOOK_SIZE}",
+        "conditioners.description.model=builtin",
+        f"dset={folder}/songs",
+        f"dataset.batch_size={batch_size}",
+        f"dataset.micro_batch_size={batch_size}",
+        f"optim.steps={TRAINING_STEPS}",
+        "logging.every_steps=1",
+        "generate.every_steps=0",
+        "valid.every_steps=0",
+        f"cache.path={folder}/cache",
+        f"run_dir={run.path}",
+        f"trainer.accelerator={device}",
+        "trainer.devices=1",
+        f"compile={compiled}",
+    )
+    return run
 
 
-def seconds(action: Callable[[], torch.Tensor]) -> float:
+def rated_flops(device: str) -> float | None:
+    if device != "cuda":
+        return None
+    for card, flops in RATED_FLOPS.items():
+        if card in torch.cuda.get_device_name():
+            return flops
+    return None
+
+
+def training_figures(run: audiotrain.Run, device: str) -> dict[str, float]:
+    """The median of each metric over the run's second half, and the model FLOPs utilisation on a known card."""
+    records = run.metrics[TRAINING_STEPS // 2 :]
+    figures = {}
+    for name in records[0]:
+        if name != "step":
+            figures[name] = statistics.median(record[name] for record in records)
+    rated = rated_flops(device)
+    if rated:
+        achieved = statistics.median(record["flops"] / record["time/step"] for record in records)
+        figures["mfu"] = achieved / rated
+    return figures
+
+
+def transformers_decoder(lm: LanguageModel, folder: Path, device: str) -> MusicgenForCausalLM:
+    """With our weights and dtype. It goes through `folder`, to be loaded as its users load it."""
+    config = MusicgenDecoderConfig(
+        hidden_size=lm.config.dim,
+        num_hidden_layers=lm.config.num_layers,
+        num_attention_heads=lm.config.num_heads,
+        ffn_dim=4 * lm.config.dim,
+    )
+    decoder = MusicgenForCausalLM(config)
+    decoder.load_state_dict(decoder_state(lm))
+    decoder.save_pretrained(folder)
+    dtype = lm.embedding.weight.dtype
+    return MusicgenForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa").to(device)
+
+
+def generate_with_transformers(decoder: MusicgenForCausalLM, text_states: torch.Tensor) -> torch.Tensor:
+    """Guided top-k sampling. Its own `generate` does all this and more."""
+    start_token = CODEBOOK_SIZE
+    tokens = torch.full((CODEBOOKS, 1), start_token, device=text_states.device)
+    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+    delayed_steps = GENERATED_FRAMES + CODEBOOKS - 1
+    for _ in range(delayed_steps):
+        output = decoder(tokens.repeat(2, 1), encoder_hidden_states=text_states, past_key_values=cache)
+        conditional, unconditional = output.logits[:, -1].float().chunk(2)
+        top = unconditional.lerp(conditional, GUIDANCE).topk(TOP_K)
+        choices = torch.multinomial(top.values.softmax(1), 1)
+        tokens = top.indices.gather(1, choices)
+    return tokens
+
+
+def seconds_of(generate: Callable[[], torch.Tensor]) -> float:
     began = time.perf_counter()
-    action().cpu()
+    generate().cpu()  # The copy waits for the device.
     return time.perf_counter() - began
 
 
 @torch.no_grad()
-def generation(run: Path, device: str) -> dict[str, float]:
-    """Guided, with the same weights in bfloat16. transformers' decoder gets the prompt and the null condition too."""
-    ours = audiotrain.load(run, device=device, precision="bfloat16" if device == "cuda" else "float32")
-    size, dtype = ours.lm.config, ours.lm.embedding.weight.dtype
-    shape = {"hidden_size": size.dim, "num_hidden_layers": size.num_layers, "num_attention_heads": size.num_heads}
-    theirs = MusicgenForCausalLM(MusicgenDecoderConfig(**shape, ffn_dim=4 * size.dim))
-    theirs.load_state_dict(decoder_state(ours.lm))
-    theirs.save_pretrained(run / "decoder")
-    theirs = MusicgenForCausalLM.from_pretrained(run / "decoder", dtype=dtype, attn_implementation="sdpa").to(device)
-    states = torch.randn(2, 3, size.dim, device=device, dtype=dtype)
+def generation_figures(run: audiotrain.Run, device: str) -> dict[str, float]:
+    """Median seconds for guided generation from the same weights, which are bfloat16 on a GPU."""
+    model = run.load(device=device, precision="bfloat16" if device == "cuda" else "float32")
+    decoder = transformers_decoder(model.lm, run.path / "decoder", device)
+    # One row stands for the prompt and one for the null condition.
+    text_states = torch.randn(2, CAPTION_TOKENS, model.lm.config.dim, device=device, dtype=decoder.dtype)
 
-    def peer() -> torch.Tensor:
-        from transformers import DynamicCache, EncoderDecoderCache
-
-        tokens, cache = torch.full((4, 1), 2048, device=device), EncoderDecoderCache(DynamicCache(), DynamicCache())
-        for _ in range(FRAMES + 3):  # Its own `generate` does all this and more.
-            told, null = (
-                theirs(tokens.repeat(2, 1), encoder_hidden_states=states, past_key_values=cache)
-                .logits[:, -1]
-                .float()
-                .chunk(2)
-            )
-            best, ids = null.lerp(told, 3.0).topk(250)
-            tokens = ids.gather(1, torch.multinomial(best.softmax(1), 1))
-        return tokens
-
-    rounds = [
-        (seconds(lambda: ours.generate_tokens("a piano tune", duration=FRAMES / 50)), seconds(peer)) for _ in range(4)
-    ]
-    own, other = (statistics.median(side) for side in zip(*rounds[1:], strict=True))
-    return {"ours": own, "peer": other, "ratio": other / own}
+    our_seconds = []
+    peer_seconds = []
+    for _ in range(GENERATION_ROUNDS):
+        our_seconds.append(seconds_of(lambda: model.generate_tokens(CAPTION, duration=GENERATED_FRAMES / FRAME_RATE)))
+        peer_seconds.append(seconds_of(lambda: generate_with_transformers(decoder, text_states)))
+    ours = statistics.median(our_seconds[1:])
+    peer = statistics.median(peer_seconds[1:])
+    return {"ours": ours, "peer": peer, "ratio": peer / ours}
 
 
 def main(out: str, device: str = "cuda", model: str = "small") -> None:
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("This needs a CUDA device, and torch sees none.")
+    results = {}
     with tempfile.TemporaryDirectory() as temporary:
-        folder, rng = Path(temporary), np.random.default_rng(0)
-        for number in range(4):
-            audio.write(
-                folder / f"songs/{number}.wav",
-                np.concatenate([demo.tune("piano", "D", 120, rng) for _ in range(6)]),
-                32000,
-            )
-            (folder / f"songs/{number}.txt").write_text("a piano tune")
-        results = {"train": training(folder, device, model), "generate": generation(folder / "run", device)}
+        folder = Path(temporary)
+        write_songs(folder / "songs")
+        run = train(folder, device, model, compiled=False)
+        results["train"] = training_figures(run, device)
+        results["generate"] = generation_figures(run, device)
         if device == "cuda":
-            results["train_compiled"] = training(folder, device, model, "compile=true")
-    Path(out).write_text(json.dumps(results, indent=2) + "\n")
-    print(json.dumps(results, indent=2))
+            compiled_run = train(folder, device, model, compiled=True)
+            results["train_compiled"] = training_figures(compiled_run, device)
+    report = json.dumps(results, indent=2)
+    Path(out).write_text(report + "\n")
+    print(report)
 
 
 if __name__ == "__main__":

@@ -8,37 +8,64 @@ for the backward pass. The allocator's slack and CUDA's own context come on top.
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd.graph import saved_tensors_hooks
 
-from audiotrain.config.compose import compose_config
-from audiotrain.config.targets import build
+from audiotrain.config.compose import compose_settings
+from audiotrain.jobs.models import transformer_config
 from audiotrain.model.context import Context
 from audiotrain.model.lm import LanguageModel
 
-BYTES_PER_WEIGHT = 4 * 5  # The weight, its gradient, AdamW's two moments and the average, all float32.
+SIZES = ("tiny", "small", "medium", "large")
+FLOAT32_BYTES = 4
+BYTES_PER_TRAINED_WEIGHT = 5 * FLOAT32_BYTES  # The weight, its gradient, AdamW's two moments and the average.
 FROZEN_WEIGHTS = 109.6e6 + 56.9e6  # T5-base's encoder and EnCodec.
 CAPTION_TOKENS = 64
 
+# EnCodec's, at 32 kHz.
+FRAME_RATE = 50
+CODEBOOKS = 4
+CODEBOOK_SIZE = 2048
 
-def main(size: str) -> None:
-    config = compose_config([f"model={size}"])
-    rows, frames = config["dataset"]["micro_batch_size"], 50 * config["dataset"]["segment_duration"]
-    kept = {}
 
-    def keep(tensor: torch.Tensor) -> torch.Tensor:
-        kept[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes()
+def activation_bytes(lm: LanguageModel, batch_size: int, frames: int) -> int:
+    """The size of all that one forward pass saves for the backward pass."""
+    bytes_by_storage: dict[int, int] = {}  # Views of one storage count once.
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        bytes_by_storage[storage._cdata] = storage.nbytes()
         return tensor
 
+    def unpack(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+    tokens = torch.zeros(batch_size, CODEBOOKS, frames, dtype=torch.long)
+    states = torch.zeros(batch_size, CAPTION_TOKENS, lm.config.dim)
+    mask = torch.ones(batch_size, CAPTION_TOKENS, dtype=torch.bool)
+    with torch.autocast("cpu", torch.bfloat16), saved_tensors_hooks(pack, unpack):
+        lm.loss(tokens, Context(states, mask))
+    return sum(bytes_by_storage.values())
+
+
+def print_row(size: str) -> None:
+    settings = compose_settings([f"model={size}"])
+    batch_size = settings.dataset.micro_batch_size
+    frames = round(FRAME_RATE * settings.dataset.segment_duration)
     with FakeTensorMode():
-        lm = LanguageModel(build("transformer_lm", config["transformer_lm"]), 4, 2048, conditioned=True)
-        states = torch.zeros(rows, CAPTION_TOKENS, lm.config.dim)
-        with torch.autocast("cpu", torch.bfloat16), torch.autograd.graph.saved_tensors_hooks(keep, lambda kept: kept):
-            lm.loss(torch.zeros(rows, 4, frames, dtype=torch.long), Context(states, states[..., 0] == 0))
+        lm = LanguageModel(transformer_config(settings), CODEBOOKS, CODEBOOK_SIZE, conditioned=True)
+        activations = activation_bytes(lm, batch_size, frames) / 1e9
+
     weights = sum(weight.numel() for weight in lm.parameters())
-    state, activations = (weights * BYTES_PER_WEIGHT + 4 * FROZEN_WEIGHTS) / 1e9, sum(kept.values()) / 1e9
-    print(f"{size:8}{weights / 1e6:8.0f} M{rows:7}{state:10.1f} GB{activations:10.1f} GB{state + activations:8.1f} GB")
+    state = (weights * BYTES_PER_TRAINED_WEIGHT + FROZEN_WEIGHTS * FLOAT32_BYTES) / 1e9
+    total = state + activations
+    print(f"{size:8}{weights / 1e6:8.0f} M{batch_size:7}{state:10.1f} GB{activations:10.1f} GB{total:8.1f} GB")
+
+
+def main() -> None:
+    print(f"{'model':8}{'weights':>10}{'rows':>7}{'state':>13}{'activations':>13}{'sum':>11}")
+    for size in SIZES:
+        print_row(size)
 
 
 if __name__ == "__main__":
-    print(f"{'model':8}{'weights':>10}{'rows':>7}{'state':>13}{'activations':>13}{'sum':>11}")
-    for name in ("tiny", "small", "medium", "large"):
-        main(name)
+    main()
