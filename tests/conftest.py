@@ -1,4 +1,7 @@
+import importlib
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +26,11 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif not torch.cuda.is_available():
         raise pytest.UsageError("These tests need a CUDA device, and torch sees none.")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest go first, so that neither worker is left with one while the other has finished."""
+    items.sort(key=lambda item: item.path.parent.name != "training")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -60,6 +68,28 @@ def own_registry(monkeypatch):
     """What a test registers is forgotten after it."""
     for group in registry.REGISTERED:
         monkeypatch.setitem(registry.REGISTERED, group, {})
+
+
+@pytest.fixture(scope="session")
+def example_package(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", folder]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, ROOT / "egs/plugin"], check=True)
+    return folder
+
+
+@pytest.fixture
+def uninstall(example_package, own_registry, monkeypatch):
+    """The example is installed until this is called."""
+
+    def forget_it():
+        sys.path.remove(str(example_package))
+        for classes in registry.REGISTERED.values():
+            classes.clear()
+
+    monkeypatch.syspath_prepend(example_package)
+    importlib.invalidate_caches()
+    return forget_it
 
 
 @pytest.fixture(scope="session")

@@ -20,10 +20,16 @@ MOMENTS = {
 }
 
 
-class AtTheMoment(Callback):
+class SmallCacheParts(Callback):
     """A callback only because every rank makes its callbacks before it does anything else."""
 
     def __init__(self):
+        cache.BATCH_SECONDS["cpu"] = 4  # So that a few short clips make several parts.
+
+
+class AtTheMoment(SmallCacheParts):
+    def __init__(self):
+        super().__init__()
         name, calls, rank, signal_name = os.environ["MOMENT"].split()
         owner, attribute = MOMENTS[name]
         real = getattr(owner, attribute)
@@ -40,4 +46,3 @@ class AtTheMoment(Callback):
             return real(*arguments, **options)
 
         setattr(owner, attribute, counted)
-        cache.BATCH_SECONDS["cpu"] = 4  # So that a few short clips make several parts.

@@ -50,10 +50,6 @@ def compose_settings(
         return composition.settings()
 
 
-def compose_config(overrides: Sequence[str], config_dir: StrPath | None = None) -> Config:
-    return compose_settings(overrides, config_dir).as_dict()
-
-
 def to_yaml(config: Any) -> str:
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
 
@@ -104,7 +100,9 @@ class Composition:
         return checked_settings(config, named, self._added_keys(config), self._file_with)
 
     def resolved(self, key: str) -> Any:
-        value = OmegaConf.select(self.config, key, throw_on_missing=True)
+        value: Any = self.config
+        for name in key.split("."):  # `OmegaConf.select` would take text that reads ??? for no value.
+            value = value[name]
         if OmegaConf.is_config(value):
             return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
         return value

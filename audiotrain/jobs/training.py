@@ -29,8 +29,8 @@ def train(
 ) -> Run:
     """Train in this process, as `python -m audiotrain solver=... dset=...` does, and to the same weights.
 
-    `overrides` maps config keys to values, such as {"optim.steps": 300}. `callbacks` are Lightning's, and run after
-    ours. The same call again continues the run. `Job.train` says what signals do.
+    `overrides` maps config keys to values, such as {"optim.steps": 300}. `callbacks` are Lightning's.
+    The same call again continues the run. `Job.train` says what signals do.
     """
     request = Request(as_overrides(solver, dset, overrides), config_dir, config_name)
     return job_for(request, callbacks).train()

@@ -27,6 +27,7 @@ NEEDLESS_WARNINGS = (
     ".*available but not used",
     ".*code generation for complex operators",  # Rotary positions stay uncompiled.
     ".*overridden `transfer_batch_to_device`",
+    ".*`broadcast_buffers` is deprecated",  # Older versions of torch lack its successor.
     ".*`srun` command is available",
 )
 

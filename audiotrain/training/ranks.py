@@ -48,7 +48,7 @@ class OtherRanks:
 
     def start(self, variables: dict[str, str]) -> None:
         # -P keeps the working folder off the import path, which is to be the caller's exactly.
-        command = [sys.executable, "-P", "-c", f"from {__name__} import run_rank; run_rank()"]
+        command = [sys.executable, "-P", "-m", "audiotrain.training.rank_process"]
         self.processes.append(subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.DEVNULL))
 
     def wait_until_ready(self) -> None:

@@ -160,7 +160,7 @@ class Solver(LightningModule):
         loss = {"valid/ce": total / tokens}
         if not self.trainer.sanity_checking:
             self.latest |= loss
-            self.log_metrics(loss, prog_bar=True, rank_zero_only=True)  # The ranks already agree.
+            self.log_metrics(loss, prog_bar=True, sync_dist=True)  # The ranks already agree, but Lightning would warn.
 
     def on_validation_end(self) -> None:
         self.idle_since = time.perf_counter()
@@ -180,10 +180,12 @@ class Solver(LightningModule):
     def log_metrics(self, metrics: Mapping[str, float], **options: Any) -> None:
         """`self.log` each value, and keep it for this step's row of metrics.jsonl."""
         self.metrics |= metrics
+        if self.writes_to_loggers:
+            options["logger"] = False
+        # Lightning would make each number a tensor on the GPU, and wait for that. Only syncing needs it there.
+        device = self.device if options.get("sync_dist") else "cpu"
         for name, value in metrics.items():
-            # Lightning would make a number a tensor on the GPU, and wait for the GPU to do so.
-            on_cpu = torch.tensor(value, dtype=torch.float64)
-            self.log(name, on_cpu, logger=not self.writes_to_loggers and bool(self.loggers), **options)
+            self.log(name, torch.tensor(value, dtype=torch.float64, device=device), **options)
 
     def record(self, step: int, metrics: dict[str, float], foreign: Mapping[str, float] | None = None) -> None:
         """Write a row to metrics.jsonl and the loggers. `foreign` metrics reach the loggers through Lightning."""

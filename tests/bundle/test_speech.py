@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import assert_same_weights, beeps, finish, launch, metrics, read_beeps, speech_command
+from helpers import assert_same_weights, beeps, metrics, read_beeps
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import audiotrain
@@ -106,7 +106,7 @@ def test_a_clip_past_the_maximum_is_reported_and_never_cut(train_voice):
 def test_ctc_on_two_ranks_equals_one(train_voice, recordings):
     settings = ("speech.ctc_weight=0.5", "dataset.batch_size=3", "optim.optimizer=adamw", "optim.lr=1e-3")
     train_voice(*settings, run="one")
-    finish(launch(*speech_command(recordings, "two", *settings, "trainer.devices=2", "dataset.micro_batch_size=1")))
+    train_voice(*settings, "trainer.devices=2", "dataset.micro_batch_size=1", run="two")
     for name in ("train/ctc", "train/ce", "grad_norm"):
         assert dict(metrics("two", name)) == pytest.approx(dict(metrics("one", name)), rel=1e-4)
     assert len(metrics("two", "train/ctc")) == 4

@@ -2,7 +2,9 @@ import json
 import shutil
 
 import pytest
+from helpers import assert_same_weights
 
+import audiotrain
 from audiotrain.config import CONF, defaults, files
 from audiotrain.config.compose import compose_settings
 from audiotrain.errors import UserError
@@ -45,6 +47,17 @@ def test_a_run_keeps_the_defaults_that_it_started_with(edit, user_file, stored):
     assert (today.codec["hop"], today.cache.variants, today.speech.length_jitter) == (320, 1, 0.5)
     assert defaults.differ(stored)
     assert compose_settings(*arguments, defaults=stored).as_dict() == before
+
+
+def test_a_run_that_resumes_under_other_defaults_ends_as_if_they_had_not_changed(edit, train):
+    train(run="unbroken")
+    train("trainer.max_steps=2")
+    edit("config.yaml", "max_norm: 1.0", "max_norm: 0.01")
+    train("trainer.max_steps=3")
+    train()  # Also from a checkpoint that the later version saved.
+    assert_same_weights("unbroken", "run")
+    train(run="new")
+    assert audiotrain.Run("new").config["optim"]["max_norm"] == 0.01
 
 
 def test_a_key_added_since_takes_todays_default(edit):

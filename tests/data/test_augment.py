@@ -100,7 +100,7 @@ def test_a_plugged_in_transform_that_changes_the_length_is_refused():
 def test_a_plugged_in_transform_changes_training_and_never_validation(train, cached):
     frozen = (f"cache.use={cached}", "optim.lr=1e-12")
     train(*frozen, run="plain")
-    train(*frozen, "augment.transforms.wobble={_target_:test_augment.Wobble,depth:1}", run="wobbled")
+    train(*frozen, f"augment.transforms.wobble={{_target_:{__name__}.Wobble,depth:1}}", run="wobbled")
     assert metrics("plain", "train/ce") != metrics("wobbled", "train/ce")
     assert metrics("plain", "valid/ce")[0] == pytest.approx(metrics("wobbled", "valid/ce")[0], abs=1e-5)
 

@@ -7,7 +7,7 @@ import torch
 from helpers import assert_same_weights, checkpoint, make_speech, metrics, tone
 
 import audiotrain
-from audiotrain.config.compose import compose_config
+from audiotrain.config.compose import compose_settings
 from audiotrain.metrics.music import perplexity
 from audiotrain.model.conditioners.prompts import Prompt
 
@@ -44,9 +44,9 @@ def logits(model, prompt):
 
 
 def test_fine_tuning_has_defaults_of_its_own_that_the_command_overrides():
-    rates = [compose_config(more)["optim"]["lr"] for more in ([], ["init_from=x"], ["init_from=x", "lora.rank=8"])]
+    rates = [compose_settings(more)["optim"]["lr"] for more in ([], ["init_from=x"], ["init_from=x", "lora.rank=8"])]
     assert rates == [3e-4, 2e-5, 2e-4]
-    config = compose_config(["continue_from=x", "optim.lr=1e-3"])
+    config = compose_settings(["continue_from=x", "optim.lr=1e-3"])
     assert (config["optim"]["lr"], config["schedule"]["cosine"]["warmup"]) == (1e-3, 20)
 
 

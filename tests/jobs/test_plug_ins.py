@@ -1,21 +1,19 @@
 """A codec, text encoder, layout and metric from outside: by `register`, and by the entry points of egs/plugin."""
 
-import importlib
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SMALLEST, assert_same_weights, checkpoint
+from helpers import SMALLEST, assert_same_weights, checkpoint
 
 import audiotrain
 from audiotrain import registry
 from audiotrain.codec.spectral import Spectral
 
 pytestmark = pytest.mark.usefixtures("own_registry")
-NO_CODEC = [setting for setting in SMALLEST if not setting.startswith(("codec.", "dataset.segment"))]
+NO_CODEC = [setting for setting in SMALLEST if not setting.startswith(("codec.", "conditioners.", "dataset.segment"))]
 EXAMPLE = (
     *("codec=mulaw", "codec.levels=16", "dataset.segment_duration=0.05", "cache.variants=1"),
     *("conditioners.description.model=letters", "conditioners.description.letters.dim=8"),
@@ -30,28 +28,6 @@ class Reversed(Spectral):
 
     def decode(self, tokens):
         return super().decode(tokens.flip(1))
-
-
-@pytest.fixture(scope="session")
-def example_package(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", folder]
-    subprocess.run([sys.executable, "-m", "pip", "install", *options, ROOT / "egs/plugin"], check=True)
-    return folder
-
-
-@pytest.fixture
-def uninstall(example_package, monkeypatch):
-    """The example is installed until this is called."""
-
-    def forget_it():
-        sys.path.remove(str(example_package))
-        for classes in registry.REGISTERED.values():
-            classes.clear()
-
-    monkeypatch.syspath_prepend(example_package)
-    importlib.invalidate_caches()
-    return forget_it
 
 
 def test_an_installed_codec_and_text_encoder_train_resume_export_and_fine_tune(cli, songs, uninstall):

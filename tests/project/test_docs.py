@@ -1,4 +1,3 @@
-import argparse
 import re
 import shlex
 import shutil
@@ -6,11 +5,13 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import ROOT, SMALLEST
+from helpers import ROOT, SMALLEST, parse_only
 from nbclient import NotebookClient
 
+import audiotrain
 from audiotrain.cli.main import COMMANDS, main
 from audiotrain.config.checks import OPEN_SECTIONS, known_keys
+from audiotrain.config.overrides import as_overrides
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/**/README.md"))]
 PLACEHOLDERS = {"S": "1", "N": "1", "CLIPS": "1", "ema|raw": "raw", "...": "X"}
@@ -27,12 +28,15 @@ def commands(page):
     return [shlex.split(re.sub(r"(?<= )\[(--[^]]*|NAME \.\.\.)\]", r"\1", line), comments=True) for line in lines]
 
 
-class Parsed(Exception):
-    pass
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text().lower(), re.M)
+    return [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_every_command_key_file_and_link_in_the_docs_is_real(page, monkeypatch):
+def test_every_command_key_file_and_link_in_the_docs_is_real(page, monkeypatch, request):
+    if page.parent.name == "plugin":
+        request.getfixturevalue("uninstall")  # Which first installs it.
     monkeypatch.setenv("HOME", str(Path.cwd()))
     for folder in ("my_songs", "more_songs", "my_recordings", "my_conf/solver"):
         Path(folder).mkdir(parents=True)
@@ -46,13 +50,10 @@ def test_every_command_key_file_and_link_in_the_docs_is_real(page, monkeypatch):
             arguments = [
                 PLACEHOLDERS.get(w, w.replace("/shared/songs", "demo")) for w in words[words.index("audiotrain") + 1 :]
             ]
-            if arguments[0] not in COMMANDS:
+            if arguments[0] in COMMANDS:
+                parse_only(arguments)
+            else:
                 assert main([*arguments, "--cfg", "job"]) == 0, words
-                continue
-            with monkeypatch.context() as patch, pytest.raises(Parsed):
-                for name in ("parse_args", "parse_intermixed_args"):
-                    patch.setattr(argparse.ArgumentParser, name, stopping(getattr(argparse.ArgumentParser, name)))
-                main(arguments)
     sections = {key.partition(".")[0] for key in known_keys() if "." in key}
     for key in re.findall(r"`([a-z_]+\.[a-z_.]+)[=`]", page.read_text()):
         if key.partition(".")[0] in sections and not key.endswith((".py", ".json", ".yaml")):
@@ -60,28 +61,45 @@ def test_every_command_key_file_and_link_in_the_docs_is_real(page, monkeypatch):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target
-        assert not anchor or f"#-{anchor}\n" in linked.read_text().lower().replace(" ", "-"), anchor
+        assert not anchor or anchor in anchors(linked), anchor
 
 
-def stopping(parse):
-    def parse_and_stop(parser, arguments):
-        parse(parser, arguments)
-        raise Parsed
-
-    return parse_and_stop
-
-
-def test_the_readmes_first_steps_and_the_python_examples_run(cli, songs, monkeypatch):
+@pytest.fixture
+def home(songs, monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))
     shutil.copytree(songs, "my_songs")
+
+
+def test_the_readmes_first_steps_run(cli, home):
     steps = [words[3:] for words in commands(ROOT / "README.md") if "audiotrain" in words]
     for arguments in steps[:5]:  # The rest need a GPU.
         cli(*arguments, *([] if arguments[0] in COMMANDS else SMALLEST))
     assert Path("a.wav").exists()
-    shutil.copytree("runs/musicgen-mini-my_songs", "runs/musicgen-mini-demo")
-    for page in PAGES:
-        for example in blocks(page, "python"):
-            exec(example, {})
+    assert Path("my_model/model.safetensors").exists()
+
+
+def at_the_smallest_size(function):
+    """`train` or `build`, with all that an example asks for but its size and length."""
+
+    def call(solver, dset, overrides, **options):
+        small = [setting for setting in SMALLEST if not setting.startswith("solver=")]
+        if "codec" in overrides:
+            small = [setting for setting in small if not setting.startswith("codec.")]
+        steps = min(overrides["optim.steps"], 20)
+        asked = as_overrides(overrides=overrides | {"optim.steps": steps})
+        return function(solver, dset, small + asked, **options)
+
+    return call
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_python_examples_run(page, home, trained, own_registry, monkeypatch):
+    shutil.copytree(trained, "runs/musicgen-mini-demo")
+    for name in ("train", "build"):
+        monkeypatch.setitem(vars(audiotrain), name, at_the_smallest_size(getattr(audiotrain, name)))
+    names = {}
+    for example in blocks(page, "python"):
+        exec(example, names)
 
 
 def test_the_notebooks_are_stored_without_outputs_and_run(songs):

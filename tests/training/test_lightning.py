@@ -39,6 +39,19 @@ class Logs(Callback):
             module.log("mine", 2 * outputs["ce"])
 
 
+class Counts(Callback):
+    batches = 0
+
+    def on_train_batch_end(self, *_):
+        self.batches += 1
+
+    def state_dict(self):
+        return {"batches": self.batches}
+
+    def load_state_dict(self, state):
+        self.batches = state["batches"]
+
+
 def test_a_bare_trainer_learns_validates_and_logs(songs):
     job = audiotrain.build(**small(songs, optim__lr=1e-2))
     trainer = Trainer(max_steps=40, log_every_n_steps=1, logger=CSVLogger("logs"), **QUIET)
@@ -97,7 +110,7 @@ def test_stock_callbacks_work_under_a_trainer_of_ones_own(songs):
     trainer.fit(job.solver, datamodule=job.datamodule)
     assert trainer.global_step == checkpoint("run")["global_step"] == 9
     assert best.best_model_score == min(loss for _, loss in metrics("run", "valid/ce"))
-    assert rates.lrs["lr-Muon/pg1"] == [rate for _, rate in metrics("run", "lr")]
+    assert rates.lrs["lr-Muon/pg1"][1:] == [rate for _, rate in metrics("run", "lr")]
 
 
 def test_validation_hooks_fire_with_the_logged_loss(songs):
@@ -115,12 +128,20 @@ def test_what_a_callback_logs_is_in_the_runs_metrics_once(songs):
     assert metrics("run", "mine") == [(2, pytest.approx(2 * dict(metrics("run", "train/ce"))[2]))]
 
 
+def test_a_callbacks_state_is_saved_up_to_date_and_resumed(songs):
+    audiotrain.train(**small(songs, trainer__max_steps=2), callbacks=[Counts()])
+    counts = Counts()
+    audiotrain.train(**small(songs), callbacks=[counts])
+    assert counts.batches == 4
+
+
 def test_stock_callbacks_work_from_python(songs):
     best, rates = ModelCheckpoint("kept", monitor="valid/ce"), LearningRateMonitor()
     callbacks = [EarlyStopping(**NEVER_BETTER), best, rates]
     run = audiotrain.train(**small(songs, optim__steps=50, valid__every_steps=2), callbacks=callbacks)
     assert run.step == 6
-    assert rates.lrs["lr-Muon/pg1"] == [row["lr"] for row in run.metrics]
+    used = [row["lr"] for row in run.metrics]
+    assert rates.lrs["lr-Muon/pg1"] == [used[0], *used]  # It also looks as the epoch starts.
     kept = torch.load(best.best_model_path, weights_only=True)
     assert kept["global_step"] == 6
     for part in ("state_dict", "ema"):  # Neither is in the other's place.
@@ -138,7 +159,7 @@ def test_stock_callbacks_work_by_target_and_early_stopping_resumes_its_count(tra
     train(*settings, "trainer.max_steps=4")
     train(*settings)
     assert checkpoint("run")["global_step"] == 6
-    assert metrics("run", "lr-Muon/pg1") == pytest.approx(metrics("run", "lr"))
+    assert dict(metrics("run", "lr-Muon/pg1")) == pytest.approx(dict(metrics("run", "lr")))
     assert audiotrain.load(next(Path("kept").glob("*step=6.ckpt"))).origin["step"] == 6
 
 

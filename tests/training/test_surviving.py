@@ -11,12 +11,14 @@ from helpers import ROOT, assert_same_weights, checkpoint, finish, launch, metri
 
 import audiotrain
 from audiotrain.cache_store import RECORD
+from audiotrain.data import cache
 
 HARD = (
     *("optim.steps=12", "transformer_lm.dropout=0.1", "dataset.micro_batch_size=1", "dataset.num_workers=1"),
     *("checkpoint.every_steps=2", "valid.every_steps=3", "generate.every_steps=4", "optim.ema.updates=3"),
 )
 SIGNALLER = "callbacks.signaller._target_=signalled.AtTheMoment"
+SMALL_PARTS = "callbacks.signaller._target_=signalled.SmallCacheParts"
 PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=6", "valid.every_steps=3", "optim.max_norm=0.3")
 
 
@@ -55,16 +57,18 @@ def assert_same_losses(run, other):
         (2, ["cache 2 0", "step 7 1", "save 2 0"]),
     ],
 )
-def test_kill_9_at_any_moment_ends_on_the_same_weights(songs, ranks, moments):
+def test_kill_9_at_any_moment_ends_on_the_same_weights(cli, songs, ranks, moments, monkeypatch):
+    monkeypatch.setattr(cache, "BATCH_SECONDS", dict(cache.BATCH_SECONDS))  # SMALL_PARTS changes it.
+
     def command(run):
         return train_command(songs, run, *HARD, f"trainer.devices={ranks}", f"cache.path={run}-cache")
 
-    finish(signalled("step -1 0 SIGKILL", *command("whole")))
+    cli(*command("whole"), SMALL_PARTS)
     for moment in moments:
         process = signalled(f"{moment} SIGKILL", *command("run"))
         printed = ended(process)
         assert process.returncode != 0, printed
-    assert "resuming from step" in finish(signalled("step -1 0 SIGKILL", *command("run")))
+    assert "resuming from step" in cli(*command("run"), SMALL_PARTS)
     assert_same_weights("whole", "run")
     for name in ("train/ce", "valid/ce"):
         assert metrics("run", name) == metrics("whole", name)
@@ -128,7 +132,7 @@ def test_a_lora_of_musicgen_under_fsdp_equals_one_device(cli, songs, musicgen_fo
     settings = (f"dset={songs}", f"init_from={musicgen_folder}", "lora.rank=2", "logging.every_steps=1", *PLAIN)
     settings += ("dataset.segment_duration=0.4", "dataset.batch_size=3")
     cli(*settings, "run_dir=whole")
-    finish(launch(*settings, "run_dir=run", "trainer.devices=2", "fsdp.use=true"))
+    cli(*settings, "run_dir=run", "trainer.devices=2", "fsdp.use=true")
     assert_same_losses("run", "whole")
     assert_same_weights("whole", "run", tolerance=1e-4)
 
@@ -136,8 +140,8 @@ def test_a_lora_of_musicgen_under_fsdp_equals_one_device(cli, songs, musicgen_fo
 def test_two_torchrun_nodes_share_the_cache_build_and_equal_one_device(train, songs):
     launcher = (sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1")
     launcher += ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
-    command = ("-m", "audiotrain", *train_command(songs, "run", *PLAIN, "cache.path=cache", SIGNALLER))
-    nodes = [started(*launcher, f"--node-rank={n}", *command, MOMENT="step -1 0 SIGKILL") for n in (0, 1)]
+    command = ("-m", "audiotrain", *train_command(songs, "run", *PLAIN, "cache.path=cache", SMALL_PARTS))
+    nodes = [started(*launcher, f"--node-rank={n}", *command) for n in (0, 1)]
     assert "2 x cpu with DDP" in "".join(map(finish, nodes))
     sizes = [index.stat().st_size // RECORD.itemsize for index in Path("cache").glob("v1/tokens/*/*.index")]
     assert len(sizes) >= 3  # A share of the training clips for each rank, and the validation clip.

@@ -3,21 +3,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pytest
-import torch
-from helpers import assert_same_weights, metrics
-
-
-def test_compiled_blocks_train_as_plain_ones_do(train):
-    settings = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=1", "generate.every_steps=1")
-    train(*settings, run="plain")
-    try:
-        train(*settings, "compile=true")
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
-    finally:
-        torch.compiler.reset()
-    assert metrics("run", "grad_norm")[0][1] == pytest.approx(metrics("plain", "grad_norm")[0][1], rel=1e-4)
-    assert_same_weights("plain", "run", tolerance=1e-4)
 
 
 def test_every_logged_step_says_where_its_time_went(trained):

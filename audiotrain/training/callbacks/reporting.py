@@ -44,11 +44,11 @@ class Reporting(StepCallback):
             self.solver.record(step, metrics, foreign)
 
     def _newly_logged(self) -> dict[str, Tensor]:
-        """Lightning keeps a metric's last value for good. Each time that it is logged, it is a new tensor."""
+        """Lightning keeps a metric's last value for good. Each time that it is logged, it is in new memory."""
         current = dict(self.trainer.callback_metrics)
-        new = {name: value for name, value in current.items() if value is not self._seen.get(name)}
-        self._seen = current
-        return new
+        old_addresses = {value.data_ptr() for value in self._seen.values()}
+        self._seen = current  # Holding the tensors keeps their addresses from being used again.
+        return {name: value for name, value in current.items() if value.data_ptr() not in old_addresses}
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish()

@@ -34,7 +34,8 @@ class RunStart(StepCallback):
             )
         self._write_lora_base()  # Now, since the weights may be sharded next.
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Not `on_fit_start`: a sharded run reads its checkpoint only after that."""
         if trainer.global_step < self.step:
             raise UserError(
                 f"The run {self.run.path} is at step {self.step:,}, and this Trainer would start it again. "

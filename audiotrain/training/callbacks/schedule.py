@@ -39,8 +39,14 @@ class CosineSchedule(StepCallback):
         angle = math.pi * decayed_for / decay_steps / self.cycle_length
         return self.lr * (self.lr_min_ratio + (1 - self.lr_min_ratio) * (1 + math.cos(angle)) / 2)
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._set_rate(trainer)  # `LearningRateMonitor` looks before the first batch.
+
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         # This early because D-Adaptation and its like may read the rate before they run the closure.
+        self._set_rate(trainer)
+
+    def _set_rate(self, trainer: Trainer) -> None:
         for group in trainer.optimizers[0].param_groups:
             group["lr"] = self.rate(trainer.global_step)
 

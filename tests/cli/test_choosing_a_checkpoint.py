@@ -1,0 +1,39 @@
+"""--checkpoint, in every command that takes a run."""
+
+import json
+from pathlib import Path
+
+import pytest
+from helpers import checkpoint
+
+import audiotrain
+
+
+@pytest.fixture
+def overfitted(train):
+    """A run with steps 2 and 4, of which 2 is clearly the better."""
+    train("checkpoint.every_steps=2", "valid.every_steps=2")
+    rows = audiotrain.Run("run").metrics
+    rows[-1]["valid/ce"] += 1
+    Path("run/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+@pytest.mark.parametrize(("choice", "step"), [("best", 2), ("last", 4), ("2", 2)])
+def test_every_command_takes_the_chosen_checkpoint(cli, train, overfitted, choice, step):
+    chosen = ("--checkpoint", choice)
+    assert f"of step {step}" in cli("export", "run", "export", *chosen)
+    assert json.loads(cli("evaluate", "run", "--scorer", "none", "--json", *chosen))["step"] == step
+    assert json.loads(cli("compare", "run", "--json", *chosen))["runs"][0]["metrics"]["step"] == step
+    assert f"weights of step {step}" in train("init_from=run", *chosen, run="tuned")
+    assert f"resuming from step {step}" in train("resume_from=run", "optim.steps=5", *chosen, run="branch")
+    assert checkpoint("branch")["global_step"] == 5
+
+    for name, model in (("chosen.wav", ("run", *chosen)), ("exported.wav", ("export",))):
+        assert "Note" not in cli("generate", *model, "--text", "a flute", "--seed", "0", "--out", name)
+    assert Path("chosen.wav").read_bytes() == Path("exported.wav").read_bytes()
+
+
+def test_the_default_is_the_last_with_a_line_when_the_best_is_clearly_better(cli, overfitted):
+    printed = cli("export", "run", "export")
+    assert "weights of step 4" in printed
+    assert printed.count("--checkpoint best") == 1
