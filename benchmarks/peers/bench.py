@@ -5,228 +5,247 @@ The sides take turns, with the same threads and allocator settings. A machine's 
 
 import argparse
 import json
-import os
+import math
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from work import READY, ROWS, TIMED_STEPS, WARM_UP_STEPS
+from runner import Records, Runner, Training, seconds_in_steps
+from work import SEGMENT_SECONDS, SIZES, TIMED_STEPS, WARM_UP_STEPS, Result
 
-HERE = Path(__file__).parent
-ENV = os.environ | {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36), "CUDA_VISIBLE_DEVICES": ""}
-PASSES, RATES, SEEDS = 20, (3e-4, 1e-3, 3e-3, 1e-2), (1, 2, 3)
-QUIET = ("logging.every_steps=1", "logging.log_tensorboard=false", "generate.every_steps=0")
-MUSICGEN_RECIPE = ("optim.optimizer=adamw", "start_from_codes=false", "transformer_lm.rotary=false")
+# Each is a method of `Bench`.
+BENCHMARKS = ["lm_tiny", "generate_tiny", "generate_small", "job_tiny", "step_small", "time_to_loss"]
 
-Records = list[dict[str, float]]
+PASSES = 20  # Over the music, in job_tiny.
+
+# For time_to_loss.
+LEARNING_RATES = (3e-4, 1e-3, 3e-3, 1e-2)
+SEEDS = (1, 2, 3)
+MUSICGEN_RECIPE = ["optim.optimizer=adamw", "start_from_codes=false", "transformer_lm.rotary=false"]
+VALIDATE_OFTEN = ["valid.every_steps=20", "checkpoint.every_steps=20"]
+
+Rows = dict[str, Result]  # Of the report, by title.
 
 
-def compared(ours: list[float], peers: dict[str, list[float]], **more: Any) -> dict[str, Any]:
+def compare(our_seconds: list[float], seconds_by_peer: dict[str, list[float]]) -> Result:
     """Medians in seconds, against the faster peer."""
-    medians = {name: statistics.median(seconds) for name, seconds in peers.items()}
-    against, own = min(medians, key=medians.__getitem__), statistics.median(ours)
-    spread = {"ours": [min(ours), max(ours)], "peer": [min(peers[against]), max(peers[against])]}
-    ratio = medians[against] / own
-    return {"ours": own, "peer": medians[against], "ratio": ratio, "against": against, "spread": spread, **more}
+    fastest = min(seconds_by_peer, key=lambda name: statistics.median(seconds_by_peer[name]))
+    peer_seconds = seconds_by_peer[fastest]
+    ours = statistics.median(our_seconds)
+    peer = statistics.median(peer_seconds)
+    return {
+        "ours": ours,
+        "peer": peer,
+        "ratio": peer / ours,
+        "against": fastest,
+        "spread": {
+            "ours": [min(our_seconds), max(our_seconds)],
+            "peer": [min(peer_seconds), max(peer_seconds)],
+        },
+    }
 
 
 def step_parts(records: Records) -> dict[str, float]:
+    """The median time of each part of a step, and its FLOPs."""
     names = [name for name in records[0] if name.startswith("time/") or name == "flops"]
     return {name: statistics.median(record[name] for record in records) for name in names}
 
 
+def model_flops_per_second(record: dict[str, float]) -> float:
+    return record["flops"] / (record["time/forward"] + record["time/backward"])
+
+
+def has_a_step(records: Records) -> bool:
+    return len(records) >= 1
+
+
+def has_timed_steps(records: Records) -> bool:
+    return len(records) >= WARM_UP_STEPS + TIMED_STEPS
+
+
+def final_loss(training: Training) -> float:
+    return training.records[-1]["valid/ce"]
+
+
+def steps_to_reach(records: Records, target_loss: float) -> int:
+    """The first step whose validation loss is at most the target, or 0 if there is none."""
+    for step, record in enumerate(records, start=1):
+        if record.get("valid/ce", math.inf) <= target_loss:
+            return step
+    return 0
+
+
 class Bench:
-    def __init__(self, folder: Path, peers: Path, data: str, rounds: int, loss_steps: int) -> None:
-        self.folder, self.peers, self.data, self.rounds = folder, peers, data, rounds
+    def __init__(self, runner: Runner, data: str, rounds: int, loss_steps: int) -> None:
+        self.runner = runner
+        self.data = data
+        self.rounds = rounds
         self.loss_steps = loss_steps
-        if not (folder / "prepared.json").exists():
-            (folder / "prepared.json").write_text(json.dumps(self.side("audiotrain", "prepare", data)))
+        prepared = runner.folder / "prepared.json"
+        if not prepared.exists():
+            result = runner.run_alone("audiotrain", ["prepare", data])
+            prepared.write_text(json.dumps(result))
+        self.seconds_of_music = json.loads(prepared.read_text())["seconds_of_music"]
 
-    def turns(self, who: str, *job: str) -> Iterator[dict[str, Any] | None]:
-        """One side's process, which pauses before each timing. Its result comes last."""
-        ours, theirs = [sys.executable, HERE / "ours.py"], [self.peers / "bin/python", HERE / "theirs.py"]
-        command, began = [*(ours if who.startswith("audiotrain") else theirs), self.folder, *job], time.time()
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with (
-            tempfile.TemporaryFile("w+") as errors,
-            subprocess.Popen(command, env=ENV, stderr=errors, **pipes) as process,
-        ):
-            for line in process.stdout:
-                if line.strip() == READY:
-                    yield None
-                    print(file=process.stdin, flush=True)
-            if process.wait():
-                errors.seek(0)
-                sys.exit(f"{who} failed at {job}:\n{errors.read()[-3000:]}")
-        yield json.loads(line) | {"began": began}
-
-    def side(self, who: str, *job: str) -> dict[str, Any]:
-        return next(filter(None, self.turns(who, *job)))
-
-    def alternate(self, **jobs: tuple[str, ...]) -> tuple[dict[str, list[float]], dict[str, Any]]:
-        """Each side's seconds, and its last result."""
-        seconds = defaultdict(list)
-        for _ in range(self.rounds):
-            *_, results = zip(*(self.turns(who, *job) for who, job in jobs.items()), strict=True)
-            for who, result in zip(jobs, results, strict=True):
-                seconds[who] += result["seconds"]
-        return seconds, dict(zip(jobs, results, strict=True))
-
-    def train(self, *overrides: str, until: Callable[[Records], bool] = lambda records: False) -> dict[str, Any]:
-        """The real command, to its end or until its metrics say enough."""
-        run, began, first = self.folder / "run", time.perf_counter(), None
-        shutil.rmtree(run, ignore_errors=True)
-        command = [
-            sys.executable,
-            "-m",
-            "audiotrain",
-            f"run_dir={run}",
-            f"cache.path={self.folder}/cache",
-            *QUIET,
-            *overrides,
-        ]
-        with open(self.folder / "train.log", "w") as log:
-            process = subprocess.Popen(command, env=ENV, stdout=log, stderr=log)
-
-        def logged() -> Records:
-            lines = (run / "metrics.jsonl").read_text().split("\n")[:-1] if (run / "metrics.jsonl").exists() else []
-            return [json.loads(line) for line in lines]
-
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            time.sleep(0.5)
-            if records := logged():
-                first = first or time.perf_counter() - began - sum(record["time/step"] for record in records)
-                if until(records):
-                    os.kill(process.pid, 9)
-        if ended[1] not in (0, 9) or not logged():
-            sys.exit((self.folder / "train.log").read_text())
-        return {
-            "wall": time.perf_counter() - began,
-            "start": first,
-            "records": logged(),
-            "gigabytes": ended[2].ru_maxrss / 1e6,
+    def lm_tiny(self) -> Rows:
+        """The language model's forward and backward."""
+        jobs = {
+            "audiotrain": ["lm"],
+            "audiocraft": ["lm_audiocraft"],
+            "transformers": ["lm_transformers"],
         }
+        seconds = self.runner.take_turns(jobs, self.rounds)
+        ours = seconds.pop("audiotrain")
+        return {"lm_tiny": compare(ours, seconds)}
 
-    def musicgen(self, size: str) -> tuple[str, ...]:
-        parts = (f"compression_model_checkpoint={self.folder}/encodec", "conditioners.description.t5.name=t5-small")
-        batch = (f"dataset.batch_size={ROWS[size]}", "dataset.segment_duration=5")
-        return ("solver=musicgen", f"model={size}", f"dset={self.folder}/songs", *parts, *batch)
-
-    def job_tiny(self) -> dict[str, Any]:
-        steps = PASSES * json.loads((self.folder / "prepared.json").read_text())["seconds_of_music"] // (4 * 5)
-        ours, theirs = [], []
-        for _ in range(self.rounds):
-            shutil.rmtree(self.folder / "cache", ignore_errors=True)
-            ours.append(self.train(*self.musicgen("tiny"), f"optim.steps={steps}"))
-            theirs.append(self.side("audiocraft", "train_steps", "tiny"))
-        whole = [one["ready"] - one["began"] + steps * step for one in theirs for step in one["seconds"]]
-        warm = self.train(*self.musicgen("tiny"), until=lambda records: True)["start"]
-        memory = {"ours": ours[-1]["gigabytes"], "peer": theirs[-1]["gigabytes"]}
-        outside = statistics.median(one["wall"] - sum(step["time/step"] for step in one["records"]) for one in ours)
-        more = {"steps": steps, "parts": step_parts([record for one in ours for record in one["records"]])}
-        more |= {"outside_steps": outside, "gigabytes": memory, "seconds_to_first_step": warm}
-        return {"job_tiny": compared([one["wall"] for one in ours], {"audiocraft": whole}, **more)}
-
-    def step_small(self) -> dict[str, Any]:
-        records, theirs = [], []
-        self.train(*self.musicgen("tiny"), until=lambda records: True)  # Warms the cache.
-        for _ in range(self.rounds):
-            # The peer's timed step leaves out the average, which both update every tenth step.
-            small = (*self.musicgen("small"), "optim.ema.use=false")
-            ours = self.train(*small, until=lambda records: len(records) >= WARM_UP_STEPS + TIMED_STEPS)
-            records += ours["records"][WARM_UP_STEPS:]
-            theirs.append(self.side("audiocraft", "train_steps", "small"))
-        peak = self.side("audiotrain", "peak")["flops"]
-        rates = [record["flops"] / (record["time/forward"] + record["time/backward"]) for record in records]
-        more = {"parts": step_parts(records), "matmul_peak": peak, "share_of_peak": statistics.median(rates) / peak}
-        more |= {
-            "gigabytes": {"ours": ours["gigabytes"], "peer": theirs[-1]["gigabytes"]},
-            "seconds_to_first_step": ours["start"],
+    def generate_tiny(self) -> Rows:
+        jobs = {
+            "audiotrain": ["generate", "tiny"],
+            "audiocraft": ["generate_audiocraft", "tiny"],
+            "transformers": ["generate_transformers", "tiny"],
         }
-        peer = {"audiocraft": [step for one in theirs for step in one["seconds"]]}
-        return {"step_small": compared([record["time/step"] for record in records], peer, **more)}
+        seconds = self.runner.take_turns(jobs, self.rounds)
+        ours = seconds.pop("audiotrain")
+        return {"generate_tiny": compare(ours, seconds)}
 
-    def lm_tiny(self) -> dict[str, Any]:
-        seconds, _ = self.alternate(
-            audiotrain=("lm",), audiocraft=("lm_audiocraft",), transformers=("lm_transformers",)
-        )
-        return {"lm_tiny": compared(seconds.pop("audiotrain"), seconds)}
+    def generate_small(self) -> Rows:
+        jobs = {
+            "audiotrain": ["generate", "small"],
+            "audiotrain_int8": ["generate", "small", "int8"],
+            "audiocraft": ["generate_audiocraft", "small"],
+            "transformers": ["generate_transformers", "small"],
+        }
+        seconds = self.runner.take_turns(jobs, self.rounds)
+        float32 = seconds.pop("audiotrain")
+        int8 = seconds.pop("audiotrain_int8")
+        return {"generate_small": compare(float32, seconds), "generate_small_int8": compare(int8, seconds)}
 
-    def encode(self) -> dict[str, Any]:
-        seconds, last = self.alternate(audiotrain=("encode",), transformers=("encode",))
-        equal = statistics.mean(a == b for a, b in zip(*(side["tokens"] for side in last.values()), strict=True))
-        return {"encode": compared(seconds.pop("audiotrain"), seconds, tokens_equal=equal)}
+    def job_tiny(self) -> Rows:
+        """A whole job, from an empty cache."""
+        seconds_per_batch = SIZES["tiny"].batch_size * SEGMENT_SECONDS
+        steps = PASSES * self.seconds_of_music // seconds_per_batch
+        our_runs = []
+        peer_runs = []
+        for _ in range(self.rounds):
+            shutil.rmtree(self.runner.cache, ignore_errors=True)
+            our_runs.append(self.runner.train([*self._musicgen("tiny"), f"optim.steps={steps}"]))
+            peer_runs.append(self.runner.run_alone("audiocraft", ["train_steps", "tiny"]))
+        warm_start = self.runner.train(self._musicgen("tiny"), until=has_a_step)
 
-    def generate_tiny(self) -> dict[str, Any]:
-        peers = {name: (f"generate_{name}", "tiny") for name in ("audiocraft", "transformers")}
-        seconds, _ = self.alternate(audiotrain=("generate", "tiny"), **peers)
-        return {"generate_tiny": compared(seconds.pop("audiotrain"), seconds)}
+        # AudioCraft's job is multiplied out, from its start-up and each steady step.
+        peer_seconds = []
+        for peer_run in peer_runs:
+            start_up = peer_run["ready"] - peer_run["began"]
+            peer_seconds += [start_up + steps * step_seconds for step_seconds in peer_run["seconds"]]
 
-    def generate_small(self) -> dict[str, Any]:
-        peers = {name: (f"generate_{name}", "small") for name in ("audiocraft", "transformers")}
-        seconds, _ = self.alternate(
-            audiotrain=("generate", "small"), audiotrain_int8=("generate", "small", "int8"), **peers
-        )
-        plain, int8 = seconds.pop("audiotrain"), seconds.pop("audiotrain_int8")
-        return {"generate_small": compared(plain, seconds), "generate_small_int8": compared(int8, seconds)}
+        row = compare([run.seconds for run in our_runs], {"audiocraft": peer_seconds})
+        row["steps"] = steps
+        row["parts"] = step_parts([record for run in our_runs for record in run.records])
+        row["outside_steps"] = statistics.median(run.seconds - seconds_in_steps(run.records) for run in our_runs)
+        row["gigabytes"] = {"ours": our_runs[-1].gigabytes, "peer": peer_runs[-1]["gigabytes"]}
+        row["seconds_to_first_step"] = warm_start.seconds_to_first_step
+        return {"job_tiny": row}
 
-    def time_to_loss(self) -> dict[str, Any]:
-        mini = ("solver=musicgen/mini", f"dset={self.data}", f"optim.steps={self.loss_steps}")
+    def step_small(self) -> Rows:
+        """A whole update, from a warm cache."""
+        self.runner.train(self._musicgen("tiny"), until=has_a_step)  # Warms the cache.
+        # The peer's timed step leaves out the weight average, which both update every tenth step.
+        overrides = [*self._musicgen("small"), "optim.ema.use=false"]
+        records = []
+        peer_seconds = []
+        for _ in range(self.rounds):
+            our_run = self.runner.train(overrides, until=has_timed_steps)
+            records += our_run.records[WARM_UP_STEPS:]
+            peer_run = self.runner.run_alone("audiocraft", ["train_steps", "small"])
+            peer_seconds += peer_run["seconds"]
+        peak = self.runner.run_alone("audiotrain", ["peak"])["flops"]
 
-        def baseline(rate: float, seed: int) -> dict[str, Any]:
-            return self.train(*mini, *MUSICGEN_RECIPE, f"optim.lr={rate}", f"seed={seed}")
+        row = compare([record["time/step"] for record in records], {"audiocraft": peer_seconds})
+        row["parts"] = step_parts(records)
+        row["matmul_peak"] = peak
+        row["share_of_peak"] = statistics.median(model_flops_per_second(record) for record in records) / peak
+        row["gigabytes"] = {"ours": our_run.gigabytes, "peer": peer_run["gigabytes"]}
+        row["seconds_to_first_step"] = our_run.seconds_to_first_step
+        return {"step_small": row}
 
-        self.train(*mini, until=lambda records: True)  # Warms the cache.
-        tried = {rate: baseline(rate, SEEDS[0]) for rate in RATES}
-        finals = {rate: run["records"][-1]["valid/ce"] for rate, run in tried.items()}
-        best, ours, theirs, steps = min(finals, key=finals.__getitem__), [], [], []
+    def time_to_loss(self) -> Rows:
+        """Our recipe, until it has the final validation loss of MusicGen's at its best learning rate."""
+        self.runner.train(self._mini(), until=has_a_step)  # Warms the cache.
+        baseline_by_rate = {rate: self._train_baseline(rate, SEEDS[0]) for rate in LEARNING_RATES}
+        loss_by_rate = {rate: final_loss(baseline) for rate, baseline in baseline_by_rate.items()}
+        best_rate = min(loss_by_rate, key=lambda rate: loss_by_rate[rate])
+
+        our_steps = []
+        our_seconds = []
+        baseline_seconds = []
         for seed in SEEDS:
-            plain = tried[best] if seed == SEEDS[0] else baseline(best, seed)
+            baseline = baseline_by_rate[best_rate] if seed == SEEDS[0] else self._train_baseline(best_rate, seed)
+            baseline_seconds.append(baseline.seconds)
+            target_loss = final_loss(baseline)
+            our_run = self._train_to_loss(target_loss, seed)
+            steps = steps_to_reach(our_run.records, target_loss)
+            our_steps.append(steps)
+            our_seconds.append(our_run.seconds if steps else math.inf)
+        losses = self.runner.run_alone("audiotrain", ["losses", str(self.runner.run_dir)])
 
-            def reached(records: Records, target: float = plain["records"][-1]["valid/ce"]) -> int:
-                return next((n for n, record in enumerate(records, 1) if record.get("valid/ce", 99) <= target), 0)
+        row = compare(our_seconds, {"MusicGen's recipe": baseline_seconds})
+        row["final_loss_by_rate"] = loss_by_rate
+        row["our_steps"] = our_steps
+        row["loss_by_precision"] = {"float32": losses["float32"], "int8": losses["int8"]}
+        return {"time_to_loss": row}
 
-            often = ("valid.every_steps=20", "checkpoint.every_steps=20")
-            run = self.train(*mini, f"seed={seed}", *often, until=lambda records, test=reached: bool(test(records)))
-            steps.append(reached(run["records"]))
-            ours.append(run["wall"] if steps[-1] else float("inf"))
-            theirs.append(plain["wall"])
-        losses = self.side("audiotrain", "losses", str(self.folder / "run"))
-        more = {
-            "final_loss_by_rate": finals,
-            "our_steps": steps,
-            "loss_by_precision": {p: losses[p] for p in ("float32", "int8")},
-        }
-        return {"time_to_loss": compared(ours, {"MusicGen's recipe": theirs}, **more)}
+    def _musicgen(self, size: str) -> list[str]:
+        """The overrides for the work that AudioCraft is given."""
+        folder = self.runner.folder
+        return [
+            "solver=musicgen",
+            f"model={size}",
+            f"dset={folder}/songs",
+            f"compression_model_checkpoint={folder}/encodec",
+            "conditioners.description.t5.name=t5-small",
+            f"dataset.batch_size={SIZES[size].batch_size}",
+            f"dataset.segment_duration={SEGMENT_SECONDS}",
+        ]
+
+    def _mini(self) -> list[str]:
+        return ["solver=musicgen/mini", f"dset={self.data}", f"optim.steps={self.loss_steps}"]
+
+    def _train_baseline(self, learning_rate: float, seed: int) -> Training:
+        return self.runner.train([*self._mini(), *MUSICGEN_RECIPE, f"optim.lr={learning_rate}", f"seed={seed}"])
+
+    def _train_to_loss(self, target_loss: float, seed: int) -> Training:
+        def has_reached_target(records: Records) -> bool:
+            return steps_to_reach(records, target_loss) > 0
+
+        return self.runner.train([*self._mini(), f"seed={seed}", *VALIDATE_OFTEN], until=has_reached_target)
 
 
-def main() -> None:
-    names = ["lm_tiny", "encode", "generate_tiny", "generate_small", "job_tiny", "step_small", "time_to_loss"]
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--data", required=True, help="a folder of real songs")
     parser.add_argument("--peers", type=Path, default=Path(".venv-peers"))
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--loss-steps", type=int, default=600, help="the length of both recipes in time_to_loss")
     parser.add_argument("--keep", type=Path, help="a folder to keep the prepared models in, for another time")
-    args, results = parser.parse_args(), {}
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    report: Rows = {}
     with tempfile.TemporaryDirectory() as temporary:
-        bench = Bench(
-            (args.keep or Path(temporary)).absolute(), args.peers.absolute(), args.data, args.rounds, args.loss_steps
-        )
+        folder = args.keep or Path(temporary)
+        runner = Runner(folder.absolute(), args.peers.absolute())
+        bench = Bench(runner, args.data, args.rounds, args.loss_steps)
         for name in args.only:
-            for title, result in getattr(bench, name)().items():
-                results[title] = result
-                print(f"{title:22}{result['ours']:9.3f} s{result['peer']:10.3f} s{result['ratio']:7.2f} x", flush=True)
-            args.out.write_text(json.dumps(results, indent=2) + "\n")
+            benchmark = getattr(bench, name)
+            for title, row in benchmark().items():
+                report[title] = row
+                print(f"{title:22}{row['ours']:9.3f} s{row['peer']:10.3f} s{row['ratio']:7.2f} x", flush=True)
+            args.out.write_text(json.dumps(report, indent=2) + "\n")  # After each, in case a later one fails.
 
 
 if __name__ == "__main__":

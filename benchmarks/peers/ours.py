@@ -1,4 +1,4 @@
-"""audiotrain's side, apart from training, which the driver runs as a command. It also makes what both sides use."""
+"""audiotrain's side, apart from training, which bench.py runs as a command. It also makes what both sides use."""
 
 import json
 import sys
@@ -6,87 +6,144 @@ from pathlib import Path
 
 import soundfile
 import torch
-from work import FRAMES, PROMPT, SIZES, lm_inputs, serve, timed
+from work import (
+    CONDITIONED_ROWS,
+    FRAME_RATE,
+    FRAMES,
+    GUIDANCE,
+    LM_REPEATS,
+    PROMPT,
+    SEGMENT_SECONDS,
+    SIZES,
+    TOP_K,
+    Result,
+    lm_inputs,
+    serve,
+    timed,
+)
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.codec.encodec import Encodec
 from audiotrain.corpus.load import load_corpus
 from audiotrain.metrics.music import perplexity
 from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.model.context import Context
 from audiotrain.training.callbacks.timing import matmul_peak
 
-SONGS, SONG_SECONDS = 4, 40
+TESTS = Path(__file__).parents[2] / "tests"
+
+SONGS = 4
+SONG_SECONDS = 40
+SONG_RATE = 44100
+EXCERPT_START_SECONDS = 20
+EXCERPT_RATE = 32000
+
+FRAMES_PER_LOSS = 10  # So few that int8 weights use the kernel that decoding uses.
+LARGE_MATRIX = 3072
 
 
-def prepare(folder: Path, data: str) -> dict[str, object]:
-    """The real architectures with random weights, and excerpts of real music."""
-    sys.path.append(str(Path(__file__).parents[2] / "tests"))
+def save_models(folder: Path) -> None:
+    """The real architectures, with random weights."""
+    sys.path.append(str(TESTS))
     from helpers import save_encodec, save_musicgen
     from transformers import T5EncoderModel
 
     save_encodec(folder / "encodec")
-    narrow, t5 = save_encodec(folder / "narrow", num_filters=4), T5EncoderModel.from_pretrained("google-t5/t5-small")
-    for name, (dim, layers, heads) in SIZES.items():
-        size = {"hidden_size": dim, "num_hidden_layers": layers, "num_attention_heads": heads, "ffn_dim": 4 * dim}
-        save_musicgen(folder / name, narrow, t5, dropout=0.0, **size)
-    clips = [clip for clip in load_corpus({"train": [data]}, folder / "audit").clips if clip.duration > SONG_SECONDS]
-    if len(clips) < SONGS:
-        sys.exit(f"{data} must hold {SONGS} songs of over {SONG_SECONDS} s.")
-    (folder / "songs").mkdir(exist_ok=True)
-    for number, clip in enumerate(clips[:: len(clips) // SONGS][:SONGS]):
-        soundfile.write(
-            folder / f"songs/{number}.flac", audio.read(clip.path, 44100, samples=SONG_SECONDS * 44100), 44100
+    narrow_encodec = save_encodec(folder / "narrow", num_filters=4)  # For models whose codec is never timed.
+    t5 = T5EncoderModel.from_pretrained("google-t5/t5-small")
+    for name, size in SIZES.items():
+        save_musicgen(
+            folder / name,
+            narrow_encodec,
+            t5,
+            hidden_size=size.dim,
+            num_hidden_layers=size.layers,
+            num_attention_heads=size.heads,
+            ffn_dim=4 * size.dim,
+            dropout=0.0,
         )
+
+
+def save_songs(folder: Path, data: str) -> None:
+    """The openings of a few songs from across `data`, each with a caption."""
+    corpus = load_corpus({"train": [data]}, folder / "audit")
+    long_clips = [clip for clip in corpus.clips if clip.duration > SONG_SECONDS]
+    if len(long_clips) < SONGS:
+        sys.exit(f"{data} must hold {SONGS} songs of over {SONG_SECONDS} s.")
+    stride = len(long_clips) // SONGS
+    (folder / "songs").mkdir(exist_ok=True)
+    for number in range(SONGS):
+        clip = long_clips[number * stride]
+        samples = audio.read(clip.path, SONG_RATE, samples=SONG_SECONDS * SONG_RATE)
+        soundfile.write(folder / f"songs/{number}.flac", samples, SONG_RATE)
         (folder / f"songs/{number}.json").write_text(json.dumps({"description": PROMPT}))
-    excerpts = [audio.read(path, 32000, 20, 5 * 32000) for path in sorted(folder.glob("songs/*.flac"))]
-    torch.save(torch.stack([torch.from_numpy(excerpt) for excerpt in excerpts]), folder / "audio.pt")
-    audiotrain.run("prepare", folder / "songs", folder / "manifests")
+
+
+def save_excerpts(folder: Path) -> None:
+    """One segment of each song, for `losses`."""
+    excerpts = []
+    for path in sorted(folder.glob("songs/*.flac")):
+        samples = audio.read(path, EXCERPT_RATE, start=EXCERPT_START_SECONDS, samples=SEGMENT_SECONDS * EXCERPT_RATE)
+        excerpts.append(torch.from_numpy(samples))
+    torch.save(torch.stack(excerpts), folder / "audio.pt")
+
+
+def prepare(folder: Path, data: str) -> Result:
+    save_models(folder)
+    save_songs(folder, data)
+    save_excerpts(folder)
+    audiotrain.run("prepare", folder / "songs", folder / "manifests")  # AudioCraft reads these.
     return {"seconds_of_music": SONGS * SONG_SECONDS}
 
 
-def lm(folder: Path) -> dict[str, object]:
-    model, (tokens, states) = audiotrain.load(folder / "tiny", device="cpu").lm.train(), lm_inputs()
+def lm(folder: Path) -> Result:
+    """The language model's forward and backward."""
+    model = audiotrain.load(folder / "tiny", device="cpu").lm.train()
+    tokens, states = lm_inputs()
 
     def step() -> None:
         model.zero_grad()
-        model.loss(tokens, Context(states[:3], states[:3].any(-1))).backward()
+        conditioned = states[:CONDITIONED_ROWS]  # A context leaves out the rows with the null condition.
+        context = Context(conditioned, mask=conditioned.any(-1))
+        model.loss(tokens, context).backward()
 
-    return {"seconds": timed(step, 20)}
-
-
-def encode(folder: Path) -> dict[str, object]:
-    codec, sound, made = Encodec.from_pretrained(str(folder / "encodec")), torch.load(folder / "audio.pt"), []
-    return {"seconds": timed(lambda: made.append(codec.encode(sound)), 8), "tokens": made[-1].flatten().tolist()}
+    return {"seconds": timed(step, LM_REPEATS)}
 
 
-def generate(folder: Path, size: str, precision: str = "float32") -> dict[str, object]:
+def generate(folder: Path, size: str, precision: str = "float32") -> Result:
     model = audiotrain.load(folder / size, device="cpu", precision=precision)
 
-    def make(frames: int) -> None:
-        model.generate_tokens(PROMPT, duration=frames / 50, top_k=250, guidance=3.0)
+    def sample(frames: int) -> None:
+        model.generate_tokens(PROMPT, duration=frames / FRAME_RATE, top_k=TOP_K, guidance=GUIDANCE)
 
-    return {"seconds": timed(lambda: make(FRAMES), 3 if size == "tiny" else 1, lambda: make(2))}
+    seconds = timed(lambda: sample(FRAMES), SIZES[size].generation_repeats, warm_up=lambda: sample(2))
+    return {"seconds": seconds}
 
 
-def losses(folder: Path, model: str) -> dict[str, object]:
-    """Cross-entropy on real music, with float32 and with int8 weights. Decoding's own kernel is used."""
-    found = {}
+def losses(folder: Path, run: str) -> Result:
+    """A run's cross-entropy on real music, with float32 and with int8 weights."""
+    excerpts = torch.load(folder / "audio.pt")
+    loss_by_precision = {}
     for precision in ("float32", "int8"):
-        bundle = audiotrain.load(model, device="cpu", precision=precision)
-        rows = [
-            row for sound in torch.load(folder / "audio.pt") for row in bundle.to_tokens(sound.numpy()).split(10, 1)
-        ]
-        found[precision] = float(torch.tensor(perplexity(bundle, rows, [Prompt()] * len(rows))).log().mean())
-    return found
+        model = audiotrain.load(run, device="cpu", precision=precision)
+        rows = []
+        for excerpt in excerpts:
+            tokens = model.to_tokens(excerpt.numpy())
+            rows.extend(tokens.split(FRAMES_PER_LOSS, dim=1))
+        null_prompts = [Prompt()] * len(rows)
+        perplexities = torch.tensor(perplexity(model, rows, null_prompts))
+        loss_by_precision[precision] = perplexities.log().mean().item()
+    return loss_by_precision
 
 
-def peak(folder: Path) -> dict[str, object]:
-    matrix = torch.randn(3072, 3072)
-    large = 2 * 3072**3 / min(timed(lambda: matrix @ matrix, 4))
-    return {"flops": max(large, matmul_peak(torch.device("cpu"), torch.float32))}
+def peak(folder: Path) -> Result:
+    """The FLOP/s of the machine's best matrix product: a large one, or the smaller one that training measures."""
+    matrix = torch.randn(LARGE_MATRIX, LARGE_MATRIX)
+    best_seconds = min(timed(lambda: matrix @ matrix, repeats=4))
+    large = 2 * LARGE_MATRIX**3 / best_seconds
+    small = matmul_peak(torch.device("cpu"), torch.float32)
+    return {"flops": max(large, small)}
 
 
 if __name__ == "__main__":
-    serve({job.__name__: job for job in (prepare, lm, encode, generate, losses, peak)})
+    serve([prepare, lm, generate, losses, peak])

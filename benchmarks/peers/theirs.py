@@ -1,4 +1,7 @@
-"""The peers' side, run in their own environment: AudioCraft's solver and model, and transformers' classes."""
+"""The peers' side, run in their own environment: AudioCraft's solver and model, and transformers' classes.
+
+AudioCraft reads environment variables as it is imported, so every import of it comes after a call of `experiment`.
+"""
 
 import os
 import time
@@ -7,63 +10,105 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from work import FRAMES, PROMPT, ROWS, SIZES, TIMED_STEPS, WARM_UP_STEPS, lm_inputs, serve, timed
+from work import (
+    CODEBOOKS,
+    FRAMES,
+    GUIDANCE,
+    LM_REPEATS,
+    PROMPT,
+    SEGMENT_SECONDS,
+    SIZES,
+    TIMED_STEPS,
+    TOP_K,
+    WARM_UP_STEPS,
+    Result,
+    lm_inputs,
+    serve,
+    timed,
+)
 
-FROM_TRANSFORMERS = {
-    "norm1": "self_attn_layer_norm", "norm_cross": "encoder_attn_layer_norm", "norm2": "final_layer_norm",
-    "linear1": "fc1", "linear2": "fc2", "self_attn": "self_attn", "cross_attention": "encoder_attn",
-}  # fmt: skip
+MAX_DELAY = CODEBOOKS - 1
+IGNORED_LABEL = -100
+
+# AudioCraft's names for modules, and transformers'.
+DECODER = "decoder.model.decoder"
+MODULE_NAMES = {
+    "emb": f"{DECODER}.embed_tokens",
+    "linears": "decoder.lm_heads",
+    "out_norm": f"{DECODER}.layer_norm",
+}
+LAYER_MODULE_NAMES = {
+    "norm1": "self_attn_layer_norm",
+    "self_attn": "self_attn",
+    "norm_cross": "encoder_attn_layer_norm",
+    "cross_attention": "encoder_attn",
+    "norm2": "final_layer_norm",
+    "linear1": "fc1",
+    "linear2": "fc2",
+}
 
 
 def experiment(folder: Path, size: str) -> Any:
-    os.environ |= {
-        "USER": "bench",
-        "AUDIOCRAFT_DORA_DIR": str(folder / "dora"),
-        "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",
-    }
+    """AudioCraft's MusicGen recipe on a CPU, as a Dora experiment."""
+    os.environ["USER"] = "bench"
+    os.environ["AUDIOCRAFT_DORA_DIR"] = str(folder / "dora")
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
     from audiocraft import train
 
-    shape = [
-        f"transformer_lm.{key}={value}"
-        for key, value in zip(("dim", "num_layers", "num_heads"), SIZES[size], strict=True)
+    shape = SIZES[size]
+    manifests = folder / "manifests/train"
+    overrides = [
+        "solver=musicgen/musicgen_base_32khz",
+        "dset=audio/example",
+        f"transformer_lm.dim={shape.dim}",
+        f"transformer_lm.num_layers={shape.layers}",
+        f"transformer_lm.num_heads={shape.heads}",
+        f"datasource.train={manifests}",
+        f"datasource.valid={manifests}",
+        f"datasource.evaluate={manifests}",
+        f"datasource.generate={manifests}",
+        "device=cpu",
+        "autocast=false",
+        f"compression_model_checkpoint={folder}/encodec",
+        "conditioners.description.t5.name=t5-small",
+        "optim.optimizer=adamw",
+        "optim.lr=3e-4",
+        "optim.ema.device=cpu",
+        "logging.log_tensorboard=false",
+        f"dataset.batch_size={shape.batch_size}",
+        f"dataset.segment_duration={SEGMENT_SECONDS}",
+        "dataset.num_workers=0",
+        "deadlock.use=false",
     ]
-    data = [f"datasource.{split}={folder}/manifests/train" for split in ("train", "valid", "evaluate", "generate")]
-    return train.main.get_xp(
-        [
-            *(
-                "solver=musicgen/musicgen_base_32khz",
-                "dset=audio/example",
-                *shape,
-                *data,
-                "device=cpu",
-                "autocast=false",
-            ),
-            *(f"compression_model_checkpoint={folder}/encodec", "conditioners.description.t5.name=t5-small"),
-            *("optim.optimizer=adamw", "optim.lr=3e-4", "optim.ema.device=cpu", "logging.log_tensorboard=false"),
-            *(f"dataset.batch_size={ROWS[size]}", "dataset.segment_duration=5", "dataset.num_workers=0"),
-            "deadlock.use=false",
-        ]
-    )
+    return train.main.get_xp(overrides)
 
 
-def train_steps(folder: Path, size: str) -> dict[str, object]:
-    """Whole updates of its solver, from loading the audio to the optimizer's step."""
+def train_steps(folder: Path, size: str) -> Result:
+    """Whole updates of AudioCraft's solver, from loading the audio to the optimizer's step."""
     xp = experiment(folder, size)
     from audiocraft import train
     from audiocraft.models.encodec import CompressionModel, HFEncodecCompressionModel
     from transformers import EncodecModel
 
+    def load_encodec(*args: Any, **kwargs: Any) -> Any:
+        encodec = EncodecModel.from_pretrained(folder / "encodec")
+        return HFEncodecCompressionModel(encodec).eval()
+
     # It wraps `facebook/encodec_32khz` in just this way, but would take a folder for one of its own checkpoints.
     xp.cfg.compression_model_checkpoint = "//pretrained/encodec"
-    CompressionModel.get_pretrained = lambda *_, **__: HFEncodecCompressionModel(
-        EncodecModel.from_pretrained(folder / "encodec")
-    ).eval()
+    CompressionModel.get_pretrained = load_encodec
+
     with xp.enter():
         solver = train.get_solver(xp.cfg)
-        batches, ready = iter(solver.dataloaders["train"]), time.time()
+        batches = iter(solver.dataloaders["train"])
+        ready = time.time()
         solver.model.train()
         solver._current_stage = "train"
-        seconds = timed(lambda: solver.run_step(0, next(batches), {}), WARM_UP_STEPS + TIMED_STEPS - 1)
+
+        def step() -> None:
+            solver.run_step(0, next(batches), {})
+
+        seconds = timed(step, WARM_UP_STEPS + TIMED_STEPS - 1)  # It makes the first warm-up step itself.
         return {"seconds": seconds[-TIMED_STEPS:], "ready": ready}
 
 
@@ -73,90 +118,109 @@ def transformers_model(folder: Path, size: str) -> Any:
     return MusicgenForConditionalGeneration.from_pretrained(folder / size, attn_implementation={"decoder": "sdpa"})
 
 
+def transformers_names(audiocraft_name: str) -> list[str]:
+    """The weights of transformers' model that, joined, make one of AudioCraft's."""
+    module, *path, parameter = audiocraft_name.split(".")
+    if module in MODULE_NAMES:
+        return [".".join([MODULE_NAMES[module], *path, parameter])]
+    if module != "transformer":  # All that remains is the projection of the text states.
+        return [f"enc_to_dec_proj.{parameter}"]
+
+    _, layer, layer_module, *submodules = path
+    prefix = ".".join([DECODER, "layers", layer, LAYER_MODULE_NAMES[layer_module], *submodules])
+    if parameter == "in_proj_weight":
+        return [f"{prefix}.q_proj.weight", f"{prefix}.k_proj.weight", f"{prefix}.v_proj.weight"]
+    return [f"{prefix}.{parameter}"]
+
+
 def audiocraft_model(folder: Path, size: str) -> Any:
-    """Its language model, with the weights of the transformers one."""
+    """AudioCraft's language model, with the weights of the transformers one."""
     config = experiment(folder, size).cfg
     from audiocraft.models.builders import get_lm_model
     from safetensors.torch import load_file
 
-    config.transformer_lm.weight_init = config.transformer_lm.depthwise_init = None
+    # Every weight is about to be replaced.
+    config.transformer_lm.weight_init = None
+    config.transformer_lm.depthwise_init = None
     config.transformer_lm.zero_bias_init = False
-    lm, stored, decoder = get_lm_model(config), load_file(folder / size / "model.safetensors"), "decoder.model.decoder"
+    lm = get_lm_model(config)
+
+    stored = load_file(folder / size / "model.safetensors")
     state = {}
-    for key in lm.state_dict():
-        first, *middle, leaf = key.split(".")
-        if first == "transformer":
-            stem = ".".join([decoder, "layers", middle[1], FROM_TRANSFORMERS[middle[2]], *middle[3:]])
-            names = [f"{stem}.{part}_proj.weight" for part in "qkv"] if leaf == "in_proj_weight" else [f"{stem}.{leaf}"]
-        else:
-            stems = {
-                "emb": f"{decoder}.embed_tokens",
-                "linears": "decoder.lm_heads",
-                "out_norm": f"{decoder}.layer_norm",
-            }
-            names = [".".join([stems[first], *middle, leaf]) if first in stems else f"enc_to_dec_proj.{leaf}"]
-        state[key] = torch.cat([stored[name] for name in names])
+    for name in lm.state_dict():
+        state[name] = torch.cat([stored[part] for part in transformers_names(name)])
     lm.load_state_dict(state)
     return lm
 
 
-def lm_audiocraft(folder: Path) -> dict[str, object]:
-    lm, (tokens, states) = audiocraft_model(folder, "tiny").train(), lm_inputs()
+def lm_audiocraft(folder: Path) -> Result:
+    lm = audiocraft_model(folder, "tiny").train()
+    tokens, states = lm_inputs()
     from audiocraft.solvers.musicgen import MusicGenSolver
 
     def step() -> None:
         lm.zero_grad()
-        output = lm.compute_predictions(tokens, [], {"description": (states, states.any(-1))})
-        MusicGenSolver._compute_cross_entropy(None, output.logits, tokens, output.mask)[0].backward()
+        mask = states.any(-1)
+        output = lm.compute_predictions(tokens, [], {"description": (states, mask)})
+        # The method uses nothing of a solver, so None stands in for one.
+        loss, _ = MusicGenSolver._compute_cross_entropy(None, output.logits, tokens, output.mask)
+        loss.backward()
 
-    return {"seconds": timed(step, 20)}
+    return {"seconds": timed(step, LM_REPEATS)}
 
 
-def lm_transformers(folder: Path) -> dict[str, object]:
-    lm, (tokens, states) = transformers_model(folder, "tiny").decoder.train(), lm_inputs()
-    labels = torch.stack([torch.nn.functional.pad(tokens[:, k], (k, 3 - k), value=-100) for k in range(4)], 2)
+def delayed_labels(tokens: torch.Tensor) -> torch.Tensor:
+    """From [B, K, T] to [B, T + K - 1, K], with codebook k delayed by k steps."""
+    columns = []
+    for codebook in range(CODEBOOKS):
+        padding = (codebook, MAX_DELAY - codebook)
+        columns.append(torch.nn.functional.pad(tokens[:, codebook], padding, value=IGNORED_LABEL))
+    return torch.stack(columns, dim=2)
+
+
+def lm_transformers(folder: Path) -> Result:
+    lm = transformers_model(folder, "tiny").decoder.train()
+    tokens, states = lm_inputs()
+    labels = delayed_labels(tokens)
 
     def step() -> None:
         lm.zero_grad()
         lm(labels=labels, encoder_hidden_states=states, use_cache=False).loss.backward()
 
-    return {"seconds": timed(step, 20)}
+    return {"seconds": timed(step, LM_REPEATS)}
 
 
-@torch.no_grad()
-def encode(folder: Path) -> dict[str, object]:
-    from transformers import EncodecModel
-
-    model, audio, made = EncodecModel.from_pretrained(folder / "encodec"), torch.load(folder / "audio.pt")[:, None], []
-    seconds = timed(lambda: made.append(model.encode(audio).audio_codes[0]), 8)
-    return {"seconds": seconds, "tokens": made[-1].flatten().tolist()}
-
-
-def generate_audiocraft(folder: Path, size: str) -> dict[str, object]:
+def generate_audiocraft(folder: Path, size: str) -> Result:
     lm = audiocraft_model(folder, size).eval()
     from audiocraft.modules.conditioners import ConditioningAttributes
 
-    def make(frames: int) -> None:
-        lm.generate(None, [ConditioningAttributes(text={"description": PROMPT})], max_gen_len=frames, cfg_coef=3.0)
+    def sample(frames: int) -> None:
+        conditions = [ConditioningAttributes(text={"description": PROMPT})]
+        lm.generate(None, conditions, max_gen_len=frames, cfg_coef=GUIDANCE)
 
-    return {"seconds": timed(lambda: make(FRAMES), 3 if size == "tiny" else 1, lambda: make(2))}
+    seconds = timed(lambda: sample(FRAMES), SIZES[size].generation_repeats, warm_up=lambda: sample(2))
+    return {"seconds": seconds}
 
 
-def generate_transformers(folder: Path, size: str) -> dict[str, object]:
+def generate_transformers(folder: Path, size: str) -> Result:
     from transformers import AutoTokenizer
 
-    model, inputs = (
-        transformers_model(folder, size),
-        AutoTokenizer.from_pretrained(folder / size)([PROMPT], return_tensors="pt"),
-    )
-    model.audio_encoder.decode = lambda *_, **__: SimpleNamespace(audio_values=None)  # No side is timed making sound.
+    model = transformers_model(folder, size)
+    tokenizer = AutoTokenizer.from_pretrained(folder / size)
+    inputs = tokenizer([PROMPT], return_tensors="pt")
 
-    def make(frames: int) -> None:
-        model.generate(**inputs, do_sample=True, top_k=250, guidance_scale=3.0, max_new_tokens=frames + 3)
+    def skip_decoding(*args: Any, **kwargs: Any) -> SimpleNamespace:
+        return SimpleNamespace(audio_values=None)
 
-    return {"seconds": timed(lambda: make(FRAMES), 3 if size == "tiny" else 1, lambda: make(4))}
+    model.audio_encoder.decode = skip_decoding  # No side is timed making sound.
+
+    def sample(frames: int) -> None:
+        steps = frames + MAX_DELAY
+        model.generate(**inputs, do_sample=True, top_k=TOP_K, guidance_scale=GUIDANCE, max_new_tokens=steps)
+
+    seconds = timed(lambda: sample(FRAMES), SIZES[size].generation_repeats, warm_up=lambda: sample(4))
+    return {"seconds": seconds}
 
 
 if __name__ == "__main__":
-    jobs = (train_steps, lm_audiocraft, lm_transformers, encode, generate_audiocraft, generate_transformers)
-    serve({job.__name__: job for job in jobs})
+    serve([train_steps, lm_audiocraft, lm_transformers, generate_audiocraft, generate_transformers])

@@ -6,41 +6,80 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-SIZES = {"tiny": (256, 4, 4), "small": (1024, 24, 16)}  # Width, layers and heads.
-ROWS = {"tiny": 4, "small": 1}
-FRAMES = 250  # To generate.
-WARM_UP_STEPS, TIMED_STEPS = 3, 4  # The heap grows for three training steps, on both sides.
-READY = "ready for a turn"
+Result = dict[str, Any]
+
+
+class Size(NamedTuple):
+    dim: int
+    layers: int
+    heads: int
+    batch_size: int  # In training.
+    generation_repeats: int
+
+
+SIZES = {
+    "tiny": Size(dim=256, layers=4, heads=4, batch_size=4, generation_repeats=3),
+    "small": Size(dim=1024, layers=24, heads=16, batch_size=1, generation_repeats=1),
+}
+
+# EnCodec's, at 32 kHz.
+FRAME_RATE = 50
+CODEBOOKS = 4
+CODEBOOK_SIZE = 2048
+
+SEGMENT_SECONDS = 5  # To train on, and to generate.
+FRAMES = SEGMENT_SECONDS * FRAME_RATE
+
+WARM_UP_STEPS = 3  # The heap grows for three training steps, on both sides.
+TIMED_STEPS = 4
+LM_REPEATS = 20
+TEXT_TOKENS = 16
+CONDITIONED_ROWS = 3
+
 PROMPT = "calm orchestral music with strings and a slow piano"
+GUIDANCE = 3.0
+TOP_K = 250
+
+READY = "ready for a turn"
 
 
 def lm_inputs() -> tuple[torch.Tensor, torch.Tensor]:
-    """Tokens for 4 x 5 s, and text states. The last row has the null condition, as 30% do in training."""
+    """Tokens [B, K, T] and text states [B, S, D]. The last row has the null condition, as 30% do in training."""
+    size = SIZES["tiny"]
     generator = torch.Generator().manual_seed(0)
-    states = torch.randn(4, 16, 256, generator=generator)
-    states[3] = 0
-    return torch.randint(2048, (4, 4, 250), generator=generator), states
+    states = torch.randn(size.batch_size, TEXT_TOKENS, size.dim, generator=generator)
+    states[CONDITIONED_ROWS:] = 0
+    tokens = torch.randint(CODEBOOK_SIZE, (size.batch_size, CODEBOOKS, FRAMES), generator=generator)
+    return tokens, states
+
+
+def wait_for_turn() -> None:
+    # The first newline ends any line that a library has left open.
+    print(f"\n{READY}", flush=True)
+    sys.stdin.readline()
 
 
 def timed(action: Callable[[], object], repeats: int, warm_up: Callable[[], object] | None = None) -> list[float]:
-    (warm_up or action)()
+    """The seconds of each repeat. One untimed call comes first: of `warm_up`, or else of `action`."""
+    warm_up = warm_up or action
+    warm_up()
     seconds = []
     for _ in range(repeats):
-        print(f"\n{READY}", flush=True)
-        sys.stdin.readline()  # Waits for this side's turn.
+        wait_for_turn()
         began = time.perf_counter()
         action()
         seconds.append(time.perf_counter() - began)
     return seconds
 
 
-def serve(jobs: dict[str, Callable[..., dict[str, object]]]) -> None:
-    """python SIDE.py FOLDER JOB [ARGUMENT]: the last line printed is the result."""
-    folder, job, *arguments = sys.argv[1:]
-    result = jobs[job](Path(folder), *arguments)
-    print(
-        "\n" + json.dumps(result | {"gigabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6}), flush=True
-    )
+def serve(jobs: list[Callable[..., Result]]) -> None:
+    """Run the job that `python SIDE.py FOLDER JOB [ARGUMENT ...]` names. The last line printed is its result."""
+    folder, name, *arguments = sys.argv[1:]
+    jobs_by_name = {job.__name__: job for job in jobs}
+    result = jobs_by_name[name](Path(folder), *arguments)
+    result["gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"\n{json.dumps(result)}", flush=True)
