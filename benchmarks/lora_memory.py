@@ -10,23 +10,13 @@ import subprocess
 import sys
 import tempfile
 
+LORA = ["lora.rank=16", "transformer_lm.checkpointing=true"]
 
-def peak(model: str, songs: str, seconds: str, *overrides: str) -> float:
+
+def peak_gigabytes(overrides: list[str]) -> float:
+    """Of the training command, in its own process and a new run folder."""
     with tempfile.TemporaryDirectory() as run:
-        batch = (
-            "dataset.batch_size=1",
-            f"dataset.segment_duration={seconds}",
-            "optim.steps=2",
-            "trainer.accelerator=cpu",
-        )
-        settings = (
-            f"init_from={model}",
-            f"dset={songs}",
-            f"run_dir={run}",
-            "generate.every_steps=0",
-            "valid.every_steps=0",
-        )
-        process = subprocess.Popen([sys.executable, "-m", "audiotrain", *settings, *batch, *overrides])
+        process = subprocess.Popen([sys.executable, "-m", "audiotrain", f"run_dir={run}", *overrides])
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("The run failed.")
@@ -34,8 +24,18 @@ def peak(model: str, songs: str, seconds: str, *overrides: str) -> float:
 
 
 def main(model: str, songs: str, seconds: str = "10") -> None:
-    lora = peak(model, songs, seconds, "lora.rank=16", "transformer_lm.checkpointing=true")
-    full = peak(model, songs, seconds)
+    fine_tuning = [
+        f"init_from={model}",
+        f"dset={songs}",
+        "dataset.batch_size=1",
+        f"dataset.segment_duration={seconds}",
+        "optim.steps=2",
+        "generate.every_steps=0",
+        "valid.every_steps=0",
+        "trainer.accelerator=cpu",
+    ]
+    lora = peak_gigabytes(fine_tuning + LORA)
+    full = peak_gigabytes(fine_tuning)
     print(f"full fine-tune {full:.1f} GB, LoRA with checkpointing {lora:.1f} GB: {lora / full:.0%}")
 
 

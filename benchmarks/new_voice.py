@@ -8,7 +8,6 @@ codec round trips.
 """
 
 import sys
-from collections import Counter
 from pathlib import Path
 
 import librosa
@@ -17,54 +16,104 @@ from sklearn.mixture import GaussianMixture
 
 import audiotrain
 from audiotrain import audio
+from audiotrain.bundle.voice import Voice
 from audiotrain.cache_store import cache_folder
 from audiotrain.corpus.load import load_corpus
 from audiotrain.metrics.intelligibility import Listener, error_rates
 
-RECIPE = ("--config-dir", Path(__file__).parent.parent / "egs/fsdd/conf", "solver=fsdd", "generate.every_steps=0")
-RATE, FITTED_ON, TEXTS = 8000, 25, 20
+RECIPE_CONFIGS = Path(__file__).parent.parent / "egs/fsdd/conf"
+RATE = 8000
+BASE_STEPS = 2500
+FINE_TUNING_STEPS = 400
+MIXTURE_CLIPS = 25  # For each speaker.
+MIXTURE_COMPONENTS = 16
+TEST_CLIPS = 20
 
 
-def features(sound: np.ndarray) -> np.ndarray:
-    """Of the louder frames, without their level."""
-    mfcc = librosa.feature.mfcc(y=sound, sr=RATE, n_mfcc=20, n_fft=256, hop_length=80, n_mels=32)
-    return mfcc[1:, mfcc[0] > np.median(mfcc[0])].T
+def split_by_speaker(strings: Path, folder: Path, speaker: str) -> None:
+    """Write a table of the speaker's strings to FOLDER/sixth, and one of all the rest to FOLDER/others."""
+    header, *rows = (strings / "metadata.csv").read_text().splitlines()
+    tables = {"others": [header], "sixth": [header]}
+    for row in rows:
+        name = "sixth" if f",{speaker}," in row else "others"
+        tables[name].append(f"{strings.absolute()}/{row}")  # A row starts with its file's name.
+    for name, lines in tables.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        (folder / name / "metadata.csv").write_text("\n".join(lines))
+
+
+def train(data: Path, run: Path, steps: int, *overrides: str) -> None:
+    audiotrain.run(
+        "--config-dir",
+        RECIPE_CONFIGS,
+        "solver=fsdd",
+        f"dset={data}",
+        f"run_dir={run}",
+        f"optim.steps={steps}",
+        "generate.every_steps=0",
+        *overrides,
+    )
+
+
+def speaker_features(waveform: np.ndarray) -> np.ndarray:
+    """[frames, MFCCs] for the louder half of the frames, without the first MFCC, which is their level."""
+    mfcc = librosa.feature.mfcc(y=waveform, sr=RATE, n_mfcc=20, n_fft=256, hop_length=80, n_mels=32)
+    levels = mfcc[0]
+    return mfcc[1:, levels > np.median(levels)].T
+
+
+def fit_speaker_mixture(clips: list[audiotrain.Clip], model: Voice) -> GaussianMixture:
+    """Round trips are included so that the codec's own sound tells nothing of the speaker."""
+    features = []
+    for clip in clips:
+        real = audio.read(clip.path, RATE)
+        round_trip = model.to_audio(model.to_tokens(real))
+        features.append(speaker_features(real))
+        features.append(speaker_features(round_trip))
+    mixture = GaussianMixture(MIXTURE_COMPONENTS, covariance_type="diag", random_state=0)
+    return mixture.fit(np.concatenate(features))
+
+
+def identify_speaker(waveform: np.ndarray, mixtures: dict[str, GaussianMixture]) -> str:
+    features = speaker_features(waveform)
+    return max(mixtures, key=lambda speaker: mixtures[speaker].score(features))
+
+
+def say_with_each_voice_in_turn(model: Voice, texts: list[str]) -> list[np.ndarray]:
+    waveforms = []
+    for number, text in enumerate(texts):
+        speaker = model.speakers[number % len(model.speakers)]
+        waveforms.append(model.generate(text, speaker=speaker, seed=number))
+    return waveforms
 
 
 def main(strings: Path, folder: Path, speaker: str = "nicolas") -> None:
-    header, *rows = (strings / "metadata.csv").read_text().splitlines()
-    for name, wanted in (("others", False), ("sixth", True)):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        own = [f"{strings.absolute()}/{row}" for row in rows if (f",{speaker}," in row) == wanted]
-        (folder / name / "metadata.csv").write_text("\n".join([header, *own]))
+    split_by_speaker(strings, folder, speaker)
     if not (folder / "five").exists():
-        audiotrain.run(*RECIPE, f"dset={folder}/others", f"run_dir={folder}/five", "optim.steps=2500")
-    audiotrain.run(
-        *RECIPE, f"dset={folder}/sixth", f"run_dir={folder}/tuned", f"init_from={folder}/five", "optim.steps=400"
-    )
+        train(folder / "others", folder / "five", BASE_STEPS)
+    train(folder / "sixth", folder / "tuned", FINE_TUNING_STEPS, f"init_from={folder}/five")
+    base = audiotrain.load(folder / "five")
+    tuned = audiotrain.load(folder / "tuned")
 
-    base, tuned = audiotrain.load(folder / "five"), audiotrain.load(folder / "tuned")
-    corpus, mixtures = load_corpus({"train": [str(strings)]}, cache_folder()), {}
+    corpus = load_corpus({"train": [str(strings)]}, cache_folder())
+    mixtures = {}
     for name in tuned.speakers:
-        real = [
-            audio.read(clip.path, RATE) for clip in [c for c in corpus.part("train") if c.speaker == name][:FITTED_ON]
-        ]
-        frames = [features(sound) for one in real for sound in (one, base.to_audio(base.to_tokens(one)))]
-        mixtures[name] = GaussianMixture(16, covariance_type="diag", random_state=0).fit(np.concatenate(frames))
+        clips = [clip for clip in corpus.part("train") if clip.speaker == name]
+        mixtures[name] = fit_speaker_mixture(clips[:MIXTURE_CLIPS], base)
 
-    test = [clip for clip in corpus.part("test") if clip.speaker == speaker][:TEXTS]
-    texts, listener = [clip.text for clip in test], Listener("openai/whisper-base", "en", base.device)
-    sounds = {
-        f"real {speaker}": [audio.read(clip.path, RATE) for clip in test],
-        "before: its five voices": [
-            base.generate(text, speaker=base.speakers[n % 5], seed=n) for n, text in enumerate(texts)
-        ],
+    test_clips = [clip for clip in corpus.part("test") if clip.speaker == speaker][:TEST_CLIPS]
+    texts = [clip.text for clip in test_clips]
+    listener = Listener("openai/whisper-base", "en", base.device)
+    waveforms_by_title = {
+        f"real {speaker}": [audio.read(clip.path, RATE) for clip in test_clips],
+        "before: its five voices": say_with_each_voice_in_turn(base, texts),
         f"after: {speaker}": tuned.generate(texts, speaker=speaker, seed=0),
     }
-    for title, own in sounds.items():
-        heard = Counter(max(mixtures, key=lambda name: mixtures[name].score(frames)) for frames in map(features, own))
-        wer = error_rates(texts, listener(own, RATE), "en")["wer"]
-        print(f"{title:26} taken for {speaker}: {heard[speaker]} of {len(own)}   WER {wer:.1%}", flush=True)
+    for title, waveforms in waveforms_by_title.items():
+        hits = sum(identify_speaker(waveform, mixtures) == speaker for waveform in waveforms)
+        transcripts = listener(waveforms, RATE)
+        wer = error_rates(texts, transcripts, "en")["wer"]
+        print(f"{title:26} taken for {speaker}: {hits} of {len(waveforms)}   WER {wer:.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,61 +1,97 @@
 """On one corpus of speech: the spectral codec's cost in word errors, the padding, and a phoneme run's step time.
 
-python benchmarks/speech_figures.py DATA FOLDER [codec|steps]
+    python benchmarks/speech_figures.py DATA FOLDER [codec|steps]
+
+`codec` measures only the first two, and `steps` only the last.
 """
 
-import json
 import statistics
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import audiotrain
 from audiotrain import audio
+from audiotrain.bundle.voice import Voice
 from audiotrain.data.sampler import BucketSampler, Sampler
-from audiotrain.jobs.held_out import data_of
+from audiotrain.jobs.held_out import evaluation_data
 from audiotrain.metrics.intelligibility import Listener, error_rates
 
-STEPS = 30
+TIMED_RUN_STEPS = 30
+WARM_UP_STEPS = 5
+CODEC_RUN_STEPS = 6  # Only that run's fitted codec and its split are used.
+
+# The batches whose padding is measured.
+BATCHES = 2000
+BATCH_SIZE = 16
+FRAME_RATE = 50
+SPEEDS = (0.9, 1, 1.1)
 
 
-def train(data: str, run: Path, *overrides: str) -> float:
-    brief = (f"optim.steps={STEPS}", "logging.every_steps=1", "generate.every_steps=0", "cache.variants=1")
+def train(data: str, run_dir: Path, steps: int, *overrides: str) -> audiotrain.Run:
+    """Through the real command, whose steps are the ones to time."""
     audiotrain.run(
-        "solver=tts/mini", f"dset={data}", f"run_dir={run}", "datasource.valid_fraction=0.1", *brief, *overrides
+        "solver=tts/mini",
+        f"dset={data}",
+        f"run_dir={run_dir}",
+        f"optim.steps={steps}",
+        "datasource.valid_fraction=0.1",
+        "cache.variants=1",
+        "logging.every_steps=1",
+        "generate.every_steps=0",
+        *overrides,
     )
-    return statistics.mean(
-        json.loads(line)["time/step"] for line in (run / "metrics.jsonl").read_text().splitlines()[5:]
-    )
+    return audiotrain.Run(run_dir)
+
+
+def seconds_per_step(run: audiotrain.Run) -> float:
+    return statistics.mean(record["time/step"] for record in run.metrics[WARM_UP_STEPS:])
+
+
+def print_step_times(data: str, folder: Path) -> None:
+    characters = train(data, folder / "characters", TIMED_RUN_STEPS, "speech.phonemes=false")
+    phonemes = train(data, folder / "phonemes", TIMED_RUN_STEPS, "speech.phonemes=true")
+    seconds = {"characters": seconds_per_step(characters), "phonemes": seconds_per_step(phonemes)}
+    print("seconds a step:", seconds)
+
+
+def padding_share(clips: Sequence[audiotrain.Clip]) -> float:
+    """Of the frames in bucketed batches, where each clip has a variant at each speed."""
+    durations = np.array([clip.duration for clip in clips])
+    frames = np.ceil(FRAME_RATE * durations[:, None] / SPEEDS)  # [clips, variants]
+    sampler = BucketSampler(Sampler(clips, BATCH_SIZE, seed=0, on_duration=False), frames)
+    batches = []
+    for step in range(BATCHES):
+        batches.append([frames[clip, variant] for clip, variant in sampler(step)])
+    lengths = np.array(batches)
+    padded_lengths = lengths.max(axis=1)
+    return 1 - lengths.mean() / padded_lengths.mean()
+
+
+def print_codec_errors(model: Voice, held_out: Sequence[audiotrain.Clip]) -> None:
+    language = model.speaking.language
+    listener = Listener("openai/whisper-base", language, model.device)
+    texts = [clip.text for clip in held_out]
+    words = sum(len(text.split()) for text in texts)
+    print(f"{len(held_out)} prompts that the codec was not fitted on, {words} words")
+
+    real = [audio.read(clip.path, model.sample_rate) for clip in held_out]
+    round_trips = [model.to_audio(model.to_tokens(waveform)) for waveform in real]
+    for title, waveforms in {"real": real, "round trip": round_trips}.items():
+        transcripts = listener(waveforms, model.sample_rate)
+        print(title, error_rates(texts, transcripts, language), flush=True)
 
 
 def main(data: str, folder: Path, only: str = "") -> None:
     if only != "codec":
-        steps = {
-            name: train(data, folder / name, f"speech.phonemes={name == 'phonemes'}")
-            for name in ("characters", "phonemes")
-        }
-        print("seconds a step:", steps)
-    if only == "steps":
-        return
-    train(data, folder / "codec", "optim.steps=6")
-    model = audiotrain.load(folder / "codec")
-    held, _, trained_on, _ = data_of(model, None)
-    frames = np.ceil([[50 * clip.duration / speed for speed in (0.9, 1, 1.1)] for clip in trained_on])
-    sampler = BucketSampler(Sampler(trained_on, 16, 0, on_duration=False), frames)
-    batches = np.array([[frames[take] for take in sampler(step)] for step in range(2000)])
-    print(f"padding: {1 - batches.mean() / batches.max(1).mean():.1%}")
-    listener, texts = (
-        Listener("openai/whisper-base", model.speaking.language, model.device),
-        [clip.text for clip in held],
-    )
-    real = [audio.read(clip.path, model.sample_rate) for clip in held]
-    print(f"{len(held)} prompts that the codec was not fitted on, {len(' '.join(texts).split())} words")
-    for title, sounds in {
-        "real": real,
-        "round trip": [model.to_audio(model.to_tokens(s)) for s in real],
-    }.items():
-        print(title, error_rates(texts, listener(sounds, model.sample_rate), model.speaking.language), flush=True)
+        print_step_times(data, folder)
+    if only != "steps":
+        model = train(data, folder / "codec", CODEC_RUN_STEPS).load()
+        clips = evaluation_data(model, dset=None)
+        print(f"padding: {padding_share(clips.trained_on):.1%}")
+        print_codec_errors(model, clips.held_out)
 
 
 if __name__ == "__main__":
