@@ -17,7 +17,7 @@ from audiotrain import registry
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.composer import Composer
 from audiotrain.bundle.voice import Voice
-from audiotrain.codec.rebuildable import Rebuildable, check_settings
+from audiotrain.codec.rebuildable import Rebuildable, check_settings, load_weights
 from audiotrain.errors import UserError, first_line
 from audiotrain.generation.sampling import Sampling
 from audiotrain.model.conditioners.conditioner import Conditioner
@@ -72,7 +72,7 @@ def rebuild(description: Description, weights: Mapping[str, Tensor]) -> Bundle:
     sampling = Sampling(**description["sampling"])
     bundle = bundle_class(codec, conditioner, lm, description["window"], sampling, **arguments)
     # Copies, so that the model outlives the mapped file.
-    bundle.load_state_dict({name: tensor.clone() for name, tensor in weights.items()}, assign=True)
+    load_weights(bundle, {name: tensor.clone() for name, tensor in weights.items()}, assign=True)
     bundle.sources = description["sources"]
     bundle.adapter = adapter
     return bundle

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from audiotrain.codec.base import Codec
-from audiotrain.codec.rebuildable import check_settings
+from audiotrain.codec.rebuildable import check_settings, load_weights
 from audiotrain.errors import UserError, first_line
 
 MAX_CODEBOOK_SIZE = 65_535  # The token cache holds 16 bits.
@@ -22,10 +22,11 @@ SIGNAL_LEVEL = 0.2
 def check_codec(codec: Codec) -> None:
     """Raise a `UserError` unless a codec on the CPU keeps the contract of `Codec`, and leave it frozen.
 
-    Call it once the codec has its weights: after `create`, and after `fit`.
+    Call it once the codec has its weights: after `create`, and any `fit`.
     """
-    _check_sizes(codec)
+    check_sizes(codec)
     codec.freeze()
+    _check_weights(codec)
     with torch.random.fork_rng(devices=[]):
         audio = SIGNAL_LEVEL * torch.randn(SIGNAL_ROWS, SIGNAL_FRAMES * codec.hop, generator=_seeded())
         tokens, decoded = _round_trip(codec, audio)
@@ -38,7 +39,8 @@ def _seeded() -> torch.Generator:
     return torch.default_generator.manual_seed(0)
 
 
-def _check_sizes(codec: Codec) -> None:
+def check_sizes(codec: Codec) -> None:
+    """The part of `check_codec` that a codec must pass before it is fitted."""
     name = type(codec).__name__
     for attribute, minimum in MINIMUM_SIZES.items():
         if not hasattr(codec, attribute):
@@ -51,6 +53,12 @@ def _check_sizes(codec: Codec) -> None:
             f"The codec {name} has codebook_size={codec.codebook_size}, and cached tokens have 16 bits. "
             f"Use at most {MAX_CODEBOOK_SIZE}, with more codebooks if need be."
         )
+
+
+def _check_weights(codec: Codec) -> None:
+    for name, tensor in codec.state_dict().items():
+        if tensor.isnan().any():
+            raise UserError(f"The codec {type(codec).__name__} has NaN in {name}. Look for 0 / 0 where that is set.")
 
 
 def _round_trip(codec: Codec, audio: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,10 +109,13 @@ def _check_rebuilding(codec: Codec, audio: Tensor, tokens: Tensor, decoded: Tens
     settings = codec.settings()
     check_settings(type(codec), settings)
     failure = f"{name}(**settings) with the same state_dict does not rebuild the codec"
-    advice = "settings() must hold all of the constructor's arguments, and weights must be parameters or buffers."
+    advice = (
+        "settings() must hold all of the constructor's arguments, and weights must be parameters or buffers, "
+        "to which the constructor gives their final shapes."
+    )
     with _explaining(failure, advice):
         rebuilt = type(codec)(**settings)
-        rebuilt.load_state_dict(codec.state_dict())
+        load_weights(rebuilt, codec.state_dict())
 
     for attribute in MINIMUM_SIZES:
         if getattr(rebuilt, attribute, None) != getattr(codec, attribute):

@@ -3,10 +3,11 @@
 import inspect
 import math
 from abc import ABCMeta
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from audiotrain.errors import UserError
 
@@ -66,6 +67,15 @@ class Rebuildable(nn.Module, metaclass=_RecordsArguments):
 
     def _after_init(self) -> None:
         """Called once the outermost constructor has returned."""
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor], assign: bool = False) -> None:
+    """`load_state_dict`, with an error whose first line names a tensor that does not fit."""
+    try:
+        module.load_state_dict(weights, assign=assign)
+    except RuntimeError as error:
+        _, _, details = str(error).partition("\n")
+        raise RuntimeError(details or error) from error
 
 
 def check_settings(cls: type, settings: dict[str, Any]) -> None:

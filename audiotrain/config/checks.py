@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from audiotrain import registry
 from audiotrain.config.conflicts import conflicts
+from audiotrain.config.files import GROUPS
 from audiotrain.config.keys import Config, flatten, is_within
 from audiotrain.config.sections import CODEC_ARGUMENTS, Section
 from audiotrain.config.settings import Settings, is_built_in_codec
@@ -101,6 +102,10 @@ def _belongs_to_plug_in(key: str, config: Config) -> bool:
 
 def _unknown(key: str, file: Path | None) -> str:
     where = f", which {file} sets" if file else ""
+    if key == "dset":
+        return f"dset is a group and not a key{where}. In a file, name your audio as datasource: {{train: PATH}}."
+    if key in GROUPS:
+        return f"{key} is a group and not a key{where}. In a file, choose it as defaults: [{key}: NAME]."
     advice = "" if file or is_near_miss(key) else f" To add a key of your own, write +{key}=VALUE."
     return f"There is no key {key}{where}. The nearest is {_nearest(key)}.{advice}"
 

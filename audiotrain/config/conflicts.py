@@ -62,7 +62,7 @@ def _optimizer(settings: Settings) -> Iterator[str]:
         if optim.lr < LOWEST_DADAM_LR:
             yield f"dadam finds its own rate, and optim.lr={optim.lr} would scale that to nothing. Set optim.lr=1."
     elif optim.lr >= 1:
-        yield f"optim.lr={optim.lr} suits only dadam. For {optim.optimizer} try optim.lr=3e-4."
+        yield f"optim.lr={optim.lr} suits only dadam. For {optim.optimizer} try optim.lr=3e-4, or the default."
     if optim.patience and not settings.valid.every_steps:
         yield "optim.patience counts validations, and valid.every_steps=0 makes none. Set valid.every_steps above 0."
 

@@ -1,7 +1,7 @@
 """Fitting a codec to the training audio, once for all runs on that audio."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +25,11 @@ MAX_CLIPS = 3000
 MAX_LOG10_GAIN = 0.2  # 4 dB, up or down.
 
 
-def fit_codec(codec: Codec, clips: Sequence[Clip], cache: Path) -> None:
+def fit_codec(codec: Codec, clips: Sequence[Clip], cache: Path, check: Callable[[Codec], None] | None = None) -> None:
     """Call `codec.fit` on excerpts of the clips, or load the weights that this gave before.
 
     The result is cached by the codec's kind and settings, and the clips' content. A codec with no `fit` is left alone.
+    `check` sees a new fit before that, so that a faulty one is not kept.
     """
     if not codec.needs_fitting:
         return
@@ -47,6 +48,8 @@ def fit_codec(codec: Codec, clips: Sequence[Clip], cache: Path) -> None:
         with seeded_globally(0, torch.device("cpu")):
             codec.fit(_excerpts(chosen, Framing(codec.sample_rate, codec.hop, context=0)))
         codec.freeze()
+        if check:
+            check(codec)
         # Copies, because safetensors refuses views and tied weights.
         weights = {name: tensor.contiguous().clone() for name, tensor in codec.state_dict().items()}
         with store.appending() as put:
@@ -58,7 +61,8 @@ def _key(codec: Codec, clips: Sequence[Clip]) -> bytes:
     content = [(clip.digest, clip.start, clip.duration) for clip in clips]
     if codec.kind == "spectral":  # Existing caches hold its fits under keys without a kind.
         return key_of(METHOD, settings, content)
-    return key_of(METHOD, codec.kind, settings, content)
+    shapes = {name: list(tensor.shape) for name, tensor in codec.state_dict().items()}
+    return key_of(METHOD, codec.kind, settings, sorted(shapes.items()), content)
 
 
 def _excerpts(clips: Sequence[Clip], framing: Framing) -> Iterator[Tensor]:

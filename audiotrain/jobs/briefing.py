@@ -13,7 +13,7 @@ from audiotrain.errors import listing
 from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.report.curves import curve, verdict
 from audiotrain.runs.folder import RunFolder
-from audiotrain.tasks import TASKS, Task
+from audiotrain.tasks import TASKS
 from audiotrain.training.datamodule import Example
 
 TITLE_WIDTH = 11
@@ -70,22 +70,24 @@ def say_run(run: RunFolder, step: int, changes: list[str]) -> None:
     say_section("Run", [headline, *(f"changed {change}" for change in changes)])
 
 
-def say_nothing_to_do(checkpoint: Path, reason: str) -> None:
+def say_nothing_to_do(checkpoint: Path, reason: str, to_use: Path) -> None:
     say(f"{checkpoint} {reason}")
-    say(f"Next: python -m audiotrain generate {shlex.quote(str(checkpoint))} --text TEXT --out sample.wav")
+    say(f"Next: python -m audiotrain generate {shlex.quote(str(to_use))} --text TEXT --out sample.wav")
 
 
-def say_next_steps(run: RunFolder, task: Task, examples: list[Example]) -> None:
+def say_next_steps(settings: Settings, run: RunFolder, examples: list[Example]) -> None:
     command = ["python", "-m", "audiotrain", "generate", str(run.path)]
     records = list(run.records())
     advice, worrying = verdict(curve(records, "train/ce"), curve(records, "valid/ce"))
     best = run.best()
     if worrying and best:
-        say(f"{advice}\nThe best checkpoint is {run.checkpoint(best)}.")
+        if not settings.optim.patience:  # Whoever set that knows the advice.
+            say(advice)
+        say(f"The best checkpoint is {run.checkpoint(best)}.")
         command += ["--checkpoint", "best"]
 
     prompt, clip = examples[0] if examples else Example(Prompt())
-    text = task.text_to_type(prompt, clip)
+    text = TASKS[settings.task].text_to_type(prompt, clip)
     if text:
         command += ["--text", text]
     for name, value in prompt.labels.items():

@@ -161,8 +161,10 @@ class Job:
         if stopped_by:
             console.say(f"Stopped by {signal.Signals(stopped_by).name} and saved {saved}. The same command continues.")
         else:
+            if self.solver.global_step < self._trainer.last_step:
+                console.say(f"Stopped early, at step {self.solver.global_step:,} of {self._trainer.last_step:,}.")
             console.say(f"Done in {console.span(time.monotonic() - began)}. Saved {saved}")
-            briefing.say_next_steps(self.folder, self.solver.task, self.datamodule.examples)
+            briefing.say_next_steps(self.config, self.folder, self.datamodule.examples)
         return stopped_by
 
     def _say_if_finished(self) -> bool:
@@ -171,12 +173,13 @@ class Job:
         patience = find_callback(self.callbacks, Patience)
         if self.step >= self._trainer.last_step:
             reason = f"is already at step {self.step:,}. To train further, raise optim.steps."
-        elif patience and patience.stopped_at(self.folder, self.step):
+            briefing.say_nothing_to_do(self.checkpoint, reason, self.checkpoint)
+            return True
+        if patience and patience.stopped_at(self.folder, self.step):
             reason = "is where the validation loss had stopped falling. To train further, raise optim.patience."
-        else:
-            return False
-        briefing.say_nothing_to_do(self.checkpoint, reason)
-        return True
+            briefing.say_nothing_to_do(self.checkpoint, reason, self.folder.checkpoint(self.folder.best() or self.step))
+            return True
+        return False
 
     def _pass_on(self, number: int) -> NoReturn:
         if self._trainer.rank:  # A launcher may kill every rank as soon as one fails, so only the first gives a code.

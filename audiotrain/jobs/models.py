@@ -16,7 +16,7 @@ from audiotrain.corpus.fields import field_name
 from audiotrain.data.fitting import fit_codec
 from audiotrain.errors import UserError, listing, suggest
 from audiotrain.generation.decoding import Sampling
-from audiotrain.jobs.parts import make_codec, make_text_encoder
+from audiotrain.jobs.parts import check_if_plug_in, make_codec, make_text_encoder
 from audiotrain.model.conditioners.conditioner import Conditioner
 from audiotrain.model.conditioners.t5 import T5Encoder
 from audiotrain.model.config import TransformerConfig
@@ -32,8 +32,7 @@ def new_model(settings: Settings, clips: Sequence[Clip]) -> Bundle:
     codec = make_codec(settings)
     _check_sample_rate(settings, codec)  # Before the minutes that fitting may take.
     texts = task.training_texts(settings, clips)
-    if codec.needs_fitting:
-        fit_codec(codec, clips, cache_folder(settings.cache.path))
+    fit_codec(codec, clips, cache_folder(settings.cache.path), check=check_if_plug_in)
 
     torch.manual_seed(settings.seed)  # Whether or not the fitted codec came from the cache.
     text_encoder = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from audiotrain import registry
 from audiotrain.codec.base import Codec
-from audiotrain.codec.checks import check_codec
+from audiotrain.codec.checks import check_codec, check_sizes
 from audiotrain.config import targets
 from audiotrain.config.settings import Settings
 from audiotrain.errors import UserError
@@ -23,9 +23,17 @@ def make_codec(settings: Settings) -> Codec:
         codec = targets.build("codec", options)
     if not isinstance(codec, Codec):
         raise UserError(f"codec._target_ makes a {type(codec).__name__}, which is no audiotrain.Codec.")
-    if registry.kind_of("codec", type(codec)) not in registry.BUILT_IN["codec"]:
-        check_codec(codec)
+    registry.kind_of("codec", type(codec))  # Refuses one that a stored model could not name.
+    check_sizes(codec)
+    if not codec.needs_fitting:
+        check_if_plug_in(codec)
     return codec
+
+
+def check_if_plug_in(codec: Codec) -> None:
+    """Ours are held to the contract by tests, and need not be tried at every start."""
+    if codec.kind not in registry.BUILT_IN["codec"]:
+        check_codec(codec)
 
 
 def make_text_encoder(settings: Settings, texts: Iterable[str]) -> TextEncoder:

@@ -149,3 +149,9 @@ def test_bash_completes_the_script_and_the_module():
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=environment)
     assert done.stdout.splitlines() == ["tts tts/mini", "optim.lr=", ""], done.stderr
+
+
+@pytest.mark.parametrize(("line", "fix"), [("dset: songs", "{train: PATH}"), ("solver: tts", "[solver: NAME]")])
+def test_a_group_set_as_a_key_in_a_file_is_told_how_to_be_chosen(cli, line, fix):
+    Path("mine.yaml").write_text(line)
+    assert fix in cli("--config-name", "mine", "--cfg", "job", code=2)

@@ -112,3 +112,55 @@ def test_a_run_resumes_after_its_codec_has_moved_and_nothing_stored_is_imported(
 def test_register_refuses_what_cannot_work(group, kind, cls, words):
     with pytest.raises(audiotrain.UserError, match=words):
         audiotrain.register(group, kind)(cls)
+
+
+class Levels(audiotrain.Codec):
+    """It cannot encode until it is fitted."""
+
+    sample_rate = 1000
+    hop = 20
+    codebooks = 1
+    codebook_size = 8
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("levels", torch.full((8,), torch.nan))
+
+    def fit(self, excerpts):
+        self.levels = torch.linspace(0, torch.cat(list(excerpts)).max(), 8)
+
+    def encode(self, audio):
+        assert not self.levels.isnan().any()
+        return (audio[:, None, ::20, None] - self.levels).abs().argmin(-1)
+
+    def decode(self, tokens):
+        return self.levels[tokens[:, 0]].repeat_interleave(20, 1)
+
+
+class Forgetful(Levels):
+    def __init__(self):
+        super().__init__()
+        del self.levels
+        self.levels = torch.zeros(8)
+
+
+class Reshaping(Levels):
+    def fit(self, excerpts):
+        self.levels = torch.linspace(0, 1, 5)
+
+
+class Undefined(Levels):
+    def fit(self, excerpts):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("faulty", "words"), [(Forgetful, "buffers"), (Reshaping, "size mismatch for levels"), (Undefined, "NaN in levels")]
+)
+def test_a_fit_that_a_stored_model_would_lose_is_refused_and_the_mended_codec_then_trains(cli, songs, faulty, words):
+    command = (*NO_CODEC, f"dset={songs}", "run_dir=run", "cache.path=cache", "codec=levels")
+    audiotrain.register("codec", "levels")(faulty)
+    assert words in cli(*command, code=2)
+    audiotrain.register("codec", "levels")(Levels)
+    cli(*command)
+    assert audiotrain.load("run").codec.levels.max() > 0

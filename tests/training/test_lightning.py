@@ -167,3 +167,19 @@ def test_stock_callbacks_work_by_target_and_early_stopping_resumes_its_count(tra
 def test_a_metric_that_is_not_logged_is_refused_with_those_that_are(songs, kind):
     with pytest.raises(audiotrain.UserError, match="valid/ce"):
         audiotrain.train(**small(songs), callbacks=[kind(monitor="val_loss")])
+
+
+def test_a_callback_that_watches_validation_is_told_when_there_is_none(train):
+    stop = "callbacks.stop={_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:valid/ce}"
+    assert "EarlyStopping has no effect" in train(stop, "datasource.valid_fraction=0")
+
+
+class Stops(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step == 3
+
+
+def test_a_run_that_a_callback_stops_says_so_and_logs_its_last_step(songs, capsys):
+    run = audiotrain.train(**small(songs, logging__every_steps=100), callbacks=[Stops()])
+    assert run.step == run.metrics[-1]["step"] == 3
+    assert "Stopped early, at step 3 of 4." in capsys.readouterr().out

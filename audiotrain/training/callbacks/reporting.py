@@ -12,7 +12,7 @@ from audiotrain.training.callbacks.base import StepCallback
 
 
 class Reporting(StepCallback):
-    """Writes a row every so many steps, and at each step that validates or is skipped.
+    """Writes a row every so many steps, and at each step that validates, is skipped or is stopped at by a callback.
 
     A row has all that went through `self.log` in its step, from our callbacks and from any others.
     """
@@ -39,7 +39,8 @@ class Reporting(StepCallback):
             return
         if "valid/ce" in metrics:
             console.say(f"Step {step:,}: validation loss {metrics['valid/ce']:.3f}")
-        if self.due(self.every_steps) or "valid/ce" in metrics or "skipped" in metrics:
+        is_eventful = "valid/ce" in metrics or "skipped" in metrics or self.trainer.should_stop
+        if self.due(self.every_steps) or is_eventful:
             foreign = {name: float(value) for name, value in logged.items() if name not in metrics}
             self.solver.record(step, metrics, foreign)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from audiotrain import console
 from audiotrain.training.callbacks.base import StepCallback, ends_an_update
 
 
@@ -25,6 +26,13 @@ class Validation(StepCallback):
             self._limit = trainer.limit_val_batches
             trainer.val_check_interval = 1
             trainer.check_val_every_n_epoch = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.solver.data.validation is not None:
+            return
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if getattr(callback, "monitor", None) == "valid/ce":
+                console.note(f"{type(callback).__name__} has no effect: it watches valid/ce, and validation is off.")
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
