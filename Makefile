@@ -41,7 +41,8 @@ bench-gpu:
 	$(INSTALL) --editable .
 	touch $@
 
-# The tests cover every extra.
+# The tests cover every extra. Resemblyzer requires a package that needs a compiler, and is not used.
 .venv/.ready: .venv/.installed
-	$(INSTALL) --editable ".[dev,encodec,music,parquet,phonemes,sweeps]"
+	$(INSTALL) --editable ".[dev,encodec,music,parquet,phonemes,sweeps,voice]"
+	$(INSTALL) --no-deps resemblyzer
 	touch $@

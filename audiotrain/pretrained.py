@@ -1,10 +1,13 @@
 """Loading transformers' models whole, from the hub or a folder, with errors that say what to do."""
 
+import importlib
 import json
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 from audiotrain import console
@@ -77,6 +80,20 @@ def load_pretrained(
         listed = listing(spare, WEIGHTS_LISTED)
         console.note(f"these weights of {name} have no place in the model, and are left out: {listed}.")
     return model.requires_grad_(False).eval()
+
+
+def import_without(package: str, unused: str) -> ModuleType:
+    """Import a package that imports `unused` only for parts that are never called here.
+
+    torchaudio is one such: it fails to load beside many builds of torch.
+    """
+    stand_in = ModuleType(unused)
+    sys.modules.setdefault(unused, stand_in)
+    try:
+        return importlib.import_module(package)
+    finally:
+        if sys.modules[unused] is stand_in:
+            del sys.modules[unused]
 
 
 def public_name(name: str) -> str:

@@ -9,6 +9,7 @@ from audiotrain.garbage_collection import importing_libraries
 def main(argv: list[str]) -> None:
     parser = model_parser("evaluate", "Score a model, beside real audio and its codec round trip.", runs_it=True)
     parser.add_argument("--dset", metavar="PATH", help="held-out audio; by default the run's own")
+    parser.add_argument("--text-file", metavar="LINES", help="speech: say each line, in place of the held-out texts")
     parser.add_argument("--asr", help="speech: a Whisper, by hub name or folder; by default whisper-base")
     parser.add_argument("--scorer", help="music: a CLAP, another audio encoder, or none; by default a CLAP for music")
     parser.add_argument(

@@ -1,8 +1,6 @@
 """EnCodec 24 kHz, through Meta's `encodec` package."""
 
 import os
-import sys
-import types
 import warnings
 from typing import Any, Self
 
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from audiotrain.codec.base import Codec, convolution_batches
 from audiotrain.errors import UserError, first_line
+from audiotrain.pretrained import import_without
 
 DOWNLOAD = "encodec_24khz"  # The checkpoint's name that asks for the package's own download.
 BITS_PER_TOKEN = 10
@@ -84,16 +83,9 @@ def _new_model(download: bool) -> Any:
 
 
 def _import_model_class() -> Any:
-    # The package imports torchaudio only for its own file handling, and torchaudio fails beside many torch builds.
-    stand_in = types.ModuleType("torchaudio")
-    sys.modules.setdefault("torchaudio", stand_in)
     try:
-        from encodec import EncodecModel
+        return import_without("encodec", unused="torchaudio").EncodecModel
     except ImportError as error:
         raise UserError(
             "EnCodec 24 kHz needs the encodec package, which is non-commercial: pip install encodec"
         ) from error
-    finally:
-        if sys.modules["torchaudio"] is stand_in:
-            del sys.modules["torchaudio"]
-    return EncodecModel

@@ -35,10 +35,13 @@ def compare(*runs: StrPath | Iterable[StrPath], checkpoint: Which = None) -> Com
 
     compared = []
     methods = []
+    on_text_files = []
     for index, (name, folder) in enumerate(zip(_short_names(folders), folders, strict=True)):
         evaluation = folder.newest_evaluation(steps[index])
         if evaluation:
             methods.append(method(evaluation))
+            if "text_file" in evaluation:
+                on_text_files.append(f"{name} ({evaluation['text_file']['name']})")
         compared.append(
             ComparedRun(
                 name=name,
@@ -50,6 +53,10 @@ def compare(*runs: StrPath | Iterable[StrPath], checkpoint: Which = None) -> Com
         )
 
     warnings += _loss_warnings(folders, list(settings))
+    if on_text_files:
+        warnings.append(
+            f"these runs' scores are on a text file, and not on held-out texts: {', '.join(on_text_files)}."
+        )
     if len(set(methods)) > 1:
         ways = " / ".join(dict.fromkeys(methods))
         warnings.append(f"the evaluations were made in different ways, so their scores are not comparable: {ways}.")

@@ -1,16 +1,20 @@
 """`evaluate`: is a model any good, and is it or its codec the limit?"""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
 from audiotrain import console
 from audiotrain.bundle.base import Bundle
+from audiotrain.bundle.voice import Voice
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath
+from audiotrain.jobs.generate import read_prompts
 from audiotrain.jobs.held_out import evaluation_data
 from audiotrain.jobs.loading import load
 from audiotrain.metrics.results import Evaluation
+from audiotrain.metrics.speech import TextFile
 from audiotrain.runs.folder import RunFolder
 from audiotrain.tasks.base import Judges
 from audiotrain.tasks.evaluation import evaluate_model
@@ -20,6 +24,7 @@ def evaluate(
     model: StrPath | Bundle,
     dset: StrPath | Sequence[StrPath] | None = None,
     *,
+    text_file: StrPath | None = None,
     checkpoint: str | int | None = None,
     scorer: str | None = None,
     asr: str | None = None,
@@ -37,31 +42,49 @@ def evaluate(
     than the run's own, and `limit` the most clips to use, or 0 for all. `scorer` judges music, or is "none", and `asr`
     judges speech. `metrics` names plug-ins; by default all that are installed are used.
 
+    With `text_file`, a speech model says its lines, at most `limit` of them, in place of the held-out clips' texts.
+
     The result for a run's checkpoint is kept in its folder, for `report`, `compare` and the model card.
     """
     if not isinstance(limit, int) or limit < 0:
         raise UserError(f"limit must be a number of clips, or 0 for all, not {limit!r}.")
     judges = Judges(scorer, asr, [metrics] if isinstance(metrics, str) else metrics)
+    lines = None if text_file is None else _read_text_file(text_file)
     if isinstance(model, Bundle):
         if (checkpoint, weights, base, device, precision) != (None, None, None, "auto", "float32"):
             raise UserError("This model is already loaded. Give those options to audiotrain.load, or give its path.")
-        return _evaluate(model, dset, judges, limit, seed)
+        return _evaluate(model, dset, lines, judges, limit, seed)
 
     loaded = load(model, checkpoint=checkpoint, device=device, weights=weights, precision=precision, base=base)
-    results = _evaluate(loaded, dset, judges, limit, seed)
+    results = _evaluate(loaded, dset, lines, judges, limit, seed)
     run = RunFolder.holding(loaded.origin["source"])
     if run and precision == "float32":
         try:
-            run.keep_evaluation(results, given=bool(dset))
+            run.keep_evaluation(results, given=bool(dset or lines))
         except UserError as error:
             console.carry_on(error, f"the result is not kept for `report`. {error}")
     return results
 
 
+def _read_text_file(path: StrPath) -> TextFile:
+    lines = read_prompts(path)
+    for line in lines:
+        if not any(map(str.isalnum, line)):
+            raise UserError(f"{path} has a line with nothing to say, {line!r}. Remove it, or give it a word.")
+    return TextFile(Path(path).name, lines)
+
+
 def _evaluate(
-    model: Bundle, dset: StrPath | Sequence[StrPath] | None, judges: Judges, limit: int, seed: int
+    model: Bundle,
+    dset: StrPath | Sequence[StrPath] | None,
+    text_file: TextFile | None,
+    judges: Judges,
+    limit: int,
+    seed: int,
 ) -> Evaluation:
-    data = evaluation_data(model, dset)
+    if text_file and not isinstance(model, Voice):
+        raise UserError(f"--text-file gives words to say, and this is a {model.task} model. Leave it out.")
+    data = evaluation_data(model, dset)._replace(text_file=text_file)
     was_training = model.training
     try:
         with torch.random.fork_rng([]):  # Building a judge draws weights, which its stored ones then replace.

@@ -44,7 +44,7 @@ def generate_files(
     """
     out = Path(out).expanduser()
     if text_file:
-        texts = _read_prompts(text_file)
+        texts = read_prompts(text_file)
         paths = _numbered_paths(out, len(texts), format or "wav")
     else:
         _check_extension(out, format)
@@ -73,7 +73,7 @@ def generate_files(
     return written
 
 
-def _read_prompts(path: StrPath) -> list[str]:
+def read_prompts(path: StrPath) -> list[str]:
     def note_guess(encoding_in_words: str) -> None:
         console.note(f"{path} is {encoding_in_words}. If that is wrong, save it as UTF-8.")
 

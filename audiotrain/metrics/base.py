@@ -12,6 +12,9 @@ from audiotrain import registry
 from audiotrain.errors import UserError, listing
 from audiotrain.metrics.results import MEASURES
 
+# A plug-in may be older than these built-in measures, and takes their place.
+REPLACEABLE = ("mos", "speaker_similarity")
+
 
 class Metric(ABC):
     """One number for a set of clips, which an evaluation shows beside its built-in measures.
@@ -76,6 +79,8 @@ def _tasks_of(metric_class: type[Metric]) -> Sequence[str]:
 
 
 def _check_kind(kind: str) -> None:
+    if kind in REPLACEABLE:
+        return
     # Flat scores name each codebook's perplexity with its number.
     if kind in MEASURES or re.fullmatch(r"perplexity_\d+", kind):
         raise UserError(f"The metric {kind} has the name of a built-in measure. Register it under another name.")

@@ -18,6 +18,8 @@ class Measure(NamedTuple):
 MEASURES = {
     "wer": Measure("word errors (WER)", ".1%"),
     "cer": Measure("character errors (CER)", ".1%"),
+    "mos": Measure("predicted MOS", ".2f"),
+    "speaker_similarity": Measure("speaker similarity", ".3f"),
     "perplexity": Measure("perplexity", ".1f"),
     "fad": Measure("Fréchet audio distance", ".3g"),
     "text_similarity": Measure("text-audio similarity", ".3f"),
@@ -58,7 +60,8 @@ class Evaluation(dict[str, Any]):
 
 def table(results: dict[str, Any]) -> list[list[str]]:
     """A header, and then each measure's title and its three values, as text."""
-    lines = [["", *ROWS.values()]]
+    titles = ROWS | {"model": "model, text file"} if "text_file" in results else ROWS
+    lines = [["", *titles.values()]]
     built_in = [name for name in MEASURES if name in results["model"]]
     plugged_in = [name for name in results["model"] if name not in MEASURES]
     for name in built_in + plugged_in:
@@ -79,4 +82,8 @@ def method(results: dict[str, Any]) -> str:
     for fact, phrase in METHOD_PHRASES.items():
         if fact in results:
             words += phrase.format_map(results)
+    if "text_file" in results:
+        text_file = results["text_file"]
+        lines = f"{count(text_file['lines'], 'line')} of {text_file['name']} (digest {text_file['digest']})"
+        words += f"; the model says {lines}, and not those clips' texts"
     return words

@@ -29,7 +29,7 @@ from audiotrain.runs.samples import ReferenceFiles, SampleFiles
 from audiotrain.runs.scores import flat_scores
 
 LOCK_WAIT_SECONDS = 6  # A killed run's loader workers hold its lock for up to 5.
-GIVEN_PREFIX = "given_"  # Marks an evaluation on audio that the user gave, which may not be held out.
+GIVEN_PREFIX = "given_"  # Marks an evaluation on audio or text that the user gave, which may not be held out.
 
 
 class Resume(NamedTuple):
@@ -224,7 +224,7 @@ class RunFolder:
     # Evaluations.
 
     def keep_evaluation(self, results: dict[str, Any], given: bool = False) -> None:
-        """Store results under their step and weights. `given` ones are not on the run's held-out audio."""
+        """Store results under their step and weights. `given` ones are not on the run's held-out clips and texts."""
         prefix = GIVEN_PREFIX if given else ""
         name = f"{prefix}{names.step_name(results['step'])}_{results['weights']}.json"
         write_text(self._evaluations / name, json.dumps(results) + "\n")

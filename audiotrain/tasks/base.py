@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from audiotrain.corpus.clip import Clip
     from audiotrain.data.batches import Batch
     from audiotrain.metrics.base import Metric
+    from audiotrain.metrics.speech import TextFile
     from audiotrain.model.conditioners.conditioner import Conditioner
     from audiotrain.model.conditioners.prompts import Prompt
     from audiotrain.model.config import TransformerConfig
@@ -32,6 +33,7 @@ class EvaluationData(NamedTuple):
     split: str  # What those clips are: test, validation or given.
     trained_on: Sequence[Clip]
     training_tokens: Iterable[np.ndarray] | None  # [K, T] for each variant of those. None without a cache.
+    text_file: TextFile | None = None  # For speech: what the model says, in place of the held-out texts.
 
 
 class Judges(NamedTuple):

@@ -123,10 +123,10 @@ class Speech(Task["Voice"]):
     def measure(
         self, model: Voice, data: EvaluationData, judges: Judges, metrics: Sequence[Metric], limit: int, seed: int
     ) -> dict[str, Any]:
-        from audiotrain.metrics import intelligibility
+        from audiotrain.metrics import intelligibility, speech
 
         listener = intelligibility.Listener(judges.asr or DEFAULT_ASR, model.speaking.language, model.device)
-        return intelligibility.evaluate(model, data.held_out, listener, limit, seed, metrics)
+        return speech.evaluate(model, data.held_out, listener, limit, seed, metrics, data.trained_on, data.text_file)
 
 
 def _language(settings: Settings, clips: Sequence[Clip], otherwise: str = "en") -> str:

@@ -9,7 +9,7 @@ from transformers.utils import logging
 
 import audiotrain
 from audiotrain import UserError, registry
-from audiotrain.metrics import intelligibility, music
+from audiotrain.metrics import intelligibility, music, speech
 from audiotrain.metrics.base import Metric, metrics_for, plug_in_scores
 from audiotrain.metrics.embeddings import Scorer
 from audiotrain.metrics.results import Evaluation
@@ -58,7 +58,7 @@ def judge_speech(metrics, clap_folder):
 
     def judge():
         listener = intelligibility.Listener("openai/whisper-tiny", "en", CPU)
-        return intelligibility.evaluate(model, clips, listener, 1, 0, metrics)
+        return speech.evaluate(model, clips, listener, 1, 0, metrics)
 
     return judge
 
@@ -93,6 +93,12 @@ def test_a_metric_cannot_take_the_name_of_a_built_in_measure(kind):
     add_metric(kind)
     with pytest.raises(UserError, match="name of a built-in measure"):
         metrics_for("music", None)
+
+
+def test_a_plug_in_named_mos_takes_the_place_of_the_built_in_measure(clap_folder, monkeypatch):
+    monkeypatch.setattr(speech, "MosPredictor", lambda device: lambda sound, rate: 3.0)
+    add_metric("mos", lambda *_: 7)
+    assert judge_speech(metrics_for("speech", None), clap_folder)()["model"]["mos"] == 7
 
 
 @pytest.mark.parametrize("result", [float("nan"), np.inf, None, "1", [1.0], {"a": 1}, np.ones(2), 1j])

@@ -1,0 +1,159 @@
+import json
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from helpers import RELEASE, corpus_at
+
+import audiotrain
+from audiotrain import UserError, audio
+from audiotrain.corpus.clip import Clip
+from audiotrain.metrics import speech
+from audiotrain.metrics.intelligibility import Listener, error_rates, split_at_pauses
+from audiotrain.metrics.naturalness import MosPredictor
+from audiotrain.metrics.speakers import References, SpeakerEncoder
+
+CPU = torch.device("cpu")
+RATE = 16000
+ROWS = ("real", "codec", "model")
+ASR = "openai/whisper-tiny"
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return SpeakerEncoder(CPU)
+
+
+@pytest.fixture(scope="module")
+def listener():
+    return Listener(ASR, "en", CPU)
+
+
+@pytest.fixture
+def prompt(data):
+    return lambda name: audio.read(str(data / f"asterisk-en/audio/{name}.flac"), RATE)
+
+
+@pytest.fixture
+def without_mos(monkeypatch):
+    monkeypatch.setitem(sys.modules, "distillmos", None)
+
+
+def clips_of(paths, speaker):
+    return [Clip(str(path), speaker=speaker, duration=soundfile.info(path).duration) for path in paths]
+
+
+def test_mos_is_high_for_a_studio_recording_and_low_under_noise(prompt):
+    predictor = MosPredictor(CPU)
+    clean = prompt("agent-incorrect")
+    noise = np.random.default_rng(0).normal(0, clean.std(), len(clean)).astype(np.float32)
+    assert predictor(clean, RATE) > 4
+    assert predictor(clean + noise, RATE) < 2.5
+
+
+def test_a_clip_is_nearest_to_its_own_speaker(encoder, data):
+    clips = clips_of(sorted(data.glob("asterisk-en/audio/agent-*.flac"))[:4], "allison")
+    for name in ("george", "lucas"):
+        clips += clips_of(sorted(data.glob(f"fsdd/recordings/[1-4]_{name}_0.wav")), name)
+    references = References(encoder, clips)
+    for clip in clips[::4]:
+        sound = audio.read(clip.path, RATE)
+        scores = {name: references.similarity(sound, RATE, name, clip) for name in ("allison", "george", "lucas")}
+        assert max(scores, key=scores.get) == clip.speaker
+
+
+def test_level_and_silence_do_not_change_a_voice(encoder, prompt):
+    sound = prompt("agent-incorrect")
+    assert encoder(sound, RATE) @ encoder(np.pad(sound / 50, 3 * RATE), RATE) > 0.97
+    assert not encoder(np.zeros(RATE, np.float32), RATE).any()
+
+
+def test_a_clip_is_never_compared_with_itself_or_a_copy(encoder):
+    scored = Clip("a.wav", digest=b"a", duration=2)
+    copy = replace(scored, path="copy.wav")
+    overlapping = replace(scored, start=1)
+    later = replace(scored, start=2)
+    another = Clip("b.wav", digest=b"b", duration=2)
+    references = References(encoder, [scored, copy, overlapping, later, another])
+    assert references.others("", without=scored) == [later, another]
+
+
+def test_words_after_the_first_thirty_seconds_are_heard(listener, prompt):
+    first = np.pad(prompt("agent-loggedoff"), (0, 30 * RATE))
+    long, short = listener([np.concatenate([first, prompt("all-circuits-busy-now")]), prompt("auth-thankyou")], RATE)
+    assert long.lower().endswith("circuits are busy now.")
+    assert error_rates(["Thank you."], [short], "en")["wer"] == 0
+
+
+def test_a_long_sound_is_cut_in_its_pauses():
+    sound = np.ones(70 * RATE, np.float32)
+    for second in (22, 47):
+        sound[second * RATE : (second + 1) * RATE] = 0
+    parts = split_at_pauses(sound)
+    assert np.array_equal(np.concatenate(parts), sound)
+    assert [len(part) // RATE for part in parts] == [22, 25, 22]
+
+
+def test_the_new_scores_reach_the_table_the_report_the_comparison_and_the_card(cli):
+    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
+    results = audiotrain.evaluate("voice", asr=ASR, limit=1)
+    assert all(1 <= results[row]["mos"] <= 5 and 0 < results[row]["speaker_similarity"] < 1 for row in ROWS)
+    assert results["transcripts"][0]["scores"]["codec"]["mos"] == results["codec"]["mos"]
+    cli("report", "voice")
+    for shown in (str(results), Path("voice/report.html").read_text(), cli("compare", "voice")):
+        assert f"{results['model']['mos']:.2f}" in shown
+        assert f"{results['model']['speaker_similarity']:.3f}" in shown
+    cli("export", "voice", "out")
+    card = Path("out/README.md").read_text()
+    assert "`model/mos`" in card
+    assert "`real/speaker_similarity`" in card
+
+
+def test_scores_on_a_text_file_never_pass_for_those_on_held_out_texts(cli, without_mos):
+    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
+    Path("lines.txt").write_bytes("\ufeffab\r\n\r\nca\r\n".encode())
+    results = json.loads(cli("evaluate", "voice", "--text-file", "lines.txt", "--asr", ASR, "--limit", 2, "--json"))
+    assert [line["text"] for line in results["line_transcripts"]] == ["ab", "ca"]
+    assert all("real" in clip and "model" not in clip for clip in results["transcripts"])
+    assert "pip install distillmos" in results["not_measured"][0]
+
+    cli("report", "voice")
+    assert "the model says 2 lines of lines.txt" in Path("voice/report.html").read_text()
+    assert "not on held-out texts: voice (lines.txt)" in audiotrain.compare("voice").warnings[0]
+    cli("export", "voice", "out")
+    assert "model/wer" not in Path("out/README.md").read_text()
+
+
+def test_lines_are_shared_among_speakers_and_one_with_a_single_clip_is_named(listener, without_mos):
+    first, second, third = corpus_at(RELEASE / "beeps").clips[:3]
+    clips = [replace(first, speaker="a"), replace(second, speaker="b"), replace(third, speaker="a")]
+    model = audiotrain.load(RELEASE / "voice_export")
+    results = speech.evaluate(model, clips, listener, 0, 0, text_file=speech.TextFile("lines", ["a", "b", "c"]))
+    assert [line["speaker"] for line in results["line_transcripts"]] == ["a", "a", "b"]
+    assert [len(line["scores"]["model"]) for line in results["line_transcripts"]] == [1, 1, 0]
+    assert "Speaker similarity leaves out b" in results["not_measured"][1]
+
+
+def test_a_missing_speaker_encoder_is_named_with_the_remedy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "resemblyzer", None)
+    with pytest.raises(UserError, match="pip install --no-deps resemblyzer"):
+        SpeakerEncoder(CPU)
+
+
+@pytest.mark.parametrize(
+    ("model", "content", "message"),
+    [
+        ("voice_export", "\n \n", "lines.txt has no text"),
+        ("voice_export", "ab\n---\n", "lines.txt has a line with nothing to say, '---'"),
+        ("music_export", "ab", "this is a music model"),
+    ],
+)
+def test_a_text_file_that_cannot_be_said_is_refused(model, content, message):
+    Path("lines.txt").write_text(content)
+    with pytest.raises(UserError, match=message):
+        audiotrain.evaluate(RELEASE / model, text_file="lines.txt")
