@@ -23,6 +23,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "dac": "audiotrain.codec.dac:Dac",
         "encodec": "audiotrain.codec.encodec:Encodec",
         "encodec_24khz": "audiotrain.codec.encodec_package:PackagedEncodec",
+        "mimi": "audiotrain.codec.mimi:Mimi",
         "spectral": "audiotrain.codec.spectral:Spectral",
     },
     "text_encoder": {

@@ -13,6 +13,7 @@ LICENCES = {
     r"facebook/(musicgen|encodec).*|encodec_24khz": NON_COMMERCIAL,
     r"(google-t5/|google/flan-)?t5-\w+": "Apache 2.0",
     r"descript/dac_\w+": "MIT",
+    r"kyutai/mimi": "CC BY 4.0, which permits commercial use, with credit to Kyutai",
 }
 UNKNOWN = "not known here. Meta's MusicGen and EnCodec, and all that is made from them, are non-commercial."
 WEIGHTS = {"ema": "the moving average (EMA) of the weights", "raw": "the raw weights"}

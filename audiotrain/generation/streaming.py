@@ -8,7 +8,7 @@ from torch import Tensor
 
 from audiotrain.codec.base import Codec
 
-LOOKAHEAD = 8  # Frames. Every built-in codec's decoder reaches less far than this.
+LOOKAHEAD = 8  # Frames. Every built-in codec's decoder looks less far ahead than this.
 
 
 def decode_stream(codec: Codec, pieces: Iterable[Tensor], frames: int) -> Iterator[tuple[Tensor, np.ndarray]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from audiotrain import audio, console
+from audiotrain import audio, console, registry
 from audiotrain.bundle.voice import Voice
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.sampler import evenly
@@ -69,8 +69,12 @@ def evaluate(
         rows = _three_rows(model, clips, lines, seed)
         for row, utterances in rows.items():
             _listen(listener, utterances, rate, row)
-        results["not_measured"] += _add_mos(model, rows)
-        results["not_measured"] += _add_speaker_similarity(model, rows, [*held_out, *trained_on])
+        # A plug-in that has one of these measures' names takes its place.
+        plug_ins = {registry.kind_of("metric", type(metric)) for metric in metrics}
+        if "mos" not in plug_ins:
+            results["not_measured"] += _add_mos(model, rows)
+        if "speaker_similarity" not in plug_ins:
+            results["not_measured"] += _add_speaker_similarity(model, rows, [*held_out, *trained_on])
 
         for row, utterances in rows.items():
             texts = [utterance.text for utterance in utterances]

@@ -95,12 +95,6 @@ def test_a_metric_cannot_take_the_name_of_a_built_in_measure(kind):
         metrics_for("music", None)
 
 
-def test_a_plug_in_named_mos_takes_the_place_of_the_built_in_measure(clap_folder, monkeypatch):
-    monkeypatch.setattr(speech, "MosPredictor", lambda device: lambda sound, rate: 3.0)
-    add_metric("mos", lambda *_: 7)
-    assert judge_speech(metrics_for("speech", None), clap_folder)()["model"]["mos"] == 7
-
-
 @pytest.mark.parametrize("result", [float("nan"), np.inf, None, "1", [1.0], {"a": 1}, np.ones(2), 1j])
 def test_a_result_that_is_no_finite_number_is_refused(result):
     metric = add_metric("odd", lambda *_: result)()

@@ -21,7 +21,6 @@ from audiotrain.metrics.speakers import References, SpeakerEncoder
 CPU = torch.device("cpu")
 RATE = 16000
 ROWS = ("real", "codec", "model")
-ASR = "openai/whisper-tiny"
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +28,19 @@ def encoder():
     return SpeakerEncoder(CPU)
 
 
-@pytest.fixture(scope="module")
-def listener():
-    return Listener(ASR, "en", CPU)
+class Deaf:
+    """In place of Whisper, which takes seconds to make nothing of beeps."""
+
+    name = "nobody"
+
+    def __call__(self, sounds, rate, title):
+        return ["" for _ in sounds]
+
+
+@pytest.fixture
+def beeps_run(monkeypatch):
+    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
+    monkeypatch.setattr("audiotrain.metrics.intelligibility.Listener", lambda *_: Deaf())
 
 
 @pytest.fixture
@@ -83,7 +92,8 @@ def test_a_clip_is_never_compared_with_itself_or_a_copy(encoder):
     assert references.others("", without=scored) == [later, another]
 
 
-def test_words_after_the_first_thirty_seconds_are_heard(listener, prompt):
+def test_words_after_the_first_thirty_seconds_are_heard(prompt):
+    listener = Listener("openai/whisper-tiny", "en", CPU)
     first = np.pad(prompt("agent-loggedoff"), (0, 30 * RATE))
     long, short = listener([np.concatenate([first, prompt("all-circuits-busy-now")]), prompt("auth-thankyou")], RATE)
     assert long.lower().endswith("circuits are busy now.")
@@ -99,9 +109,8 @@ def test_a_long_sound_is_cut_in_its_pauses():
     assert [len(part) // RATE for part in parts] == [22, 25, 22]
 
 
-def test_the_new_scores_reach_the_table_the_report_the_comparison_and_the_card(cli):
-    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
-    results = audiotrain.evaluate("voice", asr=ASR, limit=1)
+def test_the_new_scores_reach_the_table_the_report_the_comparison_and_the_card(cli, beeps_run):
+    results = audiotrain.evaluate("voice", limit=1)
     assert all(1 <= results[row]["mos"] <= 5 and 0 < results[row]["speaker_similarity"] < 1 for row in ROWS)
     assert results["transcripts"][0]["scores"]["codec"]["mos"] == results["codec"]["mos"]
     cli("report", "voice")
@@ -114,10 +123,9 @@ def test_the_new_scores_reach_the_table_the_report_the_comparison_and_the_card(c
     assert "`real/speaker_similarity`" in card
 
 
-def test_scores_on_a_text_file_never_pass_for_those_on_held_out_texts(cli, without_mos):
-    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
+def test_scores_on_a_text_file_never_pass_for_those_on_held_out_texts(cli, beeps_run, without_mos):
     Path("lines.txt").write_bytes("\ufeffab\r\n\r\nca\r\n".encode())
-    results = json.loads(cli("evaluate", "voice", "--text-file", "lines.txt", "--asr", ASR, "--limit", 2, "--json"))
+    results = json.loads(cli("evaluate", "voice", "--text-file", "lines.txt", "--limit", 2, "--json"))
     assert [line["text"] for line in results["line_transcripts"]] == ["ab", "ca"]
     assert all("real" in clip and "model" not in clip for clip in results["transcripts"])
     assert "pip install distillmos" in results["not_measured"][0]
@@ -129,14 +137,24 @@ def test_scores_on_a_text_file_never_pass_for_those_on_held_out_texts(cli, witho
     assert "model/wer" not in Path("out/README.md").read_text()
 
 
-def test_lines_are_shared_among_speakers_and_one_with_a_single_clip_is_named(listener, without_mos):
+def test_lines_are_shared_among_speakers_and_one_with_a_single_clip_is_named(without_mos):
     first, second, third = corpus_at(RELEASE / "beeps").clips[:3]
     clips = [replace(first, speaker="a"), replace(second, speaker="b"), replace(third, speaker="a")]
     model = audiotrain.load(RELEASE / "voice_export")
-    results = speech.evaluate(model, clips, listener, 0, 0, text_file=speech.TextFile("lines", ["a", "b", "c"]))
+    results = speech.evaluate(model, clips, Deaf(), 0, 0, text_file=speech.TextFile("lines", ["a", "b", "c"]))
     assert [line["speaker"] for line in results["line_transcripts"]] == ["a", "a", "b"]
     assert [len(line["scores"]["model"]) for line in results["line_transcripts"]] == [1, 1, 0]
     assert "Speaker similarity leaves out b" in results["not_measured"][1]
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_a_plug_in_named_mos_takes_the_place_of_the_built_in_measure(beeps_run):
+    @audiotrain.register("metric", "mos")
+    class Own(audiotrain.Metric):
+        def __call__(self, sounds, texts, sample_rate):
+            return 7
+
+    assert audiotrain.evaluate("voice", limit=1)["model"]["mos"] == 7
 
 
 def test_a_missing_speaker_encoder_is_named_with_the_remedy(monkeypatch):
