@@ -96,7 +96,7 @@ class Mimi(Codec):
     def code_vectors(self) -> Tensor:
         """The semantic and the acoustic codebooks each have a projection into the decoder's one space."""
         self._forget_derived_codebooks()
-        vectors = []
+        vectors: list[Tensor] = []
         for quantizer in self._quantizers():
             for layer in quantizer.layers[: self.codebooks - len(vectors)]:
                 vectors.append(quantizer.output_proj(layer.codebook.embed.T).T)
