@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from audiotrain.jobs.training import build, train
     from audiotrain.metrics.base import Metric
     from audiotrain.model.conditioners.text_encoder import TextEncoder
+    from audiotrain.text.transcripts import spell_out
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "load",
     "register",
     "run",
+    "spell_out",
     "train",
 ]
 
@@ -67,6 +69,7 @@ _MODULE_OF = {
     "evaluate": "jobs.evaluate",
     "export": "jobs.export",
     "load": "jobs.loading",
+    "spell_out": "text.transcripts",
     "train": "jobs.training",
 }
 

@@ -116,6 +116,7 @@ conditioners:
 speech:  # Only where conditioners.description.model is transcript.
   language: null   # For spelling out numbers, and for phonemes. By default the data's language column, or else en.
   phonemes: false  # Needs the phonemes extra.
+  lexicon: null    # A file of your own pronunciations, such as "Nguyen = win". It is stored with the voice.
   end_token: true
   length_jitter: 0.05  # How far off, as a share, is the length that progress positions are given in training.
   ctc_weight: 0.0  # Of an extra loss that reads the transcript back from the model's states.

@@ -3,12 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from audiotrain.corpus.clip import Clip
+from audiotrain.text.lexicon_files import read_lexicon
 
 ANYONE = ""  # The name of the pace of all speakers together.
 MAX_CLIPS = 5000  # Of each speaker, to fit on.
@@ -66,6 +67,8 @@ class SpeechProfile:
     phonemes: bool
     paces: dict[str, Pace]  # By speaker, commonest first.
     longest: int  # The most symbols to say in one piece: a length that training saw often.
+    lexicon: dict[str, str] = field(default_factory=dict)  # The user's own pronunciations.
+    raw_phonemes: bool = False  # The first release's voices read eSpeak's own marks, and no dashes.
 
     @classmethod
     def measure(cls, clips: Sequence[Clip], texts: Sequence[str], language: str, phonemes: bool) -> Self:
@@ -82,7 +85,9 @@ class SpeechProfile:
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
         paces = {speaker: Pace(**pace) for speaker, pace in stored["paces"].items()}
-        return cls(stored["language"], stored["phonemes"], paces, stored["longest"])
+        lexicon = read_lexicon(dict(stored.get("lexicon", {})))
+        raw_phonemes = stored.get("raw_phonemes", True)
+        return cls(stored["language"], stored["phonemes"], paces, stored["longest"], lexicon, raw_phonemes)
 
     @property
     def commonest_speaker(self) -> str:

@@ -26,6 +26,8 @@ from audiotrain.generation.sampling import Sampling
 from audiotrain.model.conditioners.conditioner import Conditioner
 from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.model.lm import LanguageModel
+from audiotrain.text.lexicon import merged
+from audiotrain.text.lexicon_files import LexiconSource, read_lexicon
 from audiotrain.text.tokenizers import CharacterTokenizer
 from audiotrain.text.transcripts import split_text, to_symbols
 
@@ -63,9 +65,13 @@ class Voice(Bundle):
         assert self.conditioner.text is not None
         return cast(CharacterTokenizer, self.conditioner.text.tokenizer)
 
-    def symbols(self, texts: Sequence[str], cache: Path | None = None) -> list[str]:
-        """Texts as the model reads them."""
-        return to_symbols(texts, self.speaking.language, self.speaking.phonemes, cache)
+    def symbols(
+        self, texts: Sequence[str], cache: Path | None = None, lexicon: LexiconSource | None = None
+    ) -> list[str]:
+        """Texts as the model reads them. `lexicon`, a file or a dict, adds to the voice's own and overrides it."""
+        speaking = self.speaking
+        entries = merged(speaking.lexicon, read_lexicon(lexicon))
+        return to_symbols(texts, speaking.language, speaking.phonemes, cache, entries, speaking.raw_phonemes)
 
     def generate(self, text: str | Sequence[str] = "", **options: Any) -> np.ndarray | list[np.ndarray]:
         """Mono float32 speech at `sample_rate`: [samples] for one text, and a list of those for a list.
@@ -92,6 +98,7 @@ class Voice(Bundle):
         *,
         speaker: str | None = None,
         speed: float = 1.0,
+        lexicon: LexiconSource | None = None,
         prompt_audio: StrPath | None = None,
         prompt_text: str | None = None,
         duration: float | None = None,
@@ -109,11 +116,11 @@ class Voice(Bundle):
         """
         refuse_unknown(unknown, self.generate_pieces)
         _check_speed(speed)
-        scripts = self._checked_symbols(texts)
+        scripts = self._checked_symbols(texts, lexicon)
         sampling = self._sampling(temperature=temperature, top_k=top_k, top_p=top_p, guidance=guidance)
         max_frames = sys.maxsize if duration is None else self.frames(duration)
         cap = DurationCap(max_frames, pause_frames=math.ceil(PAUSE_SECONDS * self.codec.frame_rate))
-        voice_prompt = self._read_voice_prompt(prompt_audio, prompt_text)
+        voice_prompt = self._read_voice_prompt(prompt_audio, prompt_text, lexicon)
 
         if speaker is not None:
             labels = {**(labels or {}), "speaker": speaker}
@@ -148,17 +155,19 @@ class Voice(Bundle):
 
     # From a request to a plan.
 
-    def _checked_symbols(self, texts: Sequence[str]) -> list[str]:
-        for text in texts:
-            if not any(character.isalnum() for character in text):
+    def _checked_symbols(self, texts: Sequence[str], lexicon: LexiconSource | None = None) -> list[str]:
+        scripts = self.symbols(texts, lexicon=lexicon)
+        for text, script in zip(texts, scripts, strict=True):
+            if not any(character.isalnum() for character in script):
                 raise UserError(f"There is nothing to say in {text!r}. Give a text with at least one word.")
-        scripts = self.symbols(texts)
         unseen = self.tokenizer.unseen("".join(scripts))
         if unseen:
             console.note(f"the model never saw these symbols, and may stumble on them: {listing(map(repr, unseen))}.")
         return scripts
 
-    def _read_voice_prompt(self, path: StrPath | None, text: str | None) -> VoicePrompt:
+    def _read_voice_prompt(
+        self, path: StrPath | None, text: str | None, lexicon: LexiconSource | None = None
+    ) -> VoicePrompt:
         if path is None and text is None:
             return VoicePrompt(self._no_tokens(), "")
         if path is None or text is None:
@@ -167,7 +176,7 @@ class Voice(Bundle):
         if len(samples) == self.window * self.codec.hop:
             limit = self.window / self.codec.frame_rate
             raise UserError(f"{path} is over the {limit:g} s that the model can hold. Give a few seconds.")
-        return VoicePrompt(self.to_tokens(samples), self._checked_symbols([text])[0] + " ")
+        return VoicePrompt(self.to_tokens(samples), self._checked_symbols([text], lexicon)[0] + " ")
 
     def _default_speaker(self) -> dict[str, str]:
         """The label of the commonest speaker, if the model has one."""

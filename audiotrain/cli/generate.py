@@ -41,6 +41,7 @@ def main(argv: list[str]) -> None:
         labels=labels,
         duration=args.duration,
         speed=args.speed,
+        lexicon=args.lexicon,
         prompt_audio=args.prompt_audio,
         prompt_text=args.prompt_text,
         temperature=args.temperature,
@@ -66,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--speaker", metavar="NAME", help="speech: whose voice")
     parser.add_argument("--speed", type=float, help="speech: 1 is the speaker's own pace")
+    parser.add_argument("--lexicon", metavar="FILE", help="speech: your own pronunciations, over the voice's")
     parser.add_argument("--prompt-audio", metavar="FILE", help="carry on from this recording, or in its voice")
     parser.add_argument("--prompt-text", metavar="TEXT", help="speech: what that recording says")
     parser.add_argument("--seed", type=int, help="by default a new one, which is printed")

@@ -42,6 +42,8 @@ def _model(settings: Settings) -> Iterator[str]:
     needs_transcripts = settings.transformer_lm.progress or settings.speech.phonemes or settings.speech.ctc_weight
     if needs_transcripts and settings.task != "speech":
         yield "transformer_lm.progress, speech.phonemes and speech.ctc_weight need transcripts. Use solver=tts."
+    if settings.speech.lexicon and settings.task != "speech":
+        yield "speech.lexicon is for transcripts. Use solver=tts."
 
 
 def _starting_point(settings: Settings) -> Iterator[str]:

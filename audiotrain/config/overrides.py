@@ -36,6 +36,7 @@ TEXT_KEYS = frozenset(
         "evaluate.scorer",
         "evaluate.asr",
         "generate.prompts",
+        "speech.lexicon",
     }
 )
 # Unquoted, Hydra reads these as something other than text.

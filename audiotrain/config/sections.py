@@ -192,6 +192,7 @@ class Conditioners(Section):
 class Speech(Section):
     language: Text | None
     phonemes: Flag
+    lexicon: Text | None
     end_token: Flag
     length_jitter: Share
     ctc_weight: NonNegative

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from audiotrain import console
 from audiotrain.config.compose import compose_settings
@@ -14,6 +14,10 @@ from audiotrain.corpus.manifests import write_manifests
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath
 from audiotrain.jobs.sources import corpus_of, limits_of
+from audiotrain.tasks import TASKS
+
+if TYPE_CHECKING:
+    from audiotrain.text.coverage import Sound
 
 PROBLEMS_SHOWN_OF_EACH_KIND = 20
 
@@ -25,19 +29,36 @@ class Audit(Corpus):
     """A corpus's usable `clips` and its `problems`. Its str() is what the command prints."""
 
     refusal: str | None = None  # Why training would not start on it, if it would not.
+    rare_sounds: "list[Sound] | None" = None  # Those that the training clips have too seldom. None without phonemes.
 
     def describe(self, problems_of_each_kind: int | None = PROBLEMS_SHOWN_OF_EACH_KIND) -> str:
         problems = summary.problem_lines(self.problems, problems_of_each_kind) or ["No problems found."]
-        return "\n".join([*summary.overview(self), "", *problems])
+        return "\n".join([*summary.overview(self), *_sound_lines(self.rare_sounds), "", *problems])
 
     def as_json(self) -> dict[str, Any]:
-        return summary.as_json(self)
+        if self.rare_sounds is None:
+            return summary.as_json(self)
+        return summary.as_json(self) | {"rare_sounds": [sound._asdict() for sound in self.rare_sounds]}
 
     def __str__(self) -> str:
         return self.describe()
 
     def __repr__(self) -> str:
         return f"<Audit of a {self.layout} layout: {len(self.clips):,} clips, {len(self.problems):,} problems>"
+
+
+def _sound_lines(rare_sounds: "list[Sound] | None") -> list[str]:
+    if rare_sounds is None:
+        return []
+    if not rare_sounds:
+        return ["Sounds    none of the language's is missing or rare"]
+    missing = [f"{sound.phone} ({sound.example})" for sound in rare_sounds if not sound.times]
+    rare = [f"{sound.phone} ({sound.example}: {sound.times})" for sound in rare_sounds if sound.times]
+    return [
+        f"Sounds    missing: {', '.join(missing) or 'none'}",
+        f"          heard only a few times: {', '.join(rare) or 'none'}",
+        "          A voice says these badly. Record some sentences with words such as those.",
+    ]
 
 
 def audit(
@@ -55,7 +76,9 @@ def audit(
     settings = compose_settings(arguments, config_dir)
     corpus = corpus_of(settings)
     refusal = summary.refusal(corpus, limits_of(settings))
-    return Audit(corpus.layout, corpus.clips, corpus.problems, corpus.notes, refusal)
+    training_clips = corpus.part("train")
+    rare_sounds = TASKS[settings.task].rare_sounds(settings, training_clips) if training_clips else None
+    return Audit(corpus.layout, corpus.clips, corpus.problems, corpus.notes, refusal, rare_sounds)
 
 
 def check(

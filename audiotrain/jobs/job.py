@@ -25,6 +25,7 @@ from audiotrain.jobs.other_ranks import RankOrders
 from audiotrain.jobs.run import Run
 from audiotrain.jobs.sources import corpus_of, limits_of
 from audiotrain.runs.folder import Resume, RunFolder
+from audiotrain.tasks import TASKS
 from audiotrain.training.callbacks.base import find_callback
 from audiotrain.training.callbacks.patience import Patience
 from audiotrain.training.callbacks.run_start import RunStart
@@ -91,6 +92,7 @@ class Job:
         if self._resume:
             model = bundle_from_checkpoint(self._resume.path, self._resume.checkpoint, weights="raw")
             self._resume = None  # It maps a file that may be pruned.
+            self._changes += TASKS[model.task].refresh_text(self.config, model)
         elif self.config.init_from:
             model = finetuning.inherited_model(self.config, clips)
         else:

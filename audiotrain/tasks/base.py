@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from audiotrain.model.conditioners.conditioner import Conditioner
     from audiotrain.model.conditioners.prompts import Prompt
     from audiotrain.model.config import TransformerConfig
+    from audiotrain.text.coverage import Sound
 
 Model = TypeVar("Model", bound="Bundle")
 
@@ -62,6 +63,10 @@ class Task(ABC, Generic[Model]):
     def limits(self, settings: Settings) -> Limits:
         """What makes a clip usable."""
 
+    def rare_sounds(self, settings: Settings, clips: Sequence[Clip]) -> list[Sound] | None:
+        """The sounds of their language that the clips have too seldom. None where the model reads no phonemes."""
+        return None
+
     # The model
 
     @abstractmethod
@@ -87,6 +92,10 @@ class Task(ABC, Generic[Model]):
     @abstractmethod
     def adapt_to_text(self, settings: Settings, model: Model, clips: Sequence[Clip]) -> list[str]:
         """Make a trained model ready for the text of new clips. Returns a line for each change."""
+
+    def refresh_text(self, settings: Settings, model: Model) -> list[str]:
+        """Give a resumed model what the user's own files now say about text. Returns a line for each change."""
+        return []
 
     @abstractmethod
     def describe_text(self, model: Model, clips: Sequence[Clip]) -> str | None:

@@ -11,12 +11,14 @@ from audiotrain.cache_store import cache_folder
 from audiotrain.console import count
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip
+from audiotrain.errors import listing
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
+    from audiotrain.bundle.pace import SpeechProfile
     from audiotrain.bundle.voice import Voice
     from audiotrain.codec.base import Codec
     from audiotrain.config.settings import Settings
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from audiotrain.model.conditioners.conditioner import Conditioner
     from audiotrain.model.conditioners.prompts import Prompt
     from audiotrain.model.config import TransformerConfig
+    from audiotrain.text.coverage import Sound
 
 DEFAULT_ASR = "openai/whisper-base"
 
@@ -45,12 +48,29 @@ class Speech(Task["Voice"]):
         longest = source.max_duration or settings.dataset.segment_duration
         return Limits(source.min_duration, longest, source.max_dropped, transcripts=True)
 
+    def rare_sounds(self, settings: Settings, clips: Sequence[Clip]) -> list[Sound] | None:
+        from audiotrain.text import coverage
+        from audiotrain.text.lexicon import refuse_ipa
+
+        language = _language(settings, clips)
+        if not settings.speech.phonemes:
+            refuse_ipa(_lexicon(settings), language)  # As training would.
+            return None
+        return coverage.rare_sounds(list(self.training_texts(settings, clips)), language)
+
     def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
         from audiotrain.text.transcripts import to_symbols
 
         texts = [clip.text for clip in clips]
         cache = cache_folder(settings.cache.path)
-        return to_symbols(texts, _language(settings, clips), settings.speech.phonemes, cache)
+        return to_symbols(texts, _language(settings, clips), settings.speech.phonemes, cache, _lexicon(settings))
+
+    def speech_profile(self, settings: Settings, clips: Sequence[Clip], texts: Iterable[str]) -> SpeechProfile:
+        """What a new voice keeps of its data and settings. `texts` is what `training_texts` gave."""
+        from audiotrain.bundle.pace import SpeechProfile
+
+        measured = SpeechProfile.measure(clips, list(texts), _language(settings, clips), settings.speech.phonemes)
+        return replace(measured, lexicon=_lexicon(settings))
 
     def new_model(
         self,
@@ -61,7 +81,6 @@ class Speech(Task["Voice"]):
         clips: Sequence[Clip],
         texts: Iterable[str],
     ) -> Voice:
-        from audiotrain.bundle.pace import SpeechProfile
         from audiotrain.bundle.voice import Voice
         from audiotrain.generation.decoding import Sampling
         from audiotrain.model.lm import LanguageModel
@@ -71,7 +90,7 @@ class Speech(Task["Voice"]):
         lm = LanguageModel(
             size, codec.codebooks, codec.codebook_size, conditioner.needs_cross_attention, speech.end_token, ctc_symbols
         )
-        speaking = SpeechProfile.measure(clips, list(texts), _language(settings, clips), speech.phonemes)
+        speaking = self.speech_profile(settings, clips, texts)
         return Voice(codec, conditioner, lm, window=1, sampling=Sampling(), speaking=speaking)
 
     def fixed_settings(self, model: Voice) -> dict[str, Any]:
@@ -79,15 +98,17 @@ class Speech(Task["Voice"]):
 
     def adapt_to_text(self, settings: Settings, model: Voice, clips: Sequence[Clip]) -> list[str]:
         from audiotrain.bundle.pace import SpeechProfile
+        from audiotrain.text.lexicon import merged
 
         old = model.speaking
         language = _language(settings, clips, otherwise=old.language)
-        model.speaking = replace(old, language=language)
+        model.speaking = replace(old, language=language, lexicon=merged(old.lexicon, _lexicon(settings)))
         texts = model.symbols([clip.text for clip in clips], cache_folder(settings.cache.path))
         new = SpeechProfile.measure(clips, texts, language, old.phonemes)
         # The new speakers come first, so that the commonest of them is the one who speaks by default.
         earlier_paces = {speaker: pace for speaker, pace in old.paces.items() if speaker not in new.paces}
-        model.speaking = replace(new, paces=new.paces | earlier_paces, longest=max(old.longest, new.longest))
+        longest = max(old.longest, new.longest)
+        model.speaking = replace(model.speaking, paces=new.paces | earlier_paces, longest=longest)
 
         changes = []
         if language != old.language:
@@ -96,9 +117,22 @@ class Speech(Task["Voice"]):
         changes += _adapt_ctc_head(settings, model)
         return changes
 
+    def refresh_text(self, settings: Settings, model: Voice) -> list[str]:
+        from audiotrain.text.lexicon import merged
+
+        old = model.speaking.lexicon
+        # The entries that came with a base model are in no file.
+        new = merged(old if settings.init_from else {}, _lexicon(settings))
+        model.speaking = replace(model.speaking, lexicon=new)
+        changed = [written for written in old | new if old.get(written) != new.get(written)]
+        return [f"lexicon: {listing(changed)}"] if changed else []
+
     def describe_text(self, model: Voice, clips: Sequence[Clip]) -> str | None:
         unit = "phoneme symbol" if model.speaking.phonemes else "character"
-        return f"transcripts in language {model.speaking.language}, as {count(len(model.tokenizer.symbols), unit)}"
+        line = f"transcripts in language {model.speaking.language}, as {count(len(model.tokenizer.symbols), unit)}"
+        if model.speaking.lexicon:
+            line += f", with a lexicon of {count(len(model.speaking.lexicon), 'word')}"
+        return line
 
     def transcripts(self, model: Voice, texts: Sequence[str], cache: Path) -> list[str] | None:
         return model.symbols(texts, cache)
@@ -133,6 +167,12 @@ def _language(settings: Settings, clips: Sequence[Clip], otherwise: str = "en") 
     from audiotrain.text.transcripts import language_of
 
     return settings.speech.language or language_of(clips, otherwise)
+
+
+def _lexicon(settings: Settings) -> dict[str, str]:
+    from audiotrain.text.lexicon_files import read_lexicon
+
+    return read_lexicon(settings.speech.lexicon)
 
 
 def _ctc_symbols(settings: Settings, conditioner: Conditioner) -> int:

@@ -1,52 +1,68 @@
-"""Writing text as it is said: numbers and abbreviations in words, in lower case. Nothing else is dropped."""
+"""Writing text as it is said: numbers, symbols and abbreviations in words, in lower case."""
 
-import re
 import unicodedata
 from functools import cache
 
-from unicode_rbnf import RbnfEngine
-
 from audiotrain import console
-from audiotrain.text import english
+from audiotrain.text import abbreviations, addresses, dates, money, numbers, units
+from audiotrain.text.language import Language, language_named
 
-TYPOGRAPHY = str.maketrans({"‘": "'", "’": "'", "“": '"', "”": '"', "„": '"', "…": "..."})
-DIGITS = re.compile(r"\d+")
-BETWEEN_LETTER_AND_DIGIT = re.compile(r"(?<=[^\W\d])(?=\d)|(?<=\d)(?=[^\W\d])")
-MAX_DIGITS_IN_NUMBER = 12  # More are a code, and are said one by one.
-SOFT_HYPHEN = "\xad"
+TYPOGRAPHY = str.maketrans(
+    {"‘": "'", "’": "'", "“": '"', "”": '"', "„": '"', "…": "...", "‑": "-", "％": "%", "￥": "¥", "～": "~"}
+    | dict.fromkeys("\xad\u200b\ufeff")  # Soft hyphens and spaces of no width.
+)
+SYMBOLS_IN_PROSE = r"[&@+=×÷±%]+"  # The others, such as "." and "/", are only said in an address.
+
+# Each takes the digits that it knows, so the more particular kinds come first.
+PARTICULAR_KINDS = (
+    numbers.expand_long_numbers,
+    dates.expand_numeric_dates,
+    addresses.expand_phone_numbers,
+    numbers.expand_signs,
+    dates.expand_times,
+    money.expand_money,
+    dates.expand_decades,
+    units.expand_units,
+    money.expand_magnitudes,
+    dates.expand_days,
+    numbers.expand_ordinals,
+    dates.expand_years,
+)
 
 
 def spell_out(text: str, language: str, digit_by_digit: bool = False) -> str:
-    """Numbers follow Unicode's CLDR rules for the language. Abbreviations, money and ordinals are English only."""
+    """The words that a voice is given for a text. With `digit_by_digit`, 1440 is "one four four zero"."""
+    known = language_named(language)
     text = unicodedata.normalize("NFC", text).translate(TYPOGRAPHY)
-    if re.match("en([-_]|$)", language):
-        text = english.expand(text, years=not digit_by_digit)
-    if DIGITS.search(text):
-        text = _spell_numbers(text, language, digit_by_digit)
-    words = text.lower().split()
+    text = addresses.expand_addresses(text, known)
+    text = known.rewrite(text)
+    if known.code == "en":
+        text = abbreviations.expand_roman_numerals(text)
+    if any(character.isnumeric() for character in text):
+        text = _expand_digits(text, known, digit_by_digit)
+    text = abbreviations.expand_abbreviations(text, known)
+    text = known.substitute(SYMBOLS_IN_PROSE, lambda match: _say_symbols(match[0], known), text)
+    words = known.lower(text).split()
     return unicodedata.normalize("NFC", " ".join(words))
 
 
-def _spell_numbers(text: str, language: str, digit_by_digit: bool) -> str:
-    rules = _number_rules(language)
-    if rules is None:
+def _expand_digits(text: str, language: Language, digit_by_digit: bool) -> str:
+    if language.rules is None:
+        _note_no_rules(language.code)
         return text
-    text = BETWEEN_LETTER_AND_DIGIT.sub(" ", text)
-    return DIGITS.sub(lambda match: _spell_number(rules, match[0], digit_by_digit), text)
+    text = numbers.plain_digits(text)
+    if digit_by_digit:
+        text = numbers.expand_ordinals(text, language)
+        return language.substitute(r"\d+", lambda match: numbers.one_by_one(match[0], language), text)
+    for expand in PARTICULAR_KINDS:
+        text = expand(text, language)
+    return numbers.expand_numbers(text, language)
 
 
-def _spell_number(rules: RbnfEngine, digits: str, digit_by_digit: bool) -> str:
-    is_code = int(digits[0]) == 0 or len(digits) > MAX_DIGITS_IN_NUMBER
-    numbers = list(digits) if digit_by_digit or is_code else [digits]
-    words = [rules.format_number(int(number)).text for number in numbers]
-    return " ".join(words).replace(SOFT_HYPHEN, "")
+def _say_symbols(symbols: str, language: Language) -> str:
+    return language.space.join(language.wording.symbols.get(symbol, symbol) for symbol in symbols)
 
 
 @cache
-def _number_rules(language: str) -> RbnfEngine | None:
-    without_region = re.split("[-_]", language)[0]
-    try:
-        return RbnfEngine.for_language(without_region)
-    except ValueError:
-        console.note(f"there are no rules for numbers in language {language}, so digits stay as they are.")
-        return None
+def _note_no_rules(code: str) -> None:
+    console.note(f"there are no rules for numbers in language {code}, so digits stay as they are.")

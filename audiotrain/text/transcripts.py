@@ -4,13 +4,16 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
 from audiotrain.corpus.clip import Clip
-from audiotrain.text.phonemes import phonemize
-from audiotrain.text.spelling import spell_out
+from audiotrain.errors import UserError
+from audiotrain.text.language import language_named
+from audiotrain.text.lexicon import Speller, Spoken, refuse_ipa
+from audiotrain.text.lexicon_files import LexiconSource, read_lexicon
+from audiotrain.text.phonemes import VOWELS, as_espeak_writes, phonemize
 
 # Where a long text may be cut, best first: sentences, clauses, words, and at last anywhere but before a mark.
 BREAKS = [
@@ -31,12 +34,78 @@ def language_of(clips: Sequence[Clip], otherwise: str = "en") -> str:
     return language
 
 
-def to_symbols(texts: Sequence[str], language: str, phonemes: bool, cache: Path | None = None) -> list[str]:
+def spell_out(text: str, language: str = "en", lexicon: LexiconSource | None = None) -> str:
+    """The words that a voice is given for a text. `lexicon` is a file or a dict, and its IPA shows between slashes."""
+    if not isinstance(text, str):
+        raise UserError(f"spell_out takes one text, not a {type(text).__name__}. For several, call it for each.")
+    stretches = Speller(language, read_lexicon(lexicon))(text)
+    return "".join(f"/{stretch.text}/" if stretch.is_ipa else stretch.text for stretch in stretches)
+
+
+def to_symbols(
+    texts: Sequence[str],
+    language: str,
+    phonemes: bool,
+    cache: Path | None = None,
+    lexicon: Mapping[str, str] | None = None,
+    raw_phonemes: bool = False,
+) -> list[str]:
     """Each text spelled out, as letters or as phonemes."""
-    spelled = [spell_out(text, language) for text in texts]
+    lexicon = lexicon or {}
+    speller = Speller(language, lexicon)
+    scripts = [speller(text) for text in texts]
     if not phonemes:
-        return spelled
-    return [unicodedata.normalize("NFC", text) for text in phonemize(spelled, language, cache)]
+        refuse_ipa(lexicon, language)
+        return [stretches[0].text for stretches in scripts]
+
+    if language_named(language).code == "en":
+        scripts = [_with_possessives_in_ipa(stretches) for stretches in scripts]
+    all_words = [words for stretches in scripts for words in _words_in_context(stretches)]
+    all_phonemes = iter(phonemize(all_words, language, cache, raw_phonemes))
+    return [_joined(stretches, all_phonemes, language) for stretches in scripts]
+
+
+def _with_possessives_in_ipa(stretches: list[Spoken]) -> list[Spoken]:
+    """Alone, the "'s" after an entry's IPA would be read as the letter."""
+    stretches = list(stretches)
+    for index in range(1, len(stretches), 2):
+        ipa = stretches[index].text
+        after = stretches[index + 1].text
+        if not re.match(r"'s\b", after):
+            continue
+        if ipa.endswith(tuple("szʃʒʧʤ")):
+            ending = "ɪz"
+        elif ipa.endswith(tuple("ptkfθ")):
+            ending = "s"
+        else:
+            ending = "z"
+        stretches[index] = Spoken(ipa + ending, is_ipa=True)
+        stretches[index + 1] = Spoken(after.removeprefix("'s"))
+    return stretches
+
+
+def _words_in_context(stretches: list[Spoken]) -> Iterator[str]:
+    """Each stretch of words. One before IPA ends in a stand-in for that, or its "the" or "a" would be stressed."""
+    for words, ipa in zip(stretches[:-1:2], stretches[1::2], strict=True):
+        starts_with_vowel = ipa.text.lstrip("ˈˌ'").startswith(tuple(VOWELS))
+        yield words.text + (" ata" if starts_with_vowel else " tata")
+    yield stretches[-1].text
+
+
+def _joined(stretches: list[Spoken], phonemes: Iterator[str], language: str) -> str:
+    """A text's symbols. `phonemes` gives those of `_words_in_context`."""
+    parts = []
+    for index, stretch in enumerate(stretches):
+        if stretch.is_ipa:
+            parts.append(as_espeak_writes(stretch.text, language))
+            continue
+        symbols = next(phonemes)
+        if index < len(stretches) - 1:
+            symbols = symbols.rpartition(" ")[0]
+        space_before = " " if not re.match(r"[.,?!;:)\"]", stretch.text) else ""
+        space_after = " " if not stretch.text.endswith(("(", '"', "¿", "¡")) else ""
+        parts.append(space_before + symbols + space_after)
+    return unicodedata.normalize("NFC", " ".join("".join(parts).split()))
 
 
 def split_text(text: str, max_symbols: int, level: int = 0) -> list[str]:

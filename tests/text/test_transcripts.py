@@ -6,29 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from audiotrain.bundle.pace import SpeechProfile
 from audiotrain.errors import UserError
 from audiotrain.metrics.intelligibility import error_rates
 from audiotrain.text import phonemes
-from audiotrain.text.spelling import spell_out
 from audiotrain.text.tokenizers import BYTES, CharacterTokenizer
 from audiotrain.text.transcripts import split_text, to_symbols
-
-
-@pytest.mark.parametrize(
-    ("language", "written", "said"),
-    [
-        ("en", "Dr. Lee paid $3.50 on the 2nd.", "doctor lee paid three dollars fifty cents on the second."),
-        ("en", "In 1440, 1,200 men", "in fourteen forty, one thousand two hundred men"),
-        ("en", "3.14 is -2% at 9:05", "three point one four is minus two percent at nine oh five"),
-        ("en", "Dial 007, room 4B", "dial zero zero seven, room four b"),
-        ("en", "£1.01, £2.50 or $4 million", "one pound one penny, two pounds fifty pence or four million dollars"),
-        ("cs", "Mám 3 ryby", "mám tři ryby"),
-        ("de", "21 Tage", "einundzwanzig tage"),
-        ("hi", "नमस्ते दुनिया", "नमस्ते दुनिया"),
-    ],
-)
-def test_numbers_and_abbreviations_are_spelled_out(language, written, said):
-    assert spell_out(written, language) == said
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"]), max_size=30))
@@ -59,6 +42,42 @@ def test_phonemes_are_made_once_into_the_cache(tmp_path, monkeypatch):
     assert to_symbols(texts, "en", True, tmp_path) == symbols
 
 
+@pytest.mark.parametrize(
+    ("language", "text", "symbols"),
+    [
+        ("en", "Well, no; yes: really?! Fine.", "wˈɛl, nˈoʊ; jˈɛs: ɹˈiəli?! fˈaɪn."),
+        ("en", "Yes—no – yes - no -- yes… no", "jˈɛs — nˈoʊ — jˈɛs — nˈoʊ — jˈɛs... nˈoʊ"),
+        ("en", "... at 7 a.m. today", "... æt sˈɛvən ˈeɪ ˈɛm tədˈeɪ"),
+        ("cs", "Ahoj, jak se máš? Dobře – díky… „Ano“!", 'ˈahoj, jˈak se mˈaːʃ? dˈobr̝e — ɟˈiːki... "ˈano"!'),
+    ],
+)
+def test_phonemes_keep_stress_and_punctuation_in_place(language, text, symbols):
+    assert to_symbols([text], language, True) == [symbols]
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "marks"),
+    [
+        ("en", "Say привет, नमस्ते and 안녕.", ",."),
+        ("cs", "Řekl привет, नमस्ते a 안녕?", ",?"),
+        ("fr", "Le football, le weekend !", ",!"),
+        ("zh", "你好，世界。是hello吗？", ",.?"),
+        ("hi", "बड़ा hello।", "."),
+        ("el", "Τι κάνεις; Καλά.", "?."),
+    ],
+)
+def test_the_only_marks_in_phonemes_are_the_texts_own_and_never_a_language_flag(language, text, marks):
+    [symbols] = to_symbols([text], language, True)
+    assert "".join(symbol for symbol in symbols if unicodedata.category(symbol).startswith("P")) == marks
+
+
+def test_a_voice_of_the_first_release_still_gets_the_symbols_that_it_learnt():
+    stored = {"language": "fr", "phonemes": True, "paces": {}, "longest": 9}
+    speaking = SpeechProfile.from_dict(stored)
+    assert to_symbols(["le chat"], "fr", True, raw_phonemes=speaking.raw_phonemes) == ["lə- ʃˈa"]
+    assert to_symbols(["le chat"], "fr", True) == ["lə ʃˈa"]
+
+
 def test_phonemes_name_their_packages_and_known_languages(monkeypatch):
     with pytest.raises(UserError, match="no language klingon"):
         phonemes.phonemize(["a"], "klingon")
@@ -71,3 +90,22 @@ def test_error_rates_count_words_and_not_how_whisper_writes_them():
     texts = ["one two three four", "It's 20 past."]
     assert error_rates(texts, ["1,234.", "its twenty past"], "en") == {"wer": 0, "cer": 0}
     assert error_rates(texts, ["1-2-9-4", ""], "en")["wer"] == pytest.approx(4 / 7)
+
+
+@pytest.mark.parametrize(
+    ("text", "heard"),
+    [
+        ("It leaves at 7:45PM.", "It leaves at 7.45 p.m."),
+        ("Due on 2026-03-05.", "Due on March 5th, 2026."),
+        ("It cost $4M.", "It cost 4 million dollars."),
+        ("It is 21 degrees Celsius in the U.S.", "It is 21°C in the US."),
+        ("Call 555-010-4477.", "Call 5550104477."),
+        ("Wait thirty milliseconds.", "Wait 30ms."),
+        ("In the '60s", "In the 60s"),
+        ("See example dot com.", "See example.com."),
+    ],
+)
+def test_two_ways_to_write_the_same_words_are_no_error_either_way_round(text, heard):
+    assert error_rates([text], [heard], "en")["wer"] == 0
+    if "555" not in text:  # Written as one number, it is read as one.
+        assert error_rates([heard], [text], "en")["wer"] == 0

@@ -1,0 +1,136 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from audiotrain import spell_out
+
+ENGLISH = {
+    "decades": [
+        ("1980s; '60s", "nineteen eighties; sixties"),
+        ("the 1900s, the mid-1990s, her 80’s", "the nineteen hundreds, the mid-nineteen nineties, her eighties"),
+    ],
+    "years": [
+        ("In 1440, 1,200 men", "in fourteen forty, one thousand two hundred men"),
+        ("1914–1918", "nineteen fourteen to nineteen eighteen"),
+        ("We sold 1234 tickets", "we sold one thousand two hundred thirty-four tickets"),
+    ],
+    "times": [
+        ("7:45PM; 14:05:09", "seven forty-five p m; fourteen oh five and nine seconds"),
+        ("9:05, 9:00, 17:00", "nine oh five, nine o'clock, seventeen hundred"),
+        ("9am-5pm", "nine a m to five p m"),
+        ("At 7.45 a.m. Then at 3 p.m. Friday", "at seven forty-five a m. then at three p m friday"),
+        ("It ended 3:1", "it ended three to one"),
+    ],
+    "dates": [
+        ("2026-03-05", "march fifth, twenty twenty-six"),
+        ("3/5/2026", "march fifth, twenty twenty-six"),
+        ("25/12/2020", "december twenty-fifth, twenty twenty"),
+        ("Jan. 3 or 5 March 1999", "january third or the fifth of march nineteen ninety-nine"),
+    ],
+    "money": [
+        ("$4M", "four million dollars"),
+        ("$1.5bn, €20k, £3m", "one point five billion dollars, twenty thousand euros, three million pounds"),
+        ("£1.01, £2.50 or $4 million", "one pound one penny, two pounds fifty pence or four million dollars"),
+        ("$0.99, 50¢, 5 USD, -$1", "ninety-nine cents, fifty cents, five dollars, minus one dollar"),
+        ("$5-10 or $5/month", "five to ten dollars or five dollars per month"),
+    ],
+    "fractions": [
+        ("1/2", "one half"),
+        ("¾, 2/3, 2½, 2 1/2 mi", "three quarters, two thirds, two and a half, two and a half miles"),
+        ("24/7", "twenty-four seven"),
+    ],
+    "units": [
+        ("21 °C; 3 kWh", "twenty-one degrees celsius; three kilowatt-hours"),
+        ("1kg at 60 km/h", "one kilogram at sixty kilometers per hour"),
+        ("5 ft. tall, 6 in. long, 5 in a row", "five feet tall, six inches long, five in a row"),
+        ("10-20%, -2%", "ten to twenty percent, minus two percent"),
+        ("room 4B, seat 12A, 5G", "room four b, seat twelve a, five g"),
+    ],
+    "abbreviations": [
+        ("30 ms. Then", "thirty milliseconds. then"),
+        ("etc. Then", "et cetera. then"),
+        ("Pens etc. are here, and ink etc.", "pens et cetera are here, and ink et cetera."),
+        ("Dr. Lee paid $3.50 on the 2nd.", "doctor lee paid three dollars fifty cents on the second."),
+        ("On Main St. Then St. Louis.", "on main street. then saint louis."),
+        ("The U.S. Army left the U.S. It sailed.", "the u s army left the u s. it sailed."),
+        ("J. K. Rowling had plan B. Nobody knew.", "j k rowling had plan b. nobody knew."),
+        ("Henry VIII, World War II", "henry the eighth, world war two"),
+    ],
+    "phone numbers": [
+        ("555-010-4477", "five five five, zero one zero, four four seven seven"),
+        ("(555) 010 4477", "five five five, zero one zero, four four seven seven"),
+        ("+44 20 7946 0958", "plus four four, two zero, seven nine four six, zero nine five eight"),
+        ("500-1000", "five hundred to one thousand"),
+    ],
+    "addresses": [
+        ("See https://www.example.com/a-b. Then", "see w w w dot example dot com slash a dash b. then"),
+        ("jo_b42@example.co.uk, example.org", "jo underscore b forty-two at example dot co dot u k, example dot org"),
+    ],
+    "numbers": [
+        ("3.14, .5, v1.2.3", "three point one four, point five, v one point two point three"),
+        ("Dial 007", "dial zero zero seven"),
+        ("1,2,3", "one, two, three"),
+        ("30 000, 1,00,000, 10k", "thirty thousand, one hundred thousand, ten thousand"),
+        ("AT&T, C++", "at and t, c plus plus"),
+    ],
+}
+
+OTHER_LANGUAGES = [
+    ("de", "20.000; 4,5", "zwanzigtausend; vier komma fünf"),
+    ("de", "21 Tage, 1 h, 1 kg, 3/4", "einundzwanzig tage, eine stunde, ein kilogramm, drei viertel"),
+    ("de", "3,50 €, 4 Mio. €, 80 %", "drei euro fünfzig, vier millionen euro, achtzig prozent"),
+    ("de", "am 5.3.1984 um 14.30 Uhr", "am fünften märz neunzehnhundertvierundachtzig um vierzehn uhr dreißig"),
+    ("de", "z. B. Äpfel usw. Dann die 80er", "zum beispiel äpfel und so weiter. dann die achtziger"),
+    ("de-CH", "1'000.5", "eintausend komma fünf"),
+    ("fr", "30 000; 30\u202f000", "trente mille; trente mille"),
+    ("fr", "le 1er mai à 14h30, 4 M€", "le premier mai à quatorze heures trente, quatre millions d'euros"),
+    ("es", "1.000.000; 21 km; 3,5 %", "un millón; veintiún kilómetros; tres coma cinco por ciento"),
+    ("cs", "Mám 3 ryby a 2 000 Kč", "mám tři ryby a dva tisíce korun"),
+    ("cs", "21. 3. 2016 s bratrem, 2 h", "dvacátého prvního března dva tisíce šestnáct s bratrem, dvě hodiny"),
+    ("cs", "+420 602 123 456", "plus čtyři dva nula, šest nula dva, jeden dva tři, čtyři pět šest"),
+    ("pl", "4,5; 5 zł", "cztery przecinek pięć; pięć złotych"),
+    ("ru", "21 км, 05.03.2001", "двадцать один километр, пятого марта две тысячи первого года"),
+    ("zh", "18.5度; 80%; 2016年", "十八点五度; 百分之八十; 二零一六年"),
+    ("zh", "我有2本书，105页，１/３，14:30", "我有两本书，一百零五页，三分之一，十四点三十分"),
+    ("ja", "2016年に500円、18.5度", "二千十六年に五百円、十八点五度"),
+    ("tr", "Işık İzmir", "ışık izmir"),
+    ("tr", "%80", "yüzde seksen"),
+    ("en", "İzmir", "izmir"),
+    ("hi", "नमस्ते १२", "नमस्ते बारह"),
+    ("en_GB", "05/03/2026", "the fifth of march twenty twenty-six"),
+    ("Czech", "3", "tři"),
+    ("ZH", "3", "三"),
+]
+
+
+@pytest.mark.parametrize(("written", "said"), [case for cases in ENGLISH.values() for case in cases])
+def test_english_is_spelled_as_a_person_reads_it(written, said):
+    assert spell_out(written) == said
+
+
+@pytest.mark.parametrize(("language", "written", "said"), OTHER_LANGUAGES)
+def test_each_language_has_its_own_marks_and_words(language, written, said):
+    assert spell_out(written, language) == said
+
+
+PIECES = [*"0125.,:/- $€%+h'", "000", "1984", "31", "9" * 20, " km", "M", "s", "th", " p.m.", " March ", "½", "年"]
+
+
+@settings(deadline=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join), st.sampled_from(["en", "de", "cs", "zh", "ar"]))
+def test_no_digit_is_left_however_numbers_and_marks_are_mixed(text, language):
+    assert not re.search(r"\d", spell_out(text, language))
+
+
+def test_a_language_without_rules_keeps_its_digits_and_says_so(capfd):
+    assert spell_out("Wa' 3", "tlh") == "wa' 3"
+    assert "no rules for numbers in language tlh" in capfd.readouterr().err
+
+
+def test_spelling_out_needs_no_torch():
+    script = "import sys, audiotrain; print(audiotrain.spell_out('2 kg', 'en'), 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "two kilograms False\n"
