@@ -8,6 +8,7 @@ from audiotrain.text.language import Language, any_of
 INITIALS = r"(?<![\w.])(?:[A-Za-z]\.){2,}(?!\w)"  # U.S.A.
 NAME_INITIAL = r"(?<![\w.'])([A-HJ-Z])\.(?= [A-Z])"  # John F. Kennedy.
 BEFORE_A_NAME = ("by", "with", "and", "to", "of", "from", "said", "met")
+ALSO_WORDS = ("gen", "rev", "col", "sen", "gov", "prof", "vol")  # In lower case: "the next gen. Then".
 # In lower case these would be read as words.
 LIKE_WORDS = r"\b(?:US|USA|UK|EU|UN|UAE|AI|API|ID|IP|IQ|OS|CEO|CIA|FAQ|UFO|URL|USB|ATM|ETA|DIY|VIP)\b"
 # After initials, any other capital is taken as more of the name: "the U.S. Army".
@@ -20,7 +21,11 @@ AFTER_A_NAME = r"(?:[\w,] [A-Z][a-z]+|\d(?:st|nd|rd|th)) $"
 AS_STREET = {"St": "street", "Dr": "drive"}
 AS_TITLE = {"St": "saint", "Dr": "doctor"}
 BEFORE_ROMAN_CARDINAL = "War|Chapter|Part|Act|Scene|Book|Volume|Section|Phase|Type|Class|Level|Stage|Article|Bowl"
-ROMAN = r"\b([A-Z][a-z]+) (?=[IVX]+\b)(X{0,3})(IX|IV|V?I{0,3})\b"
+BEFORE_ROMAN_ORDINAL = (
+    "Henry|Edward|George|Charles|James|William|Richard|Elizabeth|Louis|Philip|John|Paul|Leo|Pius|Benedict|Gregory"
+    "|Alexander|Nicholas|Peter|Frederick|Napoleon|Wilhelm|Catherine|Ramses"
+)
+ROMAN = rf"\b({BEFORE_ROMAN_CARDINAL}|{BEFORE_ROMAN_ORDINAL}) (?=[IVX]+\b)(X{{0,3}})(IX|IV|V?I{{0,3}})\b"
 ROMAN_UNITS = ["", "I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX"]
 
 
@@ -41,6 +46,8 @@ def expand_abbreviations(text: str, language: Language) -> str:
     def say(match: re.Match[str]) -> str:
         abbreviation = re.sub(r"\.\s", ".", language.lower(match[1]))
         if abbreviation not in readings:  # A letter that only Unicode's case folding takes for one of ours.
+            return match[0]
+        if match[1] in ALSO_WORDS and language.code == "en" and full_stop(match):
             return match[0]
         ends_the_text = not match.string[match.end() :].strip()
         if abbreviation in wording.closing or ends_the_text:
@@ -64,8 +71,8 @@ def expand_roman_numerals(text: str) -> str:
         word, tens, units = match.groups()
         number = 10 * len(tens) + ROMAN_UNITS.index(units)
         is_cardinal = re.fullmatch(BEFORE_ROMAN_CARDINAL, word)
-        if len(tens + units) == 1 and not (is_cardinal and word in ("War", "Chapter", "Part", "Act")):
-            return match[0]  # "Then I", "Malcolm X".
+        if len(tens + units) == 1 and word not in ("War", "Chapter", "Part", "Act"):
+            return match[0]  # "John I know", "Type X".
         return f"{word} {number}" if is_cardinal else f"{word} the {number}th"
 
     return re.sub(ROMAN, in_digits, text)

@@ -8,6 +8,7 @@ from audiotrain.text.numbers import one_by_one, say_number
 EMAIL = r"(?<![\w.+-])[A-Za-z0-9][A-Za-z0-9_.+-]*@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+"
 # Without "www" or a scheme, only endings that are no words, since people forget the space after a full stop.
 ENDINGS = "com|org|net|edu|gov|info|io|ai|dev|app|eu|uk|cz|sk|pl|ru|fr|nl|ch|cn|jp|br|de"
+ENDINGS += "|txt|pdf|docx?|xlsx?|csv|json|html?|md|js|py|jpe?g|png|gif|wav|mp[34]|exe"  # Files are said the same way.
 PATH = r"""(?:[/?#:](?:[!-~]*[A-Za-z0-9/])?(?<![?#:]))?"""
 HOST = r"[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*"
 URL = rf"(?<![A-Za-z0-9.@-])(?:(?i:(?:https?|ftp)://|www\.){HOST}|{HOST}\.(?:{ENDINGS})(?![A-Za-z0-9-])){PATH}"
@@ -16,9 +17,9 @@ SPELLED = "io|ai|eu|uk|ru|de|es|au|ca|[b-df-hj-np-tv-xz]{2,4}"  # The parts that
 INTERNATIONAL = r"\+\d{1,3}(?:[ .-]?\(\d{1,4}\))?(?:[ .-]?\d){6,12}"
 NORTH_AMERICAN = r"(?:1[ .-])?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}"
 WITH_TRUNK_ZERO = r"(?:0\d{1,4}[ ./-]|\(0\d{1,4}\) ?)\d{2,8}(?:[ .-]\d{2,8}){0,4}"
-HYPHENATED = r"\d{1,4}(?:-\d{2,5}){2,}|\d{3}-(?!\d\d00)\d{4}"  # But 500-1000 is a range.
-MOBILE_IN_CHINA = r"1[3-9]\d{9}(?<!000)"
-NATIONAL = rf"(?<!\d )(?:{NORTH_AMERICAN}|{WITH_TRUNK_ZERO}|{HYPHENATED}|{MOBILE_IN_CHINA})"
+HYPHENATED = r"\d{1,4}(?:-\d{1,6}){2,}|\d{3}-(?!\d\d00)\d{4}"  # But 500-1000 is a range.
+UNGROUPED = r"(?<![$€£])\d{10,12}(?<!000)(?![.,]\d)"
+NATIONAL = rf"(?<!\d )(?:{NORTH_AMERICAN}|{WITH_TRUNK_ZERO}|{HYPHENATED}|{UNGROUPED})"
 PHONE = rf"(?<!\d)(?<!\d[.,:])(?:{INTERNATIONAL}|{NATIONAL})(?!\d)"
 MIN_PHONE_DIGITS = 7
 

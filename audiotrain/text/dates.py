@@ -14,12 +14,13 @@ from audiotrain.text.units import with_unit
 YEAR_FIRST = r"(?<![\d./-])(\d{4})([-/.])(\d\d?)\2(\d\d?)(?![\d]|[-/.]\d)"
 YEAR_LAST = r"(?<![\d./-])(\d\d?)([-/]|\. ?)(\d\d?)\2(\d{4}|\d\d)(?![\d]|[-/.]\d)"
 DAY = r"(?<![\d.,:])(0?[1-9]|[12]\d|3[01])"
+DAY_AND_MONTH = rf"{DAY}\.(?: |(?=\d\d))(0?[1-9]|1[0-2])\.(?! ?\d)"  # "3.5." is as likely a version.
 YEAR = r"(?<![\d.,])(1[1-9]\d\d|20\d\d)(?!\d|[.,]\d)"
 CLOCK = r"(?<![\d:.,])(?P<hour>[01]?\d|2[0-4])"
 MINUTES = r"(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d))?(?!\d|:\d)"
 
 # English only.
-DECADE = r"(?<![\w.,])'?([12]\d\d0|[1-9]0)'?s\b"
+DECADE = r"(?<![\w.,])'?([12]\d\d0|[1-9]0)'?[sS]\b"
 HALF_OF_DAY = r" ?(?P<half>[AaPp])(?:\. ?[Mm]\b\.?|[Mm]\b)"
 BEFORE_A_YEAR = r"\b(?:in|since|until|till|by|from|of|the|year|before|after|during|his|her|its|their) $"
 PLURAL_NOUN = r" (?:people|men|women|children|feet|(?!was|has|this|thus)[a-z]{2,}[^su\W]s)\b"
@@ -34,7 +35,7 @@ def expand_numeric_dates(text: str, language: Language) -> str:
             date = datetime.date(year, month, day)
         except ValueError:
             return None
-        return language.rewrite(format_date(date, "long", language.locale)).removesuffix(".")
+        return language.rewrite(format_date(date, "long", language.locale)).replace(".", "")
 
     def year_first(match: re.Match[str]) -> str | None:
         return written_out(int(match[1]), int(match[3]), int(match[4]))
@@ -52,8 +53,16 @@ def expand_numeric_dates(text: str, language: Language) -> str:
         return day_first or month_first
 
     text = re.sub(r"(?<=\d{4}-\d\d-\d\d)T(?=\d\d:)", ", ", text)
+
+    def without_year(match: re.Match[str]) -> str:
+        month = get_month_names("wide", "format", language.locale)[int(match[2])]
+        return f"{match[1]} {month}{full_stop(match)}"
+
     text = language.substitute(YEAR_FIRST, year_first, text)
-    return language.substitute(YEAR_LAST, year_last, text)
+    text = language.substitute(YEAR_LAST, year_last, text)
+    if language.wording.dotted_ordinals:
+        text = language.substitute(DAY_AND_MONTH, without_year, text)
+    return text
 
 
 def expand_days(text: str, language: Language) -> str:

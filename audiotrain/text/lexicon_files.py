@@ -19,7 +19,7 @@ from audiotrain.text.lexicon import Lexicon
 LexiconSource = StrPath | Mapping[str, str]
 
 SEPARATORS = ("\t", "=>", "->", "→", "=", "|", ";", ":", ",")  # Those that a pronunciation could hold come last.
-SKIPPED_LINE = re.compile(r"""["']?(?:#|;;;|// )|---$|sep=.$|[\s,;|:"-]*$""")
+SKIPPED_LINE = re.compile(r"""["']?(?:#|;;;|// )|---$|```|sep=.$|[\s,;|:"-]*$""")
 END_OF_LINE_COMMENT = re.compile(r"\s+#\s.*")
 WRITTEN_HEADINGS = {"word", "words", "written", "grapheme", "term", "text", "spelling", "name", "phrase", "from"}
 SAID_HEADINGS = {"pronunciation", "said", "say", "say as", "spoken", "respelling", "sounds like", "alias", "to"}

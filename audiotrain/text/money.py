@@ -15,7 +15,7 @@ from audiotrain.text.numbers import (
     say_number,
     value_of,
 )
-from audiotrain.text.units import NO_LETTER, expand_per
+from audiotrain.text.units import NO_LETTER, describes_a_noun, expand_per
 
 CURRENCY_SIGNS = {
     "$": "USD",
@@ -55,8 +55,10 @@ def expand_money(text: str, language: Language) -> str:
     def say(match: re.Match[str]) -> str:
         currency = currencies[match["sign"]]
         if match["magnitude"]:
-            return _say_large_sum(match["number"], magnitudes[match["magnitude"]], currency, language)
-        return _say_sum(match["number"], currency, language)
+            words = _say_large_sum(match["number"], magnitudes[match["magnitude"]], currency, language)
+        else:
+            words = _say_sum(match["number"], currency, language)
+        return words.removesuffix("s") if describes_a_noun(match, language) else words
 
     def say_cents(match: re.Match[str]) -> str | None:
         forms = language.wording.subunits.get("other")

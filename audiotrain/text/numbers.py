@@ -18,7 +18,8 @@ USUAL_DENOMINATORS = "100|10|12|16|20|32|64|[2-9]"  # With any other, as in 9/11
 FRACTION = rf"(?<![\d/.,])(?:(\d{{1,3}}) )?([1-9]\d?)/({USUAL_DENOMINATORS})(?![\d/]|[.,]\d)"
 VULGAR_FRACTION = r"(\d?)([¼-¾⅐-⅞])"
 RANGE = r"(?<![\w.,:/-])(\d[\d.,:]*[%s]?)(?:-| ?[–~] ?)(?=[$€£]?\d[\d.,:]*+(?!-\d))"
-MINUS = r"(?<![0-9A-Za-zÀ-ӿ%)-])[-−](?=[$€£]?\d)"
+MINUS = r"(?<![0-9A-Za-zÀ-ӿ%)-])[-−](?=[$€£.]?\d)"
+WITH_BOTH_MARKS = r"[1-9]\d{0,2}(?:(?:,\d{3})+\.|(?:\.\d{3})+,)\d++(?![.,]\d)"  # Clear in any language.
 DOTTED_SERIES = r"(?<![\d.,])\d+(?:\.\d+){2,}"  # A version, a section or a network address.
 
 
@@ -66,8 +67,7 @@ def number_pattern(language: Language) -> str:
     whole = "|".join(rf"{pattern}(?!\d)" for pattern in grouped)
     # In "1,2,3" the commas make a list. A full stop is a decimal mark wherever it cannot be grouping.
     with_decimals = rf"(?<!\d{decimal})(?:{whole}|\d+)[{decimal}.]\d++(?!{decimal}\d)"
-    only_grouped = rf"(?:{whole})(?![{decimal}.]\d)"
-    return rf"(?<!\d)(?>{only_grouped}|{with_decimals}|\d+)"
+    return rf"(?<!\d)(?>{WITH_BOTH_MARKS}|{with_decimals}|{whole}|\d+)"
 
 
 def value_of(written: str, language: Language) -> Decimal:
@@ -123,15 +123,17 @@ def say_fraction(written: str, language: Language) -> str | None:
     return wording.mixed.format(whole=in_words(int(whole), language), fraction=fraction)
 
 
-def plain_digits(text: str) -> str:
-    """Any script's digits as 0 to 9, and "2½" as "2 1/2"."""
+def plain_digits(text: str, language: Language) -> str:
+    """Any script's digits as 0 to 9, with the marks that go with those, and "2½" as "2 1/2"."""
 
     def with_slash(match: re.Match[str]) -> str:
         fraction = unicodedata.normalize("NFKC", match[2])
         return f"{match[1]} {fraction}".lstrip()
 
     text = re.sub(VULGAR_FRACTION, with_slash, text).replace("⁄", "/")
-    return re.sub(r"(?![0-9])\d", lambda match: str(int(match[0])), text)
+    text = re.sub(r"(?![0-9])[\d₀-₉]", lambda match: str(unicodedata.digit(match[0])), text)
+    marks = {"٫": _decimal_mark(language), "٬": "\u202f", "．": ".", "：": ":", "／": "/"}
+    return re.sub(rf"(?<=\d){any_of(marks)}(?=\d)", lambda match: marks[match[0]], text)
 
 
 def expand_long_numbers(text: str, language: Language) -> str:
@@ -208,7 +210,7 @@ def _split_decimals(written: str, language: Language) -> tuple[str, str]:
     if match is None:
         return written, ""
     whole, mark, decimals = match.groups()
-    could_be_grouping = len(decimals) == 3 and re.fullmatch(r"[1-9]\d{0,2}([.,]\d+)*", whole)
+    could_be_grouping = len(decimals) == 3 and re.fullmatch(rf"[1-9]\d{{0,2}}([{mark}]\d+)*", whole)
     if mark != _decimal_mark(language) and could_be_grouping:
         return written, ""
     return whole, decimals
@@ -219,7 +221,7 @@ def _point(mark: str, language: Language) -> str:
     """The word for a decimal mark, which is what CLDR's "zero point five" has besides its digits."""
     assert language.rules is not None
     wording = language.wording
-    if mark != _decimal_mark(language) and mark in wording.symbols:
+    if mark != get_decimal_symbol(language.code) and mark in wording.symbols:
         return wording.symbols[mark]
     if wording.point:
         return wording.point

@@ -50,7 +50,7 @@ def _expand_digits(text: str, language: Language, digit_by_digit: bool) -> str:
     if language.rules is None:
         _note_no_rules(language.code)
         return text
-    text = numbers.plain_digits(text)
+    text = numbers.plain_digits(text, language)
     if digit_by_digit:
         text = numbers.expand_ordinals(text, language)
         return language.substitute(r"\d+", lambda match: numbers.one_by_one(match[0], language), text)

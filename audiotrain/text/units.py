@@ -99,13 +99,14 @@ LIKE_WORDS = ["in", "A"]  # In every language, these need more than a number bef
 NO_LETTER = r"(?![0-9A-Za-zÀ-ӿ]|'[a-zà-ÿ]{3})"  # Chinese and its like go on without a space.
 
 
-def with_unit(written: str, unit: str, language: Language) -> str:
+def with_unit(written: str, unit: str, language: Language, singular: bool = False) -> str:
     """A number or fraction in digits, said with one of CLDR's units."""
     words = say_fraction(written, language) if "/" in written else None
     if words:
         count = Decimal(2 if " " in written else 1)  # One half mile, but two and a half miles.
         return _unit_template(unit, count, language).format(words)
-    template = _unit_template(unit, value_of(written, language), language)
+    count = Decimal(1) if singular else value_of(written, language)
+    template = _unit_template(unit, count, language)
     return template.format(say_number(written, language, noun=template))
 
 
@@ -121,7 +122,7 @@ def expand_units(text: str, language: Language) -> str:
             return None
         if stop and (symbol in DOTTED_UNITS or f"{symbol}." in units):
             stop = full_stop(match)
-        return with_unit(amount, units[symbol], language) + stop
+        return with_unit(amount, units[symbol], language, describes_a_noun(match, language)) + stop
 
     def say_percent_first(match: re.Match[str]) -> str:
         return with_unit(match[1], "concentr-percent", language)
@@ -130,10 +131,19 @@ def expand_units(text: str, language: Language) -> str:
     symbols = any_of([symbol for symbol in units if not symbol.endswith(".")])
     text = re.sub(r"(?<=\d) ?° (?=[CF]\b)", "°", text)
     text = expand_per(rf"(\d\s?{symbols})", text, language)
+    gap = r"[\s-]?" if language.code == "en" else r"\s?"
     amount = rf"(?<![A-Za-z])(?P<amount>{FRACTION}|{number})"
-    pattern = rf"{amount}(?P<gap>\s?)(?P<symbol>{symbols}){NO_LETTER}(?P<stop>\.?)"
+    pattern = rf"{amount}(?P<gap>{gap})(?P<symbol>{symbols}){NO_LETTER}(?P<stop>\.?)"
     text = language.substitute(pattern, say, text)
     return language.substitute(rf"%({number})", say_percent_first, text)
+
+
+def describes_a_noun(match: re.Match[str], language: Language) -> bool:
+    """Whether English puts a quantity in the singular: "a 5 kg bag", "the 10-km run", "a $4M deal"."""
+    if language.code != "en" or not re.match(" [a-z]", match.string[match.end() :]):
+        return False
+    follows_article = re.search(r"\b[Aa]n? $", match.string[: match.start()][-4:])
+    return bool(follows_article) or match.groupdict().get("gap") == "-"
 
 
 def _is_clearly_a_unit(match: re.Match[str]) -> bool:

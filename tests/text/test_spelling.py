@@ -29,6 +29,7 @@ ENGLISH = {
         ("2026-03-05", "march fifth, twenty twenty-six"),
         ("3/5/2026", "march fifth, twenty twenty-six"),
         ("25/12/2020", "december twenty-fifth, twenty twenty"),
+        ("Mon. 5-Mar-1999", "monday the fifth of march nineteen ninety-nine"),
         ("Jan. 3 or 5 March 1999", "january third or the fifth of march nineteen ninety-nine"),
     ],
     "money": [
@@ -36,11 +37,13 @@ ENGLISH = {
         ("$1.5bn, €20k, £3m", "one point five billion dollars, twenty thousand euros, three million pounds"),
         ("£1.01, £2.50 or $4 million", "one pound one penny, two pounds fifty pence or four million dollars"),
         ("$0.99, 50¢, 5 USD, -$1", "ninety-nine cents, fifty cents, five dollars, minus one dollar"),
+        ("A $4M deal, €5,50", "a four million dollar deal, five euros fifty cents"),
         ("$5-10 or $5/month", "five to ten dollars or five dollars per month"),
     ],
     "fractions": [
         ("1/2", "one half"),
         ("¾, 2/3, 2½, 2 1/2 mi", "three quarters, two thirds, two and a half, two and a half miles"),
+        ("1-1/2 cups, 3/4ths", "one and a half cups, three quarters"),
         ("24/7", "twenty-four seven"),
     ],
     "units": [
@@ -48,6 +51,7 @@ ENGLISH = {
         ("1kg at 60 km/h", "one kilogram at sixty kilometers per hour"),
         ("5 ft. tall, 6 in. long, 5 in a row", "five feet tall, six inches long, five in a row"),
         ("10-20%, -2%", "ten to twenty percent, minus two percent"),
+        ("A 9 V cell, the 10-km run, 1h30m", "a nine volt cell, the ten kilometer run, one hour thirty minutes"),
         ("room 4B, seat 12A, 5G", "room four b, seat twelve a, five g"),
     ],
     "abbreviations": [
@@ -58,16 +62,19 @@ ENGLISH = {
         ("On Main St. Then St. Louis.", "on main street. then saint louis."),
         ("The U.S. Army left the U.S. It sailed.", "the u s army left the u s. it sailed."),
         ("J. K. Rowling had plan B. Nobody knew.", "j k rowling had plan b. nobody knew."),
-        ("Henry VIII, World War II", "henry the eighth, world war two"),
+        ("Henry VIII, World War II. Give IV fluids", "henry the eighth, world war two. give iv fluids"),
+        ("The next gen. Time it in ms. Ms. Lee did.", "the next gen. time it in milliseconds. miz lee did."),
     ],
     "phone numbers": [
         ("555-010-4477", "five five five, zero one zero, four four seven seven"),
         ("(555) 010 4477", "five five five, zero one zero, four four seven seven"),
         ("+44 20 7946 0958", "plus four four, two zero, seven nine four six, zero nine five eight"),
+        ("Call 911 or 5550104477", "call nine one one or five five five zero one zero four four seven seven"),
         ("500-1000", "five hundred to one thousand"),
     ],
     "addresses": [
         ("See https://www.example.com/a-b. Then", "see w w w dot example dot com slash a dash b. then"),
+        ("Open notes.txt", "open notes dot t x t"),
         ("jo_b42@example.co.uk, example.org", "jo underscore b forty-two at example dot co dot u k, example dot org"),
     ],
     "numbers": [
@@ -85,7 +92,11 @@ OTHER_LANGUAGES = [
     ("de", "3,50 €, 4 Mio. €, 80 %", "drei euro fünfzig, vier millionen euro, achtzig prozent"),
     ("de", "am 5.3.1984 um 14.30 Uhr", "am fünften märz neunzehnhundertvierundachtzig um vierzehn uhr dreißig"),
     ("de", "z. B. Äpfel usw. Dann die 80er", "zum beispiel äpfel und so weiter. dann die achtziger"),
-    ("de-CH", "1'000.5", "eintausend komma fünf"),
+    ("de-CH", "1'000.5", "eintausend punkt fünf"),
+    ("de", "bis zum 12.03. um", "bis zum zwölften märz um"),
+    ("fr", "1 000 000,5", "un million virgule cinq"),
+    ("es", "1,000.5 y 1.000,5", "mil punto cinco y mil coma cinco"),
+    ("fa", "۱۲٫۵", "دوازده ممیز پنج"),
     ("fr", "30 000; 30\u202f000", "trente mille; trente mille"),
     ("fr", "le 1er mai à 14h30, 4 M€", "le premier mai à quatorze heures trente, quatre millions d'euros"),
     ("es", "1.000.000; 21 km; 3,5 %", "un millón; veintiún kilómetros; tres coma cinco por ciento"),

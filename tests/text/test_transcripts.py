@@ -107,5 +107,4 @@ def test_error_rates_count_words_and_not_how_whisper_writes_them():
 )
 def test_two_ways_to_write_the_same_words_are_no_error_either_way_round(text, heard):
     assert error_rates([text], [heard], "en")["wer"] == 0
-    if "555" not in text:  # Written as one number, it is read as one.
-        assert error_rates([heard], [text], "en")["wer"] == 0
+    assert error_rates([heard], [text], "en")["wer"] == 0
