@@ -1,3 +1,4 @@
+import csv
 import importlib
 import os
 import subprocess
@@ -156,6 +157,20 @@ def voice_run(recordings, tmp_path_factory, shared_cache):
     size = "transformer_lm={num_layers:2,num_heads:2}"
     assert main(speech_command(recordings, run, *settings, size, "logging.log_tensorboard=true")) == 0
     return run
+
+
+@pytest.fixture(scope="session")
+def prompts(data, tmp_path_factory):
+    """A table of a minute and a half of real English prompts, shared out between two speakers' names."""
+    with open(data / "asterisk-en/metadata.csv", encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if 15 < len(row["text"]) < 45][:40]
+    path = tmp_path_factory.mktemp("prompts") / "metadata.csv"
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["file_name", "text", "speaker"])
+        for number, row in enumerate(rows):
+            table.writerow([data / "asterisk-en" / row["file_name"], row["text"], "bo" if number % 3 else "ana"])
+    return path
 
 
 @pytest.fixture

@@ -48,6 +48,8 @@ class Codec(Rebuildable):
     codebooks: int  # K, the tokens in a frame.
     codebook_size: int  # Tokens are from 0 to one less than this. At most 65,535.
     context: int = 0  # Frames to either side that a chunk needs, to be encoded as it would be in one piece.
+    encodes_in_threads: bool = False  # Whether `encode` is safe in several threads, and too small to fill the cores.
+    independent_codebooks: bool = False  # Or else each refines those before it, as residual codebooks do.
 
     @classmethod
     def create(cls, **options: Any) -> Self:

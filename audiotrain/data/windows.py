@@ -16,6 +16,7 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.facts import stamp_of
 from audiotrain.data.augment import Augmentation, stretch
 from audiotrain.data.variants import Variant
+from audiotrain.threads import in_threads
 
 
 @dataclass
@@ -102,19 +103,18 @@ def encode(windows: Sequence[Window], codec: Codec, augmentation: Augmentation, 
     for index, window in enumerate(windows):
         indices_by_length[len(window.samples), window.frames].append(index)
 
+    groups = list(indices_by_length.values())
     tokens: dict[int, Tensor] = {}
     with torch.autocast(device.type, enabled=False):
-        for indices in indices_by_length.values():
-            batch = [windows[index] for index in indices]
-            tokens.update(zip(indices, _encode_batch(batch, codec, augmentation, device), strict=True))
-    return [tokens[index] for index in range(len(windows))]
+        batches = (_samples([windows[index] for index in group], codec, augmentation, device) for group in groups)
+        encoded = in_threads(codec.encode, batches) if codec.encodes_in_threads else map(codec.encode, batches)
+        for group, rows in zip(groups, encoded, strict=True):
+            tokens.update(zip(group, rows, strict=True))
+    return [tokens[index][:, window.keep.start : window.keep.stop] for index, window in enumerate(windows)]
 
 
-def _encode_batch(
-    windows: Sequence[Window], codec: Codec, augmentation: Augmentation, device: torch.device
-) -> list[Tensor]:
+def _samples(windows: Sequence[Window], codec: Codec, augmentation: Augmentation, device: torch.device) -> Tensor:
+    """[B, samples] for the codec, from windows of one length."""
     samples = torch.stack([window.samples for window in windows]).to(device)
     samples = stretch(samples, windows[0].frames * codec.hop)
-    samples = augmentation(samples, [window.seed for window in windows], codec.sample_rate)
-    rows = codec.encode(samples)
-    return [row[:, window.keep.start : window.keep.stop] for window, row in zip(windows, rows, strict=True)]
+    return augmentation(samples, [window.seed for window in windows], codec.sample_rate)

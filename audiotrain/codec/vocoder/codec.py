@@ -1,0 +1,116 @@
+"""The vocoder's features as tokens."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from audiotrain.audio.pitch import HIGHEST_HZ, LOWEST_HZ
+from audiotrain.codec.base import Codec
+from audiotrain.codec.vocoder.analysis import APERIODICITY_POINTS, ENVELOPE_POINTS, Features, analyse
+from audiotrain.codec.vocoder.bands import MEL_BREAK_HZ, occupied_band
+from audiotrain.codec.vocoder.quantiser import ProductQuantiser
+from audiotrain.codec.vocoder.synthesis import synthesise
+from audiotrain.threads import in_threads
+
+STEPS_PER_FRAME = 2
+APERIODICITY_WIDTHS = (6,)
+ENVELOPE_WIDTHS = (1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5, 5, 6, 6, 6)
+SEMITONES = 12 * math.log2(HIGHEST_HZ / LOWEST_HZ)
+SEMITONES_IN_A_UNIT = 4  # Of the pitch's code vectors. It is about a voice's deviation.
+FORMANT_POINTS = 21  # Formants are what is left of the envelope after its mean over this many points.
+
+
+class Vocoder(Codec):
+    """Streams 0 and 1 are the pitch of each half of a frame, stream 2 is the aperiodicity, and the rest the envelope.
+
+    Call `fit` once, or load fitted weights, before encoding. It works on the CPU, wherever its tensors are.
+    """
+
+    kind = "vocoder"
+    sample_rate = 32000
+    hop = 640
+    context = 25  # Pitch tracking looks to either side.
+    encodes_in_threads = True
+    independent_codebooks = True
+    top_hertz: Tensor  # Where the band of the training audio ends.
+    usual_pitch: Tensor  # Of the training audio, in semitones above the lowest.
+
+    def __init__(
+        self, codebook_size: int = 256, widths: Sequence[int] = ENVELOPE_WIDTHS, formant_emphasis: float = 0.2
+    ) -> None:
+        """`widths` is how many of the envelope's principal components each of its codebooks holds."""
+        super().__init__()
+        self.codebook_size = codebook_size
+        self.codebooks = STEPS_PER_FRAME + len(APERIODICITY_WIDTHS) + len(widths)
+        self.formant_emphasis = formant_emphasis
+        self.semitones_per_token = SEMITONES / (codebook_size - 1)
+        self._step = self.hop // STEPS_PER_FRAME
+        self.aperiodicity = ProductQuantiser(STEPS_PER_FRAME * APERIODICITY_POINTS, APERIODICITY_WIDTHS, codebook_size)
+        self.envelope = ProductQuantiser(STEPS_PER_FRAME * ENVELOPE_POINTS, widths, codebook_size)
+        self.register_buffer("top_hertz", torch.tensor(self.sample_rate / 2))
+        self.register_buffer("usual_pitch", torch.tensor(0.0))
+
+    def fit(self, excerpts: Iterable[Tensor]) -> None:
+        excerpts = list(excerpts)
+        self.top_hertz.fill_(occupied_band(excerpts, self.sample_rate))
+        semitones, aperiodicity, envelope = zip(*in_threads(self._analyse, excerpts), strict=True)
+        self.usual_pitch.fill_(torch.cat(semitones).median())
+        self.aperiodicity.fit(torch.cat(aperiodicity))
+        self.envelope.fit(torch.cat(envelope))
+
+    def encode(self, audio: Tensor) -> Tensor:
+        return torch.stack(in_threads(self._encode_row, audio))
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        rows = [synthesise(self.features(row), self.sample_rate, self._step, float(self.top_hertz)) for row in tokens]
+        return torch.stack(rows).to(tokens.device)
+
+    def code_vectors(self) -> Tensor:
+        width = max(*self.aperiodicity.widths, *self.envelope.widths)
+        semitones = torch.arange(self.codebook_size, device=self.usual_pitch.device) * self.semitones_per_token
+        pitch = (semitones - self.usual_pitch) / SEMITONES_IN_A_UNIT
+        pitch_vectors = F.pad(pitch[:, None], (0, width - 1)).expand(STEPS_PER_FRAME, -1, -1)
+        return torch.cat([pitch_vectors, self.aperiodicity.code_vectors(width), self.envelope.code_vectors(width)])
+
+    def shift_pitch(self, tokens: Tensor, semitones: float) -> Tensor:
+        """[K, T] tokens of the same speech, higher or lower."""
+        shifted = tokens.clone()
+        steps = round(semitones / self.semitones_per_token)
+        shifted[:STEPS_PER_FRAME] = (tokens[:STEPS_PER_FRAME] + steps).clamp(0, self.codebook_size - 1)
+        return shifted
+
+    def features(self, tokens: Tensor) -> Features:
+        """What [K, T] tokens stand for, on the CPU."""
+        pitch, aperiodicity, envelope = tokens.split(
+            [STEPS_PER_FRAME, len(APERIODICITY_WIDTHS), len(self.envelope.widths)]
+        )
+        semitones = pitch.T.flatten().cpu() * self.semitones_per_token
+        aperiodicity = self.aperiodicity.decode(aperiodicity).cpu().view(-1, APERIODICITY_POINTS)
+        envelope = self.envelope.decode(envelope).cpu().view(-1, ENVELOPE_POINTS)
+        return Features(LOWEST_HZ * 2 ** (semitones / 12), self._emphasise_formants(envelope), aperiodicity)
+
+    def _analyse(self, samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A row for each frame of pitch in semitones, aperiodicity and envelope."""
+        features = analyse(samples.cpu(), self.sample_rate, self._step, float(self.top_hertz))
+        frames = len(samples) // self.hop
+        semitones = 12 * torch.log2(features.hertz / LOWEST_HZ).view(frames, -1)
+        return semitones, features.aperiodicity.view(frames, -1), features.envelope.view(frames, -1)
+
+    def _encode_row(self, samples: Tensor) -> Tensor:
+        semitones, aperiodicity, envelope = (rows.to(samples.device) for rows in self._analyse(samples))
+        pitch = (semitones / self.semitones_per_token).round().long().clamp(0, self.codebook_size - 1)
+        return torch.cat([pitch.T, self.aperiodicity.encode(aperiodicity), self.envelope.encode(envelope)])
+
+    def _emphasise_formants(self, envelope: Tensor) -> Tensor:
+        """Analysis blurs them a little, and a model that predicts their mean blurs them more. The level is kept."""
+        slope = F.avg_pool1d(envelope[None], FORMANT_POINTS, 1, FORMANT_POINTS // 2, count_include_pad=False)[0]
+        emphasised = envelope + self.formant_emphasis * (envelope - slope)
+        return emphasised + self._log_level(envelope) - self._log_level(emphasised)
+
+    def _log_level(self, envelope: Tensor) -> Tensor:
+        """[frames, 1], but for a constant."""
+        log_widths = torch.linspace(0, math.log1p(float(self.top_hertz) / MEL_BREAK_HZ), ENVELOPE_POINTS)
+        return torch.logsumexp(2 * envelope + log_widths, 1, keepdim=True) / 2
