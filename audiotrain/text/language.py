@@ -11,6 +11,8 @@ from pathlib import Path
 from babel import Locale, UnknownLocaleError
 from unicode_rbnf import RbnfEngine
 
+from audiotrain.errors import UserError, suggest
+
 # Codes of eSpeak and of data sets that CLDR files under another.
 ALIASES = {"cmn": "zh", "jp": "ja", "cz": "cs"}
 RULES_FILED_UNDER = {"nb": "no"}
@@ -96,6 +98,16 @@ class Language:
             return words
 
         return re.sub(pattern, replace, text)
+
+
+def check_language(name: str) -> None:
+    """Refuse what is neither a known language nor shaped like the code of one, since it is likely misspelt."""
+    if _locale_of(name) or re.fullmatch(r"[a-z]{2,3}([-_]\w+)*", name.lower()):
+        return
+    names = Locale("en").languages.values()
+    raise UserError(
+        f"There is no language {name}.{suggest(name.title(), names)} Set speech.language to a code such as en."
+    )
 
 
 @cache

@@ -13,7 +13,7 @@ import numpy as np
 from audiotrain import console
 from audiotrain.cache_store import Store, key_of
 from audiotrain.errors import UserError, suggest
-from audiotrain.text.language import language_named
+from audiotrain.text.language import check_language, language_named
 
 USUAL_VARIETY = {"en": "en-us", "fr": "fr-fr", "zh": "cmn", "no": "nb"}
 RULES_VERSION = 2  # In the cache's keys. Raise it when a text would get other symbols.
@@ -42,6 +42,10 @@ IPA_SPELLINGS = str.maketrans(
 ENGLISH_IPA_SPELLINGS = str.maketrans({"r": "ɹ", "ɝ": "ɜː", "ɫ": "l"})
 
 
+class _UnknownLanguage(UserError):
+    pass
+
+
 def phonemize(texts: Sequence[str], language: str, cache_folder: Path | None = None, raw: bool = False) -> list[str]:
     """IPA with stress, and with punctuation in place. With a cache, each text is only ever done once.
 
@@ -66,6 +70,16 @@ def phonemize(texts: Sequence[str], language: str, cache_folder: Path | None = N
                 advance(1)
         places = store.locate(keys)
     return [str(store.read(place), "utf-8") for place in places]
+
+
+def has_phonemes(language: str) -> bool:
+    """Whether eSpeak knows a language. It raises if eSpeak is not installed, or if this is no language."""
+    try:
+        _backend(language)
+    except _UnknownLanguage:
+        check_language(language)
+        return False
+    return True
 
 
 def phones_of_word(word: str, language: str) -> list[str]:
@@ -147,4 +161,4 @@ def _espeak_voice(language: str, voices: Collection[str]) -> str:
             return USUAL_VARIETY[name]
         if name in voices:
             return name
-    raise UserError(f"eSpeak has no language {language}.{suggest(with_region, voices)} Set speech.language.")
+    raise _UnknownLanguage(f"eSpeak has no language {language}.{suggest(with_region, voices)} Set speech.language.")

@@ -1,0 +1,153 @@
+"""A hidden Markov model of phones, fitted from a flat start on the recordings that it is to align."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from audiotrain.labelling.viterbi import best_path
+from audiotrain.text.phones import GAP, Phone
+
+STATES_PER_PHONE = 3  # The middle one may be passed by, so the shortest phone has two frames.
+SILENCE = 0  # The class that every pause emits.
+ROUNDS = 24
+DIAGONAL_ROUNDS = 8  # Before the covariance is full. A weak model moves further from a poor start.
+TRUSTING_ROUNDS = 12  # Before clips that do not fit are left out of the fitting.
+ADAPTING_ROUNDS = 2
+PRIOR_FRAMES = 2.0  # Pulls a rare state toward the mean of all.
+PAUSE_AT_A_GAP = -12.0  # Or a stop's closure would pass for a pause.
+COLOUR_PRIOR_FRAMES = 20
+MIDDLE_STATE = 1.0
+MISFIT_DEVIATIONS = 5.0
+MIN_MISFIT_NATS = 1.0  # Among very even clips, a few deviations mean nothing.
+SPARE_FRAMES = 20  # A short clip's mismatch is mostly chance, so it counts as if these usual frames were added.
+
+
+class Utterance(NamedTuple):
+    features: np.ndarray  # [frames, features]
+    is_loud: np.ndarray  # [frames]
+    phones: Sequence[Phone]  # At least one of them is no pause.
+
+
+class Fit(NamedTuple):
+    """How an utterance's phones lie in its audio."""
+
+    durations: np.ndarray | None  # [phones], in frames. None where the audio is too short for them.
+    classes: np.ndarray  # [frames]
+    mismatch: float  # By how much the frames are less likely as these phones than as any, in nats each.
+    speech_frames: int
+
+
+class _Chain(NamedTuple):
+    """An utterance's states. `best_path` explains the first three."""
+
+    classes: np.ndarray
+    entering: np.ndarray
+    optional: np.ndarray
+    phones: np.ndarray  # The index of each state's phone.
+
+
+class Aligner:
+    """Each state is a Gaussian, and all share one covariance, so that minutes of audio are enough to fit them."""
+
+    def __init__(self, symbols: Iterable[str]) -> None:
+        self._first_class = {symbol: 1 + STATES_PER_PHONE * row for row, symbol in enumerate(sorted(symbols))}
+        self._classes = 1 + STATES_PER_PHONE * len(self._first_class)
+
+    def fit(self, utterances: Sequence[Utterance], advance: Callable[[int], None]) -> None:
+        """`advance(1)` is called after each of the `ROUNDS`."""
+        chains = [self._chain(utterance.phones) for utterance in utterances]
+        classes = [_flat_start(*pair) for pair in zip(utterances, chains, strict=True)]
+        adapted = list(utterances)
+        trusted = list(range(len(utterances)))
+        for number in range(ROUNDS):
+            features = np.concatenate([adapted[index].features for index in trusted])
+            self._estimate(features, np.concatenate([classes[index] for index in trusted]), number < DIAGONAL_ROUNDS)
+            if number >= DIAGONAL_ROUNDS:
+                adapted = [self._adapted(*pair) for pair in zip(utterances, classes, strict=True)]
+            fits = [self._align(*pair) for pair in zip(adapted, chains, strict=True)]
+            classes = [fit.classes for fit in fits]
+            if number >= TRUSTING_ROUNDS:
+                trusted = np.flatnonzero(~misfits(fits)).tolist() or trusted
+            advance(1)
+
+    def align(self, utterance: Utterance) -> Fit:
+        chain = self._chain(utterance.phones)
+        fit = self._align(utterance, chain)
+        for _ in range(ADAPTING_ROUNDS):
+            fit = self._align(self._adapted(utterance, fit.classes), chain)
+        return fit
+
+    def _chain(self, phones: Sequence[Phone]) -> _Chain:
+        states: list[tuple[int, float, bool, int]] = []
+        for index, phone in enumerate(phones):
+            if phone.is_pause:
+                states.append((SILENCE, PAUSE_AT_A_GAP if phone.symbol == GAP else 0.0, True, index))
+                continue
+            first = self._first_class[phone.symbol]
+            states.append((first, 0.0, False, index))
+            states.append((first + 1, MIDDLE_STATE, True, index))
+            states.append((first + 2, 0.0, False, index))
+        return _Chain(*map(np.array, zip(*states, strict=True)))
+
+    def _estimate(self, features: np.ndarray, classes: np.ndarray, diagonal: bool) -> None:
+        counts = np.bincount(classes, minlength=self._classes)[:, None]
+        sums = np.stack([np.bincount(classes, column, self._classes) for column in features.T], 1)
+        means = (sums + PRIOR_FRAMES * features.mean(0)) / (counts + PRIOR_FRAMES)
+        residuals = features - means.astype(np.float32)[classes]
+        covariance = residuals.T @ residuals / len(residuals) + 1e-4 * np.eye(features.shape[1])
+        if diagonal:
+            covariance = np.diag(covariance.diagonal())
+        # With one covariance, the log likelihoods are linear in the features, but for a term that all share.
+        self._means = means.astype(np.float32)
+        self._precision = np.linalg.inv(covariance).astype(np.float32)
+        self._weights = self._precision @ self._means.T
+        self._biases = -0.5 * (self._means * self._weights.T).sum(1)
+
+    def _scores(self, features: np.ndarray, is_loud: np.ndarray) -> np.ndarray:
+        """[frames, classes]. Silence is that of the corpus or of this clip, whose room may be another."""
+        scores = features @ self._weights + self._biases
+        if not is_loud.all():
+            room = features[~is_loud].mean(0)
+            own = (features - room / 2) @ (self._precision @ room)
+            scores[:, SILENCE] = np.maximum(scores[:, SILENCE], np.where(is_loud, -np.inf, own))
+        return scores
+
+    def _adapted(self, utterance: Utterance, classes: np.ndarray) -> Utterance:
+        """Without what all its sounds share, given these classes: the colour of its microphone and room."""
+        is_speech = classes != SILENCE
+        residuals = utterance.features[is_speech] - self._means[classes[is_speech]]
+        colour = residuals.sum(0) / (len(residuals) + COLOUR_PRIOR_FRAMES)
+        return utterance._replace(features=utterance.features - colour.astype(np.float32))
+
+    def _align(self, utterance: Utterance, chain: _Chain) -> Fit:
+        scores = self._scores(utterance.features, utterance.is_loud)
+        path = best_path(scores, chain.classes, chain.entering, chain.optional)
+        if not len(path):
+            return Fit(None, _flat_start(utterance, chain), np.inf, len(scores))
+        classes = chain.classes[path]
+        shortfall = scores.max(1) - scores[np.arange(len(scores)), classes]
+        is_speech = (classes != SILENCE) | utterance.is_loud
+        durations = np.bincount(chain.phones[path], minlength=len(utterance.phones))
+        return Fit(durations, classes, float(shortfall[is_speech].mean()), int(is_speech.sum()))
+
+
+def misfits(fits: Sequence[Fit]) -> np.ndarray:
+    """Which of a corpus's utterances match their words far worse than the others do."""
+    mismatches = np.array([fit.mismatch for fit in fits])
+    frames = np.array([fit.speech_frames for fit in fits])
+    is_aligned = np.isfinite(mismatches)
+    if not is_aligned.any():
+        return ~is_aligned
+    usual = np.median(mismatches[is_aligned])
+    excess = (mismatches - usual) * frames / (frames + SPARE_FRAMES)
+    deviation = 1.4826 * np.median(np.abs(excess[is_aligned]))  # As a standard deviation, but blind to outliers.
+    return excess > max(MISFIT_DEVIATIONS * deviation, MIN_MISFIT_NATS)
+
+
+def _flat_start(utterance: Utterance, chain: _Chain) -> np.ndarray:
+    """Each frame's class, if all states were equally long and lay in the loud frames."""
+    spoken = chain.classes[chain.classes != SILENCE]
+    loud_so_far = np.cumsum(utterance.is_loud) - 1
+    classes = spoken[loud_so_far.clip(0) * len(spoken) // utterance.is_loud.sum()]
+    return np.where(utterance.is_loud, classes, SILENCE)

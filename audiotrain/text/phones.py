@@ -1,0 +1,148 @@
+"""A text's symbols as phones: sounds and pauses, each with its stress and its place in its word and phrase."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+GAP = " "  # Between two words, where a speaker may or may not pause.
+COMMA = ","
+STOP = "."
+QUESTION = "?"
+PAUSES = (GAP, COMMA, STOP, QUESTION)  # From the weakest to the strongest.
+MARKS_OF_PAUSE = {COMMA: ",;:—–()，；：、،؛", STOP: ".!…。！।", QUESTION: "?？؟"}
+WORD_SEPARATORS = "-/_"
+STRESS_MARKS = {"ˌ": 1, "ˈ": 2}
+LENGTH_MARKS = "ːˑ"
+MODIFIER = re.compile("[\u0300-\u036fʰʲʷˠˤ]")  # It makes another sound of the letter before it.
+
+# How many values each feature of a phone has, apart from its symbol. A count stops at the last value.
+FEATURE_SIZES = {
+    "stress": 3,
+    "length": 2,
+    "place_in_word": 4,
+    "word_stress": 3,
+    "words_before": 3,
+    "words_after": 4,
+    "ending": len(PAUSES),
+}
+COMBINATIONS = math.prod(FEATURE_SIZES.values())
+UNKNOWN_ROW = 0
+
+
+@dataclass(frozen=True)
+class Phone:
+    """A phoneme, a letter or a pause."""
+
+    symbol: str
+    stress: int = 0  # 1 is secondary, and 2 primary.
+    is_long: bool = False
+
+    @property
+    def is_pause(self) -> bool:
+        return self.symbol in PAUSES
+
+
+def phones_of(symbols: str) -> list[Phone]:
+    """They start and end with a pause, and have exactly one between any two words."""
+    phones = [Phone(STOP)]
+    stress = 0
+    for symbol in symbols + STOP:
+        pause = _pause_of(symbol)
+        if pause:
+            _add_pause(phones, pause)
+        elif symbol in STRESS_MARKS:
+            stress = STRESS_MARKS[symbol]
+        elif symbol in LENGTH_MARKS:
+            phones[-1] = replace(phones[-1], is_long=not phones[-1].is_pause)
+        elif MODIFIER.match(symbol):
+            if not phones[-1].is_pause:
+                phones[-1] = replace(phones[-1], symbol=phones[-1].symbol + symbol)
+        elif _is_sounded(symbol):
+            phones.append(Phone(symbol, stress))
+            stress = 0
+    return phones
+
+
+def _pause_of(symbol: str) -> str | None:
+    if symbol.isspace() or symbol in WORD_SEPARATORS:
+        return GAP
+    return next((pause for pause, marks in MARKS_OF_PAUSE.items() if symbol in marks), None)
+
+
+def _add_pause(phones: list[Phone], pause: str) -> None:
+    if not phones[-1].is_pause:
+        phones.append(Phone(pause))
+    elif len(phones) > 1 and PAUSES.index(pause) > PAUSES.index(phones[-1].symbol):
+        phones[-1] = Phone(pause)
+
+
+def _is_sounded(symbol: str) -> bool:
+    """Letters, the marks that some scripts write vowels with, and the digits that eSpeak writes tones with."""
+    return unicodedata.category(symbol).startswith(("L", "M", "N"))
+
+
+def sounds_in(symbols: str) -> list[str]:
+    return [phone.symbol for phone in phones_of(symbols) if not phone.is_pause]
+
+
+class PhoneTokenizer:
+    """One id for each phone but the gaps. It packs the symbol's row with the features of `FEATURE_SIZES`."""
+
+    def __init__(self, symbols: Sequence[str], spare: Sequence[str] = ()) -> None:
+        """`symbols` are those of training. The `spare` ones have rows whether they were heard or not."""
+        self.symbols = list(symbols)
+        self.spare = list(spare)
+        self.by_row = list(dict.fromkeys([*PAUSES, *spare, *symbols]))
+        self._rows = {symbol: row for row, symbol in enumerate(self.by_row)}
+
+    def __len__(self) -> int:
+        """The number of rows. That of the gap, which is never encoded, stands for an unknown symbol."""
+        return len(self._rows)
+
+    def row(self, symbol: str) -> int:
+        """A letter that is new takes the row of its base letter, if there is one: č that of c."""
+        base_letter = unicodedata.normalize("NFD", symbol)[0]
+        return self._rows.get(symbol, self._rows.get(base_letter, UNKNOWN_ROW))
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_phones(phones_of(text)) if text else []
+
+    def encode_phones(self, phones: Sequence[Phone]) -> list[int]:
+        ids = []
+        words: list[list[Phone]] = [[]]
+        for phone in phones:
+            if phone.symbol == GAP:
+                words.append([])
+            elif phone.is_pause:
+                ids += self._encode_phrase(words, phone.symbol)
+                ids.append(self._id(phone))
+                words = [[]]
+            else:
+                words[-1].append(phone)
+        return ids
+
+    def unseen(self, text: str) -> list[str]:
+        return [symbol for symbol in dict.fromkeys(sounds_in(text)) if symbol not in self.symbols]
+
+    def _encode_phrase(self, words: list[list[Phone]], ending: str) -> list[int]:
+        ids = []
+        for number, word in enumerate(words):
+            shared = {
+                "word_stress": max((phone.stress for phone in word), default=0),
+                "words_before": number,
+                "words_after": len(words) - 1 - number,
+                "ending": PAUSES.index(ending),
+            }
+            for place, phone in enumerate(word):
+                place_in_word = (place == 0) + 2 * (place == len(word) - 1)
+                ids.append(self._id(phone, place_in_word=place_in_word, **shared))
+        return ids
+
+    def _id(self, phone: Phone, **features: int) -> int:
+        features |= {"stress": phone.stress, "length": int(phone.is_long)}
+        packed = self.row(phone.symbol)
+        for name, size in FEATURE_SIZES.items():
+            packed = packed * size + min(features.get(name, 0), size - 1)
+        return packed
