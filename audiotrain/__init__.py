@@ -8,7 +8,6 @@ Every function works in the caller's process, and raises `UserError` for a mista
 
 import importlib
 import os
-import subprocess
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -88,6 +87,8 @@ def __dir__() -> list[str]:
 
 def run(*arguments: str | os.PathLike[str]) -> None:
     """Run any command as `python -m audiotrain` would, in a process of its own, and show what it prints."""
+    import subprocess  # It would add a tenth to the time of `--help`.
+
     command = [sys.executable, "-m", "audiotrain", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8") as process:
         assert process.stdout

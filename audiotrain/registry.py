@@ -25,9 +25,11 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "encodec_24khz": "audiotrain.codec.encodec_package:PackagedEncodec",
         "mimi": "audiotrain.codec.mimi:Mimi",
         "spectral": "audiotrain.codec.spectral:Spectral",
+        "vocoder": "audiotrain.codec.vocoder:Vocoder",
     },
     "text_encoder": {
         "builtin": "audiotrain.model.conditioners.trained:BuiltinEncoder",
+        "phones": "audiotrain.model.conditioners.phones:PhoneEncoder",
         "t5": "audiotrain.model.conditioners.t5:T5Encoder",
         "transcript": "audiotrain.model.conditioners.trained:TranscriptEncoder",
     },

@@ -1,6 +1,7 @@
 # Every key and its default. A solver changes some of them, and the command line comes last.
 # Where AudioCraft has a key for a thing, its name is used.
 # ${by_start:A,B,C} is A from scratch, B with init_from, and C, if given, with LoRA too.
+# ${by_minutes:A,B,C,D,E} is A under 10 minutes of training audio, B under 30, C under 60, D under 300, and else E.
 defaults:
   - _self_
   - callbacks: default
@@ -49,6 +50,7 @@ datasource:
   max_duration: null  # For speech, by default dataset.segment_duration.
   max_dropped: 0.5    # Training refuses to start if a larger share of the clips is unusable.
   allow_change: false # Resume although the data has changed.
+  minutes: null       # Of training audio, which tts/voice measures for its size and steps to follow.
   max_sample_rate: null  # For AudioCraft's files. Any rate and channel count is converted.
   max_channels: null
 
@@ -92,7 +94,7 @@ transformer_lm:  # The model group sets dim, num_layers and num_heads.
 
 conditioners:
   description:
-    model: t5  # t5, builtin or a plug-in's kind for captions, transcript for speech, or null to ignore text.
+    model: t5  # t5, builtin or a plug-in's kind for captions, transcript or phones for speech, or null to ignore text.
     t5:
       _target_: audiotrain.model.conditioners.t5.T5Encoder.for_captions
       name: google-t5/t5-base
@@ -109,17 +111,23 @@ conditioners:
       dim: 256
       num_layers: 4
       num_heads: 4
+    phones:
+      _target_: audiotrain.model.conditioners.phones.PhoneEncoder.for_captions
+      dim: 128
+      num_layers: 3
+      dropout: 0.2
   labels:
     names: null   # Tags to learn an embedding for. By default the artist, or for speech the speaker.
     dropout: 0.25
 
-speech:  # Only where conditioners.description.model is transcript.
+speech:  # Only where conditioners.description.model is transcript or phones.
   language: null   # For spelling out numbers, and for phonemes. By default the data's language column, or else en.
   phonemes: false  # Needs the phonemes extra.
   lexicon: null    # A file of your own pronunciations, such as "Nguyen = win". It is stored with the voice.
   end_token: true
   length_jitter: 0.05  # How far off, as a share, is the length that progress positions are given in training.
   ctc_weight: 0.0  # Of an extra loss that reads the transcript back from the model's states.
+  input_noise: 0.7  # tts/voice: on the past frames' code vectors, so that the model leans on the phones.
 
 classifier_free_guidance:
   training_dropout: 0.3

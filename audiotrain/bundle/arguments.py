@@ -29,10 +29,10 @@ def options_of(method: Callable[..., Any]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
-def refuse_unknown(options: Mapping[str, Any], method: Callable[..., Any]) -> None:
-    """Raise if there are any `options`, which are those that `method` did not know."""
+def refuse_unknown(options: Mapping[str, Any], method: Callable[..., Any], more: Sequence[str] = ()) -> None:
+    """Raise if there are any `options`, which are those that `method` did not know. Its caller also knows `more`."""
     if not options:
         return
     name = next(iter(options))
-    known = options_of(method)
+    known = list(dict.fromkeys([*options_of(method), *more]))
     raise UserError(f"This model has no option {name}.{suggest(name, known)} Its options: {listing(known)}.")

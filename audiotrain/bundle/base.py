@@ -41,8 +41,11 @@ class Chunk(NamedTuple):
 class Bundle(nn.Module, ABC):
     """What every model has. `Composer` and `Voice` add their ways of generating."""
 
-    task: ClassVar[str] = "audio"  # What it makes, which is also the name of the task that trains it.
+    task: ClassVar[str] = "audio"  # The name of the task that trains it.
+    makes: ClassVar[str] = "audio"  # Music or speech.
     pipeline_tag: ClassVar[str] = "text-to-audio"  # The Hugging Face hub's name for that.
+    conditioner_class: ClassVar[type[Conditioner]] = Conditioner
+    lm_class: ClassVar[type[LanguageModel]] = LanguageModel
 
     def __init__(
         self, codec: Codec, conditioner: Conditioner, lm: LanguageModel, window: int, sampling: Sampling
@@ -70,6 +73,11 @@ class Bundle(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         return self.lm.embedding.weight.device
+
+    @property
+    def longest_piece(self) -> int:
+        """The most frames that it makes from one prompt without a break."""
+        return self.window
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}

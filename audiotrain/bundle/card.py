@@ -55,7 +55,7 @@ def _summary(bundle: Bundle, kind: str) -> list[str]:
     if "step" in bundle.origin:
         weights += f" at step {bundle.origin['step']:,}"
     lines = [
-        f"A text-to-{bundle.task} model of width {size.dim} with {count(size.num_layers, 'layer')}, over "
+        f"A text-to-{bundle.makes} model of width {size.dim} with {count(size.num_layers, 'layer')}, over "
         f"the {bundle.codec.kind} codec, mono at {bundle.sample_rate:,} Hz. It holds {weights}."
     ]
     if bundle.adapter:

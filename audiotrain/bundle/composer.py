@@ -23,6 +23,7 @@ class Composer(Bundle):
     """A text-to-music model."""
 
     task = "music"
+    makes = "music"
 
     def generate(self, text: str | Sequence[str] = "", **options: Any) -> np.ndarray:
         """Mono float32 audio at `sample_rate`: [samples] for one text, [B, samples] for a list.

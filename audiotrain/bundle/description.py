@@ -14,20 +14,20 @@ import torch
 from torch import Tensor
 
 from audiotrain import registry
+from audiotrain.bundle.aligned_voice import AlignedVoice
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.composer import Composer
 from audiotrain.bundle.voice import Voice
 from audiotrain.codec.rebuildable import Rebuildable, check_settings, load_weights
 from audiotrain.errors import UserError, first_line
 from audiotrain.generation.sampling import Sampling
-from audiotrain.model.conditioners.conditioner import Conditioner
 from audiotrain.model.conditioners.text_encoder import TextEncoder
 from audiotrain.model.config import TransformerConfig
-from audiotrain.model.lm import LanguageModel
 from audiotrain.model.lora import add_lora
 
 FORMAT = 1
-BUNDLE_CLASSES: tuple[type[Bundle], ...] = (Voice, Composer)  # The first that accepts a description is built from it.
+# The first that accepts a description is built from it.
+BUNDLE_CLASSES: tuple[type[Bundle], ...] = (AlignedVoice, Voice, Composer)
 
 Description = dict[str, Any]
 
@@ -61,14 +61,16 @@ def rebuild(description: Description, weights: Mapping[str, Tensor]) -> Bundle:
     adapter = description["adapter"]
     codec = _class_of(description, "codec")(**_settings_of(description, "codec"))
     text_encoder = _build_text_encoder(description)
+    bundle_class, arguments = _bundle_class_of(description)
     with torch.device("meta"):  # Skips drawing random weights that the stored ones would replace.
-        conditioner = Conditioner(config.dim, text_encoder, description["labels"], description["projected"])
+        conditioner = bundle_class.conditioner_class(
+            config.dim, text_encoder, description["labels"], description["projected"]
+        )
         conditioned = conditioner.needs_cross_attention
-        lm = LanguageModel(config, codec.codebooks, codec.codebook_size, conditioned, **description["lm"])
+        lm = bundle_class.lm_class(config, codec.codebooks, codec.codebook_size, conditioned, **description["lm"])
         if adapter:
             add_lora(lm.transformer.blocks, adapter["rank"], adapter["alpha"])
 
-    bundle_class, arguments = _bundle_class_of(description)
     sampling = Sampling(**description["sampling"])
     bundle = bundle_class(codec, conditioner, lm, description["window"], sampling, **arguments)
     # Copies, so that the model outlives the mapped file.

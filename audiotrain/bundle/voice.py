@@ -42,6 +42,7 @@ class Voice(Bundle):
     """A text-to-speech model."""
 
     task = "speech"
+    makes = "speech"
     pipeline_tag = "text-to-speech"
 
     def __init__(
@@ -114,8 +115,8 @@ class Voice(Bundle):
 
         With a prompt, every piece carries on from that recording, whose audio is left out of the result.
         """
-        refuse_unknown(unknown, self.generate_pieces)
-        _check_speed(speed)
+        refuse_unknown(unknown, Voice.generate_pieces, self.option_names())
+        self._check_speed(speed)
         scripts = self._checked_symbols(texts, lexicon)
         sampling = self._sampling(temperature=temperature, top_k=top_k, top_p=top_p, guidance=guidance)
         max_frames = sys.maxsize if duration is None else self.frames(duration)
@@ -154,6 +155,12 @@ class Voice(Bundle):
         return {"speaking": SpeechProfile.from_dict(description["speaking"])}
 
     # From a request to a plan.
+
+    def _check_speed(self, speed: float) -> None:
+        if not 0.25 <= speed <= 4:
+            raise UserError(f"speed must be from 0.25 to 4, not {speed}.")
+        if not 0.8 <= speed <= 1.25:
+            console.note(f"at speed {speed:g} the model may drop or repeat words. It does best from 0.85 to 1.15.")
 
     def _checked_symbols(self, texts: Sequence[str], lexicon: LexiconSource | None = None) -> list[str]:
         scripts = self.symbols(texts, lexicon=lexicon)
@@ -217,8 +224,7 @@ class Voice(Bundle):
         self, plan: list[Piece], prefix: Tensor, sampling: Sampling, generator: torch.Generator, cap: DurationCap
     ) -> Iterator[tuple[int, Tensor]]:
         with console.progress("Speaking", len(plan)) as advance:
-            for start in range(0, len(plan), PIECES_AT_ONCE):
-                pieces = plan[start : start + PIECES_AT_ONCE]
+            for pieces in self._batches(plan):
                 rows = self._decode([piece.prompt for piece in pieces], prefix, sampling, generator)
                 advance(len(pieces))
                 for piece, tokens in zip(pieces, rows, strict=True):
@@ -226,6 +232,10 @@ class Voice(Bundle):
                     trimmed = cap.trim(piece.text_index, tokens)
                     if trimmed is not None:
                         yield piece.text_index, trimmed
+
+    def _batches(self, plan: list[Piece]) -> Iterator[list[Piece]]:
+        for start in range(0, len(plan), PIECES_AT_ONCE):
+            yield plan[start : start + PIECES_AT_ONCE]
 
     def _decode(
         self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: torch.Generator
@@ -271,10 +281,3 @@ class Voice(Bundle):
         for tokens in pieces:
             yield Chunk(np.pad(self.to_audio(tokens), (pause_samples, 0)), tokens)
             pause_samples = round(PAUSE_SECONDS * self.sample_rate)
-
-
-def _check_speed(speed: float) -> None:
-    if not 0.25 <= speed <= 4:
-        raise UserError(f"speed must be from 0.25 to 4, not {speed}.")
-    if not 0.8 <= speed <= 1.25:
-        console.note(f"at speed {speed:g} the model may drop or repeat words. It does best from 0.85 to 1.15.")

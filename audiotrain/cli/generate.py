@@ -41,6 +41,7 @@ def main(argv: list[str]) -> None:
         labels=labels,
         duration=args.duration,
         speed=args.speed,
+        pitch=args.pitch,
         lexicon=args.lexicon,
         prompt_audio=args.prompt_audio,
         prompt_text=args.prompt_text,
@@ -67,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--speaker", metavar="NAME", help="speech: whose voice")
     parser.add_argument("--speed", type=float, help="speech: 1 is the speaker's own pace")
+    parser.add_argument("--pitch", type=float, metavar="SEMITONES", help="tts/voice: higher, or lower below 0")
     parser.add_argument("--lexicon", metavar="FILE", help="speech: your own pronunciations, over the voice's")
     parser.add_argument("--prompt-audio", metavar="FILE", help="carry on from this recording, or in its voice")
     parser.add_argument("--prompt-text", metavar="TEXT", help="speech: what that recording says")

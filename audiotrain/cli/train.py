@@ -34,7 +34,7 @@ examples:
   python -m audiotrain solver=musicgen/mini dset=demo
   python -m audiotrain solver=musicgen dset=~/my_songs trainer.devices=2 optim.lr=3e-4
   python -m audiotrain solver=musicgen dset=~/my_songs init_from=facebook/musicgen-small lora.rank=16
-  python -m audiotrain solver=tts dset=~/my_recordings
+  python -m audiotrain solver=tts/voice dset=~/my_recordings
   python -m audiotrain generate runs/musicgen-mini-demo --text "flute, D major, 120 bpm" --out a.wav
 
 The same command again continues a run. --cfg job lists every key."""
@@ -108,7 +108,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def _parser() -> argparse.ArgumentParser:
     epilog = EPILOG.format(
-        solvers=_options("solver", "*.yaml", "*/mini.yaml"),
+        solvers=_options("solver", "*.yaml", "*/mini.yaml", "tts/*.yaml"),
         models=_options("model", "*.yaml"),
         codecs=_options("codec", "*.yaml"),
     )
@@ -142,5 +142,5 @@ def _parser() -> argparse.ArgumentParser:
 
 def _options(group: str, *patterns: str) -> str:
     folder = CONF / group
-    paths = [path for pattern in patterns for path in folder.glob(pattern)]
+    paths = {path for pattern in patterns for path in folder.glob(pattern)}
     return ", ".join(sorted(path.relative_to(folder).with_suffix("").as_posix() for path in paths))

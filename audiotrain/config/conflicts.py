@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from audiotrain import registry
+from audiotrain.config.keys import is_speech
 from audiotrain.config.settings import Settings, is_built_in_codec
 from audiotrain.errors import listing, suggest
 
@@ -40,10 +41,13 @@ def _model(settings: Settings) -> Iterator[str]:
         if size.dim % (2 * size.num_heads):
             yield f"{key}.dim={size.dim} must be a multiple of twice {key}.num_heads={size.num_heads}."
     needs_transcripts = settings.transformer_lm.progress or settings.speech.phonemes or settings.speech.ctc_weight
-    if needs_transcripts and settings.task != "speech":
+    if needs_transcripts and not is_speech(settings):
         yield "transformer_lm.progress, speech.phonemes and speech.ctc_weight need transcripts. Use solver=tts."
-    if settings.speech.lexicon and settings.task != "speech":
+    if settings.speech.lexicon and not is_speech(settings):
         yield "speech.lexicon is for transcripts. Use solver=tts."
+    finds_alignment = settings.transformer_lm.progress or settings.speech.ctc_weight
+    if finds_alignment and description.model == "phones":
+        yield "transformer_lm.progress and speech.ctc_weight help to find an alignment, and tts/voice is given one."
 
 
 def _starting_point(settings: Settings) -> Iterator[str]:

@@ -20,7 +20,7 @@ Defaults = dict[str, Config]
 
 GLOBAL_PACKAGE = "# @package _global_\n"
 # The interpolations that a stored default may have. Any other could make a `_target_` or read the environment.
-INTERPOLATION = re.compile(r"\$\{([\w.]+|(by_start|if_speech):[\w.,+-]+)\}")
+INTERPOLATION = re.compile(r"\$\{([\w.]+|(by_start|by_minutes|if_speech):[\w.,+-]+)\}")
 
 
 def current_defaults() -> Defaults:
@@ -125,5 +125,8 @@ def _is_harmless(value: Any) -> bool:
     if isinstance(value, list):
         return all(_is_harmless(item) for item in value)
     if isinstance(value, str):
-        return "${" not in value or bool(INTERPOLATION.fullmatch(value))
+        if "${" not in value or INTERPOLATION.fullmatch(value):
+            return True
+        outer = INTERPOLATION.sub("0", value)  # One may be an argument of another.
+        return outer.startswith(("${by_start:", "${by_minutes:")) and bool(INTERPOLATION.fullmatch(outer))
     return not isinstance(value, dict)

@@ -3,6 +3,7 @@
 from typing import Any
 
 Config = dict[str, Any]
+TASK_OF_TEXT_ENCODER = {"transcript": "speech", "phones": "voice"}
 
 
 def flatten(config: Config, prefix: str = "") -> Config:
@@ -43,9 +44,13 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list) else [value]
 
 
-def is_speech(config: Any) -> bool:
+def task_of(config: Any) -> str:
     """The one place that tells the tasks apart. `config` is anything that reads by key."""
-    return config["conditioners"]["description"]["model"] == "transcript"
+    return TASK_OF_TEXT_ENCODER.get(config["conditioners"]["description"]["model"], "music")
+
+
+def is_speech(config: Any) -> bool:
+    return task_of(config) != "music"
 
 
 def total_steps(config: Any) -> int:

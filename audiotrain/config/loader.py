@@ -1,5 +1,6 @@
 """A Hydra of our own, which neither sees nor disturbs one that the caller has started."""
 
+import bisect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,8 @@ from audiotrain.config.keys import is_speech
 JOB_NAME = "audiotrain"
 # What Hydra and its plug-ins put in the ConfigStore. The rest is the caller's, and could be taken for our schema.
 HYDRAS_OWN_CONFIGS = ("hydra", "_dummy_empty_config_.yaml")
+MINUTES_BETWEEN_SIZES = (10, 30, 60, 300)
+ASSUMED_MINUTES = 25
 
 
 def _if_speech(speech: Any, music: Any, *, _root_: Any) -> Any:
@@ -34,9 +37,17 @@ def _by_start(scratch: Any, finetune: Any, lora: Any = None, *, _root_: Any) -> 
     return finetune
 
 
+def _by_minutes(*values: Any, _root_: Any) -> Any:
+    minutes = _root_["datasource"]["minutes"]
+    if not isinstance(minutes, int | float):  # It is not yet measured, or its fault is about to be named.
+        minutes = ASSUMED_MINUTES
+    return values[min(bisect.bisect(MINUTES_BETWEEN_SIZES, minutes), len(values) - 1)]
+
+
 # Defaults that depend on other keys. A value in a file or on the command line replaces one as it would any other.
 OmegaConf.register_new_resolver("if_speech", _if_speech, replace=True)
 OmegaConf.register_new_resolver("by_start", _by_start, replace=True)
+OmegaConf.register_new_resolver("by_minutes", _by_minutes, replace=True)
 
 
 @contextmanager

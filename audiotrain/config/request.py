@@ -23,4 +23,11 @@ class Request:
         """The settings with a run's own defaults in place of today's."""
         if not defaults.differ(stored):
             return self.settings
-        return compose_settings(self.overrides, self.config_dir, self.config_name, stored)
+        return self._compose(self.overrides, stored)
+
+    def settings_for(self, minutes: float, stored: defaults.Defaults) -> Settings:
+        """The same for this much training audio, which some defaults follow."""
+        return self._compose([*self.overrides, f"datasource.minutes={minutes}"], stored)
+
+    def _compose(self, overrides: Sequence[str], stored: defaults.Defaults) -> Settings:
+        return compose_settings(overrides, self.config_dir, self.config_name, stored)

@@ -76,6 +76,7 @@ CODEC_ARGUMENTS: dict[str, Any] = {
     "codebooks": WholeFrom1,
     "codebook_size": Annotated[Whole, Field(ge=2, le=65535), must_be("a whole number from 2 to 65535")],
     "bandwidth": Positive,
+    "formant_emphasis": NonNegative,
 }
 TrainerArguments = Annotated[Config, checked_arguments({"max_steps": WholeFrom1 | None})]
 Transform = Annotated[Config, checked_arguments({"p": Share})]
@@ -101,6 +102,7 @@ class Datasource(Section):
     max_duration: Positive | None
     max_dropped: Share
     allow_change: Flag
+    minutes: Positive | None
     max_sample_rate: WholeFrom1 | None
     max_channels: WholeFrom1 | None
 
@@ -172,11 +174,19 @@ class BuiltinEncoder(TransformerSize):
     word_dropout: BelowOne
 
 
+class PhoneEncoder(Section):
+    target: Text = Field(alias="_target_")
+    dim: WholeFrom4
+    num_layers: WholeFrom1
+    dropout: BelowOne
+
+
 class Description(Section):
     model: Text | None
     t5: T5
     builtin: BuiltinEncoder
     transcript: TransformerSize
+    phones: PhoneEncoder
 
 
 class Labels(Section):
@@ -196,6 +206,7 @@ class Speech(Section):
     end_token: Flag
     length_jitter: Share
     ctc_weight: NonNegative
+    input_noise: NonNegative
 
 
 class Guidance(Section):

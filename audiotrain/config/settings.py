@@ -128,8 +128,8 @@ class Settings(Section):
         return inherited.demanded(self.as_dict())
 
     @property
-    def task(self) -> Literal["music", "speech"]:
-        return "speech" if keys.is_speech(self) else "music"
+    def task(self) -> str:
+        return keys.task_of(self)
 
     @property
     def total_steps(self) -> int:

@@ -61,6 +61,7 @@ class Corpus:
     clips: list[Clip]
     problems: list[Problem]
     notes: list[str] = field(default_factory=list)  # Choices made while reading, for people to see.
+    reviewed: list[Clip] = field(default_factory=list, kw_only=True)  # What a task's review saw, and may have dropped.
 
     def part(self, split: str) -> list[Clip]:
         """The clips of one split."""

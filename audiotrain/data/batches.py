@@ -18,7 +18,7 @@ from audiotrain.data.sampler import BucketSampler, Sampler, evenly
 from audiotrain.data.variants import Segment, Variant, variant_of
 from audiotrain.data.windows import Framing, Window
 from audiotrain.errors import UserError
-from audiotrain.model.conditioners.prompts import Conditions, Prompt, PromptEncoder
+from audiotrain.model.conditioners.prompts import Conditions, Prompt, PromptEncoder, Prosody
 
 # A step's separate streams of random numbers.
 SEGMENT_STREAM = 1
@@ -34,6 +34,7 @@ class Batch(NamedTuple):
     scored: int  # Real tokens in the whole step, over all micro-batches and ranks.
     seed: int = 0  # For dropout inside the model.
     transcripts: Tensor | None = None  # [B, S], whole even where the condition is dropped.
+    prosody: Prosody | None = None  # For each phone of `conditions.text`, where the model is given its alignment.
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,15 @@ class BatchSource:
 
     def transcript(self, segment: Segment) -> str:
         return self.transcripts[segment.clip] if self.transcripts else ""
+
+    def usable_frames(self, clip: int, variant: Variant) -> range:
+        """The frames of a clip's variant that segments are taken from."""
+        return range(self.framing.frames(variant))
+
+    def crop(self, usable: range, window: int, rng: np.random.Generator) -> range:
+        frames = min(len(usable), window)
+        first = int(rng.integers(len(usable) - frames + 1))
+        return usable[first : first + frames]
 
     def scored(self, segments: Sequence[Segment]) -> int:
         """How many tokens of these segments the loss is over."""
@@ -172,10 +182,9 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
         segments = []
         for clip, number in drawn:
             variant = self._variant(clip, number, seed=int(rng.integers(SEED_LIMIT)))
-            length = self.source.framing.frames(variant)
-            frames = length if self._buckets else min(length, self.window)
-            first = int(rng.integers(length - frames + 1))
-            segments.append(Segment(clip, number, variant, first, frames))
+            usable = self.source.usable_frames(clip, variant)
+            crop = self.source.crop(usable, len(usable) if self._buckets else self.window, rng)
+            segments.append(Segment(clip, number, variant, crop.start, len(crop)))
         return segments
 
     def _variant(self, clip_index: int, number: int, seed: int) -> Variant:
@@ -220,8 +229,8 @@ def _clean_segments(source: BatchSource, window: int) -> list[Segment]:
     segments = []
     for index, clip in enumerate(source.clips):
         clean = Variant(clip)
-        length = source.framing.frames(clean)
-        stride = length if source.whole_clips else window
-        for first in range(0, length, stride):
-            segments.append(Segment(index, 0, clean, first, min(stride, length - first)))
+        usable = source.usable_frames(index, clean)
+        stride = len(usable) if source.whole_clips else window
+        for first in usable[::stride]:
+            segments.append(Segment(index, 0, clean, first, min(stride, usable.stop - first)))
     return segments

@@ -39,8 +39,8 @@ class CpuStep:
 
     @staticmethod
     def supports(lm: LanguageModel, context: Context | None) -> bool:
-        """It knows cross-attention alone, without progress positions."""
-        if lm.config.progress:
+        """It knows tables of embeddings and cross-attention alone, without progress positions."""
+        if lm.config.progress or not isinstance(lm.embedding, nn.Embedding):
             return False
         if context is None:
             return True

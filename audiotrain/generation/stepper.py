@@ -38,7 +38,7 @@ class Stepper:
 
     def logits(self, states: Tensor) -> Tensor:
         """[B, D] to [B, K, size], in float32."""
-        return self._heads(states).unflatten(1, (self._lm.codebooks, -1)).float()
+        return self._lm.scores(self._heads(states)).float()
 
 
 def choose_step(lm: LanguageModel, context: Context | None, cache: list[LayerCache], like: Tensor) -> Step:

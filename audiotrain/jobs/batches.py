@@ -17,7 +17,7 @@ from audiotrain.data.cache import cached_tokens
 from audiotrain.data.prompts import ConditionDropout, full_prompt
 from audiotrain.data.sampler import Sampler
 from audiotrain.data.windows import Framing
-from audiotrain.jobs.sources import corpus_of
+from audiotrain.jobs.sources import audited_corpus
 from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.tasks import TASKS
 from audiotrain.text.captions import CaptionDropout
@@ -64,9 +64,10 @@ def make_datamodule(
         framing = Framing.of(model.codec)
         encode_prompts = model.conditioner.encode_prompts
         lm = model.lm
-        return BatchSource(
+        source = BatchSource(
             clips, tokens, framing, lm.codebooks, lm.padding_token, encode_prompts, transcripts, lm.end_token
         )
+        return TASKS[model.task].batch_source(settings, model, corpus, source)
 
     training_source = source_of(training_clips, settings.cache.variants)
     dropout = _condition_dropout(settings, model)
@@ -132,10 +133,11 @@ def _candidate_clips(settings: Settings, corpus: Corpus, wanted: int) -> Iterato
     pools = [corpus.part("valid"), corpus.part("train")]
     source = settings.datasource
     if source.generate and source.generate != source.train:
-        pools.insert(0, corpus_of(settings, {"train": "generate"}).clips)
+        pools.insert(0, audited_corpus(settings, {"train": "generate"}).clips)
     for pool in pools:
-        stride = max(1, len(pool) // (wanted + 1))
-        yield from pool[::stride]
+        short = [clip for clip in pool if clip.duration <= TASKS[settings.task].longest_example] or pool
+        stride = max(1, len(short) // (wanted + 1))
+        yield from short[::stride]
 
 
 def _prompt_of(settings: Settings, model: Bundle, clip: Clip) -> Prompt:

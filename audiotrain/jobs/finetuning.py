@@ -102,8 +102,7 @@ def _adapt_to_labels(settings: Settings, model: Bundle, clips: Sequence[Clip]) -
 def _check_base_fits(settings: Settings, model: Bundle) -> None:
     """Refuse a base model that is not what the user's own overrides ask for."""
     if model.task != settings.task:
-        solver = TASKS[model.task].solver
-        raise UserError(f"{settings.init_from} is a {model.task} model. Use solver={solver} or solver={solver}/mini.")
+        raise UserError(f"{settings.init_from} is a {model.task} model. Use {TASKS[model.task].solvers}.")
     actual = _settings_of(model)
     for key, value in settings.demanded().items():
         if _fits(model, actual, key, value):

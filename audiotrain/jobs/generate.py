@@ -13,6 +13,7 @@ from audiotrain.corpus.textfiles import read_text
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath
 from audiotrain.jobs.loading import load
+from audiotrain.tasks import TASKS
 
 SEED_LIMIT = 1_000_000  # Of a seed that is drawn, so that it is easy to type again.
 
@@ -107,7 +108,10 @@ def _protect_recording(recording: Path, paths: Sequence[Path]) -> None:
 def _refuse_options_of_other_tasks(names: Iterable[str], bundle: Bundle, model: StrPath) -> None:
     """A name that no task takes is left to the model, which suggests the nearest of its own."""
     for name in names:
-        tasks = [bundle_class.task for bundle_class in BUNDLE_CLASSES if name in bundle_class.option_names()]
-        if tasks and bundle.task not in tasks:
-            flag = "--" + name.replace("_", "-")
-            raise UserError(f"{flag} is for {' and '.join(tasks)} models, and {model} makes {bundle.task}.")
+        owners = [bundle_class for bundle_class in BUNDLE_CLASSES if name in bundle_class.option_names()]
+        if not owners or name in bundle.option_names():
+            continue
+        flag = "--" + name.replace("_", "-")
+        if owners[0].makes == bundle.makes:
+            raise UserError(f"{flag} needs a model from {TASKS[owners[0].task].solvers}, and {model} is none.")
+        raise UserError(f"{flag} is for {owners[0].makes} models, and {model} makes {bundle.makes}.")

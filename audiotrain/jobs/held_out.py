@@ -12,6 +12,7 @@ from audiotrain import console
 from audiotrain.bundle.base import Bundle
 from audiotrain.cache_store import cache_folder
 from audiotrain.config.compose import compose_settings
+from audiotrain.config.keys import set_key
 from audiotrain.config.overrides import as_overrides
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip, Corpus
@@ -39,7 +40,7 @@ def evaluation_data(model: Bundle, dset: StrPath | Sequence[StrPath] | None) -> 
         source = model.origin.get("source", "This model")
         raise UserError(f"{source} is no run, and does not know its data. Give some with --dset PATH.")
     try:
-        own = _own_dataset(checkpoint)
+        own = _own_dataset(model, checkpoint)
     except UserError as error:
         raise UserError(f"The run's data cannot be read, so give some with --dset PATH. {error}") from error
     held_out, split = _held_out(own.corpus, own.corpus.part("valid"), "validation")
@@ -88,15 +89,17 @@ def _own_dataset_if_useful(model: Bundle) -> Dataset | None:
     if checkpoint is None or not TASKS[model.task].evaluation_uses_training_audio:
         return None
     try:
-        return _own_dataset(checkpoint)
+        return _own_dataset(model, checkpoint)
     except UserError as error:
         console.carry_on(error, f"the run's own data cannot be read. {error}")
         return None
 
 
-def _own_dataset(checkpoint: Path) -> Dataset:
+def _own_dataset(model: Bundle, checkpoint: Path) -> Dataset:
     stored = read_checkpoint(checkpoint, verify=False)["audiotrain"]  # Loading the model has verified it.
     config = stored["config"]
+    for key, value in TASKS[model.task].fixed_settings(model).items():  # A fine-tune's config only says "inherited".
+        set_key(config, key, value)
     started_in = stored["folder"] if Path(stored["folder"]).is_dir() else "."
     with chdir(started_in):
         cache = cache_folder(config["cache"]["path"])

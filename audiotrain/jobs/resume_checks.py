@@ -27,6 +27,7 @@ FIXED = (
     "speech.phonemes",
     "speech.end_token",
     "speech.ctc_weight",
+    "speech.input_noise",
 )
 FREE_AMONG_THOSE = ("word_dropout", "checkpointing")
 # Callbacks mirror other keys, and the rest say where a run is and not what it is.

@@ -19,7 +19,12 @@ def limits_of(settings: Settings) -> Limits:
     return TASKS[settings.task].limits(settings)
 
 
-def corpus_of(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_SPLIT) -> Corpus:
+def corpus_of(settings: Settings) -> Corpus:
+    """The data as training takes it: audited, split, and then reviewed by the task."""
+    return TASKS[settings.task].review(settings, audited_corpus(settings))
+
+
+def audited_corpus(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_SPLIT) -> Corpus:
     """Read, audit and split the data. `key_of_split` says which `datasource` key feeds which split."""
     source = settings.datasource
     if not source.train:

@@ -9,11 +9,14 @@ from audiotrain import console
 from audiotrain.config import defaults
 from audiotrain.config.overrides import as_overrides
 from audiotrain.config.request import Request
+from audiotrain.config.settings import Settings
 from audiotrain.files import StrPath
 from audiotrain.jobs.check import Overrides
 from audiotrain.jobs.job import Job
 from audiotrain.jobs.run import Run
-from audiotrain.runs.folder import RunFolder
+from audiotrain.jobs.sources import audited_corpus
+from audiotrain.runs.folder import Resume, RunFolder
+from audiotrain.tasks import TASKS
 from audiotrain.training.global_state import borrowed_process
 from audiotrain.training.host import is_first_rank
 
@@ -54,14 +57,26 @@ def build(
 
 
 def job_for(request: Request, callbacks: Sequence[Any] = ()) -> Job:
-    """A new run's job, or the one that continues the run in the request's folder. No data is read yet."""
+    """A new run's job, or the one that continues the run in the request's folder."""
     settings = request.settings
     with borrowed_process(), nullcontext() if is_first_rank() else console.muted():
         run = RunFolder(Path(settings.run_dir).expanduser())
         resume = run.find_resume(settings.resume_from, settings.from_checkpoint)
-        if resume is None:
-            return Job(settings, None, defaults.current_defaults(), callbacks)
-
         # A run keeps the defaults that it started with.
-        started_with = resume.checkpoint["audiotrain"].get("defaults") or defaults.released_defaults()
-        return Job(request.settings_under(started_with), resume, started_with, callbacks)
+        started_with = defaults.current_defaults()
+        if resume:
+            started_with = resume.checkpoint["audiotrain"].get("defaults") or defaults.released_defaults()
+            settings = request.settings_under(started_with)
+        if TASKS[settings.task].sized_by_data and settings.datasource.minutes is None:
+            settings = request.settings_for(_minutes(settings, resume), started_with)
+        return Job(settings, resume, started_with, callbacks)
+
+
+def _minutes(settings: Settings, resume: Resume | None) -> float:
+    """Of training audio. A run keeps the figure that it started with, and so its size, even if it is given more."""
+    if resume:
+        stored = resume.checkpoint["audiotrain"]["config"]["datasource"].get("minutes")
+        if stored:
+            return stored
+    seconds = sum(clip.duration for clip in audited_corpus(settings).part("train"))
+    return max(round(seconds / 60, 1), 0.1)

@@ -23,5 +23,5 @@ def forward_flops(
         cross_attention = 2 * (steps + text) * dim * dim + 2 * steps * text * dim
         block += conditioned_rows * cross_attention
 
-    heads = rows * scored_steps * lm.codebooks * lm.codebook_size * dim
+    heads = rows * scored_steps * lm.heads.out_features * dim
     return FLOPS_PER_PRODUCT * (lm.config.num_layers * block + heads)

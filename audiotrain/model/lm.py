@@ -47,15 +47,19 @@ class LanguageModel(nn.Module):
         self.ctc_symbols = ctc_symbols
         self.delay_pattern = _pattern_for(codebooks, delay_pattern)
 
+        self._make_layers()
+
+    def _make_layers(self) -> None:
+        dim = self.config.dim
         # The K tables lie end to end, as do the K heads, so each is one operation.
-        table_size = codebook_size + 1
-        head_size = table_size if end_token else codebook_size
-        self.embedding = nn.Embedding(codebooks * table_size, config.dim)
-        self.transformer = Transformer(config, cross_attention=conditioned)
-        self.heads = nn.Linear(config.dim, codebooks * head_size, bias=False)
-        if ctc_symbols:
-            self.ctc = nn.Linear(config.dim, ctc_symbols + 1)  # The last is the blank.
-        nn.init.normal_(self.embedding.weight, std=config.dim**-0.5)
+        table_size = self.codebook_size + 1
+        head_size = table_size if self.end_token else self.codebook_size
+        self.embedding: nn.Embedding | nn.Linear = nn.Embedding(self.codebooks * table_size, dim)
+        self.transformer = Transformer(self.config, cross_attention=self.conditioned)
+        self.heads = nn.Linear(dim, self.codebooks * head_size, bias=False)
+        if self.ctc_symbols:
+            self.ctc = nn.Linear(dim, self.ctc_symbols + 1)  # The last is the blank.
+        nn.init.normal_(self.embedding.weight, std=dim**-0.5)
 
     def settings(self) -> dict[str, Any]:
         """The constructor's optional arguments, as a stored model keeps them. The default pattern is left out."""
@@ -90,12 +94,19 @@ class LanguageModel(nn.Module):
 
     def states(self, tokens: Tensor, context: Context | None, cache: list[LayerCache] | None) -> Tensor:
         """Delayed tokens [B, K, T] to the final states, [B, T, D]."""
-        embedded = self.embedding(tokens + self.table_offsets(tokens.device)).sum(1)
-        return self.transformer(embedded, context, cache=cache)
+        return self.transformer(self.embed(tokens), context, cache=cache)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[B, K, T] to [B, T, D]."""
+        return self.embedding(tokens + self.table_offsets(tokens.device)).sum(1)
 
     def logits(self, states: Tensor) -> Tensor:
         """[..., D] to [..., K, size]."""
-        return self.heads(states).unflatten(-1, (self.codebooks, -1))
+        return self.scores(self.heads(states))
+
+    def scores(self, head_outputs: Tensor) -> Tensor:
+        """What `heads` gave, as [..., K, size] logits."""
+        return head_outputs.unflatten(-1, (self.codebooks, -1))
 
     def table_offsets(self, device: torch.device) -> Tensor:
         """[K, 1]: the row of `embedding` at which each codebook's table starts."""
@@ -121,10 +132,14 @@ class LanguageModel(nn.Module):
         states = self.states(self.delay_pattern.inputs(delayed, self.padding_token), context, None)
 
         targets = self._targets(delayed, lengths)
-        token_loss = cross_entropy(states.flatten(0, 1), self.heads.weight, targets.mT.flatten(0, 1))
+        token_loss = self._cross_entropy(states.flatten(0, 1), targets.mT.flatten(0, 1))
         if transcripts is None or not self.ctc_symbols:
             return torch.stack([token_loss, torch.zeros_like(token_loss)])
         return torch.stack([token_loss, self._ctc_loss(states, lengths, transcripts)])
+
+    def _cross_entropy(self, states: Tensor, targets: Tensor) -> Tensor:
+        """The sum over [N, K] targets, from [N, D] states."""
+        return cross_entropy(states, self.heads.weight, targets)
 
     def _targets(self, delayed: Tensor, lengths: Tensor) -> Tensor:
         targets = delayed.masked_fill(delayed == self.padding_token, UNSCORED)

@@ -3,10 +3,11 @@
 `check` must start without torch, so a task imports the model's code in the methods that use it.
 """
 
+from audiotrain.tasks.aligned_speech import AlignedSpeech
 from audiotrain.tasks.base import Task
 from audiotrain.tasks.music import Music
 from audiotrain.tasks.speech import Speech
 
-TASKS: dict[str, Task] = {task.name: task for task in (Music(), Speech())}
+TASKS: dict[str, Task] = {task.name: task for task in (Music(), Speech(), AlignedSpeech())}
 
 __all__ = ["TASKS", "Task"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
     from audiotrain.codec.base import Codec
     from audiotrain.config.settings import Settings
     from audiotrain.corpus.audit import Limits
-    from audiotrain.corpus.clip import Clip
-    from audiotrain.data.batches import Batch
+    from audiotrain.corpus.clip import Clip, Corpus
+    from audiotrain.data.batches import Batch, BatchSource
     from audiotrain.metrics.base import Metric
     from audiotrain.metrics.speech import TextFile
     from audiotrain.model.conditioners.conditioner import Conditioner
@@ -49,12 +50,14 @@ class Task(ABC, Generic[Model]):
     """A task holds no state. Its methods come in the order that a job calls them."""
 
     name: ClassVar[str]  # As in `settings.task` and `model.task`.
-    solver: ClassVar[str]  # The config that trains it.
+    solvers: ClassVar[str]  # The configs that train it, in words.
     default_label: ClassVar[str]  # The tag that gets a learned embedding, unless others are named.
     finetuning_adds_labels: ClassVar[bool]  # Whether a base model that lacks that label gets it unasked.
     text_holds_at_any_speed: ClassVar[bool]  # Or else a clip is not sped up under text that states a key or tempo.
     whole_clips: ClassVar[bool]  # Or else a segment is a crop.
     evaluation_uses_training_audio: ClassVar[bool]
+    sized_by_data: ClassVar[bool] = False  # Whether `datasource.minutes` is measured, for defaults to follow.
+    longest_example: ClassVar[float] = math.inf  # In seconds, of a clip whose text prompts a sample.
     held_out_overrides: ClassVar[tuple[str, ...]] = ()  # For reading audio that is given to `evaluate`.
 
     # Data
@@ -62,6 +65,10 @@ class Task(ABC, Generic[Model]):
     @abstractmethod
     def limits(self, settings: Settings) -> Limits:
         """What makes a clip usable."""
+
+    def review(self, settings: Settings, corpus: Corpus) -> Corpus:
+        """The audited corpus, with what only this task can find out about it."""
+        return corpus
 
     def rare_sounds(self, settings: Settings, clips: Sequence[Clip]) -> list[Sound] | None:
         """The sounds of their language that the clips have too seldom. None where the model reads no phonemes."""
@@ -106,6 +113,10 @@ class Task(ABC, Generic[Model]):
     def transcripts(self, model: Model, texts: Sequence[str], cache: Path) -> list[str] | None:
         """The symbols that the model must say for each text. None where text only describes the audio."""
         return None
+
+    def batch_source(self, settings: Settings, model: Model, corpus: Corpus, source: BatchSource) -> BatchSource:
+        """What makes batches of some of the corpus's clips, given the usual way."""
+        return source
 
     @abstractmethod
     def losses(self, model: Model, batch: Batch) -> dict[str, Tensor]:

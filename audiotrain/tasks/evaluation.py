@@ -9,6 +9,6 @@ from audiotrain.tasks.base import EvaluationData, Judges
 
 def evaluate_model(model: Bundle, data: EvaluationData, judges: Judges, limit: int, seed: int) -> Evaluation:
     """The caller adds which `step` and `weights` the model holds."""
-    metrics = metrics_for(model.task, judges.metrics)
+    metrics = metrics_for(model.makes, judges.metrics)
     scores = TASKS[model.task].measure(model, data, judges, metrics, limit, seed)
     return Evaluation(scores, split=data.split)

@@ -29,7 +29,7 @@ DEFAULT_SCORER = "laion/larger_clap_music"
 
 class Music(Task["Composer"]):
     name = "music"
-    solver = "musicgen"
+    solvers = "solver=musicgen or solver=musicgen/mini"
     default_label = "artist"
     finetuning_adds_labels = False  # A learned label would keep the result out of transformers.
     text_holds_at_any_speed = False

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from audiotrain.cache_store import cache_folder
 from audiotrain.console import count
 from audiotrain.corpus.audit import Limits
-from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip import Clip, Corpus
 from audiotrain.errors import listing
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
 
@@ -30,17 +30,18 @@ if TYPE_CHECKING:
     from audiotrain.text.coverage import Sound
 
 DEFAULT_ASR = "openai/whisper-base"
+HOURS_TO_LEARN_TO_READ = 5  # Attention finds no alignment in much less.
 
 
 class Speech(Task["Voice"]):
     name = "speech"
-    solver = "tts"
+    solvers = "solver=tts or solver=tts/mini"
     default_label = "speaker"
     finetuning_adds_labels = True
     text_holds_at_any_speed = True
     whole_clips = True
     evaluation_uses_training_audio = False
-    held_out_overrides = ("solver=tts", "datasource.max_duration=30")  # Whisper hears 30 s at most.
+    held_out_overrides = ("solver=tts", "datasource.max_duration=600")
 
     def limits(self, settings: Settings) -> Limits:
         source = settings.datasource
@@ -48,12 +49,22 @@ class Speech(Task["Voice"]):
         longest = source.max_duration or settings.dataset.segment_duration
         return Limits(source.min_duration, longest, source.max_dropped, transcripts=True)
 
+    def review(self, settings: Settings, corpus: Corpus) -> Corpus:
+        seconds = sum(clip.duration for clip in corpus.part("train"))
+        if settings.init_from or not 0 < seconds < HOURS_TO_LEARN_TO_READ * 3600:
+            return corpus
+        advice = "from so little audio this solver seldom learns to read new sentences, and solver=tts/voice does"
+        return replace(corpus, notes=[*corpus.notes, advice])
+
+    def reads_phonemes(self, settings: Settings, clips: Sequence[Clip]) -> bool:
+        return settings.speech.phonemes
+
     def rare_sounds(self, settings: Settings, clips: Sequence[Clip]) -> list[Sound] | None:
         from audiotrain.text import coverage
         from audiotrain.text.lexicon import refuse_ipa
 
-        language = _language(settings, clips)
-        if not settings.speech.phonemes:
+        language = language_for(settings, clips)
+        if not self.reads_phonemes(settings, clips):
             refuse_ipa(_lexicon(settings), language)  # As training would.
             return None
         return coverage.rare_sounds(list(self.training_texts(settings, clips)), language)
@@ -63,13 +74,15 @@ class Speech(Task["Voice"]):
 
         texts = [clip.text for clip in clips]
         cache = cache_folder(settings.cache.path)
-        return to_symbols(texts, _language(settings, clips), settings.speech.phonemes, cache, _lexicon(settings))
+        phonemes = self.reads_phonemes(settings, clips)
+        return to_symbols(texts, language_for(settings, clips), phonemes, cache, _lexicon(settings))
 
     def speech_profile(self, settings: Settings, clips: Sequence[Clip], texts: Iterable[str]) -> SpeechProfile:
         """What a new voice keeps of its data and settings. `texts` is what `training_texts` gave."""
         from audiotrain.bundle.pace import SpeechProfile
 
-        measured = SpeechProfile.measure(clips, list(texts), _language(settings, clips), settings.speech.phonemes)
+        phonemes = self.reads_phonemes(settings, clips)
+        measured = SpeechProfile.measure(clips, list(texts), language_for(settings, clips), phonemes)
         return replace(measured, lexicon=_lexicon(settings))
 
     def new_model(
@@ -101,7 +114,7 @@ class Speech(Task["Voice"]):
         from audiotrain.text.lexicon import merged
 
         old = model.speaking
-        language = _language(settings, clips, otherwise=old.language)
+        language = language_for(settings, clips, otherwise=old.language)
         model.speaking = replace(old, language=language, lexicon=merged(old.lexicon, _lexicon(settings)))
         texts = model.symbols([clip.text for clip in clips], cache_folder(settings.cache.path))
         new = SpeechProfile.measure(clips, texts, language, old.phonemes)
@@ -163,7 +176,7 @@ class Speech(Task["Voice"]):
         return speech.evaluate(model, data.held_out, listener, limit, seed, metrics, data.trained_on, data.text_file)
 
 
-def _language(settings: Settings, clips: Sequence[Clip], otherwise: str = "en") -> str:
+def language_for(settings: Settings, clips: Sequence[Clip], otherwise: str = "en") -> str:
     from audiotrain.text.transcripts import language_of
 
     return settings.speech.language or language_of(clips, otherwise)

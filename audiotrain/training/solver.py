@@ -16,7 +16,7 @@ from audiotrain.bundle.description import describe
 from audiotrain.data.batches import Batch
 from audiotrain.data.windows import encode
 from audiotrain.errors import UserError
-from audiotrain.model.conditioners.prompts import Conditions
+from audiotrain.model.conditioners.prompts import Conditions, Prosody
 from audiotrain.runs.folder import RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.training.datamodule import DataModule
@@ -93,7 +93,12 @@ class Solver(LightningModule):
         transcripts = batch.transcripts
         if transcripts is not None:
             transcripts = transcripts.to(device, non_blocking=True)
-        return batch._replace(tokens=tokens, conditions=conditions, windows=[], transcripts=transcripts)
+        prosody = batch.prosody
+        if prosody is not None:
+            prosody = Prosody(*(values.to(device, non_blocking=True) for values in prosody))
+        return batch._replace(
+            tokens=tokens, conditions=conditions, windows=[], transcripts=transcripts, prosody=prosody
+        )
 
     # Training
 

@@ -148,7 +148,7 @@ def test_bash_completes_the_script_and_the_module():
     """
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, env=environment)
-    assert done.stdout.splitlines() == ["tts tts/mini", "optim.lr=", ""], done.stderr
+    assert done.stdout.splitlines() == ["tts tts/mini tts/voice", "optim.lr=", ""], done.stderr
 
 
 @pytest.mark.parametrize(("line", "fix"), [("dset: songs", "{train: PATH}"), ("solver: tts", "[solver: NAME]")])

@@ -49,7 +49,7 @@ def test_every_fault_is_named_at_once():
         (["from_checkpoint=newest", "init_from=x"], "best, last or a step"),
         (["evaluate.metrics=[nope]"], "The metric nope is not installed"),
         (["conditioners.description.model=bultin"], "encoder bultin is not installed. Did you mean builtin"),
-        (["codec=nope"], "kind is not installed. Options: .*spectral, mine"),
+        (["codec=nope"], "kind is not installed. Options: .*vocoder, mine"),
         (["codec=spectral", "codec.kind=mine"], "name different codecs"),
     ],
 )

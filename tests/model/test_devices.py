@@ -14,9 +14,12 @@ from audiotrain.generation.decoding import next_frames
 from audiotrain.generation.precision import set_precision
 from audiotrain.generation.sampling import Sampling
 from audiotrain.generation.stepper import Stepper
+from audiotrain.model.code_lm import CodeLanguageModel
+from audiotrain.model.conditioners.aligned import AlignedConditioner, prosody_losses
 from audiotrain.model.conditioners.conditioner import Conditioner
 from audiotrain.model.conditioners.fuser import Condition, fuse
-from audiotrain.model.conditioners.prompts import Conditions
+from audiotrain.model.conditioners.phones import PhoneEncoder
+from audiotrain.model.conditioners.prompts import Conditions, Prosody
 from audiotrain.model.conditioners.trained import BuiltinEncoder, TranscriptEncoder
 from audiotrain.model.config import TransformerConfig
 from audiotrain.model.lm import LanguageModel
@@ -105,3 +108,15 @@ def test_a_tensor_left_on_the_cpu_is_caught():
     lm = LanguageModel(TransformerConfig(32, 1, 4), 2, 24, False)
     with on_fake_gpu(lm), pytest.raises(RuntimeError, match=r"[Dd]evice"):
         lm(torch.empty(1, 2, 3, dtype=torch.long), None)
+
+
+def test_an_aligned_voices_losses_stay_on_the_gpu():
+    conditioner = AlignedConditioner(16, PhoneEncoder(["a"], [], 16, 1, 0.1), {"speaker": ["ana"]})
+    lm = CodeLanguageModel(TransformerConfig(16, 1, 2), 2, 30, False, code_width=3, input_noise=0.5)
+    with on_fake_gpu(conditioner, lm):
+        ids = torch.zeros(2, 5, dtype=torch.long, device=GPU)
+        prosody = Prosody(*torch.ones(3, 2, 5, device=GPU))
+        context, predicted = conditioner(Conditions(ids, ids[:, :1], ids[:, 0]), prosody, 4)
+        tokens = torch.zeros(2, 2, 4, dtype=torch.long, device=GPU)
+        losses = [lm.loss(tokens, context), *prosody_losses(predicted, prosody, ids[:, 0])]
+    assert {loss.device for loss in losses} == {GPU}

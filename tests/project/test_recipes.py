@@ -43,6 +43,13 @@ def test_the_ljspeech_recipe_downloads_checks_trains_evaluates_and_exports(data)
     assert soundfile.info("run/sentence.wav").samplerate == 44100
 
 
+def test_the_voice_recipes_two_sets_of_sentences_share_none_with_each_other_or_the_prompts(data):
+    tuning, test = ({*(ROOT / f"egs/voice/{name}.txt").read_text().splitlines()} for name in ("tuning", "test"))
+    assert len(tuning) == len(test) == 100
+    assert not tuning & test
+    assert not (tuning | test) & {clip.text for clip in corpus_at(data / "asterisk-en").clips}
+
+
 def test_the_fsdd_recipe_never_trains_on_a_string_that_it_tests(data):
     assert "Using the copy" in recipe("fsdd", data / "fsdd", "run", "--stop-stage", 2)
     corpus = corpus_at("run/strings")

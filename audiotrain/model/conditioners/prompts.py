@@ -33,6 +33,14 @@ class Conditions(NamedTuple):
     frames: Tensor  # [B]
 
 
+class Prosody(NamedTuple):
+    """When each phone is spoken, and how high. Times are in frames from a row's first, and need not be whole."""
+
+    starts: Tensor  # [B, S]
+    durations: Tensor  # [B, S], 0 for padding.
+    semitones: Tensor  # [B, S]
+
+
 class PromptEncoder:
     """Prompts to ids. It holds no weights, so it can go to loader workers."""
 

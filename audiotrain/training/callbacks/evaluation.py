@@ -29,7 +29,7 @@ class Evaluation(StepCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.every_steps:  # A metric that is not installed is refused now, and not noted hours later.
-            metrics_for(self.solver.task.name, self.metrics)
+            metrics_for(self.solver.model.makes, self.metrics)
 
     def after_step(self, step: int) -> None:
         if not self.due(self.every_steps) or self.trainer.should_stop:

@@ -56,9 +56,9 @@ class Samples(StepCallback):
             self._show(self.trainer.logger.experiment, step, number, example.prompt, tokens, sounds)
 
     def _real_audio(self, clip: Clip) -> np.ndarray:
-        """At most as much as the model sees at once."""
+        """At most as much as the model makes in one piece."""
         model = self.solver.model
-        samples = min(round(clip.duration * model.sample_rate), model.window * model.codec.hop)
+        samples = min(round(clip.duration * model.sample_rate), model.longest_piece * model.codec.hop)
         return audio.read(clip.path, model.sample_rate, clip.start, samples)
 
     def _show(

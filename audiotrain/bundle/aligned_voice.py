@@ -1,0 +1,165 @@
+"""A voice that decides when each phone is spoken before it makes a sound, so that it cannot skip or repeat a word."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from audiotrain.bundle import phrasing
+from audiotrain.bundle.pieces import Piece, VoicePrompt
+from audiotrain.bundle.voice import Voice
+from audiotrain.codec.vocoder import Vocoder
+from audiotrain.errors import UserError
+from audiotrain.generation.decoding import continue_tokens
+from audiotrain.generation.sampling import Sampling
+from audiotrain.model.code_lm import CodeLanguageModel
+from audiotrain.model.conditioners.aligned import AlignedConditioner
+from audiotrain.model.conditioners.prompts import Conditions, Prompt, Prosody
+from audiotrain.model.context import Context
+from audiotrain.text.phones import GAP, phones_of, sounds_in
+from audiotrain.text.transcripts import BREAKS, split_text
+
+MAX_SYMBOLS = 400  # Of one piece. A longer sentence is cut at its clauses.
+PIECE_SECONDS = 30  # About what that many take to say.
+MAX_SEMITONES = 12
+CARRIED_SHARE = 0.25  # Of the window: the frames that each stretch of a sentence carries on from.
+
+
+@dataclass(frozen=True)
+class TimedPrompt(Prompt):
+    speed: float = 1.0
+
+
+class AlignedVoice(Voice):
+    task = "voice"
+    conditioner_class = AlignedConditioner
+    lm_class = CodeLanguageModel
+    conditioner: AlignedConditioner
+
+    @property
+    def longest_piece(self) -> int:
+        return self.frames(PIECE_SECONDS)
+
+    def generate_pieces(
+        self, texts: Sequence[str], *, pitch: float = 0.0, **options: Any
+    ) -> Iterator[tuple[int, Tensor]]:
+        """As `Voice.generate_pieces`, with a piece for each sentence. `pitch` shifts the voice by semitones."""
+        if not isinstance(pitch, Real) or not -MAX_SEMITONES <= pitch <= MAX_SEMITONES:
+            raise UserError(
+                f"pitch must be a number from -{MAX_SEMITONES} to {MAX_SEMITONES} semitones, not {pitch!r}."
+            )
+        pieces = super().generate_pieces([phrasing.with_full_stops(text) for text in texts], **options)
+        if not pitch:
+            return pieces
+        codec = self.codec
+        if not isinstance(codec, Vocoder):
+            raise UserError(f"pitch needs codec=vocoder, and this voice has {codec.kind}. Leave it out.")
+        return ((text_index, codec.shift_pitch(tokens, pitch)) for text_index, tokens in pieces)
+
+    def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
+        shortened = [replace(prompt, text=split_text(prompt.text, MAX_SYMBOLS)[0]) for prompt in prompts]
+        return self._decode(shortened, self._no_tokens(), self.sampling, self._generator(seed))
+
+    def alignment(self, prompt: Prompt, tokens: Tensor) -> Tensor:
+        """[S, T]: 1 where a frame of [K, T] tokens lies in a phone."""
+        prosody = self.prosody([prompt])
+        elapsed = torch.arange(tokens.shape[1], device=self.device) + 0.5 - prosody.starts.T
+        return ((elapsed >= 0) & (elapsed < prosody.durations.T)).float()
+
+    @torch.no_grad()
+    def prosody(self, prompts: Sequence[Prompt]) -> Prosody:
+        """When and how high each phone of these prompts will be spoken."""
+        _, predicted = self.conditioner(self._conditions(prompts))
+        durations = torch.zeros_like(predicted.log_durations)
+        semitones = torch.zeros_like(predicted.semitones)
+        for row, prompt in enumerate(prompts):
+            phones = [phone for phone in phones_of(prompt.text) if phone.symbol != GAP]
+            seconds = predicted.log_durations[row, : len(phones)].exp() / self.codec.frame_rate
+            seconds = phrasing.with_pauses(phones, seconds)
+            speed = prompt.speed if isinstance(prompt, TimedPrompt) else 1.0
+            durations[row, : len(phones)] = seconds * self.codec.frame_rate / speed
+            semitones[row, : len(phones)] = phrasing.with_questions(
+                phones, seconds, predicted.semitones[row, : len(phones)]
+            )
+        return Prosody(durations.cumsum(1) - durations, durations, semitones)
+
+    @torch.no_grad()
+    def context(self, prompts: Sequence[Prompt]) -> Context:
+        return self._context(prompts, self.prosody(prompts))
+
+    @classmethod
+    def option_names(cls) -> list[str]:
+        return [*Voice.option_names(), "pitch"]
+
+    @classmethod
+    def arguments_from(cls, description: Mapping[str, Any]) -> dict[str, Any] | None:
+        text_encoder = description["text_encoder"] or {}
+        return super().arguments_from(description) if text_encoder.get("kind") == "phones" else None
+
+    # From a request to a plan.
+
+    def _check_speed(self, speed: float) -> None:
+        if not isinstance(speed, Real) or not 0.25 <= speed <= 4:
+            raise UserError(f"speed must be a number from 0.25 to 4, not {speed!r}.")
+
+    def _read_voice_prompt(self, path: Any, text: str | None, lexicon: Any = None) -> VoicePrompt:
+        if path is not None or text is not None:
+            raise UserError(
+                "A tts/voice model speaks only in the voices that it was trained on, and takes no recording. "
+                "To add one, fine-tune with init_from on a few minutes of it."
+            )
+        return super()._read_voice_prompt(None, None)
+
+    def _plan(self, scripts: list[str], labels: dict[str, str], speed: float, voice_prompt: VoicePrompt) -> list[Piece]:
+        plan = []
+        for text_index, script in enumerate(scripts):
+            sentences = BREAKS[0].split(script)
+            pieces = [piece for sentence in sentences for piece in split_text(sentence, MAX_SYMBOLS)]
+            spoken = [piece for piece in pieces if sounds_in(piece)]
+            if not spoken:
+                raise UserError(f"There is nothing to say in {script!r}. Give a text with at least one word.")
+            plan += [Piece(text_index, TimedPrompt(piece, labels, speed=speed)) for piece in spoken]
+        return plan
+
+    # From a plan to tokens.
+
+    def _batches(self, plan: list[Piece]) -> Iterator[list[Piece]]:
+        """The first sentence is made alone, so that a stream starts as soon as it can."""
+        yield plan[:1]
+        yield from super()._batches(plan[1:])
+
+    @torch.no_grad()
+    def _decode(
+        self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: torch.Generator
+    ) -> list[Tensor]:
+        """Training saw only a window at once, so each stretch carries on from the end of the one before."""
+        prosody = self.prosody(prompts)
+        context = self._context(prompts, prosody)
+        assert context.bias is not None
+        lengths = _lengths(prosody)
+        carried = int(CARRIED_SHARE * self.window)
+
+        tokens = prefix.expand(len(prompts), -1, -1)
+        while tokens.shape[2] < max(lengths):
+            start = max(tokens.shape[2] - carried, 0)
+            frames = min(start + self.window, max(lengths)) - tokens.shape[2]
+            stretch = context._replace(bias=context.bias[:, start:])
+            new = continue_tokens(self.lm, tokens[..., start:], frames, stretch, sampling, generator, fast=self.fast)
+            tokens = torch.cat([tokens, new], 2)
+        return [row[:, :length] for row, length in zip(tokens, lengths, strict=True)]
+
+    def _conditions(self, prompts: Sequence[Prompt]) -> Conditions:
+        return Conditions(*(ids.to(self.device) for ids in self.conditioner.encode_prompts(prompts)))
+
+    def _context(self, prompts: Sequence[Prompt], prosody: Prosody) -> Context:
+        context, _ = self.conditioner(self._conditions(prompts), prosody, max(_lengths(prosody)))
+        return context._replace(bias=context.bias.to(self.lm.embedding.weight.dtype))
+
+
+def _lengths(prosody: Prosody) -> list[int]:
+    """Each row's, in frames."""
+    return [math.ceil(frames) for frames in prosody.durations.sum(1).tolist()]

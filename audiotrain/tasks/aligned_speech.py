@@ -1,0 +1,144 @@
+"""Speech with its alignment given: crops of any part of a clip, with the phones of each frame."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from audiotrain.cache_store import cache_folder
+from audiotrain.corpus.audit import Limits
+from audiotrain.corpus.clip import Clip, Corpus, Problem
+from audiotrain.errors import UserError
+from audiotrain.tasks.speech import Speech, language_for
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor
+
+    from audiotrain.bundle.voice import Voice
+    from audiotrain.codec.base import Codec
+    from audiotrain.config.settings import Settings
+    from audiotrain.data.batches import Batch, BatchSource
+    from audiotrain.model.conditioners.conditioner import Conditioner
+    from audiotrain.model.conditioners.prompts import Prompt
+    from audiotrain.model.config import TransformerConfig
+
+FEWEST_MINUTES = 10
+MISFIT = "words do not fit the audio"
+
+
+class AlignedSpeech(Speech):
+    name = "voice"
+    solvers = "solver=tts/voice"
+    whole_clips = False
+    sized_by_data = True
+    longest_example = 8.0
+
+    def limits(self, settings: Settings) -> Limits:
+        source = settings.datasource
+        return Limits(source.min_duration, source.max_duration, source.max_dropped, transcripts=True)
+
+    def review(self, settings: Settings, corpus: Corpus) -> Corpus:
+        """Leave out the clips whose words the aligner cannot find in their audio."""
+        from audiotrain.labelling.alignments import align_corpus
+        from audiotrain.text.phones import sounds_in
+
+        # A test set is left whole, or a model would be judged only on what its aligner likes.
+        clips = [clip for clip in corpus.clips if clip.split != "test"]
+        if not clips:
+            return corpus
+        scripts = dict(zip(map(id, clips), self.training_texts(settings, clips), strict=True))
+        misfits = {key: "the transcript has nothing to say" for key, script in scripts.items() if not sounds_in(script)}
+        spoken = [clip for clip in clips if id(clip) not in misfits]
+        alignments = align_corpus(spoken, [scripts[id(clip)] for clip in spoken], cache_folder(settings.cache.path))
+        for clip, alignment in zip(spoken, alignments, strict=True):
+            if alignment.misfit:
+                misfits[id(clip)] = alignment.misfit
+
+        kept = [clip for clip in corpus.clips if id(clip) not in misfits]
+        problems = [_problem(clip, misfits[id(clip)]) for clip in clips if id(clip) in misfits]
+        notes = list(corpus.notes)
+        if not settings.init_from and sum(clip.duration for clip in clips) < FEWEST_MINUTES * 60:
+            notes.append(f"under {FEWEST_MINUTES} minutes seldom make a clear voice. Aim for 30, or use init_from")
+        if settings.speech.phonemes and not self.reads_phonemes(settings, clips):
+            notes.append(f"eSpeak has no phonemes for {language_for(settings, clips)}, so the voice reads letters")
+        return Corpus(corpus.layout, kept, corpus.problems + problems, notes, reviewed=spoken)
+
+    def reads_phonemes(self, settings: Settings, clips: Sequence[Clip]) -> bool:
+        from audiotrain.text.phonemes import has_phonemes
+
+        return settings.speech.phonemes and has_phonemes(language_for(settings, clips))
+
+    def new_model(
+        self,
+        settings: Settings,
+        codec: Codec,
+        conditioner: Conditioner,
+        size: TransformerConfig,
+        clips: Sequence[Clip],
+        texts: Iterable[str],
+    ) -> Voice:
+        from audiotrain.bundle.aligned_voice import AlignedVoice
+        from audiotrain.generation.decoding import Sampling
+        from audiotrain.model.code_lm import CodeLanguageModel
+        from audiotrain.model.conditioners.aligned import AlignedConditioner
+        from audiotrain.model.conditioners.phones import PhoneEncoder
+
+        vectors = codec.code_vectors()
+        if vectors is None:
+            raise UserError(f"tts/voice needs a codec's code_vectors(), and {codec.kind} has none. Use codec=vocoder.")
+        delays = [0] * codec.codebooks if codec.independent_codebooks else None
+        lm = CodeLanguageModel(
+            size, codec.codebooks, codec.codebook_size, False, vectors.shape[2], settings.speech.input_noise, delays
+        )
+        lm.start_from_codes(vectors)
+        assert isinstance(conditioner.text, PhoneEncoder)
+        aligned = AlignedConditioner(size.dim, conditioner.text, conditioner.labels)
+        return AlignedVoice(codec, aligned, lm, 1, Sampling(), self.speech_profile(settings, clips, texts))
+
+    def adapt_to_text(self, settings: Settings, model: Voice, clips: Sequence[Clip]) -> list[str]:
+        from audiotrain.model.code_lm import CodeLanguageModel
+
+        assert isinstance(model.lm, CodeLanguageModel)
+        model.lm.input_noise = settings.speech.input_noise
+        return super().adapt_to_text(settings, model, clips)
+
+    def batch_source(self, settings: Settings, model: Voice, corpus: Corpus, source: BatchSource) -> BatchSource:
+        import numpy as np
+
+        from audiotrain.data.aligned import AlignedSource
+        from audiotrain.labelling.alignments import align_corpus
+        from audiotrain.text.phones import PhoneTokenizer
+
+        # The review's alignments are in the cache, unless a base model reads other symbols than it was given.
+        cache = cache_folder(settings.cache.path)
+        scripts = model.symbols([clip.text for clip in corpus.reviewed], cache)
+        by_clip = dict(zip(map(id, corpus.reviewed), align_corpus(corpus.reviewed, scripts, cache), strict=True))
+        alignments = [by_clip[id(clip)] for clip in source.clips]
+        tokenizer = source.encode_prompts.tokenizer
+        assert isinstance(tokenizer, PhoneTokenizer)
+        phone_ids = [np.array(tokenizer.encode_phones(alignment.phones)) for alignment in alignments]
+        return AlignedSource(**vars(source), alignments=alignments, phone_ids=phone_ids)
+
+    def losses(self, model: Voice, batch: Batch) -> dict[str, Tensor]:
+        from audiotrain.model.conditioners.aligned import prosody_losses
+
+        assert batch.prosody is not None
+        context, predicted = model.conditioner(batch.conditions, batch.prosody, batch.tokens.shape[2])
+        lengths = (batch.tokens[: context.rows, 0] != model.lm.padding_token).sum(1)
+        duration, pitch = prosody_losses(predicted, batch.prosody, lengths)
+        # The sums are later divided by the tokens, of which a frame has one in each codebook.
+        codebooks = model.lm.codebooks
+        return {
+            "ce": model.lm.loss(batch.tokens, context),
+            "duration": codebooks * duration,
+            "pitch": codebooks * pitch,
+        }
+
+    def sample_pictures(self, model: Voice, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
+        return {}  # It has no attention to show.
+
+
+def _problem(clip: Clip, misfit: str) -> Problem:
+    place = f"at {clip.start:.1f} s, " if clip.is_segment else ""
+    return Problem(clip.path, MISFIT, f"{place}{misfit}. Listen to it, and correct its transcript or speech.lexicon")

@@ -1,0 +1,38 @@
+# @package _global_
+# A voice from minutes or hours of recordings, on a CPU. It is given its alignment, and downloads nothing.
+defaults:
+  - /model: by_data
+  - _self_
+  - override /codec: vocoder
+
+transformer_lm: {rotary: true, hidden_scale: 2, dropout: 0.1}
+conditioners:
+  description:
+    model: phones
+    phones:
+      dim: ${by_minutes:128,128,128,192,256}
+      num_layers: 3
+      dropout: ${by_minutes:0.2,0.2,0.2,0.15,0.1}
+  labels: {dropout: 0.0}
+speech: {phonemes: true, end_token: false, length_jitter: 0.0}
+classifier_free_guidance: {training_dropout: 0.05, inference_coef: 1.0}
+datasource: {valid_fraction: 0.03}
+dataset:
+  batch_size: 24
+  micro_batch_size: 24
+  segment_duration: 1.6
+  valid: {num_samples: 128}
+augment: {speeds: [1.0]}
+optim:
+  optimizer: muon
+  epochs: 1
+  updates_per_epoch: ${by_start:${by_minutes:600,1000,1500,4000,12000},${by_minutes:300,500,800,2000,4000}}
+  lr: ${by_start:4e-3,2e-3,4e-3}
+  ema: {updates: 1}
+schedule:
+  cosine:
+    warmup: ${by_start:50,20}
+valid: {every_steps: 250}
+generate:
+  every_steps: 1000
+  lm: {temp: 0.0, top_k: 20}
