@@ -80,8 +80,7 @@ class AlignedVoice(Voice):
             phones = [phone for phone in phones_of(prompt.text) if phone.symbol != GAP]
             seconds = predicted.log_durations[row, : len(phones)].exp() / self.codec.frame_rate
             seconds = phrasing.with_pauses(phones, seconds)
-            speed = prompt.speed if isinstance(prompt, TimedPrompt) else 1.0
-            durations[row, : len(phones)] = seconds * self.codec.frame_rate / speed
+            durations[row, : len(phones)] = seconds * self.codec.frame_rate / _speed_of(prompt)
             semitones[row, : len(phones)] = phrasing.with_questions(
                 phones, seconds, predicted.semitones[row, : len(phones)]
             )
@@ -136,6 +135,17 @@ class AlignedVoice(Voice):
     def _decode(
         self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: torch.Generator
     ) -> list[Tensor]:
+        speed = _speed_of(prompts[0])
+        if speed == 1 or not isinstance(self.codec, Vocoder):
+            return self._decode_stretches(prompts, prefix, sampling, generator)
+        # Given phones far shorter or longer than any in training, the model would blur them.
+        usual = [Prompt(prompt.text, prompt.labels) for prompt in prompts]
+        rows = self._decode_stretches(usual, prefix, sampling, generator)
+        return [self.codec.change_speed(tokens, speed) for tokens in rows]
+
+    def _decode_stretches(
+        self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: torch.Generator
+    ) -> list[Tensor]:
         """Training saw only a window at once, so each stretch carries on from the end of the one before."""
         prosody = self.prosody(prompts)
         context = self._context(prompts, prosody)
@@ -158,6 +168,10 @@ class AlignedVoice(Voice):
     def _context(self, prompts: Sequence[Prompt], prosody: Prosody) -> Context:
         context, _ = self.conditioner(self._conditions(prompts), prosody, max(_lengths(prosody)))
         return context._replace(bias=context.bias.to(self.lm.embedding.weight.dtype))
+
+
+def _speed_of(prompt: Prompt) -> float:
+    return prompt.speed if isinstance(prompt, TimedPrompt) else 1.0
 
 
 def _lengths(prosody: Prosody) -> list[int]:

@@ -156,6 +156,8 @@ def test_a_residual_codec_works_too_but_cannot_shift_pitch(cli, train):
     train("codec=spectral", "codec.codebook_size=32")
     command = ("generate", "run", "--text", f"{SENTENCE}.", "--out", "a.wav")
     cli(*command)
+    voice = audiotrain.load("run")
+    assert len(voice.generate(SENTENCE, speed=2)) == pytest.approx(len(voice.generate(SENTENCE)) / 2, rel=0.05)
     assert "codec=vocoder" in cli(*command, "--pitch", "2", code=2)
 
 

@@ -56,7 +56,7 @@ class Vocoder(Codec):
     def fit(self, excerpts: Iterable[Tensor]) -> None:
         excerpts = list(excerpts)
         self.top_hertz.fill_(occupied_band(excerpts, self.sample_rate))
-        semitones, aperiodicity, envelope = zip(*in_threads(self._analyse, excerpts), strict=True)
+        semitones, aperiodicity, envelope = zip(*map(_by_frame, in_threads(self._analyse, excerpts)), strict=True)
         self.usual_pitch.fill_(torch.cat(semitones).median())
         self.aperiodicity.fit(torch.cat(aperiodicity))
         self.envelope.fit(torch.cat(envelope))
@@ -82,27 +82,37 @@ class Vocoder(Codec):
         shifted[:STEPS_PER_FRAME] = (tokens[:STEPS_PER_FRAME] + steps).clamp(0, self.codebook_size - 1)
         return shifted
 
-    def features(self, tokens: Tensor) -> Features:
-        """What [K, T] tokens stand for, on the CPU."""
-        pitch, aperiodicity, envelope = tokens.split(
-            [STEPS_PER_FRAME, len(APERIODICITY_WIDTHS), len(self.envelope.widths)]
-        )
-        semitones = pitch.T.flatten().cpu() * self.semitones_per_token
-        aperiodicity = self.aperiodicity.decode(aperiodicity).cpu().view(-1, APERIODICITY_POINTS)
-        envelope = self.envelope.decode(envelope).cpu().view(-1, ENVELOPE_POINTS)
-        return Features(LOWEST_HZ * 2 ** (semitones / 12), self._emphasise_formants(envelope), aperiodicity)
+    def change_speed(self, tokens: Tensor, speed: float) -> Tensor:
+        """[K, T] tokens of the same speech at the same pitch, faster or slower."""
+        steps = STEPS_PER_FRAME * max(round(tokens.shape[1] / speed), 1)
+        stretched = Features(*(_stretched(values, steps) for values in self._dequantise(tokens)))
+        return self._quantise(stretched, tokens.device)
 
-    def _analyse(self, samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A row for each frame of pitch in semitones, aperiodicity and envelope."""
-        features = analyse(samples.cpu(), self.sample_rate, self._step, float(self.top_hertz))
-        frames = len(samples) // self.hop
-        semitones = 12 * torch.log2(features.hertz / LOWEST_HZ).view(frames, -1)
-        return semitones, features.aperiodicity.view(frames, -1), features.envelope.view(frames, -1)
+    def features(self, tokens: Tensor) -> Features:
+        """What [K, T] tokens are synthesised from, on the CPU."""
+        features = self._dequantise(tokens)
+        return features._replace(envelope=self._emphasise_formants(features.envelope))
+
+    def _analyse(self, samples: Tensor) -> Features:
+        return analyse(samples.cpu(), self.sample_rate, self._step, float(self.top_hertz))
 
     def _encode_row(self, samples: Tensor) -> Tensor:
-        semitones, aperiodicity, envelope = (rows.to(samples.device) for rows in self._analyse(samples))
+        return self._quantise(self._analyse(samples), samples.device)
+
+    def _quantise(self, features: Features, device: torch.device) -> Tensor:
+        semitones, aperiodicity, envelope = (rows.to(device) for rows in _by_frame(features))
         pitch = (semitones / self.semitones_per_token).round().long().clamp(0, self.codebook_size - 1)
         return torch.cat([pitch.T, self.aperiodicity.encode(aperiodicity), self.envelope.encode(envelope)])
+
+    def _dequantise(self, tokens: Tensor) -> Features:
+        streams = [STEPS_PER_FRAME, len(self.aperiodicity.widths), len(self.envelope.widths)]
+        pitch, aperiodicity, envelope = tokens.split(streams)
+        semitones = pitch.T.flatten().cpu() * self.semitones_per_token
+        return Features(
+            hertz=LOWEST_HZ * 2 ** (semitones / 12),
+            envelope=self.envelope.decode(envelope).cpu().view(-1, ENVELOPE_POINTS),
+            aperiodicity=self.aperiodicity.decode(aperiodicity).cpu().view(-1, APERIODICITY_POINTS),
+        )
 
     def _emphasise_formants(self, envelope: Tensor) -> Tensor:
         """Analysis blurs them a little, and a model that predicts their mean blurs them more. The level is kept."""
@@ -114,3 +124,20 @@ class Vocoder(Codec):
         """[frames, 1], but for a constant."""
         log_widths = torch.linspace(0, math.log1p(float(self.top_hertz) / MEL_BREAK_HZ), ENVELOPE_POINTS)
         return torch.logsumexp(2 * envelope + log_widths, 1, keepdim=True) / 2
+
+
+def _by_frame(features: Features) -> tuple[Tensor, Tensor, Tensor]:
+    """Pitch in semitones, aperiodicity and envelope, with a row for each frame."""
+    frames = len(features.hertz) // STEPS_PER_FRAME
+    semitones = 12 * torch.log2(features.hertz / LOWEST_HZ)
+    return (
+        semitones.reshape(frames, -1),
+        features.aperiodicity.reshape(frames, -1),
+        features.envelope.reshape(frames, -1),
+    )
+
+
+def _stretched(values: Tensor, steps: int) -> Tensor:
+    """Along the first axis."""
+    channels = values.reshape(len(values), -1).T
+    return F.interpolate(channels[None], steps, mode="linear")[0].T.reshape(steps, *values.shape[1:])
