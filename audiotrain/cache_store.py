@@ -7,7 +7,6 @@ A shard is `NAME.data`, the values end to end, and `NAME.index`, one `RECORD` fo
 import hashlib
 import mmap
 import os
-import shutil
 import time
 import uuid
 import zlib
@@ -20,7 +19,9 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from audiotrain import console
-from audiotrain.files import StrPath, writing
+from audiotrain.errors import UserError
+from audiotrain.files import StrPath, create, delete, make_folder, writing
+from audiotrain.files.destinations import check_cache_part
 
 FORMAT = 1
 RECORD = np.dtype([("key", "S16"), ("offset", "<i8"), ("size", "<i8"), ("crc", "<u4")])
@@ -49,8 +50,8 @@ def key_of(*parts: object) -> bytes:
 def locked(folder: Path, slot: int = 0, quietly: bool = False) -> Iterator[None]:
     """Wait for any other process that is filling this slot of a folder. A killed one lets go at once."""
     lock_name = f".lock{slot}" if slot else ".lock"
+    make_folder(folder)
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / lock_name)
         try:
             lock.acquire(blocking=False)
@@ -65,13 +66,16 @@ def locked(folder: Path, slot: int = 0, quietly: bool = False) -> Iterator[None]
 
 
 def remove(folder: Path) -> None:
-    """Delete a folder, once no rank of any run is filling it."""
+    """Delete a part of the cache, once no rank of any run is filling it."""
+    check_cache_part(folder)
     numbered_slots = {int(path.name.removeprefix(".lock")) for path in folder.glob(".lock[0-9]*")}
     with ExitStack() as locks:
         for slot in sorted({0} | numbered_slots):
             locks.enter_context(locked(folder, slot))
-        with writing(folder):
-            shutil.rmtree(folder)
+        for path in folder.iterdir():
+            delete(path)
+        if not folder.is_symlink():  # A link is the user's, and says where the part is to be kept.
+            delete(folder)
 
 
 class Store:
@@ -101,14 +105,26 @@ class Store:
         shard, offset, size, _ = place
         return self._map(shard)[offset : offset + size]
 
+    def read_checked(self, place: Any) -> memoryview:
+        """As `read`, for a place that was located long ago, and that another program may have written over since."""
+        shard, offset, size, crc = place
+        mapped = self._map(shard).obj
+        # Touching a map past the end of a file that has shrunk would kill the process.
+        is_whole = isinstance(mapped, mmap.mmap) and offset + size <= mapped.size()
+        if not is_whole or zlib.crc32(self.read(place)) != crc:
+            raise UserError(
+                f"{self._shards[shard].with_suffix('.data')} was changed or removed while this run was using it. "
+                "Run the command again: it encodes what is damaged anew, and carries on from the last checkpoint."
+            )
+        return self.read(place)
+
     @contextmanager
     def appending(self) -> Iterator[Callable[[Entries], None]]:
         """Yield `put(entries)`. They appear together, and outlive this process as soon as `put` returns."""
         shard = self.folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"  # So names sort by age.
         with writing(self.folder), ExitStack() as files:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            data = files.enter_context(open(shard.with_suffix(".data"), "xb"))
-            index = files.enter_context(open(shard.with_suffix(".index"), "xb"))
+            data = files.enter_context(create(shard.with_suffix(".data")))
+            index = files.enter_context(create(shard.with_suffix(".index")))
 
             def put(entries: Entries) -> None:
                 records = []

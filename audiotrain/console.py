@@ -1,16 +1,17 @@
-"""What a person sees: plain lines, notes and progress bars."""
+"""What a person sees: plain lines, notes and progress bars. Each line is escaped, since any may hold users' text."""
 
+import functools
 import os
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-
-from audiotrain.errors import first_line
+from audiotrain.errors import UserError, first_line
+from audiotrain.escaping import printable, shell_command
+from audiotrain.files import append_text
 
 SECONDS_BETWEEN_LINES = 10.0
 _muted = False
@@ -37,13 +38,36 @@ def muted() -> Iterator[None]:
 def say(line: str = "") -> None:
     """Print a line of ordinary output."""
     if not _muted:
-        print(line, flush=True)
+        print(printable(line), flush=True)
+
+
+def say_lines(text: str) -> None:
+    """Print what is already laid out in lines, with any users' text in it made `printable`."""
+    for line in text.splitlines():
+        say(line)
+
+
+def say_next(*arguments: str) -> None:
+    """Suggest a command, ready to be pasted."""
+    say("Next: " + shell_command(["python", "-m", "audiotrain", *arguments]))
 
 
 def note(line: str) -> None:
     """Something was not done as asked, or deserves a look."""
     if not _muted:
-        print(f"Note: {line}", file=sys.stderr, flush=True)
+        print(f"Note: {printable(line)}", file=sys.stderr, flush=True)
+
+
+@functools.cache
+def note_once(line: str) -> None:
+    """For a fault in a file that is read many times."""
+    note(line)
+
+
+def say_error(error: UserError) -> None:
+    """Print what ended a command."""
+    lines = [printable(str(line)) for line in error.args]
+    print("Error: " + "\n".join(lines), file=sys.stderr, flush=True)
 
 
 def carry_on(error: BaseException, line: str) -> None:
@@ -51,9 +75,7 @@ def carry_on(error: BaseException, line: str) -> None:
     note(line)
     path = os.environ.get("AUDIOTRAIN_TRACEBACKS")
     if path:
-        with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:
-            print(line, file=file)
-            traceback.print_exception(error, file=file)
+        append_text(Path(path), "".join([f"{line}\n", *traceback.format_exception(error)]))
 
 
 @contextmanager
@@ -86,6 +108,9 @@ def count(number: int, noun: str) -> str:
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(amount, detail="")`. It draws a bar on a terminal, and prints a line now and then in a log."""
+    from rich.console import Console  # Here, so that `--help` stays quick.
+    from rich.progress import BarColumn, Progress, TextColumn
+
     meter = _Meter(title, total, done)
     terminal = Console(stderr=True)
     if _muted or not terminal.is_terminal:
@@ -93,7 +118,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         return
 
     bar = Progress(
-        TextColumn(title),
+        TextColumn(title, markup=False),
         BarColumn(bar_width=24),
         TextColumn("{task.fields[status]}", markup=False),
         console=terminal,

@@ -7,7 +7,13 @@ MAX_QUOTED_CHARACTERS = 200
 
 
 class UserError(Exception):
-    """A problem that the user can mend. The message names the thing, the cause and the fix."""
+    """A problem that the user can mend. The message names the thing, the cause and the fix.
+
+    Each argument is one line, so that a newline in a file's name cannot pass for the start of another.
+    """
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.args))
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

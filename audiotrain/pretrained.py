@@ -131,4 +131,4 @@ def _explaining_failure(name: str, advice: str) -> Iterator[None]:
     except Exception as error:  # The hub client and each weight format raise kinds of their own.
         is_local = os.path.exists(name)
         failure = f"Cannot load {name}" if is_local else f"Cannot download {name}, and no folder has that name"
-        raise UserError(f"{failure} ({first_line(error)}).\n{advice}") from error
+        raise UserError(f"{failure} ({first_line(error)}).", advice) from error

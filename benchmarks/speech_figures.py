@@ -89,7 +89,7 @@ def main(data: str, folder: Path, only: str = "") -> None:
         print_step_times(data, folder)
     if only != "steps":
         model = train(data, folder / "codec", CODEC_RUN_STEPS).load()
-        clips = evaluation_data(model, dset=None)
+        clips = evaluation_data(model)
         print(f"padding: {padding_share(clips.trained_on):.1%}")
         print_codec_errors(model, clips.held_out)
 

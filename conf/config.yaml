@@ -46,6 +46,13 @@ datasource:
   columns: null
   text_column: null
   encoding: null
+  guess:              # Each guess that is made is printed.
+    files: true       # Find a row's file by its name, where it is not at that path.
+    tables: true      # Read a table of any name, if its rows name the folder's audio.
+    splits: true      # Hold out folders and lists with names such as test and val.
+    speakers: null    # Take speakers from folders. By default for speech, where the folders can be nothing else.
+    language: true    # Take the language from the script, where only one language uses it.
+  trim_silence: true  # Speech: leave out a long silence at a clip's ends.
   min_duration: 0.1
   max_duration: null  # For speech, by default dataset.segment_duration.
   max_dropped: 0.5    # Training refuses to start if a larger share of the clips is unusable.

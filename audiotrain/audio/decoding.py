@@ -19,12 +19,16 @@ from audiotrain.files import StrPath
 EXTENSIONS = (
     ".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".aifc", ".afc", ".oga",
     ".sph", ".wma", ".caf", ".au", ".w64", ".wv", ".ape", ".mka", ".webm", ".mp4", ".m4b",
+    ".mp2", ".mpga", ".ac3", ".amr", ".awb", ".bwf", ".rf64", ".dsf", ".dts", ".m4r", ".mpc", ".spx", ".tta", ".weba",
+    ".mov", ".mkv", ".avi", ".m4v", ".3gp", ".3g2", ".flv", ".wmv", ".mpg", ".mpeg", ".mts", ".m2ts", ".ogv",
 )  # fmt: skip
 BLOCK_FRAMES = 1 << 16
 
 UNKNOWN_FRAMES = 1 << 62  # libsndfile reports at least this many where a header gives no length.
 LOGGED_SIZES = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)")
 PIPED_SIZES = range(0x7F000000, 1 << 32)  # A program that writes to a pipe cannot know the size, and puts one of these.
+ROUND_SIZES = (10**9, 1 << 30, 2 * 10**9)  # Or one of these, give or take its header.
+HEADER_BYTES = 4096
 CONTAINERS_WITH_LENGTH = ("mov", "flac", "matroska")
 ID3_HEADER_BYTES = 10
 MP3_LENGTH_HEADER = re.compile(b"Xing|Info|VBRI")
@@ -80,6 +84,8 @@ def _open_with_libsndfile(path: StrPath, stack: ExitStack) -> Decoder | None:
         file = stack.enter_context(soundfile.SoundFile(os.dup(raw.fileno())))
     except soundfile.LibsndfileError:
         return None
+    if not file.frames and file.format == "WAV" and "data : 0\n" in file.extra_info:
+        return None  # A size that was never filled in. FFmpeg reads on to the file's end.
 
     def seek(frame: int) -> int:
         if not file.seekable():
@@ -107,9 +113,13 @@ def _libsndfile_blocks(file: soundfile.SoundFile) -> Iterator[np.ndarray]:
 def _log_shows_cut(log: str) -> bool:
     """libsndfile shortens a truncated file without a word, except in its log."""
     for stated, actual in LOGGED_SIZES.findall(log):
-        if int(actual) < 0.99 * int(stated) and int(stated) not in PIPED_SIZES:
+        if int(actual) < 0.99 * int(stated) and not _is_placeholder(int(stated)):
             return True
     return "lacks an end-of-stream" in log
+
+
+def _is_placeholder(size: int) -> bool:
+    return size in PIPED_SIZES or any(abs(size - round_size) <= HEADER_BYTES for round_size in ROUND_SIZES)
 
 
 def _open_with_ffmpeg(path: StrPath, stack: ExitStack) -> Decoder:

@@ -12,6 +12,7 @@ import pyloudnorm
 from audiotrain.audio.decoding import BLOCK_FRAMES
 from audiotrain.audio.writing import peak_of, write_blocks
 from audiotrain.files import writing
+from audiotrain.files.ours import AUDIO_COMMENT
 
 CEILING = 10 ** (-1 / 20)  # Lossy formats overshoot a little.
 MAX_GAIN = 10 ** (30 / 20)  # More would turn near silence into hiss.
@@ -27,7 +28,7 @@ def write_normalised(path: Path, blocks: Iterable[np.ndarray], rate: int, lufs: 
             spool.write(block.astype(np.float32).tobytes())
             levels.add(block)
         gain = np.float32(levels.gain_for(lufs))
-        write_blocks(path, (block * gain for block in _read_back(spool)), rate)
+        write_blocks(path, (block * gain for block in _read_back(spool)), rate, AUDIO_COMMENT)
     return levels.samples
 
 

@@ -10,11 +10,13 @@ from audiotrain.audio.decoding import Decoder, decode
 from audiotrain.files import StrPath
 
 
-def read(path: StrPath, rate: int, start: float = 0.0, samples: int | None = None) -> np.ndarray:
-    """Mono audio at `rate` from `start` seconds on: all of it, or at most `samples`."""
+def read(
+    path: StrPath, rate: int, start: float = 0.0, samples: int | None = None, channel: int | None = None
+) -> np.ndarray:
+    """Mono audio at `rate` from `start` seconds on: all of it, or at most `samples`. `channel` is as in `to_mono`."""
     blocks = [np.zeros(0, np.float32)]
     length = 0
-    with closing(stream(path, rate, start)) as source:
+    with closing(stream(path, rate, start, channel)) as source:
         for block in source:
             blocks.append(block)
             length += len(block)
@@ -23,30 +25,32 @@ def read(path: StrPath, rate: int, start: float = 0.0, samples: int | None = Non
     return np.concatenate(blocks)[:samples]
 
 
-def stream(path: StrPath, rate: int, start: float = 0.0) -> Generator[np.ndarray, None, None]:
+def stream(
+    path: StrPath, rate: int, start: float = 0.0, channel: int | None = None
+) -> Generator[np.ndarray, None, None]:
     """A file from `start` seconds on, as mono blocks at `rate`, in constant memory."""
     with decode(path) as source:
-        blocks = _mono_blocks(source, first_frame=round(start * source.rate))
+        blocks = _mono_blocks(source, round(start * source.rate), channel)
         if source.rate != rate:
             blocks = _resampled(blocks, source.rate, rate)
         yield from blocks
 
 
-def to_mono(block: np.ndarray) -> np.ndarray:
-    """The mean of the channels: [frames, channels] to [frames]."""
+def to_mono(block: np.ndarray, channel: int | None = None) -> np.ndarray:
+    """The mean of the channels, or one `channel` alone: [frames, channels] to [frames]."""
     channels = block.shape[1]
-    if channels == 1:
-        return block[:, 0]
+    if channels == 1 or channel is not None:
+        return np.ascontiguousarray(block[:, channel or 0])
     # A product is several times faster than a mean over so short an axis.
     return block @ np.full(channels, 1 / channels, np.float32)
 
 
-def _mono_blocks(source: Decoder, first_frame: int) -> Iterator[np.ndarray]:
+def _mono_blocks(source: Decoder, first_frame: int, channel: int | None) -> Iterator[np.ndarray]:
     frames_to_skip = 0
     if first_frame:
         frames_to_skip = first_frame - source.seek(first_frame)
     for block in source.blocks:
-        yield to_mono(block[frames_to_skip:])
+        yield to_mono(block[frames_to_skip:], channel)
         frames_to_skip = max(frames_to_skip - len(block), 0)
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from audiotrain.audio.decoding import BLOCK_FRAMES
+from audiotrain.audio.decoding import BLOCK_FRAMES, AudioError, decode
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath, atomic
+from audiotrain.files.destinations import check_file
 
 WRITABLE = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 MAX_PEAK = 0.99
@@ -22,13 +23,24 @@ def write(path: StrPath, samples: np.ndarray, rate: int) -> None:
     write_blocks(path, blocks, rate)
 
 
-def write_blocks(path: StrPath, blocks: Iterable[np.ndarray], rate: int) -> None:
+def write_blocks(path: StrPath, blocks: Iterable[np.ndarray], rate: int, comment: str = "") -> None:
     """Write mono blocks as they are. They must be short, since the Vorbis encoder crashes on long writes."""
     file_format = output_format(path)
+    check_file(Path(path), "an audio file", holds_audio)
     with atomic(Path(path)) as partial, open(partial, "wb") as raw:
         with soundfile.SoundFile(raw, "w", rate, channels=1, format=file_format) as file:
+            if comment:
+                file.comment = comment
             for block in blocks:
                 file.write(block)
+
+
+def holds_audio(path: StrPath) -> bool:
+    try:
+        with decode(path):
+            return True
+    except AudioError:
+        return False
 
 
 def output_format(path: StrPath) -> str:

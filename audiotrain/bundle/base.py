@@ -20,7 +20,7 @@ from audiotrain import audio
 from audiotrain.codec.base import Codec
 from audiotrain.errors import UserError, listing, suggest
 from audiotrain.files import StrPath
-from audiotrain.generation.sampling import Sampling
+from audiotrain.generation.sampling import Sampling, whole_number
 from audiotrain.generation.streaming import decode_stream
 from audiotrain.model.conditioners.conditioner import Conditioner
 from audiotrain.model.conditioners.prompts import Conditions, Prompt
@@ -30,6 +30,7 @@ from audiotrain.model.lora import merge_lora
 
 DECODED_SECONDS = 30  # At once. EnCodec needs about 35 MB for each.
 MAX_LISTED_VALUES = 30  # Of a label.
+MAX_SECONDS = 24 * 3600
 SEED_BITS = 63
 
 
@@ -100,6 +101,10 @@ class Bundle(nn.Module, ABC):
         """`generate` for writing files: each text's audio as consecutive blocks of samples."""
         return [[samples] for samples in self.generate(texts, **options)]
 
+    def generate_each(self, texts: Sequence[str], seeds: Sequence[int], **options: Any) -> list[Iterable[np.ndarray]]:
+        """As `generate_blocks`, but each text sounds as it would alone, with its own seed."""
+        return [self.generate_blocks([text], seed=seed, **options)[0] for text, seed in zip(texts, seeds, strict=True)]
+
     @classmethod
     def option_names(cls) -> list[str]:
         """The options that `generate` takes."""
@@ -124,6 +129,8 @@ class Bundle(nn.Module, ABC):
             return self.window
         if not (isinstance(duration, Real) and math.isfinite(duration) and duration > 0):
             raise UserError(f"{name} must be a number of seconds above 0, not {duration!r}.")
+        if duration > MAX_SECONDS:
+            raise UserError(f"{name} is {duration:g} seconds, which is over the limit of {MAX_SECONDS:,}: a day.")
         return max(1, round(duration * self.codec.frame_rate))
 
     def to_audio(self, tokens: Tensor | np.ndarray) -> np.ndarray:
@@ -207,7 +214,8 @@ class Bundle(nn.Module, ABC):
     def _generator(self, seed: int | None) -> torch.Generator:
         if seed is None:
             seed = secrets.randbits(SEED_BITS)
-        return torch.Generator(self.device).manual_seed(seed % 2**SEED_BITS)
+        whole_seed = whole_number("seed", seed)
+        return torch.Generator(self.device).manual_seed(whole_seed % 2**SEED_BITS)
 
     def _no_tokens(self) -> Tensor:
         """[K, 0]: the prefix where there is nothing to carry on from."""

@@ -5,6 +5,7 @@ import re
 from audiotrain.bundle.base import MAX_LISTED_VALUES, Bundle
 from audiotrain.console import count
 from audiotrain.errors import listing
+from audiotrain.escaping import markdown, markdown_code, python_string
 from audiotrain.pretrained import public_name
 
 NON_COMMERCIAL = "CC BY-NC 4.0: **non-commercial use only**"
@@ -18,8 +19,8 @@ LICENCES = {
 UNKNOWN = "not known here. Meta's MusicGen and EnCodec, and all that is made from them, are non-commercial."
 WEIGHTS = {"ema": "the moving average (EMA) of the weights", "raw": "the raw weights"}
 USAGE = {
-    "transformers": 'from transformers import pipeline\n\nsound = pipeline("text-to-audio", "{name}")("calm piano")',
-    "audiotrain": 'import audiotrain\n\nsamples = audiotrain.load("{name}").generate("your text")',
+    "transformers": 'from transformers import pipeline\n\nsound = pipeline("text-to-audio", {name})("calm piano")',
+    "audiotrain": 'import audiotrain\n\nsamples = audiotrain.load({name}).generate("your text")',
 }
 
 
@@ -28,9 +29,9 @@ def model_card(bundle: Bundle, name: str, kind: str) -> str:
     library = "transformers" if kind == "transformers" else "audiotrain"
     paragraphs = [
         _front_matter(bundle, library),
-        [f"# {name}"],
+        [f"# {markdown(name)}"],
         _summary(bundle, kind),
-        ["```python", USAGE[library].format(name=name), "```"],
+        ["```python", USAGE[library].format(name=python_string(name)), "```"],
         ["## Data"],
         _data(bundle),
         ["## Metrics"],
@@ -61,16 +62,17 @@ def _summary(bundle: Bundle, kind: str) -> list[str]:
     if bundle.adapter:
         state = "merged into its base"
         if kind == "adapter":
-            state = f"alone, and needs its base `{public_name(bundle.adapter['source'])}`"
+            state = f"alone, and needs its base {markdown_code(public_name(bundle.adapter['source']))}"
         lines.append(f"It is a LoRA of rank {bundle.adapter['rank']}, {state}.")
     return lines
 
 
 def _data(bundle: Bundle) -> list[str]:
     data = bundle.origin.get("data")
-    lines = [f"- Trained on {data['train']}; validated on {data['valid']}." if data else "- Not recorded."]
+    sizes = f"Trained on {data['train']}; validated on {data['valid']}." if data else "Not recorded."
+    lines = [f"- {markdown(sizes)}"]
     for label, values in bundle.labels.items():
-        lines.append(f"- Label `{label}`: {listing(values, MAX_LISTED_VALUES)}.")
+        lines.append(f"- Label {markdown_code(label)}: {markdown(listing(values, MAX_LISTED_VALUES))}.")
     return lines
 
 
@@ -78,13 +80,13 @@ def _metrics(bundle: Bundle) -> list[str]:
     metrics = bundle.origin.get("metrics")
     if not metrics:
         return ["None recorded."]
-    return [f"- `{name}`: {value:.4g}" for name, value in metrics.items()]
+    return [f"- {markdown_code(name)}: {value:.4g}" for name, value in metrics.items()]
 
 
 def _licences(bundle: Bundle) -> list[str]:
     lines = []
     for part, source in bundle.sources.items():
-        lines.append(f"- The {part} comes from `{source}`. Licence: {_licence_of(source)}")
+        lines.append(f"- The {markdown(part)} comes from {markdown_code(source)}. Licence: {_licence_of(source)}")
     if not bundle.sources:
         lines.append("- It holds no one else's weights.")
     lines.append("- The terms of the training audio apply as well.")

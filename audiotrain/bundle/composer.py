@@ -11,7 +11,7 @@ from torch import Tensor
 from audiotrain import console
 from audiotrain.bundle.arguments import one_text, options_of, refuse_unknown, texts_of
 from audiotrain.bundle.base import Bundle, Chunk
-from audiotrain.errors import listing
+from audiotrain.errors import UserError, listing
 from audiotrain.files import StrPath
 from audiotrain.generation.decoding import next_frames
 from audiotrain.generation.sampling import Sampling
@@ -48,6 +48,9 @@ class Composer(Bundle):
         # Tokens are small, and become sound a piece at a time.
         return [self.audio_blocks(tokens) for tokens in self.generate_tokens(texts, **options)]
 
+    def generate_each(self, texts: Sequence[str], seeds: Sequence[int], **options: Any) -> list[Iterable[np.ndarray]]:
+        return self.generate_blocks(texts, seed=list(seeds), **options)
+
     def stream(self, text: str = "", *, chunk_duration: float = 1.0, **options: Any) -> Iterator[Chunk]:
         batches = self.generate_frames(one_text(text), **options)
         frames = (batch[0] for batch in batches)
@@ -65,16 +68,19 @@ class Composer(Bundle):
         top_k: int | None = None,
         top_p: float | None = None,
         guidance: float | None = None,
-        seed: int | None = None,
+        seed: int | list[int] | None = None,
         **unknown: Any,
     ) -> Iterator[Tensor]:
         """[B, K, 1] tokens, frame by frame. Options left out take the run's values.
 
-        With `prompt_audio` they carry on from that recording's end, and do not include it.
+        With `prompt_audio` they carry on from that recording's end, and do not include it. With a list of seeds, each
+        text has its own.
         """
         refuse_unknown(unknown, self.generate_frames)
         frames = self.frames(duration)
         sampling = self._sampling(temperature=temperature, top_k=top_k, top_p=top_p, guidance=guidance)
+        if isinstance(seed, list) and len(seed) != len(texts):
+            raise UserError(f"There are {len(seed)} seeds for {len(texts)} texts. Give one seed, or one for each.")
         known_labels = self._known_labels(labels or {})
         for text in dict.fromkeys(texts):
             self._note_unused_text(text)
@@ -102,12 +108,12 @@ class Composer(Bundle):
         prompts: Sequence[Prompt],
         frames: int,
         sampling: Sampling,
-        seed: int | None,
+        seed: int | list[int] | None,
         recording: Tensor | None = None,
     ) -> Iterator[Tensor]:
         """Past the trained window, each stretch continues the second half of the last. `recording` is [K, P]."""
         context = self.context(prompts)
-        generator = self._generator(seed)
+        generator = [self._generator(one) for one in seed] if isinstance(seed, list) else self._generator(seed)
         rows = len(prompts)
         empty = self._no_tokens().expand(rows, -1, -1)
         recent_frames: deque[Tensor] = deque(maxlen=self.window // 2)

@@ -9,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor
 
@@ -17,7 +16,9 @@ from audiotrain import registry
 from audiotrain.bundle.aligned_voice import AlignedVoice
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.composer import Composer
+from audiotrain.bundle.schema import Versioned, check_description
 from audiotrain.bundle.voice import Voice
+from audiotrain.bundle.weights import WithinWeights, fitted_to
 from audiotrain.codec.rebuildable import Rebuildable, check_settings, load_weights
 from audiotrain.errors import UserError, first_line
 from audiotrain.generation.sampling import Sampling
@@ -57,6 +58,13 @@ def describe(bundle: Bundle) -> Description:
 
 def rebuild(description: Description, weights: Mapping[str, Tensor]) -> Bundle:
     """The inverse of `describe`, given the model's state dict."""
+    with WithinWeights(weights):
+        bundle = _build(description)
+    load_weights(bundle, fitted_to(bundle, weights), assign=True)
+    return bundle
+
+
+def _build(description: Description) -> Bundle:
     config = TransformerConfig(**description["transformer"])
     adapter = description["adapter"]
     codec = _class_of(description, "codec")(**_settings_of(description, "codec"))
@@ -73,17 +81,18 @@ def rebuild(description: Description, weights: Mapping[str, Tensor]) -> Bundle:
 
     sampling = Sampling(**description["sampling"])
     bundle = bundle_class(codec, conditioner, lm, description["window"], sampling, **arguments)
-    # Copies, so that the model outlives the mapped file.
-    load_weights(bundle, {name: tensor.clone() for name, tensor in weights.items()}, assign=True)
     bundle.sources = description["sources"]
     bundle.adapter = adapter
     return bundle
 
 
 def check_format(description: Description, path: Path) -> None:
+    """Check a stored description. Call it within `opening`."""
+    Versioned.check(description)
     stored = description["audiotrain_format"]
     if stored > FORMAT:
         raise UserError(f"{path} has format {stored}, and this audiotrain reads up to {FORMAT}. Upgrade audiotrain.")
+    check_description(description)
 
 
 def check_kinds(description: Description) -> None:
@@ -100,8 +109,13 @@ def opening(path: Path) -> Iterator[None]:
         yield
     except UnavailableKind as error:
         raise UserError(f"Cannot load {path}. {error}") from error
-    except (OSError, KeyError, TypeError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
-        raise UserError(f"{path} is damaged or incomplete ({first_line(error)}). Copy or export it again.") from error
+    except UserError:
+        raise
+    except Exception as error:  # Each library that builds a part refuses in its own way.
+        advice = (
+            "Restore it, or move it away to use the one before" if path.suffix == ".ckpt" else "Copy or export it again"
+        )
+        raise UserError(f"{path} is damaged or incomplete ({first_line(error)}). {advice}.") from error
 
 
 def _describe_part(group: str, part: Rebuildable) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import argparse
 
+from audiotrain import console
+
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_intermixed_args(argv)
@@ -10,14 +12,14 @@ def main(argv: list[str]) -> None:
     job = clear_cache if args.action == "clear" else list_cache
     listing = job(args.names, args.path)
 
-    print(f"Cache {listing.folder}" if listing.parts else f"Cache {listing.folder} is empty.")
+    console.say(f"Cache {listing.folder}" if listing.parts else f"Cache {listing.folder} is empty.")
     for part in listing.parts:
         line = f"{part.size / 1e6:10,.1f} MB  {part.name}"
         if part.entry_noun:
             line += f"  ({part.entry_noun}: {part.entries:,})"
         if args.action == "clear":
             line += "  cleared"
-        print(line)
+        console.say(line)
 
 
 def _parser() -> argparse.ArgumentParser:

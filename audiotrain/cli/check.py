@@ -20,7 +20,7 @@ def main(argv: list[str]) -> None:
     if args.json:
         print(json.dumps(result.as_json()), flush=True)
     else:
-        print(result.describe(problems_of_each_kind=None) if args.all else result, flush=True)
+        console.say_lines(result.describe(problems_of_each_kind=None) if args.all else str(result))
     if not result.clips:
         raise UserError(result.refusal)
     if result.refusal:

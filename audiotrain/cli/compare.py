@@ -3,6 +3,8 @@
 import argparse
 import json
 
+from audiotrain import console
+
 
 def main(argv: list[str]) -> None:
     description = "Print the settings in which runs differ, beside their metrics."
@@ -17,4 +19,4 @@ def main(argv: list[str]) -> None:
     from audiotrain.jobs.compare import compare
 
     comparison = compare(args.runs, checkpoint=args.checkpoint)
-    print(json.dumps(comparison.to_dict()) if args.json else comparison)
+    console.say_lines(json.dumps(comparison.to_dict()) if args.json else str(comparison))

@@ -1,9 +1,10 @@
 """`export MODEL OUT`: write a folder that loads without the run."""
 
 import argparse
-import shlex
 
+from audiotrain import console
 from audiotrain.cli.options import model_parser
+from audiotrain.escaping import as_argument
 from audiotrain.garbage_collection import importing_libraries
 
 
@@ -23,10 +24,10 @@ def main(argv: list[str]) -> None:
     )
 
     of_step = "" if exported.step is None else f" of step {exported.step:,}"
-    print(f"Wrote {args.out} with the {exported.weights} weights{of_step}.")
+    console.say(f"Wrote {args.out} with the {exported.weights} weights{of_step}.")
     if exported.base:
-        print(f"It loads its base from {exported.base}, or from where --base says.")
-    print(f"Next: python -m audiotrain generate {shlex.quote(args.out)} --text TEXT --out a.wav")
+        console.say(f"It loads its base from {exported.base}, or from where --base says.")
+    console.say_next("generate", as_argument(args.out), "--text", "TEXT", "--out", "a.wav")
 
 
 def _parser() -> argparse.ArgumentParser:

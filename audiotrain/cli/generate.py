@@ -4,6 +4,7 @@ import argparse
 import re
 from typing import TYPE_CHECKING
 
+from audiotrain import console
 from audiotrain.cli.options import model_parser
 from audiotrain.errors import UserError
 from audiotrain.garbage_collection import importing_libraries
@@ -53,7 +54,7 @@ def main(argv: list[str]) -> None:
 
 
 def _print_file(file: "GeneratedFile") -> None:
-    print(f"Wrote {file.path} ({file.seconds:.1f} s, seed {file.seed})")
+    console.say(f"Wrote {file.path} ({file.seconds:.1f} s, seed {file.seed})")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -83,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--format", choices=["wav", "flac", "ogg", "mp3"], help="of --text-file's files; by default wav"
     )
-    parser.add_argument("--batch-size", type=int, default=8, metavar="N", help="prompts to make at once")
+    parser.add_argument("--batch-size", type=int, default=8, metavar="N", help="music: prompts to make at once")
     return parser
 
 

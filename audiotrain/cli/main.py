@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 
+from audiotrain import console
 from audiotrain.errors import UserError, suggest
 
 COMMANDS = ("train", "check", "prepare", "generate", "evaluate", "compare", "export", "report", "cache")
@@ -24,7 +25,7 @@ def main(argv: list[str] | None = None) -> int:
         command, arguments = _split_command(argv or ["--help"])
         return importlib.import_module(f"audiotrain.cli.{command}").main(arguments) or 0
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        console.say_error(error)
         return MISTAKE
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -1,7 +1,6 @@
 """`prepare PATH OUT`"""
 
-import shlex
-
+from audiotrain import console
 from audiotrain.cli.check import data_parser, parse_data_arguments
 
 
@@ -14,5 +13,5 @@ def main(argv: list[str]) -> None:
 
     manifests = prepare(args.path, args.out, args.overrides, layout=args.layout, config_dir=args.config_dir)
     for manifest, clips in manifests.items():
-        print(f"Wrote {manifest}: {size(clips)}")
-    print(f"Next: python -m audiotrain solver=musicgen {shlex.quote(f'dset={args.out}')}")
+        console.say(f"Wrote {manifest}: {size(clips)}")
+    console.say_next("solver=musicgen", f"dset={args.out}")

@@ -2,6 +2,7 @@
 
 import argparse
 
+from audiotrain import console
 from audiotrain.garbage_collection import importing_libraries
 
 
@@ -17,4 +18,4 @@ def main(argv: list[str]) -> None:
         from audiotrain.jobs.report import report
 
     page = report(args.run, args.out, checkpoint=args.checkpoint)
-    print(f"Wrote {page} ({page.stat().st_size / 1e6:.1f} MB)")
+    console.say(f"Wrote {page} ({page.stat().st_size / 1e6:.1f} MB)")

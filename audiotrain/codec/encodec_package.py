@@ -49,7 +49,7 @@ class PackagedEncodec(Codec):
             weights = torch.load(os.path.expanduser(checkpoint), "cpu", weights_only=True)
             codec.model.load_state_dict(weights)
         except Exception as error:  # Damage shows as any of a dozen kinds.
-            raise UserError(f"{checkpoint} is not EnCodec 24 kHz ({first_line(error)}).\n{ADVICE}") from error
+            raise UserError(f"{checkpoint} is not EnCodec 24 kHz ({first_line(error)}).", ADVICE) from error
         return codec
 
     @torch.no_grad()
@@ -79,7 +79,7 @@ def _new_model(download: bool) -> Any:
         with warnings.catch_warnings(action="ignore"):  # It uses torch's older weight norm.
             return model_class.encodec_model_24khz(pretrained=download)
     except (OSError, RuntimeError) as error:
-        raise UserError(f"Cannot download EnCodec 24 kHz ({first_line(error)}).\n{ADVICE}") from error
+        raise UserError(f"Cannot download EnCodec 24 kHz ({first_line(error)}).", ADVICE) from error
 
 
 def _import_model_class() -> Any:

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import re
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ from audiotrain.errors import UserError
 OPEN_SECTIONS = ("trainer.", "callbacks.", "loggers.", "augment.transforms.")
 # How alike two names are, by difflib's ratio, when one is taken as a misspelling of the other.
 NEAR_MISS = 0.8
+NUMBER_OR_FLAG = re.compile(r"[-+]?\.?\d[\d._]*(e[-+]?\d+)?|true|false|yes|no|null", re.IGNORECASE)
 
 
 def checked_settings(
@@ -41,7 +43,7 @@ def checked_settings(
     else:
         faults = faults or list(conflicts(settings))
     if faults:
-        raise UserError("\n".join(faults))
+        raise UserError(*faults)
     return settings
 
 
@@ -135,7 +137,19 @@ def _wrong_value(error: ErrorDetails, file_with: Callable[[str], Path | None]) -
         return f"{key}={value} cannot work: it must be a section of keys, such as {_nearest(key)}.{where}"
     may_be_null = type(None) in typing.get_args(known_keys().get(key))
     or_null = ", or null" if may_be_null else ""
-    return f"{key}={value} cannot work: it must be {error['msg']}{or_null}.{where}"
+    return f"{key}={value} cannot work: it must be {error['msg']}{or_null}.{_quoting_advice(error)}{where}"
+
+
+def _quoting_advice(error: ErrorDetails) -> str:
+    """YAML and Hydra take a value's type from how it looks, so quotes may be all that is wrong."""
+    value = error["input"]
+    if error["msg"].startswith("text") and isinstance(value, bool):
+        return " A bare no, yes, off or on is read as false or true: put quotes round it."
+    if error["msg"].startswith("text") and isinstance(value, int | float):
+        return " Put quotes round it, or it is read as a number."
+    if isinstance(value, str) and NUMBER_OR_FLAG.fullmatch(value):
+        return " Its quotes make it text: take them off."
+    return ""
 
 
 def _key_of(error: ErrorDetails) -> str:

@@ -14,6 +14,7 @@ from audiotrain.config import CONF
 from audiotrain.config.files import read_config, yaml_files
 from audiotrain.config.keys import Config, flatten, remove_key, set_key
 from audiotrain.errors import UserError
+from audiotrain.files import write_text
 
 # For each built-in file, such as "solver/tts", its values by their dotted keys from the top of the config.
 Defaults = dict[str, Config]
@@ -63,9 +64,7 @@ def conf_folder(stored: Defaults | None) -> Iterator[Path]:
             text = path.read_text(encoding="utf-8")
             if restored.get(name) != current.get(name):
                 text = _rewritten(path, current[name], restored[name])
-            copy = Path(folder, f"{name}.yaml")
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_text(text, encoding="utf-8")
+            write_text(Path(folder, f"{name}.yaml"), text)
         yield Path(folder)
 
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import OmegaConf
 
 from audiotrain import registry
 from audiotrain.config import CONF
 from audiotrain.config.keys import flatten
+from audiotrain.config.yaml_source import parse_config
+from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.errors import UserError, suggest
 from audiotrain.files import StrPath
 
@@ -23,8 +24,8 @@ def yaml_files(folder: Path) -> list[Path]:
 
 
 def read_config(path: Path) -> Any:
-    """A file's plain values, with `${...}` as written. OmegaConf reads 3e-4 as a number, where YAML reads text."""
-    return OmegaConf.to_container(OmegaConf.load(path))
+    """A file's plain values, with `${...}` as written."""
+    return OmegaConf.to_container(parse_config(path, read_text_noting_guess(path)))
 
 
 def config_folders(config_dir: StrPath | None) -> list[Path]:
@@ -85,7 +86,7 @@ def check_dset_path(path: str, folders: list[Path]) -> None:
 def file_with(key: str, paths: Iterable[Path]) -> Path | None:
     """The first of these config files that sets a key."""
     for path in paths:
-        content = yaml.safe_load(path.read_bytes())
+        content = read_config(path)
         # A file's keys start at its package, which may be any section.
         if isinstance(content, dict) and any(f".{key}".endswith(f".{name}") for name in flatten(content)):
             return path

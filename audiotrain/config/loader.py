@@ -1,6 +1,7 @@
 """A Hydra of our own, which neither sees nor disturbs one that the caller has started."""
 
 import bisect
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from hydra.core.singleton import Singleton
 from omegaconf import OmegaConf
 
 from audiotrain.config.keys import is_speech
+from audiotrain.config.yaml_source import SCHEME, UsersConfigSource
 
 JOB_NAME = "audiotrain"
 # What Hydra and its plug-ins put in the ConfigStore. The rest is the caller's, and could be taken for our schema.
@@ -52,12 +54,12 @@ OmegaConf.register_new_resolver("by_minutes", _by_minutes, replace=True)
 
 @contextmanager
 def private_hydra(folders: Sequence[Path]) -> Iterator[Hydra]:
-    """Yield a Hydra that finds configs in these folders, and in a ConfigStore that lasts as long as the block.
+    """Yield a Hydra that finds configs in the built-in folder and the user's, and in a ConfigStore of its own.
 
     Hydra keeps all its state in singletons, so the caller's are set aside meanwhile.
     """
     # Finding the plug-ins is slow, and they are the same for everyone.
-    shared: dict[Any, Any] = {Plugins: Plugins.instance(), SourcesRegistry: SourcesRegistry.instance()}
+    shared: dict[Any, Any] = {Plugins: Plugins.instance(), SourcesRegistry: _sources_with_ours()}
     stored_configs = ConfigStore.instance().repo
     callers_singletons = Singleton._instances
     Singleton._instances = shared
@@ -65,8 +67,15 @@ def private_hydra(folders: Sequence[Path]) -> Iterator[Hydra]:
         ConfigStore.instance().repo = {name: stored_configs[name] for name in HYDRAS_OWN_CONFIGS}
         version.setbase(None)
         search_path = create_config_search_path(None)
-        for folder in folders:
-            search_path.prepend(JOB_NAME, f"file://{folder}", anchor=SearchPathQuery(provider="schema"))
+        built_in, *users = folders
+        for url in [f"file://{built_in}", *(f"{SCHEME}://{folder}" for folder in users)]:
+            search_path.prepend(JOB_NAME, url, anchor=SearchPathQuery(provider="schema"))
         yield Hydra.create_main_hydra2(JOB_NAME, search_path)
     finally:
         Singleton._instances = callers_singletons
+
+
+def _sources_with_ours() -> SourcesRegistry:
+    sources = copy.copy(SourcesRegistry.instance())
+    sources.types = sources.types | {SCHEME: UsersConfigSource}
+    return sources

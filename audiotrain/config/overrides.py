@@ -1,5 +1,6 @@
 """Overrides as text, KEY=VALUE: reading them, and writing them from Python values."""
 
+import itertools
 import json
 import numbers
 import os
@@ -79,11 +80,20 @@ def text_value(value: str) -> str | list[str] | None:
     if value in ("", "null"):
         return None
     ends = value[0] + value[-1]
-    if ends in ('""', "''"):  # Quoted for Hydra, out of habit.
+    if ends in ('""', "''") and not _opens_again(value):  # Quoted for Hydra, out of habit.
         return value[1:-1]
-    if ends == "[]":
+    if ends == "[]" and not _opens_again(value):
         return _text_list(value)
     return value
+
+
+def _opens_again(value: str) -> bool:
+    """Whether its first and last marks belong to two parts, as in `[Verse] calm [Chorus]` or `"Hi," I said "Bye"`."""
+    if value[0] != "[":
+        return re.search(rf"\S{value[0]}\s.*\s{value[0]}\S", value[1:-1]) is not None
+    unquoted = re.sub(r"""(?<=[\[,])\s*("(\\.|[^"\\])*"|'[^']*')""", "", value)
+    depths = itertools.accumulate((mark == "[") - (mark == "]") for mark in unquoted[:-1])
+    return 0 in depths
 
 
 def _text_list(value: str) -> list[str]:
@@ -166,7 +176,9 @@ def _as_text(key: str, value: Any) -> str:
         return json.dumps([_text_of(key, item) for item in value], ensure_ascii=False)
     text = _text_of(key, value)
     is_plain = text not in ("", "null") and text[0] not in "\"'[" and "," not in text
-    return text if is_plain else f'"{text}"'
+    if is_plain:
+        return text
+    return next(quoted for quoted in (f'"{text}"', f"'{text}'", text) if quoted == text or not _opens_again(quoted))
 
 
 def _text_of(key: str, value: Any) -> str:

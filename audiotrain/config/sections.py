@@ -87,6 +87,14 @@ class Lora(Section):
     alpha: Positive | None
 
 
+class Guess(Section):
+    files: Flag
+    tables: Flag
+    splits: Flag
+    speakers: Flag | None
+    language: Flag
+
+
 class Datasource(Section):
     train: Texts | None
     valid: Texts | None
@@ -98,6 +106,8 @@ class Datasource(Section):
     columns: TextList | None
     text_column: Text | None
     encoding: Encoding | None
+    guess: Guess
+    trim_silence: Flag
     min_duration: NonNegative
     max_duration: Positive | None
     max_dropped: Share

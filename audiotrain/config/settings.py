@@ -147,10 +147,10 @@ def _fill_in(config: Config, defaults: Section) -> None:
     """Add the keys that `config` lacks. A dict of another class's arguments is one value."""
     for key in defaults.field_names():
         default = defaults[key]
-        if isinstance(default, Section):
-            _fill_in(config.setdefault(key, {}), default)
-        else:
+        if not isinstance(default, Section):
             config.setdefault(key, default)
+        elif isinstance(config.setdefault(key, {}), dict):
+            _fill_in(config[key], default)
 
 
 def _ordered_like(config: Any, example: Any) -> Any:

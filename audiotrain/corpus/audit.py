@@ -1,18 +1,24 @@
 """Holding what the manifests claim against the files, and keeping the clips that can be trained on."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 
+from audiotrain.cache_store import key_of
+from audiotrain.corpus import first_rules
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.facts import Facts, facts_of
 from audiotrain.corpus.fields import tags_from
+from audiotrain.corpus.reading import Reading
+from audiotrain.corpus.times import SLACK_SECONDS, settle_times, silence_at_ends
 
 SILENT_PEAK = 1e-3  # -60 dB.
+QUIET_PEAK = 1e-2  # -40 dB.
 CLIPPED_SHARE = 0.01
-SLACK_SECONDS = 0.2  # Decoders disagree by this much on an MP3's length.
 SLACK_SHARE = 0.01
 
 # Paces, in characters a second.
@@ -23,6 +29,8 @@ MAX_TIMES_FASTER = 3.5
 MAX_TIMES_SLOWER = 5
 SPARE_CHARACTERS = 10
 SPARE_SECONDS = 2
+
+BY_FILE = attrgetter("path", "start")
 
 
 @dataclass(frozen=True)
@@ -37,27 +45,36 @@ class Limits:
 
 def audit(clips: list[Clip], limits: Limits, cache: Path) -> tuple[list[Clip], list[Problem]]:
     """The usable clips, with their true durations, rates, digests and embedded tags, and every problem found."""
+    return audit_in_order(sorted(clips, key=BY_FILE), limits, cache, Reading())
+
+
+def audit_in_order(
+    clips: list[Clip], limits: Limits, cache: Path, reading: Reading
+) -> tuple[list[Clip], list[Problem]]:
+    """As `audit`, for clips whose order is to be kept."""
     kept: list[Clip] = []
     problems: list[Problem] = []
     recordings = _Recordings()
     for clip, stamp, facts in _with_facts(clips, cache):
+        if reading.options.first_rules:
+            facts = first_rules.facts_then(clip.path, facts)
         if facts.fault:
             problems.append(Problem(clip.path, facts.fault, facts.detail))
             continue
         file_seconds = facts.frames / facts.rate
+        if not reading.options.first_rules:
+            settle_times(clip, file_seconds, reading)
         mismatch = _mismatch(clip, file_seconds, facts.rate)  # Before the claims are overwritten.
-        _fill_in(clip, file_seconds, facts, stamp)
+        silence = silence_at_ends(clip, facts, reading.options.trim_silence) if limits.transcripts else ""
+        _fill_in(clip, file_seconds, facts, stamp, reading)
         fault = _fault(clip, file_seconds, facts, limits)
         if fault:
             problems.append(fault)
             continue
 
         kept.append(clip)
-        if mismatch:
-            problems.append(Problem(clip.path, "manifest mismatch", mismatch, dropped=False))
-        if facts.clipped > CLIPPED_SHARE:
-            detail = f"{facts.clipped:.0%} of its samples are at full scale"
-            problems.append(Problem(clip.path, "clipped", detail, dropped=False))
+        flaws = {"manifest mismatch": mismatch, "silence at the ends": silence, **_flaws_of_sound(facts)}
+        problems += [Problem(clip.path, reason, detail, dropped=False) for reason, detail in flaws.items() if detail]
         duplicate = recordings.add(clip, facts.sound)
         if duplicate:
             problems.append(duplicate)
@@ -69,16 +86,23 @@ def audit(clips: list[Clip], limits: Limits, cache: Path) -> tuple[list[Clip], l
 
 
 def _with_facts(clips: list[Clip], cache: Path) -> Iterator[tuple[Clip, bytes, Facts]]:
-    """Each clip, in order of file and start, with its file's stamp and facts."""
-    clips = sorted(clips, key=attrgetter("path", "start"))
-    paths = list(dict.fromkeys(clip.path for clip in clips))
-    files = facts_of(paths, cache)
-    current_path = None
-    for clip in clips:
-        if clip.path != current_path:
-            current_path = clip.path
-            stamp, facts = next(files)
-        yield clip, stamp, facts
+    """Each clip, with its file's stamp and facts."""
+    files = facts_of([path for path, _ in groupby(clips, attrgetter("path"))], cache)
+    for (_, its_clips), (stamp, facts) in zip(groupby(clips, attrgetter("path")), files, strict=True):
+        for clip in its_clips:
+            yield clip, stamp, facts
+
+
+def _flaws_of_sound(facts: Facts) -> dict[str, str]:
+    """The detail of each, by its reason."""
+    flaws = {}
+    if facts.clipped > CLIPPED_SHARE:
+        flaws["clipped"] = f"{facts.clipped:.0%} of its samples are at full scale"
+    if facts.swing < QUIET_PEAK:
+        flaws["very quiet"] = f"it peaks at {20 * math.log10(facts.swing):.0f} dB. Turn it up, or record it again"
+    if facts.channel is not None:
+        flaws["channels cancel"] = f"one is upside down, so only channel {facts.channel + 1} is read"
+    return flaws
 
 
 def _mismatch(clip: Clip, file_seconds: float, file_rate: int) -> str:
@@ -99,15 +123,18 @@ def _ends_past(clip: Clip, file_seconds: float) -> bool:
     return clip.end is not None and clip.end > file_seconds + SLACK_SECONDS
 
 
-def _fill_in(clip: Clip, file_seconds: float, facts: Facts, stamp: bytes) -> None:
+def _fill_in(clip: Clip, file_seconds: float, facts: Facts, stamp: bytes, reading: Reading) -> None:
     end = file_seconds if clip.end is None else min(clip.end, file_seconds)
     clip.duration = end - clip.start
     clip.sample_rate = facts.rate
     clip.digest = bytes.fromhex(facts.digest)
     clip.stamp = stamp
+    clip.channel = facts.channel
+    if clip.channel is not None:  # Caches may hold the tokens of the mix.
+        clip.digest = key_of(clip.digest, clip.channel)
     if facts.tags:
         clip.text = clip.text or facts.tags.get("description", "")
-        clip.tags = tags_from(facts.tags) | dict(clip.tags)
+        clip.tags = tags_from(facts.tags, reading.options.first_rules) | dict(clip.tags)
 
 
 def _fault(clip: Clip, file_seconds: float, facts: Facts, limits: Limits) -> Problem | None:
@@ -116,7 +143,7 @@ def _fault(clip: Clip, file_seconds: float, facts: Facts, limits: Limits) -> Pro
         end = "its end" if clip.end is None else f"{clip.end:g} s"
         detail = f"no segment from {clip.start:g} s to {end} fits in a file of {file_seconds:.2f} s"
         return Problem(clip.path, "manifest mismatch", detail)
-    if facts.peak < SILENT_PEAK:
+    if facts.swing < SILENT_PEAK:
         return Problem(clip.path, "silent", "in mono it never rises above -60 dB")
     if clip.duration < limits.min_duration:
         detail = f"{clip.duration:.3g} s is under datasource.min_duration={limits.min_duration:g}"

@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from audiotrain import audio
+
 CAPTION_TAGS = ("genre", "instrument", "key", "bpm", "moods", "keywords")
 SPLIT_NAMES = ("train", "valid", "test")
 
@@ -25,6 +29,7 @@ class Clip:
     digest: bytes = b""  # Of the file's content.
     recording: bytes = b""  # Shared by a file's segments and by its exact duplicates.
     stamp: bytes = b""  # Of the file's size and times, when its content was read.
+    channel: int | None = None  # The one to read, where a mix of the file's channels would cancel.
 
     @property
     def captioned(self) -> bool:
@@ -35,6 +40,12 @@ class Clip:
     def is_segment(self) -> bool:
         """Whether it was given as a stretch of its file."""
         return self.start != 0 or self.end is not None
+
+    def read(self, rate: int, offset: float = 0.0, samples: int | None = None) -> np.ndarray:
+        """Its mono audio, once it is audited: all of it, or so many samples from `offset` seconds into it."""
+        if samples is None:
+            samples = round((self.duration - offset) * rate)
+        return audio.read(self.path, rate, self.start + offset, samples, self.channel)
 
     def label(self, name: str) -> str:
         """The speaker or a tag, by name, or nothing."""
@@ -62,6 +73,7 @@ class Corpus:
     problems: list[Problem]
     notes: list[str] = field(default_factory=list)  # Choices made while reading, for people to see.
     reviewed: list[Clip] = field(default_factory=list, kw_only=True)  # What a task's review saw, and may have dropped.
+    unread: dict[str, str] = field(default_factory=dict, kw_only=True)  # Why each other audio file gave no clip.
 
     def part(self, split: str) -> list[Clip]:
         """The clips of one split."""

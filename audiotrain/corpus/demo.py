@@ -8,6 +8,7 @@ import numpy as np
 
 from audiotrain import audio, console
 from audiotrain.files import write_text
+from audiotrain.files.destinations import check_cache_part
 
 
 class Instrument(NamedTuple):
@@ -39,6 +40,7 @@ VOLUME = 0.6
 def ensure(cache: Path) -> Path:
     """The demo's folder, written if it is not yet there."""
     folder = cache / "demo"
+    check_cache_part(folder)
     tunes = list(itertools.product(INSTRUMENTS, KEYS, TEMPOS, range(TUNES_OF_EACH)))
     rows = ["file_name,instrument,key,bpm"]
     with console.progress("Making the demo tunes", len(tunes)) as advance:

@@ -12,16 +12,15 @@ import numpy as np
 from tinytag import TinyTag, TinyTagException
 
 from audiotrain import audio, console
-from audiotrain.audio.writing import peak_of
 from audiotrain.cache_store import Store, key_of
 from audiotrain.corpus.fields import clean, field_name
+from audiotrain.corpus.levels import Levels
 from audiotrain.garbage_collection import collecting
 
-METHOD = 1  # Raise it when `inspect` changes, so that files are read again.
+METHOD = 2  # Raise it when `inspect` changes, so that files are read again.
 FILES_AT_ONCE = 256
 MAX_THREADS = 16
 DIGEST_CHARACTERS = 32
-FULL_SCALE = 0.999
 # Encoders' padding makes honest headers differ by a little. A truncated file is short by more than both of these.
 MIN_SHARE_OF_PROMISE = 0.98
 PADDING_SECONDS = 0.2
@@ -37,9 +36,13 @@ class Facts(NamedTuple):
     sound: str = ""  # The digest of its samples, which copies with other tags share.
     frames: int = 0
     rate: int = 0
-    peak: float = 0.0  # Of the channels' mean, which is what training hears.
+    peak: float = 0.0  # Of the channels' mean.
     clipped: float = 0.0  # The share of samples at full scale.
     tags: dict[str, str] | None = None
+    channel: int | None = None  # The one that training hears, where the channels' mean cancels.
+    swing: float = 0.0  # The peak of what training hears, without any constant offset.
+    silence_before: float = 0.0  # In seconds.
+    silence_after: float = 0.0
 
 
 def stamp_of(path: str) -> bytes:
@@ -107,51 +110,47 @@ def inspect(path: str) -> Facts:
     if not os.path.getsize(path):
         return Facts("empty", "it has no bytes")
 
-    tally = _Tally()
+    facts = _measure(path, channel=None)
+    if facts.channel is None:
+        return facts
+    return _measure(path, facts.channel)._replace(peak=facts.peak, channel=facts.channel)
+
+
+def _measure(path: str, channel: int | None) -> Facts:
+    levels = None
     try:
         with audio.decode(path) as source:
+            levels = Levels(source.rate, source.channels, channel)
             for block in source.blocks:
                 if not np.isfinite(block).all():
-                    seconds = tally.frames / source.rate
+                    seconds = levels.frames / source.rate
                     return Facts("not finite", f"it has NaN or infinite samples from {seconds:.0f} s on")
-                tally.add(block)
+                levels.add(block)
             with open(path, "rb") as file:
                 file_hash = hashlib.file_digest(file, "sha256")
     except audio.AudioError as error:
-        broke_off = tally.frames > 0 or "lost sync" in error.cause
+        broke_off = bool(levels and levels.frames) or "lost sync" in error.cause
         return Facts("truncated" if broke_off else "unreadable", error.cause)
 
-    truncation = _truncation(source, tally.frames)
+    truncation = _truncation(source, levels.frames)
     if truncation:
         return Facts("truncated", truncation)
-    if not tally.frames:
+    if not levels.frames:
         return Facts("empty", "it has no samples")
+    silence_before, silence_after = levels.silence_at_ends()
     return Facts(
         digest=file_hash.hexdigest()[:DIGEST_CHARACTERS],
-        sound=tally.samples_hash.hexdigest()[:DIGEST_CHARACTERS],
-        frames=tally.frames,
+        sound=levels.samples_hash.hexdigest()[:DIGEST_CHARACTERS],
+        frames=levels.frames,
         rate=source.rate,
-        peak=tally.peak,
-        clipped=tally.clipped_samples / tally.frames / source.channels,
+        peak=levels.peak,
+        clipped=levels.clipped_samples / levels.frames / source.channels,
         tags=_embedded_tags(path),
+        channel=levels.channel_to_read_alone(),
+        swing=levels.swing,
+        silence_before=silence_before,
+        silence_after=silence_after,
     )
-
-
-class _Tally:
-    """Running totals over a file's blocks."""
-
-    def __init__(self) -> None:
-        self.frames = 0
-        self.peak = 0.0
-        self.clipped_samples = 0
-        self.samples_hash = hashlib.sha256()
-
-    def add(self, block: np.ndarray) -> None:
-        mono = audio.to_mono(block)
-        self.frames += len(block)
-        self.peak = max(self.peak, peak_of(mono))
-        self.clipped_samples += int(np.count_nonzero(np.abs(block) >= FULL_SCALE))
-        self.samples_hash.update(mono.tobytes())
 
 
 def _truncation(source: audio.Decoder, frames: int) -> str:

@@ -43,6 +43,11 @@ SPLITS = {
     "evaluation": "test",
 }
 NO_VALUE = {"none", "null", "nan", "n/a", "#n/a", "na", "-", "inf", "#div/0!", "#value!", "#ref!", "#name?"}
+SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|ERROR!|#+)|Err:\d+", re.IGNORECASE)
+# No program writes a missing value so, and people and songs are called these.
+NAMES_LIKE_NO_VALUE = {"Nan", "Na", "Inf", "Null"}
+OTHER_SPLIT_FIELDS = ("subset", "set", "partition")
+TIME_NAME = re.compile(r"(start|begin|end|stop)(?:_time)?(?:_(s|sec|secs|seconds|ms))?")
 
 CAMEL_CASE_JOINT = re.compile(r"(?<=[a-z])(?=[A-Z])")
 ALPHANUMERICS = re.compile(r"[^\W_]+")
@@ -129,6 +134,14 @@ def first_split(names: Iterable[str]) -> str:
     return ""
 
 
+def split_among_words(name: str) -> str:
+    """The split that a name such as `ljs_audio_text_val_filelist.txt` stands for, or nothing."""
+    words = re.findall("[a-z]+", name.lower())
+    if "eval" in words and "metadata" in words:
+        return "valid"  # Coqui's name for it.
+    return first_split(words)
+
+
 def first_value(fields: Mapping[str, str], names: tuple[str, ...]) -> str:
     """The value of the first of these fields that has one, or nothing."""
     for name in names:
@@ -137,11 +150,12 @@ def first_value(fields: Mapping[str, str], names: tuple[str, ...]) -> str:
     return ""
 
 
-def tags_from(fields: Mapping[str, str]) -> dict[str, str]:
+def tags_from(fields: Mapping[str, str], first_rules: bool = False) -> dict[str, str]:
     """The fields that have a value, and no other meaning."""
     tags = {}
     for name, value in fields.items():
-        if name not in KNOWN_FIELDS and value and value.lower() not in NO_VALUE:
+        is_name = value in NAMES_LIKE_NO_VALUE and name not in ("bpm", "key") and not first_rules
+        if name not in KNOWN_FIELDS and (_has_value(value) or is_name):
             tags[name] = value
     if "bpm" in tags and BPM.fullmatch(tags["bpm"]):
         tags["bpm"] = str(round(parse_number("bpm", tags["bpm"])))
@@ -150,18 +164,50 @@ def tags_from(fields: Mapping[str, str]) -> dict[str, str]:
     return tags
 
 
-def clip_from(path: str, fields: Mapping[str, str], text_field: str | None = None) -> Clip:
+def clip_from(path: str, fields: Mapping[str, str], text_field: str | None = None, first_rules: bool = False) -> Clip:
     """A clip from cleaned fields. Raises `BadField`."""
     text = fields.get(text_field, "") if text_field else first_value(fields, TEXT_FIELDS)
     speaker = first_value(fields, SPEAKER_FIELDS)
-    clip = Clip(path, text, speaker, tags_from(fields))
+    clip = Clip(path, text, speaker, tags_from(fields, first_rules))
     for name in CLIP_FIELDS.intersection(fields):
-        value = fields[name]
-        if value and value.lower() not in NO_VALUE:
-            _set_field(clip, name, value)
+        if _has_value(fields[name]):
+            _set_field(clip, name, fields[name])
+    if not first_rules:
+        _refuse_lost_values(clip, fields)
+        clip.split = clip.split or split_of(first_value(fields, OTHER_SPLIT_FIELDS))
     if clip.is_segment:
         clip.duration = 0.0  # A segment's duration is no claim about its file.
     return clip
+
+
+def times_in(tags: Mapping[str, str]) -> tuple[float, float] | None:
+    """The start and end that tags such as `start_s` and `end_ms` give, in seconds."""
+    times = {}
+    for name, value in tags.items():
+        match = TIME_NAME.fullmatch(name)
+        if match and DURATION.fullmatch(value):
+            is_start = match[1] in ("start", "begin")
+            times[is_start] = parse_number(name, value) / (1000 if match[2] == "ms" else 1)
+    return (times[True], times[False]) if len(times) == 2 else None
+
+
+def _has_value(value: str) -> bool:
+    return bool(value) and value.lower() not in NO_VALUE and not _is_error(value)
+
+
+def _is_error(value: str) -> bool:
+    return SPREADSHEET_ERROR.fullmatch(value) is not None
+
+
+def _refuse_lost_values(clip: Clip, fields: Mapping[str, str]) -> None:
+    """A formula that failed held something, so a default in its place would give other audio or words."""
+    values = {"the text": clip.text, "the speaker": clip.speaker}
+    values |= {name: fields[name] for name in ("start", "end", "weight", "split") if name in fields}
+    for name, value in values.items():
+        if _is_error(value):
+            raise BadField(f"{name} is {value}, which is a spreadsheet's error. Type its value")
+    if clip.end is not None and fields.get("start") and not _has_value(fields["start"]):
+        raise BadField(f"start is {fields['start']!r}, though there is an end. Type its value")
 
 
 def _set_field(clip: Clip, name: str, value: str) -> None:

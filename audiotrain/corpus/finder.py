@@ -2,19 +2,21 @@
 
 import os
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
 from functools import cached_property
 from pathlib import PurePath
+from typing import NamedTuple
 
 from audiotrain.audio import EXTENSIONS
+from audiotrain.corpus.names import NameIndex, comparable_parts, stem_of
+from audiotrain.corpus.walking import is_audio, walk
+
+__all__ = ["Finder", "Match", "NotFound", "Way", "is_audio", "walk"]
 
 USUAL_FOLDERS = ("wavs", "clips", "audio", "wav")
-SYSTEM_FOLDERS = ("__MACOSX", "lost+found", "$RECYCLE.BIN")
 ABSOLUTE_ON_ANY_SYSTEM = re.compile("/|[A-Za-z]:|~")
-
-Tree = list[tuple[str, list[str]]]  # All that `walk` yields.
 
 
 class NotFound(LookupError):
@@ -25,55 +27,82 @@ class NotFound(LookupError):
         self.tried = tried
 
 
-def is_audio(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS)
+class Way(Enum):
+    """How a name led to a file. All but the first are guesses."""
+
+    IN_PLACE = auto()
+    RESPELLED = auto()  # It is in place, in another letter case or as another form of the id.
+    MOVED = auto()  # The name has folders above it that are not here.
+    DEEPER = auto()  # It lies in a folder that the name leaves out.
 
 
-def walk(root: str) -> Iterator[tuple[str, list[str]]]:
-    """Each folder with its file names, sorted, without hidden ones. Links are followed, each folder once."""
-    visited = set()
-    waiting = [root]
-    while waiting:
-        folder = waiting.pop()
-        real_path = os.path.realpath(folder)
-        if real_path in visited:
-            continue
-        visited.add(real_path)
-        names, subfolders = list_folder(folder)
-        waiting += reversed(subfolders)
-        yield folder, names
+class Match(NamedTuple):
+    path: str
+    way: Way
 
 
-def list_folder(folder: str) -> tuple[list[str], list[str]]:
-    """The names of a folder's files and the paths of its subfolders, sorted, without hidden ones."""
-    names = []
-    subfolders = []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name[0] == "." or entry.name in SYSTEM_FOLDERS:
-                continue
-            if entry.is_dir():
-                subfolders.append(entry.path)
-            else:
-                names.append(entry.name)
-    return sorted(names), sorted(subfolders)
+class _Claims(NamedTuple):
+    names: dict[str, set[str]]  # Those of the manifest that lead to each file.
+    any_in_place: bool
 
 
 class Finder:
     """Turns the file names in one manifest into paths."""
 
-    def __init__(self, folder: str, from_project_root: bool = False) -> None:
-        """Paths start at `folder`, the table's. With `from_project_root`, they may start at any folder above."""
+    def __init__(
+        self, folder: str, from_project_root: bool = False, all_names: Callable[[], Iterable[str]] | None = None
+    ) -> None:
+        """Paths start at `folder`, the table's. With `from_project_root`, they may start at any folder above.
+
+        `all_names` reads every name in the manifest. It is called only to settle whether a guess is safe.
+        """
         self.folder = folder
         usual_folders = [os.path.join(folder, name) for name in USUAL_FOLDERS]
         self._roots = [folder, *filter(os.path.isdir, usual_folders)]
         if from_project_root:
             self._roots += [str(parent) for parent in PurePath(folder).parents]
             self._roots.append(os.getcwd())
+        self._all_names = all_names
 
     def find(self, name: str) -> str:
         """The absolute path for a name, which may lack its extension or come from another machine."""
-        name = name.replace("\\", "/")
+        return self.match(name).path
+
+    def finds(self, name: str) -> bool:
+        return self._only_match(_with_slashes(name)) is not None
+
+    def match(self, name: str) -> Match:
+        """As `find`, with the way that it was found. Raises `NotFound`."""
+        name = _with_slashes(name)
+        match = self._only_match(name)
+        if match is None:
+            raise NotFound(self.tried(name), self._why_not(name))
+        doubt = self._doubt(name, match)
+        if doubt:
+            raise NotFound(self.tried(name), f"the nearest file is {match.path}, but {doubt}")
+        return match
+
+    def tried(self, name: str) -> str:
+        return os.path.normpath(os.path.join(self.folder, _with_slashes(name)))
+
+    @cached_property
+    def _index(self) -> NameIndex:
+        """The folder is listed only when a name is not simply there."""
+        return NameIndex(self.folder)
+
+    def _only_match(self, name: str) -> Match | None:
+        path = self._as_written(name)
+        if path:
+            return Match(path, Way.IN_PLACE)
+        paths, way = self._search(name)
+        path = _only_recording(paths, name)
+        if path is None:
+            return self._from_folder_above(name)
+        if way is Way.RESPELLED and os.path.splitext(path)[0].endswith(f"/{name}"):
+            way = Way.IN_PLACE  # Only the extension was left out.
+        return Match(path, way)
+
+    def _as_written(self, name: str) -> str | None:
         has_extension = is_audio(name)
         spellings = (name,) if has_extension else (name + ".wav", name + ".flac", name)
         for spelling in spellings:
@@ -82,74 +111,87 @@ class Finder:
                 if not os.path.isfile(path):
                     continue
                 # A file with no audio extension serves only where no audio file has that stem.
-                if has_extension or is_audio(path) or not self._by_stem.get(_comparable_parts(name)[-1]):
+                if is_audio(path) or not self._index.ending_in(comparable_parts(name)[-1], ()):
                     return os.path.normpath(path)
-        return self._search(name)
+        return None
 
-    def finds(self, name: str) -> bool:
-        try:
-            self.find(name)
-        except NotFound:
-            return False
-        return True
+    def _search(self, name: str) -> tuple[list[str], Way]:
+        """The namesakes whose folders agree best with those in `name`."""
+        parts = comparable_parts(name) or ("",)
+        folders = parts[:-1]
+        file = parts[-1]
+        here = self._in_roots(file, folders)
+        if here:
+            return here, Way.RESPELLED
+        deeper = self._index.ending_in(file, folders)
+        if deeper:
+            return deeper, Way.DEEPER
+        if not folders:
+            by_id = self._index.with_id(file)
+            is_here = bool(by_id) and os.path.dirname(by_id[0]) in self._roots
+            return by_id, Way.RESPELLED if is_here else Way.DEEPER
+
+        # A folder that exists here and lacks the file is not a path from elsewhere.
+        if not ABSOLUTE_ON_ANY_SYSTEM.match(name) and os.path.isdir(os.path.dirname(self.tried(name))):
+            return [], Way.MOVED
+        for first in range(1, len(folders)):
+            moved = self._index.at(file, folders[first:])
+            if moved:
+                return moved, Way.MOVED
+        return self._in_roots(file, ()), Way.MOVED
+
+    def _in_roots(self, file: str, folders: tuple[str, ...]) -> list[str]:
+        places = [folders, *((usual, *folders) for usual in USUAL_FOLDERS)]
+        return [path for place in places for path in self._index.at(file, place)]
+
+    def _from_folder_above(self, name: str) -> Match | None:
+        """As lists in `filelists/` name the files in `wavs/`."""
+        path = os.path.normpath(os.path.join(self.folder, os.pardir, name))
+        if "/" in name and is_audio(name) and os.path.isfile(path):
+            return Match(path, Way.MOVED)
+        return None
+
+    def _why_not(self, name: str) -> str:
+        paths, _ = self._search(name)
+        if paths:
+            return f"it could be {paths[0]} or {paths[-1]}; give its folder and name exactly"
+        parts = comparable_parts(name) or ("",)
+        nearest = self._index.nearest(parts[-1])
+        return f"the nearest file is {nearest}" if nearest else "no file has that name"
+
+    def _doubt(self, name: str, match: Match) -> str:
+        """Why a guess could give a row another's audio, if it could."""
+        if match.way is Way.IN_PLACE:
+            return ""
+        rival = next((other for other in self._claims.names.get(match.path, ()) if other != name), None)
+        if rival:
+            return f"the row for {rival} fits it too"
+        if match.way is Way.DEEPER and self._claims.any_in_place:
+            return "the other rows' files are not in that folder. If it is the one, add its folder to the name"
+        return ""
 
     @cached_property
-    def _by_stem(self) -> dict[str, list[str]]:
-        """Every audio file under the folder. It is listed only when a name is not simply there."""
-        paths = defaultdict(list)
-        for folder, names in walk(self.folder):
-            for name in filter(is_audio, names):
-                stem = unicodedata.normalize("NFC", name).lower().rpartition(".")[0]
-                paths[stem].append(f"{folder.rstrip('/')}/{name}")
-        return paths
-
-    def _search(self, name: str) -> str:
-        """The namesake whose folders agree best with those in `name`."""
-        tried = os.path.normpath(os.path.join(self.folder, name))
-        *named_folders, named_file = _comparable_parts(name) or [""]
-        namesakes = self._by_stem.get(_stem(named_file))
-        if not namesakes:
-            raise NotFound(tried, "no file has that name")
-        # A folder that exists here and lacks the file is not a path from elsewhere.
-        from_elsewhere = bool(ABSOLUTE_ON_ANY_SYSTEM.match(name)) or not os.path.isdir(os.path.dirname(tried))
-
-        by_agreement = defaultdict(list)
-        for path in namesakes:
-            *folders, file = _comparable_parts(path[len(self.folder) :])
-            agreement = _folders_in_common(folders, named_folders, from_elsewhere)
-            if agreement is not None and named_file in (file, _stem(file)):
-                by_agreement[agreement].append(path)
-        if not by_agreement:
-            raise NotFound(tried, f"the nearest file is {namesakes[0]}")
-
-        best = by_agreement[max(by_agreement)]
-        if len({os.path.dirname(path) for path in best}) > 1:
-            raise NotFound(tried, f"it could be {best[0]} or {best[-1]}; add its folder to the name")
-        return min(best, key=_extension_rank)
+    def _claims(self) -> _Claims:
+        names = defaultdict(set)
+        any_in_place = False
+        for name in set(map(_with_slashes, self._all_names() if self._all_names else ())):
+            match = self._only_match(name)
+            if match:
+                names[match.path].add(name)
+                any_in_place = any_in_place or match.way is Way.IN_PLACE
+        return _Claims(names, any_in_place)
 
 
-def _folders_in_common(actual: list[str], named: list[str], from_elsewhere: bool) -> int | None:
-    """How many of their last folders two paths share, or None if they cannot be the same file's."""
-    if len(actual) < len(named) and not from_elsewhere:
+def _with_slashes(name: str) -> str:
+    return name.replace("\\", "/")
+
+
+def _only_recording(paths: list[str], name: str) -> str | None:
+    """The one that `name` stands for, in the most usual of its formats, or None if they are different recordings."""
+    if not paths or os.path.dirname(paths[0]) != os.path.dirname(paths[-1]):
         return None
-    depth = min(len(actual), len(named))
-    if depth == 0 or actual[-depth:] == named[-depth:]:
-        return depth
-    if from_elsewhere and len(actual) == 1 and actual[0] in USUAL_FOLDERS:
-        return 0  # Gathered into `wavs/` from wherever they were.
-    return None
-
-
-def _comparable_parts(path: str) -> list[str]:
-    """A path as Windows and macOS compare it."""
-    parts = unicodedata.normalize("NFC", path).lower().split("/")
-    return [part for part in parts if part not in ("", ".")]
-
-
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if is_audio(name) else name
-
-
-def _extension_rank(path: str) -> int:
-    _, extension = os.path.splitext(path)
-    return EXTENSIONS.index(extension.lower())
+    stem = stem_of(os.path.basename(name))
+    paths = [path for path in paths if stem_of(os.path.basename(path)) == stem] or paths
+    if len({stem_of(path) for path in paths}) > 1:
+        return None
+    return min(paths, key=lambda path: EXTENSIONS.index("." + path.rpartition(".")[2].lower()))

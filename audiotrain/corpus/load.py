@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from audiotrain.corpus import demo
-from audiotrain.corpus.audit import Limits, audit
+from audiotrain.corpus.accounting import OTHER_SPLIT, notes_on_unread
+from audiotrain.corpus.audit import BY_FILE, Limits, audit_in_order
 from audiotrain.corpus.clip import Clip, Corpus
 from audiotrain.corpus.layouts import read_layout
 from audiotrain.corpus.reading import Reading, ReadOptions
 from audiotrain.corpus.splits import assign_splits
-from audiotrain.errors import UserError
 from audiotrain.garbage_collection import collecting
 
 DEMO = "//demo"
@@ -25,11 +25,23 @@ def load_corpus(
     valid_fraction: float = 0.05,
 ) -> Corpus:
     """Read and audit the paths that `sources` lists under train, and perhaps under valid and test."""
-    reading = Reading(options)
+    reading = Reading(options, is_speech=limits.transcripts)
     layout, listed_clips = _read_sources(sources, cache, reading)
-    clips, audit_problems = audit(listed_clips, limits, cache)
-    split_notes = assign_splits(clips, valid_fraction)
-    return Corpus(layout, clips, reading.problems + audit_problems, reading.notes + split_notes)
+    if options.first_rules:
+        listed_clips.sort(key=BY_FILE)
+    unread = _never_listed(reading, listed_clips)
+    clips, audit_problems = audit_in_order(listed_clips, limits, cache, reading)
+    split_notes = assign_splits(clips, valid_fraction, may_divide=not options.first_rules)
+    notes = reading.notes + notes_on_unread(unread) + split_notes
+    return Corpus(layout, clips, reading.problems + audit_problems, notes, unread=unread)
+
+
+def _never_listed(reading: Reading, clips: list[Clip]) -> dict[str, str]:
+    """What one source passes over, another may list."""
+    if not reading.unread:
+        return {}
+    known = {clip.path for clip in clips} | {problem.path for problem in reading.problems if problem.dropped}
+    return {path: reason for path, reason in reading.unread.items() if path not in known}
 
 
 def _read_sources(sources: Mapping[str, Sequence[str]], cache: Path, reading: Reading) -> tuple[str, list[Clip]]:
@@ -42,8 +54,12 @@ def _read_sources(sources: Mapping[str, Sequence[str]], cache: Path, reading: Re
             is_repeat = path in layouts
             if is_repeat and split == "test":
                 continue
-            layouts[path], listed = read_layout(path, Reading(reading.options) if is_repeat else reading)
-            for clip in _clips_for(split, listed, valid_is_given=bool(sources.get("valid"))):
+            layouts[path], listed = read_layout(path, reading.scratch() if is_repeat else reading)
+            listed.sort(key=BY_FILE)  # Each source by itself, so that moving one changes no clip's place.
+            wanted = _clips_for(split, listed, valid_is_given=bool(sources.get("valid")))
+            if len(wanted) < len(listed):
+                reading.unread |= {clip.path: OTHER_SPLIT for clip in listed}
+            for clip in wanted:
                 clip.source = source
                 clips.append(clip)
     return " + ".join(dict.fromkeys(layouts.values())), clips
@@ -52,10 +68,7 @@ def _read_sources(sources: Mapping[str, Sequence[str]], cache: Path, reading: Re
 def _absolute_path(given_path: str, cache: Path) -> str:
     if given_path == DEMO:
         return str(demo.ensure(cache))
-    path = os.path.abspath(os.path.expanduser(given_path))
-    if cache.is_relative_to(path) and path not in (str(Path.home()), os.sep):
-        raise UserError(f"The cache {cache.parent} lies inside the data {path}. Set cache.path elsewhere.")
-    return path
+    return os.path.abspath(os.path.expanduser(given_path))
 
 
 def _clips_for(split: str, clips: list[Clip], valid_is_given: bool) -> list[Clip]:

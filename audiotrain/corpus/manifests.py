@@ -5,14 +5,12 @@ is never written to, so a clip that needs such a file is linked into the output,
 """
 
 import json
-import os
-import shutil
 from pathlib import Path
 
 from audiotrain import audio, console
 from audiotrain.corpus.clip import CAPTION_TAGS, SPLIT_NAMES, Clip, Corpus
-from audiotrain.errors import UserError
-from audiotrain.files import write_text, writing
+from audiotrain.files import link, write_text, writing
+from audiotrain.files.destinations import check_new_folder
 
 REQUIRED_BY_AUDIOCRAFT = ("title", "artist", "name", *CAPTION_TAGS)
 MAX_NAME_CHARACTERS = 100
@@ -20,8 +18,7 @@ MAX_NAME_CHARACTERS = 100
 
 def write_manifests(corpus: Corpus, out: Path) -> dict[Path, list[Clip]]:
     """Write `SPLIT/data.jsonl` for train, valid and any test clips, and return what each holds."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists and is not an empty folder. Choose another name, or remove it.")
+    check_new_folder(out)
     written = {}
     with writing(out), console.progress("Writing", len(corpus.clips)) as advance:
         for split in SPLIT_NAMES:
@@ -54,35 +51,26 @@ def _manifest_line(clip: Clip, path: str) -> str:
 def _place_audio(clip: Clip, folder: Path, number: int) -> str:
     """Put a clip and its sidecar into `folder` if AudioCraft needs that, and return the path to list."""
     is_described = clip.text or clip.tags or clip.speaker
-    if not (clip.is_segment or is_described):
+    needs_cutting = clip.is_segment or clip.channel is not None
+    if not (needs_cutting or is_described):
         return clip.path
-    folder.mkdir(parents=True, exist_ok=True)
     name = Path(clip.path).name[-MAX_NAME_CHARACTERS:]
     target = folder / f"{number:06d}_{name}"
-    if clip.is_segment:
+    if needs_cutting:
         target = target.with_suffix(".flac")
         _cut_out(clip, target)
     else:
-        _link(clip.path, target)
+        link(clip.path, target)
     _write_sidecar(clip, target.with_suffix(".json"))
     return str(target)
 
 
 def _cut_out(clip: Clip, target: Path) -> None:
-    length = round(clip.duration * clip.sample_rate)
-    samples = audio.read(clip.path, clip.sample_rate, clip.start, length)
-    audio.write(target, samples, clip.sample_rate)
-
-
-def _link(source: str, target: Path) -> None:
-    try:
-        os.symlink(source, target)
-    except OSError:  # Windows and some drives have no links.
-        shutil.copyfile(source, target)
+    audio.write(target, clip.read(clip.sample_rate), clip.sample_rate)
 
 
 def _write_sidecar(clip: Clip, path: Path) -> None:
     sidecar = dict.fromkeys(REQUIRED_BY_AUDIOCRAFT, "")
     sidecar.update(clip.tags)
     sidecar.update(description=clip.text, speaker=clip.speaker)
-    path.write_text(json.dumps(sidecar))
+    write_text(path, json.dumps(sidecar))

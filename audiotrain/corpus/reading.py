@@ -1,13 +1,25 @@
 """What every layout's reader works with: the options, and a place to record what goes wrong."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from audiotrain.corpus import json_files, textfiles
+from audiotrain.corpus import aliases, json_files, textfiles
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.fields import BadField, clip_from, field_name
-from audiotrain.corpus.finder import Finder, NotFound
+from audiotrain.corpus.finder import Finder, NotFound, Way
+
+IN_A_BAD_ROW = "in a bad row"
+
+
+@dataclass(frozen=True)
+class Guesses:
+    """`datasource.guess`: which guesses may be made. Each one that is made is said."""
+
+    files: bool = True
+    tables: bool = True
+    splits: bool = True
+    speakers: bool | None = None  # None guesses only where it is plain.
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,10 @@ class ReadOptions:
     columns: Sequence[str] | None = None
     text_column: str | None = None
     encoding: str | None = None
+    guess: Guesses = Guesses()
+    trim_silence: bool = True
+    borrowed: bool = False  # `columns` and `text_column` are those of other data, and hold only where they fit.
+    first_rules: bool = False  # Read as the first release did, so that a run which it started keeps its clips.
 
 
 @dataclass
@@ -30,6 +46,13 @@ class Reading:
     options: ReadOptions = field(default_factory=ReadOptions)
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    is_speech: bool = False
+    unread: dict[str, str] = field(default_factory=dict)  # Why each audio file gave no clip, if it gave none.
+    _topics_noted: set[str] = field(default_factory=set)
+
+    def scratch(self) -> "Reading":
+        """For a reading that the user is not told of."""
+        return Reading(self.options, is_speech=self.is_speech)
 
     def drop(self, path: str, reason: str, detail: str) -> None:
         """Record a problem that costs a clip."""
@@ -39,9 +62,10 @@ class Reading:
         """Record a problem that costs no clip."""
         self.problems.append(Problem(os.fspath(path), reason, detail, dropped=False))
 
-    def note(self, line: str) -> None:
-        """Tell the user of a choice that was made, once however often it is made."""
-        if line not in self.notes:
+    def note(self, line: str, topic: str | None = None) -> None:
+        """Tell the user of a choice that was made, once however often it is made. A `topic` gets only its first."""
+        if (topic or line) not in self._topics_noted:
+            self._topics_noted.add(topic or line)
             self.notes.append(line)
 
     def text(self, path: str) -> str:
@@ -64,23 +88,60 @@ class Reading:
 
         return json_files.json_records(path, self.text(path), drop_row)
 
+    def finder(self, folder: str, all_names: Callable[[], Iterable[str]], from_project_root: bool = False) -> Finder:
+        """For a manifest whose paths start at `folder`. `all_names` reads every file name in it."""
+        return Finder(folder, from_project_root, None if self.options.first_rules else all_names)
+
     def find(self, finder: Finder, name: str, table: str, place: str) -> str | None:
         """The file that `place` in `table` names, or None once the problem is recorded."""
         if not name:
             self.drop(table, "bad row", f"{place} names no audio file")
             return None
+        row = f"{place} of {os.path.basename(table)}"
         try:
-            return finder.find(name)
+            path, way = finder.match(name)
         except NotFound as error:
-            self.drop(error.tried, "missing", f"{place} of {os.path.basename(table)} names it; {error}")
+            self.drop(error.tried, "missing", f"{row} names it; {error}")
             return None
+        if way is Way.IN_PLACE:
+            return path
+        if not self.options.guess.files:
+            self.drop(finder.tried(name), "missing", f"{row} names it; the nearest file is {path}")
+            return None
+        self.note(
+            f"files that are not where a row says are found by name, such as {name} at {path} "
+            "(datasource.guess.files=false turns that off)",
+            topic="guessed files",
+        )
+        return path
 
     def clip(self, path: str, fields: Mapping[str, str], table: str, place: str) -> Clip | None:
         """The clip that a row describes, or None once the problem is recorded."""
-        text_column = self.options.text_column
-        text_field = field_name(text_column) if text_column else None
         try:
-            return clip_from(path, fields, text_field)
+            return self.described(path, fields)
         except BadField as error:
             self.drop(table, "bad row", f"{place}: {error}")
+            self.unread[path] = IN_A_BAD_ROW
             return None
+
+    def described(self, path: str, fields: Mapping[str, str]) -> Clip:
+        """As `clip`, but it raises `BadField`."""
+        text_field = field_name(self.options.text_column or "")
+        if self.options.borrowed and text_field not in fields:
+            text_field = ""
+        return clip_from(path, fields, text_field, self.options.first_rules)
+
+    def usual_names(self, names: Iterable[str]) -> dict[str, str]:
+        """The usual name for each of these fields that goes by another."""
+        if self.options.first_rules:
+            return {}
+        chosen = field_name(self.options.text_column or "")
+        renamed = {alias: usual for alias, usual in aliases.usual_names(tuple(names)).items() if alias != chosen}
+        for alias, usual in renamed.items():
+            if usual != "text" or not chosen:
+                self.note(f"the field {alias} is read as the {usual}")
+        return renamed
+
+    def with_usual_names(self, fields: dict[str, str]) -> dict[str, str]:
+        renamed = self.usual_names(fields)
+        return {renamed.get(name, name): value for name, value in fields.items()} if renamed else fields

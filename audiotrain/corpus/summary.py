@@ -8,6 +8,7 @@ import numpy as np
 
 from audiotrain.audio import EXTENSIONS
 from audiotrain.console import count, span
+from audiotrain.corpus.accounting import account_of
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import SPLIT_NAMES, Clip, Corpus, Problem
 from audiotrain.errors import listing
@@ -33,6 +34,7 @@ def overview(corpus: Corpus) -> list[str]:
     """The lines with which `check` describes a corpus."""
     lines = [f"Layout    {corpus.layout}"]
     lines += [f"          {note}" for note in corpus.notes]
+    lines.append(f"Files     {account_of(corpus)}")
     clips = corpus.clips
     if not clips:
         return [*lines, "Clips     none usable"]
@@ -125,7 +127,8 @@ def refusal(corpus: Corpus, limits: Limits) -> str | None:
     total = dropped + len(corpus.clips)
     if not total:
         extensions = ", ".join(USUAL_EXTENSIONS)
-        return f"No audio was found. Give a folder with files such as {extensions}, or a table of them."
+        cause = f"No audio can be used ({account_of(corpus)})" if corpus.unread else "No audio was found"
+        return f"{cause}. Give a folder with files such as {extensions}, or a table of them."
 
     reasons = ", ".join(f"{times:,} {reason}" for reason, times in by_reason.most_common())
     fixes = ["Mend what is listed"]
@@ -143,11 +146,14 @@ def refusal(corpus: Corpus, limits: Limits) -> str | None:
 
 def as_json(corpus: Corpus) -> dict[str, Any]:
     """What `check --json` prints."""
+    account = account_of(corpus)
+    left_out = [{"path": path, "reason": reason} for path, reason in account.left_out.items()]
     return {
         "layout": corpus.layout,
         "notes": corpus.notes,
         "clips": [_attributes(clip, CLIP_KEYS) for clip in corpus.clips],
         "problems": [_attributes(problem, PROBLEM_KEYS) for problem in corpus.problems],
+        "files": {"found": account.found, "used": account.used, "left_out": left_out},
     }
 
 

@@ -1,6 +1,5 @@
 """Text files as people save them: any usual encoding or line end, perhaps gzipped."""
 
-import codecs
 import gzip
 import os
 import re
@@ -8,8 +7,9 @@ import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from audiotrain.corpus.code_pages import guess_code_page
+from audiotrain import console
 from audiotrain.errors import UserError, first_line
+from audiotrain.files import StrPath
 
 MAX_LINE = 1 << 22  # Characters.
 MAX_BYTES = 1 << 31
@@ -18,17 +18,14 @@ ALWAYS_ALLOWED_BYTES = 1 << 26
 
 GZIP_SIGNATURE = b"\x1f\x8b"
 SPREADSHEET_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # Zip, as in .xlsx and .ods, and the older .xls.
-# UTF-32's come first, since one of them begins with one of UTF-16's.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-BYTES_SAMPLED = 4096
-LINES_SAMPLED = 2000
-NON_ASCII_WORD = re.compile(r"\w*[^\x00-\x7f]\w*")
+# What Windows saves text in. Without this list, chardet takes a few accents for some rare encoding.
+ENCODINGS = [
+    "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255",
+    "cp1256", "cp1257", "cp874", "cp932", "gb18030", "cp949", "big5",
+]  # fmt: skip
+NON_ASCII_WORD = re.compile(r"\w{0,20}[^\x00-\x7f]\w*")
 MAX_EXAMPLE_CHARACTERS = 30
+NOT_TEXT = "this is not a text file. Save it as CSV or plain text, in UTF-8"
 
 
 class BadText(UserError):
@@ -48,11 +45,20 @@ def read_text(path: str, encoding: str | None, on_guess: Callable[[str], None]) 
     """A file's text with `\\n` line ends. `encoding` serves for files that are not Unicode; else one is guessed."""
     text = _decode(path, _read_bytes(path), encoding, on_guess)
     if "\0" in text:
-        raise BadText(path, "this is not a text file. Save it as CSV or plain text, in UTF-8")
+        raise BadText(path, NOT_TEXT)
     text = text.replace("\ufeff", "")  # Joined files have byte-order marks in the middle.
     for line_end in ("\r\r\n", "\r\n", "\r"):
         text = text.replace(line_end, "\n")
     return text.rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
+
+
+def read_text_noting_guess(path: StrPath) -> str:
+    """For a file that is no part of a corpus, such as prompts, a lexicon or a config."""
+
+    def note_guess(guess: str) -> None:
+        console.note_once(f"{path} is {guess}. If that is wrong, save it as UTF-8.")
+
+    return read_text(os.path.expanduser(path), None, note_guess)
 
 
 def split_lines(path: str, text: str) -> list[str]:
@@ -88,46 +94,37 @@ def _unpack(path: str, file: BinaryIO, packed_size: int) -> bytes:
     return data
 
 
-def _decode(path: str, data: bytes, encoding: str | None, on_guess: Callable[[str], None]) -> str:
-    wide_encoding = _wide_encoding(data)
-    try:
-        return data.decode(wide_encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        bad_line = data.count(b"\n", 0, error.start) + 1
-        if wide_encoding:
-            raise BadText(path, f"line {bad_line} is not valid text. Save the file as CSV or text, in UTF-8") from error
-    return _decode_code_page(path, data, bad_line, encoding, on_guess)
+def _decode(path: str, data: bytes, given: str | None, on_guess: Callable[[str], None]) -> str:
+    if _is_utf8(data):
+        return data.decode()
+    import chardet  # Slow to import, and rarely needed.
 
-
-def _wide_encoding(data: bytes) -> str | None:
-    """UTF-16 or UTF-32, where a byte-order mark or many zero bytes show it."""
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    sample = data[:BYTES_SAMPLED]
-    if sample.count(0) <= len(sample) // 10:
-        return None
-    zeros_come_second = sample[1::2].count(0) > sample[::2].count(0)
-    return "utf-16-le" if zeros_come_second else "utf-16-be"
-
-
-def _decode_code_page(
-    path: str, data: bytes, bad_line: int, encoding: str | None, on_guess: Callable[[str], None]
-) -> str:
-    """The text of a file whose line `bad_line` is the first that is not UTF-8."""
-    non_ascii_lines = [line for line in re.split(rb"[\r\n]", data) if not line.isascii()]
-    # A code page is almost never valid UTF-8 by chance, so many valid lines mean a mixture.
-    utf8_lines = sum("\ufffd" not in line.decode(errors="replace") for line in non_ascii_lines)
-    if utf8_lines > len(non_ascii_lines) // 10:
-        raise BadText(path, f"line {bad_line} is not UTF-8, though other lines are. Retype that line and save as UTF-8")
-
-    code_page = encoding or guess_code_page(b"\n".join(non_ascii_lines[:LINES_SAMPLED]))
-    try:
-        text = data.decode(code_page)
-    except UnicodeDecodeError as error:
-        raise BadText(path, f"line {bad_line} is neither UTF-8 nor {code_page}. Set datasource.encoding") from error
+    detected = chardet.detect(data, max_bytes=len(data), include_encodings=ENCODINGS, compat_names=False)["encoding"]
+    is_unicode = str(detected).lower().startswith("utf")
+    encoding = detected if is_unicode else given or detected
     if not encoding:
+        raise BadText(path, NOT_TEXT)
+    try:
+        text = data.decode(encoding)
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise BadText(path, f"line {line} is not {encoding}. Save it as UTF-8, or set datasource.encoding") from error
+    if not is_unicode:
+        _refuse_mixture(path, data)
+    if not (is_unicode or given):
         word = NON_ASCII_WORD.search(text)
         example = word[0][:MAX_EXAMPLE_CHARACTERS] if word else ""
-        on_guess(f"not UTF-8; read as {code_page}, which gives {example!r} on line {bad_line}")
+        on_guess(f"not UTF-8; read as {encoding}, which gives {example!r}")
     return text
+
+
+def _is_utf8(data: bytes) -> bool:
+    return b"\0" not in data and data.decode(errors="ignore").encode() == data
+
+
+def _refuse_mixture(path: str, data: bytes) -> None:
+    """One line pasted from elsewhere would otherwise garble the accents of all the others."""
+    is_utf8 = {number: _is_utf8(line) for number, line in enumerate(data.splitlines(), 1) if not line.isascii()}
+    if sum(is_utf8.values()) > len(is_utf8) // 10:
+        line = min(is_utf8, key=is_utf8.__getitem__)
+        raise BadText(path, f"line {line} is not UTF-8, though other lines are. Retype that line and save as UTF-8")

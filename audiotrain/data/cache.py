@@ -37,7 +37,7 @@ class CachedTokens:
 
     def __call__(self, clip: int, variant: int) -> np.ndarray:
         """[K, T], mapped from disk."""
-        entry = self.store.read(self.places[clip, variant])
+        entry = self.store.read_checked(self.places[clip, variant])
         return np.frombuffer(entry, TOKEN_DTYPE).reshape(-1, self.codebooks).T
 
     def __iter__(self) -> Iterator[np.ndarray]:

@@ -33,7 +33,7 @@ def chunks_of_file(variants: Mapping[bytes, Variant], framing: Framing, chunk_fr
     plan.sort(key=lambda item: item[0].start)
 
     clip = next(iter(variants.values())).clip
-    with closing(audio.stream(clip.path, framing.sample_rate)) as blocks:
+    with closing(audio.stream(clip.path, framing.sample_rate, channel=clip.channel)) as blocks:
         reader = _ForwardReader(blocks)
         for bounds, key in plan:
             samples = reader.read(bounds.start, bounds.stop)

@@ -83,8 +83,9 @@ class Framing:
     def read(self, variant: Variant, first: int, frames: int) -> Window:
         bounds = self.bounds(variant, first, frames)
         start_seconds = bounds.start / self.sample_rate
-        samples = audio.read(variant.clip.path, self.sample_rate, start_seconds, bounds.stop - bounds.start)
-        check_unchanged(variant.clip)
+        clip = variant.clip
+        samples = audio.read(clip.path, self.sample_rate, start_seconds, bounds.stop - bounds.start, clip.channel)
+        check_unchanged(clip)
         return bounds.window(samples, variant.seed)
 
 

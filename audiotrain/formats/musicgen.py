@@ -11,6 +11,7 @@ from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.composer import Composer
 from audiotrain.codec.encodec import ARCHITECTURE, Encodec
 from audiotrain.errors import UserError
+from audiotrain.files import write_text
 from audiotrain.formats.musicgen_weights import decoder_state, load_musicgen_decoder
 from audiotrain.generation.sampling import Sampling
 from audiotrain.model.conditioners.conditioner import Conditioner
@@ -189,7 +190,7 @@ def _generation_config(bundle: Bundle) -> Any:
 def _save_processor(text_encoder: T5Encoder, sample_rate: int, folder: Path) -> None:
     import transformers
 
-    (folder / "tokenizer.json").write_text(text_encoder.settings()["tokenizer"], encoding="utf-8")
+    write_text(folder / "tokenizer.json", text_encoder.settings()["tokenizer"])
     tokenizer = transformers.T5Tokenizer.from_pretrained(folder)
     feature_extractor = transformers.EncodecFeatureExtractor(sampling_rate=sample_rate)
     transformers.MusicgenProcessor(feature_extractor, tokenizer).save_pretrained(folder)

@@ -10,6 +10,7 @@ from torch import Tensor
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.description import Description, describe, rebuild
 from audiotrain.errors import first_line
+from audiotrain.escaping import is_utf8
 from audiotrain.files import atomic, write_text
 
 CONFIG_FILE = "config.json"  # transformers' folders have a file of this name too.
@@ -40,10 +41,16 @@ def to_native(bundle: Bundle, folder: Path) -> None:
 def from_native(folder: Path, config: Description, base_weights: Mapping[str, Tensor]) -> Bundle:
     """The model in a folder. `base_weights` are those that an adapter leaves out."""
     file = ADAPTER_FILE if config["adapter"] else MODEL_FILE
-    weights = safetensors.torch.load_file(folder / file)
+    weights = read_tensors(folder / file)
     bundle = rebuild(config, {**weights, **base_weights})
     bundle.origin = config["origin"]
     return bundle
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    if is_utf8(path):
+        return safetensors.torch.load_file(path)
+    return safetensors.torch.load(path.read_bytes())
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:

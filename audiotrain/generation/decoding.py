@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from audiotrain.generation.sampling import Sampling, sample
+from audiotrain.generation.sampling import Generators, Sampling, sample
 from audiotrain.generation.stepper import Stepper
 from audiotrain.model.context import Context
 from audiotrain.model.lm import LanguageModel
@@ -23,7 +23,7 @@ def next_frames(
     frames: int,
     context: Context | None,
     sampling: Sampling,
-    generator: torch.Generator,
+    generator: Generators,
     *,
     min_frames: Tensor | None = None,
     fast: bool = False,

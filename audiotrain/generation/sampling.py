@@ -2,13 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from audiotrain.errors import UserError
+
+Generators = torch.Generator | list[torch.Generator]  # One for the whole batch, or one for each of its rows.
+MAX_GUIDANCE = 1000
+MIN_TEMPERATURE = 1e-6  # Below it, as at 0, the likeliest token is taken.
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,21 @@ class Sampling:
                 raise UserError(f"{name} must be 0 or more, not {value}.")
         if not _is_finite(self.top_p) or not 0 <= self.top_p <= 1:
             raise UserError(f"top_p must be from 0 to 1, not {self.top_p}.")
+        if self.guidance > MAX_GUIDANCE:
+            raise UserError(f"guidance must be at most {MAX_GUIDANCE}, not {self.guidance}. Around 3 is usual.")
+        object.__setattr__(self, "top_k", whole_number("top_k", self.top_k))
 
 
-def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
+def whole_number(name: str, value: Any) -> int:
+    """5.0 is 5."""
+    if not _is_finite(value) or value != int(value):
+        raise UserError(f"{name} must be a whole number, not {value!r}.")
+    return int(value)
+
+
+def sample(logits: Tensor, sampling: Sampling, generator: Generators) -> Tensor:
     """Draw one token from each row of [..., size]."""
-    if sampling.temperature == 0:
+    if sampling.temperature < MIN_TEMPERATURE:
         return logits.argmax(-1)
     size = logits.shape[-1]
     top_k = min(sampling.top_k, size) if sampling.top_k else size
@@ -41,11 +55,17 @@ def sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Te
         cumulative = (probabilities * in_nucleus).cumsum(-1)
 
     # One random number a row, where `multinomial` draws one a token and waits for the GPU to check them.
-    uniform = torch.rand(*logits.shape[:-1], 1, generator=generator, device=logits.device)
+    uniform = _uniform([*logits.shape[:-1], 1], generator, logits.device)
     threshold = uniform * cumulative[..., -1:]
     ranks = (cumulative < threshold).sum(-1, keepdim=True)
     return top_tokens.gather(-1, ranks)[..., 0]
 
 
+def _uniform(shape: list[int], generator: Generators, device: torch.device) -> Tensor:
+    if isinstance(generator, list):
+        return torch.stack([torch.rand(shape[1:], generator=one, device=device) for one in generator])
+    return torch.rand(shape, generator=generator, device=device)
+
+
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, Real) and math.isfinite(value)
+    return isinstance(value, Integral) or (isinstance(value, Real) and math.isfinite(value))

@@ -122,7 +122,7 @@ def _examples(settings: Settings, corpus: Corpus, model: Bundle) -> list[Example
     wanted = settings.dataset.generate.num_samples
     examples: list[Example] = []
     for clip in _candidate_clips(settings, corpus, wanted):
-        prompt = _prompt_of(settings, model, clip)
+        prompt = prompt_of(settings, model, clip)
         if not prompt.null and all(prompt != example.prompt for example in examples):
             examples.append(Example(prompt, clip))
     return examples[:wanted] or [Example(Prompt())] * wanted
@@ -140,7 +140,7 @@ def _candidate_clips(settings: Settings, corpus: Corpus, wanted: int) -> Iterato
         yield from short[::stride]
 
 
-def _prompt_of(settings: Settings, model: Bundle, clip: Clip) -> Prompt:
+def prompt_of(settings: Settings, model: Bundle, clip: Clip) -> Prompt:
     """All that the model can use of what is known about a clip."""
     full = full_prompt(clip, list(model.labels), _transcript(settings, model, clip.text))
     labels = {name: value for name, value in full.labels.items() if value in model.labels[name]}

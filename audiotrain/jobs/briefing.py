@@ -1,16 +1,16 @@
 """What training prints before it starts and after it ends."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from audiotrain.bundle.base import Bundle
 from audiotrain.config.settings import Settings
-from audiotrain.console import count, note, say
+from audiotrain.console import count, note, say, say_next
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip import Clip, Corpus, Problem
 from audiotrain.errors import listing
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.escaping import as_argument, as_option
+from audiotrain.jobs.models import label_values
 from audiotrain.report.curves import curve, verdict
 from audiotrain.runs.folder import RunFolder
 from audiotrain.tasks import TASKS
@@ -72,11 +72,12 @@ def say_run(run: RunFolder, step: int, changes: list[str]) -> None:
 
 def say_nothing_to_do(checkpoint: Path, reason: str, to_use: Path) -> None:
     say(f"{checkpoint} {reason}")
-    say(f"Next: python -m audiotrain generate {shlex.quote(str(to_use))} --text TEXT --out sample.wav")
+    say_next("generate", as_argument(to_use), "--text", "TEXT", "--out", "sample.wav")
 
 
-def say_next_steps(settings: Settings, run: RunFolder, examples: list[Example]) -> None:
-    command = ["python", "-m", "audiotrain", "generate", str(run.path)]
+def say_next_steps(settings: Settings, run: RunFolder, model: Bundle, examples: list[Example]) -> None:
+    """It suggests the first of the examples whose words the model knows, or else the last."""
+    command = ["generate", as_argument(run.path)]
     records = list(run.records())
     advice, worrying = verdict(curve(records, "train/ce"), curve(records, "valid/ce"))
     best = run.best()
@@ -86,13 +87,33 @@ def say_next_steps(settings: Settings, run: RunFolder, examples: list[Example]) 
         say(f"The best checkpoint is {run.checkpoint(best)}.")
         command += ["--checkpoint", "best"]
 
-    prompt, clip = examples[0] if examples else Example(Prompt())
+    prompt, clip = next((example for example in examples if not _unseen(model, example.prompt.text)), examples[-1])
     text = TASKS[settings.task].text_to_type(prompt, clip)
     if text:
-        command += ["--text", text]
+        command += as_option("--text", text)
     for name, value in prompt.labels.items():
-        command += ["--speaker", value] if name == "speaker" else ["--label", f"{name}={value}"]
-    say(f"Next: {shlex.join([*command, '--out', 'sample.wav'])}")
+        command += as_option("--speaker", value) if name == "speaker" else as_option("--label", f"{name}={value}")
+    say_next(*command, "--out", "sample.wav")
+
+
+def note_unknown_to(model: Bundle, settings: Settings, clips: list[Clip]) -> None:
+    """A resumed model keeps its vocabulary and its labels, whatever new data it is given."""
+    unknown = []
+    texts = TASKS[model.task].texts_as_read(settings, model, clips)
+    if model.conditioner.text is None:
+        unknown += ["any caption"] if any(texts) else []
+    else:
+        unknown += dict.fromkeys(repr(word) for text in texts for word in _unseen(model, text))
+    for name, known in model.labels.items():
+        unknown += [f"the {name} {value}" for value in label_values(name, clips) if value not in known]
+    if unknown:
+        remedy = "A new run" if model.conditioner.text is None else f"A new run with init_from={settings.run_dir}"
+        note(f"a resumed model adds nothing to its vocabulary, so it does not know {listing(unknown)}. {remedy} would.")
+
+
+def _unseen(model: Bundle, text: str) -> list[str]:
+    encoder = model.conditioner.text
+    return [] if encoder is None else encoder.tokenizer.unseen(text)
 
 
 def _validation_in_words(settings: Settings, corpus: Corpus) -> str:

@@ -7,11 +7,14 @@ from typing import NamedTuple
 from audiotrain.cache_store import RECORD, cache_folder, remove
 from audiotrain.errors import UserError, suggest
 from audiotrain.files import StrPath
+from audiotrain.files.destinations import check_cache_part
+from audiotrain.files.ours import names_in, without_debris
 
 # Only the folders that audiotrain makes, whatever else a mistaken path holds.
-FOLDER_PATTERNS = ("audit", "codecs", "demo", "phonemes", "tokens/*")
+FOLDER_PATTERNS = ("alignments", "audit", "codecs", "demo", "phonemes", "tokens/*")
 # What the entries of each top folder are.
 ENTRY_NOUNS = {
+    "alignments": "aligned corpora",
     "audit": "audio files checked",
     "codecs": "fitted codecs",
     "phonemes": "transcripts",
@@ -45,6 +48,11 @@ def list_cache(names: Sequence[str] = (), path: StrPath | None = None) -> CacheL
 def clear_cache(names: Sequence[str] = (), path: StrPath | None = None) -> CacheListing:
     """Delete what `list_cache` lists, once no run is filling it, and return that listing."""
     listing = list_cache(names, path)
+    given = listing.folder.parent
+    if not listing.folder.is_dir() and (given.is_file() or without_debris(names_in(given))):
+        raise UserError(f"{given} is not a cache, so nothing was cleared. Give the folder that cache.path names.")
+    for part in listing.parts:  # All of them first, so that a refusal leaves everything as it is.
+        check_cache_part(listing.folder / part.name)
     for part in listing.parts:
         remove(listing.folder / part.name)
     return listing
@@ -74,4 +82,4 @@ def _measure(root: Path, part: str) -> CachePart:
 
 
 def _total_bytes(folder: Path, pattern: str) -> int:
-    return sum(path.stat().st_size for path in folder.glob(pattern))
+    return sum(path.stat().st_size for path in folder.glob(pattern) if path.is_file())

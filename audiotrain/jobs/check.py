@@ -10,10 +10,14 @@ from audiotrain.config.compose import compose_settings
 from audiotrain.config.overrides import as_overrides
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.corpus.layouts import LAYOUTS
 from audiotrain.corpus.manifests import write_manifests
+from audiotrain.corpus.walking import is_audio
 from audiotrain.errors import UserError
+from audiotrain.escaping import printable
 from audiotrain.files import StrPath
-from audiotrain.jobs.sources import corpus_of, limits_of
+from audiotrain.files.destinations import check_new_folder
+from audiotrain.jobs.sources import KEY_OF_SPLIT, corpus_of, limits_of
 from audiotrain.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -33,7 +37,9 @@ class Audit(Corpus):
 
     def describe(self, problems_of_each_kind: int | None = PROBLEMS_SHOWN_OF_EACH_KIND) -> str:
         problems = summary.problem_lines(self.problems, problems_of_each_kind) or ["No problems found."]
-        return "\n".join([*summary.overview(self), *_sound_lines(self.rare_sounds), "", *problems])
+        if problems_of_each_kind is None:
+            problems += [f"left out as {reason}: {path}" for path, reason in self.unread.items()]
+        return "\n".join(map(printable, [*summary.overview(self), *_sound_lines(self.rare_sounds), "", *problems]))
 
     def as_json(self) -> dict[str, Any]:
         if self.rare_sounds is None:
@@ -78,7 +84,7 @@ def audit(
     refusal = summary.refusal(corpus, limits_of(settings))
     training_clips = corpus.part("train")
     rare_sounds = TASKS[settings.task].rare_sounds(settings, training_clips) if training_clips else None
-    return Audit(corpus.layout, corpus.clips, corpus.problems, corpus.notes, refusal, rare_sounds)
+    return Audit(corpus.layout, corpus.clips, corpus.problems, corpus.notes, refusal, rare_sounds, unread=corpus.unread)
 
 
 def check(
@@ -96,7 +102,7 @@ def check(
     result = audit(path, solver, overrides, layout=layout, config_dir=config_dir)
     if not result.clips:
         problems = summary.problem_lines(result.problems, PROBLEMS_SHOWN_OF_EACH_KIND)
-        raise UserError("\n".join([str(result.refusal), *problems]))
+        raise UserError(result.refusal, *problems)
     return result
 
 
@@ -110,11 +116,20 @@ def prepare(
 ) -> dict[Path, list[Clip]]:
     """Write split manifests that AudioCraft also reads. Returns each manifest with its clips."""
     folder = Path(out).expanduser().absolute()
-    if folder.resolve().is_relative_to(Path(path).expanduser().resolve()):
-        raise UserError(f"{folder} lies inside {path}, and source data is never written to. Choose another folder.")
+    source = compose_settings(as_overrides(None, path, overrides), config_dir).datasource
+    paths = [Path(given).expanduser() for split in KEY_OF_SPLIT.values() for given in source.paths(split)]
+    check_new_folder(folder, data=map(_folder_of_data, paths))
     result = audit(path, overrides=overrides, layout=layout, config_dir=config_dir)
     for line in summary.problem_lines(result.problems, 5):
         console.say(line)
     if result.refusal:
         raise UserError(result.refusal)
     return write_manifests(result, folder)
+
+
+def _folder_of_data(path: Path) -> Path:
+    """A recording, or the manifest that a layout would find, stands for the folder that it lies in."""
+    if not path.is_file():
+        return path
+    is_manifest = any(layout.manifests(str(path.parent), [path.name]) for layout in LAYOUTS.values())
+    return path.parent if is_manifest or is_audio(path.name) else path

@@ -1,13 +1,15 @@
 """`evaluate`: is a model any good, and is it or its codec the limit?"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from audiotrain import console
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.voice import Voice
+from audiotrain.config.overrides import as_overrides
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath
 from audiotrain.jobs.generate import read_prompts
@@ -24,6 +26,7 @@ def evaluate(
     model: StrPath | Bundle,
     dset: StrPath | Sequence[StrPath] | None = None,
     *,
+    overrides: Mapping[str, Any] | Sequence[str] | None = None,
     text_file: StrPath | None = None,
     checkpoint: str | int | None = None,
     scorer: str | None = None,
@@ -42,6 +45,8 @@ def evaluate(
     than the run's own, and `limit` the most clips to use, or 0 for all. `scorer` judges music, or is "none", and `asr`
     judges speech. `metrics` names plug-ins; by default all that are installed are used.
 
+    `dset` is read with the run's own `datasource` settings where they fit it, and `overrides` changes those.
+
     With `text_file`, a speech model says its lines, at most `limit` of them, in place of the held-out clips' texts.
 
     The result for a run's checkpoint is kept in its folder, for `report`, `compare` and the model card.
@@ -50,17 +55,18 @@ def evaluate(
         raise UserError(f"limit must be a number of clips, or 0 for all, not {limit!r}.")
     judges = Judges(scorer, asr, [metrics] if isinstance(metrics, str) else metrics)
     lines = None if text_file is None else _read_text_file(text_file)
+    given = as_overrides(dset=dset or None, overrides=overrides)
     if isinstance(model, Bundle):
         if (checkpoint, weights, base, device, precision) != (None, None, None, "auto", "float32"):
             raise UserError("This model is already loaded. Give those options to audiotrain.load, or give its path.")
-        return _evaluate(model, dset, lines, judges, limit, seed)
+        return _evaluate(model, given, lines, judges, limit, seed)
 
     loaded = load(model, checkpoint=checkpoint, device=device, weights=weights, precision=precision, base=base)
-    results = _evaluate(loaded, dset, lines, judges, limit, seed)
+    results = _evaluate(loaded, given, lines, judges, limit, seed)
     run = RunFolder.holding(loaded.origin["source"])
     if run and precision == "float32":
         try:
-            run.keep_evaluation(results, given=bool(dset or lines))
+            run.keep_evaluation(results, given=bool(given or lines))
         except UserError as error:
             console.carry_on(error, f"the result is not kept for `report`. {error}")
     return results
@@ -76,7 +82,7 @@ def _read_text_file(path: StrPath) -> TextFile:
 
 def _evaluate(
     model: Bundle,
-    dset: StrPath | Sequence[StrPath] | None,
+    given: list[str],
     text_file: TextFile | None,
     judges: Judges,
     limit: int,
@@ -84,7 +90,7 @@ def _evaluate(
 ) -> Evaluation:
     if text_file and not isinstance(model, Voice):
         raise UserError(f"--text-file gives words to say, and this is a {model.task} model. Leave it out.")
-    data = evaluation_data(model, dset)._replace(text_file=text_file)
+    data = evaluation_data(model, given)._replace(text_file=text_file)
     was_training = model.training
     try:
         with torch.random.fork_rng([]):  # Building a judge draws weights, which its stored ones then replace.

@@ -9,6 +9,7 @@ import torch
 from audiotrain.bundle.base import Bundle, sharing_weights
 from audiotrain.errors import UserError, listing, suggest
 from audiotrain.files import StrPath
+from audiotrain.files.destinations import check_new_folder
 from audiotrain.formats import exporting
 from audiotrain.generation.precision import Int8Linear
 from audiotrain.jobs.loading import open_model
@@ -59,6 +60,8 @@ def export(
     - `checkpoint`, `weights` and `base` are those of `load`.
     """
     _check_format(format, adapter)
+    folder = Path(out).expanduser()
+    check_new_folder(folder)
     if isinstance(model, Bundle):
         if checkpoint is not None or weights is not None or base is not None:
             raise UserError("checkpoint, weights and base choose what is loaded. Give a path, or leave them out.")
@@ -67,7 +70,6 @@ def export(
         bundle = open_model(model, weights, base, checkpoint)
         _add_evaluation_scores(bundle)
 
-    folder = Path(out).expanduser()
     exporting.export(bundle, folder, "adapter" if adapter else format)
     needed_base = bundle.adapter["source"] if bundle.adapter else None
     return Export(folder, bundle.origin["weights"], bundle.origin.get("step"), needed_base)

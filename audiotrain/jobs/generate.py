@@ -1,17 +1,21 @@
 """Generating audio into files: one for a text, or one for each line of a file."""
 
+import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from audiotrain import audio, console
+from audiotrain import audio
 from audiotrain.audio.loudness import write_normalised
+from audiotrain.audio.writing import holds_audio
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.description import BUNDLE_CLASSES
-from audiotrain.corpus.textfiles import read_text
+from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath
+from audiotrain.files.destinations import check_file
+from audiotrain.files.ours import is_generated_audio
 from audiotrain.jobs.loading import load
 from audiotrain.tasks import TASKS
 
@@ -21,7 +25,7 @@ SEED_LIMIT = 1_000_000  # Of a seed that is drawn, so that it is easy to type ag
 class GeneratedFile(NamedTuple):
     path: Path
     seconds: float
-    seed: int  # The same request with this seed makes the same files.
+    seed: int  # This text alone, with this seed, makes this file again.
 
 
 def generate_files(
@@ -54,20 +58,21 @@ def generate_files(
     if batch_size < 1:
         raise UserError(f"--batch-size must be 1 or more, not {batch_size}.")
     options = {name: value for name, value in options.items() if value is not None}
-    if "prompt_audio" in options:
-        _protect_recording(Path(options["prompt_audio"]).expanduser(), paths)
+    inputs = [model, text_file, options.get("prompt_audio"), options.get("lexicon")]
+    _check_outputs(paths, inputs, are_named=not text_file)
     if seed is None:
         seed = secrets.randbelow(SEED_LIMIT)
 
     bundle = load(model, **(load_options or {}))
     _refuse_options_of_other_tasks(options, bundle, model)
+    seeds = range(seed, seed + len(texts))
     written = []
     for start in range(0, len(texts), batch_size):
         batch = slice(start, start + batch_size)
-        clips = bundle.generate_blocks(texts[batch], seed=seed + start, **options)
-        for path, blocks in zip(paths[batch], clips, strict=True):
+        clips = bundle.generate_each(texts[batch], seeds[batch], **options)
+        for path, blocks, its_seed in zip(paths[batch], clips, seeds[batch], strict=True):
             samples = write_normalised(path, blocks, bundle.sample_rate, loudness)
-            file = GeneratedFile(path, samples / bundle.sample_rate, seed)
+            file = GeneratedFile(path, samples / bundle.sample_rate, its_seed)
             written.append(file)
             if on_written:
                 on_written(file)
@@ -75,10 +80,7 @@ def generate_files(
 
 
 def read_prompts(path: StrPath) -> list[str]:
-    def note_guess(encoding_in_words: str) -> None:
-        console.note(f"{path} is {encoding_in_words}. If that is wrong, save it as UTF-8.")
-
-    content = read_text(str(Path(path).expanduser()), None, note_guess)
+    content = read_text_noting_guess(path)
     prompts = [line.strip() for line in content.split("\n") if line.strip()]
     if not prompts:
         raise UserError(f"{path} has no text. Put one prompt on each line.")
@@ -98,11 +100,14 @@ def _check_extension(path: Path, format: str | None) -> None:
         raise UserError(f"--format {format} and --out {path} disagree. For one file, its extension is enough.")
 
 
-def _protect_recording(recording: Path, paths: Sequence[Path]) -> None:
-    if recording.is_file() and any(path.exists() and path.samefile(recording) for path in paths):
-        raise UserError(
-            f"--out would replace the recording {recording}, which the result leaves out. Choose another name."
-        )
+def _check_outputs(paths: Sequence[Path], inputs: Sequence[Any], are_named: bool) -> None:
+    """A file that the user names may be any audio. One that is only numbered must be an earlier result."""
+    input_paths = [Path(source).expanduser() for source in inputs if isinstance(source, str | os.PathLike)]
+    for path in paths:
+        if are_named:
+            check_file(path, "an audio file", holds_audio, input_paths)
+        else:
+            check_file(path, "audio that audiotrain made", is_generated_audio, input_paths)
 
 
 def _refuse_options_of_other_tasks(names: Iterable[str], bundle: Bundle, model: StrPath) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import chdir
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,18 +12,22 @@ from audiotrain import console
 from audiotrain.bundle.base import Bundle
 from audiotrain.cache_store import cache_folder
 from audiotrain.config.compose import compose_settings
-from audiotrain.config.keys import set_key
-from audiotrain.config.overrides import as_overrides
+from audiotrain.config.keys import flatten, is_within, set_key
+from audiotrain.config.overrides import Override, as_overrides
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip, Corpus
 from audiotrain.data.augment import Augmentation, identity_of
 from audiotrain.data.cache import CacheEntries, cached_tokens
-from audiotrain.errors import UserError
-from audiotrain.files import StrPath
+from audiotrain.errors import UserError, listing
+from audiotrain.jobs.run_data import read_run_data
 from audiotrain.jobs.sources import corpus_of
 from audiotrain.runs.checkpoints import read_checkpoint
 from audiotrain.tasks import TASKS
 from audiotrain.tasks.base import EvaluationData
+
+READING_KEYS = ("dset", "datasource", "speech.language", "cache.path")
+COLUMN_KEYS = {"datasource.columns", "datasource.text_column"}
+BORROWED_KEYS = (*COLUMN_KEYS, "datasource.encoding", "datasource.guess", "datasource.trim_silence")
 
 
 class Dataset(NamedTuple):
@@ -31,10 +35,13 @@ class Dataset(NamedTuple):
     corpus: Corpus
 
 
-def evaluation_data(model: Bundle, dset: StrPath | Sequence[StrPath] | None) -> EvaluationData:
-    """A `dset` is all held out, unless it has a test split. Without one, the run's own held-out audio is used."""
-    if dset:
-        return _on_given_audio(model, dset)
+def evaluation_data(model: Bundle, given: Sequence[str] = ()) -> EvaluationData:
+    """`given` are the overrides that name other audio, which is all held out unless it has a test split.
+
+    Without them, the run's own held-out audio is used.
+    """
+    if given:
+        return _on_given_audio(model, given)
     checkpoint = _checkpoint_of(model)
     if checkpoint is None:
         source = model.origin.get("source", "This model")
@@ -48,10 +55,9 @@ def evaluation_data(model: Bundle, dset: StrPath | Sequence[StrPath] | None) -> 
     return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, own.settings))
 
 
-def _on_given_audio(model: Bundle, dset: StrPath | Sequence[StrPath]) -> EvaluationData:
+def _on_given_audio(model: Bundle, given: Sequence[str]) -> EvaluationData:
+    settings, corpus = _given_dataset(model, given)
     own = _own_dataset_if_useful(model)
-    settings = compose_settings(as_overrides(dset=dset, overrides=TASKS[model.task].held_out_overrides))
-    corpus = corpus_of(settings)
     held_out, split = _held_out(corpus, corpus.clips, "given")
     trained_on = []
     if own:
@@ -64,6 +70,31 @@ def _on_given_audio(model: Bundle, dset: StrPath | Sequence[StrPath]) -> Evaluat
     if seen:
         console.note(f"the model was trained on {console.count(len(seen), 'file')} of these, which flatters it.")
     return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, settings))
+
+
+def _given_dataset(model: Bundle, given: Sequence[str]) -> Dataset:
+    keys = {Override.parse(override).key for override in given}
+    for key in sorted(keys):
+        if not any(is_within(key, section) for section in READING_KEYS):
+            raise UserError(f"{key} has no effect on `evaluate`, which takes only {listing(READING_KEYS)}.")
+    if not keys & {"dset", "datasource.train"}:
+        raise UserError(f"{given[0]} says how to read other audio than the run's. Give that with --dset PATH.")
+
+    borrowed = _reading_of_run(model)
+    names_columns = bool(keys & COLUMN_KEYS)
+    if names_columns:
+        borrowed = {key: value for key, value in borrowed.items() if key not in COLUMN_KEYS}
+    settings = compose_settings([*TASKS[model.task].held_out_overrides, *as_overrides(overrides=borrowed), *given])
+    return Dataset(settings, corpus_of(settings, borrowed=not names_columns))
+
+
+def _reading_of_run(model: Bundle) -> dict[str, Any]:
+    """How the run read its tables. Other audio from the same source is likely to need the same."""
+    checkpoint = _checkpoint_of(model)
+    if checkpoint is None:
+        return {}
+    config = flatten(read_checkpoint(checkpoint, verify=False)["audiotrain"]["config"])
+    return {key: value for key, value in config.items() if any(is_within(key, section) for section in BORROWED_KEYS)}
 
 
 def _held_out(corpus: Corpus, otherwise: list[Clip], name_of_those: str) -> tuple[list[Clip], str]:
@@ -105,7 +136,7 @@ def _own_dataset(model: Bundle, checkpoint: Path) -> Dataset:
         cache = cache_folder(config["cache"]["path"])
         config["cache"]["path"] = str(cache.parent) if cache.is_dir() else None  # It may be another machine's.
         settings = Settings.from_stored(config)
-        return Dataset(settings, corpus_of(settings))
+        return Dataset(settings, read_run_data(settings, stored["data"]).corpus)
 
 
 def _files_of(clips: Sequence[Clip]) -> set[str]:

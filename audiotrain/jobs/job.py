@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 from audiotrain import __version__, console
 from audiotrain.bundle.base import Bundle
+from audiotrain.bundle.description import opening
+from audiotrain.bundle.weights import check_finite
 from audiotrain.config.compose import to_yaml
 from audiotrain.config.settings import Settings
 from audiotrain.corpus import summary
@@ -18,21 +20,23 @@ from audiotrain.corpus.clip import Corpus
 from audiotrain.data.batches import RankShare
 from audiotrain.errors import UserError
 from audiotrain.jobs import briefing, finetuning, models, resume_checks
-from audiotrain.jobs.batches import make_augmentation, make_datamodule
+from audiotrain.jobs.batches import make_augmentation, make_datamodule, prompt_of
 from audiotrain.jobs.callbacks import make_callbacks, make_loggers
 from audiotrain.jobs.loading import bundle_from_checkpoint
 from audiotrain.jobs.other_ranks import RankOrders
 from audiotrain.jobs.run import Run
-from audiotrain.jobs.sources import corpus_of, limits_of
+from audiotrain.jobs.run_data import read_run_data
+from audiotrain.jobs.sources import limits_of
 from audiotrain.runs.folder import Resume, RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.training.callbacks.base import find_callback
 from audiotrain.training.callbacks.patience import Patience
 from audiotrain.training.callbacks.run_start import RunStart
-from audiotrain.training.datamodule import DataModule
+from audiotrain.training.datamodule import DataModule, Example
 from audiotrain.training.global_state import borrowed_process
 from audiotrain.training.optimizers import OptimizerConfig
 from audiotrain.training.solver import Solver
+from audiotrain.training.stored_state import check_training_state
 from audiotrain.training.trainer import ManagedTrainer
 
 
@@ -59,6 +63,7 @@ class Job:
         self._trainer = ManagedTrainer(config.trainer, self.callbacks, config.total_steps, config.fsdp.use)
         self._augmentation = make_augmentation(config)
         self._changes = resume_checks.config_changes(config.as_dict(), resume) if resume else []
+        self._data_changes: list[str] = []
         self._stored_data = resume.checkpoint["audiotrain"]["data"] if resume else None
         self._resume = resume
         self._defaults = defaults
@@ -71,7 +76,8 @@ class Job:
     @cached_property
     def corpus(self) -> Corpus:
         """The audited data. Raises if too much of it is unusable."""
-        corpus = corpus_of(self.config)
+        may_change = self.config.datasource.allow_change
+        corpus, self._data_record = read_run_data(self.config, None if may_change else self._stored_data)
         unshown_problems = briefing.say_data(self.config, corpus)
         if unshown_problems and self._trainer.rank == 0:
             self.folder.write_problems(unshown_problems)
@@ -80,10 +86,10 @@ class Job:
         if refusal:
             raise UserError(refusal)
 
-        self._data_record = resume_checks.data_record(corpus)
         if self.checkpoint and self._stored_data:
-            allowed = self.config.datasource.allow_change
-            self._changes += resume_checks.data_changes(self._data_record, self._stored_data, self.checkpoint, allowed)
+            self._data_changes = resume_checks.data_changes(
+                self._data_record, self._stored_data, self.checkpoint, may_change
+            )
         return corpus
 
     @cached_property
@@ -91,20 +97,34 @@ class Job:
         clips = self.corpus.part("train")
         if self._resume:
             model = bundle_from_checkpoint(self._resume.path, self._resume.checkpoint, weights="raw")
-            self._resume = None  # It maps a file that may be pruned.
-            self._changes += TASKS[model.task].refresh_text(self.config, model)
         elif self.config.init_from:
             model = finetuning.inherited_model(self.config, clips)
         else:
             model = models.new_model(self.config, clips)
         finetuning.freeze(model, self.config.freeze)
+        if self._resume:
+            self._take_up(model, self._resume)
+            self._resume = None  # It maps a file that may be pruned.
         models.apply_settings(self.config, model)
         if self.config.compile:
             for block in model.lm.transformer.blocks:
                 block.compile()
         briefing.say_model(self.config, model, clips, self._trainer.describe())
-        briefing.say_run(self.folder, self.step, self._changes)
+        briefing.say_run(self.folder, self.step, self._changes + self._data_changes)
+        if self._data_changes:
+            briefing.note_unknown_to(model, self.config, clips)
         return model.train()
+
+    def _take_up(self, model: Bundle, resume: Resume) -> None:
+        with opening(resume.path):
+            check_finite(model)
+            check_training_state(resume.checkpoint, model.trainable(), self._optimizer(model.trainable(), fused=False))
+        self._changes += TASKS[model.task].refresh_text(self.config, model)
+
+    @property
+    def _optimizer(self) -> OptimizerConfig:
+        optim = self.config.optim
+        return OptimizerConfig(optim.optimizer, optim.lr, optim.adam.betas, optim.adam.eps, optim.adam.weight_decay)
 
     @cached_property
     def datamodule(self) -> DataModule:
@@ -115,10 +135,6 @@ class Job:
 
     @cached_property
     def solver(self) -> Solver:
-        optim = self.config.optim
-        optimizer = OptimizerConfig(
-            optim.optimizer, optim.lr, optim.adam.betas, optim.adam.eps, optim.adam.weight_decay
-        )
         self._run_start.data_report = briefing.data_report(self.corpus)
         provenance = {
             "config": self.config.as_dict(),
@@ -127,7 +143,8 @@ class Job:
             "version": __version__,
             "folder": os.getcwd(),  # Where the config's relative paths start.
         }
-        return Solver(self.model, self.datamodule, optimizer, self.folder, provenance, self.config.speech.ctc_weight)
+        ctc_weight = self.config.speech.ctc_weight
+        return Solver(self.model, self.datamodule, self._optimizer, self.folder, provenance, ctc_weight)
 
     def train(self) -> Run:
         """Train to the last step, on every device that the config names.
@@ -166,8 +183,13 @@ class Job:
             if self.solver.global_step < self._trainer.last_step:
                 console.say(f"Stopped early, at step {self.solver.global_step:,} of {self._trainer.last_step:,}.")
             console.say(f"Done in {console.span(time.monotonic() - began)}. Saved {saved}")
-            briefing.say_next_steps(self.config, self.folder, self.datamodule.examples)
+            briefing.say_next_steps(self.config, self.folder, self.model, self._examples())
         return stopped_by
+
+    def _examples(self) -> list[Example]:
+        """The prompts of the run's samples, and then one that it has trained on."""
+        clip = self.corpus.part("train")[0]
+        return [*self.datamodule.examples, Example(prompt_of(self.config, self.model, clip), clip)]
 
     def _say_if_finished(self) -> bool:
         if not self.checkpoint:

@@ -5,18 +5,20 @@ import os
 import re
 from pathlib import Path
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 
 from audiotrain.bundle.base import Bundle, merged
 from audiotrain.bundle.description import Description, check_format, check_kinds, opening, rebuild
+from audiotrain.bundle.schema import Origin
+from audiotrain.bundle.weights import check_finite
 from audiotrain.codec.base import fingerprint_of
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import StrPath
 from audiotrain.formats.audiocraft import LM_FILE, from_audiocraft
 from audiotrain.formats.musicgen import from_transformers
-from audiotrain.formats.native import CONFIG_FILE, from_native, is_native
+from audiotrain.formats.native import CONFIG_FILE, from_native, is_native, read_tensors
 from audiotrain.generation.precision import set_precision
 from audiotrain.runs.checkpoints import Checkpoint, Which, find_checkpoint, refuse_choice
 from audiotrain.runs.folder import RunFolder, find_base
@@ -62,6 +64,8 @@ def open_model(
     # Building a module draws random weights, which must not move the caller's random numbers.
     with torch.random.fork_rng(devices=[]):
         bundle, source = _read(name, weights, base, checkpoint)
+    with opening(Path(source)):
+        check_finite(bundle)
 
     stored_weights = bundle.origin.setdefault("weights", "published")
     if weights not in (None, stored_weights):
@@ -124,8 +128,10 @@ def _read_folder(folder: Path, base: StrPath | None) -> Bundle:
         if not isinstance(config, dict):
             raise TypeError("it is not a JSON object")
     if is_native(config):
-        with opening(folder):
+        with opening(folder / CONFIG_FILE):
             check_format(config, folder)
+            Origin.check(config.get("origin"), within="origin")
+        with opening(folder):
             return from_native(folder, config, _base_weights(config, folder, base))
 
     model_type = config.get("model_type")
@@ -157,7 +163,7 @@ def _base_weights(description: Description, path: Path, base: StrPath | None) ->
 
 def _state_dict_at(source: str) -> dict[str, Tensor]:
     if source.endswith(".safetensors"):
-        return safetensors.torch.load_file(source)
+        return read_tensors(Path(source))
     return merged(open_model(source)).state_dict()
 
 

@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+from audiotrain.errors import UserError
 from audiotrain.files import StrPath, write_text
+from audiotrain.files.destinations import check_file
+from audiotrain.files.ours import is_report
 from audiotrain.report.page import render
 from audiotrain.runs.checkpoints import Which
 from audiotrain.runs.folder import RunFolder
@@ -15,9 +18,14 @@ def report(run: StrPath, out: StrPath | None = None, *, checkpoint: Which = None
     shows the run as of that checkpoint.
     """
     folder = RunFolder.existing(Path(run).expanduser())
-    step = None if checkpoint is None else folder.choose_step(checkpoint)
-    settings = folder.config_file.read_text(encoding="utf-8")
-    page = render(folder.path, list(folder.records()), settings, step)
     target = Path(out).expanduser() if out else folder.report
-    write_text(target, page.encode(errors="replace").decode())  # File names need not be valid text.
+    check_file(target, "a report", is_report)
+    is_in_run = target.resolve().is_relative_to(folder.path.resolve())
+    if is_in_run and target.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"{target} could be taken for one of the run's own files. End its name in .html.")
+
+    step = None if checkpoint is None else folder.choose_step(checkpoint)
+    settings = folder.config_file.read_text(encoding="utf-8", errors="replace")
+    page = render(folder.path, list(folder.records()), settings, step)
+    write_text(target, page)
     return target

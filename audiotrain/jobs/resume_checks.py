@@ -34,6 +34,9 @@ FREE_AMONG_THOSE = ("word_dropout", "checkpointing")
 UNREPORTED = ("callbacks.", "resume_from", "run_dir")
 NEW_RUN = "To start a new run, set run_dir to a new folder."
 CLIPS_AT_ONCE = 4096
+# By which rules a run's folder of data was read. The first release's records do not say.
+FIRST_RULES = 1
+RULES = 2
 
 
 def data_record(corpus: Corpus) -> dict[str, Any]:
@@ -48,7 +51,11 @@ def data_record(corpus: Corpus) -> dict[str, Any]:
         ]
         digest.update(b"".join(clip.digest for clip in clips))
         digest.update(json.dumps(rows, sort_keys=True).encode())
-    return {"digest": digest.hexdigest(), "train": size(corpus.part("train")), "valid": size(corpus.part("valid"))}
+    single_channels = [(place, clip.channel) for place, clip in enumerate(used) if clip.channel is not None]
+    if single_channels:
+        digest.update(json.dumps(single_channels).encode())
+    sizes = {"train": size(corpus.part("train")), "valid": size(corpus.part("valid"))}
+    return {"digest": digest.hexdigest(), **sizes, "rules": RULES}
 
 
 def config_changes(config: Config, resume: Resume) -> list[str]:
@@ -65,8 +72,11 @@ def config_changes(config: Config, resume: Resume) -> list[str]:
     if "init_from" in changes:  # It also changes every key that it decides.
         refused = [changes["init_from"]]
     if refused:
-        lines = "".join(f"\n  {line}" for line in refused)
-        raise UserError(f"{resume.path} was trained with other settings:{lines}\nPut them back to continue. {NEW_RUN}")
+        raise UserError(
+            f"{resume.path} was trained with other settings:",
+            *(f"  {line}" for line in refused),
+            f"Put them back to continue. {NEW_RUN}",
+        )
     return list(changes.values())
 
 
@@ -79,10 +89,10 @@ def data_changes(data: dict[str, Any], stored: dict[str, Any], checkpoint: Path,
     else:
         difference = f"{stored['train']} -> {data['train']}"
     if not allowed:
-        raise UserError(
-            f"The data has changed since {checkpoint} was saved: {difference}.\n"
-            f"To continue on the new data, add datasource.allow_change=true. {NEW_RUN}"
-        )
+        lines = [f"The data has changed since {checkpoint} was saved: {difference}."]
+        if stored.get("rules", FIRST_RULES) == FIRST_RULES:
+            lines.append("An earlier audiotrain started this run, and may have read the same files otherwise.")
+        raise UserError(*lines, f"To continue on the new data, add datasource.allow_change=true. {NEW_RUN}")
     return [f"data: {difference}"]
 
 

@@ -8,7 +8,7 @@ from audiotrain.config.settings import Settings
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Corpus
 from audiotrain.corpus.load import load_corpus
-from audiotrain.corpus.reading import ReadOptions
+from audiotrain.corpus.reading import Guesses, ReadOptions
 from audiotrain.errors import UserError
 from audiotrain.tasks import TASKS
 
@@ -19,16 +19,19 @@ def limits_of(settings: Settings) -> Limits:
     return TASKS[settings.task].limits(settings)
 
 
-def corpus_of(settings: Settings) -> Corpus:
-    """The data as training takes it: audited, split, and then reviewed by the task."""
-    return TASKS[settings.task].review(settings, audited_corpus(settings))
+def corpus_of(settings: Settings, **options: bool) -> Corpus:
+    """The data as training takes it: audited, split, and then reviewed by the task. `options` join `ReadOptions`."""
+    return TASKS[settings.task].review(settings, audited_corpus(settings, KEY_OF_SPLIT, **options))
 
 
-def audited_corpus(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_SPLIT) -> Corpus:
+def audited_corpus(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_SPLIT, **options: bool) -> Corpus:
     """Read, audit and split the data. `key_of_split` says which `datasource` key feeds which split."""
     source = settings.datasource
     if not source.train:
         raise UserError("There is no data. Add dset=FOLDER for your own audio, or dset=demo to try things out.")
     paths = {split: as_list(source[key]) for split, key in key_of_split.items()}
-    options = ReadOptions(source.layout, source.columns, source.text_column, source.encoding)
-    return load_corpus(paths, cache_folder(settings.cache.path), options, limits_of(settings), source.valid_fraction)
+    guess = Guesses(source.guess.files, source.guess.tables, source.guess.splits, source.guess.speakers)
+    reading = ReadOptions(
+        source.layout, source.columns, source.text_column, source.encoding, guess, source.trim_silence, **options
+    )
+    return load_corpus(paths, cache_folder(settings.cache.path), reading, limits_of(settings), source.valid_fraction)

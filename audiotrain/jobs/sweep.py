@@ -4,7 +4,6 @@ With a process each, a job that fails leaves nothing behind for the next, on the
 """
 
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -14,9 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from audiotrain import console
+from audiotrain import console, files
 from audiotrain.config import launchers
 from audiotrain.config.sweeps import Sweep, plan_sweep
+from audiotrain.escaping import shell_command
+from audiotrain.files.destinations import check_run_folder
 from audiotrain.garbage_collection import importing_libraries
 
 # The exit code for a signal is its number plus this, as in a shell.
@@ -34,10 +35,11 @@ class JobRunner:
     def __call__(self, number: int) -> int:
         if self.stop_file.exists():
             return int(self.stop_file.read_text() or SIGNALLED + signal.SIGINT)
-        console.say(f"\nJob {number + 1} of {len(self.commands)}: {self.titles[number]}")
+        console.say()
+        console.say(f"Job {number + 1} of {len(self.commands)}: {self.titles[number]}")
         code = _run(self.commands[number])
         if code > SIGNALLED:
-            self.stop_file.write_text(str(code))
+            files.write_text(self.stop_file, str(code))
         return code
 
 
@@ -50,19 +52,22 @@ def run_sweep(overrides: Sequence[str], config_dir: str | None = None, config_na
     if config_name:
         command.append(f"--config-name={config_name}")
     folder = Path(sweep.folder).expanduser().absolute()
-    folder.mkdir(parents=True, exist_ok=True)
+    for job in sweep.jobs:
+        check_run_folder(Path(job.folder).expanduser())
+    files.make_folder(folder)
     runner = JobRunner(
         commands=[command + job.overrides for job in sweep.jobs],
-        titles=[shlex.join(job.typed) for job in sweep.jobs],
+        titles=[shell_command(job.typed) for job in sweep.jobs],
         stop_file=folder / f".stopped-{os.getpid()}",
     )
-    runner.stop_file.unlink(missing_ok=True)
+    files.delete(runner.stop_file)
     try:
         codes = _launch(sweep, folder, runner)
     finally:
-        runner.stop_file.unlink(missing_ok=True)
+        files.delete(runner.stop_file)
     if max(codes) > SIGNALLED:
-        console.say("\nA signal stopped the sweep. The same command continues it.")
+        console.say()
+        console.say("A signal stopped the sweep. The same command continues it.")
     else:
         _report(sweep, codes)
     return max(codes)
@@ -107,10 +112,10 @@ def _report(sweep: Sweep, codes: list[int]) -> None:
         if code == 0:
             finished.append(Path(job.folder).expanduser())
         else:
-            console.note(f"the job in {job.folder} failed with exit code {code}: {shlex.join(job.typed)}")
+            console.note(f"the job in {job.folder} failed with exit code {code}: {shell_command(job.typed)}")
     if not finished:
         return
     with importing_libraries():  # Only now, so that a waiting sweep holds no torch.
         from audiotrain.jobs.compare import compare
 
-    console.say(f"\n{compare(*finished)}")
+    console.say_lines(f"\n{compare(*finished)}")

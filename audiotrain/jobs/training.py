@@ -61,6 +61,8 @@ def job_for(request: Request, callbacks: Sequence[Any] = ()) -> Job:
     settings = request.settings
     with borrowed_process(), nullcontext() if is_first_rank() else console.muted():
         run = RunFolder(Path(settings.run_dir).expanduser())
+        if is_first_rank():  # The others may look while it is being filled.
+            run.check_usable()
         resume = run.find_resume(settings.resume_from, settings.from_checkpoint)
         # A run keeps the defaults that it started with.
         started_with = defaults.current_defaults()

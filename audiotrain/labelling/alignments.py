@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from audiotrain import audio, console
+from audiotrain import console
 from audiotrain.audio.pitch import track_pitch
 from audiotrain.cache_store import Store, key_of, locked
 from audiotrain.corpus.clip import Clip
@@ -102,7 +102,7 @@ def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]]) -> list[_Record
 
 
 def _samples(clip: Clip) -> np.ndarray:
-    samples = audio.read(clip.path, RATE, clip.start, round(clip.duration * RATE))
+    samples = clip.read(RATE)
     return np.pad(samples, (0, -len(samples) % STEP))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from audiotrain import audio, console
+from audiotrain import console
 from audiotrain.bundle.base import Bundle
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.batches import full_prompt
@@ -101,7 +101,7 @@ def _excerpts(clips: Sequence[Clip], seconds: float, rate: int, limit: int) -> t
     for clip, offset in evenly(places, limit):
         length = round(min(seconds, clip.duration) * rate)
         sources.append(clip)
-        sounds.append(audio.read(clip.path, rate, clip.start + offset, length))
+        sounds.append(clip.read(rate, offset, length))
     return sources, sounds
 
 

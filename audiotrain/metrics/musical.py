@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 
 from audiotrain.errors import UserError
+from audiotrain.text.keys import keys_in
 
-KEY = re.compile(
-    r"\b(?P<note>[A-G])(?:(?P<sharp>#|♯|[ -]sharp)|(?P<flat>b|♭|[ -]flat))?"
-    r"[ -]?(?:(?P<major>(?i:maj(?:or)?))|(?i:min(?:or)?)|m)\b"
-)
 TEMPO = re.compile(r"(\d+(?:\.\d+)?) ?(?:bpm\b|beats (?:per|a) minute)", re.IGNORECASE)
 SHORTEST_SECONDS = 2
 
@@ -33,7 +30,7 @@ HIGHEST_ONSET_HZ = 4000
 
 def scale_in_caption(caption: str) -> int | None:
     """The pitch class of the major key with the caption's key signature. A minor key counts as its relative major."""
-    key = KEY.search(caption)
+    key = next(keys_in(caption), None)
     if not key:
         return None
     pitch = NOTES[key["note"]]

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from audiotrain.console import count
+from audiotrain.escaping import printable
 from audiotrain.runs.scores import ROWS
 
 TITLE_WIDTH = 26
@@ -55,7 +56,7 @@ class Evaluation(dict[str, Any]):
             lines.append(title.ljust(width) + "".join(cell.rjust(CELL_WIDTH) for cell in cells))
         for reason in self.get("not_measured", []):
             lines.append(f"Not measured. {reason}")
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
 
 def table(results: dict[str, Any]) -> list[list[str]]:

@@ -8,7 +8,6 @@ import numpy as np
 import soxr
 import torch
 
-from audiotrain import audio
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.sampler import evenly
 from audiotrain.errors import UserError, first_line
@@ -74,7 +73,7 @@ class References:
     def _embedding(self, clip: Clip) -> np.ndarray:
         key = (clip.path, clip.start, clip.duration)
         if key not in self._embeddings:
-            sound = audio.read(clip.path, RATE, clip.start, round(clip.duration * RATE))
+            sound = clip.read(RATE)
             self._embeddings[key] = self._encoder(sound, RATE)
         return self._embeddings[key]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from audiotrain import audio, console, registry
+from audiotrain import console, registry
 from audiotrain.bundle.voice import Voice
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.sampler import evenly
@@ -108,7 +108,7 @@ def _three_rows(model: Voice, clips: list[Clip], lines: list[str], seed: int) ->
     rate = model.sample_rate
     rows: Rows = {"real": [], "codec": []}
     for clip in clips:
-        real = audio.read(clip.path, rate, clip.start, round(clip.duration * rate))
+        real = clip.read(rate)
         round_trip = model.to_audio(model.to_tokens(real))
         rows["real"].append(Utterance(clip.text, clip.speaker, clip, real))
         rows["codec"].append(Utterance(clip.text, clip.speaker, clip, round_trip))

@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from audiotrain.escaping import printable
 from audiotrain.metrics.results import MEASURES, Measure
 
 PAGE_WIDTH = 120
@@ -51,9 +52,10 @@ class Comparison:
         return asdict(self)
 
     def __str__(self) -> str:
-        blocks = [_aligned(block) for block in _split_to_fit(_oriented(self._grid()))]
+        grid = [[printable(cell) for cell in row] for row in self._grid()]
+        blocks = [_aligned(block) for block in _split_to_fit(_oriented(grid))]
         for warning in self.warnings:
-            blocks.append(textwrap.fill(f"Warning: {warning}", PAGE_WIDTH, break_long_words=False))
+            blocks.append(textwrap.fill(f"Warning: {printable(warning)}", PAGE_WIDTH, break_long_words=False))
         return "\n\n".join(blocks)
 
     __repr__ = __str__  # For notebooks.

@@ -78,7 +78,8 @@ def _evaluation(folder: RunFolder, step: int | None) -> dict[str, Any] | None:
 
 
 def _timing(logged: list[history.Record]) -> Timing | None:
-    timed = [record for record in logged if "time/forward" in record]
+    needed = {"time/step", "audio_seconds_per_second", "utilisation", *PHASES}
+    timed = [record for record in logged if record.keys() >= needed]
     if not timed:
         return None
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from audiotrain import console
 from audiotrain.errors import UserError, listing
+from audiotrain.escaping import is_utf8
 from audiotrain.runs import history, names
 
 EXPORT_FILE = "config.json"  # Every export has one.
@@ -31,7 +32,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
     """A checkpoint with its tensors mapped from disk, so that only those used take memory."""
     import torch
 
-    from audiotrain.bundle.description import check_format
+    from audiotrain.runs.contents import check_contents
 
     if path.suffix == ".safetensors" or path.name == EXPORT_FILE:
         raise UserError(f"{path} is not a checkpoint. If it is part of an export, give the export's folder.")
@@ -39,7 +40,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
         with zipfile.ZipFile(path) as archive:  # torch checks no checksum, and would load damaged numbers.
             if verify and archive.testzip():
                 raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=is_utf8(path))
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} holds Python objects, which are never loaded: it is not an audiotrain checkpoint. "
@@ -49,7 +50,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
         raise DamagedFile(f"{path} is damaged, or is not an audiotrain checkpoint.") from error
     if not isinstance(checkpoint, dict) or "audiotrain" not in checkpoint:
         raise UserError(f"{path} is a PyTorch file from another program, not an audiotrain checkpoint.")
-    check_format(checkpoint["audiotrain"]["model"], path)
+    check_contents(checkpoint, path)
     return checkpoint
 
 
@@ -58,11 +59,14 @@ def newest_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
     saved = checkpoints_in(folder)
     if not saved:
         return None
-    for path in reversed(saved.values()):
+    for named_step, path in reversed(saved.items()):
         try:
-            return path, read_checkpoint(path)
+            checkpoint = _read_step(path)
         except DamagedFile:
             console.note(f"{path} is damaged, and is passed over.")
+            continue
+        if not any(checkpoint["global_step"] <= step < named_step for step in saved):
+            return path, checkpoint
     raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or train again in a new run_dir.")
 
 
@@ -93,7 +97,15 @@ def select_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint
         assert newest is not None
         return newest
     file = checkpoints_in(folder)[choose_step(folder, which)]
-    return file, read_checkpoint(file)
+    return file, _read_step(file)
+
+
+def _read_step(path: Path) -> Checkpoint:
+    """A checkpoint that was chosen by the step in its name."""
+    checkpoint = read_checkpoint(path)
+    if checkpoint["global_step"] != names.step_of(path):
+        console.note(f"{path} holds step {checkpoint['global_step']:,}, whatever its name says, and counts as that.")
+    return checkpoint
 
 
 def parse_which(which: Which) -> Which:

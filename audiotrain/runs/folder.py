@@ -1,7 +1,8 @@
 """A run's folder, and where in it training carries on."""
 
+import itertools
 import json
-import shutil
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +12,12 @@ import numpy as np
 import yaml
 from filelock import FileLock, Timeout
 
-from audiotrain import console
+from audiotrain import console, files
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import write_text, writing
+from audiotrain.files.destinations import check_mounted, check_run_folder
+from audiotrain.files.operations import PARTIAL
+from audiotrain.files.ours import RUN_FOLDERS, RUN_MARK
 from audiotrain.runs import history, names
 from audiotrain.runs.checkpoints import (
     Checkpoint,
@@ -24,12 +28,18 @@ from audiotrain.runs.checkpoints import (
     parse_which,
     select_checkpoint,
 )
+from audiotrain.runs.evaluations import read_evaluations, write_evaluation
 from audiotrain.runs.names import BASE_FILE
 from audiotrain.runs.samples import ReferenceFiles, SampleFiles
 from audiotrain.runs.scores import flat_scores
+from audiotrain.schemas import Schema
 
 LOCK_WAIT_SECONDS = 6  # A killed run's loader workers hold its lock for up to 5.
-GIVEN_PREFIX = "given_"  # Marks an evaluation on audio or text that the user gave, which may not be held out.
+
+
+class _DataReport(Schema):
+    overview: list[str]
+    problems: list[str]
 
 
 class Resume(NamedTuple):
@@ -79,6 +89,24 @@ class RunFolder:
             return cls(path.parent.parent)
         return None
 
+    def check_usable(self) -> None:
+        """Refuse a folder that holds a user's own files, or a run whose checkpoints are out of reach."""
+        check_run_folder(self.path)
+        for name in RUN_FOLDERS:
+            check_mounted(self.path / name)
+        # A disk that is not mounted may leave an empty folder in its place.
+        if self.checkpoints.is_symlink() and not self.steps() and any(self.records()):
+            raise UserError(
+                f"{self.checkpoints} is a link to {os.readlink(self.checkpoints)}, which has no checkpoint, though "
+                f"this run has trained. Mount its disk. To start again from step 0, remove {self.metrics}."
+            )
+
+    def _claim(self) -> None:
+        """Comes before all other writing, so that the folder is known as a run's whenever the job ends."""
+        check_run_folder(self.path)
+        if not (self.path / RUN_MARK).exists():
+            write_text(self.path / RUN_MARK, "")
+
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep other jobs out. An object that holds its folder may enter again."""
@@ -94,8 +122,8 @@ class RunFolder:
             lock.release()
 
     def _acquire_lock(self) -> Any:
+        self._claim()
         with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / names.LOCK_FILE)
             try:
                 lock.acquire(timeout=LOCK_WAIT_SECONDS)
@@ -127,9 +155,16 @@ class RunFolder:
     def read_data_report(self) -> dict[str, Any] | None:
         if not self._data_file.exists():
             return None
-        return json.loads(self._data_file.read_bytes())
+        try:
+            report = json.loads(self._data_file.read_bytes())
+            _DataReport.check(report)
+        except (OSError, ValueError) as error:
+            console.note_once(f"{self._data_file} is damaged ({first_line(error)}), and is passed over.")
+            return None
+        return report
 
     def write_problems(self, lines: Iterable[str]) -> None:
+        self._claim()
         write_text(self.problems, "\n".join(lines) + "\n")
 
     # Metrics.
@@ -173,7 +208,7 @@ class RunFolder:
         saved = checkpoints_in(self.checkpoints)
         for step in list(saved)[:-keep_last]:
             if step != best:
-                saved[step].unlink()
+                files.delete(saved[step])
 
     # Resuming.
 
@@ -189,51 +224,54 @@ class RunFolder:
         if newest and _went_on_from(newest, resume_from, which):
             return newest
         chosen = Resume(*select_checkpoint(Path(resume_from).expanduser(), which))
-        if newest and not chosen.path.resolve().is_relative_to(self.path.resolve()):
+        if newest and not self._holds(chosen.path):
             raise UserError(f"{self.path} holds another run than {resume_from}. Set run_dir to a new folder.")
         return chosen
 
+    def _holds(self, path: Path) -> bool:
+        return any(path.resolve().is_relative_to(folder.resolve()) for folder in (self.path, self.checkpoints))
+
     def rewind(self, step: int) -> None:
         """Make the folder end at `step`. Later checkpoints are set aside, never deleted."""
-        with writing(self.path):
-            for leftover in self.path.rglob(".*.partial"):
-                if leftover.is_file():
-                    leftover.unlink()
-            if max(self.steps(), default=0) > step:
-                self._set_aside_after(step)
-            self.references.rewind(step)
+        self._delete_partial_files()
+        starts_again = step == 0 and any(self.records())
+        if starts_again or max(self.steps(), default=0) > step:
+            self._set_aside_after(step)
+        self.references.rewind(step)
         history.truncate(self.metrics, step)
 
+    def _delete_partial_files(self) -> None:
+        """What a killed job was writing. Runs that lie inside this one's folder may be writing theirs now."""
+        folders = [self.path, *(self.path / name for name in RUN_FOLDERS), *self.samples.glob("step_*")]
+        for folder in folders:
+            for path in folder.glob(".*.partial"):
+                if PARTIAL.fullmatch(path.name) and path.is_file():
+                    files.delete(path)
+
     def _set_aside_after(self, step: int) -> None:
-        superseded = self.path / names.SUPERSEDED
-        earlier_rewinds = len(list(superseded.glob("*")))
-        aside = superseded / str(earlier_rewinds + 1)
-        aside.mkdir(parents=True, exist_ok=True)
+        numbered = (self.path / names.SUPERSEDED / str(number) for number in itertools.count(1))
+        aside = next(folder for folder in numbered if not os.path.lexists(folder))
         if self.metrics.exists():
-            shutil.copy(self.metrics, aside)
+            files.copy(self.metrics, aside / self.metrics.name)
         saved = [
             *checkpoints_in(self.checkpoints).values(),
-            *self.samples.glob("step_[0-9]*"),
+            *(self.samples / names.step_name(sampled) for sampled in self.sample_files.steps()),
             *self._evaluations.glob("*step_[0-9]*"),
         ]
         for path in saved:
             if names.step_of(path) > step:
-                path.rename(aside / path.name)
+                files.move(path, aside / path.name)
         console.note(f"what this run had saved after step {step} is now in {aside}.")
 
     # Evaluations.
 
     def keep_evaluation(self, results: dict[str, Any], given: bool = False) -> None:
         """Store results under their step and weights. `given` ones are not on the run's held-out clips and texts."""
-        prefix = GIVEN_PREFIX if given else ""
-        name = f"{prefix}{names.step_name(results['step'])}_{results['weights']}.json"
-        write_text(self._evaluations / name, json.dumps(results) + "\n")
+        write_evaluation(self._evaluations, results, given)
 
     def evaluations(self, given: bool = False) -> list[dict[str, Any]]:
         """The kept results, oldest step first."""
-        prefix = GIVEN_PREFIX if given else ""
-        paths = sorted(self._evaluations.glob(f"{prefix}step_[0-9]*.json"))
-        return [json.loads(path.read_bytes()) for path in sorted(paths, key=names.step_of)]
+        return read_evaluations(self._evaluations, given)
 
     def newest_evaluation(self, step: int | None = None) -> dict[str, Any] | None:
         """The one to show for the run as of `step`: on given audio only if there is none on its held-out audio."""

@@ -1,11 +1,14 @@
 """Logs that have one JSON record on each line, and what they say about validation loss."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from audiotrain.files import write_text, writing
+from audiotrain import console
+from audiotrain.errors import listing
+from audiotrain.files import append_text, write_text
 
 TRAINING_LOSS = "train/ce"
 VALIDATION_LOSS = "valid/ce"
@@ -14,25 +17,41 @@ CLEAR_DIFFERENCE = 0.02  # Nats per token. Validation losses that are closer cou
 Record = dict[str, Any]
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    """The records in the order written. A log that does not exist has none."""
+def holds_metrics(record: Record) -> bool:
+    return all(type(value) in (int, float) and math.isfinite(value) for value in record.values())
+
+
+def read_records(path: Path, is_sound: Callable[[Record], bool] = holds_metrics) -> Iterator[Record]:
+    """The records in the order written, without any damaged line. A log that does not exist has none."""
     if not path.exists():
         return
-    for line in path.read_text().splitlines():
-        try:
-            yield json.loads(line)
-        except ValueError:
-            continue  # A kill can tear the last line.
+    lines = path.read_bytes().splitlines(keepends=True)
+    damaged = []
+    for number, line in enumerate(lines, 1):
+        record = _parsed(line)
+        if record and is_sound(record):
+            yield record
+        elif line.strip() and line.endswith(b"\n"):  # A last line with no end is being written, or a kill tore it.
+            damaged.append(str(number))
+    if damaged:
+        console.note_once(f"{path} has damaged lines, which are passed over: {listing(damaged)}.")
+
+
+def _parsed(line: bytes) -> Record | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and type(record.get("step")) is int else None
 
 
 def append_record(path: Path, record: Record) -> None:
-    with writing(path), open(path, "a") as file:
-        file.write(json.dumps(record) + "\n")
+    append_text(path, json.dumps(record) + "\n")
 
 
-def truncate(path: Path, step: int) -> None:
+def truncate(path: Path, step: int, is_sound: Callable[[Record], bool] = holds_metrics) -> None:
     """Drop the records of later steps."""
-    records = up_to(read_records(path), step)
+    records = up_to(read_records(path, is_sound), step)
     write_text(path, "".join(json.dumps(record) + "\n" for record in records))
 
 

@@ -1,14 +1,18 @@
 """The audio that a run keeps: the model's samples, and the real clips that their prompts come from."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from audiotrain import audio
-from audiotrain.files import write_text
+from audiotrain import audio, console
+from audiotrain.files import delete, write_text
 from audiotrain.runs import history, names
+
+CLIP = re.compile("[0-9a-f]{16}")
+REFERENCE_FILE = re.compile(rf"{CLIP.pattern}_(real|round_trip)\.wav")
 
 
 class Sample(NamedTuple):
@@ -39,13 +43,20 @@ class SampleFiles:
         write_text(path.with_suffix(".txt"), prompt + "\n")
 
     def steps(self) -> list[int]:
-        return sorted({names.step_of(folder) for folder in self.folder.glob("step_[0-9]*")})
+        steps = []
+        for folder in self.folder.glob("step_[0-9]*"):
+            step = names.step_of(folder)
+            if folder.name == names.step_name(step):
+                steps.append(step)
+            else:
+                console.note_once(f"{folder} is not one of the run's own, and is passed over.")
+        return sorted(steps)
 
     def at(self, step: int) -> list[Sample]:
         samples = []
         for text_file in sorted(self.folder.glob(f"{names.step_name(step)}/*.txt")):
             if text_file.stem.isdecimal():
-                prompt = text_file.read_text(encoding="utf-8").strip()
+                prompt = text_file.read_text(encoding="utf-8", errors="replace").strip()
                 samples.append(Sample(step, int(text_file.stem), prompt, text_file.with_suffix(".wav")))
         return samples
 
@@ -72,7 +83,7 @@ class ReferenceFiles:
 
     def find(self, sample: Sample) -> Reference | None:
         """The clip that a sample's prompt came from, if it came from one."""
-        entries = history.up_to(history.read_records(self._index), sample.step)
+        entries = history.up_to(history.read_records(self._index, _names_a_clip), sample.step)
         entries = [entry for entry in entries if entry["number"] == sample.number]
         if not entries:
             return None
@@ -86,13 +97,17 @@ class ReferenceFiles:
         """Forget the clips of later steps. A run that starts again may have another codec."""
         if not self._index.exists():
             return
-        history.truncate(self._index, step)
+        history.truncate(self._index, step, _names_a_clip)
         in_use: set[Path] = set()
-        for entry in history.read_records(self._index):
+        for entry in history.read_records(self._index, _names_a_clip):
             in_use.update(self._files(entry["clip"]))
-        for path in [*self.folder.glob("*_real.wav"), *self.folder.glob("*_round_trip.wav")]:
-            if path not in in_use:
-                path.unlink()
+        for path in self.folder.iterdir():
+            if REFERENCE_FILE.fullmatch(path.name) and path not in in_use:
+                delete(path)
 
     def _files(self, clip: str) -> Reference:
         return Reference(self.folder / f"{clip}_real.wav", self.folder / f"{clip}_round_trip.wav")
+
+
+def _names_a_clip(entry: history.Record) -> bool:
+    return "number" in entry and CLIP.fullmatch(str(entry.get("clip"))) is not None

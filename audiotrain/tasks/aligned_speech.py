@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from audiotrain.cache_store import cache_folder
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip, Corpus, Problem
 from audiotrain.errors import UserError
-from audiotrain.tasks.speech import Speech, language_for
+from audiotrain.tasks.speech import Speech, language_for, language_notes
 
 if TYPE_CHECKING:
     import numpy as np
@@ -57,12 +58,12 @@ class AlignedSpeech(Speech):
 
         kept = [clip for clip in corpus.clips if id(clip) not in misfits]
         problems = [_problem(clip, misfits[id(clip)]) for clip in clips if id(clip) in misfits]
-        notes = list(corpus.notes)
+        notes = [*corpus.notes, *language_notes(settings, clips)]
         if not settings.init_from and sum(clip.duration for clip in clips) < FEWEST_MINUTES * 60:
             notes.append(f"under {FEWEST_MINUTES} minutes seldom make a clear voice. Aim for 30, or use init_from")
         if settings.speech.phonemes and not self.reads_phonemes(settings, clips):
             notes.append(f"eSpeak has no phonemes for {language_for(settings, clips)}, so the voice reads letters")
-        return Corpus(corpus.layout, kept, corpus.problems + problems, notes, reviewed=spoken)
+        return replace(corpus, clips=kept, problems=corpus.problems + problems, notes=notes, reviewed=spoken)
 
     def reads_phonemes(self, settings: Settings, clips: Sequence[Clip]) -> bool:
         from audiotrain.text.phonemes import has_phonemes

@@ -100,6 +100,10 @@ class Task(ABC, Generic[Model]):
     def adapt_to_text(self, settings: Settings, model: Model, clips: Sequence[Clip]) -> list[str]:
         """Make a trained model ready for the text of new clips. Returns a line for each change."""
 
+    def texts_as_read(self, settings: Settings, model: Model, clips: Sequence[Clip]) -> Iterable[str]:
+        """Each clip's text as a trained model reads it."""
+        return self.training_texts(settings, clips)
+
     def refresh_text(self, settings: Settings, model: Model) -> list[str]:
         """Give a resumed model what the user's own files now say about text. Returns a line for each change."""
         return []

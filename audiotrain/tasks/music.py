@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from audiotrain.console import count
 from audiotrain.corpus.audit import Limits
-from audiotrain.corpus.clip import CAPTION_TAGS, Clip
+from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Corpus, Problem
 from audiotrain.errors import UserError
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
-from audiotrain.text.captions import caption
+from audiotrain.text.captions import MAX_CAPTION_TOKENS, caption
+from audiotrain.text.tokenizers import words
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,6 +42,16 @@ class Music(Task["Composer"]):
     def limits(self, settings: Settings) -> Limits:
         source = settings.datasource
         return Limits(source.min_duration, source.max_duration, source.max_dropped)
+
+    def review(self, settings: Settings, corpus: Corpus) -> Corpus:
+        """No tokenizer is loaded yet, but none makes fewer tokens than there are words and marks."""
+        problems = list(corpus.problems)
+        for clip, text in _long_captions(corpus.clips):
+            length = len(words(text))
+            if length > MAX_CAPTION_TOKENS:
+                detail = f"{length:,} words and marks, and only the first {MAX_CAPTION_TOKENS} tokens are used"
+                problems.append(Problem(clip.path, "long caption", detail, dropped=False))
+        return replace(corpus, problems=problems)
 
     def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
         return (caption(clip.text, clip.tags) for clip in clips)  # Lazily, since T5 never reads them.
@@ -83,7 +96,10 @@ class Music(Task["Composer"]):
         captioned = sum(clip.captioned for clip in clips)
         kind = "built-in" if encoder.kind == "builtin" else encoder.kind
         encoder_name = getattr(encoder, "name", f"the {kind} text encoder")
-        return f"{' and '.join(sources)} on {captioned:,} of {count(len(clips), 'clip')}, through {encoder_name}"
+        line = f"{' and '.join(sources)} on {captioned:,} of {count(len(clips), 'clip')}, through {encoder_name}"
+        limit = encoder.max_tokens or math.inf
+        cut = sum(len(encoder.tokenizer.encode(text)) > limit for _, text in _long_captions(clips))
+        return f"{line}; {count(cut, 'caption')} cut at {limit} tokens" if cut else line
 
     def losses(self, model: Composer, batch: Batch) -> dict[str, Tensor]:
         context = model.conditioner(batch.conditions)
@@ -112,3 +128,10 @@ class Music(Task["Composer"]):
         )
         scores["not_measured"] += not_measured
         return scores
+
+
+def _long_captions(clips: Sequence[Clip]) -> Iterator[tuple[Clip, str]]:
+    """Those that are worth tokenizing, to see whether they fit. A character makes at most four tokens."""
+    for clip in clips:
+        if len(clip.text) + sum(map(len, clip.tags.values())) > MAX_CAPTION_TOKENS // 4:
+            yield clip, caption(clip.text, clip.tags)

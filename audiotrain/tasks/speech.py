@@ -28,8 +28,10 @@ if TYPE_CHECKING:
     from audiotrain.model.conditioners.prompts import Prompt
     from audiotrain.model.config import TransformerConfig
     from audiotrain.text.coverage import Sound
+    from audiotrain.text.scripts import Script
 
 DEFAULT_ASR = "openai/whisper-base"
+TEXTS_SAMPLED = 1000
 HOURS_TO_LEARN_TO_READ = 5  # Attention finds no alignment in much less.
 
 
@@ -50,11 +52,13 @@ class Speech(Task["Voice"]):
         return Limits(source.min_duration, longest, source.max_dropped, transcripts=True)
 
     def review(self, settings: Settings, corpus: Corpus) -> Corpus:
+        notes = [*corpus.notes, *language_notes(settings, corpus.clips)]
         seconds = sum(clip.duration for clip in corpus.part("train"))
-        if settings.init_from or not 0 < seconds < HOURS_TO_LEARN_TO_READ * 3600:
-            return corpus
-        advice = "from so little audio this solver seldom learns to read new sentences, and solver=tts/voice does"
-        return replace(corpus, notes=[*corpus.notes, advice])
+        if not settings.init_from and 0 < seconds < HOURS_TO_LEARN_TO_READ * 3600:
+            notes.append(
+                "from so little audio this solver seldom learns to read new sentences, and solver=tts/voice does"
+            )
+        return replace(corpus, notes=notes)
 
     def reads_phonemes(self, settings: Settings, clips: Sequence[Clip]) -> bool:
         return settings.speech.phonemes
@@ -116,7 +120,7 @@ class Speech(Task["Voice"]):
         old = model.speaking
         language = language_for(settings, clips, otherwise=old.language)
         model.speaking = replace(old, language=language, lexicon=merged(old.lexicon, _lexicon(settings)))
-        texts = model.symbols([clip.text for clip in clips], cache_folder(settings.cache.path))
+        texts = self.texts_as_read(settings, model, clips)
         new = SpeechProfile.measure(clips, texts, language, old.phonemes)
         # The new speakers come first, so that the commonest of them is the one who speaks by default.
         earlier_paces = {speaker: pace for speaker, pace in old.paces.items() if speaker not in new.paces}
@@ -129,6 +133,9 @@ class Speech(Task["Voice"]):
         changes += grow_vocabulary_for(model, texts)
         changes += _adapt_ctc_head(settings, model)
         return changes
+
+    def texts_as_read(self, settings: Settings, model: Voice, clips: Sequence[Clip]) -> list[str]:
+        return model.symbols([clip.text for clip in clips], cache_folder(settings.cache.path))
 
     def refresh_text(self, settings: Settings, model: Voice) -> list[str]:
         from audiotrain.text.lexicon import merged
@@ -177,9 +184,51 @@ class Speech(Task["Voice"]):
 
 
 def language_for(settings: Settings, clips: Sequence[Clip], otherwise: str = "en") -> str:
+    """The one that is set, that the clips state, or that their script settles."""
+    from audiotrain.text.scripts import is_written_in
+
+    stated = _stated_language(settings, clips)
+    if stated:
+        return stated
+    script = _script(clips)
+    if script and script.language and settings.datasource.guess.language and not is_written_in(otherwise, script):
+        return script.language
+    return otherwise
+
+
+def language_notes(settings: Settings, clips: Sequence[Clip]) -> list[str]:
+    from audiotrain.text.scripts import is_written_in
+
+    notes = []
+    language = language_for(settings, clips)
+    others = sorted({clip.tags["language"].lower() for clip in clips if "language" in clip.tags} - {language.lower()})
+    if others and not settings.speech.language:
+        notes.append(f"a voice has one language, so the clips in {listing(others)} are read as {language} too")
+
+    script = _script(clips)
+    is_stated = bool(_stated_language(settings, clips))
+    if script is None or (settings.init_from and not is_stated and not script.language):
+        return notes
+    if not is_written_in(language, script):
+        notes.append(
+            f"the transcripts are in {script.name} script, but their numbers and sounds are read in the language "
+            f"{language}. Set speech.language"
+        )
+    elif not is_stated and language == script.language:
+        notes.append(f"the language is taken as {language}, from the {script.name} script (speech.language overrides)")
+    return notes
+
+
+def _stated_language(settings: Settings, clips: Sequence[Clip]) -> str:
     from audiotrain.text.transcripts import language_of
 
-    return settings.speech.language or language_of(clips, otherwise)
+    return settings.speech.language or language_of(clips, otherwise="")
+
+
+def _script(clips: Sequence[Clip]) -> Script | None:
+    from audiotrain.text.scripts import script_of
+
+    return script_of(clip.text for clip in clips[:: max(len(clips) // TEXTS_SAMPLED, 1)])
 
 
 def _lexicon(settings: Settings) -> dict[str, str]:

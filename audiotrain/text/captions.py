@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from audiotrain.corpus.clip import CAPTION_TAGS
+from audiotrain.text.keys import is_ordinary_words
 
+MAX_CAPTION_TOKENS = 512  # What T5 was trained on. It also bounds a batch's memory.
 KEY_OR_TEMPO = re.compile(
     r"bpm\b|\bbeats? (per|a) minute|\btempo\b|\bkey\b|\bhz\b"
     # A note and a mode: "F# minor", "d-moll".
@@ -43,7 +45,7 @@ def states_key_or_tempo(description: str, tags: Mapping[str, str]) -> bool:
     """Whether playing the clip at another speed would make its caption false."""
     if tags.get("key") or tags.get("bpm"):
         return True
-    return KEY_OR_TEMPO.search(caption(description, tags)) is not None
+    return any(not is_ordinary_words(match) for match in KEY_OR_TEMPO.finditer(caption(description, tags)))
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from audiotrain import console
 from audiotrain.corpus.tables.delimited import split_cells
-from audiotrain.corpus.textfiles import read_text
+from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import StrPath
 from audiotrain.text.lexicon import Lexicon
@@ -43,13 +42,10 @@ def read_lexicon(source: LexiconSource | None) -> Lexicon:
     if not isinstance(source, str | os.PathLike):
         raise UserError(f"lexicon must be a file or a dict of words, not a {type(source).__name__}.")
 
-    def note_guess(encoding_in_words: str) -> None:
-        console.note(f"{source} is {encoding_in_words}. If that is wrong, save it as UTF-8.")
-
     path = str(Path(source).expanduser())
     if not os.path.isfile(path):
         raise UserError(f"The lexicon {path} is not a file. Check its path.")
-    text = read_text(path, None, note_guess)
+    text = read_text_noting_guess(path)
     if text.lstrip().startswith(("{", "[")) and path.lower().endswith(".json"):
         entries = _entries_of_json(path, text)
     elif text.lstrip().startswith(("<?xml", "<lexicon")):

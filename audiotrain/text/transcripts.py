@@ -27,7 +27,7 @@ BREAKS = [
 def language_of(clips: Sequence[Clip], otherwise: str = "en") -> str:
     """The commonest value of the clips' language or locale column."""
     stated = (clip.tags.get("language") or clip.tags.get("locale") for clip in clips)
-    counts = Counter(language for language in stated if language)
+    counts = Counter(language.lower() if language.isupper() else language for language in stated if language)
     language = max(counts, key=lambda language: counts[language], default=otherwise)
     if language.lower() == "english":
         return "en"

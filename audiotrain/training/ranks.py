@@ -22,6 +22,7 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 
 from audiotrain import console
 from audiotrain.errors import UserError, first_line
+from audiotrain.files import write_bytes, write_text
 from audiotrain.training import host
 
 MEETING_FOLDER = "AUDIOTRAIN_RANKS_FOLDER"  # It holds the work, and what each rank has to say to the first.
@@ -84,7 +85,7 @@ class OtherRanks:
 def other_ranks(work: Callable[[], object], environment: LightningEnvironment, devices: int) -> Iterator[OtherRanks]:
     """Call `work` in a new process for each of this node's other devices. None outlives the block."""
     with tempfile.TemporaryDirectory(prefix="audiotrain-ranks-") as folder:
-        Path(folder, "work").write_bytes(_pickled(work))
+        write_bytes(Path(folder, "work"), _pickled(work))
         variables = {
             MEETING_FOLDER: folder,
             host.FIRST_RANK: str(os.getpid()),
@@ -104,7 +105,7 @@ def other_ranks(work: Callable[[], object], environment: LightningEnvironment, d
         except RuntimeError as error:
             mistake = ranks.mistake()
             if mistake:
-                raise UserError(mistake) from error
+                raise UserError(*mistake.splitlines()) from error
             raise
         finally:
             ranks.done.set()
@@ -115,7 +116,7 @@ def other_ranks(work: Callable[[], object], environment: LightningEnvironment, d
 def say_ready() -> None:
     """In a rank that `other_ranks` started: it has its data, and is about to connect."""
     if MEETING_FOLDER in os.environ:
-        _own_file("ready").touch()
+        write_text(_own_file("ready"), "")
 
 
 def run_rank() -> None:
@@ -127,7 +128,7 @@ def run_rank() -> None:
         work = pickle.loads(Path(os.environ[MEETING_FOLDER], "work").read_bytes())
         work()
     except UserError as error:
-        _own_file("error").write_text(str(error), encoding="utf-8", errors="surrogateescape")
+        write_text(_own_file("error"), str(error))
         sys.exit(2)
     except KeyboardInterrupt:  # The first rank had it too.
         sys.exit(128 + signal.SIGINT)

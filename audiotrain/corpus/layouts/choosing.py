@@ -1,17 +1,23 @@
 """Recognising the layout at a path, and reading it."""
 
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from audiotrain import registry
+from audiotrain.corpus import first_rules
+from audiotrain.corpus.accounting import UNLISTED
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.fields import first_split
-from audiotrain.corpus.finder import Tree, is_audio, list_folder, walk
+from audiotrain.corpus.fields import split_among_words, split_of
 from audiotrain.corpus.layouts.base import Layout
-from audiotrain.corpus.layouts.folder import Folder, read_tree
+from audiotrain.corpus.layouts.folder import Folder, read_tree, split_named_by
+from audiotrain.corpus.layouts.other_tables import note_unread_tables, possible_tables, start_of_paths, tables_meant
 from audiotrain.corpus.layouts.plug_ins import PlugIn
+from audiotrain.corpus.layouts.table import Table, read_table
 from audiotrain.corpus.reading import Reading
-from audiotrain.errors import UserError, suggest
+from audiotrain.corpus.speakers import speakers_from_folders
+from audiotrain.corpus.walking import Tree, audio_in, is_audio, list_folder, survey
+from audiotrain.errors import UserError, listing, suggest
 
 # The built-in layouts that have manifests, in the order that they are tried.
 LAYOUTS: dict[str, Layout] = {
@@ -24,6 +30,7 @@ MANIFESTS_LISTED = 8
 class _Manifest(NamedTuple):
     kind: str
     path: str
+    is_guessed: bool = False  # A table with no standard name.
 
 
 def read_layout(path: str, reading: Reading) -> tuple[str, list[Clip]]:
@@ -61,7 +68,11 @@ def _read_file(path: str, layouts: dict[str, Layout], reading: Reading) -> tuple
     kind = reading.options.layout or _kind_of_manifest(path, layouts)
     if kind == Folder.kind:
         raise UserError(f"datasource.layout={kind} needs a folder, and {path} is a file.")
-    return kind, list(layouts[kind].read(path, reading))
+    clips = list(layouts[kind].read(path, reading))
+    # Its own folder may be a home folder, so only those that it takes audio from are looked through.
+    folders = filter(os.path.isdir, sorted({os.path.dirname(clip.path) for clip in clips}))
+    _account_for_unlisted([(folder, list_folder(folder)[0]) for folder in folders], clips, reading)
+    return kind, clips
 
 
 def _kind_of_manifest(path: str, layouts: dict[str, Layout]) -> str:
@@ -79,61 +90,95 @@ def _kind_of_manifest(path: str, layouts: dict[str, Layout]) -> str:
 
 def _read_folder(root: str, layouts: dict[str, Layout], reading: Reading) -> tuple[str, list[Clip]]:
     """Read each manifest under a folder. If there is none, read its audio files with their sidecars."""
-    tree = list(walk(root))
-    manifests = _find_manifests(tree, layouts)
-    if not manifests:
-        forced_kind = reading.options.layout
-        if forced_kind not in (None, Folder.kind):
-            raise UserError(f"{root} holds nothing in the {forced_kind} layout. Leave out datasource.layout.")
-        return Folder.kind, list(read_tree(tree, root, reading))
+    tree, unread = survey(root)
+    reading.unread |= unread
+    if reading.options.first_rules:
+        tree = first_rules.visible(tree, root)
 
-    clips: list[Clip] = []
-    for manifest in manifests:
-        split = _split_named_by(os.path.relpath(manifest.path, root))
-        for clip in layouts[manifest.kind].read(manifest.path, reading):
-            clip.split = clip.split or split
-            clips.append(clip)
-    _note_manifests(root, manifests, reading)
-    _note_unlisted_audio(tree, clips, reading)
+    manifests = _find_manifests(tree, layouts)
+    forced_kind = reading.options.layout
+    if not manifests and forced_kind in (None, Table.kind):
+        manifests = _other_tables(tree, root, reading)
+    if not manifests and forced_kind not in (None, Folder.kind):
+        raise UserError(f"{root} holds nothing in the {forced_kind} layout. Leave out datasource.layout.")
+
+    if manifests:
+        clips = _read_manifests(manifests, root, layouts, reading)
+        _account_for_unlisted(tree, clips, reading)
+    else:
+        clips = list(read_tree(tree, root, reading))
+        speakers_from_folders(clips, [os.path.dirname(clip.path) for clip in clips], root, reading)
     kinds = dict.fromkeys(manifest.kind for manifest in manifests)
-    return " + ".join(kinds), clips
+    if kinds.keys() <= {Table.kind}:  # The other layouts have many files that they have no need to read.
+        were_read = {manifest.path for manifest in manifests}
+        note_unread_tables([path for path in possible_tables(tree) if path not in were_read], root, reading)
+    return " + ".join(kinds) or Folder.kind, clips
 
 
 def _find_manifests(tree: Tree, layouts: dict[str, Layout]) -> list[_Manifest]:
     """The first layout to claim a folder has it, with all that lies under it."""
     manifests = []
-    claimed_prefixes: tuple[str, ...] = ()
+    claimed = None  # What lies under a folder comes straight after it.
     for folder, names in tree:
-        if folder.startswith(claimed_prefixes):
+        if claimed and folder.startswith(claimed):
             continue
         for kind, layout in layouts.items():
             paths = layout.manifests(folder, names)
             if paths:
                 manifests += [_Manifest(kind, path) for path in paths]
-                claimed_prefixes += (os.path.join(folder, ""),)
+                claimed = os.path.join(folder, "")
                 break
     return manifests
 
 
-def _split_named_by(relative_path: str) -> str:
-    """The split that a manifest's name stands for, or else that of the nearest folder above it."""
-    stems = [part.partition(".")[0] for part in relative_path.split(os.sep)]
-    return first_split(reversed(stems))
+def _other_tables(tree: Tree, root: str, reading: Reading) -> list[_Manifest]:
+    """For audio that has no captions beside it."""
+    if reading.options.first_rules or not reading.options.guess.tables or not possible_tables(tree):
+        return []
+    is_captioned = [clip.captioned for clip in read_tree(tree, root, reading.scratch())]
+    if sum(is_captioned) >= len(is_captioned) / 2:
+        return []
+    paths = tables_meant(tree, root, reading)
+    if paths:
+        names = listing([os.path.relpath(path, root) for path in paths], MANIFESTS_LISTED)
+        reading.note(f"read {names}, whose rows name this audio (datasource.guess.tables=false turns that off)")
+    return [_Manifest(Table.kind, path, is_guessed=True) for path in paths]
 
 
-def _note_manifests(root: str, manifests: list[_Manifest], reading: Reading) -> None:
+def _read_manifests(manifests: list[_Manifest], root: str, layouts: dict[str, Layout], reading: Reading) -> list[Clip]:
+    clips: list[Clip] = []
+    folders: list[str] = []
+    for manifest in manifests:
+        split = _split_of_manifest(manifest, root, reading)
+        if manifest.is_guessed:
+            listed: Iterable[Clip] = read_table(manifest.path, reading, start_of_paths(manifest.path, root))
+        else:
+            listed = layouts[manifest.kind].read(manifest.path, reading)
+        for clip in listed:
+            clip.split = clip.split or split
+            clips.append(clip)
+        folders += [os.path.dirname(manifest.path)] * (len(clips) - len(folders))
+
     is_obvious = len(manifests) == 1 and os.path.dirname(manifests[0].path) == root
-    if not is_obvious:
-        names = [os.path.relpath(manifest.path, root) for manifest in manifests[:MANIFESTS_LISTED]]
-        reading.note("read " + ", ".join(names))
+    if not (is_obvious or manifests[0].is_guessed):
+        reading.note("read " + listing([os.path.relpath(one.path, root) for one in manifests], MANIFESTS_LISTED))
+    if reading.options.guess.speakers and len(set(folders)) == 1:
+        folders = [os.path.dirname(clip.path) for clip in clips]
+    speakers_from_folders(clips, folders, root, reading)
+    return clips
 
 
-def _note_unlisted_audio(tree: Tree, clips: list[Clip], reading: Reading) -> None:
+def _split_of_manifest(manifest: _Manifest, root: str, reading: Reading) -> str:
+    """The split that its name stands for, or else that of the nearest folder above it."""
+    *folders, name = os.path.relpath(manifest.path, root).split(os.sep)
+    split = split_among_words(name) if manifest.is_guessed else split_of(name.partition(".")[0])
+    if split and reading.options.guess.splits:
+        return split
+    return split_named_by([folder.partition(".")[0] for folder in reversed(folders)], reading)
+
+
+def _account_for_unlisted(tree: Tree, clips: list[Clip], reading: Reading) -> None:
     listed = {clip.path for clip in clips}
-    paths = (f"{folder}/{name}" for folder, names in tree for name in names)
-    unlisted = [path for path in paths if path not in listed and is_audio(path)]
-    if unlisted:
-        reading.note(
-            f"audio files that no manifest lists are not used: {len(unlisted):,}, such as {unlisted[0]}. "
-            "datasource.layout=folder uses every file and ignores manifests"
-        )
+    for path in audio_in(tree):
+        if path not in listed:
+            reading.unread.setdefault(path, UNLISTED)

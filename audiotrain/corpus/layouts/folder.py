@@ -2,18 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.fields import clean, first_split
-from audiotrain.corpus.finder import Tree, is_audio, walk
+from audiotrain.corpus.fields import clean, split_of
 from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.reading import Reading
-from audiotrain.corpus.sidecars import add_sidecars
+from audiotrain.corpus.sidecars import Sidecars
+from audiotrain.corpus.walking import Tree, is_audio, walk
 
 LIBRI_PATH = re.compile(r"/(\d+)/(\d+)/\1[-_]\2[-_][\d_]+\.\w+$")  # SPEAKER/CHAPTER/SPEAKER_CHAPTER_NUMBER.wav
-LIBRI_TABLE = re.compile(r"\d+_\d+\.")  # LibriTTS has these in each chapter, and they add nothing to its sidecars.
-TABLE_EXTENSIONS = (".csv", ".tsv", ".xlsx", ".ods")
 
 
 class Folder(Layout):
@@ -37,26 +35,40 @@ class Folder(Layout):
 def read_tree(tree: Tree, root: str, reading: Reading, only: str | None = None) -> Iterator[Clip]:
     """A clip for each audio file under `root`, or for `only` the file of that name."""
     for folder, names in tree:
-        _note_unread_tables(names, reading)
+        audio_names = [name for name in ([only] if only else names) if is_audio(name)]
+        if not audio_names:
+            continue
         transcripts = _librispeech_transcripts(folder, names, reading)
-        split = first_split(os.path.relpath(folder, root).split(os.sep))
-        beside = {name.lower(): name for name in names}
-        wanted_names = [only] if only else names
-        for name in filter(is_audio, wanted_names):
+        split = split_named_by(os.path.relpath(folder, root).split(os.sep), reading)
+        sidecars = Sidecars(names)
+        for name in audio_names:
             stem, _ = os.path.splitext(name)
-            clip = Clip(os.path.join(folder, name), transcripts.get(stem, ""), split=split)
-            add_sidecars(clip, reading, beside)
-            libri_path = LIBRI_PATH.search(clip.path)
-            if libri_path:
-                clip.speaker = libri_path[1]
-                reading.note("speakers are taken from the folders, as in LibriTTS")
+            clip = Clip(os.path.join(folder, name), transcripts.get(stem, ""))
+            if not sidecars.add_to(clip, reading):
+                continue
+            clip.split = clip.split or split
+            _add_libri_speaker(clip, reading)
             yield clip
 
 
-def _note_unread_tables(names: list[str], reading: Reading) -> None:
-    for name in names:
-        if name.lower().endswith(TABLE_EXTENSIONS) and not LIBRI_TABLE.match(name):
-            reading.note(f"{name} is not read. If it holds captions, save it as CSV, named metadata.csv")
+def split_named_by(names: Iterable[str], reading: Reading) -> str:
+    """The split that the first of these folders or files to name one stands for, or nothing."""
+    name = next(filter(split_of, names), None)
+    if name is None or not reading.options.guess.splits:
+        return ""
+    split = split_of(name)
+    if split != "train":
+        reading.note(
+            f"{name} is held out as the {split} split, by its name (datasource.guess.splits=false trains on it)"
+        )
+    return split
+
+
+def _add_libri_speaker(clip: Clip, reading: Reading) -> None:
+    libri_path = LIBRI_PATH.search(clip.path)
+    if libri_path and reading.options.guess.speakers is not False:
+        clip.speaker = libri_path[1]
+        reading.note("speakers are taken from the folders, as in LibriTTS (datasource.guess.speakers=false for none)")
 
 
 def _librispeech_transcripts(folder: str, names: list[str], reading: Reading) -> dict[str, str]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import BadField, clean, parse_number
-from audiotrain.corpus.finder import Finder
 from audiotrain.corpus.layouts.base import Layout, first_named
 from audiotrain.corpus.reading import Reading
 
@@ -54,8 +53,9 @@ class _DataFolder:
     def __init__(self, wav_scp: str, reading: Reading) -> None:
         folder = os.path.dirname(wav_scp)
         self.reading = reading
-        self.finder = Finder(folder, from_project_root=True)
         self.recordings = _IdFile(wav_scp, reading)
+        files = [file.strip('"') for file in self.recordings.by_id.values()]
+        self.finder = reading.finder(folder, lambda: files, from_project_root=True)
         self.texts = _IdFile(os.path.join(folder, "text"), reading)
         self.speakers = _IdFile(os.path.join(folder, "utt2spk"), reading)
         self.segments = _IdFile(os.path.join(folder, "segments"), reading)

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from audiotrain.corpus.clip import Clip
@@ -35,7 +36,7 @@ class Lhotse(Layout):
 
     @staticmethod
     def read(path: str, reading: Reading) -> Iterator[Clip]:
-        finder = Finder(os.path.dirname(path), from_project_root=True)
+        finder = reading.finder(os.path.dirname(path), lambda: _file_names(path, reading), from_project_root=True)
         split = _split_in_name(os.path.basename(path))
         for place, cut in _cuts(path, reading):
             try:
@@ -50,6 +51,12 @@ class Lhotse(Layout):
 def _is_sidecar(folder: str, name: str) -> bool:
     """`deep_cuts.json` beside `deep_cuts.mp3` describes a song."""
     return name.endswith(".json") and Finder(folder).finds(name.removesuffix(".json"))
+
+
+def _file_names(path: str, reading: Reading) -> Iterator[str]:
+    for _, cut in _cuts(path, reading.scratch()):
+        with suppress(KeyError, TypeError):  # Reading it reports that.
+            yield from [str(source["source"]) for source in cut["recording"]["sources"]]
 
 
 def _split_in_name(name: str) -> str:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.finder import Finder
 from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.tables.rows import read_rows
@@ -27,11 +26,20 @@ class Table(Layout):
 
     @staticmethod
     def read(path: str, reading: Reading) -> Iterator[Clip]:
-        finder = Finder(os.path.dirname(path))
-        for place, file, fields in read_rows(path, finder, reading):
-            audio_path = reading.find(finder, file, path, place)
-            if not audio_path:
-                continue
-            clip = reading.clip(audio_path, fields, path, place)
-            if clip:
-                yield clip
+        return read_table(path, reading, os.path.dirname(path))
+
+
+def read_table(path: str, reading: Reading, folder: str) -> Iterator[Clip]:
+    """Its file names start at `folder`."""
+
+    def all_names() -> Iterator[str]:
+        return (file for _, file, _ in read_rows(path, finder, reading.scratch()))
+
+    finder = reading.finder(folder, all_names)
+    for place, file, fields in read_rows(path, finder, reading):
+        audio_path = reading.find(finder, file, path, place)
+        if not audio_path:
+            continue
+        clip = reading.clip(audio_path, fields, path, place)
+        if clip:
+            yield clip

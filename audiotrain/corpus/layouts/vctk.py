@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 
+from audiotrain.corpus.accounting import SECOND_MICROPHONE
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.finder import is_audio, walk
 from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.sidecars import add_text
+from audiotrain.corpus.walking import is_audio, walk
 
 AUDIO_FOLDERS = ("wav48_silence_trimmed", "wav48", "wav", "wavs", "flac", "audio")
 MICROPHONE_SUFFIX = re.compile(r"_mic\d$")
@@ -34,7 +35,7 @@ class Vctk(Layout):
         text_folder = os.path.join(os.path.dirname(path), "txt")
         for folder, names in walk(path):
             speaker = folder[len(path) + 1 :]
-            for utterance, name in _utterances(names, reading).items():
+            for utterance, name in _utterances(folder, names, reading).items():
                 clip = Clip(os.path.join(folder, name), speaker=speaker)
                 text_path = os.path.join(text_folder, speaker, utterance + ".txt")
                 if os.path.isfile(text_path):
@@ -42,14 +43,14 @@ class Vctk(Layout):
                 yield clip
 
 
-def _utterances(names: list[str], reading: Reading) -> dict[str, str]:
+def _utterances(folder: str, names: list[str], reading: Reading) -> dict[str, str]:
     """The name of one audio file for each utterance."""
     files = {}
     for name in filter(is_audio, names):
         stem, _ = os.path.splitext(name)
         utterance = MICROPHONE_SUFFIX.sub("", stem)
         if utterance in files:
-            reading.note("where two microphones recorded an utterance, the first is used")
+            reading.unread[os.path.join(folder, name)] = SECOND_MICROPHONE
         else:
             files[utterance] = name
     return files

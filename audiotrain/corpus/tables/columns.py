@@ -5,14 +5,19 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from audiotrain.corpus.aliases import usual_names
 from audiotrain.corpus.clip import CAPTION_TAGS
 from audiotrain.corpus.fields import FILE_FIELDS, KNOWN_FIELDS, field_name
 from audiotrain.corpus.tables import headerless
+from audiotrain.corpus.tables.debris import unguarded
 from audiotrain.corpus.tables.delimited import SEPARATORS, split_cells, written_with_quoting
+from audiotrain.corpus.tables.file_column import file_column_of
 from audiotrain.corpus.tables.headerless import LINES_SAMPLED, AudioTest
 from audiotrain.errors import UserError, listing
 
 HEADER_WORDS = {*KNOWN_FIELDS, *CAPTION_TAGS, "artist", "title", "album"}
+SURE_SCORE = 2  # With two known names a line is a header, even if there is a file called text.wav.
+HEADING = re.compile(r"([^\W\d][\w ()/:#-]{0,40})?")
 EXCEL_SEPARATOR_LINE = re.compile(r'"?sep=(.)', re.IGNORECASE)
 
 
@@ -41,7 +46,7 @@ def shape_of(path: str, lines: list[str], given: Sequence[str] | None, names_aud
     if header is None:
         return _shape_from_values(path, lines, top, separators, given, names_audio)
     index, separator = header
-    return _shape_from_header(path, lines[index], index + 1, separator, given)
+    return _shape_from_header(path, lines, index + 1, separator, given, names_audio)
 
 
 def _first_filled_line(path: str, lines: list[str]) -> int:
@@ -59,23 +64,25 @@ def _find_header(
     best_score = 0.0
     for index, line in enumerate(lines[top : top + LINES_SAMPLED], top):
         cells_by_separator = {separator: split_cells(line, separator) for separator in separators}
-        is_record = any(names_audio(cells[0].strip()) for cells in cells_by_separator.values())
-        if is_record:
-            break
         for separator, cells in cells_by_separator.items():
             score = _header_score(cells)
-            if score > best_score and not any(names_audio(cell) for cell in cells):
+            if score > best_score and (score >= SURE_SCORE or not any(names_audio(cell.strip()) for cell in cells)):
                 best = (index, separator)
                 best_score = score
+        is_record = any(names_audio(cell.strip()) for cells in cells_by_separator.values() for cell in cells)
+        if is_record:
+            break
     return best
 
 
 def _header_score(cells: list[str]) -> float:
-    """A point for each known name, and fractions to settle ties. It is 0 if no column could name the audio."""
+    """A point for each known name, and fractions to settle ties."""
     names = {field_name(cell) for cell in cells}
+    score = float(len(names & HEADER_WORDS) + len(usual_names(tuple(sorted(names)))))
     if names.isdisjoint(FILE_FIELDS):
-        return 0.0
-    score = float(len(names & HEADER_WORDS))
+        # A row's caption may be one known word, so a header with no column of files must look like one throughout.
+        is_like_header = len(cells) > 1 and all(HEADING.fullmatch(cell.strip()) for cell in cells)
+        return min(score, 1.0) / 2 if is_like_header else 0.0
     if "file_name" in names:
         score += 0.5
     if len(cells) > 1:
@@ -83,16 +90,27 @@ def _header_score(cells: list[str]) -> float:
     return score
 
 
-def _shape_from_header(path: str, header: str, line_number: int, separator: str, given: Sequence[str] | None) -> Shape:
+def _shape_from_header(
+    path: str, lines: list[str], first: int, separator: str, given: Sequence[str] | None, names_audio: AudioTest
+) -> Shape:
+    header = lines[first - 1]
     names = [field_name(cell) for cell in given or split_cells(header, separator)]
-    while not names[-1]:
+    while names and not names[-1]:
         names.pop()
     for name, times in Counter(names).items():
         if name in HEADER_WORDS and times > 1:
-            raise UserError(f"{path}, line {line_number}: two columns are named {name}. Rename or remove one.")
+            raise UserError(f"{path}, line {first}: two columns are named {name}. Rename or remove one.")
     # Common Voice never quotes, so there a sentence in quotes keeps them.
     quoting = "client_id" not in names or header.lstrip().startswith('"')
-    return Shape(separator, names, _file_column(path, names), first=line_number, quoting=quoting, header=True)
+
+    stride = max((len(lines) - first) // LINES_SAMPLED, 1)
+    rows = [split_cells(line, separator, quoting) for line in lines[first::stride]]
+    sample = {
+        name: [unguarded(cells[column].strip()) for cells in rows if column < len(cells)]
+        for column, name in enumerate(names)
+    }
+    file_column = names.index(file_column_of(path, sample, names_audio))
+    return Shape(separator, names, file_column, first, quoting, header=True)
 
 
 def _shape_from_values(

@@ -1,5 +1,6 @@
 """Telling from its values alone how a table with no header is laid out. `top` is the index of its first line."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
@@ -13,6 +14,8 @@ CHARACTERS_COMPARED = 200
 MIN_SIMILARITY = 0.6  # Of a transcript to its normalised form.
 MAX_NAME_WORDS = 3
 MAX_NAME_CHARACTERS = 64
+LANGUAGE_CODE = re.compile(r"[A-Za-z]{2,3}([-_][A-Za-z]{2,4})?")
+MAX_LANGUAGES = 8
 SENTENCE_ENDS = tuple(".!?。！？।")
 
 AudioTest = Callable[[str], bool]  # Whether a cell looks like an audio file.
@@ -94,6 +97,10 @@ def _roles(columns: list[list[str]]) -> list[str]:
     """Names for the columns beside the file's, or none if their values leave it open."""
     if len(columns) == 1:
         return ["text"]
+    if len(columns) == 3 and _are_languages(columns[1]):  # GPT-SoVITS and Bert-VITS2.
+        return ["speaker", "language", "text"]
+    if len(columns) == 3 and _say_the_same(*columns[:2]) and _are_like_names(columns[2]):
+        return ["raw", "text", "speaker"]
     if len(columns) != 2:
         return []
     left, right = columns
@@ -125,6 +132,10 @@ def _are_like_names(values: list[str]) -> bool:
         if is_long or value.endswith(SENTENCE_ENDS):
             return False
     return True
+
+
+def _are_languages(values: list[str]) -> bool:
+    return all(LANGUAGE_CODE.fullmatch(value) for value in values) and len(set(map(str.lower, values))) <= MAX_LANGUAGES
 
 
 def _are_repeated(values: list[str]) -> bool:

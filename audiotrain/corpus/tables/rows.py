@@ -1,17 +1,24 @@
 """The rows of a table in any format, each with the file that it names and its cleaned fields."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from audiotrain.corpus.clip import CAPTION_TAGS
-from audiotrain.corpus.fields import FILE_FIELDS, TEXT_FIELDS, clean, clean_record, field_name
-from audiotrain.corpus.finder import Finder, is_audio
+from audiotrain.corpus.fields import FILE_FIELDS, TEXT_FIELDS, clean, clean_record, field_name, first_value
+from audiotrain.corpus.finder import Finder
 from audiotrain.corpus.json_files import PlacedRecord
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.tables import delimited
 from audiotrain.corpus.tables.columns import Shape, shape_of
+from audiotrain.corpus.tables.debris import LIST_FIELDS, unguarded, with_plain_lists
+from audiotrain.corpus.tables.file_column import file_column_of
+from audiotrain.corpus.tables.headerless import LINES_SAMPLED
+from audiotrain.corpus.walking import is_audio
 from audiotrain.errors import UserError, first_line, listing, suggest
 
 SEPARATOR_NAMES = {"|": "pipes", "\t": "tabs", ";": "semicolons", ",": "commas"}
@@ -23,20 +30,21 @@ def read_rows(path: str, finder: Finder, reading: Reading) -> Iterator[Row]:
     """The format is told by the extension. Any but those of Parquet and JSON means delimited text."""
     name = path.lower().removesuffix(".gz")
     if name.endswith(".parquet"):
-        return _record_rows(path, _parquet_records(path), reading)
+        return _record_rows(path, _parquet_records(path), finder, reading)
     if name.endswith((".jsonl", ".json", ".ndjson")):
-        return _record_rows(path, reading.records(path), reading)
+        return _record_rows(path, reading.records(path), finder, reading)
     return _delimited_rows(path, finder, reading)
 
 
 def _delimited_rows(path: str, finder: Finder, reading: Reading) -> Iterator[Row]:
     lines = reading.lines(path)
-    shape = shape_of(path, lines, reading.options.columns, partial(_names_audio, finder))
+    shape = _shape(path, lines, finder, reading)
     _check_text_column(path, shape.names, reading)
     if not shape.header:
         columns = "|".join(shape.names)
         separators = SEPARATOR_NAMES.get(shape.separator, shape.separator)
         reading.note(f"no header; columns read as {columns}, between {separators} (datasource.columns overrides)")
+    _note_file_column(shape.names[shape.file_column], reading)
 
     has_raw_text = "raw" in shape.names and not shape.header
     names_file = partial(_line_names_file, finder, shape)
@@ -46,7 +54,7 @@ def _delimited_rows(path: str, finder: Finder, reading: Reading) -> Iterator[Row
             cells = _join_extra_cells(cells, shape, reading, path, place)
             if not cells:
                 continue
-        file = cells[shape.file_column].strip() if shape.file_column < len(cells) else ""
+        file = unguarded(cells[shape.file_column].strip()) if shape.file_column < len(cells) else ""
         if shape.header and not is_audio(file) and field_name(file) == shape.names[shape.file_column]:
             continue  # The header again, where tables were joined.
 
@@ -55,10 +63,37 @@ def _delimited_rows(path: str, finder: Finder, reading: Reading) -> Iterator[Row
         if has_raw_text:
             raw_text = fields.pop("raw", "")
             fields["text"] = fields.get("text") or raw_text
-        yield place, file, fields
+        yield place, file, _tidied(fields, reading)
+
+
+def _shape(path: str, lines: list[str], finder: Finder, reading: Reading) -> Shape:
+    names_audio = partial(_names_audio, finder)
+    given = reading.options.columns
+    if given and reading.options.borrowed:
+        with suppress(UserError):  # It cannot be read without them.
+            own = shape_of(path, lines, None, names_audio)
+            if len(own.names) != len(given) or (own.header and not set(own.names).isdisjoint(TEXT_FIELDS)):
+                given = None
+    shape = shape_of(path, lines, given, names_audio)
+    renamed = reading.usual_names(name for column, name in enumerate(shape.names) if column != shape.file_column)
+    return replace(shape, names=[renamed.get(name, name) for name in shape.names])
+
+
+def _tidied(fields: dict[str, str], reading: Reading) -> dict[str, str]:
+    if reading.options.first_rules:
+        return fields
+    if fields.get("language", "").isupper():
+        fields["language"] = fields["language"].lower()
+    return with_plain_lists(fields)
+
+
+def _note_file_column(name: str, reading: Reading) -> None:
+    if name not in FILE_FIELDS:
+        reading.note(f"rows are joined to the audio by the column {name} (to choose another, call it file_name)")
 
 
 def _names_audio(finder: Finder, cell: str) -> bool:
+    cell = unguarded(cell)
     if not cell:
         return False
     # An extension proves nothing where the cell is a whole row that the wrong separator left in one piece.
@@ -77,9 +112,11 @@ def _line_names_file(finder: Finder, shape: Shape, line: str) -> bool:
 
 
 def _join_extra_cells(cells: list[str], shape: Shape, reading: Reading, path: str, place: str) -> list[str]:
-    """Give a row's surplus cells to its last column, if that is text. Otherwise drop the row, and return no cells."""
+    """Give a row's surplus cells to its last column, if that is text or tags. Otherwise drop the row: no cells."""
     width = len(shape.names)
     last_name = shape.names[-1]
+    if last_name in LIST_FIELDS and not reading.options.first_rules:
+        return [*cells[: width - 1], clean(cells[width - 1 :])]
     surplus = f"{place} has {len(cells)} cells where the table has {width} columns"
     if last_name not in TEXT_FIELDS or "raw" in shape.names:
         reading.drop(path, "bad row", f"{surplus}; put quotes round text that holds a {shape.separator!r}")
@@ -89,24 +126,37 @@ def _join_extra_cells(cells: list[str], shape: Shape, reading: Reading, path: st
     return [*cells[: width - 1], text]
 
 
-def _record_rows(path: str, records: Iterable[PlacedRecord], reading: Reading) -> Iterator[Row]:
+def _record_rows(path: str, records: Iterable[PlacedRecord], finder: Finder, reading: Reading) -> Iterator[Row]:
+    records = iter(records)
+    first_records = list(islice(records, LINES_SAMPLED))
+    if not first_records:
+        return
+    sample = defaultdict(list)
+    for _, record in first_records:
+        for name, value in _possible_files(record).items():
+            sample[name].append(value)
+    file_field = file_column_of(path, sample, partial(_names_audio, finder))
+    _note_file_column(file_field, reading)
+
     fields_seen: dict[str, str] = {}
-    for place, record in records:
-        fields = clean_record(record)
+    for place, record in chain(first_records, records):
+        fields = reading.with_usual_names(clean_record(record))
         if "offset" in fields and "duration" in fields:  # NeMo's way to give a segment.
             raise UserError(f"{path}, {place}: give a segment as start and end, not as offset and duration.")
         fields_seen |= fields
-        yield place, _file_named_by(record), fields
+        yield place, first_value(_possible_files(record), (file_field, *FILE_FIELDS)), _tidied(fields, reading)
     _check_text_column(path, list(fields_seen), reading)
 
 
-def _file_named_by(record: dict[str, Any]) -> str:
+def _possible_files(record: dict[str, Any]) -> dict[str, str]:
     """From the record as it is, since cleaning would change a name with two spaces in it."""
-    candidates = {field_name(name): value for name, value in record.items() if isinstance(value, str | int)}
-    for name in FILE_FIELDS:
-        if name in candidates:
-            return str(candidates[name]).strip()
-    return ""
+    files = {}
+    for name, value in record.items():
+        if isinstance(value, dict):  # Hugging Face's {"path": ..., "bytes": null}.
+            value = value.get("path")
+        if isinstance(value, str | int):
+            files[field_name(name)] = str(value).strip()
+    return files
 
 
 def _parquet_records(path: str) -> Iterator[PlacedRecord]:
@@ -127,10 +177,10 @@ def _parquet_records(path: str) -> Iterator[PlacedRecord]:
 def _check_text_column(path: str, names: list[str], reading: Reading) -> None:
     """Refuse a text column that the table lacks. If none was asked for, say so where the choice is not plain."""
     wanted = reading.options.text_column
-    if wanted:
-        if field_name(wanted) not in names:
-            raise UserError(f"{path} has no column {wanted}.{suggest(wanted, names)} Its columns: {listing(names)}.")
+    if wanted and field_name(wanted) in names:
         return
+    if wanted and not reading.options.borrowed:
+        raise UserError(f"{path} has no column {wanted}.{suggest(wanted, names)} Its columns: {listing(names)}.")
     text_columns = [name for name in TEXT_FIELDS if name in names]
     has_caption_tags = any(name in CAPTION_TAGS for name in names)
     if len(text_columns) > 1:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from audiotrain.codec.rebuildable import Rebuildable
 from audiotrain.model.conditioners.fuser import Place
+from audiotrain.text.captions import MAX_CAPTION_TOKENS
 from audiotrain.text.tokenizers import Tokenizer
 
 
@@ -45,7 +46,7 @@ class TextEncoder(Rebuildable):
 
     dim: int  # The width of its states. They are projected where the language model's differs.
     tokenizer: Tokenizer = ByteTokenizer()  # It goes to loader workers, so it must pickle.
-    max_tokens: int | None = 512  # What T5 was trained on. It also bounds a batch's memory.
+    max_tokens: int | None = MAX_CAPTION_TOKENS
 
     # Where its states go: "cross" to be attended to, "prefix" to come before the first frame, or "sum" to be added to
     # the frames.

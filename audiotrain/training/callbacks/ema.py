@@ -26,6 +26,7 @@ class EMA(StepCallback):
         self.device = device
         self.average: dict[str, Tensor] = {}
         self._swapped = False
+        self._at_last_update: dict[str, Tensor] = {}  # The average as it was, while it is caught up with later steps.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.use:
@@ -33,6 +34,7 @@ class EMA(StepCallback):
         if self.device == "cuda" and pl_module.device.type != "cuda":
             console.note("optim.ema.device=cuda needs a GPU, so the average is kept on the CPU.")
         device = "cpu" if self.device == "cpu" else pl_module.device
+        self._fall_back()
         stored = self.average
         self.average = {}
         for name, weight in self.solver.model.trainable().items():
@@ -41,19 +43,44 @@ class EMA(StepCallback):
 
     @torch.no_grad()
     def after_update(self, step: int) -> None:
-        # Until its first update is due, the average follows the weights.
-        if not self.use or (step > self.updates and step % self.updates):
+        self._fall_back()
+        if self.use and not self._steps_behind(step):
+            averages = list(self.average.values())
+            torch._foreach_lerp_(averages, self._weights(), 1 - self._decay_of_update(step // self.updates))
+
+    def _steps_behind(self, step: int) -> int:
+        """Until its first update is due, the average follows the weights."""
+        return step % self.updates if step > self.updates else 0
+
+    def _decay_of_update(self, number: int) -> float:
+        """It warms up from 0, or a short run would be mostly its starting weights."""
+        earlier_updates = max(number - 1, 0)
+        return min(self.decay, earlier_updates / (earlier_updates + WARMUP_UPDATES))
+
+    def _weights(self) -> list[Tensor]:
+        weights = self.solver.model.trainable()
+        return [local_shard(weights[name]).to(average.device) for name, average in self.average.items()]
+
+    @torch.no_grad()
+    def _catch_up(self) -> None:
+        """Whatever is saved or judged between updates includes the latest step. Training goes on without that."""
+        step = self.trainer.global_step
+        behind = self._steps_behind(step)
+        if not behind or not self.average or self._at_last_update:
             return
-        # The decay warms up from 0, or a short run would be mostly its starting weights.
-        earlier_updates = max(step // self.updates - 1, 0)
-        decay = min(self.decay, earlier_updates / (earlier_updates + WARMUP_UPDATES))
-        averages = list(self.average.values())
-        weights = [local_shard(weight).to(averages[0].device) for weight in self.solver.model.trainable().values()]
-        torch._foreach_lerp_(averages, weights, 1 - decay)
+        decay = self._decay_of_update(step // self.updates + 1) ** (behind / self.updates)
+        caught_up = torch._foreach_lerp(list(self.average.values()), self._weights(), 1 - decay)
+        self._at_last_update = self.average
+        self.average = dict(zip(self.average, caught_up, strict=True))
+
+    def _fall_back(self) -> None:
+        self.average = self._at_last_update or self.average
+        self._at_last_update = {}
 
     @torch.no_grad()
     def swap(self) -> None:
         """Exchange the model's weights with their average."""
+        self._catch_up()
         weights = self.solver.model.trainable()
         for name, average in self.average.items():
             weight = local_shard(weights[name])
@@ -88,12 +115,18 @@ class EMA(StepCallback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._swapped:
             raise RuntimeError("A checkpoint cannot be saved during validation. Save it in on_validation_end.")
+        self._catch_up()
+        checkpoint["ema"] = self._whole(self.average)
+        if self._at_last_update:
+            checkpoint["ema_at_last_update"] = self._whole(self._at_last_update)
+
+    def _whole(self, shards: dict[str, Tensor]) -> dict[str, Tensor]:
         weights = self.solver.model.trainable()
-        average = {name: from_local_shard(shard, weights[name]) for name, shard in self.average.items()}
-        checkpoint["ema"] = gathered(average)
+        return gathered({name: from_local_shard(shard, weights[name]) for name, shard in shards.items()})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.average = checkpoint.get("ema", {}) if self.use else {}
+        self._at_last_update = checkpoint.get("ema_at_last_update", {}) if self.use else {}
 
 
 def average_of(trainer: Trainer) -> EMA | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from audiotrain import audio, console
 from audiotrain.corpus.clip import Clip
+from audiotrain.escaping import markdown
 from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.report import pictures
 from audiotrain.training.callbacks.base import StepCallback
@@ -59,7 +60,7 @@ class Samples(StepCallback):
         """At most as much as the model makes in one piece."""
         model = self.solver.model
         samples = min(round(clip.duration * model.sample_rate), model.longest_piece * model.codec.hop)
-        return audio.read(clip.path, model.sample_rate, clip.start, samples)
+        return clip.read(model.sample_rate, samples=samples)
 
     def _show(
         self, board: Any, step: int, number: int, prompt: Prompt, tokens: Tensor, sounds: dict[str, np.ndarray]
@@ -67,7 +68,7 @@ class Samples(StepCallback):
         model = self.solver.model
         for name, sound in sounds.items():
             board.add_audio(f"{name}/{number}", audio.within_full_scale(sound), step, model.sample_rate)
-        board.add_text(f"prompt/{number}", _in_words(prompt), step)
+        board.add_text(f"prompt/{number}", markdown(_in_words(prompt)), step)
         images = {
             f"spectrogram_{'_and_'.join(sounds)}": pictures.spectrograms(list(sounds.values()), model.sample_rate)
         }

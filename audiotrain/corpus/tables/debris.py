@@ -1,0 +1,36 @@
+"""Undoing what spreadsheets and scripts do to a cell."""
+
+import ast
+import re
+from collections import defaultdict
+
+from audiotrain.corpus.fields import clean
+
+# Excel keeps an id from becoming a number or a formula with ="007", or with an apostrophe before -x1.
+GUARDED = re.compile(r'="(.*)"|\'([-+=@].*|\d+)')
+PYTHON_LIST = re.compile(r"""\[(?:(?:'[^'\\]*'|"[^"\\]*")(?:, ?)?)*\]""")
+LIST_FIELDS = ("keywords", "genre", "moods", "instrument")
+FIELD_OF_PREFIX = {"genre": "genre", "instrument": "instrument", "mood/theme": "moods", "mood": "moods"}
+PREFIX_END = "---"
+
+
+def unguarded(cell: str) -> str:
+    match = GUARDED.fullmatch(cell)
+    if not match:
+        return cell
+    return match[1] or match[2] or ""
+
+
+def with_plain_lists(fields: dict[str, str]) -> dict[str, str]:
+    """Tags that pandas wrote as ['rock', 'pop'] become "rock, pop", and MTG-Jamendo's genre---rock a genre."""
+    for name in LIST_FIELDS:
+        if PYTHON_LIST.fullmatch(fields.get(name, "")):
+            fields[name] = clean(ast.literal_eval(fields[name]))
+    if PREFIX_END not in fields.get("keywords", ""):
+        return fields
+
+    values = defaultdict(list)
+    for tag in re.split("[,;]", fields.pop("keywords")):
+        prefix, _, value = tag.strip().rpartition(PREFIX_END)
+        values[FIELD_OF_PREFIX.get(prefix, "keywords")].append(value)
+    return fields | {name: clean([fields.get(name), *tags]) for name, tags in values.items()}

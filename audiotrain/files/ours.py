@@ -1,0 +1,90 @@
+"""Telling what audiotrain made from what a user did: by content, so that it holds for copies and for any release."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from audiotrain.files.operations import PARTIAL, StrPath
+
+RUN_MARK = ".audiotrain-run"  # For a run that has written nothing else yet.
+RUN_FOLDERS = ("checkpoints", "evaluations", "references", "samples", "superseded", "tensorboard")
+RUN_CONFIG_KEYS = (b"run_dir:", b"callbacks:", b"transformer_lm:", b"classifier_free_guidance:")
+CHECKPOINT = re.compile(r"step_\d+\.ckpt")
+CACHE_VERSION = re.compile(r"v\d+")
+CACHE_PARTS = ("alignments", "audit", "codecs", "demo", "phonemes", "tokens")
+SHARD = re.compile(r"\d{20}-[0-9a-f]{8}\.(data|index)")
+DEMO_TUNE = re.compile(r"[a-z]+_[A-G]_\d+_\d+\.flac")
+DEMO_HEADER = b"file_name,instrument,key,bpm"
+LOCK = re.compile(r"\.lock\d*")
+DEBRIS = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")  # What systems put in any folder.
+AUDIO_COMMENT = "Made with audiotrain"
+BYTES_READ = 1 << 16
+
+
+def is_run(folder: StrPath) -> bool:
+    """Whether a run has been started there."""
+    checkpoints = names_in(os.path.join(folder, "checkpoints"))
+    if any(CHECKPOINT.fullmatch(name) for name in checkpoints):
+        return True
+    is_marked = os.path.isfile(os.path.join(folder, RUN_MARK))
+    config = os.path.join(folder, "config.yaml")
+    if not os.path.lexists(config):
+        return is_marked
+    # A run's config alone may be a copy that the user keeps.
+    has_run = is_marked or os.path.isfile(os.path.join(folder, "metrics.jsonl"))
+    return has_run and all(key in _start_of(config) for key in RUN_CONFIG_KEYS)
+
+
+def is_cache(folder: StrPath) -> bool:
+    """Whether it is the `v1` of a cache."""
+    if not CACHE_VERSION.fullmatch(os.path.basename(folder)):
+        return False
+    parts = [os.path.join(folder, name) for name in CACHE_PARTS]
+    return any(names_in(part) and not foreign_in_cache(part) for part in parts)
+
+
+def foreign_in_cache(part: StrPath) -> list[str]:
+    """The paths in a part of a cache that audiotrain did not put there."""
+    paths = (os.path.join(part, name) for name in names_in(part))
+    return [path for path in paths if not _belongs_in_cache(path)]
+
+
+def is_report(path: StrPath) -> bool:
+    return b": audiotrain report</title>" in _start_of(path)
+
+
+def is_generated_audio(path: StrPath) -> bool:
+    return AUDIO_COMMENT.encode() in _start_of(path)
+
+
+def names_in(folder: StrPath) -> list[str]:
+    """Sorted. What is no folder, or cannot be read, has none."""
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def without_debris(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name not in DEBRIS and not name.startswith("._")]
+
+
+def _belongs_in_cache(path: str) -> bool:
+    folder, name = os.path.split(path)
+    if not os.path.isfile(path):
+        return False
+    if not without_debris([name]) or any(pattern.fullmatch(name) for pattern in (SHARD, LOCK, PARTIAL)):
+        return True
+    if os.path.basename(folder) != "demo":
+        return False
+    return bool(DEMO_TUNE.fullmatch(name)) or (name == "metadata.csv" and _start_of(path).startswith(DEMO_HEADER))
+
+
+def _start_of(path: StrPath) -> bytes:
+    if not os.path.isfile(path):  # Reading a pipe would wait for ever.
+        return b""
+    try:
+        with open(path, "rb") as file:
+            return file.read(BYTES_READ)
+    except OSError:
+        return b""
