@@ -83,3 +83,23 @@ def test_a_run_without_a_cache_says_that_it_cannot_measure_copying(train, cli):
 @pytest.mark.skipif(bool(find_spec("wandb")), reason="wandb is installed")
 def test_a_logger_that_is_not_installed_is_named_before_training(train):
     assert "pip install" in train("logger=wandb", code=2)
+
+
+def test_given_audio_is_read_with_overrides_or_else_with_the_runs_own_settings(cli, train, songs):
+    for name in ("own.txt", "other.txt"):
+        Path(name).write_text("".join(f"a tune|{songs}/{n}.wav|in C major\n" for n in range(8)))
+    columns = "datasource.columns=[text,file,key]"
+    train(columns, dset="own.txt")
+    cli("export", "run", "export")
+    given = ["--dset", "other.txt", "--scorer", "none", "--limit", "2"]
+    assert "datasource.columns" in cli("evaluate", "export", *given, code=2)
+    assert "perplexity" in cli("evaluate", "export", *given, columns)
+    assert "perplexity" in cli("evaluate", "run", *given)
+    assert "perplexity" in cli("evaluate", "run", *given, "--dset", songs)
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"), [("optim.lr=1", "has no effect"), ("datasource.layout=table", "--dset")]
+)
+def test_an_override_that_would_change_nothing_is_refused(cli, trained, override, advice):
+    assert advice in cli("evaluate", trained, override, code=2)

@@ -52,3 +52,13 @@ def test_a_stated_key_or_tempo_is_recognised(text):
 @pytest.mark.parametrize("text", ["calm piano in a hall", "keyboard solo", "in Canada", ""])
 def test_other_captions_state_no_key_or_tempo(text):
     assert not states_key_or_tempo(text, {"genre": "folk"})
+
+
+@pytest.mark.parametrize("text", ["A minor detail", "Am I dreaming", "A major hit", "I Am, I said"])
+def test_ordinary_words_are_not_keys(text):
+    assert not states_key_or_tempo(text, {})
+
+
+@pytest.mark.parametrize("text", ["A minor", "waltz in A major for two", "Am, slow", "A minor blues", "F# minor mood"])
+def test_a_key_is_told_from_ordinary_words_by_what_stands_round_it(text):
+    assert states_key_or_tempo(text, {})

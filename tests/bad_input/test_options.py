@@ -1,0 +1,52 @@
+"""Whatever is typed either works, or ends with exit code 2 and a line that names it."""
+
+import shutil
+
+import pytest
+from helpers import flatten, train_command
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from audiotrain.cli.main import main
+from audiotrain.config.compose import compose_settings
+
+KEYS = sorted(flatten(compose_settings(train_command("demo", "run")).as_dict()))
+VALUES = ["null", "nan", "-inf", "-1", "0", "1.5", "5.0", "true", "x", "''", "[]", "[x]", "[nan]", "{a:1}", "${x}"]
+# These name a model on the hub, or ask for several processes.
+LEFT_OUT = ("init_from", "continue_from", "trainer.devices", "trainer.num_nodes", "dataset.num_workers")
+SECTIONS = sorted({key.rpartition(".")[0] for key in KEYS} - {""})
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(key=st.sampled_from([key for key in KEYS + SECTIONS if key not in LEFT_OUT]), value=st.sampled_from(VALUES))
+def test_any_value_of_any_key_trains_or_is_refused(songs, capfd, key, value):
+    shutil.rmtree("run", ignore_errors=True)
+    code = main(train_command(songs, "run", "optim.steps=1", f"{key}={value}"))
+    assert code in (0, 2)
+    assert ("Error: " in capfd.readouterr().err) == (code == 2)
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("augment.transforms.gain.db=nan", "augment.transforms.gain.db"),
+        ("callbacks.schedule=5", "callbacks.schedule"),
+        ("seed=1.5", "seed=1.5 cannot work: it must be a whole number"),
+        ("transformer_lm.num_layers=1000000", "memory"),
+    ],
+)
+def test_a_value_that_cannot_work_is_named(train, override, words):
+    assert words in train(override, code=2)
+
+
+@pytest.mark.parametrize("override", ["callbacks.schedule=null", "generate.lm.top_k=5.0"])
+def test_a_value_with_an_obvious_meaning_has_it(train, cli, override):
+    train(override)
+    cli("generate", "run", "--duration", "0.2", "--out", "a.wav")
+
+
+@pytest.mark.parametrize(
+    "flag", ["--duration=1e9", "--duration=nan", "--guidance=inf", "--temperature=nan", "--loudness=nan", "--seed=-1"]
+)
+def test_a_flag_that_cannot_work_is_named(cli, trained, flag):
+    assert flag[2:].partition("=")[0] in cli("generate", trained, flag, "--out", "a.wav", code=2)
