@@ -67,8 +67,9 @@ def private_hydra(folders: Sequence[Path]) -> Iterator[Hydra]:
         ConfigStore.instance().repo = {name: stored_configs[name] for name in HYDRAS_OWN_CONFIGS}
         version.setbase(None)
         search_path = create_config_search_path(None)
-        built_in, *users = folders
-        for url in [f"file://{built_in}", *(f"{SCHEME}://{folder}" for folder in users)]:
+        built_in = [f"file://{folder}" for folder in folders[:1]]
+        users = [f"{SCHEME}://{folder}" for folder in folders[1:]]
+        for url in built_in + users:
             search_path.prepend(JOB_NAME, url, anchor=SearchPathQuery(provider="schema"))
         yield Hydra.create_main_hydra2(JOB_NAME, search_path)
     finally:

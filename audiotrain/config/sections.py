@@ -8,10 +8,12 @@ from audiotrain.config.keys import Config, as_list
 from audiotrain.config.values import (
     BelowOne,
     Betas,
+    EmaDevice,
     Encoding,
     Flag,
     NonNegative,
     Positive,
+    Scheduler,
     Share,
     Speeds,
     Text,
@@ -79,6 +81,7 @@ CODEC_ARGUMENTS: dict[str, Any] = {
     "formant_emphasis": NonNegative,
 }
 TrainerArguments = Annotated[Config, checked_arguments({"max_steps": WholeFrom1 | None})]
+Node = Annotated[Config, must_be("a section with a _target_, or null to leave it out")]
 Transform = Annotated[Config, checked_arguments({"p": Share})]
 
 
@@ -234,7 +237,7 @@ class Ema(Section):
     use: Flag
     decay: BelowOne | None
     updates: WholeFrom1
-    device: Annotated[Literal["auto", "cpu", "cuda"], must_be("one of auto, cpu, cuda")]
+    device: EmaDevice
 
 
 class Optim(Section):
@@ -257,7 +260,7 @@ class Cosine(Section):
 
 
 class Schedule(Section):
-    lr_scheduler: Annotated[Literal["cosine"], must_be("cosine")] | None
+    lr_scheduler: Scheduler | None
     cosine: Cosine
 
 

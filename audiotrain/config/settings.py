@@ -2,19 +2,15 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import PrivateAttr, ValidationError, WrapValidator
 
 from audiotrain.config import inherited, keys, sections
 from audiotrain.config.keys import Config, flatten, remove_key, set_key
 from audiotrain.config.sections import Section
-from audiotrain.config.values import CheckpointChoice, Flag, Mono, Seed, Text, Texts, WholeFrom1, must_be
+from audiotrain.config.values import AutocastDtype, CheckpointChoice, Flag, Mono, Seed, Text, Texts, WholeFrom1
 from audiotrain.errors import UserError
-
-AutocastDtype = Annotated[
-    Literal["auto", "bfloat16", "float16", "float32"], must_be("one of auto, bfloat16, float16, float32")
-]
 
 
 def is_built_in_codec(codec: Config) -> bool:
@@ -69,13 +65,13 @@ class Settings(Section):
     valid: sections.Periodic
     checkpoint: sections.Checkpoint
     logging: sections.Logging
-    loggers: Config
+    loggers: dict[str, sections.Node | None]
     evaluate: sections.Evaluate
     generate: sections.Generate
     deadlock: sections.Deadlock
     fsdp: sections.Fsdp
     trainer: sections.TrainerArguments
-    callbacks: Config
+    callbacks: dict[str, sections.Node | None]
     codec: CodecArguments
 
     _composed: Config = PrivateAttr(default_factory=dict)  # For the order of its keys.

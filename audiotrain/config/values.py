@@ -66,6 +66,11 @@ WholeFrom4 = Annotated[Whole, Field(ge=4), must_be("a whole number from 4 up")]
 Seed = Annotated[Whole, Field(ge=0, lt=2**32), must_be(f"a whole number from 0 to {2**32 - 1}")]
 Mono = Annotated[Whole, Field(ge=1, le=1), must_be("1, because models are mono and any audio is mixed down for them")]
 CheckpointChoice = Annotated[Literal["best", "last"] | WholeFrom0, must_be("best, last or a step")]
+AutocastDtype = Annotated[
+    Literal["auto", "bfloat16", "float16", "float32"], must_be("one of auto, bfloat16, float16, float32")
+]
+EmaDevice = Annotated[Literal["auto", "cpu", "cuda"], must_be("one of auto, cpu, cuda")]
+Scheduler = Annotated[Literal["cosine"], must_be("cosine")]
 
 Speed = Annotated[Number, Field(ge=0.5, le=2)]
 Speeds = Annotated[list[Speed], must_be("a list [a,b] with each a number from 0.5 to 2")]

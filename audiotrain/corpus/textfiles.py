@@ -108,7 +108,9 @@ def _decode(path: str, data: bytes, given: str | None, on_guess: Callable[[str],
         text = data.decode(encoding)
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise BadText(path, f"line {line} is not {encoding}. Save it as UTF-8, or set datasource.encoding") from error
+        raise BadText(
+            path, f"line {line} is not {encoding.upper()}. Save it as UTF-8, or set datasource.encoding"
+        ) from error
     if not is_unicode:
         _refuse_mixture(path, data)
     if not (is_unicode or given):

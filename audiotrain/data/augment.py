@@ -61,6 +61,10 @@ class Noise(Transform):
     min_snr_db: float = 35.0
     max_snr_db: float = 50.0
 
+    def __post_init__(self) -> None:
+        if self.p and self.min_snr_db > self.max_snr_db:
+            raise ValueError(f"min_snr_db={self.min_snr_db} must be at most max_snr_db={self.max_snr_db}")
+
     def __call__(self, audio: Tensor, rngs: Sequence[np.random.Generator], sample_rate: int) -> Tensor:
         snr_db = _uniform(rngs, self.min_snr_db, self.max_snr_db, audio.device)
         relative_level = 10 ** (-snr_db / 20)

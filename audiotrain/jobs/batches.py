@@ -7,7 +7,7 @@ import torch
 
 from audiotrain.bundle.base import Bundle
 from audiotrain.cache_store import cache_folder
-from audiotrain.config import targets
+from audiotrain.config import arguments, targets
 from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip, Corpus
@@ -28,8 +28,9 @@ WORKERS_WITHOUT_A_CACHE = 8
 
 
 def make_augmentation(settings: Settings) -> Augmentation:
+    key = "augment.transforms"
     nodes = settings.augment.transforms
-    transforms = targets.build_all("augment.transforms", nodes)
+    transforms = targets.build_all(key, arguments.checked_nodes(key, nodes, arguments.TRANSFORMS))
     any_speed = TASKS[settings.task].text_holds_at_any_speed
     return Augmentation(settings.augment.speeds, transforms, identity_of(nodes), any_speed)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from audiotrain.config import targets
+from audiotrain.config import arguments, targets
 from audiotrain.config.settings import Settings
 from audiotrain.runs.folder import RunFolder
 from audiotrain.training.callbacks.order import in_running_order
@@ -11,7 +11,7 @@ from audiotrain.training.callbacks.order import in_running_order
 
 def make_callbacks(settings: Settings, added: Sequence[Any]) -> list[Any]:
     """Those of the config, and then the `added` objects."""
-    nodes = dict(settings.callbacks)
+    nodes = arguments.checked_nodes("callbacks", settings.callbacks, arguments.CALLBACKS)
     if nodes.get("schedule"):
         nodes["schedule"] = nodes["schedule"] | {"steps": settings.total_steps}
     return in_running_order([*targets.build_all("callbacks", nodes), *added])

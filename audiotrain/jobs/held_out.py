@@ -20,7 +20,7 @@ from audiotrain.data.augment import Augmentation, identity_of
 from audiotrain.data.cache import CacheEntries, cached_tokens
 from audiotrain.errors import UserError, listing
 from audiotrain.jobs.run_data import read_run_data
-from audiotrain.jobs.sources import corpus_of
+from audiotrain.jobs.sources import audited_corpus
 from audiotrain.runs.checkpoints import read_checkpoint
 from audiotrain.tasks import TASKS
 from audiotrain.tasks.base import EvaluationData
@@ -85,7 +85,10 @@ def _given_dataset(model: Bundle, given: Sequence[str]) -> Dataset:
     if names_columns:
         borrowed = {key: value for key, value in borrowed.items() if key not in COLUMN_KEYS}
     settings = compose_settings([*TASKS[model.task].held_out_overrides, *as_overrides(overrides=borrowed), *given])
-    return Dataset(settings, corpus_of(settings, borrowed=not names_columns))
+    corpus = audited_corpus(settings, borrowed=not names_columns)
+    for guess in corpus.notes:
+        console.note(guess)
+    return Dataset(settings, TASKS[model.task].review(settings, corpus))
 
 
 def _reading_of_run(model: Bundle) -> dict[str, Any]:

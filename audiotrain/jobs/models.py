@@ -16,6 +16,7 @@ from audiotrain.corpus.fields import field_name
 from audiotrain.data.fitting import fit_codec
 from audiotrain.errors import UserError, listing, suggest
 from audiotrain.generation.decoding import Sampling
+from audiotrain.jobs.memory import check_model_fits
 from audiotrain.jobs.parts import check_if_plug_in, make_codec, make_text_encoder
 from audiotrain.model.conditioners.conditioner import Conditioner
 from audiotrain.model.conditioners.t5 import T5Encoder
@@ -26,6 +27,7 @@ from audiotrain.tasks import TASKS
 
 def new_model(settings: Settings, clips: Sequence[Clip]) -> Bundle:
     """An untrained model for these training clips. Its weights follow from `settings.seed`."""
+    check_model_fits(settings)
     task = TASKS[settings.task]
     labels = labels_of(settings, clips)
     torch.manual_seed(settings.seed)  # A plug-in's codec may start at random, and all ranks need the same.

@@ -97,7 +97,7 @@ class ManagedTrainer:
     def fit(self, solver: Solver, checkpoint: Path | None, step: int, tensorboard: bool, loggers: list[Any]) -> int:
         """Train from `step`, which is the checkpoint's. Returns the signal that stopped the run, or 0."""
         if tensorboard:
-            loggers = [_tensorboard(solver.run.tensorboard, step), *loggers]
+            loggers = [*_tensorboard(solver.run.tensorboard, step), *loggers]
         # Some of Lightning's callbacks refuse to run without a logger. What they log also goes to metrics.jsonl.
         trainer = self._make_trainer(logger=loggers or DummyLogger(), default_root_dir=solver.run.path)
         if self.device.type == "cuda":
@@ -174,10 +174,13 @@ class ManagedTrainer:
         return precision.dtype
 
 
-def _tensorboard(folder: Path, step: int) -> TensorBoardLogger:
+def _tensorboard(folder: Path, step: int) -> list[TensorBoardLogger]:
+    if re.search("[\ud800-\udfff]", str(folder)):  # These stand for bytes that are not UTF-8.
+        console.note(f"TensorBoard cannot write to {folder}, whose name is not UTF-8. metrics.jsonl has the figures.")
+        return []
     # Purging hides what an interrupted run logged after its checkpoint.
     purge_step = step + 1 if step else None
-    return TensorBoardLogger(folder.parent, folder.name, "", default_hp_metric=False, purge_step=purge_step)
+    return [TensorBoardLogger(folder.parent, folder.name, "", default_hp_metric=False, purge_step=purge_step)]
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def test_any_value_of_any_key_trains_or_is_refused(songs, capfd, key, value):
         ("augment.transforms.gain.db=nan", "augment.transforms.gain.db"),
         ("callbacks.schedule=5", "callbacks.schedule"),
         ("seed=1.5", "seed=1.5 cannot work: it must be a whole number"),
-        ("transformer_lm.num_layers=1000000", "memory"),
+        ("transformer_lm.num_layers=1000000000", "memory"),
     ],
 )
 def test_a_value_that_cannot_work_is_named(train, override, words):

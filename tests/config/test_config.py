@@ -150,7 +150,7 @@ def test_a_users_config_is_found_and_one_that_would_lose_to_a_builtin_is_refused
 
 def test_broken_yaml_is_named_with_its_line():
     solver_file("optim: {lr: [\n")
-    with pytest.raises(UserError, match=r"not valid YAML.*mine\.yaml.*line"):
+    with pytest.raises(UserError, match=r"mine\.yaml is not valid YAML at line 4"):
         compose_settings(["solver=mine"], "conf")
 
 

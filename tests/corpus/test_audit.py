@@ -50,13 +50,12 @@ def test_each_kind_of_bad_file_is_named_with_what_was_done():
         "junk.mp3": "unreadable",
         "gone.wav": "missing",
         "silent.wav": "silent",
-        "cancels.wav": "silent",
         "nan.wav": "not finite",
     }
     warnings = [problem for problem in corpus.problems if not problem.dropped and problem.reason != "no caption"]
     kept = {(Path(problem.path).name, problem.reason) for problem in warnings}
-    assert kept == {("twin.wav", "duplicate"), ("clipped.wav", "clipped")}
-    assert set(texts(corpus)) == {"good.wav", "twin.wav", "clipped.wav"}
+    assert kept == {("twin.wav", "duplicate"), ("clipped.wav", "clipped"), ("cancels.wav", "channels cancel")}
+    assert set(texts(corpus)) == {"good.wav", "twin.wav", "clipped.wav", "cancels.wav"}
 
 
 @pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.ogg", "a.mp3", "a.aiff", "a.m4a"])

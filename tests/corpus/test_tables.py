@@ -56,9 +56,16 @@ def test_a_table_saved_any_way_gives_the_same_clips(
         cells = list(reversed(row) if text_first else row)
         cells += [""] * trailing
         csv.writer(out, delimiter=separator, lineterminator="\n", quoting=quoting).writerows([cells, []])
-    corpus = table(folder, (above.format(separator) + out.getvalue()).replace("\n", ending).encode(encoding))
+    mark = "\ufeff" if encoding == "utf-16-be" else ""  # As Notepad saves it.
+    corpus = table(folder, (mark + above.format(separator) + out.getvalue()).replace("\n", ending).encode(encoding))
     assert texts(corpus) == {f"{stem}.wav": clean(text) for stem, text in zip(stems, captions, strict=True)}
     assert not reasons(corpus)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_needs_no_byte_order_mark(folder, encoding):
+    content = "file_name,text\r\na.wav,a café band\r\nc.wav,slow piano\r\n".encode(encoding)
+    assert texts(table(folder, content)) == {"a.wav": "a café band", "c.wav": "slow piano"}
 
 
 @given(st.lists(st.text('ab ",.;', min_size=1, max_size=10).filter(str.strip), min_size=3, max_size=3))

@@ -69,7 +69,7 @@ def test_a_report_replaces_an_earlier_one(cli, run):
 def test_a_folder_that_only_looks_like_a_cache_is_not_cleared(cli, name):
     write(f"project/{name}")
     with nothing_changes():
-        assert name in cli("cache", "clear", "--all", "--path", "project", code=2)
+        assert name in cli("cache", "clear", "--path", "project", code=2)
 
 
 @pytest.mark.parametrize(("source", "out"), [("songs/0.wav", "songs/out"), ("songs", "songs/out"), ("songs", "mine")])

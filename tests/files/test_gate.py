@@ -16,6 +16,13 @@ FUNCTIONS = {
 OPENERS = {"open", "SoundFile"}
 # Each yields a new place of its own, which any library may fill.
 SCRATCH = {"atomic", "staged_folder", "TemporaryDirectory"}
+# Libraries that write by themselves, to a place that their caller took from the gate.
+INSIDE_THE_GATE = {
+    ("formats/musicgen.py", "musicgen.save_pretrained"),  # The export's staged folder.
+    ("formats/musicgen.py", "transformers.MusicgenProcessor(feature_extractor, tokenizer).save_pretrained"),
+    ("report/players.py", "soundfile.write"),  # Memory.
+    ("training/callbacks/checkpoints.py", "self.trainer.save_checkpoint"),  # Through AtomicCheckpointIO.
+}
 
 
 def is_a_write(call):
@@ -51,7 +58,7 @@ def test_only_the_gate_writes():
         if path.parent.name != "files"
         for call in writes_in(ast.parse(path.read_bytes()))
     }
-    assert found == set()
+    assert found == INSIDE_THE_GATE
 
 
 @pytest.mark.parametrize("line", ["path.unlink()", "open(path, 'wb')", "path.open(mode='a')", "shutil.rmtree(path)"])
