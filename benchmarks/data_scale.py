@@ -2,6 +2,7 @@
 
     python benchmarks/data_scale.py FOLDER clips 100000   # a table with one short file for each clip
     python benchmarks/data_scale.py FOLDER filled 1000000 # the same, warm only, with the cache filled directly
+    python benchmarks/data_scale.py FOLDER moved 40000    # a table with another machine's paths; the audit alone
     python benchmarks/data_scale.py FOLDER hours 3        # one long recording
 
 FOLDER keeps the made-up audio and the cache, so a second call measures only what starts warm.
@@ -28,6 +29,7 @@ CLIP_RATE = 8000
 CLIP_SAMPLES = 2000
 CLIP_FRAMES = 13  # A quarter of a second, at the codec's 50 Hz.
 CLIPS_PER_FOLDER = 1000
+REPEATED_NAMES = 10
 RECORDING_RATE = 44100
 BYTES_PER_TOKEN = 2
 
@@ -49,7 +51,16 @@ def noise(shape: int | tuple[int, int], rng: np.random.Generator) -> np.ndarray:
     return rng.integers(-NOISE_AMPLITUDE, NOISE_AMPLITUDE, shape, dtype="<i2")
 
 
-def write_clips(folder: Path, count: int) -> None:
+def distinct_names(count: int) -> list[str]:
+    return [f"{number // CLIPS_PER_FOLDER:04d}/{number:07d}.wav" for number in range(count)]
+
+
+def repeating_names(count: int) -> list[str]:
+    """Every folder has the same few names, so a name alone fits ever more files."""
+    return [f"{number // REPEATED_NAMES:05d}/{number % REPEATED_NAMES}.wav" for number in range(count)]
+
+
+def write_clips(folder: Path, names: list[str], listed_under: str = "") -> None:
     """Quarter-second files that all differ, each with a sentence and a speaker."""
     # All files share a header, and plain bytes are quicker to write than audio.
     template = io.BytesIO()
@@ -58,13 +69,11 @@ def write_clips(folder: Path, count: int) -> None:
 
     rng = np.random.default_rng(0)
     rows = ["file_name,text,speaker\n"]
-    for number in range(count):
-        name = f"{number // CLIPS_PER_FOLDER:04d}/{number:07d}.wav"
+    for number, name in enumerate(names):
         path = folder / name
-        if number % CLIPS_PER_FOLDER == 0:
-            path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(header + noise(CLIP_SAMPLES, rng).tobytes())
-        rows.append(f"{name},clip {number % 997},speaker {number % 500}\n")
+        rows.append(f"{listed_under}{name},clip {number % 997},speaker {number % 500}\n")
     (folder / "metadata.csv").write_text("".join(rows))
 
 
@@ -127,11 +136,19 @@ def main(root: Path, kind: str, size: int) -> None:
     if not (data / "metadata.csv").exists():
         if kind == "hours":
             write_recording(data, size)
+        elif kind == "moved":
+            write_clips(data, repeating_names(size), listed_under="/mnt/elsewhere/corpus/")
         else:
-            write_clips(data, size)
+            write_clips(data, distinct_names(size))
 
     check = ["check", str(data), f"cache.path={cache}"]
     train = [*ONE_STEP, f"dset={data}", f"cache.path={cache}", f"run_dir={run}"]
+    if kind == "moved":
+        shutil.rmtree(cache, ignore_errors=True)
+        measure("check, the first time", check)
+        measure("check again", check)
+        return
+
     is_warm = run.exists()
     if not is_warm and kind == "filled":
         filling = multiprocessing.Process(target=fill_caches, args=(data, cache))

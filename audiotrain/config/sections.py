@@ -19,13 +19,14 @@ from audiotrain.config.values import (
     Text,
     TextList,
     Texts,
+    Variants,
     Weights,
-    Whole,
     WholeFrom0,
     WholeFrom1,
     WholeFrom2,
     WholeFrom4,
     must_be,
+    whole_between,
 )
 
 
@@ -68,15 +69,16 @@ def checked_arguments(types: dict[str, Any]) -> AfterValidator:
     return AfterValidator(check)
 
 
+# The upper bounds are far past any use. They stop a slip of the finger from filling the memory.
 CODEC_ARGUMENTS: dict[str, Any] = {
     "checkpoint": Text,
-    "sample_rate": Annotated[Whole, Field(ge=1000), must_be("a whole number from 1000 up")],
+    "sample_rate": whole_between(1000, 768_000),
     "hop": WholeFrom2,
-    "window": Annotated[Whole, Field(ge=16), must_be("a whole number from 16 up")],
-    "mels": WholeFrom1,
+    "window": whole_between(16, 262_144),
+    "mels": whole_between(1, 16_384),
     "dimensions": WholeFrom1,
-    "codebooks": WholeFrom1,
-    "codebook_size": Annotated[Whole, Field(ge=2, le=65535), must_be("a whole number from 2 to 65535")],
+    "codebooks": whole_between(1, 1024),
+    "codebook_size": whole_between(2, 65535),
     "bandwidth": Positive,
     "formant_emphasis": NonNegative,
 }
@@ -153,7 +155,7 @@ class Dataset(Section):
 class Cache(Section):
     use: Flag
     path: Text | None
-    variants: WholeFrom1
+    variants: Variants
 
 
 class Augment(Section):

@@ -21,6 +21,10 @@ def must_be(requirement: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def whole_between(least: int, most: int) -> Any:
+    return Annotated[Whole, Field(ge=least, le=most), must_be(f"a whole number from {least} to {most}")]
+
+
 def _integer_if_whole(value: Any) -> Any:
     """YAML and Hydra read 1e3 as a float."""
     if isinstance(value, float) and value.is_integer():
@@ -64,6 +68,7 @@ WholeFrom2 = Annotated[Whole, Field(ge=2), must_be("a whole number from 2 up")]
 WholeFrom4 = Annotated[Whole, Field(ge=4), must_be("a whole number from 4 up")]
 
 Seed = Annotated[Whole, Field(ge=0, lt=2**32), must_be(f"a whole number from 0 to {2**32 - 1}")]
+Variants = Annotated[Whole, Field(ge=1, le=10_000), must_be("a whole number from 1 to 10000")]
 Mono = Annotated[Whole, Field(ge=1, le=1), must_be("1, because models are mono and any audio is mixed down for them")]
 CheckpointChoice = Annotated[Literal["best", "last"] | WholeFrom0, must_be("best, last or a step")]
 AutocastDtype = Annotated[

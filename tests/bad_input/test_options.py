@@ -33,6 +33,8 @@ def test_any_value_of_any_key_trains_or_is_refused(songs, capfd, key, value):
         ("callbacks.schedule=5", "callbacks.schedule"),
         ("seed=1.5", "seed=1.5 cannot work: it must be a whole number"),
         ("transformer_lm.num_layers=1000000000", "memory"),
+        ("codec.mels=1e9", "codec.mels"),
+        ("cache.variants=1e9", "cache.variants"),
     ],
 )
 def test_a_value_that_cannot_work_is_named(train, override, words):
@@ -46,7 +48,13 @@ def test_a_value_with_an_obvious_meaning_has_it(train, cli, override):
 
 
 @pytest.mark.parametrize(
-    "flag", ["--duration=1e9", "--duration=nan", "--guidance=inf", "--temperature=nan", "--loudness=nan", "--seed=-1"]
+    "flag", ["--duration=1e9", "--duration=nan", "--guidance=inf", "--temperature=nan", "--seed=-1"]
 )
 def test_a_flag_that_cannot_work_is_named(cli, trained, flag):
     assert flag[2:].partition("=")[0] in cli("generate", trained, flag, "--out", "a.wav", code=2)
+
+
+def test_a_loudness_that_is_no_number_is_named(trained, capfd):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", str(trained), "--loudness=nan", "--out", "a.wav"])
+    assert "--loudness: give a number" in capfd.readouterr().err

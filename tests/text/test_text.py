@@ -59,6 +59,8 @@ def test_ordinary_words_are_not_keys(text):
     assert not states_key_or_tempo(text, {})
 
 
-@pytest.mark.parametrize("text", ["A minor", "waltz in A major for two", "Am, slow", "A minor blues", "F# minor mood"])
+@pytest.mark.parametrize(
+    "text", ["A minor", "waltz in A major for two", "a waltz in Am", "A minor blues", "F# minor mood"]
+)
 def test_a_key_is_told_from_ordinary_words_by_what_stands_round_it(text):
     assert states_key_or_tempo(text, {})
