@@ -75,8 +75,8 @@ def test_a_checkpoint_with_any_damage(trained, songs, capfd, data):
 @pytest.mark.parametrize(("value", "words"), [(10**6, "weights"), ("1", "num_layers"), (GONE, "num_layers")])
 def test_a_size_that_the_weights_do_not_have_is_refused_with_the_files_name(cli, export, value, words):
     config = json.loads((export / "config.json").read_text())
-    config["lm"]["num_layers"] = value
-    config["lm"] = {name: size for name, size in config["lm"].items() if size is not GONE}
+    config["transformer"]["num_layers"] = value
+    config["transformer"] = {name: size for name, size in config["transformer"].items() if size is not GONE}
     (export / "config.json").write_text(json.dumps(config))
     printed = cli(*generate(export), code=2)
     assert "model" in printed
