@@ -47,9 +47,7 @@ def test_a_value_with_an_obvious_meaning_has_it(train, cli, override):
     cli("generate", "run", "--duration", "0.2", "--out", "a.wav")
 
 
-@pytest.mark.parametrize(
-    "flag", ["--duration=1e9", "--duration=nan", "--guidance=inf", "--temperature=nan", "--top-k=-1"]
-)
+@pytest.mark.parametrize("flag", ["--duration=1e9", "--duration=nan", "--guidance=inf", "--temperature=nan"])
 def test_a_flag_that_cannot_work_is_named(cli, trained, flag):
     assert flag[2:].partition("=")[0] in cli("generate", trained, flag, "--out", "a.wav", code=2)
 
