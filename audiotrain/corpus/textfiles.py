@@ -108,9 +108,8 @@ def _decode(path: str, data: bytes, given: str | None, on_guess: Callable[[str],
         text = data.decode(encoding)
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise BadText(
-            path, f"line {line} is not {encoding.upper()}. Save it as UTF-8, or set datasource.encoding"
-        ) from error
+        other_fix = "" if is_unicode or not given else ", or correct datasource.encoding"
+        raise BadText(path, f"line {line} is not {encoding.upper()}. Save it as UTF-8{other_fix}") from error
     if not is_unicode:
         _refuse_mixture(path, data)
     if not (is_unicode or given):

@@ -12,7 +12,8 @@ from audiotrain.metrics import musical
         ("in F# minor at 92.5 BPM", 9, 92.5),
         ("B flat major", 10, None),
         ("Am, slow", 0, None),
-        ("A major hit", 9, None),
+        ("a hit in A major", 9, None),
+        ("A major hit", None, None),
         ("a calm tune", None, None),
     ],
 )

@@ -27,7 +27,8 @@ def noise(seed):
 
 
 def results(step, wer, weights="ema"):
-    return {"step": step, "weights": weights, "real": {"wer": 0}, "codec": {"wer": 0}, "model": {"wer": wer}}
+    scores = {"real": {"wer": 0}, "codec": {"wer": 0}, "model": {"wer": wer}}
+    return {"step": step, "weights": weights, "clips": 4, "split": "valid", **scores}
 
 
 def reference_at(run, step):
