@@ -158,7 +158,7 @@ def test_running_out_of_memory_names_the_setting_and_a_value(train):
 
 @pytest.mark.survives_errors
 def test_a_failure_in_sampling_does_not_end_training(train):
-    Path("run").mkdir()
+    train("optim.steps=1", "generate.every_steps=0")
     Path("run/samples").write_text("in the way")
     assert "no samples at step 2" in train("generate.every_steps=2")
     assert checkpoint("run")["global_step"] == 4
