@@ -53,7 +53,7 @@ def test_names_and_captions_cannot_steer_the_terminal_the_card_or_the_report(tra
     printed += cli("check", "songs") + cli("compare", run, "other") + cli("report", run, "--out", "page.html")
     assert "\x1b" not in printed
     assert len(re.findall("^Next:", printed, re.MULTILINE)) == 1
-    assert "<img src=x>" not in Path("page.html").read_text()
+    assert not re.search("<img src=x>|\x1b", Path("page.html").read_text())
 
     cli("export", run, 'my "best" one')
     card = Path('my "best" one/README.md').read_text()

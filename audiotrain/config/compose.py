@@ -242,7 +242,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, MissingConfigException):
         return _explain_missing(error)
     if "Ambiguous value" in str(error):
-        return f"{gist}. Add --multirun to try each value, or write a list as [a,b]."
+        return f"{gist}. Add --multirun to try each value, write a list as [a,b], or a decimal as 0.5."
     if "No match in the defaults list" in str(error):
         return f"{gist}. To add a group that the defaults list lacks, write +GROUP=OPTION."
     key = getattr(error, "full_key", None)

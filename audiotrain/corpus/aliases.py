@@ -11,7 +11,7 @@ TEXT_WORD = (
     "|texte|texto|testo|tekst|текст|文本|テキスト|transkript|transcripción|beschreibung)"
 )
 NORMALISED = "(normali[sz]ed|norm|clean|cleaned)"
-QUALIFIER = "(raw|original|full|spoken|audio|music|english|en|1)"
+QUALIFIER = "(raw|original|full|spoken|audio|music|song|track|clip|text|english|en|1)"
 # Each usual name, with those that already say the same, and its aliases from the best on.
 ALIASES = {
     "text": (

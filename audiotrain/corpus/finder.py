@@ -69,7 +69,7 @@ class Finder:
         return self.match(name).path
 
     def finds(self, name: str) -> bool:
-        return self._only_match(_with_slashes(name)) is not None
+        return self.nearest(name) is not None
 
     def match(self, name: str) -> Match:
         """As `find`, with the way that it was found. Raises `NotFound`."""
@@ -81,6 +81,11 @@ class Finder:
         if doubt:
             raise NotFound(self.tried(name), f"the nearest file is {match.path}, but {doubt}")
         return match
+
+    def nearest(self, name: str) -> str | None:
+        """The one file that fits the name, whatever other rows may say of it."""
+        match = self._only_match(_with_slashes(name))
+        return match.path if match else None
 
     def tried(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.folder, _with_slashes(name)))

@@ -138,8 +138,10 @@ class Reading:
         chosen = field_name(self.options.text_column or "")
         renamed = {alias: usual for alias, usual in aliases.usual_names(tuple(names)).items() if alias != chosen}
         for alias, usual in renamed.items():
-            if usual != "text" or not chosen:
+            if usual != "text":
                 self.note(f"the field {alias} is read as the {usual}")
+            elif not chosen:
+                self.note(f"the field {alias} is read as the text (datasource.text_column overrides)")
         return renamed
 
     def with_usual_names(self, fields: dict[str, str]) -> dict[str, str]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from audiotrain.errors import UserError, listing
+from audiotrain.escaping import shell_command
 from audiotrain.files import ours
 from audiotrain.files.operations import StrPath
 
@@ -38,13 +39,15 @@ def check_new_folder(target: Path, data: Iterable[StrPath] = ()) -> None:
     Hidden files may be there: it may be a clone to publish from.
     """
     for source in data:
-        if target.resolve().is_relative_to(Path(source).resolve()):
-            raise UserError(
-                f"{target} lies inside {source}, and source data is never written to. Choose another place."
-            )
+        check_outside(target, source)
     _check_reachable(target)
     if target.exists() and (not target.is_dir() or _visible_names(target)):
         raise UserError(f"{target} already exists and is not an empty folder. Choose another name, or remove it.")
+
+
+def check_outside(target: Path, source: StrPath) -> None:
+    if target.resolve().is_relative_to(Path(source).resolve()):
+        raise UserError(f"{target} lies inside {source}, and source data is never written to. Choose another place.")
 
 
 def check_run_folder(target: Path) -> None:
@@ -56,9 +59,10 @@ def check_run_folder(target: Path) -> None:
         raise UserError(f"run_dir={target} is a file. Set run_dir to a new folder.")
     foreign = _foreign_to_runs(target)
     if foreign:
+        example = shell_command([f"run_dir={target / 'run'}"])
         raise UserError(
             f"{target} is not a run's folder, and holds {listing(foreign, NAMES_LISTED)}. A run writes only to an "
-            f"empty folder or its own. Choose a new one, such as run_dir={target / 'run'}."
+            f"empty folder or its own. Choose a new one, such as {example}."
         )
 
 

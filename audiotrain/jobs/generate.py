@@ -11,12 +11,14 @@ from audiotrain.audio.loudness import write_normalised
 from audiotrain.audio.writing import holds_audio
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.description import BUNDLE_CLASSES
+from audiotrain.config.keys import as_list
 from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath
-from audiotrain.files.destinations import check_file
+from audiotrain.files.destinations import check_file, check_outside
 from audiotrain.files.ours import is_generated_audio
 from audiotrain.jobs.loading import load
+from audiotrain.runs.folder import RunFolder, is_run
 from audiotrain.tasks import TASKS
 
 SEED_LIMIT = 1_000_000  # Of a seed that is drawn, so that it is easy to type again.
@@ -60,6 +62,7 @@ def generate_files(
     options = {name: value for name, value in options.items() if value is not None}
     inputs = [model, text_file, options.get("prompt_audio"), options.get("lexicon")]
     _check_outputs(paths, inputs, are_named=not text_file)
+    _spare_training_data(out, Path(model).expanduser())
     if seed is None:
         seed = secrets.randbelow(SEED_LIMIT)
 
@@ -108,6 +111,16 @@ def _check_outputs(paths: Sequence[Path], inputs: Sequence[Any], are_named: bool
             check_file(path, "an audio file", holds_audio, input_paths)
         else:
             check_file(path, "audio that audiotrain made", is_generated_audio, input_paths)
+
+
+def _spare_training_data(out: Path, model: Path) -> None:
+    """A run's own recordings are audio too, but it could not be resumed without them."""
+    run = RunFolder.holding(model) or RunFolder(model)
+    if not out.is_file() or is_generated_audio(out) or not is_run(run.path):
+        return
+    datasource = run.read_config().get("datasource") or {}
+    for source in [*as_list(datasource.get("train")), *as_list(datasource.get("valid"))]:
+        check_outside(out, Path(str(source)).expanduser())
 
 
 def _refuse_options_of_other_tasks(names: Iterable[str], bundle: Bundle, model: StrPath) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from audiotrain.escaping import printable
 from audiotrain.metrics import results
 from audiotrain.report import curves
 from audiotrain.report.players import prompt_rows
@@ -59,8 +60,15 @@ def render(run: Path, logged: list[history.Record], settings: str, step: int | N
 
 def _template() -> jinja2.Template:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, finalize=_shown)
     return environment.get_template("page.html")
+
+
+def _shown(value: Any) -> Any:
+    """Control characters are spelled out, apart from the ends of lines. Markup is the template's own."""
+    if type(value) is not str:
+        return value
+    return "\n".join(printable(line) for line in value.split("\n"))
 
 
 def _chart(train: curves.Curve, valid: curves.Curve) -> curves.Chart | None:

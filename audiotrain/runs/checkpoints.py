@@ -47,7 +47,9 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
             "If it is AudioCraft's, export it there with audiocraft.utils.export."
         ) from error
     except Exception as error:  # Damage shows as any of a dozen kinds.
-        raise DamagedFile(f"{path} is damaged, or is not an audiotrain checkpoint.") from error
+        raise DamagedFile(
+            f"{path} is damaged, or is not an audiotrain checkpoint. Copy it again, or use an earlier one."
+        ) from error
     if not isinstance(checkpoint, dict) or "audiotrain" not in checkpoint:
         raise UserError(f"{path} is a PyTorch file from another program, not an audiotrain checkpoint.")
     check_contents(checkpoint, path)

@@ -49,6 +49,15 @@ def test_files_used_and_left_out_add_up_to_those_on_the_disk(cli):
     assert "7 on the disk: 1 used" in cli("check", "set")
 
 
+@pytest.mark.parametrize("name", ["b.wav", "b"])
+def test_a_file_whose_row_has_too_many_cells_is_not_called_unlisted(name):
+    tone("set/a.wav")
+    tone("set/c.wav")
+    lost = tone("set/b.wav")
+    write("set/metadata.csv", f"file_name,text,artist\na.wav,x,Ana\n{name},one, two,Ana\nc.wav,x,Ana")
+    assert account_of(corpus_at("set")).left_out == {str(lost.absolute()): "in a bad row"}
+
+
 def test_titles_that_start_with_a_dot_are_clips():
     for name in ("...And Then/one.wav", ".38 Live/x.wav", "...so it goes.wav", ".git/lfs/object.wav"):
         tone(f"set/{name}")

@@ -71,7 +71,15 @@ def test_separate_lists_are_the_splits():
 
 
 @pytest.mark.parametrize(
-    "header", ["Audio File;Spoken Text;Voice", "wav_path;normalized_text;spk_id", "CLIP;Texte;Reader"]
+    "header",
+    [
+        "Audio File;Spoken Text;Voice",
+        "wav_path;normalized_text;spk_id",
+        "CLIP;Texte;Reader",
+        "file;Caption Text;speaker",
+        "file;Text Prompt;speaker",
+        "file;Song Description;speaker",
+    ],
 )
 def test_headers_in_other_spellings_mean_the_same(header):
     tones("a.wav")

@@ -98,6 +98,15 @@ def test_generated_audio_replaces_named_audio_but_no_other_file_and_never_its_pr
     assert soundfile.info("mine/take.wav").duration == pytest.approx(0.2)
 
 
+def test_generated_audio_never_replaces_a_recording_that_the_run_trains_on(cli, train):
+    recordings = [tone(f"my songs/{name}.wav", 2) for name in "ab"]
+    train(dset="my songs")
+    with nothing_changes():
+        for model in ("run", "run/checkpoints/step_000004.ckpt"):
+            assert "source data" in cli("generate", model, "--out", recordings[0], code=2)
+        assert "'run_dir=my songs/run'" in train(dset="my songs", run="my songs", code=2)
+
+
 @pytest.mark.parametrize("kind", ["wav", "flac", "ogg", "mp3"])
 def test_numbered_files_replace_earlier_results_but_not_recordings(cli, trained, kind):
     write("lines.txt", "flute\npiano")

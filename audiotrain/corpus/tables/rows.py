@@ -12,7 +12,7 @@ from audiotrain.corpus.clip import CAPTION_TAGS
 from audiotrain.corpus.fields import FILE_FIELDS, TEXT_FIELDS, clean, clean_record, field_name, first_value
 from audiotrain.corpus.finder import Finder
 from audiotrain.corpus.json_files import PlacedRecord
-from audiotrain.corpus.reading import Reading
+from audiotrain.corpus.reading import IN_A_BAD_ROW, Reading
 from audiotrain.corpus.tables import delimited
 from audiotrain.corpus.tables.columns import Shape, shape_of
 from audiotrain.corpus.tables.debris import LIST_FIELDS, unguarded, with_plain_lists
@@ -51,9 +51,11 @@ def _delimited_rows(path: str, finder: Finder, reading: Reading) -> Iterator[Row
     for number, cells in delimited.rows(lines, shape.first, shape.separator, shape.quoting, names_file):
         place = f"line {number}"
         if len(cells) > len(shape.names):
-            cells = _join_extra_cells(cells, shape, reading, path, place)
-            if not cells:
+            joined = _join_extra_cells(cells, shape, reading, path, place)
+            if not joined:
+                _count_as_in_a_bad_row(cells[shape.file_column], finder, reading)
                 continue
+            cells = joined
         file = unguarded(cells[shape.file_column].strip()) if shape.file_column < len(cells) else ""
         if shape.header and not is_audio(file) and field_name(file) == shape.names[shape.file_column]:
             continue  # The header again, where tables were joined.
@@ -124,6 +126,14 @@ def _join_extra_cells(cells: list[str], shape: Shape, reading: Reading, path: st
     reading.warn(path, "extra cells", f"{surplus}; the rest is read as part of its {last_name}")
     text = shape.separator.join(cells[width - 1 :])
     return [*cells[: width - 1], text]
+
+
+def _count_as_in_a_bad_row(cell: str, finder: Finder, reading: Reading) -> None:
+    """The file that it names would otherwise be told of as not listed."""
+    name = unguarded(cell.strip())
+    file = finder.nearest(name) if name else None
+    if file:
+        reading.unread[file] = IN_A_BAD_ROW
 
 
 def _record_rows(path: str, records: Iterable[PlacedRecord], finder: Finder, reading: Reading) -> Iterator[Row]:
