@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from audiotrain.jobs.evaluate import evaluate
     from audiotrain.jobs.export import export
     from audiotrain.jobs.job import Job
+    from audiotrain.jobs.label import label
     from audiotrain.jobs.loading import load
     from audiotrain.jobs.run import Run
     from audiotrain.jobs.training import build, train
@@ -46,6 +47,7 @@ __all__ = [
     "compare",
     "evaluate",
     "export",
+    "label",
     "load",
     "register",
     "run",
@@ -67,6 +69,7 @@ _MODULE_OF = {
     "compare": "jobs.compare",
     "evaluate": "jobs.evaluate",
     "export": "jobs.export",
+    "label": "jobs.label",
     "load": "jobs.loading",
     "spell_out": "text.transcripts",
     "train": "jobs.training",

@@ -106,7 +106,7 @@ def count(number: int, noun: str) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress(title: str, total: float, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(amount, detail="")`. It draws a bar on a terminal, and prints a line now and then in a log."""
     from rich.console import Console  # Here, so that `--help` stays quick.
     from rich.progress import BarColumn, Progress, TextColumn
@@ -138,7 +138,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
 class _Meter:
     """How much of a job is done, and how long the rest should take."""
 
-    def __init__(self, title: str, total: int, done: int) -> None:
+    def __init__(self, title: str, total: float, done: int) -> None:
         self.title = title
         self.total = total
         self.done = done

@@ -3,8 +3,10 @@
 `audiotrain.audio.loudness` is imported apart, because it needs SciPy, which is slow to import.
 """
 
-from audiotrain.audio.decoding import BLOCK_FRAMES, EXTENSIONS, AudioError, Decoder, decode
-from audiotrain.audio.reading import read, stream, to_mono
+from audiotrain.audio.decoding import BLOCK_FRAMES, EXTENSIONS, AudioError, Decoder, decode, open_bytes
+from audiotrain.audio.forward import reading_forward
+from audiotrain.audio.members import AudioRef, Member
+from audiotrain.audio.reading import in_pieces, read, stream, to_mono
 from audiotrain.audio.writing import WRITABLE, output_format, within_full_scale, write, write_blocks
 from audiotrain.files import StrPath
 
@@ -13,11 +15,16 @@ __all__ = [
     "EXTENSIONS",
     "WRITABLE",
     "AudioError",
+    "AudioRef",
     "Decoder",
+    "Member",
     "StrPath",
     "decode",
+    "in_pieces",
+    "open_bytes",
     "output_format",
     "read",
+    "reading_forward",
     "stream",
     "to_mono",
     "within_full_scale",

@@ -1,19 +1,20 @@
 """Opening an audio file of any format: by libsndfile where it can, since its seeks are exact, and else by FFmpeg."""
 
+import io
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
 import soundfile
 
+from audiotrain.audio.members import AudioRef, Member
 from audiotrain.errors import UserError, first_line
-from audiotrain.files import StrPath
 
 # The usual ones first: where files differ only in their extension, the earlier is preferred.
 EXTENSIONS = (
@@ -37,7 +38,7 @@ MP3_LENGTH_HEADER = re.compile(b"Xing|Info|VBRI")
 class AudioError(UserError):
     """A file that does not decode."""
 
-    def __init__(self, path: StrPath, cause: str) -> None:
+    def __init__(self, path: AudioRef, cause: str) -> None:
         super().__init__(f"Cannot read {path}: {cause}. Replace or remove the file.")
         self.path = path
         self.cause = cause
@@ -57,31 +58,43 @@ class Decoder:
     cut_off: bool  # The container itself shows that its end is missing.
     blocks: Iterator[np.ndarray]
     seek: Callable[[int], int]  # Before reading: go to a frame or before it, and return where that is.
+    can_seek: bool = False  # Or else `seek` stays at the start.
 
 
 @contextmanager
-def decode(path: StrPath) -> Iterator[Decoder]:
+def decode(path: AudioRef) -> Iterator[Decoder]:
     """Open a file by its content, whatever its extension. Failures raise `AudioError`."""
+    with failures_named(path), ExitStack() as stack:
+        raw = stack.enter_context(open_bytes(path))
+        yield _open_with_libsndfile(path, raw, stack) or _open_with_ffmpeg(path, raw, stack)
+
+
+@contextmanager
+def failures_named(path: AudioRef) -> Iterator[None]:
     try:
-        with ExitStack() as stack:
-            yield _open_with_libsndfile(path, stack) or _open_with_ffmpeg(path, stack)
+        yield
     except (av.FFmpegError, OSError) as error:
         raise AudioError(path, error.strerror or first_line(error)) from error
     except soundfile.LibsndfileError as error:
         raise AudioError(path, error.error_string.rstrip(". ")) from error
 
 
-def _open_with_libsndfile(path: StrPath, stack: ExitStack) -> Decoder | None:
+def open_bytes(path: AudioRef) -> BinaryIO:
+    if isinstance(path, Member):
+        return io.BytesIO(path.read())
+    return open(path, "rb", buffering=0)
+
+
+def _open_with_libsndfile(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decoder | None:
     """None for a file that is left to FFmpeg."""
-    raw = stack.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115 - the stack closes it.
     starts_like_mp3 = raw.read(3).startswith((b"ID3", b"\xff"))
     # libsndfile's MP3 decoder prints warnings that cannot be turned off, and trusts estimated lengths.
-    if starts_like_mp3 or os.fspath(path).lower().endswith(".mp3"):
+    if starts_like_mp3 or str(path).lower().endswith(".mp3"):
         return None
     raw.seek(0)
     try:
         # A copy of the descriptor, since libsndfile closes it even when opening fails.
-        file = stack.enter_context(soundfile.SoundFile(os.dup(raw.fileno())))
+        file = stack.enter_context(soundfile.SoundFile(raw if isinstance(path, Member) else os.dup(raw.fileno())))
     except soundfile.LibsndfileError:
         return None
     if not file.frames and file.format == "WAV" and "data : 0\n" in file.extra_info:
@@ -99,6 +112,7 @@ def _open_with_libsndfile(path: StrPath, stack: ExitStack) -> Decoder | None:
         cut_off=_log_shows_cut(file.extra_info),
         blocks=_libsndfile_blocks(file),
         seek=seek,
+        can_seek=file.seekable(),
     )
 
 
@@ -122,10 +136,14 @@ def _is_placeholder(size: int) -> bool:
     return size in PIPED_SIZES or any(abs(size - round_size) <= HEADER_BYTES for round_size in ROUND_SIZES)
 
 
-def _open_with_ffmpeg(path: StrPath, stack: ExitStack) -> Decoder:
-    # FFmpeg also opens playlists; a file that is one must not reach the network.
-    options = {"protocol_whitelist": "file"}
-    container = stack.enter_context(av.open(os.path.abspath(path), options=options, metadata_errors="replace"))
+def _open_with_ffmpeg(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decoder:
+    raw.seek(0)
+    has_length_header = _has_mp3_length_header(raw)
+    raw.seek(0)
+    # FFmpeg also opens playlists. A file that is one must not reach the network, nor a member any file.
+    source = raw if isinstance(path, Member) else os.path.abspath(path)
+    options = {"protocol_whitelist": "none" if isinstance(path, Member) else "file"}
+    container = stack.enter_context(av.open(source, "r", options=options, metadata_errors="replace"))
     if not container.streams.audio:
         raise AudioError(path, "it holds no audio")
     track = container.streams.audio[0]
@@ -133,7 +151,7 @@ def _open_with_ffmpeg(path: StrPath, stack: ExitStack) -> Decoder:
         raise AudioError(path, "it holds no audio")
 
     promised_frames = 0
-    if _states_length(path, container.format.name) and track.duration and track.time_base:
+    if _states_length(container.format.name, has_length_header) and track.duration and track.time_base:
         promised_frames = round(track.duration * track.time_base * track.rate)
 
     # Read before decoding, which changes them if the file does.
@@ -172,15 +190,18 @@ def _format_of(frame: av.AudioFrame) -> tuple[str, str, int]:
     return frame.format.name, frame.layout.name, frame.rate
 
 
-def _states_length(path: StrPath, container: str) -> bool:
+def _states_length(container: str, has_mp3_length_header: bool) -> bool:
     """Whether FFmpeg's duration is the header's word, and not a guess from the bit rate."""
-    if container != "mp3":
-        return container.split(",")[0] in CONTAINERS_WITH_LENGTH
-    with open(path, "rb") as file:
-        header = file.read(ID3_HEADER_BYTES)
-        if header.startswith(b"ID3"):
-            file.seek(ID3_HEADER_BYTES + _id3_size(header))
-        return MP3_LENGTH_HEADER.search(file.read(64)) is not None
+    if container == "mp3":
+        return has_mp3_length_header
+    return container.split(",")[0] in CONTAINERS_WITH_LENGTH
+
+
+def _has_mp3_length_header(file: BinaryIO) -> bool:
+    header = file.read(ID3_HEADER_BYTES)
+    if header.startswith(b"ID3"):
+        file.seek(ID3_HEADER_BYTES + _id3_size(header))
+    return MP3_LENGTH_HEADER.search(file.read(64)) is not None
 
 
 def _id3_size(header: bytes) -> int:

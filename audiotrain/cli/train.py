@@ -22,6 +22,7 @@ config groups:
 
 commands, each with its own --help:
   check      what is in my data, and what is wrong with it
+  label      cut and transcribe long recordings, or caption music
   prepare    write split manifests that AudioCraft also reads
   generate   make audio from a run, a checkpoint or an export
   evaluate   score a model, beside real audio and the codec

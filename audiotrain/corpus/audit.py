@@ -30,7 +30,7 @@ MAX_TIMES_SLOWER = 5
 SPARE_CHARACTERS = 10
 SPARE_SECONDS = 2
 
-BY_FILE = attrgetter("path", "start")
+BY_FILE = attrgetter("place_in_shard", "path", "start")
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ def audit_in_order(
 
 def _with_facts(clips: list[Clip], cache: Path) -> Iterator[tuple[Clip, bytes, Facts]]:
     """Each clip, with its file's stamp and facts."""
-    files = facts_of([path for path, _ in groupby(clips, attrgetter("path"))], cache)
-    for (_, its_clips), (stamp, facts) in zip(groupby(clips, attrgetter("path")), files, strict=True):
+    files = facts_of([ref for ref, _ in groupby(clips, attrgetter("ref"))], cache)
+    for (_, its_clips), (stamp, facts) in zip(groupby(clips, attrgetter("ref")), files, strict=True):
         for clip in its_clips:
             yield clip, stamp, facts
 

@@ -1,6 +1,6 @@
 """The records that pass from a corpus to training."""
 
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +9,9 @@ from audiotrain import audio
 
 CAPTION_TAGS = ("genre", "instrument", "key", "bpm", "moods", "keywords")
 SPLIT_NAMES = ("train", "valid", "test")
+# The tag that says who made a clip's labels, and how its value starts where a model did.
+LABELLED_BY = "labelled_by"
+MODEL_LABELLED = "model-labelled"
 
 
 @dataclass(slots=True)
@@ -30,6 +33,17 @@ class Clip:
     recording: bytes = b""  # Shared by a file's segments and by its exact duplicates.
     stamp: bytes = b""  # Of the file's size and times, when its content was read.
     channel: int | None = None  # The one to read, where a mix of the file's channels would cancel.
+    member: audio.Member | None = None  # Where it lies inside a shard. `path` is then only a name to show.
+
+    @property
+    def ref(self) -> audio.AudioRef:
+        """Where its bytes are."""
+        return self.member or self.path
+
+    @property
+    def place_in_shard(self) -> tuple[str, int]:
+        """Sorted by this, each shard is read from its start to its end, and files keep their order."""
+        return (self.member.shard, self.member.place) if self.member else ("", 0)
 
     @property
     def captioned(self) -> bool:
@@ -45,7 +59,11 @@ class Clip:
         """Its mono audio, once it is audited: all of it, or so many samples from `offset` seconds into it."""
         if samples is None:
             samples = round((self.duration - offset) * rate)
-        return audio.read(self.path, rate, self.start + offset, samples, self.channel)
+        return audio.read(self.ref, rate, self.start + offset, samples, self.channel)
+
+    def stream(self, rate: int) -> Generator[np.ndarray, None, None]:
+        """The mono audio of its whole file, in blocks."""
+        return audio.stream(self.ref, rate, channel=self.channel)
 
     def label(self, name: str) -> str:
         """The speaker or a tag, by name, or nothing."""

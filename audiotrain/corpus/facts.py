@@ -45,16 +45,18 @@ class Facts(NamedTuple):
     silence_after: float = 0.0
 
 
-def stamp_of(path: str) -> bytes:
+def stamp_of(path: audio.AudioRef) -> bytes:
     """Changes whenever the file may have. Its change time counts because no program can set that back."""
+    if isinstance(path, audio.Member):
+        return key_of(stamp_of(path.shard), path.place, path.size, path.column)
     try:
         stat = os.stat(path)
     except OSError:
         return b""
-    return key_of(METHOD, path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return key_of(METHOD, os.fspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
-def facts_of(paths: Sequence[str], cache: Path) -> Iterator[tuple[bytes, Facts]]:
+def facts_of(paths: Sequence[audio.AudioRef], cache: Path) -> Iterator[tuple[bytes, Facts]]:
     """Each file's stamp and facts, in order. Only files that the cache does not know are decoded."""
     store = Store(cache / "audit")
     stamps = [stamp_of(path) for path in paths]
@@ -70,7 +72,9 @@ def facts_of(paths: Sequence[str], cache: Path) -> Iterator[tuple[bytes, Facts]]
             yield stamps[row], faulty.get(row) or Facts(*fields)
 
 
-def _inspect_into(store: Store, rows: np.ndarray, paths: Sequence[str], stamps: list[bytes]) -> dict[int, Facts]:
+def _inspect_into(
+    store: Store, rows: np.ndarray, paths: Sequence[audio.AudioRef], stamps: list[bytes]
+) -> dict[int, Facts]:
     """Store the facts of the sound files among `rows`, and return those of the faulty ones, by row.
 
     A fault is never stored, since it may be a passing one, such as a share that was not mounted.
@@ -103,11 +107,12 @@ def _read_stored(store: Store, places: np.ndarray) -> list[list[Any]]:
     return json.loads(b"[" + b",".join(values) + b"]")
 
 
-def inspect(path: str) -> Facts:
+def inspect(path: audio.AudioRef) -> Facts:
     """Decode a whole file. What is wrong with it is returned as a `fault`, and not raised."""
-    if not os.path.isfile(path):
+    file = path.shard if isinstance(path, audio.Member) else path
+    if not os.path.isfile(file):
         return Facts("missing", "it is not there, or is a link to nothing")
-    if not os.path.getsize(path):
+    if not os.path.getsize(file):
         return Facts("empty", "it has no bytes")
 
     facts = _measure(path, channel=None)
@@ -116,7 +121,7 @@ def inspect(path: str) -> Facts:
     return _measure(path, facts.channel)._replace(peak=facts.peak, channel=facts.channel)
 
 
-def _measure(path: str, channel: int | None) -> Facts:
+def _measure(path: audio.AudioRef, channel: int | None) -> Facts:
     levels = None
     try:
         with audio.decode(path) as source:
@@ -126,8 +131,8 @@ def _measure(path: str, channel: int | None) -> Facts:
                     seconds = levels.frames / source.rate
                     return Facts("not finite", f"it has NaN or infinite samples from {seconds:.0f} s on")
                 levels.add(block)
-            with open(path, "rb") as file:
-                file_hash = hashlib.file_digest(file, "sha256")
+            with audio.open_bytes(path) as file:
+                file_hash = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
     except audio.AudioError as error:
         broke_off = bool(levels and levels.frames) or "lost sync" in error.cause
         return Facts("truncated" if broke_off else "unreadable", error.cause)
@@ -165,9 +170,12 @@ def _truncation(source: audio.Decoder, frames: int) -> str:
     return f"it breaks off after {seconds:.2f} s"
 
 
-def _embedded_tags(path: str) -> dict[str, str]:
+def _embedded_tags(path: audio.AudioRef) -> dict[str, str]:
     try:
-        embedded = TinyTag.get(path, duration=False).as_dict()
+        if isinstance(path, audio.Member):
+            embedded = TinyTag.get(file_obj=audio.open_bytes(path), duration=False).as_dict()
+        else:
+            embedded = TinyTag.get(path, duration=False).as_dict()
     except (TinyTagException, OSError):
         return {}  # Many formats have no tags, and the audio is sound.
     tags = {}

@@ -25,7 +25,7 @@ def load_corpus(
     valid_fraction: float = 0.05,
 ) -> Corpus:
     """Read and audit the paths that `sources` lists under train, and perhaps under valid and test."""
-    reading = Reading(options, is_speech=limits.transcripts)
+    reading = Reading(options, is_speech=limits.transcripts or options.whole_files)
     layout, listed_clips = _read_sources(sources, cache, reading)
     if options.first_rules:
         listed_clips.sort(key=BY_FILE)

@@ -20,7 +20,7 @@ def write_manifests(corpus: Corpus, out: Path) -> dict[Path, list[Clip]]:
     """Write `SPLIT/data.jsonl` for train, valid and any test clips, and return what each holds."""
     check_new_folder(out)
     written = {}
-    with writing(out), console.progress("Writing", len(corpus.clips)) as advance:
+    with writing(out), console.progress("Writing", len(corpus.clips)) as advance, audio.reading_forward():
         for split in SPLIT_NAMES:
             clips = corpus.part(split)
             if split == "test" and not clips:
@@ -51,10 +51,10 @@ def _manifest_line(clip: Clip, path: str) -> str:
 def _place_audio(clip: Clip, folder: Path, number: int) -> str:
     """Put a clip and its sidecar into `folder` if AudioCraft needs that, and return the path to list."""
     is_described = clip.text or clip.tags or clip.speaker
-    needs_cutting = clip.is_segment or clip.channel is not None
+    needs_cutting = clip.is_segment or clip.channel is not None or clip.member is not None
     if not (needs_cutting or is_described):
         return clip.path
-    name = Path(clip.path).name[-MAX_NAME_CHARACTERS:]
+    name = Path(clip.member.shard if clip.member else clip.path).name[-MAX_NAME_CHARACTERS:]
     target = folder / f"{number:06d}_{name}"
     if needs_cutting:
         target = target.with_suffix(".flac")

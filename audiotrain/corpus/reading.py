@@ -32,6 +32,7 @@ class ReadOptions:
     encoding: str | None = None
     guess: Guesses = Guesses()
     trim_silence: bool = True
+    whole_files: bool = False  # For labelling: timed text cuts no file, and folders may name speakers.
     borrowed: bool = False  # `columns` and `text_column` are those of other data, and hold only where they fit.
     first_rules: bool = False  # Read as the first release did, so that a run which it started keeps its clips.
 

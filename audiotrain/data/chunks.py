@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from audiotrain import audio
 from audiotrain.data.variants import Variant
 from audiotrain.data.windows import Framing, Window, WindowBounds, check_unchanged
 
@@ -33,7 +32,7 @@ def chunks_of_file(variants: Mapping[bytes, Variant], framing: Framing, chunk_fr
     plan.sort(key=lambda item: item[0].start)
 
     clip = next(iter(variants.values())).clip
-    with closing(audio.stream(clip.path, framing.sample_rate, channel=clip.channel)) as blocks:
+    with closing(clip.stream(framing.sample_rate)) as blocks:
         reader = _ForwardReader(blocks)
         for bounds, key in plan:
             samples = reader.read(bounds.start, bounds.stop)

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from audiotrain import console
+from audiotrain import audio, console
 from audiotrain.cache_store import Store, key_of, locked
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
@@ -37,6 +37,7 @@ def fit_codec(codec: Codec, clips: Sequence[Clip], cache: Path, check: Callable[
     ordered = sorted(clips, key=lambda clip: (clip.digest, clip.start))
     chosen = ordered[:: math.ceil(len(clips) / MAX_CLIPS)]
     key = _key(codec, chosen)
+    as_stored = sorted(chosen, key=lambda clip: clip.place_in_shard)
 
     store = Store(cache / "codecs")
     with locked(store.folder):
@@ -46,7 +47,7 @@ def fit_codec(codec: Codec, clips: Sequence[Clip], cache: Path, check: Callable[
             return
         # A run must draw the same numbers afterwards whether it fitted the codec or found it.
         with seeded_globally(0, torch.device("cpu")):
-            codec.fit(_excerpts(chosen, Framing(codec.sample_rate, codec.hop, context=0)))
+            codec.fit(_excerpts(as_stored, Framing(codec.sample_rate, codec.hop, context=0)))
         codec.freeze()
         if check:
             check(codec)
@@ -70,7 +71,7 @@ def _excerpts(clips: Sequence[Clip], framing: Framing) -> Iterator[Tensor]:
     lengths = [framing.frames(Variant(clip)) for clip in clips]
     fraction = min(1.0, TOTAL_FRAMES / sum(lengths))
     rng = np.random.default_rng(0)
-    with console.progress("Fitting the codec", len(clips)) as advance:
+    with console.progress("Fitting the codec", len(clips)) as advance, audio.reading_forward():
         for clip, length in zip(clips, lengths, strict=True):
             wanted_frames = max(round(fraction * length), min(length, MIN_CLIP_FRAMES))
             yield from _excerpts_of_clip(Variant(clip), wanted_frames, framing, rng)

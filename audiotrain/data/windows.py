@@ -84,13 +84,13 @@ class Framing:
         bounds = self.bounds(variant, first, frames)
         start_seconds = bounds.start / self.sample_rate
         clip = variant.clip
-        samples = audio.read(clip.path, self.sample_rate, start_seconds, bounds.stop - bounds.start, clip.channel)
+        samples = audio.read(clip.ref, self.sample_rate, start_seconds, bounds.stop - bounds.start, clip.channel)
         check_unchanged(clip)
         return bounds.window(samples, variant.seed)
 
 
 def check_unchanged(clip: Clip) -> None:
-    if stamp_of(clip.path) != clip.stamp:
+    if stamp_of(clip.ref) != clip.stamp:
         raise audio.AudioError(clip.path, "it changed after it was checked. Run the command again to check it anew")
 
 

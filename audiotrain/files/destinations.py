@@ -45,6 +45,14 @@ def check_new_folder(target: Path, data: Iterable[StrPath] = ()) -> None:
         raise UserError(f"{target} already exists and is not an empty folder. Choose another name, or remove it.")
 
 
+def check_labels_folder(target: Path, data: Iterable[StrPath]) -> None:
+    """As `check_new_folder`, but it may be one that `label` has written to."""
+    for source in data:
+        check_outside(target, source)
+    if not (target / ours.LABELS_RECORD).exists():
+        check_new_folder(target)
+
+
 def check_outside(target: Path, source: StrPath) -> None:
     if target.resolve().is_relative_to(Path(source).resolve()):
         raise UserError(f"{target} lies inside {source}, and source data is never written to. Choose another place.")

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from audiotrain.files.operations import PARTIAL, StrPath
 
 RUN_MARK = ".audiotrain-run"  # For a run that has written nothing else yet.
-RUN_FOLDERS = ("checkpoints", "evaluations", "references", "samples", "superseded", "tensorboard")
+LABELS_RECORD = ".audiotrain-labels.json"
+RUN_FOLDERS = ("checkpoints", "evaluations", "labels", "references", "samples", "superseded", "tensorboard")
 RUN_CONFIG_KEYS = (b"run_dir:", b"callbacks:", b"transformer_lm:", b"classifier_free_guidance:")
 CHECKPOINT = re.compile(r"step_\d+\.ckpt")
 CACHE_VERSION = re.compile(r"v\d+")
-CACHE_PARTS = ("alignments", "audit", "codecs", "demo", "phonemes", "tokens")
+CACHE_PARTS = ("alignments", "audit", "codecs", "demo", "labels", "phonemes", "tokens")
 SHARD = re.compile(r"\d{20}-[0-9a-f]{8}\.(data|index)")
 DEMO_TUNE = re.compile(r"[a-z]+_[A-G]_\d+_\d+\.flac")
 DEMO_HEADER = b"file_name,instrument,key,bpm"

@@ -11,12 +11,13 @@ from audiotrain.files.destinations import check_cache_part
 from audiotrain.files.ours import names_in, without_debris
 
 # Only the folders that audiotrain makes, whatever else a mistaken path holds.
-FOLDER_PATTERNS = ("alignments", "audit", "codecs", "demo", "phonemes", "tokens/*")
+FOLDER_PATTERNS = ("alignments", "audit", "codecs", "demo", "labels", "phonemes", "tokens/*")
 # What the entries of each top folder are.
 ENTRY_NOUNS = {
     "alignments": "aligned corpora",
     "audit": "audio files checked",
     "codecs": "fitted codecs",
+    "labels": "results of labelling",
     "phonemes": "transcripts",
     "tokens": "encoded variants",
 }

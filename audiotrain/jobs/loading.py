@@ -14,6 +14,7 @@ from audiotrain.bundle.description import Description, check_format, check_kinds
 from audiotrain.bundle.schema import Origin
 from audiotrain.bundle.weights import check_finite
 from audiotrain.codec.base import fingerprint_of
+from audiotrain.devices import usable_device
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import StrPath
 from audiotrain.formats.audiocraft import LM_FILE, from_audiocraft
@@ -44,7 +45,7 @@ def load(
     - `precision`: "bfloat16" is faster on a GPU, and "int8" on a CPU.
     - `base`: where a LoRA's base model has moved to.
     """
-    target = _usable_device(device)
+    target = usable_device(device)
     bundle = merged(open_model(model, weights, base, checkpoint))
     bundle.to(target).eval()
     set_precision(bundle.lm, precision)
@@ -165,12 +166,3 @@ def _state_dict_at(source: str) -> dict[str, Tensor]:
     if source.endswith(".safetensors"):
         return read_tensors(Path(source))
     return merged(open_model(source)).state_dict()
-
-
-def _usable_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"The device {name} cannot be used ({first_line(error)}). Try cpu or auto.") from error

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from audiotrain import console
+from audiotrain import audio, console
 from audiotrain.audio.pitch import track_pitch
 from audiotrain.cache_store import Store, key_of, locked
 from audiotrain.corpus.clip import Clip
@@ -62,7 +62,8 @@ def align_corpus(clips: Sequence[Clip], scripts: Sequence[str], cache: Path) -> 
         if place["shard"] >= 0:
             records = [_Record(*fields) for fields in json.loads(bytes(store.read(place)))]
         else:
-            records = _align([clips[index] for index in order], [phones[index] for index in order])
+            with audio.reading_forward():
+                records = _align([clips[index] for index in order], [phones[index] for index in order])
             with store.appending() as put:
                 put({key: json.dumps(records).encode()})
     by_index = dict(zip(order, records, strict=True))
@@ -74,7 +75,8 @@ def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]]) -> list[_Record
 
     stride = math.ceil(sum(clip.duration for clip in clips) / FITTED_SECONDS)
     fitted_on = range(0, len(clips), stride)
-    heard = {index: cepstra_of(_samples(clips[index])) for index in fitted_on}
+    as_stored = sorted(range(len(clips)), key=lambda index: clips[index].place_in_shard)
+    heard = {index: cepstra_of(_samples(clips[index])) for index in as_stored if index in fitted_on}
     voices = _mean_features([clips[index].speaker for index in heard], list(heard.values()))
 
     def utterance(index: int, features: np.ndarray, is_loud: np.ndarray) -> Utterance:
@@ -85,20 +87,19 @@ def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]]) -> list[_Record
     with console.progress("Fitting the aligner", ROUNDS) as advance:
         aligner.fit([utterance(index, *heard[index]) for index in fitted_on], advance)
 
-    fits = []
-    records = []
+    fits = {}
+    records = {}
     with console.progress("Aligning", len(clips)) as advance:
-        for index, clip in enumerate(clips):
-            samples = _samples(clip)
-            fit = aligner.align(utterance(index, *cepstra_of(samples)))
-            fits.append(fit)
-            records.append(_record(samples, fit.durations, len(phones[index])))
+        for index in as_stored:
+            samples = _samples(clips[index])
+            fits[index] = aligner.align(utterance(index, *cepstra_of(samples)))
+            records[index] = _record(samples, fits[index].durations, len(phones[index]))
             advance(1)
 
-    for index in np.flatnonzero(misfits(fits)).tolist():
+    for index in np.flatnonzero(misfits([fits[index] for index in range(len(clips))])).tolist():
         reason = records[index].misfit or "they match it far worse than other clips' words do"
         records[index] = records[index]._replace(misfit=reason)
-    return records
+    return [records[index] for index in range(len(clips))]
 
 
 def _samples(clip: Clip) -> np.ndarray:

@@ -12,8 +12,8 @@ import torch
 
 from audiotrain import console
 from audiotrain.errors import UserError
-from audiotrain.metrics.randomness import random_state_kept, seeded
 from audiotrain.pretrained import load_pretrained, transformers_quieted
+from audiotrain.randomness import random_state_kept, seeded
 from audiotrain.text.spelling import spell_out
 
 WHISPER_RATE = 16000

@@ -18,8 +18,8 @@ from audiotrain.metrics import musical
 from audiotrain.metrics.base import Metric, plug_in_scores
 from audiotrain.metrics.copying import copied_shares
 from audiotrain.metrics.embeddings import Scorer, frechet, similarity
-from audiotrain.metrics.randomness import random_state_kept
 from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.randomness import random_state_kept
 
 LONGEST_SECONDS = 10
 BATCH_SIZE = 16

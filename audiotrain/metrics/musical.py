@@ -3,11 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from audiotrain.errors import UserError
+from audiotrain.labelling.music.measuring import import_librosa
 from audiotrain.text.keys import keys_in
 
 TEMPO = re.compile(r"(\d+(?:\.\d+)?) ?(?:bpm\b|beats (?:per|a) minute)", re.IGNORECASE)
@@ -53,7 +52,7 @@ def tempo_in_caption(caption: str) -> float | None:
 
 def estimate_scale(samples: np.ndarray, rate: int) -> int:
     """The best of the 12 scales for the power from 200 to 2,000 Hz, with every moment counting alike."""
-    librosa = _librosa()
+    librosa = import_librosa()
     window = _nearest_power_of_two(rate / 8)
     spectrum = librosa.stft(np.pad(samples, (0, window)), n_fft=window, hop_length=window // 4)
     power = np.abs(spectrum) ** 2
@@ -72,7 +71,7 @@ def estimate_scale(samples: np.ndarray, rate: int) -> int:
 
 def estimate_tempo(samples: np.ndarray, rate: int) -> float:
     """The beat at which onsets best repeat after a half, one, two and four beats. It suits duple time."""
-    librosa = _librosa()
+    librosa = import_librosa()
     window = _nearest_power_of_two(rate / 16)
     hop = rate // ONSET_FRAMES_PER_SECOND
     padded = np.pad(samples, (0, window))
@@ -108,11 +107,3 @@ def matches(captions: Sequence[str], sounds: Sequence[np.ndarray], rate: int) ->
 
 def _nearest_power_of_two(number: float) -> int:
     return 2 ** round(np.log2(number))
-
-
-def _librosa() -> Any:
-    try:
-        import librosa
-    except ImportError as error:
-        raise UserError("Key and tempo need librosa: pip install librosa") from error
-    return librosa

@@ -17,8 +17,8 @@ from audiotrain.errors import UserError, listing
 from audiotrain.metrics.base import Metric, plug_in_scores
 from audiotrain.metrics.intelligibility import Listener, error_rates
 from audiotrain.metrics.naturalness import MosPredictor
-from audiotrain.metrics.randomness import random_state_kept
 from audiotrain.metrics.speakers import References, SpeakerEncoder
+from audiotrain.randomness import random_state_kept
 
 DIGEST_LENGTH = 8
 

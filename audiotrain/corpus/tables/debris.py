@@ -8,6 +8,9 @@ from audiotrain.corpus.fields import clean
 
 # Excel keeps an id from becoming a number or a formula with ="007", or with an apostrophe before -x1.
 GUARDED = re.compile(r'="(.*)"|\'([-+=@].*|\d+)')
+FORMULA_STARTS = ("-", "+", "=", "@")
+GUARDS = tuple("'" + start for start in FORMULA_STARTS)
+NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)?")
 PYTHON_LIST = re.compile(r"""\[(?:(?:'[^'\\]*'|"[^"\\]*")(?:, ?)?)*\]""")
 LIST_FIELDS = ("keywords", "genre", "moods", "instrument")
 FIELD_OF_PREFIX = {"genre": "genre", "instrument": "instrument", "mood/theme": "moods", "mood": "moods"}
@@ -19,6 +22,12 @@ def unguarded(cell: str) -> str:
     if not match:
         return cell
     return match[1] or match[2] or ""
+
+
+def guarded(cell: str) -> str:
+    """So that no spreadsheet runs it as a formula."""
+    is_formula = cell.startswith(FORMULA_STARTS) and not NEGATIVE_NUMBER.fullmatch(cell)
+    return "'" + cell if is_formula else cell
 
 
 def with_plain_lists(fields: dict[str, str]) -> dict[str, str]:

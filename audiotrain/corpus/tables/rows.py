@@ -8,14 +8,14 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from audiotrain.corpus.clip import CAPTION_TAGS
+from audiotrain.corpus.clip import CAPTION_TAGS, LABELLED_BY
 from audiotrain.corpus.fields import FILE_FIELDS, TEXT_FIELDS, clean, clean_record, field_name, first_value
 from audiotrain.corpus.finder import Finder
 from audiotrain.corpus.json_files import PlacedRecord
 from audiotrain.corpus.reading import IN_A_BAD_ROW, Reading
 from audiotrain.corpus.tables import delimited
 from audiotrain.corpus.tables.columns import Shape, shape_of
-from audiotrain.corpus.tables.debris import LIST_FIELDS, unguarded, with_plain_lists
+from audiotrain.corpus.tables.debris import GUARDS, LIST_FIELDS, unguarded, with_plain_lists
 from audiotrain.corpus.tables.file_column import file_column_of
 from audiotrain.corpus.tables.headerless import LINES_SAMPLED
 from audiotrain.corpus.walking import is_audio
@@ -84,6 +84,8 @@ def _shape(path: str, lines: list[str], finder: Finder, reading: Reading) -> Sha
 def _tidied(fields: dict[str, str], reading: Reading) -> dict[str, str]:
     if reading.options.first_rules:
         return fields
+    if LABELLED_BY in fields:  # `label` guards its cells.
+        fields = {name: unguarded(value) if value.startswith(GUARDS) else value for name, value in fields.items()}
     if fields.get("language", "").isupper():
         fields["language"] = fields["language"].lower()
     return with_plain_lists(fields)

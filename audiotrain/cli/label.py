@@ -1,0 +1,35 @@
+"""`label PATH OUT`"""
+
+import argparse
+
+from audiotrain import console
+from audiotrain.garbage_collection import importing_libraries
+
+SOLVERS = {"speech": "tts/voice", "music": "musicgen/mini"}
+
+
+def main(argv: list[str]) -> None:
+    options = vars(_parser().parse_args(argv))
+    with importing_libraries():
+        from audiotrain.jobs.label import label
+
+    labels = label(**options)
+    console.say_next(f"solver={SOLVERS[labels.task]}", f"dset={options['out']}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m audiotrain label",
+        description="Cut and transcribe speech, or caption music, into OUT/metadata.csv. The audio is left as it is. "
+        "The same command again carries on, and keeps the rows that you have corrected.",
+    )
+    parser.add_argument("path", metavar="PATH", help="a recording, or a folder of them")
+    parser.add_argument("out", metavar="OUT", help="a new folder, or one that this command has written to")
+    parser.add_argument("--task", choices=list(SOLVERS), help="by default it is told from the audio")
+    parser.add_argument("--language", metavar="CODE", help="speech: such as en or cs; by default it is detected")
+    parser.add_argument("--asr", metavar="NAME", help="speech: a Whisper, by hub name or folder; by default its small")
+    parser.add_argument("--script", metavar="FILE", help="speech: the text that was read, as plain text or Markdown")
+    parser.add_argument("--clap", metavar="NAME", help="music: a CLAP for tags, by hub name or folder, or none")
+    parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N")
+    parser.add_argument("--cache", metavar="FOLDER", help="the cache's folder, if it is not the default one")
+    return parser

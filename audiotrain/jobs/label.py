@@ -1,0 +1,148 @@
+"""`label`: from raw recordings to a table that trains."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from audiotrain import console
+from audiotrain.cache_store import cache_folder
+from audiotrain.corpus import summary
+from audiotrain.corpus.audit import Limits
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.load import load_corpus
+from audiotrain.corpus.reading import ReadOptions
+from audiotrain.corpus.textfiles import read_text_noting_guess
+from audiotrain.devices import usable_device
+from audiotrain.errors import UserError
+from audiotrain.files import StrPath, delete, write_text
+from audiotrain.files.destinations import check_labels_folder
+from audiotrain.labelling.music.captions import label_music
+from audiotrain.labelling.rows import LeftOut, Row
+from audiotrain.labelling.speech.activity import is_mostly_speech
+from audiotrain.labelling.speech.clips import ScriptFile, label_speech
+from audiotrain.labelling.speech.recogniser import Recogniser
+from audiotrain.labelling.table import LabelTable, Merge
+
+DEFAULT_ASR = "openai/whisper-small"
+LEFT_OUT_FILE = "left_out.log"
+PROBLEMS_SHOWN_OF_EACH_KIND = 5
+TASKS = ("speech", "music")
+
+
+@dataclass(frozen=True, repr=False)
+class Labels:
+    """What `label` made."""
+
+    path: Path  # Of the table.
+    task: str
+    rows: list[dict[str, str]]  # All of the table's, corrected ones too.
+    left_out: list[LeftOut]
+
+    def __repr__(self) -> str:
+        return f"<Labels of {self.task} in {self.path}: {console.count(len(self.rows), 'row')}>"
+
+
+def label(
+    path: StrPath,
+    out: StrPath,
+    *,
+    task: str | None = None,
+    language: str | None = None,
+    asr: str | None = None,
+    script: StrPath | None = None,
+    clap: str | None = None,
+    device: str = "auto",
+    cache: StrPath | None = None,
+) -> Labels:
+    """Cut and transcribe speech, or caption music, into `out/metadata.csv`, whose rows point into the recordings.
+
+    The same call again carries on, and keeps every row that has been corrected.
+    """
+    task = _task_asked_for(task, speech_options=(language, asr, script), music_options=(clap,))
+    folder = Path(os.path.abspath(os.path.expanduser(out)))
+    check_labels_folder(folder, data=[os.path.expanduser(path)])
+    script_file = _read_script(script) if script else None
+    target = usable_device(device)
+    store = cache_folder(cache)
+    recordings = _recordings_at(os.fspath(path), store)
+    table = LabelTable(folder)
+    table.claim()
+
+    task = task or _task_of(recordings)
+    left_out: list[LeftOut] = []
+    if task == "music":
+        rows = label_music(recordings, clap, target, store)
+    else:
+        recogniser = Recogniser(os.fspath(asr or DEFAULT_ASR), target)
+        rows, left_out = label_speech(recordings, recogniser, language, script_file, store)
+    _report_left_out(left_out, folder / LEFT_OUT_FILE)
+    if not rows:
+        raise UserError(f"No speech was found in {path}. If it is music, add --task music.")
+
+    merge = table.update(recordings, rows)
+    _report(table.path, rows, merge)
+    return Labels(table.path, task, merge.rows, left_out)
+
+
+def _task_asked_for(task: str | None, speech_options: Sequence[object], music_options: Sequence[object]) -> str | None:
+    if task not in (None, *TASKS):
+        raise UserError(f"There is no task {task}. Give speech or music.")
+    if any(speech_options) and (task == "music" or any(music_options)):
+        raise UserError("--language, --asr and --script are for speech, and --clap is for music. Leave out one kind.")
+    if any(music_options) and task == "speech":
+        raise UserError("--clap is for music. Leave it out, or give --task music.")
+    if any(speech_options):
+        return "speech"
+    return "music" if any(music_options) else task
+
+
+def _read_script(path: StrPath) -> ScriptFile:
+    text = read_text_noting_guess(path)
+    if not any(map(str.isalnum, text)):
+        raise UserError(f"{path} has no words. Give the text that was read, or leave out the script.")
+    return ScriptFile(os.fspath(path), text)
+
+
+def _recordings_at(path: str, cache: Path) -> list[Clip]:
+    """Every sound audio file, whole, whatever a table may list."""
+    corpus = load_corpus({"train": [path]}, cache, ReadOptions(layout="folder", whole_files=True), valid_fraction=0)
+    lost = [problem for problem in corpus.problems if problem.dropped]
+    for line in summary.problem_lines(lost, PROBLEMS_SHOWN_OF_EACH_KIND):
+        console.say(line)
+    if not corpus.clips:
+        raise UserError(f"{path}: {summary.refusal(corpus, Limits())}")
+    seconds = sum(clip.duration for clip in corpus.clips)
+    console.say(f"Labelling {console.count(len(corpus.clips), 'recording')}, {console.span(seconds)}.")
+    return corpus.clips
+
+
+def _task_of(recordings: Sequence[Clip]) -> str:
+    task = "speech" if is_mostly_speech(recordings) else "music"
+    console.say(f"This is taken as {task}. --task overrides that.")
+    return task
+
+
+def _report_left_out(left_out: Sequence[LeftOut], log: Path) -> None:
+    if not left_out:
+        delete(log)
+        return
+    lengths = defaultdict(list)
+    lines = []
+    for path, start, end, reason, heard in left_out:
+        lengths[reason].append(end - start)
+        lines.append(f"{path}\t{start:.2f}\t{end:.2f}\t{reason}\t{heard}".rstrip() + "\n")
+    write_text(log, "".join(lines))
+    console.say(f"Left out, as listed in {log}:")
+    for reason, seconds in lengths.items():
+        console.say(f"  {reason}: {len(seconds):,}, {console.span(sum(seconds))}")
+
+
+def _report(table: Path, made: Sequence[Row], merge: Merge) -> None:
+    flags = [row.fields["flag"] for row in made if row.fields["flag"]]
+    for flag in dict.fromkeys(flags):
+        console.say(f"Flagged for {flag}: {console.count(flags.count(flag), 'row')}")
+    if merge.corrected or merge.removed:
+        console.say(f"Kept as you left them: {merge.corrected:,} corrected, {merge.removed:,} removed.")
+    console.say(f"Wrote {table}: {console.count(len(merge.rows), 'row')}, model-labelled. Correct any that is wrong.")

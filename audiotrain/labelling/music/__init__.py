@@ -1,0 +1,1 @@
+"""Describing music by what can be measured in it."""

@@ -1,0 +1,77 @@
+"""A track's key, from how strongly it has each pitch class."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+NOTES = ("C", "C#", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B")
+MAJOR_SPELLINGS = {"C#": "Db"}
+MINOR_SPELLINGS = {"Ab": "G#"}
+NAMES = [
+    *(f"{MAJOR_SPELLINGS.get(note, note)} major" for note in NOTES),
+    *(f"{MINOR_SPELLINGS.get(note, note)} minor" for note in NOTES),
+]
+# How well each pitch class fits C major, and C minor. Temperley's (1999) are best at the scale, but take music in the
+# natural minor for its relative major. Krumhansl and Kessler's (1982) are best at the tonic.
+TEMPERLEY = (
+    (5.0, 2.0, 3.5, 2.0, 4.5, 4.0, 2.0, 4.5, 2.0, 3.5, 1.5, 4.0),
+    (5.0, 2.0, 3.5, 4.5, 2.0, 4.0, 2.0, 4.5, 3.5, 2.0, 1.5, 4.0),
+)
+WITH_NATURAL_MINOR = (TEMPERLEY[0], (5.0, 2.0, 3.5, 4.5, 2.0, 4.0, 2.0, 4.5, 3.0, 2.0, 3.5, 2.5))
+KRUMHANSL = (
+    (6.35, 2.23, 3.48, 2.33, 4.38, 4.09, 2.52, 5.19, 2.39, 3.66, 2.29, 2.88),
+    (6.33, 2.68, 3.52, 5.38, 2.60, 3.53, 2.54, 4.75, 3.98, 2.69, 3.34, 3.17),
+)
+TO_RELATIVE_MAJOR = 3  # Semitones.
+LOWEST_HZ = 65.41  # C2.
+OCTAVES = 5
+TUNINGS = 3  # Flat, true and sharp, a third of a semitone apart.
+HOP = 2048
+
+# A key is given only if it correlates this well, and this much better than the next.
+MIN_FIT = 0.55
+MIN_LEAD = 0.08
+MIN_LEAD_OF_NATURAL_MINOR = 0.15
+# Noise has every pitch class alike, and a drone too few to tell by. These are shares of the strongest.
+MAX_WEAKEST_SHARE = 0.75
+MIN_NOTE_SHARE = 0.2
+MIN_NOTES = 4
+
+
+def pitch_classes(librosa: Any, samples: np.ndarray, rate: int) -> np.ndarray:
+    """[TUNINGS, 12]: the power of each, summed over the moments, which all count alike."""
+    bins = len(NOTES) * TUNINGS
+    lowest = LOWEST_HZ * 2 ** (-1 / bins)
+    spectrum = librosa.cqt(samples, sr=rate, hop_length=HOP, fmin=lowest, n_bins=OCTAVES * bins, bins_per_octave=bins)
+    power = (np.abs(spectrum) ** 2).reshape(OCTAVES, len(NOTES), TUNINGS, -1).sum(0)
+    return (power / (power.max((0, 1)) + 1e-9)).sum(2).T
+
+
+def key_of(strengths: np.ndarray) -> str:
+    """Such as "D major", from the sum of `pitch_classes` over a track. Nothing where it is in doubt."""
+    in_tune = np.sqrt(strengths[strengths.sum(1).argmax()])
+    shares = in_tune / (in_tune.max() or 1)
+    if shares.min() > MAX_WEAKEST_SHARE or np.count_nonzero(shares > MIN_NOTE_SHARE) < MIN_NOTES:
+        return ""
+    by_scale = _fits(in_tune, TEMPERLEY)
+    by_tonic = (_fits(in_tune, WITH_NATURAL_MINOR) + _fits(in_tune, KRUMHANSL)) / 2
+    key = int(by_tonic.argmax())
+    is_minor, tonic = divmod(key, len(NOTES))
+    relative_major = (tonic + TO_RELATIVE_MAJOR) % len(NOTES)
+
+    both_agree = by_scale.argmax() == key and _lead(by_scale) >= MIN_LEAD
+    fits_minor_scale = is_minor and by_scale.argmax() in (key, relative_major)
+    is_clearly_minor = fits_minor_scale and _lead(by_tonic) >= MIN_LEAD_OF_NATURAL_MINOR
+    return NAMES[key] if by_tonic[key] >= MIN_FIT and (both_agree or is_clearly_minor) else ""
+
+
+def _fits(strengths: np.ndarray, profiles: Sequence[Sequence[float]]) -> np.ndarray:
+    """The correlation with each of NAMES."""
+    shifted = [np.roll(profile, tonic) for profile in profiles for tonic in range(len(NOTES))]
+    return np.corrcoef(strengths, shifted)[0, 1:]
+
+
+def _lead(fits: np.ndarray) -> float:
+    second, best = np.sort(fits)[-2:]
+    return best - second

@@ -1,0 +1,77 @@
+"""Embeddings of audio, and perhaps of text, from a pretrained encoder."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import soxr
+import torch
+from torch import Tensor
+
+from audiotrain.errors import UserError, first_line
+from audiotrain.pretrained import load_pretrained, transformers_quieted
+from audiotrain.randomness import random_state_kept
+
+ADVICE = (
+    "Give the scorer as a CLAP or an audio encoder, by hub name or folder, such as openai/whisper-tiny; or as none."
+)
+CLAP_SECONDS = 10  # It would crop a longer clip at random.
+MAX_CAPTION_TOKENS = 128
+WHISPER_STATES_PER_SECOND = 50
+
+
+class Scorer:
+    """CLAP, which also embeds text, or any of transformers' audio encoders, whose states are averaged over time."""
+
+    @transformers_quieted()
+    def __init__(self, name: str, device: torch.device, advice: str = ADVICE) -> None:
+        import transformers
+
+        try:
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            self._extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+            self._rate = self._extractor.sampling_rate
+            model_class = transformers.MODEL_MAPPING[type(config)]
+        except Exception as error:  # The hub client raises kinds of its own.
+            raise UserError(f"Cannot load the scorer {name} ({first_line(error)}). {advice}") from error
+        self.name = name
+        self.kind = config.model_type
+        with random_state_kept(device):
+            self._model = load_pretrained(model_class, name, advice=advice, spare_heads=True).to(device)
+        if self.embeds_text:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+    @property
+    def embeds_text(self) -> bool:
+        return self.kind == "clap"
+
+    @torch.no_grad()
+    @transformers_quieted()
+    def audio(self, sounds: Sequence[np.ndarray], rate: int) -> Tensor:
+        """[clips, D]"""
+        embeddings = [self._embed(soxr.resample(sound, rate, self._rate)) for sound in sounds]
+        return torch.stack(embeddings).double().cpu()
+
+    @torch.no_grad()
+    @transformers_quieted()
+    def text(self, captions: Sequence[str]) -> Tensor:
+        """[captions, D], where the scorer `embeds_text`."""
+        inputs = self._tokenizer(
+            list(captions), padding=True, truncation=True, max_length=MAX_CAPTION_TOKENS, return_tensors="pt"
+        )
+        embeddings = self._model.get_text_features(**inputs.to(self._model.device)).pooler_output
+        return embeddings.double().cpu()
+
+    def _embed(self, samples: np.ndarray) -> Tensor:
+        if self.kind == "clap":
+            pieces = np.array_split(samples, math.ceil(len(samples) / (CLAP_SECONDS * self._rate)))
+            embeddings = [self._model.get_audio_features(**self._inputs(piece)).pooler_output for piece in pieces]
+            return torch.cat(embeddings).mean(0)
+        if self.kind == "whisper":
+            states = self._model.encoder(**self._inputs(samples)).last_hidden_state
+            before_padding = 1 + WHISPER_STATES_PER_SECOND * len(samples) // self._rate  # It pads to 30 s.
+            return states[0, :before_padding].mean(0)
+        return self._model(**self._inputs(samples)).last_hidden_state[0].mean(0)
+
+    def _inputs(self, samples: np.ndarray) -> dict[str, Tensor]:
+        return self._extractor(samples, sampling_rate=self._rate, return_tensors="pt").to(self._model.device)

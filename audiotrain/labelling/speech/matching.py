@@ -1,0 +1,187 @@
+"""Finding what each piece of a recording says in its script, though the reader skips, repeats and adds things.
+
+A beam search goes through the pieces in order. Each takes a run of the script's words, or none. Costs are in letters
+that would have to change.
+"""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from rapidfuzz import fuzz
+from rapidfuzz.distance import Levenshtein
+
+from audiotrain.labelling.speech.script import Script, letters_of
+
+BEAM = 12
+NEARBY_LETTERS = 3000
+MIN_LETTERS_TO_SEARCH = 6
+WORDS_ROUND_A_FIND = 2
+# A piece with no words costs this for each letter. Unrelated text costs about 0.8, and a misheard piece about 0.3.
+UNMATCHED_COST = 0.65
+UNMATCHED_BASE_COST = 2
+JUMP_COST = 7
+SKIPPED_LETTER_COST = 0.5  # A few words are skipped more cheaply than by a jump.
+MID_SENTENCE_COST = 1.5  # Readers mostly pause at punctuation.
+
+MAX_ERROR_SHARE = 0.6
+SPARE_ERRORS = 3  # A word or two alone are often misheard whole.
+MAX_LETTERS_ADRIFT = 14  # Said or left out at one place. More is a departure from the script, and no mishearing.
+ADRIFT_WINDOW = 24
+MAX_RETAKE_PIECES = 12
+MIN_PIECES_TO_COMPARE = 5
+LOOKALIKE_SHORTFALL = 0.08
+MAX_LENGTH_SHARE = 0.3
+MIN_AGREEMENT_IN_A_GAP = 0.3
+
+NOT_IN_SCRIPT = "not in the script"
+RETAKEN = "read again later"
+
+
+class Match(NamedTuple):
+    words: range  # Empty where there is a fault.
+    agreement: float = 0.0  # Of the letters, between the transcript and those words.
+    fault: str = ""
+
+
+class _Path(NamedTuple):
+    cost: float
+    place: int  # The word that comes next.
+    words: range  # Those of its last piece.
+    before: "_Path | None"
+
+
+def match_to_script(transcripts: Sequence[str], script: Script) -> list[Match]:
+    """For the transcripts of one recording's pieces, in order."""
+    heard = [letters_of(text, script.language) for text in transcripts]
+    beam = [_Path(0.0, 0, range(0), None)]
+    for letters in heard:
+        beam = _extended(beam, letters, script)
+
+    runs = []
+    path = beam[0]
+    while path.before:
+        runs.append(path.words)
+        path = path.before
+    matches = [_checked(letters, words, script) for letters, words in zip(heard, reversed(runs), strict=True)]
+    return _with_gaps_filled(_without_first_takes(_without_lookalikes(matches)), heard, script)
+
+
+def _extended(beam: list[_Path], letters: str, script: Script) -> list[_Path]:
+    unmatched_cost = UNMATCHED_BASE_COST + UNMATCHED_COST * len(letters)
+    best = {path.place: _Path(path.cost + unmatched_cost, path.place, range(0), path) for path in beam}
+    for first in _starts(beam, letters, script):
+        costs = [path.cost + _cost_of_moving(path.place, first, script) for path in beam]
+        cost_so_far = min(costs)
+        before = beam[costs.index(cost_so_far)]
+        for stop in _stops(first, letters, script):
+            errors = Levenshtein.distance(letters, script.spelling(first, stop))
+            cost = cost_so_far + errors + MID_SENTENCE_COST * (1 - script.finality(stop))
+            if stop not in best or cost < best[stop].cost:
+                best[stop] = _Path(cost, stop, range(first, stop), before)
+    return sorted(best.values(), key=lambda path: path.cost)[:BEAM]
+
+
+def _starts(beam: list[_Path], letters: str, script: Script) -> list[int]:
+    """Where the paths have got to, and where the piece is found, nearby and in the whole script."""
+    if not letters:
+        return []
+    starts = {path.place + skipped for path in beam for skipped in range(WORDS_ROUND_A_FIND + 1)}
+    if len(letters) >= MIN_LETTERS_TO_SEARCH:
+        for found in _finds(letters, script, script.offsets[beam[0].place]):
+            starts.update(range(found - WORDS_ROUND_A_FIND, found + WORDS_ROUND_A_FIND + 2))
+    return sorted(start for start in starts if 0 <= start < len(script))
+
+
+def _finds(letters: str, script: Script, here: int) -> Iterator[int]:
+    ahead = (here, here + NEARBY_LETTERS)
+    behind = (max(here - NEARBY_LETTERS // 4, 0), here + len(letters))
+    for low, high in (ahead, behind, (0, len(script.letters))):
+        found = fuzz.partial_ratio_alignment(letters, script.letters[low:high])
+        if found:
+            yield script.word_at(low + found.dest_start)
+
+
+def _stops(first: int, letters: str, script: Script) -> range:
+    start = script.offsets[first]
+    nearest = max(script.word_at(start + len(letters) // 2), first + 1)
+    furthest = script.word_at(start + len(letters) * 3 // 2 + SPARE_ERRORS) + 1
+    return range(nearest, min(furthest, len(script)) + 1)
+
+
+def _cost_of_moving(place: int, first: int, script: Script) -> float:
+    if first == place:
+        return 0
+    skipped = script.offsets[first] - script.offsets[place]
+    cost = min(SKIPPED_LETTER_COST * skipped, JUMP_COST) if first > place else JUMP_COST
+    return cost + MID_SENTENCE_COST * (1 - script.finality(first))
+
+
+def _checked(letters: str, words: range, script: Script) -> Match:
+    written = script.spelling(words.start, words.stop)
+    errors = Levenshtein.distance(letters, written)
+    length = max(len(letters), len(written), 1)
+    if not words or errors > MAX_ERROR_SHARE * length + SPARE_ERRORS or _departs(letters, written):
+        return Match(range(0), fault=NOT_IN_SCRIPT)
+    return Match(words, round(1 - errors / length, 3))
+
+
+def _departs(heard: str, written: str) -> bool:
+    """Whether several words in a row are added or missing."""
+    edits = [edit for edit in Levenshtein.editops(written, heard) if edit.tag != "replace"]
+    for index, edit in enumerate(edits):
+        place = edit.src_pos + edit.dest_pos
+        near = [other.tag for other in edits[index:] if other.src_pos + other.dest_pos < place + ADRIFT_WINDOW]
+        if abs(near.count("insert") - near.count("delete")) > MAX_LETTERS_ADRIFT:
+            return True
+    return False
+
+
+def _without_lookalikes(matches: list[Match]) -> list[Match]:
+    """An aside may resemble some sentence. So a piece that continues neither neighbour must be heard as well as most."""
+    found = [index for index, match in enumerate(matches) if not match.fault]
+    kept = list(matches)
+    if len(found) < MIN_PIECES_TO_COMPARE:
+        return kept
+    least_agreement = statistics.median(matches[index].agreement for index in found) - LOOKALIKE_SHORTFALL
+    runs = [matches[index].words for index in found]
+    # For each run and then for the end, whether it starts where the one before it stopped.
+    continues = [abs(after.start - before.stop) <= WORDS_ROUND_A_FIND for before, after in pairwise(runs)]
+    continues = [runs[0].start == 0, *continues, False]
+    for number, index in enumerate(found):
+        is_alone = not (continues[number] or continues[number + 1])
+        if is_alone and matches[index].agreement < least_agreement:
+            kept[index] = Match(range(0), fault=NOT_IN_SCRIPT)
+    return kept
+
+
+def _without_first_takes(matches: list[Match]) -> list[Match]:
+    """A reader goes back because something was wrong, so the last take is the one to keep."""
+    kept = list(matches)
+    for index, match in enumerate(matches):
+        later = matches[index + 1 : index + 1 + MAX_RETAKE_PIECES]
+        if any(_overlap(match.words, other.words) for other in later):
+            kept[index] = Match(range(0), fault=RETAKEN)
+    return kept
+
+
+def _with_gaps_filled(matches: list[Match], heard: list[str], script: Script) -> list[Match]:
+    """A piece that is misheard beyond recognition still says the words between its neighbours', if they are as long."""
+    filled = list(matches)
+    for index in range(1, len(matches) - 1):
+        before, match, after = matches[index - 1 : index + 2]
+        if match.fault != NOT_IN_SCRIPT or before.fault or after.fault or before.words.stop >= after.words.start:
+            continue
+        words = range(before.words.stop, after.words.start)
+        written = script.spelling(words.start, words.stop)
+        difference = abs(len(written) - len(heard[index]))
+        is_as_long = difference <= min(MAX_LENGTH_SHARE * len(written) + SPARE_ERRORS, MAX_LETTERS_ADRIFT)
+        agreement = Levenshtein.normalized_similarity(written, heard[index])
+        if is_as_long and (agreement >= MIN_AGREEMENT_IN_A_GAP or len(words) <= WORDS_ROUND_A_FIND):
+            filled[index] = Match(words, round(agreement, 3))
+    return filled
+
+
+def _overlap(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)

@@ -1,0 +1,178 @@
+"""The table that `label` writes, which is also the user's to correct.
+
+A record beside it holds the rows as they were written. A row that differs from all of those is the user's, and one
+that is gone was removed by them. Labelling again leaves both as they are.
+"""
+
+import csv
+import io
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from audiotrain.corpus.clip import LABELLED_BY, Clip
+from audiotrain.corpus.fields import BadField, clean, parse_number
+from audiotrain.corpus.finder import Finder
+from audiotrain.corpus.reading import Reading
+from audiotrain.corpus.tables.debris import guarded
+from audiotrain.corpus.tables.rows import read_rows
+from audiotrain.errors import UserError, first_line
+from audiotrain.files import write_text
+from audiotrain.files.ours import LABELS_RECORD
+from audiotrain.labelling.rows import Row
+from audiotrain.schemas import Schema
+
+TABLE = "metadata.csv"
+FILE = "file_name"
+ALWAYS_WRITTEN = (FILE, "text", "flag")
+NOT_CORRECTIONS = ("confidence", LABELLED_BY)
+OVERLAP_SECONDS = 0.25  # Neighbours may share a little silence.
+MAX_FOLDERS_UP = 2  # A recording that lies further away is unlikely to be moved along with the table.
+
+Fields = dict[str, str]
+
+
+class _Record(Schema):
+    written: list[Fields]  # The rows that the table may hold as they were made.
+    expected: list[Fields]  # Those that it surely held.
+    removed: list[Fields]
+    digests: dict[str, str]  # Of each file's content, by its name in the table.
+
+
+class Merge(NamedTuple):
+    rows: list[Fields]  # All that the table now holds.
+    corrected: int
+    removed: int
+
+
+class LabelTable:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.path = folder / TABLE
+        self._record_path = folder / LABELS_RECORD
+
+    def claim(self) -> None:
+        """Mark the folder as one of labels, and refuse at once a table that could not be kept."""
+        if not self._record_path.exists():
+            self._write_record(_Record(written=[], expected=[], removed=[], digests={}))
+        self._read_record()
+        self._read_table()
+
+    def update(self, recordings: Sequence[Clip], rows: Sequence[Row]) -> Merge:
+        """Put in the new rows of these recordings. Those of any other stay."""
+        record = self._read_record()
+        existing = self._read_table()  # Only now, since it may have been edited while the labels were made.
+        names = {recording.path: self._name_of(recording.path) for recording in recordings}
+        digests = {names[recording.path]: recording.digest.hex() for recording in recordings}
+        self._follow_moves([*existing, *record.written, *record.expected, *record.removed], record.digests, digests)
+
+        as_written = set(map(_meaning, record.written))
+        corrected = [row for row in existing if _meaning(row) not in as_written]
+        untouched = [row for row in existing if _meaning(row) in as_written and row[FILE] not in digests]
+        # Without the whole table, the user wants to start again.
+        removed = record.removed + _apart_from(record.expected, existing) if self.path.exists() else []
+        made = [{FILE: names[row.recording.path]} | row.fields for row in rows]
+        ours = untouched + _apart_from(made, corrected + removed)
+
+        merged = sorted(ours + corrected, key=lambda row: (row[FILE], _span(row)))
+        digests = record.digests | digests
+        # A kill between these writes must make no row look corrected or removed, whichever table is there.
+        self._write_record(_Record(written=record.written + ours, expected=[], removed=removed, digests=digests))
+        self._write_table(merged)
+        self._write_record(_Record(written=ours, expected=merged, removed=removed, digests=digests))
+        return Merge(merged, len(corrected), len(removed))
+
+    def _name_of(self, path: str) -> str:
+        with suppress(ValueError):  # It is on another drive.
+            relative = Path(os.path.relpath(path, self.folder))
+            is_plain = self.folder.resolve() == self.folder  # Behind a link, .. leads elsewhere.
+            if is_plain and relative.parts.count(os.pardir) <= MAX_FOLDERS_UP:
+                return relative.as_posix()
+        return path
+
+    def _follow_moves(self, rows: Iterable[Fields], old: dict[str, str], new: dict[str, str]) -> None:
+        """Rename the files that are now known by another name, in place."""
+        name_of_digest = {digest: name for name, digest in new.items()}
+        renamed = {}
+        for name, digest in old.items():
+            new_name = name_of_digest.get(digest)
+            if new_name and name not in new and _is_gone_or_same(self.folder / name, self.folder / new_name):
+                renamed[name] = new_name
+        for row in rows:
+            row[FILE] = renamed.get(row[FILE], row[FILE])
+
+    def _read_table(self) -> list[Fields]:
+        if not self.path.exists():
+            return []
+        reading = Reading()
+        rows = list(read_rows(str(self.path), Finder(str(self.folder)), reading))
+        faults = [problem.detail for problem in reading.problems if problem.dropped]
+        for place, _, fields in rows:
+            try:
+                _span(fields)
+            except BadField as error:
+                faults.append(f"{place}: {error}")
+        if faults:
+            raise UserError(f"{self.path}, {faults[0]}. Mend that row, so that it is not lost. Nothing was changed.")
+        return [fields | {FILE: file.replace("\\", "/")} for _, file, fields in rows]
+
+    def _write_table(self, rows: list[Fields]) -> None:
+        names = dict.fromkeys([FILE, *(name for row in rows for name in row), *ALWAYS_WRITTEN])
+        columns = [name for name in names if name in ALWAYS_WRITTEN or any(row.get(name) for row in rows)]
+        lines = io.StringIO()
+        writer = csv.writer(lines, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows([guarded(row.get(name, "")) for name in columns] for row in rows)
+        text = lines.getvalue()
+        write_text(self.path, text if text.isascii() else "\ufeff" + text)  # Excel needs the mark to read UTF-8.
+
+    def _read_record(self) -> _Record:
+        try:
+            return _Record.model_validate_json(self._record_path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"{self._record_path} is damaged ({first_line(error)}), so your corrections cannot be told from the "
+                "model's rows. The table still trains. To label again, choose a new folder."
+            ) from error
+
+    def _write_record(self, record: _Record) -> None:
+        write_text(self._record_path, json.dumps(record.model_dump()))
+
+
+def _is_gone_or_same(old: Path, new: Path) -> bool:
+    return not old.exists() or old.samefile(new)
+
+
+def _meaning(row: Fields) -> frozenset[tuple[str, str | float]]:
+    """What stays the same when a spreadsheet only opens a row and saves it."""
+    return frozenset((name, _value(value)) for name, value in row.items() if value and name not in NOT_CORRECTIONS)
+
+
+def _value(cell: str) -> str | float:
+    try:
+        return round(float(cell.replace(",", ".")), 2) if any(map(str.isdigit, cell)) else clean(cell)
+    except ValueError:
+        return clean(cell)
+
+
+def _span(row: Fields) -> tuple[float, float]:
+    start = parse_number("start", row.get("start") or "0")
+    end = parse_number("end", row["end"]) if row.get("end") else float("inf")
+    return start, end
+
+
+def _apart_from(rows: Iterable[Fields], others: Iterable[Fields]) -> list[Fields]:
+    """The rows that share no audio with any of the others."""
+    taken = defaultdict(list)
+    for other in others:
+        taken[other[FILE]].append(_span(other))
+
+    def is_apart(row: Fields) -> bool:
+        start, end = _span(row)
+        return all(min(end, stop) - max(start, first) <= OVERLAP_SECONDS for first, stop in taken[row[FILE]])
+
+    return list(filter(is_apart, rows))
