@@ -22,6 +22,7 @@ from audiotrain import console
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath, create, delete, make_folder, writing
 from audiotrain.files.destinations import check_cache_part
+from audiotrain.files.ours import MIRROR_MARK
 
 FORMAT = 1
 RECORD = np.dtype([("key", "S16"), ("offset", "<i8"), ("size", "<i8"), ("crc", "<u4")])
@@ -72,8 +73,8 @@ def remove(folder: Path) -> None:
     with ExitStack() as locks:
         for slot in sorted({0} | numbered_slots):
             locks.enter_context(locked(folder, slot))
-        for path in folder.iterdir():
-            delete(path)
+        for path in sorted(folder.rglob("*"), key=lambda path: (path.name != MIRROR_MARK, path), reverse=True):
+            delete(path)  # What a folder holds before the folder, and last of all the mark that says it is ours.
         if not folder.is_symlink():  # A link is the user's, and says where the part is to be kept.
             delete(folder)
 

@@ -42,6 +42,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "commonvoice": "audiotrain.corpus.layouts.commonvoice:CommonVoice",
         "table": "audiotrain.corpus.layouts.table:Table",
         "vctk": "audiotrain.corpus.layouts.vctk:Vctk",
+        "shards": "audiotrain.corpus.layouts.shards:Shards",
         "folder": "audiotrain.corpus.layouts.folder:Folder",
     },
 }

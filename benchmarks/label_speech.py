@@ -181,9 +181,9 @@ def main(args: argparse.Namespace) -> None:
     if args.baseline:
         samples = audio.read(recording, RATE)
         true_clips = [samples[round(take.start * RATE) : round(take.end * RATE)] for take in takes]
-        dtype = fastest_dtype(CPU)
-        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):  # As the labeller runs it.
-            heard = Listener(args.asr, language, CPU)(true_clips, RATE)
+        listener = Listener(args.asr, language, CPU)
+        listener.model.to(fastest_dtype(CPU))  # As the labeller runs it.
+        heard = listener(true_clips, RATE)
         by_run = [" ".join(heard[index] for index in indices) for indices, _ in runs]
         say_errors("errors on the true clips", texts, by_run, language)
 

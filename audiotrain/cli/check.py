@@ -34,7 +34,9 @@ def data_parser(command: str, description: str, out: str | None = None) -> argpa
     if out:
         parser.add_argument("out", metavar="OUT", help=out)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as in training: datasource.min_duration=1")
-    parser.add_argument("--layout", help="audiocraft, kaldi, lhotse, commonvoice, table, vctk, folder or a plug-in")
+    parser.add_argument(
+        "--layout", help="such as folder, table, shards, kaldi or a plug-in; by default it is recognised"
+    )
     parser.add_argument("--config-dir", metavar="FOLDER", help="also look for configs here")
     return parser
 

@@ -11,6 +11,7 @@ from audiotrain import registry
 from audiotrain.config import CONF
 from audiotrain.config.keys import flatten
 from audiotrain.config.yaml_source import parse_config
+from audiotrain.corpus.addresses import is_address, local_paths
 from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.errors import UserError, suggest
 from audiotrain.files import StrPath
@@ -73,7 +74,7 @@ def check_option(group: str, value: str, folders: list[Path]) -> None:
 
 def check_dset_path(path: str, folders: list[Path]) -> None:
     expanded = os.path.expanduser(path)
-    if path == "demo" or os.path.exists(expanded):
+    if path == "demo" or is_address(path) or any(map(os.path.exists, local_paths(path))):
         return
     candidates = options_of("dset", folders)
     parent = os.path.dirname(expanded)

@@ -14,6 +14,7 @@ from audiotrain.config import CONF
 from audiotrain.config.keys import Config, as_list, flatten, is_within
 from audiotrain.config.loader import private_hydra
 from audiotrain.config.overrides import Override
+from audiotrain.corpus.addresses import is_address
 from audiotrain.errors import UserError
 
 SWEEP_KEYS = ("hydra.sweep.dir", "hydra.sweep.subdir", "hydra.launcher", "hydra/launcher")
@@ -83,8 +84,9 @@ def _default_folder(composed: DictConfig, dset_is_path: bool) -> str:
 
 
 def _source_name(source: Any) -> str:
-    path = _absolute(source)
-    return path.parent.name if os.path.isfile(path) else path.name
+    path = _absolute(str(source).partition("?")[0] if is_address(str(source)) else source)
+    is_pattern = not os.path.exists(path) and re.search("[*{]", path.name)
+    return path.parent.name if os.path.isfile(path) or is_pattern else path.name
 
 
 def _absolute(path: Any) -> Path:

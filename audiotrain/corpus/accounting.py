@@ -35,10 +35,15 @@ def account_of(corpus: Corpus) -> Account:
     used = {clip.path for clip in corpus.clips}
     left_out = {path: reason for path, reason in corpus.unread.items() if path not in used}
     for problem in corpus.problems:
-        is_file_lost = problem.dropped and problem.path not in used and walking.is_audio(problem.path)
-        if is_file_lost and os.path.lexists(problem.path):
+        if problem.dropped and problem.path not in used and _is_on_the_disk(problem.path):
             left_out[problem.path] = problem.reason
     return Account(len(used), left_out)
+
+
+def _is_on_the_disk(path: str) -> bool:
+    """Whether it is an audio file there, or one in a shard."""
+    shard, is_member, _ = path.partition("::")
+    return (walking.is_audio(path) and os.path.lexists(path)) or (bool(is_member) and os.path.isfile(shard))
 
 
 def notes_on_unread(unread: dict[str, str]) -> list[str]:

@@ -46,6 +46,7 @@ NO_VALUE = {"none", "null", "nan", "n/a", "#n/a", "na", "-", "inf", "#div/0!", "
 SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|ERROR!|#+)|Err:\d+", re.IGNORECASE)
 # No program writes a missing value so, and people and songs are called these.
 NAMES_LIKE_NO_VALUE = {"Nan", "Na", "Inf", "Null"}
+FROM_THE_START = "offset 0"  # A mark among a clip's tags, until the audit: its duration may be that of a segment.
 OTHER_SPLIT_FIELDS = ("subset", "set", "partition")
 TIME_NAME = re.compile(r"(start|begin|end|stop)(?:_time)?(?:_(s|sec|secs|seconds|ms))?")
 
@@ -174,6 +175,7 @@ def clip_from(path: str, fields: Mapping[str, str], text_field: str | None = Non
             _set_field(clip, name, fields[name])
     if not first_rules:
         _refuse_lost_values(clip, fields)
+        _apply_offset(clip, fields)
         clip.split = clip.split or split_of(first_value(fields, OTHER_SPLIT_FIELDS))
     if clip.is_segment:
         clip.duration = 0.0  # A segment's duration is no claim about its file.
@@ -202,12 +204,28 @@ def _is_error(value: str) -> bool:
 def _refuse_lost_values(clip: Clip, fields: Mapping[str, str]) -> None:
     """A formula that failed held something, so a default in its place would give other audio or words."""
     values = {"the text": clip.text, "the speaker": clip.speaker}
-    values |= {name: fields[name] for name in ("start", "end", "weight", "split") if name in fields}
+    values |= {name: fields[name] for name in ("start", "end", "offset", "weight", "split") if name in fields}
     for name, value in values.items():
         if _is_error(value):
             raise BadField(f"{name} is {value}, which is a spreadsheet's error. Type its value")
     if clip.end is not None and fields.get("start") and not _has_value(fields["start"]):
         raise BadField(f"start is {fields['start']!r}, though there is an end. Type its value")
+
+
+def _apply_offset(clip: Clip, fields: Mapping[str, str]) -> None:
+    """NeMo's way to give a segment. At an offset of 0, only the file's length can tell it from the whole."""
+    is_nemos = "duration" in fields or "audio_filepath" in fields
+    if "offset" not in clip.tags or clip.is_segment or not is_nemos:
+        return
+    clip.start = parse_number("offset", fields["offset"])
+    tags = {name: value for name, value in clip.tags.items() if name != "offset"}
+    if _has_value(fields.get("duration", "")):
+        clip.duration = parse_number("duration", fields["duration"])
+        if clip.start:
+            clip.end = round(clip.start + clip.duration, 6)
+        else:
+            tags[FROM_THE_START] = ""
+    clip.tags = tags
 
 
 def _set_field(clip: Clip, name: str, value: str) -> None:

@@ -1,19 +1,22 @@
 """From the paths that a user gives to an audited, split corpus."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from audiotrain.corpus import demo
 from audiotrain.corpus.accounting import OTHER_SPLIT, notes_on_unread
+from audiotrain.corpus.addresses import is_address, local_paths
 from audiotrain.corpus.audit import BY_FILE, Limits, audit_in_order
 from audiotrain.corpus.clip import Clip, Corpus
 from audiotrain.corpus.layouts import read_layout
 from audiotrain.corpus.reading import Reading, ReadOptions
+from audiotrain.corpus.remote.mirror import fetch
 from audiotrain.corpus.splits import assign_splits
 from audiotrain.garbage_collection import collecting
 
 DEMO = "//demo"
+
+Sources = Mapping[str, Sequence[Sequence[str]]]  # By split: for each source, the absolute paths that it stands for.
 
 
 @collecting(False)  # There may be a million clips, and they hold no cycles.
@@ -26,7 +29,8 @@ def load_corpus(
 ) -> Corpus:
     """Read and audit the paths that `sources` lists under train, and perhaps under valid and test."""
     reading = Reading(options, is_speech=limits.transcripts or options.whole_files)
-    layout, listed_clips = _read_sources(sources, cache, reading)
+    paths = {split: [_paths_of(source, cache, reading) for source in given] for split, given in sources.items()}
+    layout, listed_clips = _read_sources(paths, reading)
     if options.first_rules:
         listed_clips.sort(key=BY_FILE)
     unread = _never_listed(reading, listed_clips)
@@ -44,17 +48,19 @@ def _never_listed(reading: Reading, clips: list[Clip]) -> dict[str, str]:
     return {path: reason for path, reason in reading.unread.items() if path not in known}
 
 
-def _read_sources(sources: Mapping[str, Sequence[str]], cache: Path, reading: Reading) -> tuple[str, list[Clip]]:
+def _read_sources(sources: Sources, reading: Reading) -> tuple[str, list[Clip]]:
     layouts: dict[str, str] = {}  # Of each path that has been read.
     clips: list[Clip] = []
-    for split, given_paths in sources.items():
-        for source, given_path in enumerate(given_paths):
-            path = _absolute_path(given_path, cache)
+    for split, its_sources in sources.items():
+        for source, paths in enumerate(its_sources):
             # AudioCraft's examples give one folder for every split. Its problems are told once.
-            is_repeat = path in layouts
+            is_repeat = all(path in layouts for path in paths)
             if is_repeat and split == "test":
                 continue
-            layouts[path], listed = read_layout(path, reading.scratch() if is_repeat else reading)
+            listed = []
+            for path in paths:
+                layouts[path], its_clips = read_layout(path, reading.scratch() if is_repeat else reading)
+                listed += its_clips
             listed.sort(key=BY_FILE)  # Each source by itself, so that moving one changes no clip's place.
             wanted = _clips_for(split, listed, valid_is_given=bool(sources.get("valid")))
             if len(wanted) < len(listed):
@@ -65,10 +71,10 @@ def _read_sources(sources: Mapping[str, Sequence[str]], cache: Path, reading: Re
     return " + ".join(dict.fromkeys(layouts.values())), clips
 
 
-def _absolute_path(given_path: str, cache: Path) -> str:
-    if given_path == DEMO:
-        return str(demo.ensure(cache))
-    return os.path.abspath(os.path.expanduser(given_path))
+def _paths_of(source: str, cache: Path, reading: Reading) -> list[str]:
+    if source == DEMO:
+        return [str(demo.ensure(cache))]
+    return fetch(source, cache, reading) if is_address(source) else local_paths(source)
 
 
 def _clips_for(split: str, clips: list[Clip], valid_is_given: bool) -> list[Clip]:

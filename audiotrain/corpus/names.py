@@ -39,7 +39,7 @@ class NameIndex:
         for folder, names in walk(root):
             folders = comparable_parts(folder[len(root) :])
             for name in filter(is_audio, names):
-                self._files.append(_File(os.path.join(folder, name), folders, _comparable(name)))
+                self._files.append(_File(os.path.join(folder, name), folders, comparable(name)))
         self._by_ending: dict[int, Index] = {}
         self._slow_searches = 0
 
@@ -100,14 +100,14 @@ class NameIndex:
 
 def comparable_parts(path: str) -> tuple[str, ...]:
     """A path as Windows and macOS compare it."""
-    return tuple(part for part in _comparable(path).split("/") if part not in ("", "."))
+    return tuple(part for part in comparable(path).split("/") if part not in ("", "."))
 
 
 def stem_of(name: str) -> str:
     return name.rpartition(".")[0] if is_audio(name) else name
 
 
-def _comparable(text: str) -> str:
+def comparable(text: str) -> str:
     return unicodedata.normalize("NFC", text).lower()
 
 

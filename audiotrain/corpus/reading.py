@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from audiotrain.corpus import aliases, json_files, textfiles
 from audiotrain.corpus.clip import Clip, Problem
@@ -32,9 +33,10 @@ class ReadOptions:
     encoding: str | None = None
     guess: Guesses = Guesses()
     trim_silence: bool = True
-    whole_files: bool = False  # For labelling: timed text cuts no file, and folders may name speakers.
     borrowed: bool = False  # `columns` and `text_column` are those of other data, and hold only where they fit.
     first_rules: bool = False  # Read as the first release did, so that a run which it started keeps its clips.
+    language: str | None = None  # The one that is spoken, for choosing among subtitles.
+    whole_files: bool = False  # For labelling: timed text cuts no file, and folders may name speakers.
 
 
 @dataclass
@@ -49,6 +51,8 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     is_speech: bool = False
     unread: dict[str, str] = field(default_factory=dict)  # Why each audio file gave no clip, if it gave none.
+    folders: set[str] = field(default_factory=set)  # Those that a text was read from.
+    rows_by_member: dict[str, dict[str, list[dict[str, str]]]] = field(default_factory=dict)  # Of shards, by manifest.
     _topics_noted: set[str] = field(default_factory=set)
 
     def scratch(self) -> "Reading":
@@ -71,11 +75,15 @@ class Reading:
 
     def text(self, path: str) -> str:
         """A file's text, in any usual encoding, and perhaps gzipped."""
+        self.folders.add(os.path.dirname(path))
+        return textfiles.read_text(path, self.options.encoding, partial(self._warn_of_guess, path))
 
-        def warn_of_guess(guess: str) -> None:
-            self.warn(path, "encoding guessed", f"{guess}. If that is wrong, set datasource.encoding")
+    def decoded(self, path: str, data: bytes) -> str:
+        """As `text`, for the content of a file that lies inside another."""
+        return textfiles.text_of(path, data, self.options.encoding, partial(self._warn_of_guess, path))
 
-        return textfiles.read_text(path, self.options.encoding, warn_of_guess)
+    def _warn_of_guess(self, path: str, guess: str) -> None:
+        self.warn(path, "encoding guessed", f"{guess}. If that is wrong, set datasource.encoding")
 
     def lines(self, path: str) -> list[str]:
         """A file's lines without their ends, empty ones included."""

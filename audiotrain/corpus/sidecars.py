@@ -2,15 +2,15 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import BadField, clean, clean_record
 from audiotrain.corpus.json_files import parse_json
-from audiotrain.corpus.names import stem_of
+from audiotrain.corpus.names import comparable, stem_of
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.textfiles import BadText
+from audiotrain.corpus.timed.audacity import holds_labels
 from audiotrain.corpus.walking import is_audio
 
 JSON_ENDINGS = (".json",)
@@ -27,7 +27,7 @@ class Sidecars:
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = dict.fromkeys(names)
-        self._by_folded_name = {_folded(name): name for name in self._names}
+        self._by_folded_name = {comparable(name): name for name in self._names}
         self._audio_stems = {stem_of(name) for name in self._names if is_audio(name)}
 
     def add_to(self, clip: Clip, reading: Reading) -> bool:
@@ -45,7 +45,7 @@ class Sidecars:
         own_stem = stem_of(audio_name)
         for ending in endings:
             for stem in (audio_name, own_stem):  # For `song.wav.txt` and `song.txt`.
-                name = self._by_folded_name.get(_folded(stem + ending))
+                name = self._by_folded_name.get(comparable(stem + ending))
                 if name is None:
                     continue
                 if reading.options.first_rules:
@@ -71,6 +71,8 @@ def add_text(clip: Clip, reading: Reading, path: str) -> None:
         text = reading.text(path)
     except BadText as error:
         reading.warn(path, "bad sidecar", error.cause)
+        return
+    if holds_labels(text) and not reading.options.first_rules:
         return
     if SONG_SECTION.search(text) and not reading.options.first_rules:
         reading.warn(path, "lyrics", "lyrics are no caption. Describe the sound in NAME.caption.txt")
@@ -121,7 +123,3 @@ def _text_endings(reading: Reading) -> tuple[str, ...]:
     if reading.is_speech:
         return (*TRANSCRIPT_ENDINGS, *TEXT_ENDINGS, *CAPTION_ENDINGS)
     return (*CAPTION_ENDINGS, *TEXT_ENDINGS, *TRANSCRIPT_ENDINGS)  # Beside a caption, `song.txt` holds lyrics.
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).lower()

@@ -43,7 +43,12 @@ class BadText(UserError):
 
 def read_text(path: str, encoding: str | None, on_guess: Callable[[str], None]) -> str:
     """A file's text with `\\n` line ends. `encoding` serves for files that are not Unicode; else one is guessed."""
-    text = _decode(path, _read_bytes(path), encoding, on_guess)
+    return text_of(path, _read_bytes(path), encoding, on_guess)
+
+
+def text_of(path: str, data: bytes, encoding: str | None, on_guess: Callable[[str], None]) -> str:
+    """As `read_text`, for a file's content."""
+    text = _decode(path, data, encoding, on_guess)
     if "\0" in text:
         raise BadText(path, NOT_TEXT)
     text = text.replace("\ufeff", "")  # Joined files have byte-order marks in the middle.

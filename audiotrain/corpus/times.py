@@ -4,16 +4,22 @@ import os
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.facts import Facts
-from audiotrain.corpus.fields import times_in
+from audiotrain.corpus.fields import FROM_THE_START, times_in
 from audiotrain.corpus.reading import Reading
 
 SLACK_SECONDS = 0.2  # Decoders disagree by this much on an MP3's length.
+ROUNDING_SECONDS = 0.06
 LONG_SILENCE_SECONDS = 0.7
 KEPT_SILENCE_SECONDS = 0.15
 
 
 def settle_times(clip: Clip, file_seconds: float, reading: Reading) -> None:
     """Published tables often say where a clip was cut from, though its file holds only the clip."""
+    if FROM_THE_START in clip.tags:
+        clip.tags = {name: value for name, value in clip.tags.items() if name != FROM_THE_START}
+        if 0 < clip.duration < file_seconds - ROUNDING_SECONDS:
+            clip.end = clip.duration
+            clip.duration = 0.0
     if clip.end is not None:
         is_already_cut = _is_whole_file(clip.start, clip.end, file_seconds)
     else:

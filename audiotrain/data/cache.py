@@ -81,10 +81,11 @@ class CacheEntries:
         A part is batched in one way and stored all at once, so its tokens are the same to the bit whoever makes it
         and however often the build is killed.
         """
-        # By length, so that windows which can share a batch come together.
-        shortest_first = sorted(range(len(self.clips)), key=lambda index: self.clips[index].duration)
+        # A shard is read from start to end. Files go by length, so that windows which can share a batch come together.
+        order = [(clip.place_in_shard, clip.duration) for clip in self.clips]
+        in_order = sorted(range(len(order)), key=order.__getitem__)
         indices_by_file: dict[str, list[int]] = defaultdict(list)
-        for index in shortest_first:
+        for index in in_order:
             indices_by_file[self.clips[index].path].append(index)
 
         parts: list[list[int]] = []

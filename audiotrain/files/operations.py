@@ -76,6 +76,13 @@ def append_text(target: Path, text: str) -> None:
         file.write(text)
 
 
+def write_at(target: Path, offset: int, content: bytes) -> None:
+    """For a file that arrives in pieces. Whatever it held from `offset` on is replaced."""
+    with writing(target), open(target, "ab") as file:
+        file.truncate(offset)
+        file.write(content)
+
+
 def create(target: Path) -> BinaryIO:
     """Open a file that must be new."""
     make_folder(target.parent)

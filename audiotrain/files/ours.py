@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from audiotrain.files.operations import PARTIAL, StrPath
 
 RUN_MARK = ".audiotrain-run"  # For a run that has written nothing else yet.
+MIRROR_MARK = ".audiotrain-mirror"
 LABELS_RECORD = ".audiotrain-labels.json"
 RUN_FOLDERS = ("checkpoints", "evaluations", "labels", "references", "samples", "superseded", "tensorboard")
 RUN_CONFIG_KEYS = (b"run_dir:", b"callbacks:", b"transformer_lm:", b"classifier_free_guidance:")
@@ -41,13 +42,21 @@ def is_cache(folder: StrPath) -> bool:
     if not CACHE_VERSION.fullmatch(os.path.basename(folder)):
         return False
     parts = [os.path.join(folder, name) for name in CACHE_PARTS]
+    parts += [os.path.join(folder, "remote", name) for name in names_in(os.path.join(folder, "remote"))]
     return any(names_in(part) and not foreign_in_cache(part) for part in parts)
 
 
 def foreign_in_cache(part: StrPath) -> list[str]:
     """The paths in a part of a cache that audiotrain did not put there."""
+    if is_mirror(part):
+        return []
     paths = (os.path.join(part, name) for name in names_in(part))
     return [path for path in paths if not _belongs_in_cache(path)]
+
+
+def is_mirror(folder: StrPath) -> bool:
+    """Whether it is the cache's copy of a remote source, which may hold files of any name."""
+    return os.path.isfile(os.path.join(folder, MIRROR_MARK))
 
 
 def is_report(path: StrPath) -> bool:

@@ -11,7 +11,7 @@ from audiotrain.files.destinations import check_cache_part
 from audiotrain.files.ours import names_in, without_debris
 
 # Only the folders that audiotrain makes, whatever else a mistaken path holds.
-FOLDER_PATTERNS = ("alignments", "audit", "codecs", "demo", "labels", "phonemes", "tokens/*")
+FOLDER_PATTERNS = ("alignments", "audit", "codecs", "demo", "labels", "phonemes", "remote/*", "tokens/*")
 # What the entries of each top folder are.
 ENTRY_NOUNS = {
     "alignments": "aligned corpora",
@@ -83,4 +83,4 @@ def _measure(root: Path, part: str) -> CachePart:
 
 
 def _total_bytes(folder: Path, pattern: str) -> int:
-    return sum(path.stat().st_size for path in folder.glob(pattern) if path.is_file())
+    return sum(path.stat().st_size for path in folder.rglob(pattern) if path.is_file())

@@ -1,6 +1,8 @@
 """From the `datasource` keys to a corpus. Every job that reads data comes through here."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from audiotrain.cache_store import cache_folder
 from audiotrain.config.keys import as_list
@@ -24,7 +26,7 @@ def corpus_of(settings: Settings, **options: bool) -> Corpus:
     return TASKS[settings.task].review(settings, audited_corpus(settings, KEY_OF_SPLIT, **options))
 
 
-def audited_corpus(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_SPLIT, **options: bool) -> Corpus:
+def audited_corpus(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_SPLIT, **options: Any) -> Corpus:
     """Read, audit and split the data. `key_of_split` says which `datasource` key feeds which split."""
     source = settings.datasource
     if not source.train:
@@ -32,6 +34,7 @@ def audited_corpus(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_
     paths = {split: as_list(source[key]) for split, key in key_of_split.items()}
     guess = Guesses(source.guess.files, source.guess.tables, source.guess.splits, source.guess.speakers)
     reading = ReadOptions(
-        source.layout, source.columns, source.text_column, source.encoding, guess, source.trim_silence, **options
+        source.layout, source.columns, source.text_column, source.encoding, guess, source.trim_silence
     )
+    reading = replace(reading, language=settings.speech.language, **options)
     return load_corpus(paths, cache_folder(settings.cache.path), reading, limits_of(settings), source.valid_fraction)

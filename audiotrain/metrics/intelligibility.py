@@ -73,10 +73,11 @@ class Listener:
     def _transcribe(self, batch: list[np.ndarray]) -> list[str]:
         device = self.model.device
         features = self.processor(batch, sampling_rate=WHISPER_RATE, return_tensors="pt").input_features
+        features = features.to(device, self.model.dtype)
         longest = max(map(len, batch))
         token_limit = min(SPARE_TOKENS + round(TOKENS_PER_SECOND * longest / WHISPER_RATE), MAX_TOKENS)
         with seeded(device, 0):  # The fallback samples.
-            ids = self.model.generate(features.to(device), max_new_tokens=token_limit, **self.options, **FALLBACK)
+            ids = self.model.generate(features, max_new_tokens=token_limit, **self.options, **FALLBACK)
         return [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
 
 

@@ -13,15 +13,17 @@ from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.layouts.folder import Folder, read_tree, split_named_by
 from audiotrain.corpus.layouts.other_tables import note_unread_tables, possible_tables, start_of_paths, tables_meant
 from audiotrain.corpus.layouts.plug_ins import PlugIn
+from audiotrain.corpus.layouts.shards import Shards, read_shards, shards_in
 from audiotrain.corpus.layouts.table import Table, read_table
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.speakers import speakers_from_folders
 from audiotrain.corpus.walking import Tree, audio_in, is_audio, list_folder, survey
 from audiotrain.errors import UserError, listing, suggest
 
+WITHOUT_MANIFESTS = (Folder.kind, Shards.kind)
 # The built-in layouts that have manifests, in the order that they are tried.
 LAYOUTS: dict[str, Layout] = {
-    kind: registry.lookup("layout", kind)() for kind in registry.BUILT_IN["layout"] if kind != Folder.kind
+    kind: registry.lookup("layout", kind)() for kind in registry.BUILT_IN["layout"] if kind not in WITHOUT_MANIFESTS
 }
 KNOWN_BY_FILE_NAME = ("audiocraft", "kaldi", "lhotse")
 MANIFESTS_LISTED = 8
@@ -49,7 +51,7 @@ def _candidates(forced_kind: str | None) -> dict[str, Layout]:
     if forced_kind is None:
         plug_ins: dict[str, Layout] = {kind: PlugIn(kind) for kind in registry.plug_in_kinds("layout")}
         return plug_ins | LAYOUTS
-    if forced_kind == Folder.kind:
+    if forced_kind in WITHOUT_MANIFESTS:
         return {}
     if forced_kind in LAYOUTS:
         return {forced_kind: LAYOUTS[forced_kind]}
@@ -66,6 +68,8 @@ def _read_file(path: str, layouts: dict[str, Layout], reading: Reading) -> tuple
     if is_audio(path):
         return Folder.kind, list(Folder.read(path, reading))
     kind = reading.options.layout or _kind_of_manifest(path, layouts)
+    if kind == Shards.kind:
+        return kind, read_shards([path], os.path.dirname(path), reading)
     if kind == Folder.kind:
         raise UserError(f"datasource.layout={kind} needs a folder, and {path} is a file.")
     clips = list(layouts[kind].read(path, reading))
@@ -85,7 +89,7 @@ def _kind_of_manifest(path: str, layouts: dict[str, Layout]) -> str:
                 return kind
         elif kind in KNOWN_BY_FILE_NAME and layout.manifests(folder, [name.lower()]):
             return kind
-    return "table"
+    return Shards.kind if Shards.manifests(folder, [name]) else Table.kind
 
 
 def _read_folder(root: str, layouts: dict[str, Layout], reading: Reading) -> tuple[str, list[Clip]]:
@@ -97,6 +101,10 @@ def _read_folder(root: str, layouts: dict[str, Layout], reading: Reading) -> tup
 
     manifests = _find_manifests(tree, layouts)
     forced_kind = reading.options.layout
+    if forced_kind in (None, Shards.kind) and not reading.options.first_rules:
+        clips = _clips_in_shards(tree, root, manifests, reading)
+        if clips is not None:
+            return Shards.kind, clips
     if not manifests and forced_kind in (None, Table.kind):
         manifests = _other_tables(tree, root, reading)
     if not manifests and forced_kind not in (None, Folder.kind):
@@ -113,6 +121,22 @@ def _read_folder(root: str, layouts: dict[str, Layout], reading: Reading) -> tup
         were_read = {manifest.path for manifest in manifests}
         note_unread_tables([path for path in possible_tables(tree) if path not in were_read], root, reading)
     return " + ".join(kinds) or Folder.kind, clips
+
+
+def _clips_in_shards(tree: Tree, root: str, manifests: list[_Manifest], reading: Reading) -> list[Clip] | None:
+    """None unless they are the corpus. An archive beside as many audio files is only their copy."""
+    loose_files = sum(1 for _ in audio_in(tree)) if reading.options.layout is None else 0
+    if loose_files and manifests:
+        return None
+    shards = shards_in(tree, may_need_pyarrow=not loose_files)
+    if not shards or any(manifest.kind != Table.kind for manifest in manifests):
+        return None
+    if loose_files and len(read_shards(shards, root, reading.scratch())) <= loose_files:
+        names = listing([os.path.relpath(path, root) for path in shards], MANIFESTS_LISTED)
+        reading.note(f"not read: {names}. datasource.layout=shards reads the audio in those, and no other")
+        return None
+    _account_for_unlisted(tree, [], reading)
+    return read_shards(shards, root, reading)
 
 
 def _find_manifests(tree: Tree, layouts: dict[str, Layout]) -> list[_Manifest]:

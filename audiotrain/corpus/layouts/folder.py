@@ -9,6 +9,7 @@ from audiotrain.corpus.fields import clean, split_of
 from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.sidecars import Sidecars
+from audiotrain.corpus.timed.finding import TimedTexts
 from audiotrain.corpus.walking import Tree, is_audio, walk
 
 LIBRI_PATH = re.compile(r"/(\d+)/(\d+)/\1[-_]\2[-_][\d_]+\.\w+$")  # SPEAKER/CHAPTER/SPEAKER_CHAPTER_NUMBER.wav
@@ -41,6 +42,7 @@ def read_tree(tree: Tree, root: str, reading: Reading, only: str | None = None) 
         transcripts = _librispeech_transcripts(folder, names, reading)
         split = split_named_by(os.path.relpath(folder, root).split(os.sep), reading)
         sidecars = Sidecars(names)
+        timed_texts = TimedTexts([] if reading.options.first_rules or reading.options.whole_files else names)
         for name in audio_names:
             stem, _ = os.path.splitext(name)
             clip = Clip(os.path.join(folder, name), transcripts.get(stem, ""))
@@ -48,7 +50,10 @@ def read_tree(tree: Tree, root: str, reading: Reading, only: str | None = None) 
                 continue
             clip.split = clip.split or split
             _add_libri_speaker(clip, reading)
-            yield clip
+            if reading.options.whole_files:
+                clip.start = 0.0
+                clip.end = None
+            yield from timed_texts.clips_of(clip, reading)
 
 
 def split_named_by(names: Iterable[str], reading: Reading) -> str:

@@ -57,7 +57,7 @@ def start_of_paths(table: str, root: str) -> str:
 def note_unread_tables(paths: Sequence[str], root: str, reading: Reading) -> None:
     if paths:
         names = listing([os.path.relpath(path, root) for path in paths], NAMES_LISTED)
-        reading.note(f"not read: {names}. To use one as the table of clips, save it as CSV and give its path as dset")
+        reading.note(f"not read: {names}. To use one as the table of clips, give its path as dset")
 
 
 def _may_be_table(name: str, audio_stems: set[str]) -> bool:

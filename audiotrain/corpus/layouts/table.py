@@ -9,7 +9,7 @@ from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.tables.rows import read_rows
 
 # Where a folder has several, the first listed wins.
-NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "metadata.tsv", "metadata.txt", "metadata.csv.gz")
+NAMES = tuple(f"metadata.{kind}" for kind in ("csv", "jsonl", "parquet", "tsv", "txt", "csv.gz", "xlsx"))
 
 
 class Table(Layout):

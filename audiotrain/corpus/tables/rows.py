@@ -8,12 +8,13 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
+from audiotrain.audio.members import import_pyarrow
 from audiotrain.corpus.clip import CAPTION_TAGS, LABELLED_BY
 from audiotrain.corpus.fields import FILE_FIELDS, TEXT_FIELDS, clean, clean_record, field_name, first_value
 from audiotrain.corpus.finder import Finder
 from audiotrain.corpus.json_files import PlacedRecord
 from audiotrain.corpus.reading import IN_A_BAD_ROW, Reading
-from audiotrain.corpus.tables import delimited
+from audiotrain.corpus.tables import delimited, workbooks
 from audiotrain.corpus.tables.columns import Shape, shape_of
 from audiotrain.corpus.tables.debris import GUARDS, LIST_FIELDS, unguarded, with_plain_lists
 from audiotrain.corpus.tables.file_column import file_column_of
@@ -27,7 +28,7 @@ Row = tuple[str, str, dict[str, str]]  # Its place in the table, the file it nam
 
 
 def read_rows(path: str, finder: Finder, reading: Reading) -> Iterator[Row]:
-    """The format is told by the extension. Any but those of Parquet and JSON means delimited text."""
+    """The format is told by the extension. Any but those of Parquet, JSON and Excel means delimited text."""
     name = path.lower().removesuffix(".gz")
     if name.endswith(".parquet"):
         return _record_rows(path, _parquet_records(path), finder, reading)
@@ -37,9 +38,11 @@ def read_rows(path: str, finder: Finder, reading: Reading) -> Iterator[Row]:
 
 
 def _delimited_rows(path: str, finder: Finder, reading: Reading) -> Iterator[Row]:
-    lines = reading.lines(path)
+    lines = (
+        workbooks.workbook_lines(path, reading) if path.lower().endswith(workbooks.EXTENSIONS) else reading.lines(path)
+    )
     shape = _shape(path, lines, finder, reading)
-    _check_text_column(path, shape.names, reading)
+    check_text_column(path, shape.names, reading)
     if not shape.header:
         columns = "|".join(shape.names)
         separators = SEPARATOR_NAMES.get(shape.separator, shape.separator)
@@ -65,7 +68,7 @@ def _delimited_rows(path: str, finder: Finder, reading: Reading) -> Iterator[Row
         if has_raw_text:
             raw_text = fields.pop("raw", "")
             fields["text"] = fields.get("text") or raw_text
-        yield place, file, _tidied(fields, reading)
+        yield place, file, tidied(fields, reading)
 
 
 def _shape(path: str, lines: list[str], finder: Finder, reading: Reading) -> Shape:
@@ -81,7 +84,7 @@ def _shape(path: str, lines: list[str], finder: Finder, reading: Reading) -> Sha
     return replace(shape, names=[renamed.get(name, name) for name in shape.names])
 
 
-def _tidied(fields: dict[str, str], reading: Reading) -> dict[str, str]:
+def tidied(fields: dict[str, str], reading: Reading) -> dict[str, str]:
     if reading.options.first_rules:
         return fields
     if LABELLED_BY in fields:  # `label` guards its cells.
@@ -153,11 +156,9 @@ def _record_rows(path: str, records: Iterable[PlacedRecord], finder: Finder, rea
     fields_seen: dict[str, str] = {}
     for place, record in chain(first_records, records):
         fields = reading.with_usual_names(clean_record(record))
-        if "offset" in fields and "duration" in fields:  # NeMo's way to give a segment.
-            raise UserError(f"{path}, {place}: give a segment as start and end, not as offset and duration.")
         fields_seen |= fields
-        yield place, first_value(_possible_files(record), (file_field, *FILE_FIELDS)), _tidied(fields, reading)
-    _check_text_column(path, list(fields_seen), reading)
+        yield place, first_value(_possible_files(record), (file_field, *FILE_FIELDS)), tidied(fields, reading)
+    check_text_column(path, list(fields_seen), reading)
 
 
 def _possible_files(record: dict[str, Any]) -> dict[str, str]:
@@ -172,11 +173,7 @@ def _possible_files(record: dict[str, Any]) -> dict[str, str]:
 
 
 def _parquet_records(path: str) -> Iterator[PlacedRecord]:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError as error:
-        raise UserError(f"Reading {path} needs pyarrow. Install it: pip install pyarrow") from error
+    pyarrow = import_pyarrow(path)
     try:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches()
         records = chain.from_iterable(batch.to_pylist() for batch in batches)
@@ -186,7 +183,7 @@ def _parquet_records(path: str) -> Iterator[PlacedRecord]:
         raise UserError(f"{path} is not a sound Parquet file ({first_line(error)}). Write it again.") from error
 
 
-def _check_text_column(path: str, names: list[str], reading: Reading) -> None:
+def check_text_column(path: str, names: list[str], reading: Reading) -> None:
     """Refuse a text column that the table lacks. If none was asked for, say so where the choice is not plain."""
     wanted = reading.options.text_column
     if wanted and field_name(wanted) in names:

@@ -139,7 +139,7 @@ def _departs(heard: str, written: str) -> bool:
 
 
 def _without_lookalikes(matches: list[Match]) -> list[Match]:
-    """An aside may resemble some sentence. So a piece that continues neither neighbour must be heard as well as most."""
+    """An aside may resemble some sentence. So a piece that continues no neighbour must be heard as well as most."""
     found = [index for index, match in enumerate(matches) if not match.fault]
     kept = list(matches)
     if len(found) < MIN_PIECES_TO_COMPARE:

@@ -1,0 +1,34 @@
+"""What `dset` may be besides a plain path: an address, or a pattern for many shards."""
+
+import glob
+import os
+import re
+
+ADDRESS = re.compile(r"[a-z][a-z\d+]+://", re.IGNORECASE)
+NUMBER_RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
+
+
+def is_address(source: str) -> bool:
+    return ADDRESS.match(source) is not None
+
+
+def with_ranges_expanded(pattern: str) -> list[str]:
+    """WebDataset's `shard-{000..002}.tar` is three names."""
+    match = NUMBER_RANGE.search(pattern)
+    if not match:
+        return [pattern]
+    numbers = (str(number).zfill(len(match[1])) for number in range(int(match[1]), int(match[2]) + 1))
+    endings = with_ranges_expanded(pattern[match.end() :])
+    return [pattern[: match.start()] + number + ending for number in numbers for ending in endings]
+
+
+def local_paths(source: str) -> list[str]:
+    """The absolute paths that a path or a pattern stands for. They need not exist."""
+    path = os.path.abspath(os.path.expanduser(source))
+    if os.path.lexists(path):
+        return [path]
+    return [found for name in with_ranges_expanded(path) for found in _matches(name)]
+
+
+def _matches(pattern: str) -> list[str]:
+    return (sorted(glob.glob(pattern, recursive=True)) if "*" in pattern else []) or [pattern]

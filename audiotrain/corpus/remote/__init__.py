@@ -1,0 +1,1 @@
+"""Sources at an address, which are copied into the cache once and then read like any other."""

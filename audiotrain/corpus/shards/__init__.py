@@ -1,0 +1,1 @@
+"""Corpora whose audio lies inside tar or Parquet files."""

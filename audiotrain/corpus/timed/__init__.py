@@ -1,0 +1,1 @@
+"""Timed text beside a long recording: subtitles, Audacity's labels and Praat's TextGrids."""

@@ -1,0 +1,72 @@
+"""Praat's TextGrids, as people write them and as forced aligners do."""
+
+import re
+
+from audiotrain.corpus.reading import Reading
+from audiotrain.corpus.textfiles import BadText
+from audiotrain.corpus.timed.cues import Cue
+from audiotrain.errors import first_line, listing
+
+# A tier's name may start with its speaker's, as in "Ana - words". A tier of any other name is a speaker's sentences.
+TIER_NAME = re.compile(r"(?:(.*?)(?: - |[-_@ ]))??([a-z]+?)s?", re.IGNORECASE)
+SENTENCES = ("sentence", "utterance", "phrase", "transcript", "transcription", "text", "ortho", "orthography", "ipu")
+WORDS = ("word", "token")
+NOT_SPEECH = ("phone", "phoneme", "segment", "syllable", "tone", "note", "comment", "translation", "gloss", "silence")
+SILENCES = {"", "sil", "sp", "spn", "#", "<eps>", "<sil>", "<p:>"}
+PAUSE_SECONDS = 0.3
+LONGEST_SECONDS = 15.0
+
+
+def read_textgrid(path: str, reading: Reading) -> list[Cue]:
+    tiers = {name: (*_meaning_of(name), cues) for name, cues in _interval_tiers(path, reading).items()}
+    for kind in ("sentences", "speaker", "words"):
+        chosen = {name: (speaker, cues) for name, (its_kind, speaker, cues) in tiers.items() if its_kind == kind}
+        if chosen:
+            break
+    else:
+        raise BadText(path, "it has no tier of sentences or words with any text")
+    reading.note(f"TextGrids are read from tiers such as {listing(chosen)}", topic="tiers")
+
+    all_cues = []
+    for speaker, cues in chosen.values():
+        is_named = kind != "speaker" or len(chosen) > 1
+        named = [cue._replace(speaker=speaker if is_named else "") for cue in cues]
+        all_cues += _as_phrases(named) if kind == "words" else named
+    return all_cues
+
+
+def _interval_tiers(path: str, reading: Reading) -> dict[str, list[Cue]]:
+    from praatio.utilities.errors import PraatioException
+    from praatio.utilities.textgrid_io import parseTextgridStr
+
+    tiers = {}
+    try:
+        for tier in parseTextgridStr(reading.text(path))["tiers"]:
+            intervals = tier["entries"] if tier["class"] == "IntervalTier" else []
+            cues = [Cue(float(start), float(end), text) for start, end, text in intervals if text not in SILENCES]
+            if cues:
+                tiers[tier["name"]] = cues
+    except (PraatioException, ValueError, LookupError, AttributeError, TypeError) as error:
+        raise BadText(path, f"it is not a whole TextGrid ({first_line(error)}). Save it again as text") from error
+    return tiers
+
+
+def _meaning_of(name: str) -> tuple[str, str]:
+    """What a tier holds, and whose speech that is."""
+    match = TIER_NAME.fullmatch(name.strip())
+    kinds = {"sentences": SENTENCES, "words": WORDS, "other": NOT_SPEECH}
+    for kind, names in kinds.items():
+        if match and match[2].lower() in names:
+            return kind, match[1] or ""
+    return "speaker", name
+
+
+def _as_phrases(words: list[Cue]) -> list[Cue]:
+    phrases: list[Cue] = []
+    for word in words:
+        last = phrases[-1] if phrases else None
+        if last and word.start - last.end < PAUSE_SECONDS and word.end - last.start <= LONGEST_SECONDS:
+            phrases[-1] = last._replace(end=word.end, text=f"{last.text} {word.text}")
+        else:
+            phrases.append(word)
+    return phrases
