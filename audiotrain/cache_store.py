@@ -20,9 +20,9 @@ from filelock import FileLock, Timeout
 
 from audiotrain import console
 from audiotrain.errors import UserError
-from audiotrain.files import StrPath, create, delete, make_folder, writing
+from audiotrain.files import StrPath, create, delete, make_folder, touch, writing
 from audiotrain.files.destinations import check_cache_part
-from audiotrain.files.ours import MIRROR_MARK
+from audiotrain.files.ours import MIRROR_MARK, SHARD
 
 FORMAT = 1
 RECORD = np.dtype([("key", "S16"), ("offset", "<i8"), ("size", "<i8"), ("crc", "<u4")])
@@ -31,6 +31,7 @@ PLACE = np.dtype([("shard", "<i4"), ("offset", "<i8"), ("size", "<i8"), ("crc", 
 MISSING = -1
 DAMAGED = -2
 PLACES_AT_ONCE = 4096  # Tuples are faster to walk than an array's rows, but too large to make for every place.
+BYTES_AT_ONCE = 1 << 20
 
 Entries = Mapping[bytes, bytes | bytearray]
 
@@ -79,12 +80,19 @@ def remove(folder: Path) -> None:
             delete(folder)
 
 
+def empty(folder: Path) -> None:
+    """Delete a store's entries. A process that has mapped them keeps them."""
+    for path in folder.iterdir():
+        if SHARD.fullmatch(path.name):
+            delete(path)
+
+
 class Store:
     """The entries in one folder. `locate` many keys at once, and then `read` each place."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._shards: list[Path] = []
+        self.shards: list[Path] = []  # The index files, which a place counts among.
         self._maps: dict[int, memoryview] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,11 +103,30 @@ class Store:
 
         Places hold until the next call.
         """
-        self._shards = sorted(self.folder.glob("*.index"))
+        self.shards = sorted(self.folder.glob("*.index"))
         self._maps = {}
         places = self._search_indexes(np.array(keys, RECORD["key"]))
         self._mark_damaged(places)
         return places
+
+    def get(self, key: bytes) -> memoryview | None:
+        """One value, if it is there and sound. However large it is, none of it is in memory until it is used."""
+        self.shards = sorted(self.folder.glob("*.index"))
+        self._maps = {}
+        try:
+            place = self._search_indexes(np.array([key], RECORD["key"]))[0]
+            shard, offset, size, crc = place.tolist()
+            if shard < 0 or _crc_in_file(self.shards[shard].with_suffix(".data"), offset, size) != crc:
+                return None
+        except FileNotFoundError:  # It is being cleared.
+            return None
+        return self.read(place)
+
+    def put(self, key: bytes, value: bytes | bytearray) -> memoryview:
+        """Store one value, and return it as `get` does."""
+        with self.appending() as put:
+            put({key: value})
+        return self.get(key) or memoryview(value)
 
     def read(self, place: Any) -> memoryview:
         """The value at a place, mapped from disk without a copy."""
@@ -113,8 +140,9 @@ class Store:
         # Touching a map past the end of a file that has shrunk would kill the process.
         is_whole = isinstance(mapped, mmap.mmap) and offset + size <= mapped.size()
         if not is_whole or zlib.crc32(self.read(place)) != crc:
+            touch(self.shards[shard])  # So that the next start checks it, though its times may be as they were.
             raise UserError(
-                f"{self._shards[shard].with_suffix('.data')} was changed or removed while this run was using it. "
+                f"{self.shards[shard].with_suffix('.data')} was changed or removed while this run was using it. "
                 "Run the command again: it encodes what is damaged anew, and carries on from the last checkpoint."
             )
         return self.read(place)
@@ -143,7 +171,7 @@ class Store:
         places["shard"] = MISSING
         order = np.argsort(keys)
         sorted_keys = keys[order]
-        for shard, index in enumerate(self._shards):  # Oldest first, so that a rebuilt entry wins.
+        for shard, index in enumerate(self.shards):  # Oldest first, so that a rebuilt entry wins.
             records = _sorted_records(index)
             if not len(records):
                 continue
@@ -164,7 +192,7 @@ class Store:
 
     def _map(self, shard: int) -> memoryview:
         if shard not in self._maps:
-            self._maps[shard] = _map_file(self._shards[shard].with_suffix(".data"))
+            self._maps[shard] = _map_file(self.shards[shard].with_suffix(".data"))
         return self._maps[shard]
 
 
@@ -173,6 +201,15 @@ def _sorted_records(index: Path) -> np.ndarray:
     whole_records = index.stat().st_size // RECORD.itemsize
     records = np.fromfile(index, RECORD, whole_records)
     return records[np.argsort(records["key"], kind="stable")]
+
+
+def _crc_in_file(path: Path, offset: int, size: int) -> int:
+    crc = 0
+    with open(path, "rb") as file:
+        file.seek(offset)
+        for start in range(0, size, BYTES_AT_ONCE):
+            crc = zlib.crc32(file.read(min(BYTES_AT_ONCE, size - start)), crc)
+    return crc
 
 
 def _map_file(path: Path) -> memoryview:

@@ -159,6 +159,9 @@ def main(root: Path, kind: str, size: int) -> None:
         measure("check, the first time", check)
         measure("fit, encode and train one step", train)
 
+    if not is_warm:
+        shutil.rmtree(run)
+        measure("train one step, making the index", train)
     measure("check again", check)
     shutil.rmtree(run)  # A finished run would have no step left to train.
     measure("train one step from the warm cache", train)

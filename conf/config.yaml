@@ -36,7 +36,7 @@ compile: false  # torch.compile for the transformer's blocks.
 profile: false  # Write a torch profiler trace of three steps to trace.json in the run folder.
 
 datasource:
-  train: null         # A path or a list of them. dset=PATH sets it.
+  train: null         # A path, a pattern or an address, or a list of them. dset=PATH sets it.
   valid: null         # By default the corpus's own split, or else valid_fraction of train.
   evaluate: null      # Audited and held out.
   generate: null      # Whose captions prompt the samples. By default valid's.
@@ -52,9 +52,13 @@ datasource:
     splits: true      # Hold out folders and lists with names such as test and val.
     speakers: null    # Take speakers from folders. By default for speech, where the folders can be nothing else.
     language: true    # Take the language from the script, where only one language uses it.
+  label:              # tts/voice cuts and transcribes a source that has no transcripts, into the run's folder.
+    use: true
+    asr: null         # A Whisper, by hub name or folder. By default openai/whisper-small.
+    script: null      # A file with the text that was read.
   trim_silence: true  # Speech: leave out a long silence at a clip's ends.
   min_duration: 0.1
-  max_duration: null  # For speech, by default dataset.segment_duration.
+  max_duration: null  # For speech, by default dataset.segment_duration; for tts/voice, 600.
   max_dropped: 0.5    # Training refuses to start if a larger share of the clips is unusable.
   allow_change: false # Resume although the data has changed.
   minutes: null       # Of training audio, which tts/voice measures for its size and steps to follow.

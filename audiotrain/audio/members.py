@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import StrPath
 
-ROW_GROUPS_KEPT = 2
+ROW_GROUPS_KEPT = 3  # Reader threads work on neighbouring ones.
 _parquet_lock = threading.Lock()  # So that threads which want one row group read it once.
 
 

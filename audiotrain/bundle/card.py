@@ -71,6 +71,8 @@ def _data(bundle: Bundle) -> list[str]:
     data = bundle.origin.get("data")
     sizes = f"Trained on {data['train']}; validated on {data['valid']}." if data else "Not recorded."
     lines = [f"- {markdown(sizes)}"]
+    for maker, clips in ((data or {}).get("labels") or {}).items():
+        lines.append(f"- The labels of {count(clips, 'clip')} are {markdown(maker)}, apart from any corrections.")
     for label, values in bundle.labels.items():
         lines.append(f"- Label {markdown_code(label)}: {markdown(listing(values, MAX_LISTED_VALUES))}.")
     return lines

@@ -3,12 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.index.remembering import remembered
 from audiotrain.text.lexicon_files import read_lexicon
 
 ANYONE = ""  # The name of the pace of all speakers together.
@@ -73,13 +74,8 @@ class SpeechProfile:
     @classmethod
     def measure(cls, clips: Sequence[Clip], texts: Sequence[str], language: str, phonemes: bool) -> Self:
         """`texts` are the clips' transcripts, in the model's symbols."""
-        paces = {}
-        for speaker, rows in _rows_by_speaker(clips).items():
-            measured = rows[:: math.ceil(len(rows) / MAX_CLIPS)]
-            seconds = np.array([clips[row].duration for row in measured])
-            paces[speaker] = Pace.fit([texts[row] for row in measured], seconds)
-        longest = np.percentile([len(text) for text in texts], USUAL_LENGTH_PERCENTILE)
-        return cls(language, phonemes, paces, int(longest))
+        paces = {speaker: Pace(**pace) for speaker, pace in _paces_of(clips, texts).items()}
+        return cls(language, phonemes, paces, _usual_longest(texts))
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -96,6 +92,21 @@ class SpeechProfile:
     def seconds(self, text: str, speaker: str = ANYONE) -> float:
         pace = self.paces.get(speaker, self.paces[ANYONE])
         return pace.seconds(text)
+
+
+@remembered
+def _paces_of(clips: Sequence[Clip], texts: Sequence[str]) -> dict[str, dict[str, Any]]:
+    paces = {}
+    for speaker, rows in _rows_by_speaker(clips).items():
+        measured = rows[:: math.ceil(len(rows) / MAX_CLIPS)]
+        seconds = np.array([clips[row].duration for row in measured])
+        paces[speaker] = asdict(Pace.fit([texts[row] for row in measured], seconds))
+    return paces
+
+
+@remembered
+def _usual_longest(texts: Sequence[str]) -> int:
+    return int(np.percentile([len(text) for text in texts], USUAL_LENGTH_PERCENTILE))
 
 
 def _rows_by_speaker(clips: Sequence[Clip]) -> dict[str, Sequence[int]]:

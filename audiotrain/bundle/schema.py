@@ -83,6 +83,7 @@ class _Part(Schema):
 class DataSizes(Schema):
     train: str
     valid: str
+    labels: dict[str, int] | None = None  # How many clips each model labelled.
 
 
 class Origin(Schema):

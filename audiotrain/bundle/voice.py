@@ -68,7 +68,7 @@ class Voice(Bundle):
 
     def symbols(
         self, texts: Sequence[str], cache: Path | None = None, lexicon: LexiconSource | None = None
-    ) -> list[str]:
+    ) -> Sequence[str]:
         """Texts as the model reads them. `lexicon`, a file or a dict, adds to the voice's own and overrides it."""
         speaking = self.speaking
         entries = merged(speaking.lexicon, read_lexicon(lexicon))

@@ -20,6 +20,8 @@ TEXT_KEYS = frozenset(
     {
         "run_dir",
         "resume_from",
+        "datasource.label.asr",
+        "datasource.label.script",
         "init_from",
         "continue_from",
         "freeze",

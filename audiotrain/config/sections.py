@@ -100,6 +100,12 @@ class Guess(Section):
     language: Flag
 
 
+class Labelling(Section):
+    use: Flag
+    asr: Text | None
+    script: Text | None
+
+
 class Datasource(Section):
     train: Texts | None
     valid: Texts | None
@@ -112,6 +118,7 @@ class Datasource(Section):
     text_column: Text | None
     encoding: Encoding | None
     guess: Guess
+    label: Labelling
     trim_silence: Flag
     min_duration: NonNegative
     max_duration: Positive | None

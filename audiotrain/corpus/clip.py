@@ -1,11 +1,14 @@
 """The records that pass from a corpus to training."""
 
-from collections.abc import Generator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
 from audiotrain import audio
+from audiotrain.corpus.index.arrays import Mapped
+from audiotrain.corpus.index.remembering import remembered
 
 CAPTION_TAGS = ("genre", "instrument", "key", "bpm", "moods", "keywords")
 SPLIT_NAMES = ("train", "valid", "test")
@@ -87,12 +90,27 @@ class Corpus:
     """The usable clips of some sources, and all that was wrong with them."""
 
     layout: str
-    clips: list[Clip]
-    problems: list[Problem]
+    clips: Sequence[Clip]  # These two are lists, unless they are mapped from a large corpus's index.
+    problems: Sequence[Problem]
     notes: list[str] = field(default_factory=list)  # Choices made while reading, for people to see.
     reviewed: list[Clip] = field(default_factory=list, kw_only=True)  # What a task's review saw, and may have dropped.
-    unread: dict[str, str] = field(default_factory=dict, kw_only=True)  # Why each other audio file gave no clip.
+    unread: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # Why each other audio file gave no clip.
 
-    def part(self, split: str) -> list[Clip]:
+    @property
+    def remembered_by(self) -> list[object]:
+        return [self.clips, self.problems, self.layout, self.notes]
+
+    def part(self, split: str) -> Sequence[Clip]:
         """The clips of one split."""
+        if isinstance(self.clips, Mapped):
+            return self.clips.only(_rows_of_split(self.clips, split), split)
         return [clip for clip in self.clips if clip.split == split]
+
+    def with_problems(self, more: list[Problem]) -> Self:
+        problems = self.problems if isinstance(self.problems, Mapped) else list(self.problems)
+        return replace(self, problems=problems + more)
+
+
+@remembered
+def _rows_of_split(clips: Sequence[Clip], split: str) -> np.ndarray:
+    return np.flatnonzero([clip.split == split for clip in clips])

@@ -132,7 +132,7 @@ def _measure(path: audio.AudioRef, channel: int | None) -> Facts:
                     return Facts("not finite", f"it has NaN or infinite samples from {seconds:.0f} s on")
                 levels.add(block)
             with audio.open_bytes(path) as file:
-                file_hash = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+                file_hash = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
     except audio.AudioError as error:
         broke_off = bool(levels and levels.frames) or "lost sync" in error.cause
         return Facts("truncated" if broke_off else "unreadable", error.cause)

@@ -1,5 +1,6 @@
 """From the paths that a user gives to an audited, split corpus."""
 
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from audiotrain.corpus.accounting import OTHER_SPLIT, notes_on_unread
 from audiotrain.corpus.addresses import is_address, local_paths
 from audiotrain.corpus.audit import BY_FILE, Limits, audit_in_order
 from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.corpus.index.storing import Index
 from audiotrain.corpus.layouts import read_layout
 from audiotrain.corpus.reading import Reading, ReadOptions
 from audiotrain.corpus.remote.mirror import fetch
@@ -26,10 +28,29 @@ def load_corpus(
     options: ReadOptions = ReadOptions(),
     limits: Limits = Limits(),
     valid_fraction: float = 0.05,
+    indexed: bool = False,
 ) -> Corpus:
-    """Read and audit the paths that `sources` lists under train, and perhaps under valid and test."""
+    """Read and audit the paths that `sources` lists under train, and perhaps under valid and test.
+
+    If `indexed`, a large corpus is mapped from its index, which is made again only when a file has changed.
+    """
     reading = Reading(options, is_speech=limits.transcripts or options.whole_files)
     paths = {split: [_paths_of(source, cache, reading) for source in given] for split, given in sources.items()}
+    if not indexed:
+        return _read(paths, reading, cache, limits, valid_fraction)
+
+    index = Index(cache, paths, options, limits, valid_fraction)
+    corpus = index.open()
+    if corpus is None:
+        began = time.time_ns()
+        corpus = _read(paths, reading, cache, limits, valid_fraction)
+        all_paths = [path for its_sources in paths.values() for source in its_sources for path in source]
+        corpus = index.store(corpus, all_paths, reading, began)
+    return corpus
+
+
+def _read(paths: Sources, reading: Reading, cache: Path, limits: Limits, valid_fraction: float) -> Corpus:
+    options = reading.options
     layout, listed_clips = _read_sources(paths, reading)
     if options.first_rules:
         listed_clips.sort(key=BY_FILE)

@@ -22,7 +22,7 @@ def write_manifests(corpus: Corpus, out: Path) -> dict[Path, list[Clip]]:
     written = {}
     with writing(out), console.progress("Writing", len(corpus.clips)) as advance, audio.reading_forward():
         for split in SPLIT_NAMES:
-            clips = corpus.part(split)
+            clips = list(corpus.part(split))
             if split == "test" and not clips:
                 continue
             lines = []

@@ -52,6 +52,7 @@ class Reading:
     is_speech: bool = False
     unread: dict[str, str] = field(default_factory=dict)  # Why each audio file gave no clip, if it gave none.
     folders: set[str] = field(default_factory=set)  # Those that a text was read from.
+    working_folder_counts: bool = False  # Whether a path may have started there.
     rows_by_member: dict[str, dict[str, list[dict[str, str]]]] = field(default_factory=dict)  # Of shards, by manifest.
     _topics_noted: set[str] = field(default_factory=set)
 
@@ -99,6 +100,8 @@ class Reading:
 
     def finder(self, folder: str, all_names: Callable[[], Iterable[str]], from_project_root: bool = False) -> Finder:
         """For a manifest whose paths start at `folder`. `all_names` reads every file name in it."""
+        self.folders.add(folder)
+        self.working_folder_counts |= from_project_root
         return Finder(folder, from_project_root, None if self.options.first_rules else all_names)
 
     def find(self, finder: Finder, name: str, table: str, place: str) -> str | None:

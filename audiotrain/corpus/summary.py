@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from audiotrain.console import count, span
 from audiotrain.corpus.accounting import account_of
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import SPLIT_NAMES, Clip, Corpus, Problem
+from audiotrain.corpus.columns import seconds_of
+from audiotrain.corpus.index.remembering import remembered
 from audiotrain.errors import listing
 
 HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 20, 30, 60, 180, 600, np.inf)  # Seconds.
@@ -20,16 +23,17 @@ MAX_SPEAKER_CHARACTERS = 20
 MAX_REPEATED_CHARACTERS = 80  # A longer detail is not printed twice in a row.
 USUAL_EXTENSIONS = EXTENSIONS[:6]
 FIXES = {"too short": "lower datasource.min_duration", "too long": "raise datasource.max_duration"}
+LABEL_FIX = "cut and transcribe the recordings with `python -m audiotrain label PATH OUT`"
 CLIP_KEYS = ("path", "start", "duration", "text", "speaker", "split", "sample_rate", "tags")
 PROBLEM_KEYS = ("path", "reason", "dropped", "detail")
 
 
-def size(clips: list[Clip]) -> str:
+def size(clips: Sequence[Clip]) -> str:
     """Such as "8 clips, 12 s"."""
-    seconds = sum(clip.duration for clip in clips)
-    return f"{count(len(clips), 'clip')}, {span(seconds)}"
+    return f"{count(len(clips), 'clip')}, {span(seconds_of(clips))}"
 
 
+@remembered
 def overview(corpus: Corpus) -> list[str]:
     """The lines with which `check` describes a corpus."""
     lines = [f"Layout    {corpus.layout}"]
@@ -59,12 +63,12 @@ def _splits(corpus: Corpus) -> str:
     return "; ".join(f"{split}: {size(clips)}" for split, clips in parts.items() if clips)
 
 
-def _tags(clips: list[Clip]) -> str:
+def _tags(clips: Sequence[Clip]) -> str:
     tags = Counter(name for clip in clips for name in clip.tags)
     return listing(f"{name} ({times:,})" for name, times in tags.most_common()) or "none"
 
 
-def _speakers(clips: list[Clip]) -> str:
+def _speakers(clips: Sequence[Clip]) -> str:
     speakers = Counter(clip.speaker for clip in clips if clip.speaker)
     if not speakers:
         return "0"
@@ -72,7 +76,7 @@ def _speakers(clips: list[Clip]) -> str:
     return f"{len(speakers):,}: {listing(names, SPEAKERS_LISTED)}"
 
 
-def _rates(clips: list[Clip]) -> str:
+def _rates(clips: Sequence[Clip]) -> str:
     rates = Counter(clip.sample_rate for clip in clips)
     return listing(f"{rate} Hz ({times:,})" for rate, times in rates.most_common())
 
@@ -89,7 +93,8 @@ def _histogram(durations: list[float]) -> list[str]:
     return lines
 
 
-def problem_lines(problems: list[Problem], limit: int | None) -> list[str]:
+@remembered
+def problem_lines(problems: Sequence[Problem], limit: int | None) -> list[str]:
     """Problems by reason, dropped ones first, with at most `limit` of each in full."""
     dropped_first = sorted(problems, key=lambda problem: not problem.dropped)
     groups = defaultdict(list)
@@ -106,7 +111,7 @@ def problem_lines(problems: list[Problem], limit: int | None) -> list[str]:
     return lines
 
 
-def _details(problems: list[Problem]) -> list[str]:
+def _details(problems: Sequence[Problem]) -> list[str]:
     lines = []
     previous_detail = None
     for problem in problems:
@@ -120,6 +125,7 @@ def _details(problems: list[Problem]) -> list[str]:
     return lines
 
 
+@remembered
 def refusal(corpus: Corpus, limits: Limits) -> str | None:
     """Why training on this corpus must not start, if it must not."""
     by_reason = Counter(problem.reason for problem in corpus.problems if problem.dropped)
@@ -133,6 +139,8 @@ def refusal(corpus: Corpus, limits: Limits) -> str | None:
     reasons = ", ".join(f"{times:,} {reason}" for reason, times in by_reason.most_common())
     fixes = ["Mend what is listed"]
     fixes += [fix for reason, fix in FIXES.items() if reason in by_reason]
+    if limits.transcripts and by_reason.keys() & {"no caption", "too long"}:
+        fixes.append(LABEL_FIX)
     if not corpus.clips:
         return f"No clip is usable: {reasons}. {', or '.join(fixes)}."
     if dropped > limits.max_dropped * total:

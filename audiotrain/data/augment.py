@@ -113,6 +113,10 @@ class Augmentation:
     identity: str = field(default="", compare=False)  # The transforms in words, for cache keys. See `identity_of`.
     text_fits_any_speed: bool = False  # As a transcript does. A caption that states a key or a tempo does not.
 
+    @property
+    def remembered_by(self) -> list[object]:
+        return [list(self.speeds), self.identity, self.text_fits_any_speed]
+
     def speed(self, clip: Clip, index: int) -> float:
         """The speed at `index`, which wraps round, but never a change that would make the clip's text false."""
         speed = self.speeds[index % len(self.speeds)]

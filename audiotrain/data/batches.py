@@ -1,6 +1,5 @@
 """Batches for training and validation. Each is a pure function of its number, so any worker can make any."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.index.remembering import remembered
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.cache import CachedTokens
 from audiotrain.data.prompts import ConditionDropout, full_prompt
@@ -181,24 +181,16 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
 
         segments = []
         for clip, number in drawn:
-            variant = self._variant(clip, number, seed=int(rng.integers(SEED_LIMIT)))
+            seed = int(rng.integers(SEED_LIMIT))
+            variant = _drawn(self.source.clips[clip], number, self.source.tokens is not None, seed, self.augmentation)
             usable = self.source.usable_frames(clip, variant)
             crop = self.source.crop(usable, len(usable) if self._buckets else self.window, rng)
             segments.append(Segment(clip, number, variant, crop.start, len(crop)))
         return segments
 
-    def _variant(self, clip_index: int, number: int, seed: int) -> Variant:
-        """Without a cache, a variant's number is only a speed, and each draw is augmented anew from `seed`."""
-        clip = self.source.clips[clip_index]
-        if self.source.tokens is None:
-            return Variant(clip, self.augmentation.speed(clip, number), seed)
-        return variant_of(clip, number, self.augmentation)
-
     def _lengths(self) -> np.ndarray:
-        """[clips, variants], in frames."""
-        pairs = itertools.product(range(len(self.source.clips)), range(self._variants))
-        variants = (self._variant(clip, number, seed=0) for clip, number in pairs)
-        return np.fromiter(map(self.source.framing.frames, variants), int).reshape(-1, self._variants)
+        is_cached = self.source.tokens is not None
+        return _frames_of(self.source.clips, self._variants, is_cached, self.source.framing, self.augmentation)
 
     def _prompt(self, segment: Segment, step: int, row: int) -> Prompt:
         rng = self._rng(step, PROMPT_STREAM, row)
@@ -206,6 +198,22 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
 
     def _rng(self, step: int, *stream: int) -> np.random.Generator:
         return np.random.default_rng([self.sampler.seed, step, *stream])
+
+
+@remembered
+def _frames_of(
+    clips: Sequence[Clip], variants: int, is_cached: bool, framing: Framing, augmentation: Augmentation
+) -> np.ndarray:
+    """[clips, variants]"""
+    drawn = (_drawn(clip, number, is_cached, 0, augmentation) for clip in clips for number in range(variants))
+    return np.fromiter(map(framing.frames, drawn), int).reshape(-1, variants)
+
+
+def _drawn(clip: Clip, number: int, is_cached: bool, seed: int, augmentation: Augmentation) -> Variant:
+    """Without a cache, a variant's number is only a speed, and each draw is augmented anew from `seed`."""
+    if is_cached:
+        return variant_of(clip, number, augmentation)
+    return Variant(clip, augmentation.speed(clip, number), seed)
 
 
 def validation_batches(

@@ -15,8 +15,11 @@ from audiotrain import console
 from audiotrain.cache_store import DAMAGED, Store, key_of, locked
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.columns import numbers_of
+from audiotrain.corpus.index.remembering import remembered
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.chunks import KeyedWindow, batched, chunks_of_file, read_ahead
+from audiotrain.data.places import checked_places
 from audiotrain.data.variants import Variant, variant_of
 from audiotrain.data.windows import Framing, encode
 
@@ -62,9 +65,8 @@ class CacheEntries:
         self.augmentation = augmentation
         self.store = Store(cache / "tokens" / f"{codec.kind}-{codec.fingerprint()}")
         self._codebooks = codec.codebooks
-        self._transforms_key = key_of(augmentation.identity)
-        rows = range(len(clips) * variants)
-        self.keys = np.fromiter((self._key(self.variant(row)) for row in rows), "S16")
+        self._cache = cache
+        self.keys = _keys(clips, variants, augmentation)
 
     def variant(self, row: int) -> Variant:
         clip, number = divmod(row, self.variants)
@@ -72,7 +74,7 @@ class CacheEntries:
 
     def tokens(self) -> CachedTokens:
         """What the cache holds now."""
-        places = self.store.locate(self.keys).reshape(len(self.clips), self.variants)
+        places = checked_places(self.store, self.keys, self._cache).reshape(len(self.clips), self.variants)
         return CachedTokens(self.store, places, self._codebooks)
 
     def parts(self, seconds: float) -> list[list[int]]:
@@ -83,10 +85,12 @@ class CacheEntries:
         """
         # A shard is read from start to end. Files go by length, so that windows which can share a batch come together.
         order = [(clip.place_in_shard, clip.duration) for clip in self.clips]
+        paths = [clip.path for clip in self.clips]
+        durations = numbers_of(self.clips, "duration").tolist()
         in_order = sorted(range(len(order)), key=order.__getitem__)
         indices_by_file: dict[str, list[int]] = defaultdict(list)
         for index in in_order:
-            indices_by_file[self.clips[index].path].append(index)
+            indices_by_file[paths[index]].append(index)
 
         parts: list[list[int]] = []
         seconds_in_part = math.inf
@@ -97,15 +101,23 @@ class CacheEntries:
             for index in indices:
                 first_row = index * self.variants
                 parts[-1].extend(range(first_row, first_row + self.variants))
-            seconds_in_part += self.variants * sum(self.clips[index].duration for index in indices)
+            seconds_in_part += self.variants * sum(durations[index] for index in indices)
         return parts
 
-    def _key(self, variant: Variant) -> bytes:
-        clip = variant.clip
-        clean = (METHOD, CHUNK_SECONDS, clip.digest, clip.start, clip.duration)
-        if variant.seed is None:  # So runs with any augmentation share the clean audio's tokens.
-            return key_of(*clean)
-        return key_of(*clean, variant.speed, variant.seed, self._transforms_key)
+
+@remembered
+def _keys(clips: Sequence[Clip], variants: int, augmentation: Augmentation) -> np.ndarray:
+    transforms_key = key_of(augmentation.identity)
+    all_variants = (variant_of(clip, number, augmentation) for clip in clips for number in range(variants))
+    return np.fromiter((_key(variant, transforms_key) for variant in all_variants), "S16")
+
+
+def _key(variant: Variant, transforms_key: bytes) -> bytes:
+    clip = variant.clip
+    clean = (METHOD, CHUNK_SECONDS, clip.digest, clip.start, clip.duration)
+    if variant.seed is None:  # So runs with any augmentation share the clean audio's tokens.
+        return key_of(*clean)
+    return key_of(*clean, variant.speed, variant.seed, transforms_key)
 
 
 def cached_tokens(

@@ -13,6 +13,7 @@ from audiotrain import audio, console
 from audiotrain.cache_store import Store, key_of, locked
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.index.remembering import remembered
 from audiotrain.data.augment import seeded_globally
 from audiotrain.data.variants import Variant
 from audiotrain.data.windows import Framing
@@ -33,9 +34,7 @@ def fit_codec(codec: Codec, clips: Sequence[Clip], cache: Path, check: Callable[
     """
     if not codec.needs_fitting:
         return
-    # By content, so that neither names nor order matter.
-    ordered = sorted(clips, key=lambda clip: (clip.digest, clip.start))
-    chosen = ordered[:: math.ceil(len(clips) / MAX_CLIPS)]
+    chosen = [clips[row] for row in _rows_to_fit_on(clips)]
     key = _key(codec, chosen)
     as_stored = sorted(chosen, key=lambda clip: clip.place_in_shard)
 
@@ -55,6 +54,13 @@ def fit_codec(codec: Codec, clips: Sequence[Clip], cache: Path, check: Callable[
         weights = {name: tensor.contiguous().clone() for name, tensor in codec.state_dict().items()}
         with store.appending() as put:
             put({key: safetensors.torch.save(weights)})
+
+
+@remembered
+def _rows_to_fit_on(clips: Sequence[Clip]) -> list[int]:
+    """By content, so that neither names nor order matter."""
+    contents = [(clip.digest, clip.start) for clip in clips]
+    return sorted(range(len(clips)), key=contents.__getitem__)[:: math.ceil(len(clips) / MAX_CLIPS)]
 
 
 def _key(codec: Codec, clips: Sequence[Clip]) -> bytes:

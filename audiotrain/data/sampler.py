@@ -6,6 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.columns import numbers_of
 from audiotrain.errors import UserError
 
 BUCKET_RATIO = 1.12  # Of the longest to the shortest in a bucket, which pads about 5%.
@@ -36,9 +37,9 @@ class Sampler:
         """With `source_weights`, each source gets that share of the draws, however large it is."""
         scores = np.ones(len(clips))
         if on_duration:
-            scores *= [clip.duration for clip in clips]
+            scores *= numbers_of(clips, "duration")
         if on_weight:
-            scores *= [clip.weight for clip in clips]
+            scores *= numbers_of(clips, "weight")
         if source_weights:
             scores *= _source_factors(clips, scores, source_weights)
         if not scores.sum():
@@ -59,7 +60,7 @@ class Sampler:
 
 def _source_factors(clips: Sequence[Clip], scores: np.ndarray, source_weights: Sequence[float]) -> np.ndarray:
     """For each clip, the factor that makes the scores of its source add up to that source's weight."""
-    sources = np.array([clip.source for clip in clips])
+    sources = numbers_of(clips, "source")
     totals = np.bincount(sources, scores, len(source_weights))
     for number, (total, weight) in enumerate(zip(totals, source_weights, strict=True), 1):
         if weight and not total:

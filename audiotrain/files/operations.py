@@ -90,6 +90,12 @@ def create(target: Path) -> BinaryIO:
         return open(target, "xb")
 
 
+def touch(target: Path) -> None:
+    """Mark a file as changed, if it is there and may be written."""
+    with suppress(OSError):
+        os.utime(target)
+
+
 def make_folder(target: Path) -> None:
     with writing(target):
         target.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ from audiotrain.files.operations import PARTIAL, StrPath
 
 RUN_MARK = ".audiotrain-run"  # For a run that has written nothing else yet.
 MIRROR_MARK = ".audiotrain-mirror"
+LABELS_TABLE = "metadata.csv"
 LABELS_RECORD = ".audiotrain-labels.json"
 RUN_FOLDERS = ("checkpoints", "evaluations", "labels", "references", "samples", "superseded", "tensorboard")
 RUN_CONFIG_KEYS = (b"run_dir:", b"callbacks:", b"transformer_lm:", b"classifier_free_guidance:")

@@ -1,8 +1,9 @@
 """From settings and a corpus to the batches of a run."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 
 from audiotrain.bundle.base import Bundle
@@ -11,6 +12,7 @@ from audiotrain.config import arguments, targets
 from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.corpus.columns import numbers_of, texts_of
 from audiotrain.data.augment import Augmentation, identity_of
 from audiotrain.data.batches import Batch, BatchSource, RankShare, TrainingBatches, validation_batches
 from audiotrain.data.cache import cached_tokens
@@ -56,12 +58,12 @@ def make_datamodule(
         source_weights=settings.datasource.weights,
     )
 
-    def source_of(clips: list[Clip], variants: int) -> BatchSource:
+    def source_of(clips: Sequence[Clip], variants: int) -> BatchSource:
         cache = cache_folder(settings.cache.path)
         tokens = None
         if settings.cache.use:
             tokens = cached_tokens(clips, variants, model.codec, augmentation, cache, device, share.rank, share.ranks)
-        transcripts = TASKS[model.task].transcripts(model, [clip.text for clip in clips], cache)
+        transcripts = TASKS[model.task].transcripts(model, texts_of(clips), cache)
         framing = Framing.of(model.codec)
         encode_prompts = model.conditioner.encode_prompts
         lm = model.lm
@@ -136,9 +138,10 @@ def _candidate_clips(settings: Settings, corpus: Corpus, wanted: int) -> Iterato
     if source.generate and source.generate != source.train:
         pools.insert(0, audited_corpus(settings, {"train": "generate"}).clips)
     for pool in pools:
-        short = [clip for clip in pool if clip.duration <= TASKS[settings.task].longest_example] or pool
-        stride = max(1, len(short) // (wanted + 1))
-        yield from short[::stride]
+        is_short = numbers_of(pool, "duration") <= TASKS[settings.task].longest_example
+        rows = np.flatnonzero(is_short) if is_short.any() else np.arange(len(pool))
+        stride = max(1, len(rows) // (wanted + 1))
+        yield from (pool[row] for row in rows[::stride].tolist())
 
 
 def prompt_of(settings: Settings, model: Bundle, clip: Clip) -> Prompt:

@@ -7,7 +7,9 @@ from audiotrain.bundle.base import Bundle
 from audiotrain.config.settings import Settings
 from audiotrain.console import count, note, say, say_next
 from audiotrain.corpus import summary
-from audiotrain.corpus.clip import Clip, Corpus, Problem
+from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.corpus.columns import count_captioned
+from audiotrain.corpus.index.remembering import remembered
 from audiotrain.errors import listing
 from audiotrain.escaping import as_argument, as_option
 from audiotrain.jobs.models import label_values
@@ -33,10 +35,9 @@ def say_data(settings: Settings, corpus: Corpus) -> list[str]:
     """Print the data's summary. Returns the full list of problems if only a part of it was shown."""
     training = summary.size(corpus.part("train"))
     headline = f"{corpus.layout} layout; training on {training}; {_validation_in_words(settings, corpus)}"
-    problems = _problems_worth_saying(corpus)
-    shown = summary.problem_lines(problems, PROBLEMS_PRINTED_OF_EACH_KIND)
+    shown = _problems_worth_saying(corpus, PROBLEMS_PRINTED_OF_EACH_KIND)
     say_section("Data", [headline, *corpus.notes, *shown])
-    every_problem = summary.problem_lines(problems, None)
+    every_problem = _problems_worth_saying(corpus, None)
     return every_problem if every_problem != shown else []
 
 
@@ -46,7 +47,7 @@ def data_report(corpus: Corpus) -> dict[str, list[str]]:
     return {"overview": summary.overview(corpus), "problems": problems}
 
 
-def say_model(settings: Settings, model: Bundle, clips: list[Clip], devices: str) -> None:
+def say_model(settings: Settings, model: Bundle, clips: Sequence[Clip], devices: str) -> None:
     codec = model.codec
     size = model.lm.config
     tokens = f"{codec.codebooks} x {codec.codebook_size} codes at {codec.frame_rate:g} Hz"
@@ -96,7 +97,7 @@ def say_next_steps(settings: Settings, run: RunFolder, model: Bundle, examples: 
     say_next(*command, "--out", "sample.wav")
 
 
-def note_unknown_to(model: Bundle, settings: Settings, clips: list[Clip]) -> None:
+def note_unknown_to(model: Bundle, settings: Settings, clips: Sequence[Clip]) -> None:
     """A resumed model keeps its vocabulary and its labels, whatever new data it is given."""
     unknown = []
     texts = TASKS[model.task].texts_as_read(settings, model, clips)
@@ -125,14 +126,15 @@ def _validation_in_words(settings: Settings, corpus: Corpus) -> str:
     return "validation is off"
 
 
-def _problems_worth_saying(corpus: Corpus) -> list[Problem]:
-    if any(clip.captioned for clip in corpus.clips):
-        return corpus.problems
-    # The conditioning line says once that there are no captions.
-    return [problem for problem in corpus.problems if problem.dropped or problem.reason != "no caption"]
+@remembered
+def _problems_worth_saying(corpus: Corpus, limit: int | None) -> list[str]:
+    problems = corpus.problems
+    if not count_captioned(corpus.clips):  # The conditioning line says once that there are no captions.
+        problems = [problem for problem in problems if problem.dropped or problem.reason != "no caption"]
+    return summary.problem_lines(problems, limit)
 
 
-def _conditioning(model: Bundle, clips: list[Clip]) -> list[str]:
+def _conditioning(model: Bundle, clips: Sequence[Clip]) -> list[str]:
     lines = [f"label {name}: {listing(values, LABEL_VALUES_PRINTED)}" for name, values in model.labels.items()]
     text = TASKS[model.task].describe_text(model, clips)
     if text:

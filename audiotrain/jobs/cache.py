@@ -11,7 +11,7 @@ from audiotrain.files.destinations import check_cache_part
 from audiotrain.files.ours import names_in, without_debris
 
 # Only the folders that audiotrain makes, whatever else a mistaken path holds.
-FOLDER_PATTERNS = ("alignments", "audit", "codecs", "demo", "labels", "phonemes", "remote/*", "tokens/*")
+FOLDER_PATTERNS = ("alignments", "audit", "codecs", "demo", "index/*", "labels", "phonemes", "remote/*", "tokens/*")
 # What the entries of each top folder are.
 ENTRY_NOUNS = {
     "alignments": "aligned corpora",

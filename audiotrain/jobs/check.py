@@ -84,7 +84,9 @@ def audit(
     refusal = summary.refusal(corpus, limits_of(settings))
     training_clips = corpus.part("train")
     rare_sounds = TASKS[settings.task].rare_sounds(settings, training_clips) if training_clips else None
-    return Audit(corpus.layout, corpus.clips, corpus.problems, corpus.notes, refusal, rare_sounds, unread=corpus.unread)
+    clips = list(corpus.clips)
+    problems = list(corpus.problems)
+    return Audit(corpus.layout, clips, problems, corpus.notes, refusal, rare_sounds, unread=dict(corpus.unread))
 
 
 def check(

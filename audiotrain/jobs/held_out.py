@@ -22,6 +22,7 @@ from audiotrain.errors import UserError, listing
 from audiotrain.jobs.run_data import read_run_data
 from audiotrain.jobs.sources import audited_corpus
 from audiotrain.runs.checkpoints import read_checkpoint
+from audiotrain.runs.folder import RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.tasks.base import EvaluationData
 
@@ -59,7 +60,7 @@ def _on_given_audio(model: Bundle, given: Sequence[str]) -> EvaluationData:
     settings, corpus = _given_dataset(model, given)
     own = _own_dataset_if_useful(model)
     held_out, split = _held_out(corpus, corpus.clips, "given")
-    trained_on = []
+    trained_on: Sequence[Clip] = []
     if own:
         settings = own.settings
         trained_on = own.corpus.part("train")
@@ -100,7 +101,7 @@ def _reading_of_run(model: Bundle) -> dict[str, Any]:
     return {key: value for key, value in config.items() if any(is_within(key, section) for section in BORROWED_KEYS)}
 
 
-def _held_out(corpus: Corpus, otherwise: list[Clip], name_of_those: str) -> tuple[list[Clip], str]:
+def _held_out(corpus: Corpus, otherwise: Sequence[Clip], name_of_those: str) -> tuple[Sequence[Clip], str]:
     """The test split if there is one, with its name."""
     dropped = sum(problem.dropped for problem in corpus.problems)
     if dropped:
@@ -134,6 +135,9 @@ def _own_dataset(model: Bundle, checkpoint: Path) -> Dataset:
     config = stored["config"]
     for key, value in TASKS[model.task].fixed_settings(model).items():  # A fine-tune's config only says "inherited".
         set_key(config, key, value)
+    run = RunFolder.holding(checkpoint.absolute())
+    if run:  # It may have moved, with the labels in it.
+        config["run_dir"] = str(run.path)
     started_in = stored["folder"] if Path(stored["folder"]).is_dir() else "."
     with chdir(started_in):
         cache = cache_folder(config["cache"]["path"])
@@ -146,7 +150,7 @@ def _files_of(clips: Sequence[Clip]) -> set[str]:
     return {os.path.realpath(clip.path) for clip in clips}
 
 
-def _tokens(model: Bundle, clips: list[Clip], settings: Settings) -> Iterator[np.ndarray]:
+def _tokens(model: Bundle, clips: Sequence[Clip], settings: Settings) -> Iterator[np.ndarray]:
     """The clean variants, and the augmented ones that are cached. Making those would run a stored `_target_`."""
     cache = cache_folder(settings.cache.path)
     cached_tokens(clips, 1, model.codec, Augmentation(), cache, model.device)

@@ -18,6 +18,7 @@ from audiotrain.devices import usable_device
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath, delete, write_text
 from audiotrain.files.destinations import check_labels_folder
+from audiotrain.files.ours import is_run
 from audiotrain.labelling.music.captions import label_music
 from audiotrain.labelling.rows import LeftOut, Row
 from audiotrain.labelling.speech.activity import is_mostly_speech
@@ -62,7 +63,8 @@ def label(
     """
     task = _task_asked_for(task, speech_options=(language, asr, script), music_options=(clap,))
     folder = Path(os.path.abspath(os.path.expanduser(out)))
-    check_labels_folder(folder, data=[os.path.expanduser(path)])
+    # A run's labels are never taken for data, so they may lie among it, as the run does.
+    check_labels_folder(folder, data=[] if is_run(folder.parent.parent) else [os.path.expanduser(path)])
     script_file = _read_script(script) if script else None
     target = usable_device(device)
     store = cache_folder(cache)
@@ -75,6 +77,8 @@ def label(
     if task == "music":
         rows = label_music(recordings, clap, target, store)
     else:
+        if not script:
+            _note_unused_script(recordings)
         recogniser = Recogniser(os.fspath(asr or DEFAULT_ASR), target)
         rows, left_out = label_speech(recordings, recogniser, language, script_file, store)
     _report_left_out(left_out, folder / LEFT_OUT_FILE)
@@ -115,13 +119,21 @@ def _recordings_at(path: str, cache: Path) -> list[Clip]:
         raise UserError(f"{path}: {summary.refusal(corpus, Limits())}")
     seconds = sum(clip.duration for clip in corpus.clips)
     console.say(f"Labelling {console.count(len(corpus.clips), 'recording')}, {console.span(seconds)}.")
-    return corpus.clips
+    return list(corpus.clips)
 
 
 def _task_of(recordings: Sequence[Clip]) -> str:
     task = "speech" if is_mostly_speech(recordings) else "music"
     console.say(f"This is taken as {task}. --task overrides that.")
     return task
+
+
+def _note_unused_script(recordings: Sequence[Clip]) -> None:
+    """Nothing tells a script from notes on a recording, so it is not taken unasked."""
+    texts = (os.path.splitext(recording.path)[0] + ".txt" for recording in recordings if recording.text)
+    text = next(filter(os.path.isfile, texts), None)
+    if text:
+        console.note(f"{text} is not used. If it is what was read, give it as --script, or as datasource.label.script.")
 
 
 def _report_left_out(left_out: Sequence[LeftOut], log: Path) -> None:

@@ -96,7 +96,7 @@ def bundle_from_checkpoint(
             "step": checkpoint["global_step"],
             "weights": weights,
             "metrics": stored["metrics"],
-            "data": {"train": stored["data"]["train"], "valid": stored["data"]["valid"]},
+            "data": {name: stored["data"][name] for name in ("train", "valid", "labels") if name in stored["data"]},
         }
     return bundle
 

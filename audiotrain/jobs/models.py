@@ -12,7 +12,9 @@ from audiotrain.config import targets
 from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.columns import count_captioned
 from audiotrain.corpus.fields import field_name
+from audiotrain.corpus.index.remembering import remembered
 from audiotrain.data.fitting import fit_codec
 from audiotrain.errors import UserError, listing, suggest
 from audiotrain.generation.decoding import Sampling
@@ -38,7 +40,7 @@ def new_model(settings: Settings, clips: Sequence[Clip]) -> Bundle:
 
     torch.manual_seed(settings.seed)  # Whether or not the fitted codec came from the cache.
     text_encoder = None
-    if settings.conditioners.description.model and any(clip.captioned for clip in clips):
+    if settings.conditioners.description.model and count_captioned(clips):
         text_encoder = make_text_encoder(settings, texts)
     size = transformer_config(settings)
     conditioner = Conditioner(size.dim, text_encoder, labels)
@@ -90,6 +92,7 @@ def labels_of(settings: Settings, clips: Sequence[Clip]) -> dict[str, list[str]]
     return labels
 
 
+@remembered
 def label_values(name: str, clips: Sequence[Clip]) -> list[str]:
     return sorted({clip.label(name) for clip in clips} - {""})
 

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from audiotrain.config.inherited import INHERITED
 from audiotrain.config.keys import Config, flatten
-from audiotrain.corpus.clip import Corpus
+from audiotrain.corpus.clip import LABELLED_BY, MODEL_LABELLED, Corpus
+from audiotrain.corpus.index.remembering import remembered
 from audiotrain.corpus.summary import size
 from audiotrain.errors import UserError
 from audiotrain.jobs.parts import kind_named_by
@@ -39,6 +41,7 @@ FIRST_RULES = 1
 RULES = 2
 
 
+@remembered
 def data_record(corpus: Corpus) -> dict[str, Any]:
     """What a checkpoint remembers of its data. Paths are left out, so that data can move."""
     digest = hashlib.sha256()
@@ -55,7 +58,8 @@ def data_record(corpus: Corpus) -> dict[str, Any]:
     if single_channels:
         digest.update(json.dumps(single_channels).encode())
     sizes = {"train": size(corpus.part("train")), "valid": size(corpus.part("valid"))}
-    return {"digest": digest.hexdigest(), **sizes, "rules": RULES}
+    makers = Counter(clip.label(LABELLED_BY) for clip in used if clip.label(LABELLED_BY).startswith(MODEL_LABELLED))
+    return {"digest": digest.hexdigest(), **sizes, "rules": RULES} | ({"labels": dict(makers)} if makers else {})
 
 
 def config_changes(config: Config, resume: Resume) -> list[str]:

@@ -1,6 +1,6 @@
 """From the `datasource` keys to a corpus. Every job that reads data comes through here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,8 @@ from audiotrain.corpus.clip import Corpus
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import Guesses, ReadOptions
 from audiotrain.errors import UserError
+from audiotrain.files.ours import LABELS_TABLE
+from audiotrain.jobs.own_labels import labelled_sources
 from audiotrain.tasks import TASKS
 
 KEY_OF_SPLIT = {"train": "train", "valid": "valid", "test": "evaluate"}
@@ -32,9 +34,22 @@ def audited_corpus(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_
     if not source.train:
         raise UserError("There is no data. Add dset=FOLDER for your own audio, or dset=demo to try things out.")
     paths = {split: as_list(source[key]) for split, key in key_of_split.items()}
+    labelled = labelled_sources(settings)
+    paths["train"] = [str(labelled.get(path, path)) for path in paths["train"]]
+    corpus = corpus_at(paths, settings, **options)
+    notes = [
+        f"its transcripts are model-labelled. To correct them, edit {one / LABELS_TABLE}" for one in labelled.values()
+    ]
+    return replace(corpus, notes=notes + corpus.notes)
+
+
+def corpus_at(paths: Mapping[str, Sequence[str]], settings: Settings, **options: Any) -> Corpus:
+    """The corpus at those paths, by split, as these settings read one."""
+    source = settings.datasource
     guess = Guesses(source.guess.files, source.guess.tables, source.guess.splits, source.guess.speakers)
     reading = ReadOptions(
         source.layout, source.columns, source.text_column, source.encoding, guess, source.trim_silence
     )
     reading = replace(reading, language=settings.speech.language, **options)
-    return load_corpus(paths, cache_folder(settings.cache.path), reading, limits_of(settings), source.valid_fraction)
+    cache = cache_folder(settings.cache.path)
+    return load_corpus(paths, cache, reading, limits_of(settings), source.valid_fraction, indexed=True)

@@ -6,19 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from audiotrain import console
+from audiotrain.cache_store import cache_folder, locked
 from audiotrain.config import defaults
 from audiotrain.config.overrides import as_overrides
 from audiotrain.config.request import Request
 from audiotrain.config.settings import Settings
+from audiotrain.corpus.columns import seconds_of
 from audiotrain.files import StrPath
 from audiotrain.jobs.check import Overrides
 from audiotrain.jobs.job import Job
+from audiotrain.jobs.own_labels import labelled_sources, labels_folders
 from audiotrain.jobs.run import Run
-from audiotrain.jobs.sources import audited_corpus
+from audiotrain.jobs.sources import audited_corpus, corpus_at
 from audiotrain.runs.folder import Resume, RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.training.global_state import borrowed_process
 from audiotrain.training.host import is_first_rank
+
+# Why speech is dropped that has no transcript. A file's own description may pass for a short one.
+LACKS_WORDS = ("no caption", "too long", "transcript too short")
 
 
 def train(
@@ -69,9 +75,36 @@ def job_for(request: Request, callbacks: Sequence[Any] = ()) -> Job:
         if resume:
             started_with = resume.checkpoint["audiotrain"].get("defaults") or defaults.released_defaults()
             settings = request.settings_under(started_with)
+        _label_if_needed(settings, run)
         if TASKS[settings.task].sized_by_data and settings.datasource.minutes is None:
             settings = request.settings_for(_minutes(settings, resume), started_with)
         return Job(settings, resume, started_with, callbacks)
+
+
+def _label_if_needed(settings: Settings, run: RunFolder) -> None:
+    options = settings.datasource.label
+    cache = cache_folder(settings.cache.path)
+    for source, folder in labels_folders(settings).items():
+        if source in labelled_sources(settings) or not _is_raw(source, settings):
+            continue
+        from audiotrain.jobs.label import label
+
+        with locked(cache / "labels"):  # Ranks that a cluster starts together wait for the first.
+            if source not in labelled_sources(settings):
+                console.say(f"{source} is cut and transcribed first. datasource.label.use=false turns that off.")
+                run.claim()
+                device = "cpu" if settings.trainer.get("accelerator") == "cpu" else "auto"
+                heard_as = {"language": settings.speech.language, "asr": options.asr, "script": options.script}
+                label(source, folder, task="speech", device=device, cache=cache.parent, **heard_as)
+
+
+def _is_raw(source: str, settings: Settings) -> bool:
+    """Whether it is plain recordings, and either a script is given or none of them has a transcript."""
+    corpus = corpus_at({"train": [source]}, settings)
+    if corpus.layout != "folder":
+        return False
+    lacks_words = any(problem.reason in LACKS_WORDS for problem in corpus.problems if problem.dropped)
+    return bool(settings.datasource.label.script) or (lacks_words and not corpus.clips)
 
 
 def _minutes(settings: Settings, resume: Resume | None) -> float:
@@ -80,5 +113,5 @@ def _minutes(settings: Settings, resume: Resume | None) -> float:
         stored = resume.checkpoint["audiotrain"]["config"]["datasource"].get("minutes")
         if stored:
             return stored
-    seconds = sum(clip.duration for clip in audited_corpus(settings).part("train"))
+    seconds = seconds_of(audited_corpus(settings).part("train"))
     return max(round(seconds / 60, 1), 0.1)

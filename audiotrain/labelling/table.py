@@ -22,11 +22,10 @@ from audiotrain.corpus.tables.debris import guarded
 from audiotrain.corpus.tables.rows import read_rows
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import write_text
-from audiotrain.files.ours import LABELS_RECORD
+from audiotrain.files.ours import LABELS_RECORD, LABELS_TABLE
 from audiotrain.labelling.rows import Row
 from audiotrain.schemas import Schema
 
-TABLE = "metadata.csv"
 FILE = "file_name"
 ALWAYS_WRITTEN = (FILE, "text", "flag")
 NOT_CORRECTIONS = ("confidence", LABELLED_BY)
@@ -52,7 +51,7 @@ class Merge(NamedTuple):
 class LabelTable:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.path = folder / TABLE
+        self.path = folder / LABELS_TABLE
         self._record_path = folder / LABELS_RECORD
 
     def claim(self) -> None:

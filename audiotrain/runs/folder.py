@@ -101,7 +101,7 @@ class RunFolder:
                 f"this run has trained. Mount its disk. To start again from step 0, remove {self.metrics}."
             )
 
-    def _claim(self) -> None:
+    def claim(self) -> None:
         """Comes before all other writing, so that the folder is known as a run's whenever the job ends."""
         check_run_folder(self.path)
         if not (self.path / RUN_MARK).exists():
@@ -122,7 +122,7 @@ class RunFolder:
             lock.release()
 
     def _acquire_lock(self) -> Any:
-        self._claim()
+        self.claim()
         with writing(self.path):
             lock = FileLock(self.path / names.LOCK_FILE)
             try:
@@ -164,7 +164,7 @@ class RunFolder:
         return report
 
     def write_problems(self, lines: Iterable[str]) -> None:
-        self._claim()
+        self.claim()
         write_text(self.problems, "\n".join(lines) + "\n")
 
     # Metrics.

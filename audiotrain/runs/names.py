@@ -14,6 +14,7 @@ BASE_FILE = "base.safetensors"  # In a LoRA run's folder: the frozen weights, wh
 
 CHECKPOINTS = "checkpoints"
 EVALUATIONS = "evaluations"
+LABELS = "labels"
 REFERENCES = "references"
 SAMPLES = "samples"
 SUPERSEDED = "superseded"

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from audiotrain.model.config import TransformerConfig
 
 FEWEST_MINUTES = 10
+LONGEST_SECONDS = 600  # The aligner's memory grows with the square of a clip's length.
 MISFIT = "words do not fit the audio"
 
 
@@ -33,11 +34,12 @@ class AlignedSpeech(Speech):
     solvers = "solver=tts/voice"
     whole_clips = False
     sized_by_data = True
+    labels_its_data = True
     longest_example = 8.0
 
     def limits(self, settings: Settings) -> Limits:
         source = settings.datasource
-        return Limits(source.min_duration, source.max_duration, source.max_dropped, transcripts=True)
+        return Limits(source.min_duration, source.max_duration or LONGEST_SECONDS, source.max_dropped, transcripts=True)
 
     def review(self, settings: Settings, corpus: Corpus) -> Corpus:
         """Leave out the clips whose words the aligner cannot find in their audio."""
@@ -45,6 +47,9 @@ class AlignedSpeech(Speech):
         from audiotrain.text.phones import sounds_in
 
         # A test set is left whole, or a model would be judged only on what its aligner likes.
+        corpus = replace(
+            corpus, clips=list(corpus.clips), problems=list(corpus.problems)
+        )  # It aligns them all at once.
         clips = [clip for clip in corpus.clips if clip.split != "test"]
         if not clips:
             return corpus
@@ -63,7 +68,7 @@ class AlignedSpeech(Speech):
             notes.append(f"under {FEWEST_MINUTES} minutes seldom make a clear voice. Aim for 30, or use init_from")
         if settings.speech.phonemes and not self.reads_phonemes(settings, clips):
             notes.append(f"eSpeak has no phonemes for {language_for(settings, clips)}, so the voice reads letters")
-        return replace(corpus, clips=kept, problems=corpus.problems + problems, notes=notes, reviewed=spoken)
+        return replace(corpus, clips=kept, notes=notes, reviewed=spoken).with_problems(problems)
 
     def reads_phonemes(self, settings: Settings, clips: Sequence[Clip]) -> bool:
         from audiotrain.text.phonemes import has_phonemes

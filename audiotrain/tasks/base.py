@@ -57,6 +57,7 @@ class Task(ABC, Generic[Model]):
     whole_clips: ClassVar[bool]  # Or else a segment is a crop.
     evaluation_uses_training_audio: ClassVar[bool]
     sized_by_data: ClassVar[bool] = False  # Whether `datasource.minutes` is measured, for defaults to follow.
+    labels_its_data: ClassVar[bool] = False  # Whether recordings that have no transcripts are given some.
     longest_example: ClassVar[float] = math.inf  # In seconds, of a clip whose text prompts a sample.
     held_out_overrides: ClassVar[tuple[str, ...]] = ()  # For reading audio that is given to `evaluate`.
 
@@ -114,7 +115,7 @@ class Task(ABC, Generic[Model]):
 
     # Training
 
-    def transcripts(self, model: Model, texts: Sequence[str], cache: Path) -> list[str] | None:
+    def transcripts(self, model: Model, texts: Sequence[str], cache: Path) -> Sequence[str] | None:
         """The symbols that the model must say for each text. None where text only describes the audio."""
         return None
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from audiotrain.console import count
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Corpus, Problem
+from audiotrain.corpus.columns import count_captioned, texts_of
+from audiotrain.corpus.index.remembering import remembered, remembered_texts
 from audiotrain.errors import UserError
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
 from audiotrain.text.captions import MAX_CAPTION_TOKENS, caption
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from audiotrain.model.config import TransformerConfig
 
 DEFAULT_SCORER = "laion/larger_clap_music"
+CAPTIONS_TOKENIZED = 2000  # At a start, to count those that are cut.
 
 
 class Music(Task["Composer"]):
@@ -44,17 +47,11 @@ class Music(Task["Composer"]):
         return Limits(source.min_duration, source.max_duration, source.max_dropped)
 
     def review(self, settings: Settings, corpus: Corpus) -> Corpus:
-        """No tokenizer is loaded yet, but none makes fewer tokens than there are words and marks."""
-        problems = list(corpus.problems)
-        for clip, text in _long_captions(corpus.clips):
-            length = len(words(text))
-            if length > MAX_CAPTION_TOKENS:
-                detail = f"{length:,} words and marks, and only the first {MAX_CAPTION_TOKENS} tokens are used"
-                problems.append(Problem(clip.path, "long caption", detail, dropped=False))
-        return replace(corpus, problems=problems)
+        problems = [Problem(path, "long caption", detail, dropped=False) for path, detail in _overlong(corpus.clips)]
+        return corpus.with_problems(problems)
 
     def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
-        return (caption(clip.text, clip.tags) for clip in clips)  # Lazily, since T5 never reads them.
+        return _captions_of(clips)
 
     def new_model(
         self,
@@ -88,18 +85,19 @@ class Music(Task["Composer"]):
         if encoder is None:
             return None
         sources = []
-        if any(clip.text for clip in clips):
+        if any(texts_of(clips)):
             sources.append("captions")
-        tags = [name for name in CAPTION_TAGS if any(name in clip.tags for clip in clips)]
+        tags = _caption_tags_in(clips)
         if tags:
             sources.append(f"tags ({', '.join(tags)})")
-        captioned = sum(clip.captioned for clip in clips)
+        captioned = count_captioned(clips)
         kind = "built-in" if encoder.kind == "builtin" else encoder.kind
         encoder_name = getattr(encoder, "name", f"the {kind} text encoder")
         line = f"{' and '.join(sources)} on {captioned:,} of {count(len(clips), 'clip')}, through {encoder_name}"
         limit = encoder.max_tokens or math.inf
-        cut = sum(len(encoder.tokenizer.encode(text)) > limit for _, text in _long_captions(clips))
-        return f"{line}; {count(cut, 'caption')} cut at {limit} tokens" if cut else line
+        cut = sum(len(encoder.tokenizer.encode(text)) > limit for text in _longest_captions(clips))
+        at_least = "at least " if cut == CAPTIONS_TOKENIZED else ""
+        return f"{line}; {at_least}{count(cut, 'caption')} cut at {limit} tokens" if cut else line
 
     def losses(self, model: Composer, batch: Batch) -> dict[str, Tensor]:
         context = model.conditioner(batch.conditions)
@@ -128,6 +126,33 @@ class Music(Task["Composer"]):
         )
         scores["not_measured"] += not_measured
         return scores
+
+
+@remembered_texts
+def _captions_of(clips: Sequence[Clip]) -> Iterator[str]:
+    return (caption(clip.text, clip.tags) for clip in clips)
+
+
+@remembered
+def _caption_tags_in(clips: Sequence[Clip]) -> list[str]:
+    present = {name for clip in clips for name in clip.tags}
+    return [name for name in CAPTION_TAGS if name in present]
+
+
+@remembered
+def _overlong(clips: Sequence[Clip]) -> list[list[str]]:
+    """Each path and detail. No tokenizer is loaded yet, but none makes fewer tokens than words and marks."""
+    lengths = ((clip.path, len(words(text))) for clip, text in _long_captions(clips))
+    return [
+        [path, f"{length:,} words and marks, and only the first {MAX_CAPTION_TOKENS} tokens are used"]
+        for path, length in lengths
+        if length > MAX_CAPTION_TOKENS
+    ]
+
+
+@remembered
+def _longest_captions(clips: Sequence[Clip]) -> list[str]:
+    return heapq.nlargest(CAPTIONS_TOKENIZED, (text for _, text in _long_captions(clips)), key=len)
 
 
 def _long_captions(clips: Sequence[Clip]) -> Iterator[tuple[Clip, str]]:

@@ -11,6 +11,8 @@ from audiotrain.cache_store import cache_folder
 from audiotrain.console import count
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.corpus.columns import seconds_of, texts_of
+from audiotrain.corpus.index.remembering import remembered
 from audiotrain.errors import listing
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
 
@@ -53,7 +55,7 @@ class Speech(Task["Voice"]):
 
     def review(self, settings: Settings, corpus: Corpus) -> Corpus:
         notes = [*corpus.notes, *language_notes(settings, corpus.clips)]
-        seconds = sum(clip.duration for clip in corpus.part("train"))
+        seconds = seconds_of(corpus.part("train"))
         if not settings.init_from and 0 < seconds < HOURS_TO_LEARN_TO_READ * 3600:
             notes.append(
                 "from so little audio this solver seldom learns to read new sentences, and solver=tts/voice does"
@@ -76,7 +78,7 @@ class Speech(Task["Voice"]):
     def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
         from audiotrain.text.transcripts import to_symbols
 
-        texts = [clip.text for clip in clips]
+        texts = texts_of(clips)
         cache = cache_folder(settings.cache.path)
         phonemes = self.reads_phonemes(settings, clips)
         return to_symbols(texts, language_for(settings, clips), phonemes, cache, _lexicon(settings))
@@ -86,7 +88,9 @@ class Speech(Task["Voice"]):
         from audiotrain.bundle.pace import SpeechProfile
 
         phonemes = self.reads_phonemes(settings, clips)
-        measured = SpeechProfile.measure(clips, list(texts), language_for(settings, clips), phonemes)
+        measured = SpeechProfile.measure(
+            clips, texts if isinstance(texts, Sequence) else list(texts), language_for(settings, clips), phonemes
+        )
         return replace(measured, lexicon=_lexicon(settings))
 
     def new_model(
@@ -134,8 +138,8 @@ class Speech(Task["Voice"]):
         changes += _adapt_ctc_head(settings, model)
         return changes
 
-    def texts_as_read(self, settings: Settings, model: Voice, clips: Sequence[Clip]) -> list[str]:
-        return model.symbols([clip.text for clip in clips], cache_folder(settings.cache.path))
+    def texts_as_read(self, settings: Settings, model: Voice, clips: Sequence[Clip]) -> Sequence[str]:
+        return model.symbols(texts_of(clips), cache_folder(settings.cache.path))
 
     def refresh_text(self, settings: Settings, model: Voice) -> list[str]:
         from audiotrain.text.lexicon import merged
@@ -154,7 +158,7 @@ class Speech(Task["Voice"]):
             line += f", with a lexicon of {count(len(model.speaking.lexicon), 'word')}"
         return line
 
-    def transcripts(self, model: Voice, texts: Sequence[str], cache: Path) -> list[str] | None:
+    def transcripts(self, model: Voice, texts: Sequence[str], cache: Path) -> Sequence[str] | None:
         return model.symbols(texts, cache)
 
     def losses(self, model: Voice, batch: Batch) -> dict[str, Tensor]:
@@ -201,7 +205,7 @@ def language_notes(settings: Settings, clips: Sequence[Clip]) -> list[str]:
 
     notes = []
     language = language_for(settings, clips)
-    others = sorted({clip.tags["language"].lower() for clip in clips if "language" in clip.tags} - {language.lower()})
+    others = [other for other in _tagged_languages(clips) if other != language.lower()]
     if others and not settings.speech.language:
         notes.append(f"a voice has one language, so the clips in {listing(others)} are read as {language} too")
 
@@ -217,6 +221,11 @@ def language_notes(settings: Settings, clips: Sequence[Clip]) -> list[str]:
     elif not is_stated and language == script.language:
         notes.append(f"the language is taken as {language}, from the {script.name} script (speech.language overrides)")
     return notes
+
+
+@remembered
+def _tagged_languages(clips: Sequence[Clip]) -> list[str]:
+    return sorted({clip.tags["language"].lower() for clip in clips if "language" in clip.tags})
 
 
 def _stated_language(settings: Settings, clips: Sequence[Clip]) -> str:

@@ -9,6 +9,8 @@ from typing import Protocol
 
 import tokenizers
 
+from audiotrain.corpus.index.remembering import remembered
+
 BYTES = 256  # The first ids are the bytes of UTF-8, and a vocabulary's follow them.
 TEXTS_AT_ONCE = 10_000
 # By separators and not by \w, which would cut words at combining marks.
@@ -38,11 +40,7 @@ class WordTokenizer:
     @classmethod
     def fit(cls, texts: Iterable[str], max_words: int) -> "WordTokenizer":
         """A tokenizer of the commonest words. Ties go by the alphabet, so the order of the texts does not matter."""
-        counts: Counter[str] = Counter()
-        for batch in _batches(texts):  # Many at once is several times as fast.
-            counts.update(words(" ".join(batch)))
-        commonest_first = sorted(counts, key=lambda word: (-counts[word], word))
-        return cls(commonest_first[:max_words])
+        return cls(_commonest_words(texts, max_words))
 
     def __len__(self) -> int:
         return BYTES + len(self.vocabulary)
@@ -102,6 +100,14 @@ class SubwordTokenizer:
         unknown_id = self._tokenizer.token_to_id("<unk>")
         distinct = dict.fromkeys(text.split())
         return [word for word in distinct if unknown_id in self.encode(word)]
+
+
+@remembered
+def _commonest_words(texts: Iterable[str], most: int) -> list[str]:
+    counts: Counter[str] = Counter()
+    for batch in _batches(texts):  # Many at once is several times as fast.
+        counts.update(words(" ".join(batch)))
+    return sorted(counts, key=lambda word: (-counts[word], word))[:most]
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:

@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.index.remembering import remembered, remembered_texts
 from audiotrain.errors import UserError
 from audiotrain.text.language import language_named
 from audiotrain.text.lexicon import Speller, Spoken, refuse_ipa
@@ -24,6 +25,7 @@ BREAKS = [
 ]
 
 
+@remembered
 def language_of(clips: Sequence[Clip], otherwise: str = "en") -> str:
     """The commonest value of the clips' language or locale column."""
     stated = (clip.tags.get("language") or clip.tags.get("locale") for clip in clips)
@@ -42,6 +44,7 @@ def spell_out(text: str, language: str = "en", lexicon: LexiconSource | None = N
     return "".join(f"/{stretch.text}/" if stretch.is_ipa else stretch.text for stretch in stretches)
 
 
+@remembered_texts
 def to_symbols(
     texts: Sequence[str],
     language: str,

@@ -48,7 +48,7 @@ def _clips(pyarrow: Any, file: Any, path: str, reading: Reading) -> Iterator[Cli
 
     records = (record for batch in file.iter_batches(columns=columns) for record in batch.to_pylist())
     for row in range(file.metadata.num_rows):
-        record = next(records, {})
+        record: dict[str, Any] = next(records, {})
         original_name = clean((record.pop(column, None) or {}).get("path"))
         for name, names in class_names.items():
             if isinstance(record.get(name), int):

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from audiotrain.corpus.index.remembering import remembered
 from audiotrain.model.conditioners.text_encoder import TextEncoder
 from audiotrain.model.config import TransformerConfig
 from audiotrain.model.transformer import Transformer
@@ -89,11 +90,11 @@ class TranscriptEncoder(TrainedEncoder):
 
     @classmethod
     def for_captions(cls, captions: Iterable[str], **transformer: Any) -> Self:
-        return cls(sorted(_symbols_in(captions)), rotary=True, **transformer)
+        return cls(_symbols_in(captions), rotary=True, **transformer)
 
     def grow(self, texts: Iterable[str]) -> list[str]:
         known = self.tokenizer.symbols
-        added = sorted(_symbols_in(texts) - set(known))
+        added = sorted(set(_symbols_in(texts)) - set(known))
         self.tokenizer = CharacterTokenizer(known + added)
         self._add_embeddings(known, added)
         return added
@@ -102,8 +103,9 @@ class TranscriptEncoder(TrainedEncoder):
         return super().settings() | asdict(self.config) | {"symbols": self.tokenizer.symbols}
 
 
-def _symbols_in(texts: Iterable[str]) -> set[str]:
+@remembered
+def _symbols_in(texts: Iterable[str]) -> list[str]:
     symbols: set[str] = set()
     for text in texts:
         symbols.update(text)
-    return symbols
+    return sorted(symbols)

@@ -1,0 +1,28 @@
+"""One field of all of some clips."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.index.remembering import remembered, remembered_texts
+
+
+@remembered
+def numbers_of(clips: Sequence[Clip], field: str) -> np.ndarray:
+    return np.array([getattr(clip, field) for clip in clips])
+
+
+@remembered_texts
+def texts_of(clips: Sequence[Clip]) -> Iterable[str]:
+    return (clip.text for clip in clips)
+
+
+@remembered
+def seconds_of(clips: Sequence[Clip]) -> float:
+    return sum(clip.duration for clip in clips)
+
+
+@remembered
+def count_captioned(clips: Sequence[Clip]) -> int:
+    return sum(clip.captioned for clip in clips)
