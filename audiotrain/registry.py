@@ -40,9 +40,9 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "kaldi": "audiotrain.corpus.layouts.kaldi:Kaldi",
         "lhotse": "audiotrain.corpus.layouts.lhotse:Lhotse",
         "commonvoice": "audiotrain.corpus.layouts.commonvoice:CommonVoice",
+        "shards": "audiotrain.corpus.layouts.shards:Shards",
         "table": "audiotrain.corpus.layouts.table:Table",
         "vctk": "audiotrain.corpus.layouts.vctk:Vctk",
-        "shards": "audiotrain.corpus.layouts.shards:Shards",
         "folder": "audiotrain.corpus.layouts.folder:Folder",
     },
 }

@@ -1,8 +1,10 @@
 import argparse
+import io
 import itertools
 import json
 import subprocess
 import sys
+import tarfile
 import time
 import zlib
 from pathlib import Path
@@ -259,3 +261,19 @@ def stored_logits(path):
     model = audiotrain.load(path)
     prompt = Prompt("a flute", {name: values[0] for name, values in model.labels.items()}, frames=10)
     return model.lm(model.to_tokens(beeps("ab"))[None], model.context([prompt]))
+
+
+def wav_bytes(number):
+    """A second of a tone, which differs with the number."""
+    file = io.BytesIO()
+    soundfile.write(file, 0.3 * np.sin(np.arange(8000) * (0.2 + number / 50)), 8000, format="WAV")
+    return file.getvalue()
+
+
+def write_tar(path, files):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w") as tar:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))

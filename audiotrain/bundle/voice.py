@@ -170,7 +170,7 @@ class Voice(Bundle):
         unseen = self.tokenizer.unseen("".join(scripts))
         if unseen:
             console.note(f"the model never saw these symbols, and may stumble on them: {listing(map(repr, unseen))}.")
-        return scripts
+        return list(scripts)
 
     def _read_voice_prompt(
         self, path: StrPath | None, text: str | None, lexicon: LexiconSource | None = None

@@ -10,9 +10,9 @@ import numpy as np
 from audiotrain.audio import EXTENSIONS
 from audiotrain.console import count, span
 from audiotrain.corpus.accounting import account_of
+from audiotrain.corpus.aggregates import seconds_of
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import SPLIT_NAMES, Clip, Corpus, Problem
-from audiotrain.corpus.columns import seconds_of
 from audiotrain.corpus.index.remembering import remembered
 from audiotrain.errors import listing
 

@@ -14,8 +14,8 @@ import torch
 from audiotrain import console
 from audiotrain.cache_store import DAMAGED, Store, key_of, locked
 from audiotrain.codec.base import Codec
+from audiotrain.corpus.aggregates import numbers_of
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.columns import numbers_of
 from audiotrain.corpus.index.remembering import remembered
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.chunks import KeyedWindow, batched, chunks_of_file, read_ahead
@@ -65,7 +65,6 @@ class CacheEntries:
         self.augmentation = augmentation
         self.store = Store(cache / "tokens" / f"{codec.kind}-{codec.fingerprint()}")
         self._codebooks = codec.codebooks
-        self._cache = cache
         self.keys = _keys(clips, variants, augmentation)
 
     def variant(self, row: int) -> Variant:
@@ -74,7 +73,7 @@ class CacheEntries:
 
     def tokens(self) -> CachedTokens:
         """What the cache holds now."""
-        places = checked_places(self.store, self.keys, self._cache).reshape(len(self.clips), self.variants)
+        places = checked_places(self.store, self.keys).reshape(len(self.clips), self.variants)
         return CachedTokens(self.store, places, self._codebooks)
 
     def parts(self, seconds: float) -> list[list[int]]:

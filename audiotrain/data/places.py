@@ -2,19 +2,20 @@
 
 import hashlib
 import json
+import zlib
 from pathlib import Path
 
 import numpy as np
 
 from audiotrain.cache_store import PLACE, Store, key_of
 from audiotrain.corpus.facts import stamp_of
+from audiotrain.files import write_bytes
 
 
-def checked_places(store: Store, keys: np.ndarray, cache: Path) -> np.ndarray:
+def checked_places(store: Store, keys: np.ndarray) -> np.ndarray:
     """As `store.locate`. Damage that leaves a file's times alone is still found, when the entry is read."""
-    checked = Store(cache / "index" / "tokens")
-    key = key_of(str(store.folder), hashlib.blake2b(keys.data).digest())
-    places = _as_last_checked(checked, key, store)
+    record = store.folder / f"{hashlib.blake2b(keys.data, digest_size=16).hexdigest()}.checked"
+    places = _as_last_checked(record, store)
     if places is not None:
         return places
 
@@ -22,24 +23,26 @@ def checked_places(store: Store, keys: np.ndarray, cache: Path) -> np.ndarray:
     places = store.locate(keys)
     if len(places) and (places["shard"] >= 0).all():
         used = set(np.unique(places["shard"]).tolist())
-        shards = [(shard.name, stamps.get(shard) if n in used else "") for n, shard in enumerate(store.shards)]
-        with checked.appending() as put:
-            put({key: places.tobytes(), key_of(key, "shards"): json.dumps(shards).encode()})
+        shards = {shard.name: stamps.get(shard) if n in used else "" for n, shard in enumerate(store.shards)}
+        header = json.dumps({"shards": shards, "crc": zlib.crc32(places.data)})
+        write_bytes(record, header.encode() + b"\n" + places.tobytes())
     return places
 
 
-def _as_last_checked(checked: Store, key: bytes, store: Store) -> np.ndarray | None:
-    listed = checked.get(key_of(key, "shards"))
-    if listed is None:
+def _as_last_checked(record: Path, store: Store) -> np.ndarray | None:
+    """The places are mapped, so that all ranks share them."""
+    try:
+        with open(record, "rb") as file:
+            header = json.loads(file.readline())
+            places = np.asarray(np.memmap(file, PLACE, "r", offset=file.tell()))
+        stamps = {store.folder / name: stamp for name, stamp in header["shards"].items()}
+        is_sound = zlib.crc32(places.data) == header["crc"]
+    except (OSError, ValueError, KeyError):
         return None
-    stamps = {store.folder / name: stamp for name, stamp in json.loads(bytes(listed))}
-    if any(stamp not in ("", _stamp(shard)) for shard, stamp in stamps.items()):
-        return None
-    places = checked.get(key)
-    if places is None:
+    if not is_sound or any(stamp not in ("", _stamp(shard)) for shard, stamp in stamps.items()):
         return None
     store.shards = list(stamps)
-    return np.frombuffer(places, PLACE)
+    return places
 
 
 def _stamp(shard: Path) -> str:

@@ -16,6 +16,7 @@ CHECKPOINT = re.compile(r"step_\d+\.ckpt")
 CACHE_VERSION = re.compile(r"v\d+")
 CACHE_PARTS = ("alignments", "audit", "codecs", "demo", "labels", "phonemes", "tokens")
 SHARD = re.compile(r"\d{20}-[0-9a-f]{8}\.(data|index)")
+CHECKED = re.compile(r"[0-9a-f]{32}\.checked")
 DEMO_TUNE = re.compile(r"[a-z]+_[A-G]_\d+_\d+\.flac")
 DEMO_HEADER = b"file_name,instrument,key,bpm"
 LOCK = re.compile(r"\.lock\d*")
@@ -84,7 +85,7 @@ def _belongs_in_cache(path: str) -> bool:
     folder, name = os.path.split(path)
     if not os.path.isfile(path):
         return False
-    if not without_debris([name]) or any(pattern.fullmatch(name) for pattern in (SHARD, LOCK, PARTIAL)):
+    if not without_debris([name]) or any(pattern.fullmatch(name) for pattern in (SHARD, CHECKED, LOCK, PARTIAL)):
         return True
     if os.path.basename(folder) != "demo":
         return False

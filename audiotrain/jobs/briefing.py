@@ -7,8 +7,8 @@ from audiotrain.bundle.base import Bundle
 from audiotrain.config.settings import Settings
 from audiotrain.console import count, note, say, say_next
 from audiotrain.corpus import summary
+from audiotrain.corpus.aggregates import count_captioned
 from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.columns import count_captioned
 from audiotrain.corpus.index.remembering import remembered
 from audiotrain.errors import listing
 from audiotrain.escaping import as_argument, as_option

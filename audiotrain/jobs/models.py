@@ -11,8 +11,8 @@ from audiotrain.codec.base import Codec
 from audiotrain.config import targets
 from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
+from audiotrain.corpus.aggregates import count_captioned
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.columns import count_captioned
 from audiotrain.corpus.fields import field_name
 from audiotrain.corpus.index.remembering import remembered
 from audiotrain.data.fitting import fit_codec

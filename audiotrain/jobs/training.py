@@ -11,7 +11,7 @@ from audiotrain.config import defaults
 from audiotrain.config.overrides import as_overrides
 from audiotrain.config.request import Request
 from audiotrain.config.settings import Settings
-from audiotrain.corpus.columns import seconds_of
+from audiotrain.corpus.aggregates import seconds_of
 from audiotrain.files import StrPath
 from audiotrain.jobs.check import Overrides
 from audiotrain.jobs.job import Job

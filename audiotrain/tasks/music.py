@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from audiotrain.console import count
+from audiotrain.corpus.aggregates import count_captioned, texts_of
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Corpus, Problem
-from audiotrain.corpus.columns import count_captioned, texts_of
 from audiotrain.corpus.index.remembering import remembered, remembered_texts
 from audiotrain.errors import UserError
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for

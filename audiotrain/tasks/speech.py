@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from audiotrain.cache_store import cache_folder
 from audiotrain.console import count
+from audiotrain.corpus.aggregates import seconds_of, texts_of
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.columns import seconds_of, texts_of
 from audiotrain.corpus.index.remembering import remembered
 from audiotrain.errors import listing
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for

@@ -63,7 +63,7 @@ def _whole_entries(path: str, file: BinaryIO, reading: Reading) -> Iterator[tarf
     file.seek(0)
     whole = 0
     try:
-        with tarfile.open(fileobj=file, mode="r:") as tar:
+        with tarfile.TarFile(fileobj=file) as tar:
             for entry in tar:
                 if entry.offset_data + entry.size > size:
                     break

@@ -11,7 +11,7 @@ from audiotrain.text.spelling import spell_out
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han, where each character counts as a word.
 # A word, with the marks that open and close it. French sets some of those apart with a space.
 WORD = re.compile(
-    rf"""(?:[«„“"‘'(\[¿¡$£€「『（]+[ \u00a0\u202f]?)?"""
+    r"""(?:«[ \u00a0\u202f]|[«„“"‘'(\[¿¡$£€「『（])*"""
     rf"(?:[{UNSPACED}]|[^\W_][^\s{UNSPACED}—「『（]*)"
     rf"(?:[^\w\s「『（]|[ \u00a0\u202f][!?;:»–—%&-](?!\w))*"
 )

@@ -1,4 +1,4 @@
-"""One field of all of some clips."""
+"""A field of every clip, or its total."""
 
 from collections.abc import Iterable, Sequence
 
