@@ -42,7 +42,7 @@ def test_what_is_in_doubt_is_left_out():
     audio.write("album/noise.wav", np.random.default_rng(0).uniform(-0.5, 0.5, 12 * RATE).astype(np.float32), RATE)
     tone("album/drone.wav", 12)
     tone("album/blip.wav", 0.3)
-    audio.write("album/medley.wav", np.concatenate([chords(MAJOR, 0, 100), chords(MAJOR, 6, 137)]), RATE)
+    audio.write("album/medley.wav", np.concatenate([chords(MAJOR, 0, 100, 30), chords(MAJOR, 6, 137, 30)]), RATE)
     assert {(row["key"], row["bpm"]) for row in labelled().values()} == {("", "")}
 
 

@@ -31,7 +31,7 @@ def reading(data, tmp_path_factory):
     """An MP3 of ten real sentences. Music follows the fifth, and another speaker comes last."""
     with open(data / "asterisk-en/metadata.csv", encoding="utf-8") as file:
         rows = [row for row in csv.DictReader(file) if 40 < len(row["text"]) < 60 and row["text"].count(".") == 1]
-    rows = [row for row in rows if row["text"][0].isupper()][::4][:10]
+    rows = [row for row in rows if row["text"][0].isupper()][::2][:10]
     sounds = [audio.read(data / "asterisk-en" / row["file_name"], RATE) for row in rows]
     sounds.insert(5, audio.read(data / "music/audio/warzone_track13.opus", RATE, 60, 5 * RATE))
     sounds.append(audiotrain.check(data / "layouts/coqui-ljspeech").clips[3].read(RATE))

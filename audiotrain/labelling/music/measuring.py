@@ -33,7 +33,8 @@ class Measures(NamedTuple):
 def measure(track: Clip, advance: Callable[[float], None]) -> Measures:
     librosa = import_librosa()
     pitch_classes = np.zeros((keys.TUNINGS, len(keys.NOTES)))
-    repetition = np.zeros(tempo.LAGS)
+    repetitions = []
+    lengths = []
     energy = 0.0
     audible_seconds = 0.0
     voice_seconds = 0.0
@@ -50,12 +51,13 @@ def measure(track: Clip, advance: Callable[[float], None]) -> Measures:
             voice_seconds += _voice_seconds(mono)
             if seconds >= MIN_SECONDS:
                 pitch_classes += keys.pitch_classes(librosa, mono, RATE)
-                repetition += seconds * tempo.repetition(librosa, mono, RATE)
+                repetitions.append(tempo.repetition(librosa, mono, RATE))
+                lengths.append(seconds)
 
     if not audible_seconds:
         return Measures("", None, None, 0.0)
     lufs = round(10 * math.log10(energy / audible_seconds), 1)
-    return Measures(keys.key_of(pitch_classes), tempo.tempo_of(repetition / audible_seconds), lufs, voice_seconds)
+    return Measures(keys.key_of(pitch_classes), tempo.tempo_of(repetitions, lengths), lufs, voice_seconds)
 
 
 def import_librosa() -> Any:

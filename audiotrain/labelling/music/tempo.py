@@ -1,5 +1,6 @@
 """A track's tempo, from how its onsets repeat."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ CANDIDATES = np.arange(80, 160, 0.25)  # One octave, since listeners too differ 
 MIN_STRENGTH = 0.12
 MAX_RIVAL_SHARE = 0.8
 NEAR_OCTAVES = 0.08
+MAX_DIFFERING_SHARE = 1 / 3
 
 
 class _Estimate(NamedTuple):
@@ -33,8 +35,17 @@ def repetition(librosa: Any, samples: np.ndarray, rate: int) -> np.ndarray:
     return np.pad(correlation / (correlation[0] + 1e-9), (0, LAGS - len(correlation)))
 
 
-def tempo_of(correlation: np.ndarray) -> int | None:
-    """In beats a minute, from the mean `repetition` over a track. None where it is in doubt."""
+def tempo_of(repetitions: Sequence[np.ndarray], seconds: Sequence[float]) -> int | None:
+    """In beats a minute, from each window's `repetition` and length. None where it is in doubt, or changes."""
+    overall = _clear_tempo(np.average(repetitions, axis=0, weights=seconds)) if repetitions else None
+    if overall is None:
+        return None
+    tempos = [tempo for tempo in map(_clear_tempo, repetitions) if tempo]
+    differing = sum(_octaves_apart(tempo, overall) > NEAR_OCTAVES for tempo in tempos)
+    return overall if differing <= MAX_DIFFERING_SHARE * len(tempos) else None
+
+
+def _clear_tempo(correlation: np.ndarray) -> int | None:
     peaks = correlation - uniform_filter1d(correlation, TREND_FRAMES)
 
     def at(beats: float) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From a recording's activity to its phrases, which lie between pauses, and to its stretches of other sound."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,16 +13,17 @@ ONSET = 0.5
 OFFSET = 0.3
 MIN_PAUSE_SECONDS = 0.12  # A shorter silence may be the closure of a consonant.
 MIN_PHRASE_SECONDS = 0.12
-MAX_PHRASE_SECONDS = 14.0
-# The detector is late to a word's soft start, and early from its decay.
-LEAD_SECONDS = 0.15
-TAIL_SECONDS = 0.25
+MAX_PHRASE_SECONDS = 13.5
+# The detector is late to a word's soft start, and early from its decay. So a phrase has margins within these limits.
+LEAD_SECONDS = (0.15, 0.4)
+TAIL_SECONDS = (0.25, 0.7)
+SPARE_FRAMES = 3
 ROOM_SECONDS = 1.0
 
-# Other sound is this near to the speech's level and this far above the noise, for this long.
+# Sound is this near to the speech's level, and this far above the noise.
 UNDER_SPEECH_DB = 20
 OVER_NOISE_DB = 8
-MIN_OTHER_SOUND_SECONDS = 1.0
+MIN_OTHER_SOUND_SECONDS = 1.2  # In a pause. Less may be an echo or a breath.
 
 
 class Phrase(NamedTuple):
@@ -38,40 +40,50 @@ class Phrase(NamedTuple):
 Stretch = tuple[float, float]
 
 
+class _Pause(NamedTuple):
+    """In seconds. From `tail_end` to `lead_start`, it belongs to neither of the phrases beside it."""
+
+    start: float
+    end: float
+    tail_end: float
+    lead_start: float
+    has_other_sound: bool
+
+
 def phrases_of(activity: Activity, seconds: float) -> tuple[list[Phrase], list[Stretch]]:
     """The phrases of a recording that lasts `seconds`, and its stretches of music or noise."""
     runs = [part for run in _speech_runs(activity.speech) for part in _short_enough(run, activity)]
     edges = [0, *(frame for run in runs for frame in run), len(activity.speech)]
-    gaps = list(zip(edges[::2], edges[1::2], strict=True))
-    is_loud = activity.decibels > _level_of_other_sound(activity)
-    has_sound = [is_loud[first:stop].sum() * FRAME_SECONDS >= MIN_OTHER_SOUND_SECONDS for first, stop in gaps]
-    times = [(min(first * FRAME_SECONDS, seconds), min(stop * FRAME_SECONDS, seconds)) for first, stop in gaps]
+    is_loud = activity.decibels > _level_of_sound(activity)
+    pauses = [_pause(first, stop, is_loud, seconds) for first, stop in zip(edges[::2], edges[1::2], strict=True)]
 
     phrases = []
-    for index in range(len(runs)):
-        previous_end, start = times[index]
-        end, next_start = times[index + 1]
-        earliest, own_start = _margins(previous_end, start) if index else (0.0, max(start - LEAD_SECONDS, 0.0))
-        is_last = index == len(runs) - 1
-        own_end, latest = (min(end + TAIL_SECONDS, seconds), seconds) if is_last else _margins(end, next_start)
-        room_before = LEAD_SECONDS if has_sound[index] else ROOM_SECONDS
-        room_after = TAIL_SECONDS if has_sound[index + 1] else ROOM_SECONDS
-        phrase = Phrase(
-            start=round(own_start, 2),
-            end=round(own_end, 2),
-            pause_after=round(next_start - end, 2),
-            earliest=round(max(start - room_before, earliest), 2),
-            latest=round(min(end + room_after, latest), 2),
-            joins_next=not has_sound[index + 1],
-        )
-        phrases.append(phrase)
-    return phrases, [stretch for stretch, is_sound in zip(times, has_sound, strict=True) if is_sound]
+    for before, after in pairwise(pauses):
+        earliest = before.lead_start if before.has_other_sound else max(before.end - ROOM_SECONDS, before.tail_end)
+        latest = after.tail_end if after.has_other_sound else min(after.start + ROOM_SECONDS, after.lead_start)
+        times = (before.lead_start, after.tail_end, after.end - after.start, earliest, latest)
+        start, end, pause_after, earliest, latest = (round(time, 2) for time in times)
+        phrases.append(Phrase(start, end, pause_after, earliest, latest, joins_next=not after.has_other_sound))
+    return phrases, [(pause.start, pause.end) for pause in pauses if pause.has_other_sound]
 
 
-def _margins(end: float, next_start: float) -> tuple[float, float]:
-    """Where one phrase's margin ends and the next one's starts. They share a pause that is too short for both."""
-    share = min((next_start - end) / (TAIL_SECONDS + LEAD_SECONDS), 1.0)
-    return end + share * TAIL_SECONDS, next_start - share * LEAD_SECONDS
+def _pause(first: int, stop: int, is_loud: np.ndarray, seconds: float) -> _Pause:
+    start = min(first * FRAME_SECONDS, seconds)
+    end = min(stop * FRAME_SECONDS, seconds)
+    frames = is_loud[first:stop]
+    has_other_sound = bool(frames.sum() * FRAME_SECONDS >= MIN_OTHER_SOUND_SECONDS)
+    if has_other_sound:
+        frames = frames[:0]
+    tail = _margin(frames, *TAIL_SECONDS) if first else 0.0
+    lead = _margin(frames[::-1], *LEAD_SECONDS) if stop < len(is_loud) else 0.0
+    share = (end - start) / max(tail + lead, end - start, 1e-9)  # Of both, where the pause is too short for them.
+    return _Pause(start, end, start + share * tail, end - share * lead, has_other_sound)
+
+
+def _margin(is_loud: np.ndarray, least: float, most: float) -> float:
+    """For as long as the sound goes on, and a little more."""
+    loud_frames = int(np.append(is_loud, False).argmin())
+    return float(np.clip((loud_frames + SPARE_FRAMES) * FRAME_SECONDS, least, most))
 
 
 def _speech_runs(speech: np.ndarray) -> list[tuple[int, int]]:
@@ -101,7 +113,7 @@ def _short_enough(run: tuple[int, int], activity: Activity) -> list[tuple[int, i
     return [*parts, (first, stop)]
 
 
-def _level_of_other_sound(activity: Activity) -> float:
+def _level_of_sound(activity: Activity) -> float:
     is_speech = activity.speech >= ONSET
     if not is_speech.any():
         return float(activity.decibels.max()) - UNDER_SPEECH_DB
