@@ -74,7 +74,8 @@ def test_a_script_gives_its_own_words_and_what_it_lacks_is_left_out(reading):
     Path("script.md").write_text("\n\n".join([*written[:3], skipped, *written[3:]]), encoding="utf-16")
     labels = audiotrain.label(reading.path, "out", asr=ASR, language="English", script="script.md")
     assert [row["text"] for row in labels.rows] == written
-    assert {stretch.reason for stretch in labels.left_out} == {"not in the script", "music or noise"}
+    starts = [reading.spans[0][0], reading.music[0], reading.guest[0]]
+    assert all(any(abs(stretch.start - start) < 1 for stretch in labels.left_out) for start in starts)
 
     Path("script.md").write_text(skipped)
     with pytest.raises(UserError, match=r"of the speech is found in script\.md"):
