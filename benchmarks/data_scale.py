@@ -24,6 +24,7 @@ import soundfile
 ONE_STEP = ["solver=musicgen/mini", "optim.steps=1", "cache.variants=1", "generate.every_steps=0"]
 
 NOISE_AMPLITUDE = 9000  # Of 16-bit samples.
+PEAK = NOISE_AMPLITUDE / 2**15
 WAV_HEADER_BYTES = 44
 CLIP_RATE = 8000
 CLIP_SAMPLES = 2000
@@ -98,7 +99,7 @@ def fill_audit_cache(data: Path, cache: Path) -> None:
             for file in os.scandir(folder):
                 stamp = stamp_of(file.path)
                 digest = stamp.hex()  # Each file needs its own, or it would count as a duplicate.
-                facts = Facts(digest=digest, sound=digest, frames=CLIP_SAMPLES, rate=CLIP_RATE, peak=0.27, tags={})
+                facts = Facts(digest=digest, sound=digest, frames=CLIP_SAMPLES, rate=CLIP_RATE, peak=PEAK, swing=PEAK)
                 entries[stamp] = json.dumps(facts).encode()
             put(entries)
 
@@ -154,6 +155,8 @@ def main(root: Path, kind: str, size: int) -> None:
         filling = multiprocessing.Process(target=fill_caches, args=(data, cache))
         filling.start()
         filling.join()
+        if filling.exitcode:
+            sys.exit("The caches could not be filled.")
         run.mkdir()
     elif not is_warm:
         measure("check, the first time", check)
@@ -161,7 +164,7 @@ def main(root: Path, kind: str, size: int) -> None:
 
     if not is_warm:
         shutil.rmtree(run)
-        measure("train one step, making the index", train)
+        measure("the first start from a full cache", train)
     measure("check again", check)
     shutil.rmtree(run)  # A finished run would have no step left to train.
     measure("train one step from the warm cache", train)

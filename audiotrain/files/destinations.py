@@ -49,7 +49,7 @@ def check_labels_folder(target: Path, data: Iterable[StrPath]) -> None:
     """As `check_new_folder`, but it may be one that `label` has written to."""
     for source in data:
         check_outside(target, source)
-    if not (target / ours.LABELS_RECORD).exists():
+    if not ours.holds_labels(target):
         check_new_folder(target)
 
 

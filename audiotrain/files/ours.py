@@ -56,6 +56,12 @@ def foreign_in_cache(part: StrPath) -> list[str]:
     return [path for path in paths if not _belongs_in_cache(path)]
 
 
+def holds_labels(folder: StrPath) -> bool:
+    """Whether `label` has written there. A copy of the folder may lack its hidden record."""
+    has_record = os.path.exists(os.path.join(folder, LABELS_RECORD))
+    return has_record or b"model-labelled by " in _start_of(os.path.join(folder, LABELS_TABLE))
+
+
 def is_mirror(folder: StrPath) -> bool:
     """Whether it is the cache's copy of a remote source, which may hold files of any name."""
     return os.path.isfile(os.path.join(folder, MIRROR_MARK))

@@ -8,11 +8,8 @@ from pathlib import Path
 
 from audiotrain import console
 from audiotrain.cache_store import cache_folder
-from audiotrain.corpus import summary
-from audiotrain.corpus.audit import Limits
+from audiotrain.corpus.aggregates import seconds_of
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.load import load_corpus
-from audiotrain.corpus.reading import ReadOptions
 from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.devices import usable_device
 from audiotrain.errors import UserError
@@ -20,7 +17,8 @@ from audiotrain.files import StrPath, delete, write_text
 from audiotrain.files.destinations import check_labels_folder
 from audiotrain.files.ours import is_run
 from audiotrain.labelling.music.captions import label_music
-from audiotrain.labelling.rows import LeftOut, Row
+from audiotrain.labelling.recordings import recordings_at
+from audiotrain.labelling.rows import LeftOut
 from audiotrain.labelling.speech.activity import is_mostly_speech
 from audiotrain.labelling.speech.clips import ScriptFile, label_speech
 from audiotrain.labelling.speech.recogniser import Recogniser
@@ -28,8 +26,9 @@ from audiotrain.labelling.table import LabelTable, Merge
 
 DEFAULT_ASR = "openai/whisper-small"
 LEFT_OUT_FILE = "left_out.log"
-PROBLEMS_SHOWN_OF_EACH_KIND = 5
 TASKS = ("speech", "music")
+TASK_OF_OPTION = {"language": "speech", "asr": "speech", "script": "speech", "clap": "music"}
+NO_CLAP = ("clap", "none")
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,18 +60,19 @@ def label(
 
     The same call again carries on, and keeps every row that has been corrected.
     """
-    task = _task_asked_for(task, speech_options=(language, asr, script), music_options=(clap,))
+    task = _task_asked_for(task, language=language, asr=asr, script=script, clap=clap)
     folder = Path(os.path.abspath(os.path.expanduser(out)))
     # A run's labels are never taken for data, so they may lie among it, as the run does.
     check_labels_folder(folder, data=[] if is_run(folder.parent.parent) else [os.path.expanduser(path)])
     script_file = _read_script(script) if script else None
     target = usable_device(device)
     store = cache_folder(cache)
-    recordings = _recordings_at(os.fspath(path), store)
-    table = LabelTable(folder)
-    table.claim()
-
+    recordings = recordings_at(os.fspath(path), store)
+    console.say(f"Labelling {console.count(len(recordings), 'recording')}, {console.span(seconds_of(recordings))}.")
     task = task or _task_of(recordings)
+    table = LabelTable(folder)
+    table.claim(task)
+
     left_out: list[LeftOut] = []
     if task == "music":
         rows = label_music(recordings, clap, target, store)
@@ -83,43 +83,31 @@ def label(
         rows, left_out = label_speech(recordings, recogniser, language, script_file, store)
     _report_left_out(left_out, folder / LEFT_OUT_FILE)
     if not rows:
-        raise UserError(f"No speech was found in {path}. If it is music, add --task music.")
+        raise UserError(f"No speech was found in {path}. If it is music, give --task music and no option for speech.")
 
     merge = table.update(recordings, rows)
-    _report(table.path, rows, merge)
+    _report(table.path, merge)
     return Labels(table.path, task, merge.rows, left_out)
 
 
-def _task_asked_for(task: str | None, speech_options: Sequence[object], music_options: Sequence[object]) -> str | None:
+def _task_asked_for(task: str | None, **options: object) -> str | None:
     if task not in (None, *TASKS):
         raise UserError(f"There is no task {task}. Give speech or music.")
-    if any(speech_options) and (task == "music" or any(music_options)):
-        raise UserError("--language, --asr and --script are for speech, and --clap is for music. Leave out one kind.")
-    if any(music_options) and task == "speech":
-        raise UserError("--clap is for music. Leave it out, or give --task music.")
-    if any(speech_options):
-        return "speech"
-    return "music" if any(music_options) else task
+    given = {name: TASK_OF_OPTION[name] for name, value in options.items() if value and (name, value) != NO_CLAP}
+    task = task or next(iter(given.values()), None)
+    for name, its_task in given.items():
+        if its_task != task:
+            raise UserError(f"--{name} is for {its_task}, and this is labelled as {task}. Leave it out.")
+    return task
 
 
 def _read_script(path: StrPath) -> ScriptFile:
     text = read_text_noting_guess(path)
+    if text.startswith("{\\rtf"):
+        raise UserError(f"{path} is rich text. Save it as plain text: in TextEdit, with Format > Make Plain Text.")
     if not any(map(str.isalnum, text)):
         raise UserError(f"{path} has no words. Give the text that was read, or leave out the script.")
     return ScriptFile(os.fspath(path), text)
-
-
-def _recordings_at(path: str, cache: Path) -> list[Clip]:
-    """Every sound audio file, whole, whatever a table may list."""
-    corpus = load_corpus({"train": [path]}, cache, ReadOptions(layout="folder", whole_files=True), valid_fraction=0)
-    lost = [problem for problem in corpus.problems if problem.dropped]
-    for line in summary.problem_lines(lost, PROBLEMS_SHOWN_OF_EACH_KIND):
-        console.say(line)
-    if not corpus.clips:
-        raise UserError(f"{path}: {summary.refusal(corpus, Limits())}")
-    seconds = sum(clip.duration for clip in corpus.clips)
-    console.say(f"Labelling {console.count(len(corpus.clips), 'recording')}, {console.span(seconds)}.")
-    return list(corpus.clips)
 
 
 def _task_of(recordings: Sequence[Clip]) -> str:
@@ -134,6 +122,10 @@ def _note_unused_script(recordings: Sequence[Clip]) -> None:
     text = next(filter(os.path.isfile, texts), None)
     if text:
         console.note(f"{text} is not used. If it is what was read, give it as --script, or as datasource.label.script.")
+    elif all(recording.text for recording in recordings):
+        console.note(
+            "these recordings have text already, which is not used. If it is their words, they train as they are."
+        )
 
 
 def _report_left_out(left_out: Sequence[LeftOut], log: Path) -> None:
@@ -151,8 +143,8 @@ def _report_left_out(left_out: Sequence[LeftOut], log: Path) -> None:
         console.say(f"  {reason}: {len(seconds):,}, {console.span(sum(seconds))}")
 
 
-def _report(table: Path, made: Sequence[Row], merge: Merge) -> None:
-    flags = [row.fields["flag"] for row in made if row.fields["flag"]]
+def _report(table: Path, merge: Merge) -> None:
+    flags = [row["flag"] for row in merge.rows if row.get("flag")]
     for flag in dict.fromkeys(flags):
         console.say(f"Flagged for {flag}: {console.count(flags.count(flag), 'row')}")
     if merge.corrected or merge.removed:

@@ -14,13 +14,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from audiotrain import console
 from audiotrain.corpus.clip import LABELLED_BY, Clip
 from audiotrain.corpus.fields import BadField, clean, parse_number
 from audiotrain.corpus.finder import Finder
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.tables.debris import guarded
 from audiotrain.corpus.tables.rows import read_rows
-from audiotrain.errors import UserError, first_line
+from audiotrain.errors import UserError, first_line, listing
 from audiotrain.files import write_text
 from audiotrain.files.ours import LABELS_RECORD, LABELS_TABLE
 from audiotrain.labelling.rows import Row
@@ -54,12 +55,20 @@ class LabelTable:
         self.path = folder / LABELS_TABLE
         self._record_path = folder / LABELS_RECORD
 
-    def claim(self) -> None:
+    def claim(self, task: str) -> None:
         """Mark the folder as one of labels, and refuse at once a table that could not be kept."""
+        rows = self._read_table()
+        is_speech = any(row.get("confidence") for row in rows)
+        is_music = any(row.get("lufs") for row in rows)
+        if is_speech != is_music and is_speech != (task == "speech"):
+            raise UserError(f"{self.path} does not hold labels of {task}. Choose another folder, or another --task.")
         if not self._record_path.exists():
+            if rows:
+                console.note(
+                    f"{self._record_path} is gone, so every row of the table is kept as if you had corrected it."
+                )
             self._write_record(_Record(written=[], expected=[], removed=[], digests={}))
         self._read_record()
-        self._read_table()
 
     def update(self, recordings: Sequence[Clip], rows: Sequence[Row]) -> Merge:
         """Put in the new rows of these recordings. Those of any other stay."""
@@ -78,12 +87,26 @@ class LabelTable:
         ours = untouched + _apart_from(made, corrected + removed)
 
         merged = sorted(ours + corrected, key=lambda row: (row[FILE], _span(row)))
+        changed = {name for name, digest in digests.items() if record.digests.get(name, digest) != digest}
+        self._note_doubts(merged, corrected, changed)
         digests = record.digests | digests
         # A kill between these writes must make no row look corrected or removed, whichever table is there.
         self._write_record(_Record(written=record.written + ours, expected=[], removed=removed, digests=digests))
         self._write_table(merged)
         self._write_record(_Record(written=ours, expected=merged, removed=removed, digests=digests))
         return Merge(merged, len(corrected), len(removed))
+
+    def _note_doubts(self, rows: list[Fields], corrected: list[Fields], changed: set[str]) -> None:
+        for name in sorted(changed):
+            starts = [row["start"] for row in corrected if row[FILE] == name and row.get("start")]
+            if starts:
+                console.note(
+                    f"{name} has changed since it was labelled. If its timing has, mend your corrected rows, "
+                    f"which start at {listing(starts)} s. Or delete the table, to start again."
+                )
+        gone = [name for name in dict.fromkeys(row[FILE] for row in rows) if not (self.folder / name).exists()]
+        if gone:
+            console.note(f"the table keeps rows for recordings that are not there: {listing(gone)}.")
 
     def _name_of(self, path: str) -> str:
         with suppress(ValueError):  # It is on another drive.
@@ -105,7 +128,7 @@ class LabelTable:
             row[FILE] = renamed.get(row[FILE], row[FILE])
 
     def _read_table(self) -> list[Fields]:
-        if not self.path.exists():
+        if not self.path.exists() or not self.path.stat().st_size:
             return []
         reading = Reading()
         rows = list(read_rows(str(self.path), Finder(str(self.folder)), reading))

@@ -141,3 +141,8 @@ def test_nemos_manifest_describes_the_members_of_its_shards():
     write_tar("data/audio_0.tar", {"_mnt_a.wav": wav_bytes(0)})
     Path("data/tarred_audio_manifest.json").write_text('{"audio_filepath": "_mnt_a.wav", "text": "A", "duration": 1}')
     assert [clip.text for clip in corpus_at("data").clips] == ["A"]
+
+
+def test_a_set_of_shards_that_lacks_some_is_noted():
+    write_parquet("data/train-00000-of-00002.parquet", 1)
+    assert "only 1 of the 2 shards" in corpus_at("data").notes[0]

@@ -128,3 +128,23 @@ def test_subtitles_win_over_a_whole_transcript_but_not_over_a_songs_caption():
 def test_a_textgrid_beside_a_transcript_is_only_its_alignment():
     corpus = talk({"talk.lab": "The tea is hot. Mind the step.", "talk.TextGrid": grid({"words": BOTH})})
     assert cues(corpus) == [(0, None, "The tea is hot. Mind the step.")]
+
+
+def test_a_line_that_is_repeated_to_highlight_each_word_is_one_clip():
+    lines = ["<u>Tea</u> is hot", "Tea <u>is</u> hot", "Tea is <u>hot</u>"]
+    srt = "\n".join(f"{n}\n00:00:0{n},000 --> 00:00:0{n + 1},000\n{line}\n" for n, line in enumerate(lines))
+    assert cues(talk({"talk.srt": srt})) == [(0, 3, "Tea is hot")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "told"),
+    [
+        ("talk.srt", SRT + "\n3\n00:00:10,000 --> 00:0", "the text at line 10 has no times"),
+        ("talk.srt", SRT.replace("Mind", "(Do) mind"), "at 2 s, what is in brackets"),
+        ("Labels 1.txt", LABELS, "unlike"),
+        ("talk.TextGrid", {"words": [(0, 1, "so"), (1, 2, "<unk>"), (3, 4, "then")]}, "did not know a word"),
+    ],
+)
+def test_words_that_are_not_used_are_told_of(name, content, told):
+    corpus = talk({name: grid(content) if isinstance(content, dict) else content})
+    assert any(told in line for line in [*corpus.notes, *(problem.detail for problem in corpus.problems)])

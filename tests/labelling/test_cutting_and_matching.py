@@ -76,3 +76,17 @@ def test_a_piece_with_a_slip_inside_it_is_not_given_words_that_hide_it():
 def test_other_ways_of_writing_keep_their_marks(language, parts):
     heard = ["".join(filter(lambda letter: letter.isalnum() or letter == " ", part)) for part in parts]
     assert said(heard, ("" if language == "zh" else " ").join(parts), language) == parts
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "Dial a new [extension](https://example.org/a), then wait.",
+        "Dial a new <b>extension</b>[^1], then [smile] wait.",
+        "Dial a new exten-\nsion, then wait.",
+        "p001|Dial a new extension, then wait.",
+        "1\n00:00:01,000 --> 00:00:03,000\nDial a new extension, then wait.",
+    ],
+)
+def test_what_is_written_and_not_read_is_no_part_of_a_transcript(written):
+    assert said(["dial a new extension then wait"], written) == ["Dial a new extension, then wait."]

@@ -46,13 +46,14 @@ def test_what_is_in_doubt_is_left_out():
     assert {(row["key"], row["bpm"]) for row in labelled().values()} == {("", "")}
 
 
-def test_a_files_own_tags_win():
+@pytest.mark.parametrize("name", ["song.json", "metadata.jsonl"])
+def test_a_files_own_tags_win(name):
     Path("album").mkdir()
     with soundfile.SoundFile("album/song.flac", "w", RATE, 1) as file:
         file.artist = "Ana"
         file.genre = "Polka"
         file.write(chords(MAJOR, 2, 132))
-    Path("album/song.json").write_text('{"description": "A quick dance", "bpm": 66}')
+    Path("album", name).write_text('{"file_name": "song.flac", "description": "A quick dance", "bpm": 66}')
     row = labelled()["song"]
     assert [row[name] for name in ("text", "artist", "genre", "bpm", "key")] == [
         "A quick dance",
@@ -98,7 +99,7 @@ def test_music_is_recognised_and_a_clap_that_cannot_load_is_said(cli, monkeypatc
         (["album", "mine"], "not an empty folder"),
         (["albun", "out"], "Did you mean album?"),
         (["mine", "out"], "No audio was found"),
-        (["album", "out", "--task", "music", "--language", "en"], "are for speech"),
+        (["album", "out", "--task", "music", "--language", "en"], "--language is for speech"),
         (["album", "out", "--script", "gone.txt"], "gone.txt"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 from helpers import corpus_at, tone
 
 from audiotrain.errors import UserError
+from audiotrain.files.destinations import check_labels_folder
 from audiotrain.labelling.rows import Row, model_labelled
 from audiotrain.labelling.table import LabelTable
 
@@ -21,7 +22,7 @@ def label(texts, shift=0.0, folder="audio"):
     times = [{"start": f"{3 * n + shift:.2f}", "end": f"{3 * n + 2.5 + shift:.2f}"} for n in range(len(texts))]
     fields = [span | {"text": text, "confidence": "0.50", "flag": ""} for span, text in zip(times, texts, strict=True)]
     table = LabelTable(Path("out").absolute())
-    table.claim()
+    table.claim("speech")
     table.update([recording], [Row(recording, row | model_labelled("a model")) for row in fields])
     return [clip.text for clip in corpus_at("out").clips]
 
@@ -105,3 +106,24 @@ def test_a_row_that_cannot_be_read_stops_it_before_anything_is_lost():
     with pytest.raises(UserError, match="line 3: start is 'three'"):
         label(SECOND)
     assert TABLE.read_bytes() == before
+
+
+def test_corrected_rows_of_an_edited_recording_are_pointed_out(capsys):
+    label(FIRST)
+    edit("Three", "Mine")
+    tone("audio/talk.wav", 15)
+    label(SECOND)
+    assert "mend your corrected rows, which start at 6.00 s" in capsys.readouterr().err
+
+
+def test_without_its_record_every_row_is_kept():
+    label(FIRST)
+    Path("out/.audiotrain-labels.json").unlink()
+    check_labels_folder(Path("out"), data=[])
+    assert label(SECOND) == FIRST
+
+
+def test_a_table_of_speech_is_not_filled_with_music():
+    label(FIRST)
+    with pytest.raises(UserError, match="does not hold labels of music"):
+        LabelTable(Path("out").absolute()).claim("music")

@@ -13,7 +13,7 @@ from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.layouts.folder import Folder, read_tree, split_named_by
 from audiotrain.corpus.layouts.other_tables import note_unread_tables, possible_tables, start_of_paths, tables_meant
 from audiotrain.corpus.layouts.plug_ins import PlugIn
-from audiotrain.corpus.layouts.shards import Shards, read_shards, shards_in
+from audiotrain.corpus.layouts.shards import Shards, note_incomplete_sets, read_shards, shards_in
 from audiotrain.corpus.layouts.table import Table, read_table
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.speakers import speakers_from_folders
@@ -67,6 +67,8 @@ def _read_file(path: str, layouts: dict[str, Layout], reading: Reading) -> tuple
         )
     if is_audio(path):
         return Folder.kind, list(Folder.read(path, reading))
+    if path.lower().endswith((".srt", ".vtt", ".textgrid")):
+        raise UserError(f"{path} is timed text. Give the recording that it lies beside, or their folder.")
     kind = reading.options.layout or _kind_of_manifest(path, layouts)
     if kind == Shards.kind:
         return kind, read_shards([path], os.path.dirname(path), reading)
@@ -136,6 +138,7 @@ def _clips_in_shards(tree: Tree, root: str, manifests: list[_Manifest], reading:
         reading.note(f"not read: {names}. datasource.layout=shards reads the audio in those, and no other")
         return None
     _account_for_unlisted(tree, [], reading)
+    note_incomplete_sets(shards, reading)
     return read_shards(shards, root, reading)
 
 

@@ -43,6 +43,11 @@ def read_tree(tree: Tree, root: str, reading: Reading, only: str | None = None) 
         split = split_named_by(os.path.relpath(folder, root).split(os.sep), reading)
         sidecars = Sidecars(names)
         timed_texts = TimedTexts([] if reading.options.first_rules or reading.options.whole_files else names)
+        if timed_texts.unmatched and not only:
+            unmatched = os.path.join(folder, timed_texts.unmatched[0])
+            reading.note(
+                f"timed text is read only if it is named as its recording, unlike {unmatched}", topic="untimed"
+            )
         for name in audio_names:
             stem, _ = os.path.splitext(name)
             clip = Clip(os.path.join(folder, name), transcripts.get(stem, ""))

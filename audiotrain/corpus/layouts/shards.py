@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 
@@ -15,6 +16,7 @@ from audiotrain.corpus.shards.tars import read_tar
 from audiotrain.corpus.walking import Tree
 
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+ONE_OF_A_SET = re.compile(r"(.*)-\d+-of-(\d+)(?:-\w+)?\.\w+")
 
 
 class Shards(Layout):
@@ -50,3 +52,11 @@ def read_shards(paths: Sequence[str], root: str, reading: Reading) -> list[Clip]
                 clips.append(clip)
             advance(1)
     return clips
+
+
+def note_incomplete_sets(paths: Sequence[str], reading: Reading) -> None:
+    """As after a download that was stopped."""
+    matches = filter(None, map(ONE_OF_A_SET.fullmatch, paths))
+    for (start, total), present in Counter((match[1], int(match[2])) for match in matches).items():
+        if present < total:
+            reading.note(f"only {present:,} of the {total:,} shards {start}-* are here")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip import LABELLED_BY, Clip
 from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.tables.rows import read_rows
@@ -39,6 +39,10 @@ def read_table(path: str, reading: Reading, folder: str) -> Iterator[Clip]:
     for place, file, fields in read_rows(path, finder, reading):
         audio_path = reading.find(finder, file, path, place)
         if not audio_path:
+            if LABELLED_BY in fields:
+                reading.note(
+                    "if the recordings or their labels have moved, `label` mends the paths, and keeps corrections"
+                )
             continue
         clip = reading.clip(audio_path, fields, path, place)
         if clip:

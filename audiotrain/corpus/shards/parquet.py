@@ -20,7 +20,7 @@ def is_shard(path: str) -> bool:
     pyarrow = import_pyarrow(path)
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            return _audio_column(pyarrow, file) is not None
+            return _audio_column(pyarrow, file) is not None or _has_decoded_audio(file)
     except (pyarrow.ArrowException, OSError):
         return True
 
@@ -37,7 +37,7 @@ def read_parquet(path: str, reading: Reading) -> Iterator[Clip]:
 def _clips(pyarrow: Any, file: Any, path: str, reading: Reading) -> Iterator[Clip]:
     column = _audio_column(pyarrow, file)
     if column is None:
-        reading.drop(path, "no audio", "no column of it holds audio files")
+        reading.drop(path, "no audio", "no column holds audio files, and arrays of samples are not read")
         return
     schema = file.schema_arrow
     columns = [field.name for field in schema if _is_plain(pyarrow.types, field.type)]
@@ -72,6 +72,10 @@ def _audio_column(pyarrow: Any, file: Any) -> str | None:
         if leaf in leaves and field.name.lower() not in NOT_AUDIO and _has_values(file.metadata, leaves.index(leaf)):
             candidates.append(field.name)
     return min(candidates, key=lambda name: "audio" not in name.lower(), default=None)
+
+
+def _has_decoded_audio(file: Any) -> bool:
+    return any(".array." in file.schema.column(number).path for number in range(file.metadata.num_columns))
 
 
 def _has_values(metadata: Any, column: int) -> bool:

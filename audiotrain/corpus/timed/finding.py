@@ -21,7 +21,9 @@ from audiotrain.errors import listing
 # Where a recording has several, the first listed wins.
 READERS = {"srt": read_subtitles, "vtt": read_subtitles, "txt": read_labels, "textgrid": read_textgrid}
 # What may stand between a recording's name and the extension, as in talk.en-US.sdh.srt.
-SUFFIXED = re.compile(r"(.+?)[._-](?:([a-z]{2,3}(?:[-_][a-z\d]{2,4})?)(?:[.-](?:sdh|cc|orig|auto|default))*|labels)")
+SUFFIXED = re.compile(
+    r"(.+?)[._-](?:([a-z]{2,3}(?:[-_][a-z\d]{2,4})?)(?:[.-](?:sdh|cc|orig|auto|default)|-[\w-]{11})*|labels)"
+)
 
 
 class _File(NamedTuple):
@@ -37,6 +39,7 @@ class TimedTexts:
         names = list(names)
         owners = {comparable(owner) for name in filter(is_audio, names) for owner in (name, stem_of(name))}
         self._by_owner: dict[str, list[_File]] = defaultdict(list)
+        self.unmatched: list[str] = []  # Those that are named after no recording.
         for name in names:
             stem, _, extension = comparable(name).rpartition(".")
             if extension not in READERS:
@@ -47,6 +50,8 @@ class TimedTexts:
             suffixed = SUFFIXED.fullmatch(stem)
             if suffixed and suffixed[1] in owners and (not suffixed[2] or _language_code(suffixed[2])):
                 self._by_owner[suffixed[1]].append(_File(name, extension, _language_code(suffixed[2] or "")))
+            elif extension != "txt" or stem.startswith("label"):
+                self.unmatched.append(name)
 
     def clips_of(self, whole: Clip, reading: Reading) -> list[Clip]:
         """The clips that a recording's timed text cuts it into. Without one, that is the whole of it."""
@@ -88,7 +93,8 @@ def _chosen(files: list[_File], whole: Clip, reading: Reading) -> _File | None:
     candidates = in_language or [file for file in files if not file.language] or files
     languages = sorted({_base(file.language) for file in candidates})
     if len(languages) > 1 or (spoken and languages[0] not in ("", _base(spoken))):
-        detail = f"its timed text is in {listing(languages)}. Set speech.language to the one that is spoken"
+        fix = f"Add one in {spoken}, or change speech.language" if spoken else "Set speech.language to the spoken one"
+        detail = f"its timed text is in {listing(languages)}. {fix}"
         reading.drop(whole.path, "language in doubt", detail)
         return None
     return min(candidates, key=lambda file: list(READERS).index(file.extension))
@@ -99,6 +105,8 @@ def _cut(whole: Clip, file: _File, path: str, reading: Reading) -> list[Clip]:
     clips = []
     for marked_up in READERS[file.extension](path, reading):
         cue = without_markup(marked_up, reading.is_speech)
+        if reading.is_speech and cue.text and "(" in marked_up.text:
+            reading.warn(path, "brackets", f"at {cue.start:g} s, what is in brackets is taken as not spoken")
         if cue.text and cue.end <= cue.start:
             reading.drop(path, "bad row", f"the text at {cue.start:g} s ends at {cue.end:g} s, so it has no audio")
         elif cue.text:

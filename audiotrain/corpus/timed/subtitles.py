@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import groupby
 
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.timed.cues import Cue
@@ -16,7 +17,7 @@ BLOCK = re.compile(r"(?:.+\n?)+")
 def read_subtitles(path: str, reading: Reading) -> list[Cue]:
     text = reading.text(path)
     cues = list(_cues(path, WORD_TIME.sub("", text), reading))
-    return _unrolled(cues) if WORD_TIME.search(text) else cues
+    return _unrolled(cues) if WORD_TIME.search(text) else _without_highlights(cues)
 
 
 def _cues(path: str, text: str, reading: Reading) -> Iterator[Cue]:
@@ -36,8 +37,18 @@ def _cues(path: str, text: str, reading: Reading) -> Iterator[Cue]:
 
 
 def _report_block(path: str, line: int, block: str, reading: Reading) -> None:
-    if any(map(str.isalpha, block)):
+    if ARROW in block or any(map(str.isalpha, block)):
         reading.drop(path, "bad row", f"the text at line {line} has no times such as 00:01:02,500 --> 00:01:04,000")
+
+
+def _without_highlights(cues: list[Cue]) -> list[Cue]:
+    """Karaoke repeats a line for each of its words, with that one marked."""
+    lines = []
+    for _, same_words in groupby(cues, key=lambda cue: TAG.sub("", cue.text)):
+        repeats = list(same_words)
+        is_karaoke = len({cue.text for cue in repeats}) > 1
+        lines += [repeats[0]._replace(end=repeats[-1].end)] if is_karaoke else repeats
+    return lines
 
 
 def _unrolled(cues: list[Cue]) -> list[Cue]:

@@ -12,7 +12,8 @@ TIER_NAME = re.compile(r"(?:(.*?)(?: - |[-_@ ]))??([a-z]+?)s?", re.IGNORECASE)
 SENTENCES = ("sentence", "utterance", "phrase", "transcript", "transcription", "text", "ortho", "orthography", "ipu")
 WORDS = ("word", "token")
 NOT_SPEECH = ("phone", "phoneme", "segment", "syllable", "tone", "note", "comment", "translation", "gloss", "silence")
-SILENCES = {"", "sil", "sp", "spn", "#", "<eps>", "<sil>", "<p:>"}
+SILENCES = {"", "sil", "sp", "#", "<eps>", "<sil>", "<p:>"}
+UNKNOWN_WORDS = {"<unk>", "spn"}
 PAUSE_SECONDS = 0.3
 LONGEST_SECONDS = 15.0
 
@@ -32,7 +33,14 @@ def read_textgrid(path: str, reading: Reading) -> list[Cue]:
         is_named = kind != "speaker" or len(chosen) > 1
         named = [cue._replace(speaker=speaker if is_named else "") for cue in cues]
         all_cues += _as_phrases(named) if kind == "words" else named
-    return all_cues
+    for cue in all_cues:
+        if _lacks_a_word(cue):
+            reading.drop(path, "bad row", f"the aligner did not know a word of the phrase at {cue.start:g} s")
+    return [cue for cue in all_cues if not _lacks_a_word(cue)]
+
+
+def _lacks_a_word(cue: Cue) -> bool:
+    return not UNKNOWN_WORDS.isdisjoint(cue.text.split())
 
 
 def _interval_tiers(path: str, reading: Reading) -> dict[str, list[Cue]]:

@@ -16,7 +16,17 @@ WORD = re.compile(
     rf"(?:[^\w\s「『（]|[ \u00a0\u202f][!?;:»–—%&-](?!\w))*"
 )
 UNSPACED_END = re.compile(rf"[{UNSPACED}]\W*$")
-MARKDOWN = re.compile(r"^ *(#+|>+) |[*_`]+", re.MULTILINE)
+# What is written and not read aloud, each with what takes its place, in order.
+UNSPOKEN = [
+    (re.compile(r"^\d+\n[\d:,.]+ --> .*|^[\w.-]+[|\t](?=\S)", re.MULTILINE), ""),  # A subtitle's times; a line's id.
+    (re.compile(r"!\[[^\]]*\]\([^)]*\)|<!--.*?-->|</?[A-Za-z][^<>]*>", re.DOTALL), ""),  # Pictures and HTML.
+    (re.compile(r"\[([^\]]*)\]\([^)]*\)"), r"\1"),  # A link.
+    (re.compile(r" ?\[[^\]\n]*\]"), ""),  # A footnote's mark, or a direction.
+    (re.compile(r"^ *(#+|>+) |[*_`]+", re.MULTILINE), ""),
+    (re.compile(r"(?<=[^\W\d])-\n(?=[^\W\dA-Z])|\u00ad\n?"), ""),  # A word that is broken across lines.
+]
+LINE_END = re.compile(r" *\n(?=[^\Wa-z])")
+LINE_END_FINALITY = 0.7
 SENTENCE_END = re.compile(r"""[.!?…。！？।؟]["'”’“»)\]」』 ]*$""")
 CLAUSE_END = re.compile(r"""[,;:–—，、；：،]["'”’“»)\] ]*$""")
 PARAGRAPH_END = re.compile(r"[^\w\n]*\n\s*\n")
@@ -27,7 +37,9 @@ class Script:
 
     def __init__(self, text: str, language: str) -> None:
         self.language = language
-        self._text = MARKDOWN.sub("", unicodedata.normalize("NFC", text))
+        self._text = unicodedata.normalize("NFC", text)
+        for pattern, replacement in UNSPOKEN:
+            self._text = pattern.sub(replacement, self._text)
         self._words = list(WORD.finditer(self._text))
         spellings = [letters_of(word[0], language) for word in self._words]
         self.letters = "".join(spellings)
@@ -50,7 +62,9 @@ class Script:
         """As `finality_of`, for the text before a word. A paragraph's end is a sentence's too."""
         if stop in (0, len(self)) or PARAGRAPH_END.match(self._text, self._words[stop - 1].end()):
             return 1.0
-        return finality_of(self._words[stop - 1][0])
+        word = self._words[stop - 1]
+        ends_line = LINE_END.match(self._text, word.end())  # As in a list of prompts with no full stops.
+        return max(finality_of(word[0]), LINE_END_FINALITY if ends_line else 0.0)
 
 
 def finality_of(text: str) -> float:

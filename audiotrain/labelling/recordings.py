@@ -1,0 +1,48 @@
+"""The recordings to label, with all that their folder already says of them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from audiotrain import console
+from audiotrain.corpus import summary
+from audiotrain.corpus.addresses import is_address
+from audiotrain.corpus.audit import Limits
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.load import load_corpus
+from audiotrain.corpus.reading import ReadOptions
+from audiotrain.errors import UserError
+
+PROBLEMS_SHOWN_OF_EACH_KIND = 5
+WHOLE_FILES = ReadOptions(whole_files=True)
+
+
+def recordings_at(path: str, cache: Path) -> list[Clip]:
+    """Every sound audio file, whole, whether or not a table lists it."""
+    corpus = load_corpus({"train": [path]}, cache, replace(WHOLE_FILES, layout="folder"), valid_fraction=0)
+    lost = [problem for problem in corpus.problems if problem.dropped]
+    for line in summary.problem_lines(lost, PROBLEMS_SHOWN_OF_EACH_KIND):
+        console.say(line)
+    if not corpus.clips:
+        raise UserError(f"{path}: {summary.refusal(corpus, Limits())}")
+    if is_address(path):
+        console.note(f"the rows will point into the cache's copy of {path}, which `cache clear` removes.")
+
+    listed = _listed_whole(path, cache)
+    return [_described(recording, listed.get(recording.path)) for recording in corpus.clips]
+
+
+def _listed_whole(path: str, cache: Path) -> dict[str, Clip]:
+    try:
+        corpus = load_corpus({"train": [path]}, cache, WHOLE_FILES, valid_fraction=0)
+    except UserError as error:
+        console.note(f"a table among the recordings cannot be read, so it adds nothing to their labels. {error}")
+        return {}
+    return {clip.path: clip for clip in corpus.clips if not clip.is_segment}
+
+
+def _described(recording: Clip, row: Clip | None) -> Clip:
+    if row is None:
+        return recording
+    text = row.text or recording.text
+    speaker = row.speaker or recording.speaker
+    return replace(recording, text=text, speaker=speaker, tags={**recording.tags, **row.tags}, split=row.split)
