@@ -106,6 +106,12 @@ class Corpus:
             return self.clips.only(_rows_of_split(self.clips, split), split)
         return [clip for clip in self.clips if clip.split == split]
 
+    def release(self) -> None:
+        """Let go of the clips that a first start holds in memory. They stay mapped."""
+        for records in (self.clips, self.problems):
+            if isinstance(records, Mapped):
+                records.held.clear()
+
     def with_problems(self, more: list[Problem]) -> Self:
         problems = self.problems if isinstance(self.problems, Mapped) else list(self.problems)
         return replace(self, problems=problems + more)

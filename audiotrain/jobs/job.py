@@ -144,7 +144,9 @@ class Job:
             "folder": os.getcwd(),  # Where the config's relative paths start.
         }
         ctc_weight = self.config.speech.ctc_weight
-        return Solver(self.model, self.datamodule, self._optimizer, self.folder, provenance, ctc_weight)
+        solver = Solver(self.model, self.datamodule, self._optimizer, self.folder, provenance, ctc_weight)
+        self.corpus.release()
+        return solver
 
     def train(self) -> Run:
         """Train to the last step, on every device that the config names.

@@ -12,6 +12,7 @@ import numpy as np
 
 from audiotrain.cache_store import Store, key_of
 from audiotrain.errors import UserError
+from audiotrain.garbage_collection import collecting
 
 ITEMS_AT_ONCE = 4096
 OFFSET = np.dtype("<i8")
@@ -48,10 +49,11 @@ class Mapped(Sequence[Item], Generic[Item]):
     rows: np.ndarray | None = None
     tail: list[Item] = field(default_factory=list)
     opened: memoryview | None = None
+    held: list[Item] = field(default_factory=list)  # Every stored item, or none. All choices of rows share it.
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker that is not forked maps the file again."""
-        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"opened": None}
+        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"opened": None, "held": []}
 
     def __repr__(self) -> str:
         return f"<{len(self):,} items in {self.folder}>"
@@ -101,8 +103,18 @@ class Mapped(Sequence[Item], Generic[Item]):
         """The items at those rows, which `name` tells from any other choice."""
         return replace(self, rows=rows if self.rows is None else self.rows[rows], identity=key_of(self.identity, name))
 
+    @collecting(False)
+    def hold(self) -> None:
+        """Keep the items in memory until `held` is cleared, for the many passes of a first start."""
+        total = len(self._offsets) - 1
+        if not self.held and self._stored > total / 2:
+            batches = (np.arange(start, min(start + ITEMS_AT_ONCE, total)) for start in range(0, total, ITEMS_AT_ONCE))
+            self.held.extend([item for rows in batches for item in self._items_at(rows)])
+
     def _items_at(self, rows: np.ndarray) -> list[Item]:
         """They are parsed together, which is several times as fast."""
+        if self.held:
+            return [self.held[row] for row in rows.tolist()]
         bounds = zip(self._offsets[rows].tolist(), self._offsets[rows + 1].tolist(), strict=True)
         records = b"".join([self._content[start:stop] for start, stop in bounds])
         return list(map(self.item_from, json.loads(b"[" + records[:-1] + b"]")))

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from stat import S_ISDIR
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from audiotrain.files import ours
 
 # These change all the time, beside the data, and are never read.
 LOG_ENDINGS = (".log", ".out", ".err", ".DS_Store")
+UNREACHABLE = (-1, 0, 0)
+SUBFOLDER = (-2, 0, 0)
 SECOND = 10**9  # In nanoseconds, as times are here.
 # A change may be dated up to this much before it happened: a tick of the clock, or FAT's two seconds.
 TICK = SECOND // 50
@@ -25,7 +27,7 @@ class Fingerprint(NamedTuple):
     last_change: int
 
     def is_older_than(self, moment: int) -> bool:
-        """Whether nothing has surely changed since that time."""
+        """Whether it is sure that nothing has changed since that time."""
         return self.last_change + (TICK if self.last_change % SECOND else COARSE_TICK) < moment
 
 
@@ -61,17 +63,20 @@ def last_listing_change(folders: Iterable[str]) -> int:
     return max((os.stat(folder).st_ctime_ns for folder in folders if os.path.isdir(folder)), default=0)
 
 
-def _numbers(folder: str, names: list[str]) -> Iterator[int]:
+def _numbers(folder: str, names: list[str]) -> list[int]:
     """Three for each name. A subfolder's own times say nothing, since it is looked into if it matters."""
     prefix = os.path.join(folder, "")
+    numbers: list[int] = []
     for name in names:
         try:
             status = os.stat(prefix + name)
         except OSError:
-            yield from (-1, 0, 0)
-            continue
-        is_folder = S_ISDIR(status.st_mode)
-        yield from (-2, 0, 0) if is_folder else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            numbers += UNREACHABLE
+        else:
+            numbers += (
+                SUBFOLDER if S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            )
+    return numbers
 
 
 def _is_run(folder: str, names: list[str]) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from audiotrain.cache_store import Store, key_of
 from audiotrain.corpus.index.arrays import Mapped, packed
+from audiotrain.garbage_collection import collecting
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -51,7 +52,9 @@ def _kept(
         store = Store(mapped.folder)
         content = store.get(key)
         if content is None:
-            content = store.put(key, encode(function(*arguments, **options)))
+            mapped.hold()
+            with collecting(False):  # It would go through all the clips again and again.
+                content = store.put(key, encode(function(*arguments, **options)))
         return cast(Result, decode(store, key, content))
 
     return wrapper

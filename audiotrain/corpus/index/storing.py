@@ -75,7 +75,10 @@ class Index:
             store.put(_key(header, "problems"), packed(map(_problem_record, corpus.problems)))
             store.put(_key(header, "unread"), packed(corpus.unread.items()))
             store.put(HEADER, json.dumps(header).encode())  # Last, so that a kill leaves no index.
-        return self._corpus(header) or corpus
+        mapped = self._corpus(header) or corpus
+        if isinstance(mapped.clips, Mapped):
+            mapped.clips.held.extend(corpus.clips)
+        return mapped
 
     def _corpus(self, header: dict[str, Any]) -> Corpus | None:
         parts: dict[str, Mapped[Any]] = {}

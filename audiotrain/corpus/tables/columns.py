@@ -13,6 +13,7 @@ from audiotrain.corpus.tables.debris import unguarded
 from audiotrain.corpus.tables.delimited import SEPARATORS, split_cells, written_with_quoting
 from audiotrain.corpus.tables.file_column import file_column_of
 from audiotrain.corpus.tables.headerless import LINES_SAMPLED, AudioTest
+from audiotrain.corpus.walking import is_audio
 from audiotrain.errors import UserError, listing
 
 HEADER_WORDS = {*KNOWN_FIELDS, *CAPTION_TAGS, "artist", "title", "album"}
@@ -69,10 +70,17 @@ def _find_header(
             if score > best_score and (score >= SURE_SCORE or not any(names_audio(cell.strip()) for cell in cells)):
                 best = (index, separator)
                 best_score = score
-        is_record = any(names_audio(cell.strip()) for cells in cells_by_separator.values() for cell in cells)
-        if is_record:
+        if best and best[0] == index and best_score >= SURE_SCORE:
+            continue
+        # Those with an extension first, since any other is looked for among all the files.
+        all_cells = sorted((cell.strip() for cells in cells_by_separator.values() for cell in cells), key=_slowness)
+        if any(map(names_audio, all_cells)):
             break
     return best
+
+
+def _slowness(cell: str) -> tuple[bool, int]:
+    return not is_audio(cell), len(cell)
 
 
 def _header_score(cells: list[str]) -> float:
