@@ -1,6 +1,7 @@
 """Measure `label` on music whose key and tempo are known.
 
 python benchmarks/label_music.py folk CLIPS OUT     # the folk recipe's renders; OUT then trains on their labels
+python benchmarks/label_music.py follows RUN CLIPS  # whether a model of those labels plays what it is asked for
 python benchmarks/label_music.py tunes DATA OUT     # whole Nottingham tunes with their chords, in every metre
 python benchmarks/label_music.py vocals MUSIC SPEECH OUT   # excerpts of real tracks, alone and under a voice
 """
@@ -14,10 +15,10 @@ import numpy as np
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.metrics.musical import TEMPO_TOLERANCE, scale_in_caption
+from audiotrain.metrics.musical import TEMPO_TOLERANCE, matches, scale_in_caption
 
 sys.path.append(str(Path(__file__).parents[1] / "egs/folk"))
-from render import RATE, synthesise
+from render import RATE, SECONDS, synthesise
 
 TUNES = 120
 TUNE_SECONDS = 30
@@ -60,6 +61,18 @@ def folk(clips: Path, out: Path) -> None:
         for name, truth in truths.items():
             row = labels[name]
             table.writerow([clips.absolute() / "audio" / name, row["key"], row["bpm"], row["keywords"], truth["split"]])
+
+
+def follows(run: Path, clips: Path) -> None:
+    """It is asked for the true key and tempo of each test clip. The judge shares no estimator with the labeller."""
+    with open(clips / "metadata.csv") as file:
+        captions = [f"{row['key']}, {row['bpm']} bpm" for row in csv.DictReader(file) if row["split"] == "test"]
+    model = audiotrain.load(run)
+    sounds = model.generate(captions, duration=SECONDS, seed=0)
+    shuffled = np.random.default_rng(0).permutation(captions).tolist()
+    for title, asked in (("generated", captions), ("against shuffled captions", shuffled)):
+        shares = matches(asked, sounds, model.sample_rate)
+        print(f"{title:28}{len(asked)} clips   key {shares['key']:.0%}   tempo {shares['tempo']:.0%}")
 
 
 def tunes(data: Path, out: Path) -> None:
@@ -105,4 +118,4 @@ def vocals(music: Path, speech: Path, out: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"folk": folk, "tunes": tunes, "vocals": vocals}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    {"folk": folk, "follows": follows, "tunes": tunes, "vocals": vocals}[sys.argv[1]](*map(Path, sys.argv[2:]))
