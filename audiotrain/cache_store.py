@@ -67,6 +67,16 @@ def locked(folder: Path, slot: int = 0, quietly: bool = False) -> Iterator[None]
         lock.release()
 
 
+@contextmanager
+def only_to_save_time() -> Iterator[None]:
+    """For writing what a start can do without. A full cache may be shared read-only."""
+    try:
+        yield
+    except UserError as error:
+        cause = getattr(error.__cause__, "strerror", None) or error
+        console.note_once(f"the cache cannot be written to ({cause}), so every start repeats some work.")
+
+
 def remove(folder: Path) -> None:
     """Delete a part of the cache, once no rank of any run is filling it."""
     check_cache_part(folder)
@@ -123,9 +133,10 @@ class Store:
         return self.read(place)
 
     def put(self, key: bytes, value: bytes | bytearray) -> memoryview:
-        """Store one value, and return it as `get` does."""
-        with self.appending() as put:
-            put({key: value})
+        """Store one value if that can be done, and return it as `get` does."""
+        with only_to_save_time():
+            with self.appending() as put:
+                put({key: value})
         return self.get(key) or memoryview(value)
 
     def read(self, place: Any) -> memoryview:

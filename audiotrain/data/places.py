@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from audiotrain.cache_store import PLACE, Store, key_of
+from audiotrain.cache_store import PLACE, Store, key_of, only_to_save_time
 from audiotrain.corpus.facts import stamp_of
 from audiotrain.files import write_bytes
 
@@ -25,7 +25,8 @@ def checked_places(store: Store, keys: np.ndarray) -> np.ndarray:
         used = set(np.unique(places["shard"]).tolist())
         shards = {shard.name: stamps.get(shard) if n in used else "" for n, shard in enumerate(store.shards)}
         header = json.dumps({"shards": shards, "crc": zlib.crc32(places.data)})
-        write_bytes(record, header.encode() + b"\n" + places.tobytes())
+        with only_to_save_time():
+            write_bytes(record, header.encode() + b"\n" + places.tobytes())
     return places
 
 

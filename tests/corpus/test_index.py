@@ -151,3 +151,10 @@ def test_ranks_and_workers_train_from_one_index(train):
         dset="data",
     )
     assert len(list(cache_folder().glob("index/*"))) == 1
+
+
+def test_where_no_index_can_be_written_the_corpus_is_read_with_a_note(table, capsys):
+    cache_folder().mkdir(parents=True)
+    (cache_folder() / "index").write_text("in the way")
+    assert contents(read(table)) == contents(read(table, indexed=False))
+    assert "the cache cannot be written to" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from audiotrain import audio, registry
-from audiotrain.cache_store import Store, empty, key_of, locked
+from audiotrain.cache_store import Store, empty, key_of, locked, only_to_save_time
 from audiotrain.corpus.clip import Clip, Corpus, Problem
 from audiotrain.corpus.facts import inspect
 from audiotrain.corpus.index.arrays import Mapped, packed
@@ -65,20 +65,24 @@ class Index:
             "notes": corpus.notes,
             "began": began,
         }
-        with locked(self.folder):
-            made_meanwhile = self.open()  # By another rank.
-            if made_meanwhile:
-                return made_meanwhile
-            empty(self.folder)
-            store = Store(self.folder)
-            store.put(_key(header, "clips"), packed(map(_clip_record, corpus.clips)))
-            store.put(_key(header, "problems"), packed(map(_problem_record, corpus.problems)))
-            store.put(_key(header, "unread"), packed(corpus.unread.items()))
-            store.put(HEADER, json.dumps(header).encode())  # Last, so that a kill leaves no index.
+        with only_to_save_time():
+            with locked(self.folder):
+                made_meanwhile = self.open()  # By another rank.
+                if made_meanwhile:
+                    return made_meanwhile
+                self._write(header, corpus)
         mapped = self._corpus(header) or corpus
         if isinstance(mapped.clips, Mapped):
             mapped.clips.held.extend(corpus.clips)
         return mapped
+
+    def _write(self, header: dict[str, Any], corpus: Corpus) -> None:
+        empty(self.folder)
+        store = Store(self.folder)
+        store.put(_key(header, "clips"), packed(map(_clip_record, corpus.clips)))
+        store.put(_key(header, "problems"), packed(map(_problem_record, corpus.problems)))
+        store.put(_key(header, "unread"), packed(corpus.unread.items()))
+        store.put(HEADER, json.dumps(header).encode())  # Last, so that a kill leaves no index.
 
     def _corpus(self, header: dict[str, Any]) -> Corpus | None:
         parts: dict[str, Mapped[Any]] = {}
