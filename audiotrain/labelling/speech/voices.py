@@ -18,7 +18,7 @@ SILENCE_DB = 40  # Under the sound's loudest frame.
 INSTALL = "pip install librosa && pip install --no-deps resemblyzer"
 
 ROUNDS = 5
-MIN_SECONDS_TO_JUDGE = 1.2
+MIN_SECONDS_TO_JUDGE = 1.6  # In less, a voice is as far from its own mean as another is.
 # A clip is another voice's if its cosine with the main voice's mean is this far below those of that voice's own
 # clips. So an actor, who varies more than a newsreader, is allowed more.
 OWN_CLIPS_PERCENTILE = 75
