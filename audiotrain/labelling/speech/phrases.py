@@ -15,8 +15,8 @@ MIN_PAUSE_SECONDS = 0.12  # A shorter silence may be the closure of a consonant.
 MIN_PHRASE_SECONDS = 0.12
 MAX_PHRASE_SECONDS = 13.5
 # The detector is late to a word's soft start, and early from its decay. So a phrase has margins within these limits.
-LEAD_SECONDS = (0.15, 0.4)
-TAIL_SECONDS = (0.25, 0.7)
+LEAD_SECONDS = (0.22, 0.4)
+TAIL_SECONDS = (0.35, 0.7)
 SPARE_FRAMES = 3
 ROOM_SECONDS = 1.0
 
