@@ -24,7 +24,7 @@ from audiotrain.training.global_state import borrowed_process
 from audiotrain.training.host import is_first_rank
 
 # Why speech is dropped that has no transcript. A file's own description may pass for a short one.
-LACKS_WORDS = ("no caption", "too long", "transcript too short")
+LACKS_WORDS = ("no caption", "transcript too short")
 
 
 def train(
@@ -103,7 +103,9 @@ def _is_raw(source: str, settings: Settings) -> bool:
     corpus = corpus_at({"train": [source]}, settings)
     if corpus.layout != "folder":
         return False
-    lacks_words = any(problem.reason in LACKS_WORDS for problem in corpus.problems if problem.dropped)
+    reasons = {problem.reason for problem in corpus.problems if problem.dropped}
+    is_uncut = "too long" in reasons and not settings.datasource.max_duration
+    lacks_words = is_uncut or not reasons.isdisjoint(LACKS_WORDS)
     return bool(settings.datasource.label.script) or (lacks_words and not corpus.clips)
 
 

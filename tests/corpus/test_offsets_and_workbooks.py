@@ -18,8 +18,10 @@ def manifest(*rows):
 
 def workbook(*rows):
     book = openpyxl.Workbook()
+    book.active.append(["A cover sheet"])
+    sheet = book.create_sheet("Clips")
     for row in rows:
-        book.active.append(row)
+        sheet.append(row)
     book.save("data/metadata.xlsx")
     return corpus_at("data")
 

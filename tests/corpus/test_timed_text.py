@@ -141,6 +141,7 @@ def test_a_line_that_is_repeated_to_highlight_each_word_is_one_clip():
     [
         ("talk.srt", SRT + "\n3\n00:00:10,000 --> 00:0", "the text at line 10 has no times"),
         ("talk.srt", SRT.replace("Mind", "(Do) mind"), "at 2 s, what is in brackets"),
+        ("talk.txt", "My labels\n" + LABELS, "line 1 is not a start"),
         ("Labels 1.txt", LABELS, "unlike"),
         ("talk.TextGrid", {"words": [(0, 1, "so"), (1, 2, "<unk>"), (3, 4, "then")]}, "did not know a word"),
     ],

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from helpers import launch, wait_for
+from helpers import launch, tone, wait_for
 
 import audiotrain
 from audiotrain import audio
@@ -106,6 +106,12 @@ def test_a_voice_labels_its_recording_keeps_corrections_and_says_so_on_its_card(
     shutil.move("run", "moved")
     cli("export", "moved", "voice")
     assert "model-labelled by openai/whisper-tiny" in Path("voice/README.md").read_text().replace("\\", "")
+
+
+def test_transcribed_clips_that_a_limit_drops_are_not_labelled_anew(cli):
+    tone("data/a.wav", 2).with_suffix(".txt").write_text("These words are known.")
+    assert "1 too long" in cli("solver=tts/voice", "dset=data", "run_dir=run", "datasource.max_duration=1", code=2)
+    assert not Path("run/labels").exists()
 
 
 def test_a_real_loop_is_a_fault_and_not_a_transcript(data):

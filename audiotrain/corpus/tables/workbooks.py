@@ -5,8 +5,11 @@ import warnings
 import zipfile
 from typing import Any
 
+from audiotrain.corpus.fields import FILE_FIELDS, field_name
 from audiotrain.corpus.reading import Reading
+from audiotrain.corpus.tables.headerless import LINES_SAMPLED
 from audiotrain.corpus.textfiles import MAX_BYTES, BadText
+from audiotrain.corpus.walking import is_audio
 from audiotrain.errors import first_line
 
 EXTENSIONS = (".xlsx", ".xlsm")
@@ -14,7 +17,7 @@ MAX_COLUMNS = 256  # A stray format can make a sheet claim all 16,384.
 
 
 def workbook_lines(path: str, reading: Reading) -> list[str]:
-    """Of its first visible sheet that has anything in it. A line's number is its row's."""
+    """Of its first visible sheet that lists files. A line's number is its row's."""
     import openpyxl
 
     try:
@@ -28,9 +31,17 @@ def workbook_lines(path: str, reading: Reading) -> list[str]:
         raise BadText(path, f"it is not a whole workbook ({first_line(error)}). Save it again") from error
 
     filled = [title for title, lines in sheets.items() if any(lines)]
+    if not filled:
+        return []
+    chosen = next((title for title in filled if _names_files(sheets[title])), filled[0])
     if len(filled) > 1:
-        reading.note(f"of the sheets in {path}, only the first is read: {filled[0]}")
-    return sheets[filled[0]] if filled else []
+        reading.note(f"of the sheets in {path}, only {chosen} is read")
+    return sheets[chosen]
+
+
+def _names_files(lines: list[str]) -> bool:
+    cells = (cell.strip('"') for line in lines[:LINES_SAMPLED] for cell in line.split("\t"))
+    return any(is_audio(cell) or field_name(cell) in FILE_FIELDS for cell in cells)
 
 
 def _lines_of(sheet: Any) -> list[str]:

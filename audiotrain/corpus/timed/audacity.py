@@ -6,12 +6,14 @@ from audiotrain.corpus.fields import parse_number
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.timed.cues import Cue
 
-LABEL = re.compile(r" *(\d+(?:[.,]\d+)?) *\t *(\d+(?:[.,]\d+)?) *(?:\t(.*))?$", re.MULTILINE)
+LABEL = re.compile(r"^ *(\d+(?:[.,]\d+)?) *\t *(\d+(?:[.,]\d+)?) *(?:\t(.*))?$", re.MULTILINE)
+CHARACTERS_SEARCHED = 2000
 FREQUENCIES = "\\"  # Such a line follows a label that has a spectral selection.
 
 
 def holds_labels(text: str) -> bool:
-    return LABEL.match(text.lstrip("\n")) is not None
+    """A title or a damaged line may come first."""
+    return LABEL.search(text, endpos=CHARACTERS_SEARCHED) is not None
 
 
 def read_labels(path: str, reading: Reading) -> list[Cue]:

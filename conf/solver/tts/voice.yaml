@@ -1,5 +1,5 @@
 # @package _global_
-# A voice from minutes or hours of recordings, on a CPU. It is given its alignment, and downloads nothing.
+# A voice from minutes or hours of recordings, on a CPU. It is given its alignment.
 defaults:
   - /model: by_data
   - _self_
