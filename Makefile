@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OUT ?= bench.json
 DATA ?= $(or $(AUDIOTRAIN_TEST_DATA),../shared/data)/music
 
-.PHONY: demo test lint bench test-gpu bench-gpu
+.PHONY: demo test test-peers lint bench test-gpu bench-gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m audiotrain solver=musicgen/mini dset=demo
@@ -13,6 +13,10 @@ demo: .venv/.installed
 
 test: .venv/.ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+# Exports, in AudioCraft's and Parler-TTS's own packages.
+test-peers: .venv/.ready .venv-peers/.ready .venv-parler/.ready
+	$(BIN)/python -m pytest tests/formats/test_in_their_packages.py tests/config/test_audiocraft_folder.py
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -32,6 +36,9 @@ test-gpu:
 
 bench-gpu:
 	PYTHONPATH="$(CURDIR)" $(GPU_PYTHON) benchmarks/gpu.py "$(OUT)"
+
+.venv-parler/.ready: benchmarks/peers/install_parler.sh
+	PYTHON=$(PYTHON) bash benchmarks/peers/install_parler.sh .venv-parler
 
 .venv-peers/.ready: benchmarks/peers/install.sh
 	PYTHON=$(PYTHON) bash benchmarks/peers/install.sh .venv-peers

@@ -105,6 +105,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}s"
 
 
+def is_muted() -> bool:
+    return bool(_muted)
+
+
 @contextmanager
 def progress(title: str, total: float, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `advance(amount, detail="")`. It draws a bar on a terminal, and prints a line now and then in a log."""

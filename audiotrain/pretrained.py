@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from audiotrain import console
+from audiotrain.downloads import CONFIG_FILE, folder_with_weights, model_folder
 from audiotrain.errors import UserError, first_line, listing
 
 # In a config's JSON: an implementation named as OWNER/REPOSITORY, which transformers would download and run.
@@ -18,6 +19,8 @@ HUB_CODE = re.compile(r'implementation\w*": (\{[^}]*)?"[^"]*/')
 # T5's files also hold its decoder, and MusicGen's its sinusoids.
 KNOWN_SPARE_WEIGHTS = re.compile(r"decoder\.[bef]|lm_head|.*embed_positions")
 WEIGHTS_LISTED = 3
+# AudioCraft's names for these codecs, each with its name on the hub and its codebooks.
+AUDIOCRAFT_DACS = {"dac_44khz": ("descript/dac_44khz", 9), "dac_24khz": ("descript/dac_24khz", 32)}
 
 
 def quiet_transformers() -> None:
@@ -64,13 +67,13 @@ def load_pretrained(
     import torch
 
     name = os.path.expanduser(name)
-    _check_name(name, advice)
-    with transformers_quieted(), _explaining_failure(name, advice):
-        config, _ = model_class.config_class.get_config_dict(name)
+    config = read_config(name, advice)
+    with transformers_quieted(), explaining_failure(name, advice):
         if check:
             check(config)
         _check_config(name, config, model_class.config_class.model_type, advice)
-        model, report = model_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+        folder = folder_with_weights(name, ("generation_config.json",))
+        model, report = model_class.from_pretrained(str(folder), dtype=torch.float32, output_loading_info=True)
 
     missing = sorted(report["missing_keys"])
     if missing:
@@ -80,6 +83,13 @@ def load_pretrained(
         listed = listing(spare, WEIGHTS_LISTED)
         console.note(f"these weights of {name} have no place in the model, and are left out: {listed}.")
     return model.requires_grad_(False).eval()
+
+
+def read_config(name: str, advice: str) -> dict[str, Any]:
+    """The config.json of a folder, or of a model on the hub."""
+    _check_name(name, advice)
+    with explaining_failure(name, advice):
+        return dict(json.loads((model_folder(name) / CONFIG_FILE).read_bytes()))
 
 
 def import_without(package: str, unused: str) -> ModuleType:
@@ -123,7 +133,7 @@ def _check_config(name: str, config: dict[str, Any], wanted_type: str, advice: s
 
 
 @contextmanager
-def _explaining_failure(name: str, advice: str) -> Iterator[None]:
+def explaining_failure(name: str, advice: str) -> Iterator[None]:
     try:
         yield
     except UserError:

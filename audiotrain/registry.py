@@ -30,6 +30,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
     "text_encoder": {
         "builtin": "audiotrain.model.conditioners.trained:BuiltinEncoder",
         "phones": "audiotrain.model.conditioners.phones:PhoneEncoder",
+        "subwords": "audiotrain.model.conditioners.described:SubwordEmbedding",
         "t5": "audiotrain.model.conditioners.t5:T5Encoder",
         "transcript": "audiotrain.model.conditioners.trained:TranscriptEncoder",
     },

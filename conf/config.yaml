@@ -19,7 +19,7 @@ resume_from: null      # A checkpoint or a run. By default the newest checkpoint
 from_checkpoint: null  # best, last or a step, of the run that resume_from or else init_from names.
 seed: 2036
 
-init_from: ${continue_from}  # A model to fine-tune: a run, a checkpoint, an export or a MusicGen.
+init_from: ${continue_from}  # A model to fine-tune: a run, a checkpoint, an export, a MusicGen or a Parler-TTS.
 continue_from: null          # AudioCraft's name for init_from.
 lora:
   rank: 0      # 0 trains every weight.
@@ -29,7 +29,7 @@ start_from_codes: true  # A new model's token embeddings start from the codec's 
 
 compression_model_checkpoint: facebook/encodec_32khz  # A hub name or a folder.
 sample_rate: null   # The codec's. If set, it must agree.
-channels: 1
+channels: 1         # 2 for stereo music. With init_from, a stereo model stays so and a mono one is grown.
 autocast: true
 autocast_dtype: auto  # bfloat16 on GPUs that have it, float16 on others, float32 on a CPU.
 compile: false  # torch.compile for the transformer's blocks.
@@ -46,6 +46,7 @@ datasource:
   columns: null
   text_column: null
   encoding: null
+  default_caption: null  # For clips that have none, or none. By default "my music" in a fine-tune.
   guess:              # Each guess that is made is printed.
     files: true       # Find a row's file by its name, where it is not at that path.
     tables: true      # Read a table of any name, if its rows name the folder's audio.
@@ -76,6 +77,7 @@ dataset:
     merge_text_p: 0.75  # How often tags join a description.
     drop_desc_p: 0.25   # How often they then replace it.
     drop_other_p: 0.25  # How often each tag is left out.
+    other_p_keeps: false  # That is the chance of keeping a tag, as it is in AudioCraft.
   valid:
     num_samples: 512    # The most segments to validate on; null for all.
   generate:
@@ -130,6 +132,10 @@ conditioners:
   labels:
     names: null   # Tags to learn an embedding for. By default the artist, or for speech the speaker.
     dropout: 0.25
+  melody:
+    use: false    # Follow a tune. Each training segment is given its own.
+    place: auto   # prefix, as in MusicGen, or sum, which learns far sooner. By default prefix over EnCodec and T5.
+    dropout: 0.2  # How often the tune alone is left out, so that the model also plays without one.
 
 speech:  # Only where conditioners.description.model is transcript or phones.
   language: null   # For spelling out numbers, and for phonemes. By default the data's language column, or else en.
@@ -185,7 +191,7 @@ evaluate:  # What the evaluate command measures, during the run.
   every_steps: 0
   num_samples: 32
   metrics: null  # A list of the kinds of metric to measure. By default every registered one.
-  scorer: laion/larger_clap_music  # For music: CLAP, another audio encoder, or none.
+  scorer: laion/clap-htsat-unfused # For music: CLAP, another audio encoder, or none.
   asr: openai/whisper-base         # For speech.
 generate:
   every_steps: ${by_start:2000,250}

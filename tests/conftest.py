@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, make_songs, make_speech, save_encodec, save_musicgen, speech_command, train_command
+from helpers import ROOT, make_songs, make_speech, save_clap, save_encodec, save_musicgen, speech_command, train_command
 from hypothesis import settings
 
 from audiotrain import registry
@@ -189,13 +189,19 @@ def musicgen_folder(encodec_folder, tmp_path_factory):
 @pytest.fixture(scope="session")
 def clap_folder(tmp_path_factory):
     """CLAP's real architecture, narrow and with random weights."""
-    import transformers as hf
+    return save_clap(tmp_path_factory.mktemp("clap"))
 
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("clap")
-    text = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    audio = {"patch_embeds_hidden_size": 8, "hidden_size": 64, "depths": [1] * 4, "num_attention_heads": [1] * 4}
-    hf.ClapModel(hf.ClapConfig(text_config=text, audio_config=audio, projection_dim=8)).save_pretrained(folder)
-    hf.ClapFeatureExtractor(truncation="rand_trunc").save_pretrained(folder)
-    hf.AutoTokenizer.from_pretrained("FacebookAI/roberta-base").save_pretrained(folder)
-    return folder
+
+@pytest.fixture(scope="session")
+def stereo_folder(encodec_folder, tmp_path_factory):
+    return save_musicgen(tmp_path_factory.mktemp("stereo"), encodec_folder, channels=2)
+
+
+@pytest.fixture(scope="session")
+def melody_folder(encodec_folder, tmp_path_factory):
+    return save_musicgen(tmp_path_factory.mktemp("melody"), encodec_folder, melody=True)
+
+
+@pytest.fixture(scope="session")
+def stereo_melody_folder(encodec_folder, tmp_path_factory):
+    return save_musicgen(tmp_path_factory.mktemp("stereo_melody"), encodec_folder, channels=2, melody=True)

@@ -149,22 +149,55 @@ def save_encodec(folder, num_filters=64):
     return folder
 
 
-def save_musicgen(folder, encodec_folder, t5=None, **decoder):
+def save_musicgen(folder, encodec_folder, t5=None, channels=1, melody=False, **decoder):
     """transformers' MusicGen with random weights, saved as the published ones are. Small unless told otherwise."""
     import transformers as hf
 
     torch.manual_seed(0)
     size = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "ffn_dim": 128}
     text = t5 or hf.T5EncoderModel(hf.T5Config(d_model=8, d_kv=4, d_ff=16, num_layers=1, num_heads=2))
-    lm = hf.MusicgenForCausalLM(hf.MusicgenDecoderConfig(**size | decoder))
+    kind = "MusicgenMelody" if melody else "Musicgen"
+    config = getattr(hf, f"{kind}DecoderConfig")(audio_channels=channels, num_codebooks=4 * channels, **size | decoder)
+    lm = getattr(hf, f"{kind}ForCausalLM")(config)
     codec = hf.EncodecModel.from_pretrained(encodec_folder)
-    model = hf.MusicgenForConditionalGeneration(text_encoder=text, audio_encoder=codec, decoder=lm)
+    model = getattr(hf, f"{kind}ForConditionalGeneration")(text_encoder=text, audio_encoder=codec, decoder=lm)
+    if melody:
+        torch.nn.init.normal_(model.audio_enc_to_dec_proj.weight)
+        torch.nn.init.normal_(model.audio_enc_to_dec_proj.bias)
     for weight in lm.parameters():  # Its own start has equal norms, which would hide a mix-up of names.
         weight.data += 0.5 / lm.config.hidden_size**0.5 * torch.randn_like(weight)
     model.generation_config = hf.GenerationConfig(bos_token_id=2048, pad_token_id=2048, decoder_start_token_id=2048)
     model.save_pretrained(folder)
     hf.AutoTokenizer.from_pretrained("google-t5/t5-small").save_pretrained(folder)
     return folder
+
+
+def save_clap(folder, collapsed=None):
+    """CLAP's real architecture, narrow and random. Its `collapsed` half, text or audio, hardly heeds its input."""
+    import transformers as hf
+
+    torch.manual_seed(0)
+    text = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    audio = {"patch_embeds_hidden_size": 8, "hidden_size": 64, "depths": [1] * 4, "num_attention_heads": [1] * 4}
+    model = hf.ClapModel(hf.ClapConfig(text_config=text, audio_config=audio, projection_dim=8))
+    for layer in model.modules():  # Its own start gives every caption nearly one embedding.
+        if isinstance(layer, torch.nn.Linear):
+            torch.nn.init.normal_(layer.weight, std=2 * layer.in_features**-0.5)
+    if collapsed:
+        getattr(model, f"{collapsed}_projection").linear2.bias.data += 100
+    model.save_pretrained(folder)
+    hf.ClapFeatureExtractor(truncation="rand_trunc").save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained("FacebookAI/roberta-base").save_pretrained(folder)
+    return folder
+
+
+def skip_unless_on_the_hub(name):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name, "config.json")
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
 
 
 def save_dac(folder, **size):

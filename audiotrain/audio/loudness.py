@@ -10,6 +10,7 @@ import numpy as np
 import pyloudnorm
 
 from audiotrain.audio.decoding import BLOCK_FRAMES
+from audiotrain.audio.reading import channels_of
 from audiotrain.audio.writing import peak_of, write_blocks
 from audiotrain.files import writing
 from audiotrain.files.ours import AUDIO_COMMENT
@@ -25,10 +26,11 @@ def write_normalised(path: Path, blocks: Iterable[np.ndarray], rate: int, lufs: 
     # The gain is known only after the last block, so the blocks wait on disk.
     with writing(path), tempfile.TemporaryFile() as spool:
         for block in blocks:
-            spool.write(block.astype(np.float32).tobytes())
+            spool.write(block.T.astype(np.float32).tobytes())
             levels.add(block)
         gain = np.float32(levels.gain_for(lufs))
-        write_blocks(path, (block * gain for block in _read_back(spool)), rate, AUDIO_COMMENT)
+        scaled = (block * gain for block in _read_back(spool, levels.channels))
+        write_blocks(path, scaled, rate, AUDIO_COMMENT, levels.channels)
     return levels.samples
 
 
@@ -38,19 +40,22 @@ class _Levels:
     def __init__(self, rate: int) -> None:
         self.meter = pyloudnorm.Meter(rate)
         self.min_metered_samples = rate // 2  # The meter refuses less than its window of 0.4 s.
+        self.channels = 1
         self.samples = 0
         self.audible_samples = 0
         self.energy = 0.0
         self.peak = 1e-9
 
     def add(self, block: np.ndarray) -> None:
-        self.samples += len(block)
+        length = block.shape[-1]
+        self.channels = channels_of(block)
+        self.samples += length
         self.peak = max(self.peak, peak_of(block))
-        repeated = np.resize(block, max(len(block), self.min_metered_samples))
+        repeated = np.resize(block.T, (max(length, self.min_metered_samples), self.channels))
         loudness = self.meter.integrated_loudness(repeated.astype(float))
         if math.isfinite(loudness):
-            self.energy += len(block) * 10 ** (loudness / 10)
-            self.audible_samples += len(block)
+            self.energy += length * 10 ** (loudness / 10)
+            self.audible_samples += length
 
     def gain_for(self, lufs: float | None) -> float:
         wanted = 1.0
@@ -59,10 +64,11 @@ class _Levels:
         return min(wanted, CEILING / self.peak, MAX_GAIN)
 
 
-def _read_back(spool: IO[bytes]) -> Iterator[np.ndarray]:
+def _read_back(spool: IO[bytes], channels: int) -> Iterator[np.ndarray]:
     spool.seek(0)
     while True:
         chunk = spool.read(BLOCK_BYTES)
         if not chunk:
             return
-        yield np.frombuffer(chunk, np.float32)
+        samples = np.frombuffer(chunk, np.float32)
+        yield samples if channels == 1 else samples.reshape(-1, channels).T

@@ -1,4 +1,4 @@
-"""Writing mono audio, in the format that a file's extension names."""
+"""Writing audio, in the format that a file's extension names."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,6 +7,7 @@ import numpy as np
 import soundfile
 
 from audiotrain.audio.decoding import BLOCK_FRAMES, AudioError, decode
+from audiotrain.audio.reading import channels_of
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath, atomic
 from audiotrain.files.destinations import check_file
@@ -16,23 +17,27 @@ MAX_PEAK = 0.99
 
 
 def write(path: StrPath, samples: np.ndarray, rate: int) -> None:
-    """Write mono samples, turned down if they would clip."""
+    """Write mono [samples] or stereo [2, samples], turned down if they would clip."""
     samples = within_full_scale(samples)
-    starts = range(0, len(samples), BLOCK_FRAMES)
-    blocks = (samples[start : start + BLOCK_FRAMES] for start in starts)
-    write_blocks(path, blocks, rate)
+    if samples.shape[1:] == (1,):  # Mono, as soundfile gives it.
+        samples = samples[:, 0]
+    if samples.ndim > 2 or channels_of(samples) > 2:
+        raise UserError(f"Cannot write {path}: samples must be [samples] or [2, samples], not {list(samples.shape)}.")
+    starts = range(0, samples.shape[-1], BLOCK_FRAMES)
+    blocks = (samples[..., start : start + BLOCK_FRAMES] for start in starts)
+    write_blocks(path, blocks, rate, channels=channels_of(samples))
 
 
-def write_blocks(path: StrPath, blocks: Iterable[np.ndarray], rate: int, comment: str = "") -> None:
-    """Write mono blocks as they are. They must be short, since the Vorbis encoder crashes on long writes."""
+def write_blocks(path: StrPath, blocks: Iterable[np.ndarray], rate: int, comment: str = "", channels: int = 1) -> None:
+    """Write blocks as they are. They must be short, since the Vorbis encoder crashes on long writes."""
     file_format = output_format(path)
     check_file(Path(path), "an audio file", holds_audio)
     with atomic(Path(path)) as partial, open(partial, "wb") as raw:
-        with soundfile.SoundFile(raw, "w", rate, channels=1, format=file_format) as file:
+        with soundfile.SoundFile(raw, "w", rate, channels, format=file_format) as file:
             if comment:
                 file.comment = comment
             for block in blocks:
-                file.write(block)
+                file.write(block.T if channels > 1 else block)
 
 
 def holds_audio(path: StrPath) -> bool:

@@ -18,7 +18,7 @@ from audiotrain.generation.decoding import continue_tokens
 from audiotrain.generation.sampling import Sampling
 from audiotrain.model.code_lm import CodeLanguageModel
 from audiotrain.model.conditioners.aligned import AlignedConditioner
-from audiotrain.model.conditioners.prompts import Conditions, Prompt, Prosody
+from audiotrain.model.conditioners.prompts import Conditions, Prompt, Prosody, on_device
 from audiotrain.model.context import Context
 from audiotrain.text.phones import GAP, phones_of, sounds_in
 from audiotrain.text.transcripts import BREAKS, split_text
@@ -163,7 +163,7 @@ class AlignedVoice(Voice):
         return [row[:, :length] for row, length in zip(tokens, lengths, strict=True)]
 
     def _conditions(self, prompts: Sequence[Prompt]) -> Conditions:
-        return Conditions(*(ids.to(self.device) for ids in self.conditioner.encode_prompts(prompts)))
+        return on_device(self.conditioner.encode_prompts(prompts), self.device)
 
     def _context(self, prompts: Sequence[Prompt], prosody: Prosody) -> Context:
         context, _ = self.conditioner(self._conditions(prompts), prosody, max(_lengths(prosody)))

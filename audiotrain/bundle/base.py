@@ -18,12 +18,14 @@ from torch import Tensor, nn
 
 from audiotrain import audio
 from audiotrain.codec.base import Codec
+from audiotrain.codec.channels import encode_channels
+from audiotrain.corpus.clip import Clip
 from audiotrain.errors import UserError, listing, suggest
 from audiotrain.files import StrPath
 from audiotrain.generation.sampling import Sampling, whole_number
 from audiotrain.generation.streaming import decode_stream
 from audiotrain.model.conditioners.conditioner import Conditioner
-from audiotrain.model.conditioners.prompts import Conditions, Prompt
+from audiotrain.model.conditioners.prompts import Prompt, on_device
 from audiotrain.model.context import Context
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.lora import merge_lora
@@ -35,7 +37,7 @@ SEED_BITS = 63
 
 
 class Chunk(NamedTuple):
-    samples: np.ndarray  # Mono float32, at the model's `sample_rate`.
+    samples: np.ndarray  # Float32 [samples], or [2, samples] from a stereo model, at the model's `sample_rate`.
     tokens: Tensor  # [K, T]
 
 
@@ -60,11 +62,17 @@ class Bundle(nn.Module, ABC):
         self.origin: dict[str, Any] = {}  # For a loaded model, its `step` and which `weights` it holds.
         self.adapter: dict[str, Any] | None = None  # A LoRA's rank, alpha and base, until it is merged.
         self.sources: dict[str, str] = {}  # For each part that came from a published model, that model's name.
+        self.default_caption = ""  # What the training clips that had no caption were given.
         self.fast = False  # Whether decoding may bypass the modules' hooks, which training relies on.
 
     @property
     def sample_rate(self) -> int:
         return self.codec.sample_rate
+
+    @property
+    def channels(self) -> int:
+        """1 or 2. A stereo model has a stream for each of the codec's codebooks in each channel."""
+        return self.lm.codebooks // self.codec.codebooks
 
     @property
     def labels(self) -> dict[str, list[str]]:
@@ -87,7 +95,7 @@ class Bundle(nn.Module, ABC):
 
     @abstractmethod
     def generate(self, text: str | Sequence[str], **options: Any) -> Any:
-        """Mono float32 audio at `sample_rate`: [samples] for one text, and one such for each of a list."""
+        """Float32 audio at `sample_rate`: [samples] or [2, samples] for one text, and such for each of a list."""
 
     @abstractmethod
     def stream(self, text: str = "", **options: Any) -> Iterator[Chunk]:
@@ -112,6 +120,11 @@ class Bundle(nn.Module, ABC):
 
     # Being stored.
 
+    @property
+    def format_needed(self) -> int:
+        """The first format that can hold it, so that as many releases as possible can open it."""
+        return 1 if self.channels == 1 and not self.conditioner.settings() else 2
+
     def description_entries(self) -> dict[str, Any]:
         """What this class adds to the model's description, in plain types."""
         return {}
@@ -134,15 +147,15 @@ class Bundle(nn.Module, ABC):
         return max(1, round(duration * self.codec.frame_rate))
 
     def to_audio(self, tokens: Tensor | np.ndarray) -> np.ndarray:
-        """[K, T] tokens to [samples], or [B, K, T] to [B, samples], a piece at a time to bound memory."""
+        """[K, T] tokens to [samples], or [B, K, T] to [B, samples]. In stereo each is [2, samples]."""
         if not isinstance(tokens, Tensor):
             tokens = torch.from_numpy(np.array(tokens, np.int64))
-        codebooks = self.codec.codebooks
+        codebooks = self.lm.codebooks
         if tokens.ndim not in (2, 3) or tokens.shape[-2] != codebooks or not tokens.numel():
             raise UserError(f"tokens must be [{codebooks}, frames] or a batch of those, not {list(tokens.shape)}.")
         if tokens.ndim == 3:
             return np.stack([self.to_audio(row) for row in tokens])
-        return np.concatenate(list(self.audio_blocks(tokens)))
+        return np.concatenate(list(self.audio_blocks(tokens)), -1)
 
     def audio_blocks(self, tokens: Tensor) -> Iterator[np.ndarray]:
         """The samples of [K, T] tokens, in constant memory."""
@@ -150,29 +163,35 @@ class Bundle(nn.Module, ABC):
         return (samples for _, samples in pieces)
 
     def to_tokens(self, samples: np.ndarray) -> Tensor:
-        """[K, T] tokens of mono audio at `sample_rate`."""
-        if np.ndim(samples) != 1 or not len(samples):
-            raise UserError(
-                f"samples must be mono, with one axis, not {list(np.shape(samples))}. See audiotrain.audio.read."
-            )
-        to_whole_frames = -len(samples) % self.codec.hop
-        padded = np.pad(np.asarray(samples, np.float32), (0, to_whole_frames))
-        batch = torch.from_numpy(padded)[None].to(self.device)
-        return self.codec.encode(batch)[0]
+        """[K, T] tokens of audio at `sample_rate`: [samples] or, for a stereo model, also [2, samples]."""
+        shape = np.shape(samples)
+        is_stereo = self.channels == 2 and shape[:-1] == (2,)
+        if not (len(shape) == 1 or is_stereo) or not shape[-1]:
+            wanted = "mono, with one axis" if self.channels == 1 else "[samples] or [2, samples]"
+            raise UserError(f"samples must be {wanted}, not {list(shape)}. See audiotrain.audio.read.")
+        by_channel = np.broadcast_to(np.asarray(samples, np.float32), (self.channels, shape[-1]))
+        to_whole_frames = -shape[-1] % self.codec.hop
+        padded = np.pad(by_channel, ((0, 0), (0, to_whole_frames)))
+        return encode_channels(self.codec, torch.from_numpy(padded)[None].to(self.device))[0]
 
     @torch.no_grad()
     def context(self, prompts: Sequence[Prompt]) -> Context | None:
         """The prompts as the language model reads them, in its precision. None is the null condition."""
         if not self.conditioner.active or all(prompt.null for prompt in prompts):
             return None
-        conditions = self.conditioner.encode_prompts(prompts)
-        context = self.conditioner(Conditions(*(ids.to(self.device) for ids in conditions)))
-        dtype = self.lm.embedding.weight.dtype
-        return context._replace(
-            states=context.states.to(dtype),
-            bias=None if context.bias is None else context.bias.to(dtype),
-            prefix=None if context.prefix is None else context.prefix.to(dtype),
-        )
+        return self._encode_prompts(prompts)
+
+    def set_window(self, frames: int) -> None:
+        self.window = frames
+
+    def prompt_for(self, prompt: Prompt, clip: Clip, offset: float = 0.0) -> Prompt:
+        """A clip's prompt, with whatever more this model reads of that clip from `offset` seconds on."""
+        return prompt
+
+    @torch.no_grad()
+    def _encode_prompts(self, prompts: Sequence[Prompt]) -> Context:
+        conditions = on_device(self.conditioner.encode_prompts(prompts), self.device)
+        return self.conditioner(conditions).in_precision(self.lm.embedding.weight.dtype)
 
     # From a caller's options to what decoding takes.
 
@@ -181,12 +200,12 @@ class Bundle(nn.Module, ABC):
         if not isinstance(path, str | os.PathLike):
             raise UserError("prompt_audio must be the path of a file. audiotrain.audio.write saves samples as one.")
         hop = self.codec.hop
-        samples = np.zeros(0, np.float32)
-        for block in audio.stream(Path(path).expanduser(), self.sample_rate):
-            samples = np.concatenate([samples, block])[-max_frames * hop :]
-        if len(samples) < hop:
+        samples = audio.silence(0, self.channels)
+        for block in audio.stream(Path(path).expanduser(), self.sample_rate, channels=self.channels):
+            samples = np.concatenate([samples, block], -1)[..., -max_frames * hop :]
+        if samples.shape[-1] < hop:
             raise UserError(f"{path} has no audio to carry on from. Give a recording of a few seconds.")
-        return samples[len(samples) % hop :]
+        return samples[..., samples.shape[-1] % hop :]
 
     def _known_labels(self, labels: Mapping[str, str]) -> dict[str, str]:
         """The labels as training spelled them. Raises for a name or value that it never saw."""

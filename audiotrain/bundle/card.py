@@ -14,19 +14,27 @@ LICENCES = {
     r"facebook/(musicgen|encodec).*|encodec_24khz": NON_COMMERCIAL,
     r"(google-t5/|google/flan-)?t5-\w+": "Apache 2.0",
     r"descript/dac_\w+": "MIT",
+    r"parler-tts/parler-tts-\w+-v1": "Apache 2.0",
     r"kyutai/mimi": "CC BY 4.0, which permits commercial use, with credit to Kyutai",
 }
 UNKNOWN = "not known here. Meta's MusicGen and EnCodec, and all that is made from them, are non-commercial."
 WEIGHTS = {"ema": "the moving average (EMA) of the weights", "raw": "the raw weights"}
 USAGE = {
     "transformers": 'from transformers import pipeline\n\nsound = pipeline("text-to-audio", {name})("calm piano")',
+    "audiocraft": "from audiocraft.models import MusicGen\n\nmodel = MusicGen.get_pretrained({name})",
+    "parler-tts": (
+        "from parler_tts import ParlerTTSForConditionalGeneration\n\n"
+        "model = ParlerTTSForConditionalGeneration.from_pretrained({name})"
+    ),
     "audiotrain": 'import audiotrain\n\nsamples = audiotrain.load({name}).generate("your text")',
 }
 
 
 def model_card(bundle: Bundle, name: str, kind: str) -> str:
-    """The README.md of an export. `kind` is audiotrain, transformers or adapter."""
-    library = "transformers" if kind == "transformers" else "audiotrain"
+    """The README.md of an export. `kind` is a format, or adapter."""
+    library = "audiotrain" if kind == "adapter" else kind
+    if (kind, bundle.task) == ("transformers", "parler"):
+        library = "parler-tts"
     paragraphs = [
         _front_matter(bundle, library),
         [f"# {markdown(name)}"],
@@ -55,9 +63,10 @@ def _summary(bundle: Bundle, kind: str) -> list[str]:
     weights = WEIGHTS.get(bundle.origin.get("weights", ""), "its source's weights")
     if "step" in bundle.origin:
         weights += f" at step {bundle.origin['step']:,}"
+    layout = "mono" if bundle.channels == 1 else "stereo"
     lines = [
         f"A text-to-{bundle.makes} model of width {size.dim} with {count(size.num_layers, 'layer')}, over "
-        f"the {bundle.codec.kind} codec, mono at {bundle.sample_rate:,} Hz. It holds {weights}."
+        f"the {bundle.codec.kind} codec, {layout} at {bundle.sample_rate:,} Hz. It holds {weights}."
     ]
     if bundle.adapter:
         state = "merged into its base"
@@ -73,6 +82,8 @@ def _data(bundle: Bundle) -> list[str]:
     lines = [f"- {markdown(sizes)}"]
     for maker, clips in ((data or {}).get("labels") or {}).items():
         lines.append(f"- The labels of {count(clips, 'clip')} are {markdown(maker)}, apart from any corrections.")
+    if bundle.default_caption:
+        lines.append(f"- Its default prompt is {markdown_code(bundle.default_caption)}.")
     for label, values in bundle.labels.items():
         lines.append(f"- Label {markdown_code(label)}: {markdown(listing(values, MAX_LISTED_VALUES))}.")
     return lines

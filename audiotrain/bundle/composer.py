@@ -1,7 +1,7 @@
 """Generating music: as long as is asked for, from a caption and labels."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,18 @@ from audiotrain.generation.decoding import next_frames
 from audiotrain.generation.sampling import Sampling
 from audiotrain.generation.streaming import decode_stream
 from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.model.context import Context
+
+
+class Frames(Iterator[Tensor]):
+    """Frames as they are made, of which there will be `total`."""
+
+    def __init__(self, frames: Iterator[Tensor], total: int) -> None:
+        self._frames = frames
+        self.total = total
+
+    def __next__(self) -> Tensor:
+        return next(self._frames)
 
 
 class Composer(Bundle):
@@ -26,19 +38,18 @@ class Composer(Bundle):
     makes = "music"
 
     def generate(self, text: str | Sequence[str] = "", **options: Any) -> np.ndarray:
-        """Mono float32 audio at `sample_rate`: [samples] for one text, [B, samples] for a list.
+        """Float32 audio at `sample_rate`: [samples] for one text, [B, samples] for a list.
 
-        Takes the options of `generate_frames`.
+        A stereo model gives [2, samples] and [B, 2, samples]. Takes the options of `generate_frames`.
         """
         return self.to_audio(self.generate_tokens(text, **options))
 
     def generate_tokens(self, text: str | Sequence[str] = "", **options: Any) -> Tensor:
         """Codec tokens: [K, T] for one text, [B, K, T] for a list."""
         texts = texts_of(text)
-        total = self.frames(options.get("duration"))
         frames = self.generate_frames(texts, **options)
-        tokens = torch.empty(len(texts), self.lm.codebooks, total, dtype=torch.long, device=self.device)
-        with console.progress("Generating", total) as advance:
+        tokens = torch.empty(len(texts), self.lm.codebooks, frames.total, dtype=torch.long, device=self.device)
+        with console.progress("Generating", frames.total) as advance:
             for position, frame in enumerate(frames):
                 tokens[..., position : position + 1] = frame
                 advance(1)
@@ -69,27 +80,25 @@ class Composer(Bundle):
         top_p: float | None = None,
         guidance: float | None = None,
         seed: int | list[int] | None = None,
-        **unknown: Any,
-    ) -> Iterator[Tensor]:
+        **more: Any,
+    ) -> Frames:
         """[B, K, 1] tokens, frame by frame. Options left out take the run's values.
 
         With `prompt_audio` they carry on from that recording's end, and do not include it. With a list of seeds, each
         text has its own.
         """
-        refuse_unknown(unknown, self.generate_frames)
-        frames = self.frames(duration)
+        prompts = self._prompts(texts, self._known_labels(labels or {}), **more)
+        frames = self._usual_length(prompts) if duration is None else self.frames(duration)
         sampling = self._sampling(temperature=temperature, top_k=top_k, top_p=top_p, guidance=guidance)
         if isinstance(seed, list) and len(seed) != len(texts):
             raise UserError(f"There are {len(seed)} seeds for {len(texts)} texts. Give one seed, or one for each.")
-        known_labels = self._known_labels(labels or {})
         for text in dict.fromkeys(texts):
             self._note_unused_text(text)
 
-        prompts = [Prompt(text, known_labels) for text in texts]
         recording = None
         if prompt_audio is not None:
             recording = self.to_tokens(self._end_of_recording(prompt_audio, self.window))
-        return self._decode_in_windows(prompts, frames, sampling, seed, recording)
+        return Frames(self._decode_in_windows(prompts, frames, sampling, seed, recording), frames)
 
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
         frames = self._decode_in_windows(prompts, self.frames(duration), self.sampling, seed)
@@ -103,6 +112,18 @@ class Composer(Bundle):
     def description_entries(self) -> dict[str, Any]:
         return {"speaking": None}  # Every description of format 1 has this key.
 
+    def _prompts(self, texts: Sequence[str], labels: dict[str, str], **unknown: Any) -> list[Prompt]:
+        refuse_unknown(unknown, Composer.generate_frames, self.option_names())
+        return [Prompt(self._or_default_caption(text), labels) for text in texts]
+
+    def _usual_length(self, prompts: Sequence[Prompt]) -> int:
+        return self.window
+
+    def _contexts(self, prompts: Sequence[Prompt], recording: Tensor | None) -> Callable[[int], Context | None]:
+        """The context for a window by its first frame, which is negative within the recording."""
+        context = self.context(prompts)
+        return lambda first: context
+
     def _decode_in_windows(
         self,
         prompts: Sequence[Prompt],
@@ -112,7 +133,7 @@ class Composer(Bundle):
         recording: Tensor | None = None,
     ) -> Iterator[Tensor]:
         """Past the trained window, each stretch continues the second half of the last. `recording` is [K, P]."""
-        context = self.context(prompts)
+        context_from = self._contexts(prompts, recording)
         generator = [self._generator(one) for one in seed] if isinstance(seed, list) else self._generator(seed)
         rows = len(prompts)
         empty = self._no_tokens().expand(rows, -1, -1)
@@ -124,10 +145,17 @@ class Composer(Bundle):
         while remaining:
             prefix = torch.cat([empty, *recent_frames], 2)
             stretch = min(remaining, self.window - len(recent_frames))
+            context = context_from(frames - remaining - len(recent_frames))
             for frame in next_frames(self.lm, prefix, stretch, context, sampling, generator, fast=self.fast):
                 recent_frames.append(frame)
                 yield frame
             remaining -= stretch
+
+    def _or_default_caption(self, text: str) -> str:
+        if text.strip() or not self.default_caption:
+            return text
+        console.note_once(f"there is no text, so it plays what it was trained on as {self.default_caption!r}.")
+        return self.default_caption
 
     def _note_unused_text(self, text: str) -> None:
         encoder = self.conditioner.text

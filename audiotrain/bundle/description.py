@@ -16,6 +16,8 @@ from audiotrain import registry
 from audiotrain.bundle.aligned_voice import AlignedVoice
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.composer import Composer
+from audiotrain.bundle.described_voice import DescribedVoice
+from audiotrain.bundle.melody_composer import MelodyComposer
 from audiotrain.bundle.schema import Versioned, check_description
 from audiotrain.bundle.voice import Voice
 from audiotrain.bundle.weights import WithinWeights, fitted_to
@@ -26,9 +28,9 @@ from audiotrain.model.conditioners.text_encoder import TextEncoder
 from audiotrain.model.config import TransformerConfig
 from audiotrain.model.lora import add_lora
 
-FORMAT = 1
+FORMAT = 2  # It adds stereo, melody and Parler-TTS. Other models are still stored as format 1.
 # The first that accepts a description is built from it.
-BUNDLE_CLASSES: tuple[type[Bundle], ...] = (AlignedVoice, Voice, Composer)
+BUNDLE_CLASSES: tuple[type[Bundle], ...] = (AlignedVoice, DescribedVoice, Voice, MelodyComposer, Composer)
 
 Description = dict[str, Any]
 
@@ -40,8 +42,8 @@ class UnavailableKind(UserError):
 def describe(bundle: Bundle) -> Description:
     """Everything but the weights, in plain types."""
     text_encoder = bundle.conditioner.text
-    return {
-        "audiotrain_format": FORMAT,
+    description = {
+        "audiotrain_format": bundle.format_needed,
         "transformer": asdict(bundle.lm.config),
         "codec": _describe_part("codec", bundle.codec),
         "window": bundle.window,
@@ -54,6 +56,11 @@ def describe(bundle: Bundle) -> Description:
         "adapter": bundle.adapter,
         "text_encoder": None if text_encoder is None else _describe_part("text_encoder", text_encoder),
     }
+    if bundle.format_needed > 1:
+        description |= {"channels": bundle.channels, "conditioner": bundle.conditioner.settings()}
+    if bundle.default_caption:
+        description["default_caption"] = bundle.default_caption
+    return description
 
 
 def rebuild(description: Description, weights: Mapping[str, Tensor]) -> Bundle:
@@ -72,10 +79,15 @@ def _build(description: Description) -> Bundle:
     bundle_class, arguments = _bundle_class_of(description)
     with torch.device("meta"):  # Skips drawing random weights that the stored ones would replace.
         conditioner = bundle_class.conditioner_class(
-            config.dim, text_encoder, description["labels"], description["projected"]
+            config.dim,
+            text_encoder,
+            description["labels"],
+            description["projected"],
+            **description.get("conditioner", {}),
         )
         conditioned = conditioner.needs_cross_attention
-        lm = bundle_class.lm_class(config, codec.codebooks, codec.codebook_size, conditioned, **description["lm"])
+        streams = codec.codebooks * description.get("channels", 1)
+        lm = bundle_class.lm_class(config, streams, codec.codebook_size, conditioned, **description["lm"])
         if adapter:
             add_lora(lm.transformer.blocks, adapter["rank"], adapter["alpha"])
 
@@ -83,6 +95,7 @@ def _build(description: Description) -> Bundle:
     bundle = bundle_class(codec, conditioner, lm, description["window"], sampling, **arguments)
     bundle.sources = description["sources"]
     bundle.adapter = adapter
+    bundle.default_caption = description.get("default_caption", "")
     return bundle
 
 

@@ -1,6 +1,6 @@
 """What a stored description must hold. Sizes that the weights also show are checked against those, by `rebuild`."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -11,6 +11,8 @@ from audiotrain.schemas import Schema
 MAX_WINDOW = 2**31  # Frames.
 MAX_DELAY = 1000  # Frames.
 MAX_SYMBOL_SECONDS = 3600
+MAX_CHROMA_STEPS = 1_000_000
+MIN_STEPS_PER_FRAME = 1e-4
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(ge=-MAX_SYMBOL_SECONDS, le=MAX_SYMBOL_SECONDS)]
@@ -42,6 +44,7 @@ class _Sampling(Schema):
 class _LanguageModel(Schema):
     end_token: bool = False
     ctc_symbols: NonNegativeInt = 0
+    vocabulary: PositiveInt = 1
     code_width: PositiveInt = 1
     input_noise: NonNegativeFloat = 0.0
     delay_pattern: list[Annotated[int, Field(ge=0, le=MAX_DELAY)]] = Field(default_factory=list)
@@ -80,6 +83,12 @@ class _Part(Schema):
     kind: str
 
 
+class _Conditioner(Schema):
+    place: Literal["prefix", "sum"] = "sum"
+    steps: int = Field(default=1, gt=0, le=MAX_CHROMA_STEPS)
+    steps_per_frame: float = Field(default=1.0, ge=MIN_STEPS_PER_FRAME)
+
+
 class DataSizes(Schema):
     train: str
     valid: str
@@ -109,6 +118,10 @@ class _Description(Schema):
     sources: dict[str, str]
     adapter: _Adapter | None
     text_encoder: _Part | None
+    channels: Literal[1, 2] = 1
+    conditioner: _Conditioner = Field(default_factory=_Conditioner)
+    default_caption: str = ""
+    descriptions: dict[str, str] = Field(default_factory=dict)
 
 
 class Versioned(Schema):
@@ -153,10 +166,16 @@ class _Phones(Schema):
     dropout: Share
 
 
+class _Subwords(Schema):
+    tokenizer: str
+    tokens: PositiveInt
+    dim: PositiveInt
+
+
 # transformers checks the settings of the kinds that it builds, and a plug-in checks its own.
 SETTINGS_OF_KINDS: dict[str, dict[str, type[Schema]]] = {
     "codec": {"spectral": _Spectral, "vocoder": _Vocoder},
-    "text_encoder": {"builtin": _Words, "transcript": _Characters, "phones": _Phones},
+    "text_encoder": {"builtin": _Words, "transcript": _Characters, "phones": _Phones, "subwords": _Subwords},
 }
 
 

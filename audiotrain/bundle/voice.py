@@ -125,11 +125,9 @@ class Voice(Bundle):
 
         if speaker is not None:
             labels = {**(labels or {}), "speaker": speaker}
-        known_labels = self._known_labels(labels or {})
-        if "speaker" not in known_labels and not voice_prompt.symbols:
-            known_labels |= self._default_speaker()
+        voice = self._choose_voice(self._known_labels(labels or {}), has_recording=bool(voice_prompt.symbols))
 
-        plan = self._plan(scripts, known_labels, speed, voice_prompt)
+        plan = self._plan(scripts, voice, speed, voice_prompt)
         return self._speak(plan, voice_prompt.tokens, sampling, self._generator(seed), cap)
 
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
@@ -167,10 +165,13 @@ class Voice(Bundle):
         for text, script in zip(texts, scripts, strict=True):
             if not any(character.isalnum() for character in script):
                 raise UserError(f"There is nothing to say in {text!r}. Give a text with at least one word.")
-        unseen = self.tokenizer.unseen("".join(scripts))
+        unseen = self._unseen(scripts)
         if unseen:
             console.note(f"the model never saw these symbols, and may stumble on them: {listing(map(repr, unseen))}.")
         return list(scripts)
+
+    def _unseen(self, scripts: Sequence[str]) -> list[str]:
+        return self.tokenizer.unseen("".join(scripts))
 
     def _read_voice_prompt(
         self, path: StrPath | None, text: str | None, lexicon: LexiconSource | None = None
@@ -184,6 +185,12 @@ class Voice(Bundle):
             limit = self.window / self.codec.frame_rate
             raise UserError(f"{path} is over the {limit:g} s that the model can hold. Give a few seconds.")
         return VoicePrompt(self.to_tokens(samples), self._checked_symbols([text], lexicon)[0] + " ")
+
+    def _choose_voice(self, labels: dict[str, str], has_recording: bool) -> dict[str, str]:
+        """The labels, with a speaker where nothing else says who speaks."""
+        if "speaker" in labels or has_recording:
+            return labels
+        return labels | self._default_speaker()
 
     def _default_speaker(self) -> dict[str, str]:
         """The label of the commonest speaker, if the model has one."""

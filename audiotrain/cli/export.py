@@ -33,7 +33,7 @@ def main(argv: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = model_parser("export", "Write a model, with its codec, text encoder and model card, to a folder.")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--format", choices=["audiotrain", "transformers"], default="audiotrain")
+    parser.add_argument("--format", choices=["audiotrain", "transformers", "audiocraft"], default="audiotrain")
     parser.add_argument(
         "--adapter", action="store_true", help="write a LoRA alone, as a small file, and do not merge it"
     )

@@ -44,6 +44,8 @@ def main(argv: list[str]) -> None:
         speed=args.speed,
         pitch=args.pitch,
         lexicon=args.lexicon,
+        melody=args.melody,
+        description=args.description,
         prompt_audio=args.prompt_audio,
         prompt_text=args.prompt_text,
         temperature=args.temperature,
@@ -65,8 +67,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--out", required=True, help="a .wav, .flac, .ogg or .mp3 file; with --text-file, a folder")
     parser.add_argument("--label", action="append", default=[], metavar="NAME=VALUE", help="such as artist=NAME")
     parser.add_argument(
-        "--duration", type=float, metavar="SECONDS", help="music: by default a training segment; speech: a cap"
+        "--duration", type=float, metavar="SECONDS", help="music: by default the model's window; speech: a cap"
     )
+    parser.add_argument("--melody", metavar="FILE", help="melody models: follow this recording's tune, for as long")
+    parser.add_argument("--description", metavar="TEXT", help="Parler-TTS: how the voice sounds")
     parser.add_argument("--speaker", metavar="NAME", help="speech: whose voice")
     parser.add_argument("--speed", type=float, help="speech: 1 is the speaker's own pace")
     parser.add_argument("--pitch", type=float, metavar="SEMITONES", help="tts/voice: higher, or lower below 0")

@@ -1,5 +1,6 @@
 """The Descript Audio Codec, through transformers."""
 
+import os
 from typing import Any, Self
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn import functional as F
 
 from audiotrain.codec.base import Codec, convolution_batches
 from audiotrain.errors import UserError
-from audiotrain.pretrained import load_pretrained, transformers_quieted
+from audiotrain.pretrained import AUDIOCRAFT_DACS, load_pretrained, transformers_quieted
 
 # Only these pass from a stored model to transformers, whose other options can fetch code.
 ARCHITECTURE = (
@@ -48,9 +49,12 @@ class Dac(Codec):
 
     @classmethod
     def from_pretrained(cls, checkpoint: str, codebooks: int) -> Self:
-        """Load a hub name or a folder."""
+        """Load a hub name or a folder. AudioCraft's names, such as //pretrained/dac_44khz, are understood."""
         from transformers import DacModel
 
+        checkpoint = checkpoint.removeprefix("//pretrained/")
+        if checkpoint in AUDIOCRAFT_DACS and not os.path.exists(checkpoint):
+            checkpoint = AUDIOCRAFT_DACS[checkpoint][0]
         return cls(codebooks, load_pretrained(DacModel, checkpoint, advice=ADVICE))
 
     @torch.no_grad()

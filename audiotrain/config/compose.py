@@ -4,6 +4,7 @@ Not `@hydra.main`: that would put paths through Hydra's grammar, and give each r
 """
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from audiotrain import registry
 from audiotrain.config import files, hydra_keys
+from audiotrain.config.audiocraft_folder import Translation, translate
+from audiotrain.config.audiocraft_keys import CONDITIONERS
 from audiotrain.config.checks import checked_settings, is_near_miss
 from audiotrain.config.defaults import Defaults, conf_folder
 from audiotrain.config.files import GROUPS, MODEL_SCALE
@@ -28,10 +31,14 @@ from audiotrain.config.loader import private_hydra
 from audiotrain.config.overrides import TEXT_KEYS, Override, escaped, text_value
 from audiotrain.config.primary import BUILT_IN, read_primary
 from audiotrain.config.settings import Settings
-from audiotrain.errors import UserError, first_line
+from audiotrain.errors import UserError, first_line, suggest
 from audiotrain.files import StrPath
+from audiotrain.pretrained import AUDIOCRAFT_DACS
 
 USER_PRIMARY = "your_config"  # Its name in Hydra. Its own may be `config`, like the built-in one's.
+CONDITIONER = "conditioner"
+# Only solvers written for AudioCraft have these groups. With any other, each is written so.
+OTHERWISE = {MODEL_SCALE: "model", CONDITIONER: f"+{CONDITIONER}"}
 
 
 def compose_settings(
@@ -63,9 +70,13 @@ def composing(
 ) -> Iterator["Composition"]:
     """Yield the composed config. Only within the block do its interpolations resolve, and fail as UserError."""
     folders = files.config_folders(config_dir)
+    audiocraft = files.audiocraft_folder(config_dir)
+    if audiocraft and config_name not in (None, BUILT_IN):
+        raise UserError(f"{config_dir} is AudioCraft's config folder, which has one primary. Leave out --config-name.")
     try:
+        translation = translate(audiocraft, [Override.parse(item) for item in overrides]) if audiocraft else None
         with conf_folder(defaults) as built_in, private_hydra([built_in, *folders[1:]]) as hydra:
-            yield Composition(hydra, overrides, folders, config_name)
+            yield Composition(hydra, overrides, folders, config_name, translation)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UserError(_explain(error)) from error
 
@@ -73,23 +84,36 @@ def composing(
 class Composition:
     """The config that Hydra composes from the user's overrides, with its `hydra` node, and not yet checked."""
 
-    def __init__(self, hydra: Hydra, overrides: Sequence[str], folders: list[Path], config_name: str | None) -> None:
+    def __init__(
+        self,
+        hydra: Hydra,
+        overrides: Sequence[str],
+        folders: list[Path],
+        config_name: str | None,
+        translation: Translation | None = None,
+    ) -> None:
         self.hydra = hydra
         self.folders = folders
         self.overrides = [Override.parse(override) for override in overrides]
-        self.primary = read_primary(config_name, folders)
+        self.primary = translation.primary if translation else read_primary(config_name, folders)
         self.config_name = USER_PRIMARY if self.primary else BUILT_IN
         if self.primary:
             ConfigStore.instance().store(USER_PRIMARY, self.primary.content, provider=str(self.primary.path))
         self._offer_plug_in_codecs()
+        for name, content in CONDITIONERS.items():  # A file of the user's with that name comes first.
+            ConfigStore.instance().store(name, content, group=CONDITIONER, package="_global_")
 
         # Paths and prompts go round Hydra's grammar, and into the config afterwards.
         self.texts: Config = {}
         self.hydra_overrides: list[str] = []
         for override in self.overrides:
-            self._take(override)
+            if not (translation and override in translation.taken):
+                self._take(override)
         self.config = self._compose()
         self._follow_codec_kind()
+        self._follow_audiocraft_dac()
+        if translation:
+            self.config.hydra.runtime.choices.update(translation.choices)
         self._complete()
 
     def settings(self) -> Settings:
@@ -140,6 +164,8 @@ class Composition:
             self.texts[key] = text_value(override.value)
         elif key in (*GROUPS, MODEL_SCALE):
             self._choose(key, override.value)
+        elif key == CONDITIONER:
+            self._choose_conditioner(override)
         elif files.is_group(key, self.folders):
             self.hydra_overrides.append(str(override))
         else:
@@ -158,6 +184,13 @@ class Composition:
             )
         self.hydra_overrides.append(f"{group}={option}")
 
+    def _choose_conditioner(self, override: Override) -> None:
+        options = [*files.options_of(CONDITIONER, self.folders), *CONDITIONERS]
+        if override.value.removesuffix(".yaml") not in options:
+            hint = suggest(override.value, options)
+            raise UserError(f"There is no conditioner {override.value}.{hint} Options: {', '.join(options)}.")
+        self.hydra_overrides.append(str(override))
+
     def _dset_paths(self, value: str) -> list[str] | str:
         paths = text_value(value) or ""
         if isinstance(paths, str):
@@ -171,11 +204,20 @@ class Composition:
         try:
             return self.hydra.compose_config(self.config_name, self.hydra_overrides, RunMode.RUN)
         except HydraException as error:
-            if f"Could not override '{MODEL_SCALE}'" not in str(error):
+            group = next((name for name in OTHERWISE if f"Could not override '{name}'" in str(error)), None)
+            if group is None or not any(override.startswith(f"{group}=") for override in self.hydra_overrides):
                 raise
-        # Only solvers written for AudioCraft have that group.
-        self.hydra_overrides = [override.replace(MODEL_SCALE, "model") for override in self.hydra_overrides]
-        return self.hydra.compose_config(self.config_name, self.hydra_overrides, RunMode.RUN)
+        self.hydra_overrides = [re.sub(f"^{group}=", f"{OTHERWISE[group]}=", item) for item in self.hydra_overrides]
+        return self._compose()
+
+    def _follow_audiocraft_dac(self) -> None:
+        """AudioCraft chooses DAC by its checkpoint's name alone."""
+        key = "compression_model_checkpoint"
+        name = str(self.texts.get(key, self.config.get(key))).removeprefix("//pretrained/")
+        if name in AUDIOCRAFT_DACS and self.config.hydra.runtime.choices.get("codec") == "encodec_32khz":
+            codebooks = self.config.codec.get("codebooks") or AUDIOCRAFT_DACS[name][1]
+            self.hydra_overrides += ["codec=dac_44khz", f"++codec.codebooks={codebooks}"]
+            self.config = self._compose()
 
     def _follow_codec_kind(self) -> None:
         """A `codec.kind` set over a built-in codec's file means that codec in its place, with none of its keys."""

@@ -45,6 +45,12 @@ def _model(settings: Settings) -> Iterator[str]:
         yield "transformer_lm.progress, speech.phonemes and speech.ctc_weight need transcripts. Use solver=tts."
     if settings.speech.lexicon and not is_speech(settings):
         yield "speech.lexicon is for transcripts. Use solver=tts."
+    if is_speech(settings) and settings.channels != 1:
+        yield "channels=2 is for music. A voice is mono, and stereo recordings are mixed down for it: leave that out."
+    if is_speech(settings) and settings.conditioners.melody.use:
+        yield "conditioners.melody.use is for music. Use solver=musicgen/melody, or leave it out."
+    if is_speech(settings) and settings.datasource.default_caption and not settings.init_from:
+        yield "datasource.default_caption is for music, or for fine-tuning a Parler-TTS. Leave it out."
     finds_alignment = settings.transformer_lm.progress or settings.speech.ctc_weight
     if finds_alignment and description.model == "phones":
         yield "transformer_lm.progress and speech.ctc_weight help to find an alignment, and tts/voice is given one."

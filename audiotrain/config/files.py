@@ -18,6 +18,7 @@ from audiotrain.files import StrPath
 
 GROUPS = ("solver", "dset", "model", "codec", "logger")
 MODEL_SCALE = "model/lm/model_scale"  # AudioCraft's name for `model`.
+AUDIOCRAFT_FILES = ("config.yaml", "solver/default.yaml", "solver/musicgen/default.yaml", "conditioner/none.yaml")
 
 
 def yaml_files(folder: Path) -> list[Path]:
@@ -29,9 +30,17 @@ def read_config(path: Path) -> Any:
     return OmegaConf.to_container(parse_config(path, read_text_noting_guess(path)))
 
 
+def audiocraft_folder(config_dir: StrPath | None) -> Path | None:
+    """The folder, if it is AudioCraft's own. Its files have the names of ours, so it is composed apart."""
+    if not config_dir:
+        return None
+    folder = Path(config_dir).expanduser().absolute()
+    return folder if all((folder / name).is_file() for name in AUDIOCRAFT_FILES) else None
+
+
 def config_folders(config_dir: StrPath | None) -> list[Path]:
     """Where Hydra looks: the built-in folder, and then the user's."""
-    if not config_dir:
+    if not config_dir or audiocraft_folder(config_dir):
         return [CONF]
     folder = Path(config_dir).expanduser().absolute()
     if not folder.is_dir():

@@ -18,7 +18,11 @@ _DECIDED_BY_BASE = [
     r"conditioners\.description\.(model|t5\.name|\w+\.(dim|num_layers|num_heads))",
     _PLUG_IN_ENCODER_KEYS,
     r"speech\.(phonemes|end_token)",
+    r"channels",
+    r"conditioners\.melody\.(use|place)",
 ]
+# A fine-tune can add these. Wherever one is set to another value, the user meant it.
+_UNLESS_ADDED = {"channels": 1, "conditioners.melody.use": False, "conditioners.melody.place": "auto"}
 _SIZE = ["transformer_lm.dim", "transformer_lm.num_layers", "transformer_lm.num_heads"]
 _KEYS_OF_GROUP = {"model": _SIZE, "model/lm/model_scale": _SIZE, "codec": ["codec._target_"]}
 
@@ -30,6 +34,8 @@ def inherited_keys(config: Config, named: Iterable[str]) -> list[str]:
     wanted = set(_plug_in_keys(config))
     for name in named:
         wanted.update(_KEYS_OF_GROUP.get(name, [name]))
+    flat = flatten(config)
+    wanted.update(key for key, default in _UNLESS_ADDED.items() if flat.get(key) != default)
     if is_speech(config):
         wanted.add(TEXT_ENCODER)  # It is what makes this a speech run.
     return [key for key in demanded(config) if key not in wanted]

@@ -53,7 +53,7 @@ OmegaConf.register_new_resolver("by_minutes", _by_minutes, replace=True)
 
 
 @contextmanager
-def private_hydra(folders: Sequence[Path]) -> Iterator[Hydra]:
+def private_hydra(folders: Sequence[Path], has_built_in: bool = True) -> Iterator[Hydra]:
     """Yield a Hydra that finds configs in the built-in folder and the user's, and in a ConfigStore of its own.
 
     Hydra keeps all its state in singletons, so the caller's are set aside meanwhile.
@@ -67,8 +67,9 @@ def private_hydra(folders: Sequence[Path]) -> Iterator[Hydra]:
         ConfigStore.instance().repo = {name: stored_configs[name] for name in HYDRAS_OWN_CONFIGS}
         version.setbase(None)
         search_path = create_config_search_path(None)
-        built_in = [f"file://{folder}" for folder in folders[:1]]
-        users = [f"{SCHEME}://{folder}" for folder in folders[1:]]
+        first_users = 1 if has_built_in else 0
+        built_in = [f"file://{folder}" for folder in folders[:first_users]]
+        users = [f"{SCHEME}://{folder}" for folder in folders[first_users:]]
         for url in built_in + users:
             search_path.prepend(JOB_NAME, url, anchor=SearchPathQuery(provider="schema"))
         yield Hydra.create_main_hydra2(JOB_NAME, search_path)

@@ -30,6 +30,7 @@ TEXT_KEYS = frozenset(
         "codec.checkpoint",
         "conditioners.description.t5.name",
         "conditioners.labels.names",
+        "datasource.default_caption",
         "datasource.train",
         "datasource.valid",
         "datasource.evaluate",

@@ -11,6 +11,7 @@ from audiotrain.config.values import (
     EmaDevice,
     Encoding,
     Flag,
+    MelodyPlace,
     NonNegative,
     Positive,
     Scheduler,
@@ -116,6 +117,7 @@ class Datasource(Section):
     layout: Text | None
     columns: TextList | None
     text_column: Text | None
+    default_caption: Text | None
     encoding: Encoding | None
     guess: Guess
     label: Labelling
@@ -132,11 +134,15 @@ class Datasource(Section):
         """The sources of train, valid, evaluate or generate, as a list however they were given."""
         return as_list(self[split])
 
+    def all_paths(self) -> list[str]:
+        return [path for split in ("train", "valid", "evaluate", "generate") for path in self.paths(split)]
+
 
 class TrainingCaptions(Section):
     merge_text_p: Share
     drop_desc_p: Share
     drop_other_p: Share
+    other_p_keeps: Flag
 
 
 class ValidationSet(Section):
@@ -216,9 +222,16 @@ class Labels(Section):
     dropout: BelowOne
 
 
+class Melody(Section):
+    use: Flag
+    place: MelodyPlace
+    dropout: BelowOne
+
+
 class Conditioners(Section):
     description: Description
     labels: Labels
+    melody: Melody
 
 
 class Speech(Section):

@@ -9,7 +9,7 @@ from pydantic import PrivateAttr, ValidationError, WrapValidator
 from audiotrain.config import inherited, keys, sections
 from audiotrain.config.keys import Config, flatten, remove_key, set_key
 from audiotrain.config.sections import Section
-from audiotrain.config.values import AutocastDtype, CheckpointChoice, Flag, Mono, Seed, Text, Texts, WholeFrom1
+from audiotrain.config.values import AutocastDtype, Channels, CheckpointChoice, Flag, Seed, Text, Texts, WholeFrom1
 from audiotrain.errors import UserError
 
 
@@ -47,7 +47,7 @@ class Settings(Section):
     start_from_codes: Flag
     compression_model_checkpoint: Text
     sample_rate: WholeFrom1 | None
-    channels: Mono
+    channels: Channels
     autocast: Flag
     autocast_dtype: AutocastDtype
     compile: Flag

@@ -69,7 +69,8 @@ WholeFrom4 = Annotated[Whole, Field(ge=4), must_be("a whole number from 4 up")]
 
 Seed = Annotated[Whole, Field(ge=0, lt=2**32), must_be(f"a whole number from 0 to {2**32 - 1}")]
 Variants = Annotated[Whole, Field(ge=1, le=10_000), must_be("a whole number from 1 to 10000")]
-Mono = Annotated[Whole, Field(ge=1, le=1), must_be("1, because models are mono and any audio is mixed down for them")]
+Channels = Annotated[Whole, Field(ge=1, le=2), must_be("1 for a mono model or 2 for a stereo one")]
+MelodyPlace = Annotated[Literal["auto", "prefix", "sum"], must_be("one of auto, prefix, sum")]
 CheckpointChoice = Annotated[Literal["best", "last"] | WholeFrom0, must_be("best, last or a step")]
 AutocastDtype = Annotated[
     Literal["auto", "bfloat16", "float16", "float32"], must_be("one of auto, bfloat16, float16, float32")

@@ -58,15 +58,19 @@ class Clip:
         """Whether it was given as a stretch of its file."""
         return self.start != 0 or self.end is not None
 
-    def read(self, rate: int, offset: float = 0.0, samples: int | None = None) -> np.ndarray:
-        """Its mono audio, once it is audited: all of it, or so many samples from `offset` seconds into it."""
+    def read(self, rate: int, offset: float = 0.0, samples: int | None = None, channels: int = 1) -> np.ndarray:
+        """Its audio, once it is audited: all of it, or so many samples from `offset` seconds into it."""
         if samples is None:
             samples = round((self.duration - offset) * rate)
-        return audio.read(self.ref, rate, self.start + offset, samples, self.channel)
+        return audio.read(self.ref, rate, self.start + offset, samples, self.channel, channels)
 
-    def stream(self, rate: int) -> Generator[np.ndarray, None, None]:
-        """The mono audio of its whole file, in blocks."""
-        return audio.stream(self.ref, rate, channel=self.channel)
+    def stream(self, rate: int, channels: int = 1) -> Generator[np.ndarray, None, None]:
+        """The audio of its whole file, in blocks."""
+        return audio.stream(self.ref, rate, channel=self.channel, channels=channels)
+
+    def text_or(self, default: str) -> str:
+        """Its text, or `default` where it has neither that nor tags for a caption."""
+        return self.text if self.captioned else default
 
     def label(self, name: str) -> str:
         """The speaker or a tag, by name, or nothing."""

@@ -170,6 +170,9 @@ def clip_from(path: str, fields: Mapping[str, str], text_field: str | None = Non
     text = fields.get(text_field, "") if text_field else first_value(fields, TEXT_FIELDS)
     speaker = first_value(fields, SPEAKER_FIELDS)
     clip = Clip(path, text, speaker, tags_from(fields, first_rules))
+    description = fields.get("description", "")
+    if _has_value(description) and description != text and not first_rules:  # Of the voice that says the text.
+        clip.tags = {**clip.tags, "description": description}
     for name in CLIP_FIELDS.intersection(fields):
         if _has_value(fields[name]):
             _set_field(clip, name, fields[name])

@@ -62,7 +62,8 @@ class BatchSource:
     padding_token: int
     encode_prompts: PromptEncoder
     transcripts: Sequence[str] | None = None  # Each clip's words in the model's symbols, in place of its caption.
-    end_token: bool = False
+    end_token: int = 0  # How many streams are scored on an end token.
+    default_caption: str = field(default="", kw_only=True)
 
     @property
     def whole_clips(self) -> bool:
@@ -76,6 +77,13 @@ class BatchSource:
     def transcript(self, segment: Segment) -> str:
         return self.transcripts[segment.clip] if self.transcripts else ""
 
+    def full_prompt(self, segment: Segment) -> Prompt:
+        clip = segment.audio.clip
+        return full_prompt(clip, self.label_names, self.transcript(segment), segment.frames, self.default_caption)
+
+    def training_prompt(self, segment: Segment, dropout: ConditionDropout, rng: np.random.Generator) -> Prompt:
+        return dropout(segment, self.label_names, rng, self.transcript(segment), self.default_caption)
+
     def usable_frames(self, clip: int, variant: Variant) -> range:
         """The frames of a clip's variant that segments are taken from."""
         return range(self.framing.frames(variant))
@@ -87,7 +95,7 @@ class BatchSource:
 
     def scored(self, segments: Sequence[Segment]) -> int:
         """How many tokens of these segments the loss is over."""
-        end_tokens = len(segments) if self.end_token else 0
+        end_tokens = len(segments) * self.end_token
         return self.codebooks * sum(segment.frames for segment in segments) + end_tokens
 
     def batch(self, segments: Sequence[Segment], prompts: Sequence[Prompt], scored: int, seed: int = 0) -> Batch:
@@ -194,7 +202,7 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
 
     def _prompt(self, segment: Segment, step: int, row: int) -> Prompt:
         rng = self._rng(step, PROMPT_STREAM, row)
-        return self.dropout(segment, self.source.label_names, rng, self.source.transcript(segment))
+        return self.source.training_prompt(segment, self.dropout, rng)
 
     def _rng(self, step: int, *stream: int) -> np.random.Generator:
         return np.random.default_rng([self.sampler.seed, step, *stream])
@@ -226,10 +234,7 @@ def validation_batches(
     rank_segments = shortest_first[share.rank :: share.ranks]
     for start in range(0, len(rank_segments), size):
         segments = rank_segments[start : start + size]
-        prompts = [
-            full_prompt(segment.audio.clip, source.label_names, source.transcript(segment), segment.frames)
-            for segment in segments
-        ]
+        prompts = [source.full_prompt(segment) for segment in segments]
         yield source.batch(segments, prompts, scored)
 
 

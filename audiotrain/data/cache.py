@@ -58,14 +58,21 @@ class CacheEntries:
     """Where the variants of some clips are, or would be, in the cache. Each has the row `clip * variants + variant`."""
 
     def __init__(
-        self, clips: Sequence[Clip], variants: int, codec: Codec, augmentation: Augmentation, cache: Path
+        self,
+        clips: Sequence[Clip],
+        variants: int,
+        codec: Codec,
+        augmentation: Augmentation,
+        cache: Path,
+        channels: int = 1,
     ) -> None:
         self.clips = clips
         self.variants = variants
         self.augmentation = augmentation
         self.store = Store(cache / "tokens" / f"{codec.kind}-{codec.fingerprint()}")
-        self._codebooks = codec.codebooks
-        self.keys = _keys(clips, variants, augmentation)
+        self.channels = channels
+        self._codebooks = codec.codebooks * channels
+        self.keys = _keys(clips, variants, augmentation, channels)
 
     def variant(self, row: int) -> Variant:
         clip, number = divmod(row, self.variants)
@@ -105,15 +112,17 @@ class CacheEntries:
 
 
 @remembered
-def _keys(clips: Sequence[Clip], variants: int, augmentation: Augmentation) -> np.ndarray:
+def _keys(clips: Sequence[Clip], variants: int, augmentation: Augmentation, channels: int) -> np.ndarray:
     transforms_key = key_of(augmentation.identity)
     all_variants = (variant_of(clip, number, augmentation) for clip in clips for number in range(variants))
-    return np.fromiter((_key(variant, transforms_key) for variant in all_variants), "S16")
+    return np.fromiter((_key(variant, transforms_key, channels) for variant in all_variants), "S16")
 
 
-def _key(variant: Variant, transforms_key: bytes) -> bytes:
+def _key(variant: Variant, transforms_key: bytes, channels: int) -> bytes:
     clip = variant.clip
-    clean = (METHOD, CHUNK_SECONDS, clip.digest, clip.start, clip.duration)
+    clean: list[object] = [METHOD, CHUNK_SECONDS, clip.digest, clip.start, clip.duration]
+    if channels > 1:
+        clean.append("stereo")
     if variant.seed is None:  # So runs with any augmentation share the clean audio's tokens.
         return key_of(*clean)
     return key_of(*clean, variant.speed, variant.seed, transforms_key)
@@ -128,13 +137,14 @@ def cached_tokens(
     device: torch.device,
     rank: int = 0,
     ranks: int = 1,
+    channels: int = 1,
 ) -> CachedTokens:
     """The clips' tokens, encoding whichever variants the cache lacks.
 
     Each rank makes its share of the parts, and then whatever is left of the others' shares. They meet only at file
     locks, so none can time out, and none depends on another being alive.
     """
-    entries = CacheEntries(clips, variants, codec, augmentation, cache)
+    entries = CacheEntries(clips, variants, codec, augmentation, cache, channels)
     tokens = entries.tokens()
     damaged = int((tokens.places["shard"] == DAMAGED).sum())
     if damaged:
@@ -142,7 +152,7 @@ def cached_tokens(
     if tokens.is_stored.all():
         return tokens
 
-    parts = entries.parts(_batch_seconds(device))
+    parts = entries.parts(_batch_seconds(device) / channels)
     for offset in range(ranks):
         slot = (rank + offset) % ranks
         # Whoever holds the lock may be making these very tokens, so what is missing is known only afterwards.
@@ -169,8 +179,8 @@ def _missing_rows(entries: CacheEntries, parts: list[list[int]]) -> list[list[in
 
 
 def _encode_parts(entries: CacheEntries, parts: list[list[int]], codec: Codec, device: torch.device) -> None:
-    framing = Framing.of(codec)
-    batch_frames = _batch_seconds(device) * codec.frame_rate
+    framing = Framing.of(codec, entries.channels)
+    batch_frames = _batch_seconds(device) * codec.frame_rate / entries.channels
     threads = 1 if device.type == "cpu" else min(os.cpu_count() or 1, MAX_READER_THREADS)
     numbered_parts = list(enumerate(parts))
     readers = [_read_parts(entries, numbered_parts[n::threads], framing, batch_frames) for n in range(threads)]

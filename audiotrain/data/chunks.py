@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from audiotrain import audio
 from audiotrain.data.variants import Variant
 from audiotrain.data.windows import Framing, Window, WindowBounds, check_unchanged
 
@@ -32,8 +33,8 @@ def chunks_of_file(variants: Mapping[bytes, Variant], framing: Framing, chunk_fr
     plan.sort(key=lambda item: item[0].start)
 
     clip = next(iter(variants.values())).clip
-    with closing(clip.stream(framing.sample_rate)) as blocks:
-        reader = _ForwardReader(blocks)
+    with closing(clip.stream(framing.sample_rate, framing.channels)) as blocks:
+        reader = _ForwardReader(blocks, framing.channels)
         for bounds, key in plan:
             samples = reader.read(bounds.start, bounds.stop)
             check_unchanged(clip)  # Or these tokens would be stored under the old content's key.
@@ -43,9 +44,9 @@ def chunks_of_file(variants: Mapping[bytes, Variant], framing: Framing, chunk_fr
 class _ForwardReader:
     """Ranges of a stream of samples. They may overlap, but none may start before the one before it."""
 
-    def __init__(self, blocks: Iterator[np.ndarray]) -> None:
+    def __init__(self, blocks: Iterator[np.ndarray], channels: int) -> None:
         self._blocks = blocks
-        self._buffer = np.zeros(0, np.float32)  # The samples that lie just before `_position`.
+        self._buffer = audio.silence(0, channels)  # The samples that lie just before `_position`.
         self._position = 0
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -57,12 +58,12 @@ class _ForwardReader:
             if self._position <= start:
                 pieces.clear()
             pieces.append(block)
-            self._position += len(block)
+            self._position += block.shape[-1]
 
-        samples = np.concatenate(pieces)
-        samples_start = self._position - len(samples)
-        self._buffer = samples[max(start - samples_start, 0) :]
-        return self._buffer[: stop - start]
+        samples = np.concatenate(pieces, -1)
+        samples_start = self._position - samples.shape[-1]
+        self._buffer = samples[..., max(start - samples_start, 0) :]
+        return self._buffer[..., : stop - start]
 
 
 def batched(chunks: Iterable[KeyedWindow], batch_frames: float) -> Iterator[list[KeyedWindow]]:

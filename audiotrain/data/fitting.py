@@ -26,7 +26,9 @@ MAX_CLIPS = 3000
 MAX_LOG10_GAIN = 0.2  # 4 dB, up or down.
 
 
-def fit_codec(codec: Codec, clips: Sequence[Clip], cache: Path, check: Callable[[Codec], None] | None = None) -> None:
+def fit_codec(
+    codec: Codec, clips: Sequence[Clip], cache: Path, check: Callable[[Codec], None] | None = None, channels: int = 1
+) -> None:
     """Call `codec.fit` on excerpts of the clips, or load the weights that this gave before.
 
     The result is cached by the codec's kind and settings, and the clips' content. A codec with no `fit` is left alone.
@@ -36,6 +38,8 @@ def fit_codec(codec: Codec, clips: Sequence[Clip], cache: Path, check: Callable[
         return
     chosen = [clips[row] for row in _rows_to_fit_on(clips)]
     key = _key(codec, chosen)
+    if channels > 1:
+        key = key_of(key, "stereo")
     as_stored = sorted(chosen, key=lambda clip: clip.place_in_shard)
 
     store = Store(cache / "codecs")
@@ -46,7 +50,7 @@ def fit_codec(codec: Codec, clips: Sequence[Clip], cache: Path, check: Callable[
             return
         # A run must draw the same numbers afterwards whether it fitted the codec or found it.
         with seeded_globally(0, torch.device("cpu")):
-            codec.fit(_excerpts(as_stored, Framing(codec.sample_rate, codec.hop, context=0)))
+            codec.fit(_excerpts(as_stored, Framing(codec.sample_rate, codec.hop, context=0, channels=channels)))
         codec.freeze()
         if check:
             check(codec)
@@ -75,7 +79,7 @@ def _key(codec: Codec, clips: Sequence[Clip]) -> bytes:
 def _excerpts(clips: Sequence[Clip], framing: Framing) -> Iterator[Tensor]:
     """The same fraction of every clip."""
     lengths = [framing.frames(Variant(clip)) for clip in clips]
-    fraction = min(1.0, TOTAL_FRAMES / sum(lengths))
+    fraction = min(1.0, TOTAL_FRAMES / framing.channels / sum(lengths))
     rng = np.random.default_rng(0)
     with console.progress("Fitting the codec", len(clips)) as advance, audio.reading_forward():
         for clip, length in zip(clips, lengths, strict=True):
@@ -87,7 +91,7 @@ def _excerpts(clips: Sequence[Clip], framing: Framing) -> Iterator[Tensor]:
 def _excerpts_of_clip(
     clean: Variant, wanted_frames: int, framing: Framing, rng: np.random.Generator
 ) -> Iterator[Tensor]:
-    """The clip is divided into equal sections, and each gives one excerpt."""
+    """The clip is divided into equal sections, and each gives one excerpt of each channel."""
     sections = math.ceil(wanted_frames / MAX_EXCERPT_FRAMES)
     section_frames = framing.frames(clean) // sections
     frames = wanted_frames // sections
@@ -97,4 +101,4 @@ def _excerpts_of_clip(
         # Off the frame grid and at another level, as augmented variants will be.
         shift = int(rng.integers(framing.hop))
         gain = 10 ** rng.uniform(-MAX_LOG10_GAIN, MAX_LOG10_GAIN)
-        yield torch.roll(samples, shift) * gain
+        yield from torch.atleast_2d(samples).roll(shift, 1) * gain

@@ -1,7 +1,8 @@
 """A clip's prompt: whole for validation, and with parts dropped for training."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.text.captions import CaptionDropout, caption
 
 
-def full_prompt(clip: Clip, names: Sequence[str], transcript: str = "", frames: int = 1) -> Prompt:
+def full_prompt(
+    clip: Clip, names: Sequence[str], transcript: str = "", frames: int = 1, default_caption: str = ""
+) -> Prompt:
     """The transcript or else the clip's caption, with those of the named labels that the clip has."""
-    text = transcript or caption(clip.text, clip.tags)
+    text = transcript or caption(clip.text_or(default_caption), clip.tags)
     return Prompt(text, _labels_of(clip, names), frames)
 
 
@@ -26,8 +29,17 @@ class ConditionDropout:
     caption: CaptionDropout = field(default_factory=CaptionDropout)
     length_jitter: float = 0.0  # Generating can only guess how long a transcript takes, so training's length is rough.
 
+    def in_part(self) -> Self:
+        """For a caller that draws the null condition itself."""
+        return replace(self, whole=0.0)
+
     def __call__(
-        self, segment: Segment, names: Sequence[str], rng: np.random.Generator, transcript: str = ""
+        self,
+        segment: Segment,
+        names: Sequence[str],
+        rng: np.random.Generator,
+        transcript: str = "",
+        default_caption: str = "",
     ) -> Prompt:
         if rng.random() < self.whole:
             return Prompt()
@@ -43,7 +55,7 @@ class ConditionDropout:
             return Prompt(transcript, labels, max(1, rough_frames))
         if labels and rng.random() < self.label:
             return Prompt("", labels)
-        return Prompt(self.caption(clip.text, clip.tags, rng), labels)
+        return Prompt(self.caption(clip.text_or(default_caption), clip.tags, rng), labels)
 
 
 def _labels_of(clip: Clip, names: Sequence[str]) -> dict[str, str]:

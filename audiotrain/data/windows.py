@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from audiotrain import audio
 from audiotrain.codec.base import Codec
+from audiotrain.codec.channels import encode_channels
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.facts import stamp_of
 from audiotrain.data.augment import Augmentation, stretch
@@ -23,7 +25,7 @@ from audiotrain.threads import in_threads
 class Window:
     """Audio to encode as `frames` frames, of which `keep` are wanted and the rest are context."""
 
-    samples: Tensor
+    samples: Tensor  # [samples], or [2, samples]
     frames: int
     keep: range
     seed: int | None  # For the transforms. None is the clean audio.
@@ -40,27 +42,32 @@ class WindowBounds(NamedTuple):
 
     def window(self, samples: np.ndarray, seed: int | None) -> Window:
         """The window, given the file's samples from `start` to `stop`."""
-        padded = np.zeros(self.end - self.start, np.float32)
-        padded[: len(samples)] = samples
+        padded = audio.silence(self.end - self.start, audio.channels_of(samples))
+        padded[..., : samples.shape[-1]] = samples
         return Window(torch.from_numpy(padded), self.frames, self.keep, seed)
 
 
 @dataclass(frozen=True)
 class Framing:
-    """A codec's timing, without its weights."""
+    """A codec's timing, without its weights, and how many channels it is given."""
 
     sample_rate: int
     hop: int
     context: int
+    channels: int = 1
 
     @classmethod
-    def of(cls, codec: Codec) -> Self:
-        return cls(codec.sample_rate, codec.hop, codec.context)
+    def of(cls, codec: Codec, channels: int = 1) -> Self:
+        return cls(codec.sample_rate, codec.hop, codec.context, channels)
 
     def frames(self, variant: Variant) -> int:
         samples = round(variant.clip.duration * self.sample_rate)
         hop = round(self.hop * variant.speed)
         return max(1, math.ceil(samples / hop))
+
+    def true_speed(self, variant: Variant) -> float:
+        """A frame is made of a whole number of samples, so this differs a little from the speed that was drawn."""
+        return round(self.hop * variant.speed) / self.hop
 
     def bounds(self, variant: Variant, first: int, frames: int) -> WindowBounds:
         """The audio for a run of a variant's frames, with context on both sides but none from outside the clip."""
@@ -84,7 +91,8 @@ class Framing:
         bounds = self.bounds(variant, first, frames)
         start_seconds = bounds.start / self.sample_rate
         clip = variant.clip
-        samples = audio.read(clip.ref, self.sample_rate, start_seconds, bounds.stop - bounds.start, clip.channel)
+        length = bounds.stop - bounds.start
+        samples = audio.read(clip.ref, self.sample_rate, start_seconds, length, clip.channel, self.channels)
         check_unchanged(clip)
         return bounds.window(samples, variant.seed)
 
@@ -102,20 +110,24 @@ def encode(windows: Sequence[Window], codec: Codec, augmentation: Augmentation, 
     """
     indices_by_length = defaultdict(list)
     for index, window in enumerate(windows):
-        indices_by_length[len(window.samples), window.frames].append(index)
+        indices_by_length[window.samples.shape, window.frames].append(index)
 
     groups = list(indices_by_length.values())
     tokens: dict[int, Tensor] = {}
+    to_tokens = partial(encode_channels, codec)
     with torch.autocast(device.type, enabled=False):
         batches = (_samples([windows[index] for index in group], codec, augmentation, device) for group in groups)
-        encoded = in_threads(codec.encode, batches) if codec.encodes_in_threads else map(codec.encode, batches)
+        encoded = in_threads(to_tokens, batches) if codec.encodes_in_threads else map(to_tokens, batches)
         for group, rows in zip(groups, encoded, strict=True):
             tokens.update(zip(group, rows, strict=True))
     return [tokens[index][:, window.keep.start : window.keep.stop] for index, window in enumerate(windows)]
 
 
 def _samples(windows: Sequence[Window], codec: Codec, augmentation: Augmentation, device: torch.device) -> Tensor:
-    """[B, samples] for the codec, from windows of one length."""
-    samples = torch.stack([window.samples for window in windows]).to(device)
-    samples = stretch(samples, windows[0].frames * codec.hop)
-    return augmentation(samples, [window.seed for window in windows], codec.sample_rate)
+    """[B, channels, samples] for the codec, from windows of one length."""
+    samples = torch.stack([torch.atleast_2d(window.samples) for window in windows]).to(device)
+    channels = samples.shape[1]
+    rows = stretch(samples.flatten(0, 1), windows[0].frames * codec.hop)
+    # Channels share their seed, or a gain or a shift would move the sound to one side.
+    seeds = [window.seed for window in windows for _ in range(channels)]
+    return augmentation(rows, seeds, codec.sample_rate).unflatten(0, (-1, channels))

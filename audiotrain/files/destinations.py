@@ -6,7 +6,7 @@ Neither is replaced if it is one of the command's inputs.
 
 import os
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from audiotrain.errors import UserError, listing
@@ -58,14 +58,17 @@ def check_outside(target: Path, source: StrPath) -> None:
         raise UserError(f"{target} lies inside {source}, and source data is never written to. Choose another place.")
 
 
-def check_run_folder(target: Path) -> None:
-    """A run writes only to its own folder, an empty one, or one that holds nothing but other runs."""
+def check_run_folder(target: Path, data: Sequence[str] = ()) -> None:
+    """A run writes only to its own folder, an empty one, or one that holds nothing but other runs.
+
+    It may also hold the subfolders named in `data`, from which the run reads.
+    """
     _check_reachable(target)
     if not target.exists() or ours.is_run(target):
         return
     if not target.is_dir():
         raise UserError(f"run_dir={target} is a file. Set run_dir to a new folder.")
-    foreign = _foreign_to_runs(target)
+    foreign = [name for name in _foreign_to_runs(target) if name not in data]
     if foreign:
         example = shell_command([f"run_dir={target / 'run'}"])
         raise UserError(

@@ -8,19 +8,28 @@ from torch import Tensor
 
 from audiotrain.bundle.composer import Composer
 from audiotrain.bundle.description import opening
+from audiotrain.bundle.melody_composer import MelodyComposer
+from audiotrain.codec import chroma
+from audiotrain.codec.base import Codec
+from audiotrain.codec.dac import Dac
 from audiotrain.codec.encodec import Encodec
 from audiotrain.errors import UserError
 from audiotrain.formats.audiocraft_package import Package
+from audiotrain.formats.musicgen_weights import take_weights
 from audiotrain.generation.sampling import Sampling
 from audiotrain.model.conditioners.conditioner import Conditioner
 from audiotrain.model.conditioners.t5 import T5Encoder
 from audiotrain.model.config import TransformerConfig
+from audiotrain.model.delay import DelayPattern
 from audiotrain.model.lm import LanguageModel
-from audiotrain.pretrained import public_name
+from audiotrain.pretrained import AUDIOCRAFT_DACS, public_name
 
 LM_FILE = "state_dict.bin"
 CODEC_FILE = "compression_state_dict.bin"
 TEXT_PROJECTION = "condition_provider.conditioners.description.output_proj"
+TEXT_ENCODER = "condition_provider.conditioners.description.t5"
+MELODY = "condition_provider.conditioners.self_wav"
+TRAINED_SECONDS = "audiotrain.window_seconds"  # In our own exports, where AudioCraft needs a longer segment.
 DEFAULT_SECONDS = 30
 DEFAULT_GUIDANCE = 3.0
 
@@ -57,11 +66,20 @@ LM_SETTINGS = {
     "transformer_lm.positional_embedding": "sin",
     "transformer_lm.past_context": None,
     "transformer_lm.kv_repeat": 1,
-    "fuser.cross": ["description"],
+    "interleave_stereo_codebooks.per_timestep": False,
     "fuser.cross_attention_pos_emb": False,
     "conditioners.description.model": "t5",
-    "conditioners.description.t5.finetune": False,
     "conditioners.description.t5.normalize_text": False,
+}
+TEXT_SETTINGS = {"fuser.cross": ["description"], "fuser.prepend": []}
+MELODY_SETTINGS = {
+    "fuser.cross": [],
+    "fuser.prepend": ["self_wav", "description"],
+    "conditioners.self_wav.model": "chroma_stem",
+    "conditioners.self_wav.chroma_stem.sample_rate": chroma.RATE,
+    "conditioners.self_wav.chroma_stem.n_chroma": chroma.PITCH_CLASSES,
+    "conditioners.self_wav.chroma_stem.radix2_exp": int(math.log2(chroma.WINDOW)),
+    "conditioners.self_wav.chroma_stem.argmax": True,
 }
 CODEC_SETTINGS = {
     "encodec.channels": 1,
@@ -92,30 +110,22 @@ ENCODEC_FROM_SEANET = {
 def from_audiocraft(path: Path) -> Composer:
     """The MusicGen whose language model is in the file `path`, with its CODEC_FILE beside it."""
     package = Package(path)
-    _check_usable(package)
+    if not package.get("transformer_lm"):
+        raise UserError(f"{path} is an AudioCraft codec, not a language model. Give the folder with {LM_FILE}.")
     with opening(path):
-        codebooks = package.get("transformer_lm.n_q")
-        package.require({**LM_SETTINGS, "codebooks_pattern.delay.delays": list(range(codebooks))})
-        codec, codec_source = _read_codec(path.with_name(CODEC_FILE))
-        if codec.codebooks != codebooks or codec.codebook_size != package.get("transformer_lm.card"):
-            raise UserError(f"{path} was trained on other codebooks than those of the {CODEC_FILE} beside it.")
-
-        size = TransformerConfig(
-            dim=package.get("transformer_lm.dim"),
-            num_layers=package.get("transformer_lm.num_layers"),
-            num_heads=package.get("transformer_lm.num_heads"),
-            hidden_scale=package.get("transformer_lm.hidden_scale"),
-        )
+        has_melody = bool(package.get("conditioners.self_wav"))
+        package.require(LM_SETTINGS | (MELODY_SETTINGS if has_melody else TEXT_SETTINGS))
+        codec, codec_source = _read_codec(path.with_name(CODEC_FILE), package.get("compression_model_n_q"))
+        lm = _empty_language_model(package, codec, conditioned=not has_melody)
         text_encoder = T5Encoder.for_captions([], package.get("conditioners.description.t5.name"))
-        conditioner = Conditioner(size.dim, text_encoder, labels={}, projected=True)
-        with torch.device("meta"):
-            lm = LanguageModel(size, codebooks, codec.codebook_size, conditioned=True)
-        _load_weights(package, conditioner, lm)
-
-        window = round(package.get("dataset.segment_duration", DEFAULT_SECONDS) * codec.frame_rate)
+        conditioner = Conditioner(lm.config.dim, text_encoder, labels={}, projected=True)
+        seconds = package.get(TRAINED_SECONDS) or package.get("dataset.segment_duration", DEFAULT_SECONDS)
         sampling = Sampling(guidance=package.get("classifier_free_guidance.inference_coef", DEFAULT_GUIDANCE))
+        bundle = Composer(codec, conditioner, lm, round(seconds * codec.frame_rate), sampling)
+        if has_melody:
+            bundle = MelodyComposer.around(bundle, "prefix")
+        _load_weights(package, bundle, text_encoder)
 
-    bundle = Composer(codec, conditioner, lm, window, sampling)
     bundle.sources = {
         "language model": public_name(str(path.parent)),
         "codec": codec_source,
@@ -124,20 +134,35 @@ def from_audiocraft(path: Path) -> Composer:
     return bundle
 
 
-def _check_usable(package: Package) -> None:
-    path = package.path
-    if not package.get("transformer_lm"):
-        raise UserError(f"{path} is an AudioCraft codec, not a language model. Give the folder with {LM_FILE}.")
-    if package.get("interleave_stereo_codebooks.use") or package.get("channels", 1) != 1:
-        raise UserError(f"{path} is a stereo MusicGen, and only mono models can be used.")
-    if package.get("conditioners.self_wav"):
-        raise UserError(f"{path} is a melody MusicGen, which is conditioned on a tune. Give a text-to-music one.")
+def _empty_language_model(package: Package, codec: Codec, conditioned: bool) -> LanguageModel:
+    channels = 2 if package.get("interleave_stereo_codebooks.use") else 1
+    streams = package.get("transformer_lm.n_q")
+    if streams != codec.codebooks * channels or codec.codebook_size != package.get("transformer_lm.card"):
+        raise UserError(f"{package.path} was trained on other codebooks than those of the {CODEC_FILE} beside it.")
+    pattern = DelayPattern.staggered(streams, channels)
+    package.require({"codebooks_pattern.delay.delays": list(pattern.delays)})
+    size = TransformerConfig(
+        dim=package.get("transformer_lm.dim"),
+        num_layers=package.get("transformer_lm.num_layers"),
+        num_heads=package.get("transformer_lm.num_heads"),
+        hidden_scale=package.get("transformer_lm.hidden_scale"),
+    )
+    with torch.device("meta"):
+        return LanguageModel(size, streams, codec.codebook_size, conditioned, delay_pattern=pattern)
 
 
-def _load_weights(package: Package, conditioner: Conditioner, lm: LanguageModel) -> None:
+def _load_weights(package: Package, bundle: Composer, text_encoder: T5Encoder) -> None:
+    lm = bundle.lm
     weights = package.weights(LM_NAMES)
-    projection = {leaf: weights.pop(f"{TEXT_PROJECTION}.{leaf}") for leaf in ("weight", "bias")}
-    package.fill(conditioner.project, projection)
+    package.fill(bundle.conditioner.project, take_weights(weights, TEXT_PROJECTION))
+    if package.get("conditioners.description.t5.finetune"):
+        package.fill(text_encoder.encoder, take_weights(weights, f"{TEXT_ENCODER}.encoder"))
+        take_weights(weights, f"{TEXT_ENCODER}.shared")  # The encoder has the same table.
+        text_encoder.requires_grad_(False)
+        text_encoder.name = public_name(str(package.path.parent))
+    if isinstance(bundle, MelodyComposer):
+        package.fill(bundle.conditioner.chroma, take_weights(weights, f"{MELODY}.output_proj"))
+        take_weights(weights, f"{MELODY}.chroma")  # Only its window.
 
     # They have a table and a head for each codebook, and ours lie end to end.
     weights["embedding.weight"] = torch.cat([weights.pop(f"emb.{k}.weight") for k in range(lm.codebooks)])
@@ -156,12 +181,15 @@ def _split_cross_attention(weights: dict[str, Tensor], dim: int) -> None:
         weights[f"{layer}kv.weight"] = packed[dim:].clone()
 
 
-def _read_codec(path: Path) -> tuple[Encodec, str]:
+def _read_codec(path: Path, codebooks_used: int | None) -> tuple[Codec, str]:
     """The codec, and the public name of its source."""
     if not path.is_file():
         raise UserError(f"{path} is missing. AudioCraft's export_pretrained_compression_model writes it.")
     package = Package(path)
     published_name = package.content.get("pretrained")
+    if published_name in AUDIOCRAFT_DACS:
+        name, codebooks = AUDIOCRAFT_DACS[published_name]
+        return Dac.from_pretrained(published_name, codebooks_used or codebooks), name
     if published_name:
         codec = Encodec.from_pretrained(published_name, f"{path} names it as the model's codec.")
         return codec, public_name(published_name)

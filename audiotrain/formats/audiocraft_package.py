@@ -9,6 +9,7 @@ import yaml
 from torch import Tensor
 
 from audiotrain.errors import UserError, first_line, listing
+from audiotrain.formats.musicgen_weights import renamed
 
 REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 
@@ -48,13 +49,8 @@ class Package:
                 )
 
     def weights(self, names: dict[str, str]) -> dict[str, Tensor]:
-        """In float32, and renamed by each pattern and replacement of `names` in turn."""
-        weights = {}
-        for name, tensor in self.content["best_state"].items():
-            for pattern, replacement in names.items():
-                name = re.sub(pattern, replacement, name)
-            weights[name] = tensor.float()
-        return weights
+        """In float32, and `renamed`."""
+        return {renamed(name, names): tensor.float() for name, tensor in self.content["best_state"].items()}
 
     def fill(self, module: torch.nn.Module, weights: dict[str, Tensor]) -> None:
         """Load weights that must be exactly the module's."""

@@ -6,14 +6,27 @@ import safetensors
 
 from audiotrain.bundle.base import Bundle, merged
 from audiotrain.bundle.card import model_card
+from audiotrain.bundle.described_voice import DescribedVoice
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import staged_folder, write_text
 from audiotrain.files.destinations import check_new_folder
+from audiotrain.formats.audiocraft import LM_FILE
 from audiotrain.formats.musicgen import to_transformers
 from audiotrain.formats.native import CONFIG_FILE, to_native
+from audiotrain.formats.parler import to_parler
+from audiotrain.formats.to_audiocraft import to_audiocraft
 
 CARD_FILE = "README.md"
-WRITERS = {"audiotrain": to_native, "transformers": to_transformers}  # By format.
+
+
+def _for_transformers(bundle: Bundle, folder: Path) -> None:
+    if isinstance(bundle, DescribedVoice):
+        to_parler(bundle, folder)
+    else:
+        to_transformers(bundle, folder)
+
+
+WRITERS = {"audiotrain": to_native, "transformers": _for_transformers, "audiocraft": to_audiocraft}  # By format.
 
 
 def export(bundle: Bundle, folder: Path, kind: str = "audiotrain") -> None:
@@ -22,8 +35,9 @@ def export(bundle: Bundle, folder: Path, kind: str = "audiotrain") -> None:
     if kind == "adapter" and not bundle.adapter:
         raise UserError("This model was not trained with lora.rank, so it has no adapter. Leave out --adapter.")
     card = model_card(bundle, folder.absolute().name, kind)  # Before merging, after which no LoRA shows.
+    needed_to_load = LM_FILE if kind == "audiocraft" else CONFIG_FILE
     try:
-        with staged_folder(folder, last=CONFIG_FILE) as staged:  # Nothing loads without the config.
+        with staged_folder(folder, last=needed_to_load) as staged:
             if kind == "adapter":
                 to_native(bundle, staged)
             else:

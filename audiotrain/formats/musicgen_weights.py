@@ -1,10 +1,13 @@
 """The weights of our language model under their names in transformers' `MusicgenForCausalLM`."""
 
+import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from audiotrain.model.config import TransformerConfig
 from audiotrain.model.lm import LanguageModel
 
 # Ours, then theirs. Where several are listed, ours is their rows end to end.
@@ -20,6 +23,29 @@ BLOCK_NAMES = {
     "up": ["fc1"],
     "down": ["fc2"],
 }
+
+
+def decoder_size(config: Mapping[str, Any]) -> TransformerConfig:
+    """From the config of MusicGen's decoder, or of Parler-TTS's."""
+    return TransformerConfig(
+        dim=config["hidden_size"],
+        num_layers=config["num_hidden_layers"],
+        num_heads=config["num_attention_heads"],
+        hidden_scale=config["ffn_dim"] // config["hidden_size"],
+    )
+
+
+def renamed(name: str, names: Mapping[str, str]) -> str:
+    """By each pattern and replacement of `names` in turn."""
+    for pattern, replacement in names.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def take_weights(weights: dict[str, Tensor], module: str) -> dict[str, Tensor]:
+    """Remove a module's weights, and return them under their names within it."""
+    names = [name for name in weights if name.startswith(f"{module}.")]
+    return {name.removeprefix(f"{module}."): weights.pop(name) for name in names}
 
 
 def load_musicgen_decoder(lm: LanguageModel, weights: Mapping[str, Tensor]) -> None:

@@ -58,15 +58,15 @@ def continue_tokens(lm: LanguageModel, prefix: Tensor, frames: int, *arguments: 
 
 
 class _DelayedSequence:
-    """The steps of a sequence being decoded: a step of padding to start from, and then the delayed frames."""
+    """The steps of a sequence being decoded: a step to start from, and then the delayed frames."""
 
     def __init__(self, lm: LanguageModel, prefix: Tensor, frames: int) -> None:
         self._pattern = lm.delay_pattern
         self._padding = lm.padding_token
         self._can_end = lm.end_token
         undecided = F.pad(prefix, (0, frames), value=UNDECIDED)
-        delayed = self._pattern.apply(undecided, self._padding)
-        self._tokens = F.pad(delayed, (1, 0), value=self._padding)
+        delayed = self._pattern.apply(undecided, self._padding, lm.start_token)
+        self._tokens = F.pad(delayed, (1, 0), value=lm.start_token)
         self.length = self._tokens.shape[2]
         self._decided = 1 + prefix.shape[2]  # The steps that are whole.
         self._read = 0  # The steps that the model has seen.
@@ -117,6 +117,7 @@ def _guided_logits(stepper: Stepper, tokens: Tensor, guidance: float) -> Tensor:
 
 def _restrict_ending(lm: LanguageModel, logits: Tensor, new_frames: int, min_frames: Tensor | None) -> None:
     """Only the leading stream may end a row, and only once it has a new frame, and its `min_frames`."""
+    logits[..., lm.padding_token + 1 :] = -math.inf  # Any later tokens stand for no sound.
     end_logits = logits[..., lm.padding_token]
     leader = lm.delay_pattern.leader
     end_logits[:, :leader] = -math.inf

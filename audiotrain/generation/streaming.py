@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from audiotrain.codec.base import Codec
+from audiotrain.codec.channels import decode_channels
 
 LOOKAHEAD = 8  # Frames. Every built-in codec's decoder looks less far ahead than this.
 
@@ -43,19 +44,19 @@ class _ChunkDecoder:
         tokens = torch.cat(self._pieces, 1)
         start = self._history_frames
         stop = start + frames
-        decoded = self._codec.decode(tokens[None, :, : stop + LOOKAHEAD])
-        samples = decoded[0, start * hop :].cpu().numpy()
+        decoded = decode_channels(self._codec, tokens[:, : stop + LOOKAHEAD])
+        samples = decoded[..., start * hop :].cpu().numpy()
         _fade_from(self._overlap, samples)
 
-        self._overlap = samples[frames * hop : (frames + 1) * hop]
+        self._overlap = samples[..., frames * hop : (frames + 1) * hop]
         self._history_frames = min(stop, max(self._codec.context, LOOKAHEAD))
         self._pieces = [tokens[:, stop - self._history_frames :]]
         self.pending_frames -= frames
-        return tokens[:, start:stop], samples[: frames * hop]
+        return tokens[:, start:stop], samples[..., : frames * hop]
 
 
 def _fade_from(overlap: np.ndarray, samples: np.ndarray) -> None:
     """Cross-fade from `overlap` into the start of `samples`, in place."""
-    length = len(overlap)
+    length = overlap.shape[-1]
     fade = np.linspace(0, 1, length, dtype=np.float32)
-    samples[:length] = overlap + fade * (samples[:length] - overlap)
+    samples[..., :length] = overlap + fade * (samples[..., :length] - overlap)

@@ -16,10 +16,12 @@ from audiotrain.corpus.clip import Clip, Corpus
 from audiotrain.data.augment import Augmentation, identity_of
 from audiotrain.data.batches import Batch, BatchSource, RankShare, TrainingBatches, validation_batches
 from audiotrain.data.cache import cached_tokens
+from audiotrain.data.melodies import MelodySource, cached_chroma
 from audiotrain.data.prompts import ConditionDropout, full_prompt
 from audiotrain.data.sampler import Sampler
 from audiotrain.data.windows import Framing
 from audiotrain.jobs.sources import audited_corpus
+from audiotrain.model.conditioners.melody import MelodyConditioner
 from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.tasks import TASKS
 from audiotrain.text.captions import CaptionDropout
@@ -62,25 +64,35 @@ def make_datamodule(
         cache = cache_folder(settings.cache.path)
         tokens = None
         if settings.cache.use:
-            tokens = cached_tokens(clips, variants, model.codec, augmentation, cache, device, share.rank, share.ranks)
+            tokens = cached_tokens(
+                clips, variants, model.codec, augmentation, cache, device, share.rank, share.ranks, model.channels
+            )
         transcripts = TASKS[model.task].transcripts(model, texts_of(clips), cache)
-        framing = Framing.of(model.codec)
-        encode_prompts = model.conditioner.encode_prompts
-        lm = model.lm
         source = BatchSource(
-            clips, tokens, framing, lm.codebooks, lm.padding_token, encode_prompts, transcripts, lm.end_token
+            clips,
+            tokens,
+            Framing.of(model.codec, model.channels),
+            model.lm.codebooks,
+            model.lm.padding_token,
+            model.conditioner.encode_prompts,
+            transcripts,
+            len(model.lm.ending_streams),
+            default_caption=model.default_caption,
         )
+        if isinstance(model.conditioner, MelodyConditioner):
+            return _with_melodies(settings, model.conditioner, source, variants, augmentation)
         return TASKS[model.task].batch_source(settings, model, corpus, source)
 
     training_source = source_of(training_clips, settings.cache.variants)
     dropout = _condition_dropout(settings, model)
-    batches = TrainingBatches(training_source, sampler, model.window, share, dropout, augmentation)
+    frames = model.frames(dataset.segment_duration)
+    batches = TrainingBatches(training_source, sampler, frames, share, dropout, augmentation)
     validation_source = source_of(held_out, 1) if held_out and settings.valid.every_steps else None
 
     def validation() -> Iterator[Batch]:
         assert validation_source
         limit = dataset.valid.num_samples
-        return validation_batches(validation_source, model.window, limit, dataset.micro_batch_size, batches.share)
+        return validation_batches(validation_source, frames, limit, dataset.micro_batch_size, batches.share)
 
     return DataModule(
         batches,
@@ -92,13 +104,30 @@ def make_datamodule(
     )
 
 
+def _with_melodies(
+    settings: Settings, conditioner: MelodyConditioner, source: BatchSource, variants: int, augmentation: Augmentation
+) -> MelodySource:
+    chroma = None
+    if settings.cache.use:
+        chroma = cached_chroma(source.clips, variants, source.framing, augmentation, cache_folder(settings.cache.path))
+    return MelodySource(
+        **vars(source),
+        chroma=chroma,
+        steps=conditioner.steps,
+        melody_dropout=settings.conditioners.melody.dropout,
+        mutes=conditioner.place == "prefix",
+    )
+
+
 def _condition_dropout(settings: Settings, model: Bundle) -> ConditionDropout:
     word_dropout = 0.0
     if model.conditioner.text is not None:
         # By the model's own encoder, since init_from may have brought another than the config's.
         options = settings.conditioners.description.as_dict().get(model.conditioner.text.kind) or {}
         word_dropout = options.get("word_dropout", 0.0)
-    captions = CaptionDropout(**settings.dataset.train.as_dict(), word_dropout=word_dropout)
+    train = settings.dataset.train
+    tag_dropout = 1 - train.drop_other_p if train.other_p_keeps else train.drop_other_p
+    captions = CaptionDropout(train.merge_text_p, train.drop_desc_p, tag_dropout, word_dropout)
     return ConditionDropout(
         settings.classifier_free_guidance.training_dropout,
         settings.conditioners.labels.dropout,
@@ -128,6 +157,8 @@ def _examples(settings: Settings, corpus: Corpus, model: Bundle) -> list[Example
         prompt = prompt_of(settings, model, clip)
         if not prompt.null and all(prompt != example.prompt for example in examples):
             examples.append(Example(prompt, clip))
+        if len(examples) >= wanted:
+            break
     return examples[:wanted] or [Example(Prompt())] * wanted
 
 
@@ -146,10 +177,11 @@ def _candidate_clips(settings: Settings, corpus: Corpus, wanted: int) -> Iterato
 
 def prompt_of(settings: Settings, model: Bundle, clip: Clip) -> Prompt:
     """All that the model can use of what is known about a clip."""
-    full = full_prompt(clip, list(model.labels), _transcript(settings, model, clip.text))
+    transcript = _transcript(settings, model, clip.text)
+    full = full_prompt(clip, list(model.labels), transcript, default_caption=model.default_caption)
     labels = {name: value for name, value in full.labels.items() if value in model.labels[name]}
     text = full.text if model.conditioner.text is not None else ""
-    return Prompt(text, labels)
+    return model.prompt_for(Prompt(text, labels), clip)
 
 
 def _transcript(settings: Settings, model: Bundle, text: str) -> str:

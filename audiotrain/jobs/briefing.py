@@ -51,6 +51,8 @@ def say_model(settings: Settings, model: Bundle, clips: Sequence[Clip], devices:
     codec = model.codec
     size = model.lm.config
     tokens = f"{codec.codebooks} x {codec.codebook_size} codes at {codec.frame_rate:g} Hz"
+    if model.channels == 2:
+        tokens += ", for each of 2 channels"
     say_section("Condition", _conditioning(model, clips))
     say_section("Codec", [f"{codec.kind}, frozen: {tokens}"])
     say_section(
@@ -93,7 +95,10 @@ def say_next_steps(settings: Settings, run: RunFolder, model: Bundle, examples: 
     if text:
         command += as_option("--text", text)
     for name, value in prompt.labels.items():
-        command += as_option("--speaker", value) if name == "speaker" else as_option("--label", f"{name}={value}")
+        has_flag = name == "speaker" or name not in model.labels
+        command += as_option(f"--{name}", value) if has_flag else as_option("--label", f"{name}={value}")
+    if clip and "melody" in model.option_names() and not clip.member:
+        command += as_option("--melody", clip.path)
     say_next(*command, "--out", "sample.wav")
 
 
@@ -139,6 +144,8 @@ def _conditioning(model: Bundle, clips: Sequence[Clip]) -> list[str]:
     text = TASKS[model.task].describe_text(model, clips)
     if text:
         lines.insert(0, text)
+    if "melody" in model.option_names():
+        lines.append("each segment's own tune, as chroma")
     return lines or ["nothing: without captions, tags or labels the model is unconditional"]
 
 

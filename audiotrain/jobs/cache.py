@@ -11,11 +11,23 @@ from audiotrain.files.destinations import check_cache_part
 from audiotrain.files.ours import names_in, without_debris
 
 # Only the folders that audiotrain makes, whatever else a mistaken path holds.
-FOLDER_PATTERNS = ("alignments", "audit", "codecs", "demo", "index/*", "labels", "phonemes", "remote/*", "tokens/*")
+FOLDER_PATTERNS = (
+    "alignments",
+    "audit",
+    "chroma",
+    "codecs",
+    "demo",
+    "index/*",
+    "labels",
+    "phonemes",
+    "remote/*",
+    "tokens/*",
+)
 # What the entries of each top folder are.
 ENTRY_NOUNS = {
     "alignments": "aligned corpora",
     "audit": "audio files checked",
+    "chroma": "tunes",
     "codecs": "fitted codecs",
     "labels": "results of labelling",
     "phonemes": "transcripts",

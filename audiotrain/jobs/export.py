@@ -55,7 +55,8 @@ def export(
     """Write a model, with its codec, text encoder and model card, to the new or empty folder `out`.
 
     - `model`: whatever `load` opens, or a float32 model in memory, which is left as it is.
-    - `format`: "audiotrain", or "transformers" for a model that MusicGen can express.
+    - `format`: "audiotrain"; or for a model that MusicGen can express, "transformers" or "audiocraft". A Parler-TTS in
+      the format "transformers" is read by the parler-tts package.
     - `adapter`: write a LoRA alone, as a small file, and do not merge it.
     - `checkpoint`, `weights` and `base` are those of `load`.
     """

@@ -23,11 +23,20 @@ from audiotrain.model.lora import add_lora
 from audiotrain.pretrained import public_name
 from audiotrain.tasks import TASKS
 
+# What to say of a base model that does not fit one of these.
+KEPT_OR_ADDED = {
+    "channels": "is stereo",
+    "conditioners.melody.use": "follows a tune",
+    "conditioners.melody.place": "decides where a tune can go",
+}
+
 
 def inherited_model(settings: Settings, clips: Sequence[Clip]) -> Bundle:
     assert settings.init_from
     model = merged(open_model(settings.init_from, checkpoint=settings.from_checkpoint))
-    _check_base_fits(settings, model)
+    task = TASKS[model.task]
+    if task.configured_as != settings.task:
+        raise UserError(f"{settings.init_from} is a {model.task} model. Use {TASKS[task.configured_as].solvers}.")
     base_shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     weights = f"{model.origin['weights']} weights"
     if "step" in model.origin:
@@ -38,8 +47,12 @@ def inherited_model(settings: Settings, clips: Sequence[Clip]) -> Bundle:
     ]
 
     torch.manual_seed(settings.seed)
-    lines += TASKS[model.task].adapt_to_text(settings, model, clips)
-    lines += _adapt_to_labels(settings, model, clips)
+    model, additions = task.extended(settings, model)
+    _check_base_fits(settings, model)
+    lines += additions
+    lines += task.adapt_to_text(settings, model, clips)
+    if task.takes_labels:
+        lines += _adapt_to_labels(settings, model, clips)
     model.lm.set_dropout(settings.transformer_lm.dropout)
     rank = settings.lora.rank
     if rank:
@@ -101,12 +114,14 @@ def _adapt_to_labels(settings: Settings, model: Bundle, clips: Sequence[Clip]) -
 
 def _check_base_fits(settings: Settings, model: Bundle) -> None:
     """Refuse a base model that is not what the user's own overrides ask for."""
-    if model.task != settings.task:
-        raise UserError(f"{settings.init_from} is a {model.task} model. Use {TASKS[model.task].solvers}.")
     actual = _settings_of(model)
     for key, value in settings.demanded().items():
         if _fits(model, actual, key, value):
             continue
+        if key in KEPT_OR_ADDED:
+            raise UserError(
+                f"{settings.init_from} {KEPT_OR_ADDED[key]}, which {key}={value} cannot change. Leave it out."
+            )
         demand = "codec=this choice" if key == "codec._target_" else f"{key}={value}"
         size = model.lm.config
         raise UserError(
@@ -121,10 +136,12 @@ def _settings_of(model: Bundle) -> Config:
     description: Config = {"model": None}
     if encoder is not None:
         description = {"model": encoder.kind, encoder.kind: encoder.settings()}
+    place = model.conditioner.settings().get("place")
     config = {
+        "channels": model.channels,
         "transformer_lm": asdict(model.lm.config),
         "codec": {"kind": model.codec.kind, **model.codec.settings()},
-        "conditioners": {"description": description},
+        "conditioners": {"description": description, "melody": {"use": bool(place), "place": place}},
     }
     return flatten(config) | TASKS[model.task].fixed_settings(model)
 
@@ -132,6 +149,8 @@ def _settings_of(model: Bundle) -> Config:
 def _fits(model: Bundle, actual: Config, key: str, value: Any) -> bool:
     if key in ("compression_model_checkpoint", "codec.checkpoint"):
         return _has_weights_of(model.codec, value)
+    if (key, value) == ("conditioners.melody.place", "auto"):
+        return True
     if key == "codec._target_":
         return kind_named_by("codec", {"_target_": value}) == model.codec.kind
     if key.endswith("t5.name"):  # With or without its publisher's name.

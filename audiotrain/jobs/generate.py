@@ -60,7 +60,7 @@ def generate_files(
     if batch_size < 1:
         raise UserError(f"--batch-size must be 1 or more, not {batch_size}.")
     options = {name: value for name, value in options.items() if value is not None}
-    inputs = [model, text_file, options.get("prompt_audio"), options.get("lexicon")]
+    inputs = [model, text_file, *(options.get(name) for name in ("prompt_audio", "lexicon", "melody"))]
     _check_outputs(paths, inputs, are_named=not text_file)
     _spare_training_data(out, Path(model).expanduser())
     if seed is None:
@@ -131,5 +131,6 @@ def _refuse_options_of_other_tasks(names: Iterable[str], bundle: Bundle, model: 
             continue
         flag = "--" + name.replace("_", "-")
         if owners[0].makes == bundle.makes:
-            raise UserError(f"{flag} needs a model from {TASKS[owners[0].task].solvers}, and {model} is none.")
+            solvers = "solver=musicgen/melody" if name == "melody" else TASKS[owners[0].task].solvers
+            raise UserError(f"{flag} needs a model from {solvers}, and {model} is none.")
         raise UserError(f"{flag} is for {owners[0].makes} models, and {model} makes {bundle.makes}.")

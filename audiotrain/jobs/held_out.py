@@ -153,6 +153,6 @@ def _files_of(clips: Sequence[Clip]) -> set[str]:
 def _tokens(model: Bundle, clips: Sequence[Clip], settings: Settings) -> Iterator[np.ndarray]:
     """The clean variants, and the augmented ones that are cached. Making those would run a stored `_target_`."""
     cache = cache_folder(settings.cache.path)
-    cached_tokens(clips, 1, model.codec, Augmentation(), cache, model.device)
+    cached_tokens(clips, 1, model.codec, Augmentation(), cache, model.device, channels=model.channels)
     augmentation = Augmentation(settings.augment.speeds, identity=identity_of(settings.augment.transforms))
-    yield from CacheEntries(clips, settings.cache.variants, model.codec, augmentation, cache).tokens()
+    yield from CacheEntries(clips, settings.cache.variants, model.codec, augmentation, cache, model.channels).tokens()

@@ -54,7 +54,7 @@ class Job:
     ) -> None:
         """`defaults` are the built-in values that `config` was composed with, which the run then keeps."""
         self.config = config
-        self.folder = RunFolder(Path(config.run_dir).expanduser())
+        self.folder = RunFolder(Path(config.run_dir).expanduser(), config.datasource.all_paths())
         self.checkpoint = resume.path if resume else None
         self.step = resume.step if resume else 0
         self._run_start = RunStart(self.folder, self.step, to_yaml(config.as_dict()))

@@ -1,4 +1,4 @@
-"""Opening a model, whatever holds it: a run, a checkpoint, an export, or a MusicGen in another format."""
+"""Opening a model, whatever holds it: a run, a checkpoint, an export, a MusicGen or a Parler-TTS."""
 
 import json
 import os
@@ -18,15 +18,18 @@ from audiotrain.devices import usable_device
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import StrPath
 from audiotrain.formats.audiocraft import LM_FILE, from_audiocraft
-from audiotrain.formats.musicgen import from_transformers
+from audiotrain.formats.musicgen import ADVICE, MELODY_TYPE, from_transformers
 from audiotrain.formats.native import CONFIG_FILE, from_native, is_native, read_tensors
+from audiotrain.formats.parler import PARLER_TYPE, from_parler
 from audiotrain.generation.precision import set_precision
+from audiotrain.pretrained import read_config
 from audiotrain.runs.checkpoints import Checkpoint, Which, find_checkpoint, refuse_choice
-from audiotrain.runs.folder import RunFolder, find_base
+from audiotrain.runs.folder import RunFolder, find_base, is_run
 from audiotrain.runs.names import BASE_FILE
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 AUDIOCRAFT_HUB_PREFIX = "//pretrained/"
+PUBLISHERS = ("facebook", "parler-tts")
 
 
 def load(
@@ -38,7 +41,7 @@ def load(
     precision: str = "float32",
     base: StrPath | None = None,
 ) -> Bundle:
-    """Open a run folder, a checkpoint, an export or a MusicGen, ready to `generate`.
+    """Open a run folder, a checkpoint, an export, a MusicGen or a Parler-TTS, ready to `generate`.
 
     - `checkpoint`: of a run, "last", "best" or a step. By default the last, with a note if the best is clearly better.
     - `weights`: "ema" or "raw". By default the average, where the run kept one.
@@ -104,10 +107,10 @@ def bundle_from_checkpoint(
 def _read(name: str, weights: str | None, base: StrPath | None, which: Which) -> tuple[Bundle, str]:
     """The model, and its source: an absolute path, or a name on the hub."""
     path = Path(name).expanduser()
-    if HUB_NAME.fullmatch(name) and not path.parent.exists():
+    if _is_on_the_hub(name):
         if which is not None:
             raise UserError(f"There is no run folder {name} to take the checkpoint {which} from. Only runs have them.")
-        return from_transformers(name), name
+        return _read_published(name, read_config(name, ADVICE).get("model_type")), name
 
     if (path / CONFIG_FILE).is_file() and not RunFolder(path).checkpoints.is_dir():
         refuse_choice(path, which)
@@ -138,9 +141,27 @@ def _read_folder(folder: Path, base: StrPath | None) -> Bundle:
     model_type = config.get("model_type")
     if not model_type:
         raise UserError(f"{folder} holds another program's model. Give a run folder, a checkpoint or an export.")
-    if not str(model_type).startswith("musicgen"):
-        raise UserError(f"{folder} holds a transformers model of type {model_type}, and only MusicGen can be used.")
-    return from_transformers(str(folder))
+    return _read_published(str(folder), model_type)
+
+
+def _read_published(name: str, model_type: object) -> Bundle:
+    if model_type == PARLER_TYPE:
+        return from_parler(name)
+    if model_type not in ("musicgen", MELODY_TYPE):
+        raise UserError(
+            f"{name} holds a transformers model of type {model_type}, and only MusicGen and Parler-TTS can be used."
+        )
+    return from_transformers(name, str(model_type))
+
+
+def _is_on_the_hub(name: str) -> bool:
+    """A folder may well be called facebook. But where it holds runs, the name is a slip for one of them."""
+    if not HUB_NAME.fullmatch(name) or os.path.lexists(name):
+        return False
+    parent = Path(name).parent
+    if not parent.is_dir() or parent.name in PUBLISHERS:
+        return True
+    return parent.name != "runs" and not any(map(is_run, parent.iterdir()))
 
 
 def _base_weights(description: Description, path: Path, base: StrPath | None) -> dict[str, Tensor]:

@@ -36,11 +36,12 @@ def new_model(settings: Settings, clips: Sequence[Clip]) -> Bundle:
     codec = make_codec(settings)
     _check_sample_rate(settings, codec)  # Before the minutes that fitting may take.
     texts = task.training_texts(settings, clips)
-    fit_codec(codec, clips, cache_folder(settings.cache.path), check=check_if_plug_in)
+    fit_codec(codec, clips, cache_folder(settings.cache.path), check_if_plug_in, settings.channels)
 
     torch.manual_seed(settings.seed)  # Whether or not the fitted codec came from the cache.
     text_encoder = None
-    if settings.conditioners.description.model and count_captioned(clips):
+    has_text = count_captioned(clips) or task.default_caption(settings, clips)
+    if settings.conditioners.description.model and has_text:
         text_encoder = make_text_encoder(settings, texts)
     size = transformer_config(settings)
     conditioner = Conditioner(size.dim, text_encoder, labels)
@@ -68,8 +69,10 @@ def apply_settings(settings: Settings, model: Bundle) -> None:
     if highest_rate and highest_rate < model.sample_rate:
         console.note(f"datasource.max_sample_rate is below the codec's {model.sample_rate} Hz, so audio is upsampled.")
     model.lm.transformer.checkpointing = settings.transformer_lm.checkpointing in (True, "torch")
-    model.window = model.frames(settings.dataset.segment_duration)
-    model.sampling = _sampling(settings)
+    segment = model.frames(settings.dataset.segment_duration)
+    # Short segments save memory in a fine-tune, and the model still knows the length that it learnt before.
+    model.set_window(max(segment, model.window) if settings.init_from else segment)
+    model.sampling = _sampling(settings, TASKS[model.task].learns_null_condition)
 
 
 def labels_of(settings: Settings, clips: Sequence[Clip]) -> dict[str, list[str]]:
@@ -97,12 +100,12 @@ def label_values(name: str, clips: Sequence[Clip]) -> list[str]:
     return sorted({clip.label(name) for clip in clips} - {""})
 
 
-def _sampling(settings: Settings) -> Sampling:
+def _sampling(settings: Settings, learns_null_condition: bool) -> Sampling:
     options = settings.generate.lm
     guidance = settings.classifier_free_guidance
     temperature = options.temp if options.use_sampling else 0.0
     # A model that never saw the null condition cannot be guided away from it.
-    strength = guidance.inference_coef if guidance.training_dropout else 1.0
+    strength = guidance.inference_coef if guidance.training_dropout and learns_null_condition else 1.0
     return Sampling(temperature, options.top_k, options.top_p, strength)
 
 

@@ -21,6 +21,10 @@ FIXED = (
     "codec",
     "conditioners.description",
     "conditioners.labels.names",
+    "conditioners.melody.use",
+    "conditioners.melody.place",
+    "channels",
+    "datasource.default_caption",
     "optim.optimizer",
     "init_from",
     "lora.",
@@ -31,6 +35,11 @@ FIXED = (
     "speech.ctc_weight",
     "speech.input_noise",
 )
+BEFORE_THEY_WERE_KEYS = {
+    "conditioners.melody.use": False,
+    "conditioners.melody.place": "auto",
+    "datasource.default_caption": None,
+}
 FREE_AMONG_THOSE = ("word_dropout", "checkpointing")
 # Callbacks mirror other keys, and the rest say where a run is and not what it is.
 UNREPORTED = ("callbacks.", "resume_from", "run_dir")
@@ -110,6 +119,10 @@ def _comparable(stored: dict[str, Any], config: Config) -> tuple[Config, Config]
     """The stored and the new config as flat keys, with kinds in place of import paths, so that code may move."""
     old = _without_import_paths(flatten(stored["config"]))
     new = _without_import_paths(flatten(config))
+    old = BEFORE_THEY_WERE_KEYS | old
+    for key in ("channels", "conditioners.melody.use", "conditioners.melody.place"):
+        if INHERITED in (old[key], new[key]) and _is_as_trained(key, new[key], stored["model"]):
+            old[key] = new[key]
     description = config["conditioners"]["description"]
     encoder = description["model"]
     parts = {
@@ -124,10 +137,21 @@ def _comparable(stored: dict[str, Any], config: Config) -> tuple[Config, Config]
         for name in named.keys() & trained.keys():  # A plug-in's default is in no config, but the model has it.
             old.setdefault(f"{key}.{name}", trained[name])
         kind = kind_named_by(group, named)
-        if kind:
+        if kind and trained["kind"] != "subwords":  # Parler-TTS reads transcripts through that.
             old[key] = trained["kind"]
             new[key] = kind
     return old, new
+
+
+def _is_as_trained(key: str, value: Any, model: dict[str, Any]) -> bool:
+    """For a key that a fine-tune may either name or inherit."""
+    place = model.get("conditioner", {}).get("place")
+    trained = {
+        "channels": model.get("channels", 1),
+        "conditioners.melody.use": bool(place),
+        "conditioners.melody.place": place,
+    }
+    return value in (INHERITED, "auto", trained[key])
 
 
 def _without_import_paths(flat: Config) -> Config:

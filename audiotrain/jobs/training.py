@@ -66,7 +66,7 @@ def job_for(request: Request, callbacks: Sequence[Any] = ()) -> Job:
     """A new run's job, or the one that continues the run in the request's folder."""
     settings = request.settings
     with borrowed_process(), nullcontext() if is_first_rank() else console.muted():
-        run = RunFolder(Path(settings.run_dir).expanduser())
+        run = RunFolder(Path(settings.run_dir).expanduser(), settings.datasource.all_paths())
         if is_first_rank():  # The others may look while it is being filled.
             run.check_usable()
         resume = run.find_resume(settings.resume_from, settings.from_checkpoint)

@@ -13,7 +13,7 @@ from audiotrain.errors import UserError, listing
 from audiotrain.metrics.results import MEASURES
 
 # A plug-in may be older than these built-in measures, and takes their place.
-REPLACEABLE = ("mos", "speaker_similarity")
+REPLACEABLE = ("mos", "speaker_similarity", "melody", "other_melody")
 
 
 class Metric(ABC):

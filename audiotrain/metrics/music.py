@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from audiotrain import console
+from audiotrain.audio import mixed_down
 from audiotrain.bundle.base import Bundle
+from audiotrain.bundle.melody_composer import MelodyComposer
+from audiotrain.codec.chroma import agreement
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.batches import full_prompt
 from audiotrain.data.sampler import evenly
@@ -47,18 +50,21 @@ def evaluate(
     frames = min(model.window, model.frames(LONGEST_SECONDS))
     seconds = frames / model.codec.frame_rate
     rate = model.sample_rate
-    clips, real = _excerpts(held_out, seconds, rate, limit)
-    prompts = [full_prompt(clip, list(model.labels)) for clip in clips]
+    places = _places(held_out, seconds, limit)
+    real = _excerpts(places, seconds, rate, model.channels)
+    prompts = [_prompt_at(model, clip, offset) for clip, offset in places]
     captions = [prompt.text for prompt in prompts]
 
     with random_state_kept(model.device):
         sounds, tokens = _three_rows(model, real, prompts, seed)
-        results: dict[str, Any] = {"clips": len(clips), "seconds": seconds}
+        results: dict[str, Any] = {"clips": len(places), "seconds": seconds}
         for row in tokens:
             results[row] = {"perplexity": perplexity(model, tokens[row], prompts)}
         results["not_measured"] = []
 
         _add_key_and_tempo(results, sounds, captions, rate)
+        if isinstance(model, MelodyComposer):
+            _add(results, _melody_scores(model, sounds))
         if not trained_on:
             results["not_measured"].append("Copying and distance need the training audio, which was not given.")
         elif training_tokens is None:
@@ -66,7 +72,7 @@ def evaluate(
         else:
             _add(results, _copying_scores(tokens, training_tokens, window=model.frames(1)))
         if scorer:
-            _, reference = _excerpts(trained_on, seconds, rate, limit)
+            reference = _excerpts(_places(trained_on, seconds, limit), seconds, rate)
             results["scorer"] = scorer.name
             results["reference_clips"] = len(reference)
             _add(results, _embedding_scores(scorer, sounds, reference, captions, rate))
@@ -87,22 +93,22 @@ def perplexity(model: Bundle, rows: Sequence[Tensor], prompts: Sequence[Prompt])
     return (torch.cat(summed_losses).sum(0) / frames).exp().tolist()
 
 
-def _excerpts(clips: Sequence[Clip], seconds: float, rate: int, limit: int) -> tuple[list[Clip], list[np.ndarray]]:
-    """Each excerpt's clip, and its audio. They are spread evenly over all the audio, so one long song gives several."""
-    if not clips:
-        return [], []
+def _places(clips: Sequence[Clip], seconds: float, limit: int) -> list[tuple[Clip, float]]:
+    """Each excerpt's clip and start. They are spread evenly over all the audio, so one long song gives several."""
     places = []
     for clip in clips:
         count = max(1, int(clip.duration / seconds))
         places += [(clip, number * seconds) for number in range(count)]
+    return evenly(places, limit) if places else []
 
-    sources = []
-    sounds = []
-    for clip, offset in evenly(places, limit):
-        length = round(min(seconds, clip.duration) * rate)
-        sources.append(clip)
-        sounds.append(clip.read(rate, offset, length))
-    return sources, sounds
+
+def _excerpts(places: list[tuple[Clip, float]], seconds: float, rate: int, channels: int = 1) -> list[np.ndarray]:
+    return [clip.read(rate, offset, round(min(seconds, clip.duration) * rate), channels) for clip, offset in places]
+
+
+def _prompt_at(model: Bundle, clip: Clip, offset: float) -> Prompt:
+    prompt = full_prompt(clip, list(model.labels), default_caption=model.default_caption)
+    return model.prompt_for(prompt, clip, offset)
 
 
 def _three_rows(model: Bundle, real: list[np.ndarray], prompts: list[Prompt], seed: int) -> tuple[Sounds, Tokens]:
@@ -112,10 +118,9 @@ def _three_rows(model: Bundle, real: list[np.ndarray], prompts: list[Prompt], se
     lengths = [tokens.shape[1] for tokens in real_tokens]
     generated_tokens = _generate(model, prompts, lengths, seed)
     generated = [model.to_audio(tokens) for tokens in generated_tokens]
-    return (
-        {"real": real, "codec": round_trips, "model": generated},
-        {"real": real_tokens, "codec": round_trip_tokens, "model": generated_tokens},
-    )
+    sounds = {"real": real, "codec": round_trips, "model": generated}
+    mono = {row: [mixed_down(sound) for sound in sounds[row]] for row in sounds}  # Every judge hears only that.
+    return mono, {"real": real_tokens, "codec": round_trip_tokens, "model": generated_tokens}
 
 
 def _generate(model: Bundle, prompts: list[Prompt], lengths: list[int], seed: int) -> list[Tensor]:
@@ -147,6 +152,20 @@ def _add_key_and_tempo(results: dict[str, Any], sounds: Sounds, captions: list[s
     if missing:
         needs = f"captions that state it, and clips of {musical.SHORTEST_SECONDS} s or more"
         results["not_measured"].append(f"{' or '.join(missing).capitalize()} needs {needs}.")
+
+
+def _melody_scores(model: MelodyComposer, sounds: Sounds) -> Scores:
+    """How well each row follows the real audio's tunes, and for chance, those of excerpts half the set away."""
+    tunes = [model.tune_in(sound) for sound in sounds["real"]]
+    half = len(tunes) // 2
+    others = tunes[half:] + tunes[:half]
+    scores = {}
+    for row in sounds:
+        heard = [model.tune_in(sound) for sound in sounds[row]]
+        scores[row] = {"melody": float(np.mean(list(map(agreement, tunes, heard))))}
+        if half:
+            scores[row]["other_melody"] = float(np.mean(list(map(agreement, others, heard))))
+    return scores
 
 
 def _copying_scores(tokens: Tokens, training_tokens: Iterable[np.ndarray], window: int) -> Scores:

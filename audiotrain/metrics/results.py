@@ -26,6 +26,8 @@ MEASURES = {
     "text_similarity": Measure("text-audio similarity", ".3f"),
     "key": Measure("in the caption's key", ".0%"),
     "tempo": Measure("at the caption's tempo", ".0%"),
+    "melody": Measure("on the given tune's note", ".0%"),
+    "other_melody": Measure("on another tune's note", ".0%"),
     "copied": Measure("copied from training", ".1%"),
     "most_copied": Measure("copied, in the worst clip", ".1%"),
 }

@@ -27,9 +27,9 @@ class DelayPattern:
         object.__setattr__(self, "delays", delays)
 
     @classmethod
-    def staggered(cls, streams: int) -> Self:
-        """MusicGen's pattern: stream k runs k steps late."""
-        return cls(tuple(range(streams)))
+    def staggered(cls, streams: int, channels: int = 1) -> Self:
+        """MusicGen's pattern: each channel's codebook k runs k steps late."""
+        return cls(tuple(stream // channels for stream in range(streams)))
 
     @property
     def min_delay(self) -> int:
@@ -44,11 +44,14 @@ class DelayPattern:
         """The first stream to reach each frame. It is the one that can end a sequence."""
         return self.delays.index(self.min_delay)
 
-    def apply(self, tokens: Tensor, padding_token: int) -> Tensor:
-        """[B, K, T] frames to [B, K, T + max_delay] steps, with padding in the corners."""
+    def apply(self, tokens: Tensor, padding_token: int, start_token: int | None = None) -> Tensor:
+        """[B, K, T] frames to [B, K, T + max_delay] steps. The corners are padding, or the first is `start_token`."""
+        if start_token is None:
+            start_token = padding_token
         streams = []
         for stream, delay in zip(tokens.unbind(1), self.delays, strict=True):
-            streams.append(F.pad(stream, (delay, self.max_delay - delay), value=padding_token))
+            started = F.pad(stream, (delay, 0), value=start_token)
+            streams.append(F.pad(started, (0, self.max_delay - delay), value=padding_token))
         return torch.stack(streams, 1)
 
     def undo(self, delayed: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Growing a trained model's tables for new symbols and label values. Old rows keep their places and values."""
+"""Growing a trained model's tables for new symbols, labels and channels. Old rows keep their places and values."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from audiotrain.model.conditioners.conditioner import Conditioner
-from audiotrain.model.conditioners.prompts import PromptEncoder
+from audiotrain.model.delay import DelayPattern
 from audiotrain.model.lm import LanguageModel
 
 
@@ -16,7 +16,7 @@ def grow_vocabulary(conditioner: Conditioner, texts: Iterable[str]) -> list[str]
     if conditioner.text is None:
         return []
     added = conditioner.text.grow(texts)
-    conditioner.encode_prompts = PromptEncoder(conditioner.text, conditioner.labels)
+    conditioner.encode_prompts = conditioner.prompt_encoder()
     return added
 
 
@@ -34,8 +34,23 @@ def grow_labels(conditioner: Conditioner, labels: Mapping[str, Sequence[str]]) -
             conditioner.tables[index] = _with_mean_rows(conditioner.tables[index], len(new_values))
             conditioner.labels[name] += new_values
             added[name] = new_values
-    conditioner.encode_prompts = PromptEncoder(conditioner.text, conditioner.labels)
+    conditioner.encode_prompts = conditioner.prompt_encoder()
     return added
+
+
+@torch.no_grad()
+def grow_to_stereo(lm: LanguageModel) -> None:
+    """Give each channel a copy of every table and head. On equal channels it then predicts what it did in mono."""
+
+    def for_both_channels(weight: torch.Tensor) -> nn.Parameter:
+        by_stream = weight.unflatten(0, (lm.codebooks, -1))
+        return nn.Parameter(by_stream.repeat_interleave(2, 0).flatten(0, 1))
+
+    lm.embedding = nn.Embedding.from_pretrained(for_both_channels(lm.embedding.weight / 2), freeze=False)
+    lm.heads.weight = for_both_channels(lm.heads.weight)
+    lm.heads.out_features *= 2
+    lm.codebooks *= 2
+    lm.delay_pattern = DelayPattern(tuple(delay for delay in lm.delay_pattern.delays for _ in range(2)))
 
 
 @torch.no_grad()

@@ -49,14 +49,31 @@ class LanguageModel(nn.Module):
 
         self._make_layers()
 
+    @property
+    def table_size(self) -> int:
+        """The tokens that each stream can read."""
+        return self.codebook_size + 1
+
+    @property
+    def head_size(self) -> int:
+        """The tokens that each stream has a logit for."""
+        return self.table_size if self.end_token else self.codebook_size
+
+    @property
+    def start_token(self) -> int:
+        return self.padding_token
+
+    @property
+    def ending_streams(self) -> Sequence[int]:
+        """Those that are scored on an end token."""
+        return [self.delay_pattern.leader] if self.end_token else []
+
     def _make_layers(self) -> None:
         dim = self.config.dim
         # The K tables lie end to end, as do the K heads, so each is one operation.
-        table_size = self.codebook_size + 1
-        head_size = table_size if self.end_token else self.codebook_size
-        self.embedding: nn.Embedding | nn.Linear = nn.Embedding(self.codebooks * table_size, dim)
+        self.embedding: nn.Embedding | nn.Linear = nn.Embedding(self.codebooks * self.table_size, dim)
         self.transformer = Transformer(self.config, cross_attention=self.conditioned)
-        self.heads = nn.Linear(dim, self.codebooks * head_size, bias=False)
+        self.heads = nn.Linear(dim, self.codebooks * self.head_size, bias=False)
         if self.ctc_symbols:
             self.ctc = nn.Linear(dim, self.ctc_symbols + 1)  # The last is the blank.
         nn.init.normal_(self.embedding.weight, std=dim**-0.5)
@@ -77,9 +94,10 @@ class LanguageModel(nn.Module):
         if vectors is None:
             return
         centred = vectors - vectors.mean(1, keepdim=True)
-        projected = centred @ torch.randn(vectors.shape[-1], self.config.dim, device=vectors.device)
-        tables = self.embedding.weight.view(self.codebooks, -1, self.config.dim)
-        tables[:, : self.codebook_size] += projected / projected[0].std().clamp(min=1e-8)
+        by_channel = self.embedding.weight.view(len(vectors), -1, self.table_size, self.config.dim)
+        for channel in range(by_channel.shape[1]):  # Each has its own projection, or their sum would hide the side.
+            projected = centred @ torch.randn(vectors.shape[-1], self.config.dim, device=vectors.device)
+            by_channel[:, channel, : self.codebook_size] += projected / projected[0].std().clamp(min=1e-8)
 
     def set_dropout(self, share: float) -> None:
         self.config = replace(self.config, dropout=share)
@@ -110,13 +128,13 @@ class LanguageModel(nn.Module):
 
     def table_offsets(self, device: torch.device) -> Tensor:
         """[K, 1]: the row of `embedding` at which each codebook's table starts."""
-        return torch.arange(self.codebooks, device=device)[:, None] * (self.codebook_size + 1)
+        return torch.arange(self.codebooks, device=device)[:, None] * self.table_size
 
     def teacher_forced_logits(self, tokens: Tensor, context: Context | None) -> Tensor:
         """[B, K, T] frames to [B, K, T, size]: the prediction of each token, given the true tokens before it."""
         pattern = self.delay_pattern
-        delayed = pattern.apply(tokens, self.padding_token)
-        logits = self(pattern.inputs(delayed, self.padding_token), context)
+        delayed = pattern.apply(tokens, self.padding_token, self.start_token)
+        logits = self(pattern.inputs(delayed, self.start_token), context)
         return pattern.undo(logits.transpose(1, 2))
 
     def loss(self, tokens: Tensor, context: Context | None) -> Tensor:
@@ -128,8 +146,8 @@ class LanguageModel(nn.Module):
         lengths = (tokens[:, 0] != self.padding_token).sum(1)
         if self.end_token:
             tokens = F.pad(tokens, (0, 1), value=self.padding_token)  # Room for the longest row to end.
-        delayed = self.delay_pattern.apply(tokens, self.padding_token)
-        states = self.states(self.delay_pattern.inputs(delayed, self.padding_token), context, None)
+        delayed = self.delay_pattern.apply(tokens, self.padding_token, self.start_token)
+        states = self.states(self.delay_pattern.inputs(delayed, self.start_token), context, None)
 
         targets = self._targets(delayed, lengths)
         token_loss = self._cross_entropy(states.flatten(0, 1), targets.mT.flatten(0, 1))
@@ -142,11 +160,12 @@ class LanguageModel(nn.Module):
         return cross_entropy(states, self.heads.weight, targets)
 
     def _targets(self, delayed: Tensor, lengths: Tensor) -> Tensor:
-        targets = delayed.masked_fill(delayed == self.padding_token, UNSCORED)
+        targets = delayed.masked_fill(delayed >= self.padding_token, UNSCORED)
         if self.end_token:
-            end_steps = lengths + self.delay_pattern.min_delay
             end_targets = torch.where(lengths > 0, self.padding_token, UNSCORED)  # An empty row has no end.
-            targets[:, self.delay_pattern.leader].scatter_(1, end_steps[:, None], end_targets[:, None])
+            for stream in self.ending_streams:
+                end_steps = lengths + self.delay_pattern.delays[stream]
+                targets[:, stream].scatter_(1, end_steps[:, None], end_targets[:, None])
         return targets
 
     def _ctc_loss(self, states: Tensor, lengths: Tensor, transcripts: Tensor) -> Tensor:

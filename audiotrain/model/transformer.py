@@ -37,6 +37,8 @@ class Transformer(nn.Module):
 
         It is causal, unless `mask`, [B, T], says which steps every step may see.
         """
+        if context is not None:
+            context = context.covering(len(x))
         first_cache = cache[0] if cache else None
         has_begun = first_cache is not None and first_cache.length > 0
         prefix = None if context is None or has_begun else context.prefix

@@ -68,17 +68,18 @@ def _players(files: dict[str, Path]) -> list[Player]:
     players = []
     for label, path in files.items():
         try:
-            sound = audio.read(path, RATE, samples=MAX_SECONDS * RATE)
+            sound = audio.read(path, RATE, samples=MAX_SECONDS * RATE, channels=2)
         except audio.AudioError as error:
             console.carry_on(error, f"a sample is left out. {error}")
         else:
-            players.append(Player(label, _mp3(sound), _spectrogram(sound)))
+            players.append(Player(label, _mp3(sound), _spectrogram(audio.mixed_down(sound))))
     return players
 
 
 def _mp3(sound: np.ndarray) -> str:
     file = io.BytesIO()
-    soundfile.write(file, sound, RATE, format="MP3")
+    is_mono = np.array_equal(*sound)
+    soundfile.write(file, sound[0] if is_mono else sound.T, RATE, format="MP3")
     return base64.b64encode(file.getvalue()).decode()
 
 

@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -56,8 +56,10 @@ class Resume(NamedTuple):
 class RunFolder:
     """All that is read from or written to one run's folder, which need not exist yet."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, sources: Sequence[str] = ()) -> None:
+        """`sources` are the paths of the run's data, which a recipe may keep in a subfolder."""
         self.path = path
+        self._sources = sources
         self.checkpoints = path / names.CHECKPOINTS
         self.samples = path / names.SAMPLES
         self.tensorboard = path / names.TENSORBOARD
@@ -91,7 +93,7 @@ class RunFolder:
 
     def check_usable(self) -> None:
         """Refuse a folder that holds a user's own files, or a run whose checkpoints are out of reach."""
-        check_run_folder(self.path)
+        check_run_folder(self.path, self._data_folders())
         for name in RUN_FOLDERS:
             check_mounted(self.path / name)
         # A disk that is not mounted may leave an empty folder in its place.
@@ -101,9 +103,16 @@ class RunFolder:
                 f"this run has trained. Mount its disk. To start again from step 0, remove {self.metrics}."
             )
 
+    def _data_folders(self) -> list[str]:
+        """The subfolders that hold the run's data, apart from any that it would write into."""
+        root = self.path.resolve()
+        sources = [Path(source).expanduser().resolve() for source in self._sources]
+        tops = [source.relative_to(root).parts[0] for source in sources if root in source.parents]
+        return [name for name in tops if (root / name).is_dir() and name not in RUN_FOLDERS]
+
     def claim(self) -> None:
         """Comes before all other writing, so that the folder is known as a run's whenever the job ends."""
-        check_run_folder(self.path)
+        check_run_folder(self.path, self._data_folders())
         if not (self.path / RUN_MARK).exists():
             write_text(self.path / RUN_MARK, "")
 

@@ -6,8 +6,10 @@
 from audiotrain.tasks.aligned_speech import AlignedSpeech
 from audiotrain.tasks.base import Task
 from audiotrain.tasks.music import Music
+from audiotrain.tasks.parler import Parler
 from audiotrain.tasks.speech import Speech
 
-TASKS: dict[str, Task] = {task.name: task for task in (Music(), Speech(), AlignedSpeech())}
+_ALL: tuple[Task, ...] = (Music(), Speech(), AlignedSpeech(), Parler())
+TASKS = {task.name: task for task in _ALL}
 
 __all__ = ["TASKS", "Task"]

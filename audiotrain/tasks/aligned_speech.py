@@ -29,7 +29,7 @@ LONGEST_SECONDS = 600  # The aligner's memory grows with the square of a clip's 
 MISFIT = "words do not fit the audio"
 
 
-class AlignedSpeech(Speech):
+class AlignedSpeech(Speech["Voice"]):
     name = "voice"
     solvers = "solver=tts/voice"
     whole_clips = False

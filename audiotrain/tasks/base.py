@@ -56,10 +56,17 @@ class Task(ABC, Generic[Model]):
     text_holds_at_any_speed: ClassVar[bool]  # Or else a clip is not sped up under text that states a key or tempo.
     whole_clips: ClassVar[bool]  # Or else a segment is a crop.
     evaluation_uses_training_audio: ClassVar[bool]
+    learns_null_condition: ClassVar[bool] = True  # Or else it cannot be guided.
+    takes_labels: ClassVar[bool] = True
     sized_by_data: ClassVar[bool] = False  # Whether `datasource.minutes` is measured, for defaults to follow.
     labels_its_data: ClassVar[bool] = False  # Whether recordings that have no transcripts are given some.
     longest_example: ClassVar[float] = math.inf  # In seconds, of a clip whose text prompts a sample.
     held_out_overrides: ClassVar[tuple[str, ...]] = ()  # For reading audio that is given to `evaluate`.
+
+    @property
+    def configured_as(self) -> str:
+        """The task of the settings that fine-tune such a model."""
+        return self.name
 
     # Data
 
@@ -76,6 +83,10 @@ class Task(ABC, Generic[Model]):
         return None
 
     # The model
+
+    def default_caption(self, settings: Settings, clips: Sequence[Clip]) -> str:
+        """What a new model is given for the clips that have no text."""
+        return ""
 
     @abstractmethod
     def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
@@ -96,6 +107,10 @@ class Task(ABC, Generic[Model]):
     @abstractmethod
     def fixed_settings(self, model: Model) -> dict[str, Any]:
         """The values of the task's own config keys that a trained model has, and fine-tuning cannot change."""
+
+    def extended(self, settings: Settings, model: Model) -> tuple[Model, list[str]]:
+        """A trained model with whatever more the settings ask of it, and a line for each change."""
+        return model, []
 
     @abstractmethod
     def adapt_to_text(self, settings: Settings, model: Model, clips: Sequence[Clip]) -> list[str]:

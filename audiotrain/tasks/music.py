@@ -26,10 +26,12 @@ if TYPE_CHECKING:
     from audiotrain.data.batches import Batch
     from audiotrain.metrics.base import Metric
     from audiotrain.model.conditioners.conditioner import Conditioner
+    from audiotrain.model.conditioners.fuser import Place
     from audiotrain.model.conditioners.prompts import Prompt
     from audiotrain.model.config import TransformerConfig
 
-DEFAULT_SCORER = "laion/larger_clap_music"
+DEFAULT_SCORER = "laion/clap-htsat-unfused"
+DEFAULT_CAPTION = "my music"
 CAPTIONS_TOKENIZED = 2000  # At a start, to count those that are cut.
 
 
@@ -50,8 +52,16 @@ class Music(Task["Composer"]):
         problems = [Problem(path, "long caption", detail, dropped=False) for path, detail in _overlong(corpus.clips)]
         return corpus.with_problems(problems)
 
+    def default_caption(self, settings: Settings, clips: Sequence[Clip]) -> str:
+        # MusicGen's melody models have no form without a text encoder.
+        needs_text = settings.conditioners.melody.use and settings.conditioners.description.model == "t5"
+        return _default_caption(settings, clips, otherwise=DEFAULT_CAPTION if needs_text else "")
+
     def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
-        return _captions_of(clips)
+        return _captions_of(clips, self.default_caption(settings, clips))
+
+    def texts_as_read(self, settings: Settings, model: Composer, clips: Sequence[Clip]) -> Iterable[str]:
+        return _captions_of(clips, model.default_caption)
 
     def new_model(
         self,
@@ -63,20 +73,45 @@ class Music(Task["Composer"]):
         texts: Iterable[str],
     ) -> Composer:
         from audiotrain.bundle.composer import Composer
+        from audiotrain.bundle.melody_composer import MelodyComposer
         from audiotrain.generation.decoding import Sampling
+        from audiotrain.model.delay import DelayPattern
         from audiotrain.model.lm import LanguageModel
 
-        lm = LanguageModel(size, codec.codebooks, codec.codebook_size, conditioner.needs_cross_attention)
-        return Composer(codec, conditioner, lm, window=1, sampling=Sampling())
+        place = _melody_place(settings, codec, conditioner)
+        conditioned = conditioner.needs_cross_attention and place != "prefix"
+        streams = codec.codebooks * settings.channels
+        pattern = DelayPattern.staggered(streams, settings.channels)
+        lm = LanguageModel(size, streams, codec.codebook_size, conditioned, delay_pattern=pattern)
+        model = Composer(codec, conditioner, lm, window=1, sampling=Sampling())
+        if conditioner.text is not None:
+            model.default_caption = self.default_caption(settings, clips)
+        return MelodyComposer.around(model, place) if place else model
 
     def fixed_settings(self, model: Composer) -> dict[str, Any]:
         return {"speech.phonemes": False, "speech.end_token": model.lm.end_token}
 
+    def extended(self, settings: Settings, model: Composer) -> tuple[Composer, list[str]]:
+        from audiotrain.bundle.melody_composer import MelodyComposer
+        from audiotrain.model.growth import grow_to_stereo
+
+        changes = []
+        if settings.channels > model.channels:
+            grow_to_stereo(model.lm)
+            changes.append("grown: to stereo, with a copy of its token tables and heads for each channel")
+        if settings.conditioners.melody.use and not isinstance(model, MelodyComposer):
+            # A prefix would take the place of the cross-attention that it has learnt.
+            model = MelodyComposer.around(model, "sum")
+            model.conditioner.ignore_tunes()
+            changes.append("new: the tune, which is added to each frame")
+        return model, changes
+
     def adapt_to_text(self, settings: Settings, model: Composer, clips: Sequence[Clip]) -> list[str]:
-        captions = self.training_texts(settings, clips)
         if model.conditioner.text is not None:
-            return grow_vocabulary_for(model, captions)
-        if any(captions):
+            # Without a caption a clip would train only the null condition, which guidance steers away from.
+            model.default_caption = _default_caption(settings, clips, model.default_caption or DEFAULT_CAPTION)
+            return grow_vocabulary_for(model, self.texts_as_read(settings, model, clips))
+        if any(self.training_texts(settings, clips)):
             return ["not used: the captions, because it has no text encoder"]
         return []
 
@@ -93,7 +128,13 @@ class Music(Task["Composer"]):
         captioned = count_captioned(clips)
         kind = "built-in" if encoder.kind == "builtin" else encoder.kind
         encoder_name = getattr(encoder, "name", f"the {kind} text encoder")
-        line = f"{' and '.join(sources)} on {captioned:,} of {count(len(clips), 'clip')}, through {encoder_name}"
+        if model.default_caption:
+            default = f'the caption "{model.default_caption}" (datasource.default_caption)'
+            if not captioned:
+                return f"{default} on every clip, through {encoder_name}"
+            encoder_name += f"; {default} on the rest"
+        kinds = " and ".join(sources) or "captions"
+        line = f"{kinds} on {captioned:,} of {count(len(clips), 'clip')}, through {encoder_name}"
         limit = encoder.max_tokens or math.inf
         cut = sum(len(encoder.tokenizer.encode(text)) > limit for text in _longest_captions(clips))
         at_least = "at least " if cut == CAPTIONS_TOKENIZED else ""
@@ -128,9 +169,26 @@ class Music(Task["Composer"]):
         return scores
 
 
+def _default_caption(settings: Settings, clips: Sequence[Clip], otherwise: str) -> str:
+    given = settings.datasource.default_caption
+    if given == "none" or count_captioned(clips) == len(clips):
+        return ""
+    return given or otherwise
+
+
+def _melody_place(settings: Settings, codec: Codec, conditioner: Conditioner) -> Place | None:
+    melody = settings.conditioners.melody
+    if not melody.use:
+        return None
+    if melody.place != "auto":
+        return melody.place
+    is_musicgen = codec.kind == "encodec" and conditioner.text is not None and conditioner.text.kind == "t5"
+    return "prefix" if is_musicgen else "sum"
+
+
 @remembered_texts
-def _captions_of(clips: Sequence[Clip]) -> Iterator[str]:
-    return (caption(clip.text, clip.tags) for clip in clips)
+def _captions_of(clips: Sequence[Clip], default: str) -> Iterator[str]:
+    return (caption(clip.text_or(default), clip.tags) for clip in clips)
 
 
 @remembered

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from audiotrain.cache_store import cache_folder
 from audiotrain.console import count
@@ -13,7 +13,7 @@ from audiotrain.corpus.aggregates import seconds_of, texts_of
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip, Corpus
 from audiotrain.corpus.index.remembering import remembered
-from audiotrain.errors import listing
+from audiotrain.errors import UserError, listing
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
 
 if TYPE_CHECKING:
@@ -32,12 +32,14 @@ if TYPE_CHECKING:
     from audiotrain.text.coverage import Sound
     from audiotrain.text.scripts import Script
 
+AnyVoice = TypeVar("AnyVoice", bound="Voice")
+
 DEFAULT_ASR = "openai/whisper-base"
 TEXTS_SAMPLED = 1000
 HOURS_TO_LEARN_TO_READ = 5  # Attention finds no alignment in much less.
 
 
-class Speech(Task["Voice"]):
+class Speech(Task[AnyVoice]):
     name = "speech"
     solvers = "solver=tts or solver=tts/mini"
     default_label = "speaker"
@@ -101,7 +103,7 @@ class Speech(Task["Voice"]):
         size: TransformerConfig,
         clips: Sequence[Clip],
         texts: Iterable[str],
-    ) -> Voice:
+    ) -> AnyVoice:
         from audiotrain.bundle.voice import Voice
         from audiotrain.generation.decoding import Sampling
         from audiotrain.model.lm import LanguageModel
@@ -112,15 +114,19 @@ class Speech(Task["Voice"]):
             size, codec.codebooks, codec.codebook_size, conditioner.needs_cross_attention, speech.end_token, ctc_symbols
         )
         speaking = self.speech_profile(settings, clips, texts)
-        return Voice(codec, conditioner, lm, window=1, sampling=Sampling(), speaking=speaking)
+        return cast(AnyVoice, Voice(codec, conditioner, lm, window=1, sampling=Sampling(), speaking=speaking))
 
-    def fixed_settings(self, model: Voice) -> dict[str, Any]:
+    def fixed_settings(self, model: AnyVoice) -> dict[str, Any]:
         return {"speech.phonemes": model.speaking.phonemes, "speech.end_token": model.lm.end_token}
 
-    def adapt_to_text(self, settings: Settings, model: Voice, clips: Sequence[Clip]) -> list[str]:
+    def adapt_to_text(self, settings: Settings, model: AnyVoice, clips: Sequence[Clip]) -> list[str]:
         from audiotrain.bundle.pace import SpeechProfile
         from audiotrain.text.lexicon import merged
 
+        if settings.datasource.default_caption and self.takes_labels:
+            raise UserError(
+                f"datasource.default_caption describes a voice for Parler-TTS, and {settings.init_from} is none."
+            )
         old = model.speaking
         language = language_for(settings, clips, otherwise=old.language)
         model.speaking = replace(old, language=language, lexicon=merged(old.lexicon, _lexicon(settings)))
@@ -138,10 +144,10 @@ class Speech(Task["Voice"]):
         changes += _adapt_ctc_head(settings, model)
         return changes
 
-    def texts_as_read(self, settings: Settings, model: Voice, clips: Sequence[Clip]) -> Sequence[str]:
+    def texts_as_read(self, settings: Settings, model: AnyVoice, clips: Sequence[Clip]) -> Sequence[str]:
         return model.symbols(texts_of(clips), cache_folder(settings.cache.path))
 
-    def refresh_text(self, settings: Settings, model: Voice) -> list[str]:
+    def refresh_text(self, settings: Settings, model: AnyVoice) -> list[str]:
         from audiotrain.text.lexicon import merged
 
         old = model.speaking.lexicon
@@ -151,24 +157,24 @@ class Speech(Task["Voice"]):
         changed = [written for written in old | new if old.get(written) != new.get(written)]
         return [f"lexicon: {listing(changed)}"] if changed else []
 
-    def describe_text(self, model: Voice, clips: Sequence[Clip]) -> str | None:
+    def describe_text(self, model: AnyVoice, clips: Sequence[Clip]) -> str | None:
         unit = "phoneme symbol" if model.speaking.phonemes else "character"
         line = f"transcripts in language {model.speaking.language}, as {count(len(model.tokenizer.symbols), unit)}"
         if model.speaking.lexicon:
             line += f", with a lexicon of {count(len(model.speaking.lexicon), 'word')}"
         return line
 
-    def transcripts(self, model: Voice, texts: Sequence[str], cache: Path) -> Sequence[str] | None:
+    def transcripts(self, model: AnyVoice, texts: Sequence[str], cache: Path) -> Sequence[str] | None:
         return model.symbols(texts, cache)
 
-    def losses(self, model: Voice, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, model: AnyVoice, batch: Batch) -> dict[str, Tensor]:
         context = model.conditioner(batch.conditions)
         cross_entropy, ctc = model.lm.losses(batch.tokens, context, batch.transcripts)
         if model.lm.ctc_symbols:
             return {"ce": cross_entropy, "ctc": ctc}
         return {"ce": cross_entropy}
 
-    def sample_pictures(self, model: Voice, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
+    def sample_pictures(self, model: AnyVoice, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
         from audiotrain.report import pictures
 
         return {"attention": pictures.attention(model.alignment(prompt, tokens))}
@@ -179,7 +185,7 @@ class Speech(Task["Voice"]):
         return prompt.text or "TEXT"
 
     def measure(
-        self, model: Voice, data: EvaluationData, judges: Judges, metrics: Sequence[Metric], limit: int, seed: int
+        self, model: AnyVoice, data: EvaluationData, judges: Judges, metrics: Sequence[Metric], limit: int, seed: int
     ) -> dict[str, Any]:
         from audiotrain.metrics import intelligibility, speech
 

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from audiotrain.errors import UserError, listing
@@ -50,8 +51,8 @@ def refuse_ipa(lexicon: Mapping[str, str], language: str) -> None:
 class Speller:
     """Spells out texts, with a lexicon's entries in place of their words."""
 
-    def __init__(self, language: str, lexicon: Mapping[str, str]) -> None:
-        self._name = language
+    def __init__(self, language: str, lexicon: Mapping[str, str], keep_case: bool = False) -> None:
+        self._spell_out = partial(spell_out, language=language, keep_case=keep_case)
         self._language = language_named(language)
         self._exact = {_normalised(written): said for written, said in lexicon.items()}
         self._any_case = {}
@@ -64,11 +65,11 @@ class Speller:
     def __call__(self, text: str) -> list[Spoken]:
         """The text in stretches, of which no two in a row are words."""
         if not self._exact:
-            return [Spoken(spell_out(text, self._name))]
+            return [Spoken(self._spell_out(text))]
         entries: list[str] = []
         # First as written, so that "AT&T" is found, and then as said, so that "zero" is found in "0".
         marked = self._mark_entries(_normalised(PLACEHOLDER.sub("", text)), entries)
-        marked = self._mark_entries(spell_out(marked, self._name), entries)
+        marked = self._mark_entries(self._spell_out(marked), entries)
 
         stretches = [Spoken("")]
         for part in PLACEHOLDER.split(marked):
@@ -77,7 +78,7 @@ class Speller:
                 if _is_ipa(said, self._language):
                     stretches += [Spoken(said.strip("/"), is_ipa=True), Spoken("")]
                     continue
-                part = spell_out(said, self._name)
+                part = self._spell_out(said)
             stretches[-1] = Spoken(stretches[-1].text + part)
         return stretches
 

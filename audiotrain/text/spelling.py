@@ -30,7 +30,7 @@ PARTICULAR_KINDS = (
 )
 
 
-def spell_out(text: str, language: str, digit_by_digit: bool = False) -> str:
+def spell_out(text: str, language: str, digit_by_digit: bool = False, keep_case: bool = False) -> str:
     """The words that a voice is given for a text. With `digit_by_digit`, 1440 is "one four four zero"."""
     known = language_named(language)
     text = unicodedata.normalize("NFC", text).translate(TYPOGRAPHY)
@@ -42,8 +42,9 @@ def spell_out(text: str, language: str, digit_by_digit: bool = False) -> str:
         text = _expand_digits(text, known, digit_by_digit)
     text = abbreviations.expand_abbreviations(text, known)
     text = known.substitute(SYMBOLS_IN_PROSE, lambda match: _say_symbols(match[0], known), text)
-    words = known.lower(text).split()
-    return unicodedata.normalize("NFC", " ".join(words))
+    if not keep_case:
+        text = known.lower(text)
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def _expand_digits(text: str, language: Language, digit_by_digit: bool) -> str:

@@ -68,6 +68,14 @@ def to_symbols(
     return [_joined(stretches, all_phonemes, language) for stretches in scripts]
 
 
+@remembered_texts
+def as_prose(texts: Sequence[str], language: str, lexicon: Mapping[str, str]) -> list[str]:
+    """Each text spelled out, with its capitals, for a model that has read books."""
+    refuse_ipa(lexicon, language)
+    speller = Speller(language, lexicon, keep_case=True)
+    return [speller(text)[0].text for text in texts]
+
+
 def _with_possessives_in_ipa(stretches: list[Spoken]) -> list[Spoken]:
     """Alone, the "'s" after an entry's IPA would be read as the letter."""
     stretches = list(stretches)

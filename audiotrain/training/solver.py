@@ -16,7 +16,7 @@ from audiotrain.bundle.description import describe
 from audiotrain.data.batches import Batch
 from audiotrain.data.windows import encode
 from audiotrain.errors import UserError
-from audiotrain.model.conditioners.prompts import Conditions, Prosody
+from audiotrain.model.conditioners.prompts import on_device
 from audiotrain.runs.folder import RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.training.datamodule import DataModule
@@ -89,13 +89,13 @@ class Solver(LightningModule):
         encoded = encode(batch.windows, self.model.codec, self.data.batches.augmentation, device)
         for row, row_tokens in enumerate(encoded):
             tokens[row, :, : row_tokens.shape[1]] = row_tokens
-        conditions = Conditions(*(ids.to(device, non_blocking=True) for ids in batch.conditions))
+        conditions = on_device(batch.conditions, device, non_blocking=True)
         transcripts = batch.transcripts
         if transcripts is not None:
             transcripts = transcripts.to(device, non_blocking=True)
         prosody = batch.prosody
         if prosody is not None:
-            prosody = Prosody(*(values.to(device, non_blocking=True) for values in prosody))
+            prosody = on_device(prosody, device, non_blocking=True)
         return batch._replace(
             tokens=tokens, conditions=conditions, windows=[], transcripts=transcripts, prosody=prosody
         )
@@ -156,7 +156,7 @@ class Solver(LightningModule):
 
     def _scored_tokens(self, batch: Batch) -> int:
         real = batch.tokens != self.model.lm.padding_token
-        end_tokens = real[:, 0, 0].sum() if self.model.lm.end_token else 0
+        end_tokens = real[:, 0, 0].sum() * len(self.model.lm.ending_streams)
         return int(real.sum() + end_tokens)
 
     def on_validation_epoch_end(self) -> None:

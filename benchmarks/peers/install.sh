@@ -29,4 +29,18 @@ memory_efficient_attention = None
 class LowerTriangularMask:
     pass
 END
+# Its melody models take the drums and bass out with Demucs, whose weights are not on the hub. This leaves them in.
+mkdir -p "$site/demucs"
+touch "$site/demucs/__init__.py"
+echo "def convert_audio(wav, *formats): return wav" > "$site/demucs/audio.py"
+echo "def apply_model(model, wav, device): return wav[:, None].repeat(1, 2, 1, 1) / 2" > "$site/demucs/apply.py"
+cat > "$site/demucs/pretrained.py" <<'END'
+import torch
+
+
+def get_model(name):
+    model = torch.nn.Module()
+    model.sources, model.samplerate, model.audio_channels = ["vocals", "other"], 32000, 1
+    return model
+END
 touch .ready

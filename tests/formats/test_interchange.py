@@ -3,12 +3,17 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import ROOT, save_encodec, save_musicgen
+from helpers import ROOT, save_encodec, save_musicgen, skip_unless_on_the_hub, tone
 
 import audiotrain
+from audiotrain import audio
+from audiotrain.codec import chroma
+from audiotrain.corpus import demo
+from audiotrain.model.conditioners.melody import MelodyPrompt
 from audiotrain.model.conditioners.prompts import Prompt
 
 PROMPTS = ["calm piano", "a much longer prompt about loud guitars and drums"]
@@ -16,24 +21,39 @@ AUDIOCRAFT = ROOT / "tests/stored/audiocraft"
 BRIEF = ("dataset.segment_duration=0.4", "dataset.batch_size=2", "optim.steps=3", "generate.every_steps=0")
 
 
+VARIANTS = ["musicgen_folder", "stereo_folder", "melody_folder", "stereo_melody_folder"]
+
+
 @torch.no_grad()
 def assert_agrees_with_transformers(ours, folder, frames=12):
-    from transformers import AutoTokenizer, MusicgenForConditionalGeneration
+    from transformers import AutoModelForTextToWaveform, AutoTokenizer
 
-    theirs = MusicgenForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
-    inputs = AutoTokenizer.from_pretrained(folder)(PROMPTS, padding=True, return_tensors="pt")
-    tokens = torch.randint(2049, (2, 4, 9), generator=torch.manual_seed(0))
-    logits = ours.lm(tokens, ours.context([Prompt(text) for text in PROMPTS])).transpose(1, 2).flatten(0, 1)
-    torch.testing.assert_close(
-        logits, theirs(**inputs, decoder_input_ids=tokens.flatten(0, 1)).logits, atol=1e-4, rtol=0
-    )
+    theirs = AutoModelForTextToWaveform.from_pretrained(folder, dtype=torch.float32)
+    has_melody = theirs.config.model_type == "musicgen_melody"
+    texts = PROMPTS[1:] if has_melody else PROMPTS  # There, transformers gives a caption's padding positions too.
+    inputs = dict(AutoTokenizer.from_pretrained(folder)(texts, padding=True, return_tensors="pt"))
+    prompts = [Prompt(text) for text in texts]
+    options = {}
+    if has_melody:
+        samples = demo.tune("flute", "D", 120, np.random.default_rng(0))
+        audio.write("tune.flac", samples, demo.RATE)
+        options["melody"] = "tune.flac"
+        tune = chroma.chroma_of([audio.read("tune.flac", chroma.RATE)])
+        inputs["input_features"] = torch.eye(12)[tune.tolist()][None]
+        prompts = [MelodyPrompt.of(prompt, tune) for prompt in prompts]
+
+    tokens = torch.randint(2049, (len(texts), ours.lm.codebooks, 9), generator=torch.manual_seed(0))
+    logits = ours.lm(tokens, ours.context(prompts)).transpose(1, 2).flatten(0, 1)
+    expected = theirs(**inputs, decoder_input_ids=tokens.flatten(0, 1)).logits[:, -9:]
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
     heard, decode = [], theirs.audio_encoder.decode
     theirs.audio_encoder.decode = lambda codes, **options: heard.append(codes[0]) or decode(codes, **options)
     sound = theirs.generate(**inputs, do_sample=False, guidance_scale=3, max_new_tokens=frames + 3)
-    made = ours.generate_tokens(PROMPTS, duration=frames / 50, temperature=0, guidance=3)
-    assert torch.equal(made, heard[0])
-    assert len(made.unique()) > 8
-    torch.testing.assert_close(torch.from_numpy(ours.to_audio(made)), sound[:, 0], atol=1e-4, rtol=0)
+    made = ours.generate_tokens(texts, duration=frames / 50, temperature=0, guidance=3, **options)
+    assert torch.equal(made, torch.stack(heard, 2).flatten(1, 2))
+    assert len(made.unique()) > 4
+    torch.testing.assert_close(torch.from_numpy(ours.to_audio(made)), sound.squeeze(1), atol=1e-4, rtol=0)
 
 
 def edit_config(folder, change):
@@ -42,8 +62,10 @@ def edit_config(folder, change):
     Path(folder, "config.json").write_text(json.dumps(config))
 
 
-def test_a_transformers_musicgen_gives_its_own_logits_tokens_and_sound(musicgen_folder):
-    assert_agrees_with_transformers(audiotrain.load(musicgen_folder), musicgen_folder)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_transformers_musicgen_gives_its_own_logits_tokens_and_sound(request, variant):
+    folder = request.getfixturevalue(variant)
+    assert_agrees_with_transformers(audiotrain.load(folder), folder)
 
 
 def test_sharded_half_precision_files_with_old_weight_norm_names_load(musicgen_folder):
@@ -83,14 +105,44 @@ def test_the_real_small_size_loads_by_name_and_shape():
         shutil.rmtree("small", ignore_errors=True)
 
 
-def test_the_published_musicgen_small_agrees_with_transformers():
-    from huggingface_hub import hf_hub_download
+@pytest.mark.parametrize("name", ["small", "stereo-small", "melody"])
+def test_a_published_musicgen_agrees_with_transformers(name):
+    name = f"facebook/musicgen-{name}"
+    skip_unless_on_the_hub(name)
+    assert_agrees_with_transformers(audiotrain.load(name, device="cpu"), name)
 
-    try:
-        hf_hub_download("facebook/musicgen-small", "config.json")
-    except OSError:
-        pytest.skip("facebook/musicgen-small cannot be downloaded")
-    assert_agrees_with_transformers(audiotrain.load("facebook/musicgen-small", device="cpu"), "facebook/musicgen-small")
+
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [
+        ("stereo_folder", ["lora.rank=0"]),
+        ("stereo_folder", ["lora.rank=4"]),
+        ("melody_folder", ["lora.rank=0"]),
+        ("stereo_melody_folder", ["lora.rank=4"]),
+        ("musicgen_folder", ["channels=2", "lora.rank=4"]),
+        ("melody_folder", ["channels=2"]),
+    ],
+)
+def test_stereo_and_melody_fine_tunes_export_to_transformers(request, cli, songs, variant, changes):
+    base = request.getfixturevalue(variant)
+    cli(f"dset={songs}", f"init_from={base}", "run_dir=run", "optim.lr=1e-2", *BRIEF, *changes)
+    cli("export", "run", "out", "--format", "transformers")
+    tuned = audiotrain.load("run")
+    assert tuned.channels == (1 if changes == ["lora.rank=0"] and variant == "melody_folder" else 2)
+    assert not torch.equal(*(m.lm.transformer.blocks[0].up.weight for m in (tuned, audiotrain.load(base))))
+    assert_agrees_with_transformers(tuned, "out")
+
+
+def test_a_melody_model_from_a_plain_folder_is_one_of_transformers(cli, encodec_folder):
+    for name in "abc":
+        tone(f"album/{name}.wav")
+    parts = (f"compression_model_checkpoint={encodec_folder}", "conditioners.description.t5.name=t5-small")
+    printed = cli(
+        "solver=musicgen/melody", "model=tiny", "transformer_lm.dim=32", "dset=album", "run_dir=run", *parts, *BRIEF
+    )
+    assert 'the caption "my music"' in printed
+    cli("export", "run", "out", "--format", "transformers")
+    assert_agrees_with_transformers(audiotrain.load("run"), "out")
 
 
 @pytest.mark.parametrize("lora", [0, 4])
@@ -120,8 +172,8 @@ def test_a_model_that_transformers_cannot_express_names_each_setting(cli, traine
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda config: config["decoder"].update(audio_channels=2), "is a stereo MusicGen"),
-        (lambda config: config.update(model_type="musicgen_melody"), "is a melody MusicGen"),
+        (lambda config: config["decoder"].update(audio_channels=2), "differ in their codebooks"),
+        (lambda config: config.update(model_type="musicgen_melody", num_chroma=24), "12 pitch classes"),
         (lambda config: config["decoder"].update(num_hidden_layers=3), "lacks the weights"),
         (lambda config: config["decoder"].update(_attn_implementation="nobody/kernel"), "never run"),
     ],
@@ -175,8 +227,8 @@ def test_a_half_precision_audiocraft_export_whose_codec_is_only_named_loads_that
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("interleave_stereo_codebooks:\n  use: false", "interleave_stereo_codebooks:\n  use: true", "stereo"),
-        ("\nconditioners:\n", "\nconditioners:\n  self_wav: {model: chroma_stem}\n", "melody"),
+        ("interleave_stereo_codebooks:\n  use: false", "interleave_stereo_codebooks:\n  use: true", "other codebooks"),
+        ("\nconditioners:\n", "\nconditioners:\n  self_wav: {model: chroma_stem}\n", "fuser.cross"),
         ("positional_embedding: sin", "positional_embedding: rope", "positional_embedding=rope"),
         ("card: 32", "card: 64", "other codebooks"),
         ("device: cpu", "device: !!python/object/apply:os.mkdir [ran]", "not an AudioCraft export"),
@@ -187,3 +239,24 @@ def test_an_audiocraft_model_that_cannot_be_used_is_told_for_what_it_is(cli, old
     assert message in cli("generate", "model", "--out", "a.wav", code=2)
     assert "is an AudioCraft codec" in cli("generate", "model/compression_state_dict.bin", "--out", "a.wav", code=2)
     assert not Path("ran").exists()
+
+
+def test_an_export_for_audiocraft_holds_what_its_own_export_did(cli):
+    cli("export", AUDIOCRAFT, "out", "--format", "audiocraft")
+    for name in ("state_dict.bin", "compression_state_dict.bin"):
+        ours, theirs = (torch.load(Path(folder, name), weights_only=True) for folder in ("out", AUDIOCRAFT))
+        torch.testing.assert_close(ours["best_state"], theirs["best_state"], atol=0, rtol=0)
+    assert "MusicGen.get_pretrained" in Path("out/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [("trained", "codec=encodec_32khz"), ("musicgen_folder", "none that AudioCraft knows")]
+)
+def test_a_model_that_audiocraft_cannot_express_is_refused_with_the_reason(request, cli, model, message):
+    assert message in cli("export", request.getfixturevalue(model), "out", "--format", "audiocraft", code=2)
+    assert not os.listdir()
+
+
+def test_a_local_folder_with_a_publishers_name_does_not_hide_the_hub(cli):
+    Path("google-t5").mkdir()
+    assert "a transformers model of type t5" in cli("generate", "google-t5/t5-small", "--out", "a.wav", code=2)

@@ -7,6 +7,7 @@ import numpy as np
 import soxr
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from audiotrain.errors import UserError, first_line
 from audiotrain.pretrained import load_pretrained, transformers_quieted
@@ -18,6 +19,10 @@ ADVICE = (
 CLAP_SECONDS = 10  # It would crop a longer clip at random.
 MAX_CAPTION_TOKENS = 128
 WHISPER_STATES_PER_SECOND = 50
+UNLIKE_CAPTIONS = ("a slow piano ballad", "loud metal with screaming and fast drums", "a dog barks in the rain")
+# Between the least alike of a few probes. An encoder's states share a large mean, which distances leave out.
+MAX_CLAP_COSINE = 0.99
+MAX_ENCODER_COSINE = 0.9999
 
 
 class Scorer:
@@ -40,6 +45,7 @@ class Scorer:
             self._model = load_pretrained(model_class, name, advice=advice, spare_heads=True).to(device)
         if self.embeds_text:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        self._refuse_if_collapsed(advice)
 
     @property
     def embeds_text(self) -> bool:
@@ -62,6 +68,22 @@ class Scorer:
         embeddings = self._model.get_text_features(**inputs.to(self._model.device)).pooler_output
         return embeddings.double().cpu()
 
+    def _refuse_if_collapsed(self, advice: str) -> None:
+        """Some published conversions give everything one embedding, and would score any model as perfect."""
+        with random_state_kept(self._model.device):
+            probes = {"sounds": self.audio(_unlike_sounds(self._rate), self._rate)}
+            if self.embeds_text:
+                probes["captions"] = self.text(UNLIKE_CAPTIONS)
+        limit = MAX_CLAP_COSINE if self.embeds_text else MAX_ENCODER_COSINE
+        for kind, embeddings in probes.items():
+            directions = normalize(embeddings)
+            least_alike = float((directions @ directions.T).min())
+            if not least_alike < limit:
+                raise UserError(
+                    f"The scorer {self.name} cannot tell {kind} apart: wholly different ones have a cosine of "
+                    f"{least_alike:.4f} or more, so its scores would mean nothing. {advice}"
+                )
+
     def _embed(self, samples: np.ndarray) -> Tensor:
         if self.kind == "clap":
             pieces = np.array_split(samples, math.ceil(len(samples) / (CLAP_SECONDS * self._rate)))
@@ -75,3 +97,12 @@ class Scorer:
 
     def _inputs(self, samples: np.ndarray) -> dict[str, Tensor]:
         return self._extractor(samples, sampling_rate=self._rate, return_tensors="pt").to(self._model.device)
+
+
+def _unlike_sounds(rate: int) -> list[np.ndarray]:
+    """Two seconds each of hiss, a low hum, and high beeps."""
+    time = np.arange(2 * rate) / rate
+    hiss = np.random.default_rng(0).uniform(-1, 1, len(time))
+    hum = np.sin(2 * np.pi * 110 * time)
+    beeps = np.sin(2 * np.pi * 2000 * time) * (time % 0.25 < 0.1)
+    return [(0.3 * sound).astype(np.float32) for sound in (hiss, hum, beeps)]

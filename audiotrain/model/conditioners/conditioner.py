@@ -1,6 +1,8 @@
 """A model's text encoder and label tables: from prompts' ids to the context that the language model reads."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -29,7 +31,18 @@ class Conditioner(nn.Module):
         if text is not None and self.projected:
             self.project = nn.Linear(text.dim, dim)
         self.tables = nn.ModuleList(nn.Embedding(len(values), dim) for values in labels.values())
-        self.encode_prompts = PromptEncoder(text, labels)
+
+    @cached_property
+    def encode_prompts(self) -> PromptEncoder:
+        return self.prompt_encoder()
+
+    def prompt_encoder(self) -> PromptEncoder:
+        """For the vocabulary and the labels as they now are."""
+        return PromptEncoder(self.text, self.labels)
+
+    def settings(self) -> dict[str, Any]:
+        """The further arguments of a subclass's constructor, as a stored model keeps them."""
+        return {}
 
     @property
     def active(self) -> bool:
@@ -52,21 +65,25 @@ class Conditioner(nn.Module):
     def forward(self, conditions: Conditions) -> Context | None:
         if not self.active:
             return None
+        return fuse(self._encode(conditions), conditions.frames)
+
+    def _encode(self, conditions: Any) -> list[Condition]:
         # Absent inputs are encoded too, and then masked, so that every weight has a gradient on every rank.
         encoded = []
         if self.text is not None:
-            encoded.append(self._encode_text(self.text, conditions.text))
+            encoded.append(encode_text(self.text, self.project, conditions.text))
         for table, ids in zip(self.tables, conditions.labels.T, strict=True):
             states = table(ids.clamp(min=0))
             encoded.append(_one_for_each_row(states, ids != ABSENT, self.label_place))
-        return fuse(encoded, conditions.frames)
+        return encoded
 
-    def _encode_text(self, encoder: TextEncoder, ids: Tensor) -> Condition:
-        mask = ids != ABSENT
-        states = self.project(encoder(ids.clamp(min=0), open_empty_rows(mask)))
-        if states.ndim == 2:
-            return _one_for_each_row(states, mask.any(1), encoder.place)
-        return Condition(states, mask, encoder.place)
+
+def encode_text(encoder: TextEncoder, project: nn.Module, ids: Tensor) -> Condition:
+    mask = ids != ABSENT
+    states = project(encoder(ids.clamp(min=0), open_empty_rows(mask)))
+    if states.ndim == 2:
+        return _one_for_each_row(states, mask.any(1), encoder.place)
+    return Condition(states, mask, encoder.place)
 
 
 def _one_for_each_row(states: Tensor, is_given: Tensor, place: Place) -> Condition:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,17 @@ class Prosody(NamedTuple):
     semitones: Tensor  # [B, S]
 
 
+def on_device(tensors: Any, device: torch.device, non_blocking: bool = False) -> Any:
+    """A named tuple of tensors, such as `Conditions`, on a device."""
+    return type(tensors)(*(tensor.to(device, non_blocking=non_blocking) for tensor in tensors))
+
+
+def padded_ids(rows: Sequence[Sequence[int]]) -> Tensor:
+    """[B, longest], with at least one column."""
+    longest = max(1, *map(len, rows))
+    return torch.tensor([[*ids, *[ABSENT] * (longest - len(ids))] for ids in rows])
+
+
 class PromptEncoder:
     """Prompts to ids. It holds no weights, so it can go to loader workers."""
 
@@ -51,12 +62,10 @@ class PromptEncoder:
         for name, values in labels.items():
             self.rows[name] = {value: row for row, value in enumerate(values)}
 
-    def __call__(self, prompts: Sequence[Prompt]) -> Conditions:
-        texts = [self._text_ids(prompt) for prompt in prompts]
-        longest = max(1, *map(len, texts))
-        padded_texts = [ids + [ABSENT] * (longest - len(ids)) for ids in texts]
+    def __call__(self, prompts: Sequence[Prompt]) -> Any:
+        """`Conditions`, or a subclass's tuple that starts with the same fields."""
         return Conditions(
-            text=torch.tensor(padded_texts),
+            text=padded_ids([self._text_ids(prompt) for prompt in prompts]),
             labels=torch.tensor([self._label_ids(prompt) for prompt in prompts], dtype=torch.long),
             frames=torch.tensor([prompt.frames for prompt in prompts]),
         )

@@ -77,6 +77,13 @@ class T5Encoder(TextEncoder):
         with torch.autocast(ids.device.type, enabled=False):  # T5 overflows in float16.
             return self.encoder(input_ids=ids, attention_mask=mask).last_hidden_state
 
+    def published_state(self, prefix: str) -> dict[str, Tensor]:
+        """The weights under their names in a `T5EncoderModel`."""
+        return {
+            f"{prefix}shared.weight": self.encoder.embed_tokens.weight.detach(),
+            **self.encoder.state_dict(prefix=f"{prefix}encoder."),
+        }
+
     def settings(self) -> dict[str, Any]:
         architecture = {key: getattr(self.encoder.config, key) for key in T5_ARCHITECTURE}
         return architecture | {"name": self.name, "tokenizer": self._tokenizer_json}

@@ -36,8 +36,10 @@ class Samples(StepCallback):
     def _write_all(self, step: int) -> None:
         examples = self.solver.data.examples
         prompts = [example.prompt for example in examples]
+        model = self.solver.model
+        duration = self.duration or self.solver.data.batches.window / model.codec.frame_rate
         with self.trainer.precision_plugin.forward_context():
-            generated = self.solver.model.demonstrate(prompts, self.duration, self.seed)
+            generated = model.demonstrate(prompts, duration, self.seed)
         for number, example in enumerate(examples):
             self._write_one(step, number, example, generated[number])
         self._wrote_references = True
@@ -54,13 +56,14 @@ class Samples(StepCallback):
             round_trip = model.to_audio(model.to_tokens(sounds["real"]))
             run.write_reference(step, number, sounds["real"], round_trip, model.sample_rate)
         if isinstance(self.trainer.logger, TensorBoardLogger):
-            self._show(self.trainer.logger.experiment, step, number, example.prompt, tokens, sounds)
+            mono = {name: audio.mixed_down(sound) for name, sound in sounds.items()}  # It takes nothing else.
+            self._show(self.trainer.logger.experiment, step, number, example.prompt, tokens, mono)
 
     def _real_audio(self, clip: Clip) -> np.ndarray:
         """At most as much as the model makes in one piece."""
         model = self.solver.model
         samples = min(round(clip.duration * model.sample_rate), model.longest_piece * model.codec.hop)
-        return clip.read(model.sample_rate, samples=samples)
+        return clip.read(model.sample_rate, samples=samples, channels=model.channels)
 
     def _show(
         self, board: Any, step: int, number: int, prompt: Prompt, tokens: Tensor, sounds: dict[str, np.ndarray]

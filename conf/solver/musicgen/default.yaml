@@ -1,11 +1,17 @@
 # @package _global_
 # What AudioCraft's file of this name sets, for solvers that start from it.
+defaults:
+  - _self_
+  - /conditioner: null
+
 autocast_dtype: float16
 dataset:
   batch_size: 128
-  train: {merge_text_p: 0.25, drop_desc_p: 0.5, drop_other_p: 0.5}
+  train: {merge_text_p: 0.25, drop_desc_p: 0.5, drop_other_p: 0.5, other_p_keeps: true}
 optim:
   epochs: 200
+  updates_per_epoch: 2000
   lr: 1e-4
+  adam: {weight_decay: 0.1}
   ema: {use: false}
 schedule: {lr_scheduler: null}

@@ -1,0 +1,71 @@
+"""Files from the Hugging Face hub: with a progress bar, and the weights in one format only."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from audiotrain import console
+
+CONFIG_FILE = "config.json"
+# In order of preference.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+QUIET_SECONDS = 1.0  # A file that takes less shows no bar.
+
+
+def model_folder(name: str, files: tuple[str, ...] = ()) -> Path:
+    """A folder as it is, or the cached copy of a model on the hub: its config, and those of `files` that it has."""
+    if os.path.exists(name):
+        return Path(name)
+    folder = _download(name, CONFIG_FILE).parent
+    for file in files:
+        _download_if_there(name, file, folder)
+    return folder
+
+
+def folder_with_weights(name: str, files: tuple[str, ...] = ()) -> Path:
+    """As `model_folder`. Given the name, transformers would also fetch a conversion of an older format."""
+    folder = model_folder(name, files)
+    if os.path.exists(name):
+        return folder
+    found = next((file for file in WEIGHT_FILES if _download_if_there(name, file, folder)), "")
+    if found.endswith(".json"):
+        for shard in shards_in(folder / found):
+            _download(name, shard, revision=folder.name)
+    return folder
+
+
+def shards_in(index: Path) -> list[str]:
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+
+def _download_if_there(name: str, file: str, snapshot: Path) -> bool:
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        _download(name, file, revision=snapshot.name)
+    except EntryNotFoundError:
+        return False
+    return True
+
+
+def _download(name: str, file: str, revision: str | None = None) -> Path:
+    from huggingface_hub import hf_hub_download
+    from tqdm import tqdm  # type: ignore[import-untyped]
+
+    class Bar(tqdm):
+        """The hub's own bar is turned off together with transformers' chatter."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options.pop("name", None)
+            interval = 0.5 if sys.stderr.isatty() else console.SECONDS_BETWEEN_LINES
+            ours = {"desc": f"Downloading {name}", "delay": QUIET_SECONDS, "mininterval": interval}
+            super().__init__(*arguments, **options | ours | {"disable": console.is_muted(), "maxinterval": interval})
+
+    return Path(hf_hub_download(name, file, revision=revision, tqdm_class=Bar))
