@@ -19,9 +19,8 @@ def main(run: Path, folder: Path) -> None:
         sounds = model.generate([f"{caption}, on the {side}" for caption in captions], seed=0)
         decibels = 10 * np.log10(np.square(sounds).mean(2))
         margins = decibels[:, channel] - decibels[:, 1 - channel]
-        print(
-            f"on the {side}: {(margins > 0).mean():.0%} of {len(margins)} are louder there, by a median of {np.median(margins):.1f} dB"
-        )
+        louder = f"{(margins > 0).mean():.0%} of {len(margins)} are louder there"
+        print(f"on the {side}: {louder}, by a median of {np.median(margins):.1f} dB")
 
 
 if __name__ == "__main__":
