@@ -22,6 +22,7 @@ from audiotrain.corpus import demo
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import ReadOptions
+from audiotrain.model.conditioners.melody import MelodyPrompt
 from audiotrain.model.conditioners.prompts import Prompt
 
 ROOT = Path(__file__).parent.parent
@@ -44,6 +45,9 @@ SMALLEST = [
     "dataset.generate.num_samples=2",
     "trainer.accelerator=cpu",
 ]
+
+
+STEREO_MELODY = ("channels=2", "conditioners.melody.use=true")
 
 
 def train_command(dset, run, *overrides):
@@ -293,6 +297,10 @@ SMALL_CODEC = ("codec.sample_rate=8000", "codec.hop=160", "codec.window=256", "c
 def stored_logits(path):
     model = audiotrain.load(path)
     prompt = Prompt("a flute", {name: values[0] for name, values in model.labels.items()}, frames=10)
+    if "melody" in model.option_names():
+        prompt = MelodyPrompt.of(prompt, [2, 7, 11])
+    if "description" in model.option_names():
+        prompt = Prompt("a flute", {"description": model.default_caption})
     return model.lm(model.to_tokens(beeps("ab"))[None], model.context([prompt]))
 
 

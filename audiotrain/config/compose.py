@@ -37,7 +37,7 @@ from audiotrain.pretrained import AUDIOCRAFT_DACS
 
 USER_PRIMARY = "your_config"  # Its name in Hydra. Its own may be `config`, like the built-in one's.
 CONDITIONER = "conditioner"
-# Only solvers written for AudioCraft have these groups. With any other, each is written so.
+# Only solvers written for AudioCraft have these groups. With any other solver, each is written so.
 OTHERWISE = {MODEL_SCALE: "model", CONDITIONER: f"+{CONDITIONER}"}
 
 

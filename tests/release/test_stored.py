@@ -5,7 +5,7 @@ from contextlib import chdir
 
 import pytest
 import torch
-from helpers import ROOT, SMALL_CODEC, checkpoint, stored_logits
+from helpers import ROOT, SMALL_CODEC, STEREO_MELODY, checkpoint, stored_logits
 
 import audiotrain
 from audiotrain.bundle.description import FORMAT
@@ -25,5 +25,6 @@ def test_a_stored_model_opens_and_computes_what_it_did(folder, name):
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_a_stored_run_resumes_with_its_optimizer(train, folder):
     shutil.copytree(folder / "music", "run")
-    assert "resuming from step 4" in train(*SMALL_CODEC, "optim.steps=5", "datasource.allow_change=true")
+    additions = STEREO_MELODY if folder.name == "format_2" else ()
+    assert "resuming from step 4" in train(*SMALL_CODEC, *additions, "optim.steps=5", "datasource.allow_change=true")
     assert max(state["step"] for state in checkpoint("run")["optimizer_states"][0]["state"].values()) == 5

@@ -1,4 +1,4 @@
-"""Write tests/stored/format_N with today's code, once for each format. Never write an old one again.
+"""How tests/stored/format_1 was written. Never write it again.
 
 PYTHONPATH=tests python tests/stored/make_format.py
 """
@@ -11,10 +11,9 @@ from pathlib import Path
 import torch
 from helpers import SMALL_CODEC, make_songs, make_speech, speech_command, stored_logits, train_command
 
-from audiotrain.bundle.description import FORMAT
 from audiotrain.cli.main import main
 
-out = Path(__file__).absolute().parent / f"format_{FORMAT}"
+out = Path(__file__).absolute().parent / "format_1"
 out.mkdir()
 with tempfile.TemporaryDirectory() as folder:
     os.chdir(folder)

@@ -69,6 +69,7 @@ class MelodyConditioner(Conditioner):
         self.steps = steps
         self.steps_per_frame = steps_per_frame
         self.chroma = nn.Linear(PITCH_CLASSES, dim)
+        nn.init.normal_(self.chroma.weight)  # As large as a token's embedding, or it is long drowned out by those.
 
     @classmethod
     def extending(cls, base: Conditioner, place: Place, steps: int, steps_per_frame: float) -> Self:

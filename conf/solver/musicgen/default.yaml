@@ -1,9 +1,5 @@
 # @package _global_
 # What AudioCraft's file of this name sets, for solvers that start from it.
-defaults:
-  - _self_
-  - /conditioner: null
-
 autocast_dtype: float16
 dataset:
   batch_size: 128
