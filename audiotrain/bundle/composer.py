@@ -19,6 +19,8 @@ from audiotrain.generation.streaming import decode_stream
 from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.model.context import Context
 
+HELD_SECONDS = 0.5  # A held note flickers between a few tokens, so all that are this recent count as holding it.
+
 
 class Frames(Iterator[Tensor]):
     """Frames as they are made, of which there will be `total`."""
@@ -141,12 +143,13 @@ class Composer(Bundle):
         if recording is not None:
             recent_frames.extend(recording.expand(rows, -1, -1).split(1, 2))
 
+        options: dict[str, Any] = {"fast": self.fast, "held_frames": round(HELD_SECONDS * self.codec.frame_rate)}
         remaining = frames
         while remaining:
             prefix = torch.cat([empty, *recent_frames], 2)
             stretch = min(remaining, self.window - len(recent_frames))
             context = context_from(frames - remaining - len(recent_frames))
-            for frame in next_frames(self.lm, prefix, stretch, context, sampling, generator, fast=self.fast):
+            for frame in next_frames(self.lm, prefix, stretch, context, sampling, generator, **options):
                 recent_frames.append(frame)
                 yield frame
             remaining -= stretch

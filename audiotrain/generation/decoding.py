@@ -27,11 +27,13 @@ def next_frames(
     *,
     min_frames: Tensor | None = None,
     fast: bool = False,
+    held_frames: int = 0,
 ) -> Iterator[Tensor]:
     """Extend [B, K, P] tokens, where P may be 0, and yield each new frame as [B, K, 1] once it is whole.
 
     With an end token, a row may end once it has its `min_frames`, [B]. It is then padded until all rows have ended.
-    `fast` is for a model that is not being trained: see `Stepper`.
+    `fast` is for a model that is not being trained: see `Stepper`. A low temperature does not make a stream
+    repeat the tokens of its last `held_frames` more often than the model expects.
     """
     pattern = lm.delay_pattern
     sequence = _DelayedSequence(lm, prefix, frames)
@@ -42,7 +44,8 @@ def next_frames(
         logits = _guided_logits(stepper, sequence.unread(), guidance)
         if lm.end_token:
             _restrict_ending(lm, logits, steps_taken - pattern.min_delay, min_frames)
-        sequence.append(sample(logits, sampling, generator))
+        held = sequence.latest(held_frames) if held_frames else None
+        sequence.append(sample(logits, sampling, generator, held))
 
         if steps_taken >= pattern.max_delay:
             frame = sequence.last_whole_frame()
@@ -88,6 +91,10 @@ class _DelayedSequence:
         if self._can_end:
             self._pad_ended_streams(step)
         self._decided += 1
+
+    def latest(self, steps: int) -> Tensor:
+        """[B, K, at most `steps`]"""
+        return self._tokens[..., max(self._decided - steps, 0) : self._decided]
 
     def last_whole_frame(self) -> Tensor:
         """[B, K, 1]: the frame that the latest stream has just reached."""

@@ -41,24 +41,42 @@ def whole_number(name: str, value: Any) -> int:
     return int(value)
 
 
-def sample(logits: Tensor, sampling: Sampling, generator: Generators) -> Tensor:
-    """Draw one token from each row of [..., size]."""
+def sample(logits: Tensor, sampling: Sampling, generator: Generators, held: Tensor | None = None) -> Tensor:
+    """Draw one token from each row of [..., size]. A temperature below 1 does not favour the `held` ones, [..., N]."""
     if sampling.temperature < MIN_TEMPERATURE:
         return logits.argmax(-1)
     size = logits.shape[-1]
     top_k = min(sampling.top_k, size) if sampling.top_k else size
     top_logits, top_tokens = logits.topk(top_k)
     probabilities = ((top_logits - top_logits[..., :1]) / sampling.temperature).softmax(-1)
-    cumulative = probabilities.cumsum(-1)
     if sampling.top_p:
-        in_nucleus = cumulative - probabilities < sampling.top_p
-        cumulative = (probabilities * in_nucleus).cumsum(-1)
+        in_nucleus = probabilities.cumsum(-1) - probabilities < sampling.top_p
+        probabilities = probabilities * in_nucleus
+    if held is not None and sampling.temperature < 1:
+        own_probabilities = (top_logits - logits.logsumexp(-1, keepdim=True)).exp()
+        is_held = (top_tokens[..., None] == held[..., None, :]).any(-1)
+        probabilities = _with_own_chance_of_holding(probabilities, own_probabilities, is_held)
+    cumulative = probabilities.cumsum(-1)
 
     # One random number a row, where `multinomial` draws one a token and waits for the GPU to check them.
     uniform = _uniform([*logits.shape[:-1], 1], generator, logits.device)
     threshold = uniform * cumulative[..., -1:]
     ranks = (cumulative < threshold).sum(-1, keepdim=True)
     return top_tokens.gather(-1, ranks)[..., 0]
+
+
+def _with_own_chance_of_holding(sharpened: Tensor, own: Tensor, is_held: Tensor) -> Tensor:
+    """Sharpening then chooses what comes next, and not how soon.
+
+    In music the likeliest token is nearly always the last one again. Favouring it at every frame stretches each note,
+    and a model that has heard one note for long expects more of it: it drones.
+    """
+    holding = (own * is_held).sum(-1, keepdim=True)
+    return _summing_to(holding, sharpened * is_held) + _summing_to(1 - holding, sharpened * ~is_held)
+
+
+def _summing_to(total: Tensor, weights: Tensor) -> Tensor:
+    return total * (weights / weights.sum(-1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny))
 
 
 def _uniform(shape: list[int], generator: Generators, device: torch.device) -> Tensor:

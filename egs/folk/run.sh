@@ -18,3 +18,16 @@ if begin 5 "evaluate and report"; then
   "$PYTHON" -m audiotrain evaluate "$run" --scorer "${SCORER:-openai/whisper-tiny}" --limit 48
   "$PYTHON" -m audiotrain report "$run"
 fi
+if begin 6 "judge a minute of music"; then
+  "$PYTHON" "$here/judge_long.py" "$run" "$run/clips"
+fi
+shorter=("$PYTHON" -m audiotrain --config-dir "$here/conf" solver=folk optim.steps=1500 ${overrides[@]+"${overrides[@]}"})
+if begin 7 "train and judge a stereo model"; then
+  "$PYTHON" "$here/pan.py" "$run/clips" "$run/panned"
+  "${shorter[@]}" channels=2 "dset=$run/panned" "run_dir=$run/stereo"
+  "$PYTHON" "$here/judge_stereo.py" "$run/stereo" "$run/panned"
+fi
+if begin 8 "train and judge a melody model"; then
+  "${shorter[@]}" conditioners.melody.use=true "dset=$run/clips" "run_dir=$run/melody"
+  "$PYTHON" "$here/judge_melody.py" "$run/melody" "$run/clips"
+fi

@@ -59,7 +59,9 @@ def their_chroma(monkeypatch):
 
     def spectrogram(n_fft, hop_length, **_):
         window = torch.hann_window(n_fft)
-        return lambda sound: torch.stft(sound[:, 0], n_fft, hop_length, window=window, return_complex=True).abs() ** 2
+        return lambda sound: (
+            torch.stft(sound.squeeze(1), n_fft, hop_length, window=window, return_complex=True).abs() ** 2
+        )
 
     transforms = types.SimpleNamespace(Spectrogram=spectrogram)
     monkeypatch.setattr(module, "torchaudio", types.SimpleNamespace(transforms=transforms), raising=False)
