@@ -62,8 +62,8 @@ def test_a_recipe_without_its_folders_shows_its_usage():
     assert "usage: bash" in recipe("fsdd", "only-one", code=2)
 
 
-def test_the_musicgen_recipe_goes_from_songs_to_a_lora_samples_and_exports(songs, musicgen_folder):
-    small = (f"init_from={musicgen_folder}", "dataset.segment_duration=0.4", "dataset.batch_size=2", "optim.steps=2")
+def test_the_musicgen_recipe_goes_from_songs_to_a_stereo_lora_samples_and_exports(songs, stereo_folder):
+    small = (f"init_from={stereo_folder}", "dataset.segment_duration=0.4", "dataset.batch_size=2", "optim.steps=2")
     recipe("musicgen_finetune", songs, "run", *small, SCORER="none")
     for made in ("prompted/0001.wav", "report.html", "adapter/adapter.safetensors", "transformers/model.safetensors"):
         assert Path("run", made).exists()
