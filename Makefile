@@ -50,6 +50,6 @@ bench-gpu:
 
 # The tests cover every extra. Resemblyzer requires a package that needs a compiler, and is not used.
 .venv/.ready: .venv/.installed
-	$(INSTALL) --editable ".[dev,encodec,music,parquet,phonemes,sweeps,voice]"
+	$(INSTALL) --editable ".[dev,encodec,music,parquet,phonemes,serve,sweeps,voice]"
 	$(INSTALL) --no-deps resemblyzer
 	touch $@

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from audiotrain.errors import UserError, first_line
@@ -15,6 +16,7 @@ from audiotrain.files import append_text
 
 SECONDS_BETWEEN_LINES = 10.0
 _muted = False
+_collected_notes: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
 
 def mute() -> None:
@@ -54,8 +56,22 @@ def say_next(*arguments: str) -> None:
 
 def note(line: str) -> None:
     """Something was not done as asked, or deserves a look."""
-    if not _muted:
+    collected = _collected_notes.get()
+    if collected is not None:
+        collected.append(printable(line))
+    elif not _muted:
         print(f"Note: {printable(line)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def collecting_notes() -> Iterator[list[str]]:
+    """For a while this thread's notes go to a list, for someone who does not see the terminal."""
+    notes: list[str] = []
+    token = _collected_notes.set(notes)
+    try:
+        yield notes
+    finally:
+        _collected_notes.reset(token)
 
 
 @functools.cache

@@ -173,6 +173,18 @@ def prompts(data, tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def small_voice(prompts, tmp_path_factory, shared_cache):
+    """A tts/voice run with two speakers and two checkpoints, which has learnt little. Tests must not change it."""
+    run = tmp_path_factory.mktemp("small_voice") / "voice"
+    size = ("transformer_lm={dim:32,num_layers:1}", "conditioners.description.phones={dim:32,num_layers:1}")
+    steps = ("optim.steps=8", "schedule.cosine.warmup=2", "logging.every_steps=1", "dataset.batch_size=6")
+    every = [f"{section}.every_steps=4" for section in ("valid", "checkpoint", "generate")]
+    rest = ("dataset.generate.num_samples=1", "logging.log_tensorboard=false", "trainer.accelerator=cpu")
+    assert main(["solver=tts/voice", f"dset={prompts}", f"run_dir={run}", *size, *steps, *every, *rest]) == 0
+    return run
+
+
 @pytest.fixture
 def train_voice(cli, recordings):
     def run(*overrides, run="run", dset=recordings, code=0):

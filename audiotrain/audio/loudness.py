@@ -8,6 +8,7 @@ from typing import IO
 
 import numpy as np
 import pyloudnorm
+from scipy.ndimage import minimum_filter1d, uniform_filter1d
 
 from audiotrain.audio.decoding import BLOCK_FRAMES
 from audiotrain.audio.reading import channels_of
@@ -17,6 +18,7 @@ from audiotrain.files.ours import AUDIO_COMMENT
 
 CEILING = 10 ** (-1 / 20)  # Lossy formats overshoot a little.
 MAX_GAIN = 10 ** (30 / 20)  # More would turn near silence into hiss.
+LIMITER_SECONDS = 0.02  # Over a period of any voice, so that its gain does not follow the waveform.
 BLOCK_BYTES = BLOCK_FRAMES * np.dtype(np.float32).itemsize
 
 
@@ -32,6 +34,16 @@ def write_normalised(path: Path, blocks: Iterable[np.ndarray], rate: int, lufs: 
         scaled = (block * gain for block in _read_back(spool, levels.channels))
         write_blocks(path, scaled, rate, AUDIO_COMMENT, levels.channels)
     return levels.samples
+
+
+def levelled(samples: np.ndarray, rate: int, lufs: float | None) -> np.ndarray:
+    """A mono sentence at `lufs`. Its few peaks are turned down alone, or they would decide how loud it is."""
+    levels = _Levels(rate)
+    levels.add(samples)
+    louder = samples * np.float32(min(levels.gain_to(lufs), MAX_GAIN))
+    span = round(LIMITER_SECONDS * rate) | 1
+    allowed = CEILING / np.maximum(np.abs(louder), CEILING)
+    return louder * uniform_filter1d(minimum_filter1d(allowed, span), span)
 
 
 class _Levels:
@@ -58,10 +70,13 @@ class _Levels:
             self.audible_samples += length
 
     def gain_for(self, lufs: float | None) -> float:
-        wanted = 1.0
-        if lufs is not None and self.audible_samples:
-            wanted = 10 ** (lufs / 20) / math.sqrt(self.energy / self.audible_samples)
-        return min(wanted, CEILING / self.peak, MAX_GAIN)
+        return min(self.gain_to(lufs), CEILING / self.peak, MAX_GAIN)
+
+    def gain_to(self, lufs: float | None) -> float:
+        """Whatever the peaks."""
+        if lufs is None or not self.audible_samples:
+            return 1.0
+        return 10 ** (lufs / 20) / math.sqrt(self.energy / self.audible_samples)
 
 
 def _read_back(spool: IO[bytes], channels: int) -> Iterator[np.ndarray]:

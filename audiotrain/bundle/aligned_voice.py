@@ -3,19 +3,23 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from audiotrain.bundle import phrasing
-from audiotrain.bundle.pieces import Piece, VoicePrompt
+from audiotrain.bundle.pieces import NothingToSay, Piece, Script, VoicePrompt
+from audiotrain.bundle.speech_takes import SpeechTake
+from audiotrain.bundle.takes import Round, Take
 from audiotrain.bundle.voice import Voice
 from audiotrain.codec.vocoder import Vocoder
 from audiotrain.errors import UserError
 from audiotrain.generation.decoding import continue_tokens
-from audiotrain.generation.sampling import Sampling
+from audiotrain.generation.sampling import Generators, Sampling
 from audiotrain.model.code_lm import CodeLanguageModel
 from audiotrain.model.conditioners.aligned import AlignedConditioner
 from audiotrain.model.conditioners.prompts import Conditions, Prompt, Prosody, on_device
@@ -44,21 +48,36 @@ class AlignedVoice(Voice):
     def longest_piece(self) -> int:
         return self.frames(PIECE_SECONDS)
 
-    def generate_pieces(
-        self, texts: Sequence[str], *, pitch: float = 0.0, **options: Any
-    ) -> Iterator[tuple[int, Tensor]]:
+    def generate_pieces(self, texts: Sequence[str], *, pitch: float = 0.0, **options: Any) -> Script:
         """As `Voice.generate_pieces`, with a piece for each sentence. `pitch` shifts the voice by semitones."""
         if not isinstance(pitch, Real) or not -MAX_SEMITONES <= pitch <= MAX_SEMITONES:
             raise UserError(
                 f"pitch must be a number from -{MAX_SEMITONES} to {MAX_SEMITONES} semitones, not {pitch!r}."
             )
-        pieces = super().generate_pieces([phrasing.with_full_stops(text) for text in texts], **options)
+        script = super().generate_pieces([phrasing.with_full_stops(text) for text in texts], **options)
         if not pitch:
-            return pieces
+            return script
         codec = self.codec
         if not isinstance(codec, Vocoder):
             raise UserError(f"pitch needs codec=vocoder, and this voice has {codec.kind}. Leave it out.")
-        return ((text_index, codec.shift_pitch(tokens, pitch)) for text_index, tokens in pieces)
+        return replace(script, retouch=partial(codec.shift_pitch, semitones=pitch))
+
+    def perform(self, takes: Sequence[Take]) -> Round:
+        """One sentence of each. A take's first is heard before it is whole."""
+        rows = cast(Sequence[SpeechTake], takes)
+        prompts = [row.piece.prompt for row in rows]
+        generators = [row.generator() for row in rows]
+        unfinished = dict(enumerate(rows))
+        for tokens, lengths in self._stretches(prompts, self._no_tokens(), rows[0].script.sampling, generators):
+            for row, take in list(unfinished.items()):
+                so_far = tokens[row, :, : lengths[row]]
+                if so_far.shape[1] == lengths[row]:
+                    del unfinished[row]
+                    yield take, take.rest_of_piece(self._at_speed(so_far, prompts[row]))
+                elif not take.pieces_done:
+                    yield take, take.so_far(self._at_speed(so_far, prompts[row]))
+                else:
+                    yield take, np.zeros(0, np.float32)
 
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
         shortened = [replace(prompt, text=split_text(prompt.text, MAX_SYMBOLS)[0]) for prompt in prompts]
@@ -120,7 +139,7 @@ class AlignedVoice(Voice):
             pieces = [piece for sentence in sentences for piece in split_text(sentence, MAX_SYMBOLS)]
             spoken = [piece for piece in pieces if sounds_in(piece)]
             if not spoken:
-                raise UserError(f"There is nothing to say in {script!r}. Give a text with at least one word.")
+                raise NothingToSay(f"There is nothing to say in {script!r}. Give a text with at least one word.")
             plan += [Piece(text_index, TimedPrompt(piece, labels, speed=speed)) for piece in spoken]
         return plan
 
@@ -131,22 +150,27 @@ class AlignedVoice(Voice):
         yield plan[:1]
         yield from super()._batches(plan[1:])
 
-    @torch.no_grad()
-    def _decode(
-        self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: torch.Generator
-    ) -> list[Tensor]:
-        speed = _speed_of(prompts[0])
-        if speed == 1 or not isinstance(self.codec, Vocoder):
-            return self._decode_stretches(prompts, prefix, sampling, generator)
-        # Given phones far shorter or longer than any in training, the model would blur them.
-        usual = [Prompt(prompt.text, prompt.labels) for prompt in prompts]
-        rows = self._decode_stretches(usual, prefix, sampling, generator)
-        return [self.codec.change_speed(tokens, speed) for tokens in rows]
+    def _decode(self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: Generators) -> list[Tensor]:
+        *_, (tokens, lengths) = self._stretches(prompts, prefix, sampling, generator)
+        rows = zip(tokens, lengths, prompts, strict=True)
+        return [self._at_speed(row[:, :length], prompt) for row, length, prompt in rows]
 
-    def _decode_stretches(
-        self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: torch.Generator
-    ) -> list[Tensor]:
-        """Training saw only a window at once, so each stretch carries on from the end of the one before."""
+    def _at_speed(self, tokens: Tensor, prompt: Prompt) -> Tensor:
+        if _speed_of(prompt) == 1 or not isinstance(self.codec, Vocoder):
+            return tokens
+        return self.codec.change_speed(tokens, _speed_of(prompt))
+
+    @torch.no_grad()
+    def _stretches(
+        self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: Generators
+    ) -> Iterator[tuple[Tensor, list[int]]]:
+        """The [B, K, T] tokens so far, and how many frames each row will have, before `_at_speed`.
+
+        Training saw only a window at once, so each stretch carries on from the end of the one before.
+        """
+        if isinstance(self.codec, Vocoder):
+            # Given phones far shorter or longer than any in training, the model would blur them.
+            prompts = [Prompt(prompt.text, prompt.labels) for prompt in prompts]
         prosody = self.prosody(prompts)
         context = self._context(prompts, prosody)
         assert context.bias is not None
@@ -160,7 +184,7 @@ class AlignedVoice(Voice):
             stretch = context._replace(bias=context.bias[:, start:])
             new = continue_tokens(self.lm, tokens[..., start:], frames, stretch, sampling, generator, fast=self.fast)
             tokens = torch.cat([tokens, new], 2)
-        return [row[:, :length] for row, length in zip(tokens, lengths, strict=True)]
+            yield tokens, lengths
 
     def _conditions(self, prompts: Sequence[Prompt]) -> Conditions:
         return on_device(self.conditioner.encode_prompts(prompts), self.device)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from audiotrain import audio
+from audiotrain.bundle.takes import Round, Take
 from audiotrain.codec.base import Codec
 from audiotrain.codec.channels import encode_channels
 from audiotrain.corpus.clip import Clip
@@ -100,6 +101,19 @@ class Bundle(nn.Module, ABC):
     @abstractmethod
     def stream(self, text: str = "", **options: Any) -> Iterator[Chunk]:
         """`generate` for one text, piece by piece as it is made, with the same tokens for the same seed."""
+
+    def take(self, text: str, **options: Any) -> Take:
+        """Check a text and the options of `generate`, and make no sound yet."""
+        raise NotImplementedError
+
+    def perform(self, takes: Sequence[Take]) -> Round:
+        """The next part of each take, as one batch. Call it again for those that are not then `finished`."""
+        raise NotImplementedError
+
+    def play(self, take: Take) -> Iterator[np.ndarray]:
+        """All of one take's sound, as it is made."""
+        while not take.finished:
+            yield from (samples for _, samples in self.perform([take]) if samples.size)
 
     @abstractmethod
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:

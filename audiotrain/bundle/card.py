@@ -3,6 +3,7 @@
 import re
 
 from audiotrain.bundle.base import MAX_LISTED_VALUES, Bundle
+from audiotrain.bundle.described_voice import DescribedVoice
 from audiotrain.console import count
 from audiotrain.errors import listing
 from audiotrain.escaping import markdown, markdown_code, python_string
@@ -84,6 +85,10 @@ def _data(bundle: Bundle) -> list[str]:
         lines.append(f"- The labels of {count(clips, 'clip')} are {markdown(maker)}, apart from any corrections.")
     if bundle.default_caption:
         lines.append(f"- Its default prompt is {markdown_code(bundle.default_caption)}.")
+    if isinstance(bundle, DescribedVoice):
+        lines += [
+            f"- {markdown(name)} is described as {markdown_code(text)}." for name, text in bundle.descriptions.items()
+        ]
     for label, values in bundle.labels.items():
         lines.append(f"- Label {markdown_code(label)}: {markdown(listing(values, MAX_LISTED_VALUES))}.")
     return lines

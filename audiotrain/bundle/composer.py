@@ -2,23 +2,26 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from audiotrain import console
+from audiotrain import audio, console
 from audiotrain.bundle.arguments import one_text, options_of, refuse_unknown, texts_of
 from audiotrain.bundle.base import Bundle, Chunk
+from audiotrain.bundle.takes import Round, Take
 from audiotrain.errors import UserError, listing
 from audiotrain.files import StrPath
 from audiotrain.generation.decoding import next_frames
 from audiotrain.generation.sampling import Sampling
-from audiotrain.generation.streaming import decode_stream
+from audiotrain.generation.streaming import ChunkDecoder, decode_stream
 from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.model.context import Context
 
+CHUNK_SECONDS = 1.0
 HELD_SECONDS = 0.5  # A held note flickers between a few tokens, so all that are this recent count as holding it.
 
 
@@ -31,6 +34,14 @@ class Frames(Iterator[Tensor]):
 
     def __next__(self) -> Tensor:
         return next(self._frames)
+
+
+@dataclass(eq=False, kw_only=True)
+class MusicTake(Take):
+    text: str
+    seed: int
+    options: dict[str, Any]
+    alone: Frames  # Its frames, for when it is batched with no other.
 
 
 class Composer(Bundle):
@@ -64,11 +75,35 @@ class Composer(Bundle):
     def generate_each(self, texts: Sequence[str], seeds: Sequence[int], **options: Any) -> list[Iterable[np.ndarray]]:
         return self.generate_blocks(texts, seed=list(seeds), **options)
 
-    def stream(self, text: str = "", *, chunk_duration: float = 1.0, **options: Any) -> Iterator[Chunk]:
+    def stream(self, text: str = "", *, chunk_duration: float = CHUNK_SECONDS, **options: Any) -> Iterator[Chunk]:
         batches = self.generate_frames(one_text(text), **options)
         frames = (batch[0] for batch in batches)
         pieces = decode_stream(self.codec, frames, self.frames(chunk_duration, "chunk_duration"))
         return (Chunk(samples, tokens) for tokens, samples in pieces)
+
+    def take(self, text: str, *, seed: int | None = None, **options: Any) -> MusicTake:
+        seed = self._generator(seed).initial_seed()
+        alone = self.generate_frames(one_text(text), seed=seed, **options)
+        reads_a_file = options.get("melody") or options.get("prompt_audio")  # Which need not stay there.
+        key = object() if reads_a_file else repr(sorted(options.items()))
+        return MusicTake(key, text=text, seed=seed, options=options, alone=alone)
+
+    def perform(self, takes: Sequence[Take]) -> Round:
+        """All of them, to their end."""
+        rows = cast(Sequence[MusicTake], takes)
+        frames = rows[0].alone
+        if len(rows) > 1:
+            frames = self.generate_frames(
+                [row.text for row in rows], seed=[row.seed for row in rows], **rows[0].options
+            )
+        decoders = [ChunkDecoder(self.codec) for _ in rows]
+        chunk_frames = self.frames(CHUNK_SECONDS)
+        for number, frame in enumerate(frames, 1):
+            for take, decoder, tokens in zip(rows, decoders, frame, strict=True):
+                decoder.add(tokens)
+                take.finished = number == frames.total
+                ready = decoder.pending_frames if take.finished else decoder.whole_chunk(chunk_frames)
+                yield take, decoder.take(ready)[1] if ready else audio.silence(0, self.channels)
 
     def generate_frames(
         self,

@@ -6,12 +6,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from audiotrain import console
 from audiotrain.bundle.pace import SpeechProfile
-from audiotrain.bundle.pieces import DurationCap, Piece
+from audiotrain.bundle.pieces import DurationCap, Piece, Script
+from audiotrain.bundle.speech_takes import SpeechTake
 from audiotrain.bundle.voice import Voice
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
@@ -70,7 +72,7 @@ class DescribedVoice(Voice):
         description: str | None = None,
         labels: Mapping[str, str] | None = None,
         **options: Any,
-    ) -> Iterator[tuple[int, Tensor]]:
+    ) -> Script:
         """As `Voice.generate_pieces`. A text's later pieces carry on from its first, so that the voice stays."""
         if options.get("guidance") not in (None, 1):
             raise UserError("Parler-TTS never learnt to speak without its text, so it takes no guidance. Leave it out.")
@@ -143,6 +145,15 @@ class DescribedVoice(Voice):
                 yield text_index, tokens
                 following = [_after(first, tokens.shape[1], piece) for piece in later]
                 yield from super()._speak(following, tokens, sampling, generator, cap)
+
+    def _end_piece(self, take: SpeechTake, tokens: Tensor) -> np.ndarray:
+        script = take.script
+        if not script.prefix.shape[1]:
+            first, *later = script.plan
+            script.plan = [first, *(_after(first, tokens.shape[1], piece) for piece in later)]
+            script.prefix = tokens
+            take.batch_key = object()
+        return super()._end_piece(take, tokens)
 
     def _max_frames(self, planned: int) -> int:
         return min(round(LATEST_END * planned + self.codec.frame_rate), self.window)

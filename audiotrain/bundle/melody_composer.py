@@ -104,12 +104,24 @@ def _read_tune(melody: StrPath) -> tuple[np.ndarray, float]:
     if not isinstance(melody, str | os.PathLike):
         raise UserError("melody must be the path of a file. audiotrain.audio.write saves samples as one.")
     path = Path(melody).expanduser()
-    with audio.decode(path) as source:
-        levels = None
-        for block in source.blocks:
-            levels = levels or Levels(source.rate, block.shape[1])
-            levels.add(block)
-    if levels is None or (levels.swing < SILENT_PEAK and levels.channel_to_read_alone() is None):
+    try:
+        levels, rate = _levels_of(path)
+    except audio.AudioError as error:
+        advice = "Give the melody as a recording, such as a WAV or an MP3. MIDI must be played into one first."
+        raise UserError(f"Cannot read {melody}: {error.cause}. {advice}") from error
+    if not levels.frames or (levels.swing < SILENT_PEAK and levels.channel_to_read_alone() is None):
         raise UserError(f"{melody} is silent, so it has no tune to follow. Give a recording of one.")
+    seconds = levels.frames / rate
+    if seconds < 1 / chroma.STEPS_PER_SECOND:
+        raise UserError(f"{melody} lasts {seconds:.2f} s, which is less than one note. Give a longer recording.")
     blocks = audio.stream(path, chroma.RATE, channel=levels.channel_to_read_alone())
-    return chroma.chroma_of(blocks), levels.frames / source.rate
+    return chroma.chroma_of(blocks), seconds
+
+
+def _levels_of(path: Path) -> tuple[Levels, int]:
+    """With its sample rate."""
+    with audio.decode(path) as source:
+        levels = Levels(source.rate, source.channels)
+        for block in source.blocks:
+            levels.add(block)
+    return levels, source.rate

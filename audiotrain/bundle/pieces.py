@@ -1,12 +1,21 @@
 """The pieces that a long text is spoken in."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from audiotrain import console
+from audiotrain.errors import UserError
+from audiotrain.generation.sampling import Sampling
 from audiotrain.model.conditioners.prompts import Prompt
+
+
+class NothingToSay(UserError):
+    """A text has no word, or none that the voice has sounds for."""
 
 
 class Piece(NamedTuple):
@@ -29,7 +38,7 @@ class DurationCap:
     """Cuts each text off once its pieces, with the pauses between them, reach a length."""
 
     def __init__(self, max_frames: int, pause_frames: int) -> None:
-        self._max_frames = max_frames
+        self.max_frames = max_frames
         self._pause_frames = pause_frames
         self._frames_used: Counter[int] = Counter()
         self._cut_texts: set[int] = set()
@@ -37,9 +46,26 @@ class DurationCap:
     def trim(self, text_index: int, tokens: Tensor) -> Tensor | None:
         """As much of a text's next [K, T] piece as fits, or None if the text is already full."""
         frames = tokens.shape[1]
-        room = self._max_frames - self._frames_used[text_index]
+        room = self.max_frames - self._frames_used[text_index]
         self._frames_used[text_index] += frames + self._pause_frames
         if frames > room and text_index not in self._cut_texts:
             self._cut_texts.add(text_index)
             console.note("the speech reached the length cap that duration sets, so its end is cut off.")
         return tokens[:, :room] if room > 0 else None
+
+
+@dataclass
+class Script(Iterator[tuple[int, Tensor]]):
+    """All that was decided about some texts. Iterating speaks it: each piece's tokens, with its text's index."""
+
+    plan: list[Piece]
+    prefix: Tensor  # [K, P]: what every piece carries on from.
+    sampling: Sampling
+    generator: torch.Generator
+    cap: DurationCap
+    spoken: Iterator[tuple[int, Tensor]]
+    retouch: Callable[[Tensor], Tensor] = lambda tokens: tokens
+
+    def __next__(self) -> tuple[int, Tensor]:
+        text_index, tokens = next(self.spoken)
+        return text_index, self.retouch(tokens)

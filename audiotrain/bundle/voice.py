@@ -17,12 +17,14 @@ from audiotrain.bundle.alignment import sharpest_attention
 from audiotrain.bundle.arguments import one_text, options_of, refuse_unknown, texts_of
 from audiotrain.bundle.base import Bundle, Chunk
 from audiotrain.bundle.pace import ANYONE, SpeechProfile
-from audiotrain.bundle.pieces import DurationCap, Piece, VoicePrompt
+from audiotrain.bundle.pieces import DurationCap, NothingToSay, Piece, Script, VoicePrompt
+from audiotrain.bundle.speech_takes import SpeechTake
+from audiotrain.bundle.takes import Round, Take
 from audiotrain.codec.base import Codec
 from audiotrain.errors import UserError, listing
 from audiotrain.files import StrPath
 from audiotrain.generation.decoding import continue_tokens
-from audiotrain.generation.sampling import Sampling
+from audiotrain.generation.sampling import Generators, Sampling
 from audiotrain.model.conditioners.conditioner import Conditioner
 from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.model.lm import LanguageModel
@@ -110,7 +112,7 @@ class Voice(Bundle):
         guidance: float | None = None,
         seed: int | None = None,
         **unknown: Any,
-    ) -> Iterator[tuple[int, Tensor]]:
+    ) -> Script:
         """The tokens of each piece that a text is spoken in, with the text's index. `duration` caps each text's length.
 
         With a prompt, every piece carries on from that recording, whose audio is left out of the result.
@@ -128,7 +130,27 @@ class Voice(Bundle):
         voice = self._choose_voice(self._known_labels(labels or {}), has_recording=bool(voice_prompt.symbols))
 
         plan = self._plan(scripts, voice, speed, voice_prompt)
-        return self._speak(plan, voice_prompt.tokens, sampling, self._generator(seed), cap)
+        decided = (plan, voice_prompt.tokens, sampling, self._generator(seed), cap)
+        return Script(*decided, spoken=self._speak(*decided))
+
+    def take(self, text: str, **options: Any) -> SpeechTake:
+        script = self.generate_pieces(one_text(text), **options)
+        key = object() if script.prefix.shape[1] else script.sampling
+        pause_samples = round(PAUSE_SECONDS * self.sample_rate)
+        return SpeechTake(key, script=script, codec=self.codec, pause_samples=pause_samples)
+
+    def perform(self, takes: Sequence[Take]) -> Round:
+        """One piece of each."""
+        rows = cast(Sequence[SpeechTake], takes)
+        script = rows[0].script
+        prompts = [row.piece.prompt for row in rows]
+        spoken = self._decode(prompts, script.prefix, script.sampling, [row.generator() for row in rows])
+        for take, prompt, tokens in zip(rows, prompts, spoken, strict=True):
+            self._note_if_unended(prompt, script.prefix, tokens)
+            yield take, self._end_piece(take, tokens)
+
+    def _end_piece(self, take: SpeechTake, tokens: Tensor) -> np.ndarray:
+        return take.rest_of_piece(tokens)
 
     def demonstrate(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
         timed = [self._at_usual_pace(prompt) for prompt in prompts]
@@ -164,7 +186,7 @@ class Voice(Bundle):
         scripts = self.symbols(texts, lexicon=lexicon)
         for text, script in zip(texts, scripts, strict=True):
             if not any(character.isalnum() for character in script):
-                raise UserError(f"There is nothing to say in {text!r}. Give a text with at least one word.")
+                raise NothingToSay(f"There is nothing to say in {text!r}. Give a text with at least one word.")
         unseen = self._unseen(scripts)
         if unseen:
             console.note(f"the model never saw these symbols, and may stumble on them: {listing(map(repr, unseen))}.")
@@ -244,9 +266,7 @@ class Voice(Bundle):
         for start in range(0, len(plan), PIECES_AT_ONCE):
             yield plan[start : start + PIECES_AT_ONCE]
 
-    def _decode(
-        self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: torch.Generator
-    ) -> list[Tensor]:
+    def _decode(self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: Generators) -> list[Tensor]:
         """[K, T] tokens for each prompt, which carry on from the [K, P] prefix."""
         planned = [prompt.frames - prefix.shape[1] for prompt in prompts]
         max_frames = [self._max_frames(frames) for frames in planned]

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from audiotrain import console
 from audiotrain.cli.options import model_parser
@@ -19,40 +19,45 @@ def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
     text = _only_text(args.text)
     labels = _parse_labels(args.label, args.speaker)
+    is_streamed = args.document is not None or args.subtitles is not None or args.out == "-"
+    if is_streamed and args.text_file:
+        raise UserError("--text-file makes a folder of files. For one recording of a file's text, use --document.")
     with importing_libraries():
+        from audiotrain.jobs.documents import stream_to
         from audiotrain.jobs.generate import generate_files
 
-    generate_files(
-        args.model,
-        args.out,
-        text=text,
-        text_file=args.text_file,
-        format=args.format,
-        loudness=args.loudness,
-        batch_size=args.batch_size,
-        seed=args.seed,
-        load_options={
+    options: dict[str, Any] = {
+        "format": args.format,
+        "loudness": args.loudness,
+        "batch_size": args.batch_size,
+        "seed": args.seed,
+        "load_options": {
             "checkpoint": args.checkpoint,
             "device": args.device,
             "weights": args.weights,
             "precision": args.precision,
             "base": args.base,
         },
-        on_written=_print_file,
-        labels=labels,
-        duration=args.duration,
-        speed=args.speed,
-        pitch=args.pitch,
-        lexicon=args.lexicon,
-        melody=args.melody,
-        description=args.description,
-        prompt_audio=args.prompt_audio,
-        prompt_text=args.prompt_text,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        guidance=args.guidance,
-    )
+        "labels": labels,
+        "duration": args.duration,
+        "speed": args.speed,
+        "pitch": args.pitch,
+        "lexicon": args.lexicon,
+        "melody": args.melody,
+        "description": args.description,
+        "prompt_audio": args.prompt_audio,
+        "prompt_text": args.prompt_text,
+        "temperature": args.temperature,
+        "top_k": args.top_k,
+        "top_p": args.top_p,
+        "guidance": args.guidance,
+    }
+    if not is_streamed:
+        generate_files(args.model, args.out, text=text, text_file=args.text_file, on_written=_print_file, **options)
+        return
+    written = stream_to(args.model, args.out, document=args.document, text=text, subtitles=args.subtitles, **options)
+    if args.out != "-":
+        _print_file(written)
 
 
 def _print_file(file: "GeneratedFile") -> None:
@@ -64,7 +69,11 @@ def _parser() -> argparse.ArgumentParser:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--text", action="append", help="a prompt for music, or the words to speak")
     source.add_argument("--text-file", metavar="LINES", help="a file with one prompt on each line")
-    parser.add_argument("--out", required=True, help="a .wav, .flac, .ogg or .mp3 file; with --text-file, a folder")
+    source.add_argument("--document", metavar="FILE", help="speech: plain text or Markdown to read aloud; - for a pipe")
+    parser.add_argument(
+        "--out", required=True, help="a .wav, .flac, .ogg or .mp3 file; - for a pipe; with --text-file, a folder"
+    )
+    parser.add_argument("--subtitles", metavar="FILE", help="speech: also write each sentence's times, as .srt or .vtt")
     parser.add_argument("--label", action="append", default=[], metavar="NAME=VALUE", help="such as artist=NAME")
     parser.add_argument(
         "--duration", type=float, metavar="SECONDS", help="music: by default the model's window; speech: a cap"
@@ -86,9 +95,15 @@ def _parser() -> argparse.ArgumentParser:
         "--loudness", type=_parse_loudness, default=-16.0, metavar="LUFS", help="by default -16; none to leave it"
     )
     parser.add_argument(
-        "--format", choices=["wav", "flac", "ogg", "mp3"], help="of --text-file's files; by default wav"
+        "--format", choices=["wav", "flac", "ogg", "mp3"], help="of --text-file's files, or of a pipe; by default wav"
     )
-    parser.add_argument("--batch-size", type=int, default=8, metavar="N", help="music: prompts to make at once")
+    parser.add_argument(
+        "--batch-size",
+        type=int,
+        default=8,
+        metavar="N",
+        help="prompts of music, or a document's sentences, to make at once",
+    )
     return parser
 
 

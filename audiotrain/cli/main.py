@@ -7,7 +7,19 @@ import sys
 from audiotrain import console
 from audiotrain.errors import UserError, suggest
 
-COMMANDS = ("train", "check", "label", "prepare", "generate", "evaluate", "compare", "export", "report", "cache")
+COMMANDS = (
+    "train",
+    "check",
+    "label",
+    "prepare",
+    "generate",
+    "evaluate",
+    "compare",
+    "export",
+    "report",
+    "serve",
+    "cache",
+)
 # Exit codes, as shells report them.
 MISTAKE = 2
 BY_SIGNAL = 128  # Plus the signal's number.

@@ -6,7 +6,14 @@ import argparse
 def model_parser(command: str, description: str, runs_it: bool = False) -> argparse.ArgumentParser:
     """A parser for MODEL and the choice of its weights. A command that `runs_it` also takes a device and precision."""
     parser = argparse.ArgumentParser(prog=f"python -m audiotrain {command}", description=description)
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint, an export, or a MusicGen")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run folder, a checkpoint, an export, a MusicGen or a Parler-TTS"
+    )
+    add_loading_arguments(parser, runs_it)
+    return parser
+
+
+def add_loading_arguments(parser: argparse.ArgumentParser, runs_it: bool) -> None:
     parser.add_argument(
         "--checkpoint",
         metavar="best|last|STEP",
@@ -22,4 +29,3 @@ def model_parser(command: str, description: str, runs_it: bool = False) -> argpa
             default="float32",
             help="of the weights: bfloat16 is faster on a GPU, and int8 on a CPU",
         )
-    return parser

@@ -29,6 +29,7 @@ commands, each with its own --help:
   compare    the settings that differ between runs, beside their metrics
   export     write a model folder that loads offline, anywhere
   report     write one HTML page with a run's losses, samples and metrics
+  serve      a web page and an OpenAI-compatible server, for models, runs and data
   cache      list or clear what is cached
 
 examples:

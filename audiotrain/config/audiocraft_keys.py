@@ -1,11 +1,13 @@
 """AudioCraft's settings as ours. Most keys have one name in both."""
 
+import json
 from typing import Any
 
 from audiotrain.config.checks import known_keys
 from audiotrain.config.keys import Config, is_within
 from audiotrain.errors import UserError
 
+EXAMPLE = "such as solver=musicgen/musicgen_base_32khz"
 _CAPTIONS = {"merge_text_p": 0.25, "drop_desc_p": 0.5, "drop_other_p": 0.5, "other_p_keeps": True}
 # What its group `conditioner` sets, in our keys, for those who do not bring its folder.
 CONDITIONERS: dict[str, Config] = {
@@ -108,6 +110,10 @@ def _carries_over(key: str) -> bool:
 
 
 def _check_required(theirs: Config) -> None:
+    if theirs.get("solver", "musicgen") != "musicgen":
+        raise UserError(
+            f"This is a config for AudioCraft's {theirs['solver']} solver. Only MusicGen's can be used, {EXAMPLE}."
+        )
     required: dict[str, Any] = dict(REQUIRED)
     delays = theirs.get("codebooks_pattern.delay.delays")
     if isinstance(delays, list):
@@ -116,6 +122,6 @@ def _check_required(theirs: Config) -> None:
     for key, wanted in required.items():
         if theirs.get(key, wanted) != wanted:
             raise UserError(
-                f"This AudioCraft config has {key}={theirs[key]}, and audiotrain trains only MusicGen's {wanted}. "
-                "Set that, or choose solver=musicgen/musicgen_base_32khz."
+                f"This AudioCraft config has {key}={theirs[key]}, which audiotrain does not build. "
+                f"Set {key}={json.dumps(wanted, separators=(',', ':'))}, or choose another solver, {EXAMPLE}."
             )

@@ -100,8 +100,8 @@ class Composition:
         if self.primary:
             ConfigStore.instance().store(USER_PRIMARY, self.primary.content, provider=str(self.primary.path))
         self._offer_plug_in_codecs()
-        for name, content in CONDITIONERS.items():  # A file of the user's with that name comes first.
-            ConfigStore.instance().store(name, content, group=CONDITIONER, package="_global_")
+        for name in CONDITIONERS.keys() - files.options_of(CONDITIONER, folders):
+            ConfigStore.instance().store(name, CONDITIONERS[name], group=CONDITIONER, package="_global_")
 
         # Paths and prompts go round Hydra's grammar, and into the config afterwards.
         self.texts: Config = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from audiotrain import registry
+from audiotrain import console, registry
 from audiotrain.config import CONF
 from audiotrain.config.keys import flatten
 from audiotrain.config.yaml_source import parse_config
@@ -45,6 +45,8 @@ def config_folders(config_dir: StrPath | None) -> list[Path]:
     folder = Path(config_dir).expanduser().absolute()
     if not folder.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
+    if audiocraft_folder(folder / "config"):
+        console.note_once(f"AudioCraft's configs are not used. For those, give --config-dir {folder / 'config'}.")
     for builtin in yaml_files(CONF):
         twin = folder / builtin.relative_to(CONF)
         if twin.exists() and twin.parent != folder and twin.read_bytes() != builtin.read_bytes():

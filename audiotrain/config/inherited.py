@@ -18,11 +18,10 @@ _DECIDED_BY_BASE = [
     r"conditioners\.description\.(model|t5\.name|\w+\.(dim|num_layers|num_heads))",
     _PLUG_IN_ENCODER_KEYS,
     r"speech\.(phonemes|end_token)",
-    r"channels",
     r"conditioners\.melody\.(use|place)",
 ]
 # A fine-tune can add these. Wherever one is set to another value, the user meant it.
-_UNLESS_ADDED = {"channels": 1, "conditioners.melody.use": False, "conditioners.melody.place": "auto"}
+_UNLESS_ADDED = {"conditioners.melody.use": False, "conditioners.melody.place": "auto"}
 _SIZE = ["transformer_lm.dim", "transformer_lm.num_layers", "transformer_lm.num_heads"]
 _KEYS_OF_GROUP = {"model": _SIZE, "model/lm/model_scale": _SIZE, "codec": ["codec._target_"]}
 

@@ -75,6 +75,7 @@ class Settings(Section):
     codec: CodecArguments
 
     _composed: Config = PrivateAttr(default_factory=dict)  # For the order of its keys.
+    _named: list[str] = PrivateAttr(default_factory=list)
     _inherited: list[str] = PrivateAttr(default_factory=list)
 
     @classmethod
@@ -82,7 +83,8 @@ class Settings(Section):
         """Raises pydantic's ValidationError. `named` are the keys and groups that the user's overrides name."""
         settings = cls.model_validate(config)
         settings._composed = config
-        settings._inherited = inherited.inherited_keys(config, named)
+        settings._named = list(named)
+        settings._inherited = inherited.inherited_keys(config, settings._named)
         return settings
 
     @classmethod
@@ -121,7 +123,8 @@ class Settings(Section):
 
     def demanded(self) -> Config:
         """The flat keys that the user named, and that the model of `init_from` must therefore have."""
-        return inherited.demanded(self.as_dict())
+        channels = {"channels": self.channels} if "channels" in self._named else {}
+        return inherited.demanded(self.as_dict()) | channels
 
     @property
     def task(self) -> str:

@@ -15,6 +15,7 @@ from audiotrain.codec.dac import Dac
 from audiotrain.codec.encodec import Encodec
 from audiotrain.errors import UserError
 from audiotrain.formats.audiocraft_package import Package
+from audiotrain.formats.extras import EXTRAS, restore_extras
 from audiotrain.formats.musicgen_weights import take_weights
 from audiotrain.generation.sampling import Sampling
 from audiotrain.model.conditioners.conditioner import Conditioner
@@ -29,7 +30,7 @@ CODEC_FILE = "compression_state_dict.bin"
 TEXT_PROJECTION = "condition_provider.conditioners.description.output_proj"
 TEXT_ENCODER = "condition_provider.conditioners.description.t5"
 MELODY = "condition_provider.conditioners.self_wav"
-TRAINED_SECONDS = "audiotrain.window_seconds"  # In our own exports, where AudioCraft needs a longer segment.
+TRAINED_SECONDS = "dataset.trained_duration"  # In our own exports, where AudioCraft needs a longer segment.
 DEFAULT_SECONDS = 30
 DEFAULT_GUIDANCE = 3.0
 
@@ -126,6 +127,7 @@ def from_audiocraft(path: Path) -> Composer:
             bundle = MelodyComposer.around(bundle, "prefix")
         _load_weights(package, bundle, text_encoder)
 
+    restore_extras(bundle, package.get(EXTRAS), str(path))
     bundle.sources = {
         "language model": public_name(str(path.parent)),
         "codec": codec_source,

@@ -16,6 +16,7 @@ from audiotrain.codec import chroma
 from audiotrain.codec.encodec import ARCHITECTURE, Encodec
 from audiotrain.errors import UserError
 from audiotrain.files import write_text
+from audiotrain.formats.extras import EXTRAS, extras_of, restore_extras
 from audiotrain.formats.musicgen_weights import decoder_size, decoder_state, load_musicgen_decoder
 from audiotrain.formats.obstacles import musicgen_obstacles, refuse_obstacles
 from audiotrain.generation.sampling import Sampling
@@ -54,6 +55,7 @@ def from_transformers(name: str, model_type: str = "musicgen") -> Composer:
 
     bundle = Composer(codec, conditioner, lm, round(SECONDS * codec.frame_rate), Sampling())
     bundle.sources = dict.fromkeys(["language model", "codec", "text encoder"], public_name(name))
+    restore_extras(bundle, getattr(musicgen.config, EXTRAS, None), name)
     if not has_melody:
         return bundle
     steps = musicgen.config.chroma_length
@@ -116,6 +118,7 @@ def to_transformers(bundle: Bundle, folder: Path) -> None:
     assert isinstance(text_encoder, T5Encoder)
     with transformers_quieted():
         config = _musicgen_config(bundle, text_encoder)
+        setattr(config, EXTRAS, extras_of(bundle))
         with torch.device("meta"):
             musicgen = _classes(isinstance(bundle, MelodyComposer)).model(config)
         musicgen.load_state_dict(_musicgen_state(bundle, text_encoder), assign=True)

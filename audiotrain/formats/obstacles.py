@@ -22,7 +22,10 @@ def musicgen_obstacles(bundle: Bundle) -> list[str]:
             f"it has learned labels ({', '.join(bundle.labels)}), which conditioners.labels.names=[] avoids"
         )
     if isinstance(bundle, MelodyComposer) and bundle.conditioner.place != "prefix":
-        obstacles.append("its tune is added to each frame, not conditioners.melody.place=prefix")
+        obstacles.append(
+            "its tune is added to each frame, as it is not with init_from=facebook/musicgen-melody, "
+            "or from scratch with conditioners.melody.place=prefix"
+        )
     if lm.config.rotary:
         obstacles.append("it has transformer_lm.rotary=true")
     if lm.end_token:

@@ -15,6 +15,7 @@ from audiotrain.downloads import CONFIG_FILE, folder_with_weights, shards_in
 from audiotrain.errors import UserError, listing
 from audiotrain.files import write_text
 from audiotrain.formats.descript import dac_from_descript
+from audiotrain.formats.extras import EXTRAS, extras_of, restore_extras
 from audiotrain.formats.musicgen_weights import decoder_size, decoder_state, load_musicgen_decoder, take_weights
 from audiotrain.generation.sampling import Sampling
 from audiotrain.model.conditioners.described import DescribedConditioner, SubwordEmbedding
@@ -55,6 +56,7 @@ def from_parler(name: str) -> DescribedVoice:
     sampling = Sampling(temperature=1.0, top_k=50, guidance=1.0)
     voice = DescribedVoice(codec, conditioner, lm, round(SECONDS * codec.frame_rate), sampling, speaking)
     voice.sources = dict.fromkeys(["language model", "codec", "text encoder"], public_name(name))
+    restore_extras(voice, config.get(EXTRAS), name)
     return voice
 
 
@@ -169,6 +171,7 @@ def _config(voice: DescribedVoice, prompt_tokens: int) -> dict[str, Any]:
         "model_type": PARLER_TYPE,
         "architectures": ["ParlerTTSForConditionalGeneration"],
         "transformers_version": NEWER_THAN_DESCRIPT,
+        EXTRAS: extras_of(voice),
         "vocab_size": prompt_tokens,
         "pad_token_id": voice.lm.padding_token,
         "decoder_start_token_id": voice.lm.start_token,

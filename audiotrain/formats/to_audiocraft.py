@@ -12,8 +12,10 @@ from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.melody_composer import MelodyComposer
 from audiotrain.codec import chroma
 from audiotrain.codec.encodec import Encodec
-from audiotrain.files import writing
+from audiotrain.errors import UserError
+from audiotrain.files import atomic
 from audiotrain.formats import audiocraft
+from audiotrain.formats.extras import EXTRAS, extras_of
 from audiotrain.formats.musicgen_weights import renamed
 from audiotrain.formats.obstacles import musicgen_obstacles, refuse_obstacles
 from audiotrain.model.conditioners.t5 import T5Encoder
@@ -72,6 +74,8 @@ LM_OPTIONS = {
 
 def to_audiocraft(bundle: Bundle, folder: Path) -> None:
     """Raises if its MusicGen cannot express the model."""
+    if bundle.makes != "music":
+        raise UserError("AudioCraft has no speech models. Leave out --format, or for Parler-TTS give transformers.")
     refuse_obstacles("AudioCraft", _obstacles(bundle))
     text_encoder = bundle.conditioner.text
     assert isinstance(text_encoder, T5Encoder) and isinstance(bundle.codec, Encodec)
@@ -115,6 +119,7 @@ def _lm_settings(bundle: Bundle, text_encoder: T5Encoder) -> Config:
         **audiocraft.LM_SETTINGS,
         **LM_OPTIONS,
         **(audiocraft.MELODY_SETTINGS if isinstance(bundle, MelodyComposer) else audiocraft.TEXT_SETTINGS),
+        EXTRAS: extras_of(bundle),
         "sample_rate": bundle.sample_rate,
         "channels": bundle.channels,
         "interleave_stereo_codebooks.use": bundle.channels == 2,
@@ -194,7 +199,7 @@ def _codec_state(codec: Encodec) -> dict[str, Tensor]:
 def _save(path: Path, settings: Config, state: dict[str, Tensor]) -> None:
     on_cpu = {name: tensor.cpu() for name, tensor in state.items()}
     package = {"best_state": on_cpu, "xp.cfg": yaml.safe_dump(_nested(settings)), "version": VERSION, "exported": True}
-    with writing(path), open(path, "wb") as file:
+    with atomic(path) as partial, open(partial, "wb") as file:
         torch.save(package, file)
 
 

@@ -17,16 +17,16 @@ def decode_stream(codec: Codec, pieces: Iterable[Tensor], frames: int) -> Iterat
 
     Each chunk is decoded with its neighbours' edges, and faded into from the one before so that no seam clicks.
     """
-    decoder = _ChunkDecoder(codec)
+    decoder = ChunkDecoder(codec)
     for piece in pieces:
         decoder.add(piece)
-        while decoder.pending_frames > frames + LOOKAHEAD:
+        while decoder.whole_chunk(frames):
             yield decoder.take(frames)
     if decoder.pending_frames:
         yield decoder.take(decoder.pending_frames)
 
 
-class _ChunkDecoder:
+class ChunkDecoder:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
         self._pieces: list[Tensor] = []  # Some history, and then the pending frames.
@@ -38,6 +38,10 @@ class _ChunkDecoder:
         self._pieces.append(piece)
         self.pending_frames += piece.shape[1]
 
+    def whole_chunk(self, frames: int) -> int:
+        """`frames`, once so many are pending with enough after them, and until then 0."""
+        return frames if self.pending_frames > frames + LOOKAHEAD else 0
+
     def take(self, frames: int) -> tuple[Tensor, np.ndarray]:
         """The tokens and samples of the next pending frames."""
         hop = self._codec.hop
@@ -46,7 +50,7 @@ class _ChunkDecoder:
         stop = start + frames
         decoded = decode_channels(self._codec, tokens[:, : stop + LOOKAHEAD])
         samples = decoded[..., start * hop :].cpu().numpy()
-        _fade_from(self._overlap, samples)
+        fade_from(self._overlap, samples)
 
         self._overlap = samples[..., frames * hop : (frames + 1) * hop]
         self._history_frames = min(stop, max(self._codec.context, LOOKAHEAD))
@@ -55,7 +59,7 @@ class _ChunkDecoder:
         return tokens[:, start:stop], samples[..., : frames * hop]
 
 
-def _fade_from(overlap: np.ndarray, samples: np.ndarray) -> None:
+def fade_from(overlap: np.ndarray, samples: np.ndarray) -> None:
     """Cross-fade from `overlap` into the start of `samples`, in place."""
     length = overlap.shape[-1]
     fade = np.linspace(0, 1, length, dtype=np.float32)

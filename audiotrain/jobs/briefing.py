@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from audiotrain import audio
 from audiotrain.bundle.base import Bundle
 from audiotrain.config.settings import Settings
 from audiotrain.console import count, note, say, say_next
@@ -22,6 +23,7 @@ TITLE_WIDTH = 11
 PROBLEMS_PRINTED_OF_EACH_KIND = 3
 PROBLEMS_REPORTED_OF_EACH_KIND = 20
 LABEL_VALUES_PRINTED = 6
+FILES_PROBED = 50
 
 
 def say_section(title: str, lines: Sequence[str]) -> None:
@@ -61,6 +63,8 @@ def say_model(settings: Settings, model: Bundle, clips: Sequence[Clip], devices:
     say_section("Training", [_plan(settings)])
     say_section("Device", [devices])
 
+    if model.channels == 2 and not _has_stereo(clips):
+        note("this is a stereo model, and its recordings seem all to be mono, so it learns two equal channels.")
     warmup = settings.schedule.cosine.warmup or 0
     if settings.schedule.lr_scheduler and warmup > settings.total_steps:
         note(
@@ -115,6 +119,14 @@ def note_unknown_to(model: Bundle, settings: Settings, clips: Sequence[Clip]) ->
     if unknown:
         remedy = "A new run" if model.conditioner.text is None else f"A new run with init_from={settings.run_dir}"
         note(f"a resumed model adds nothing to its vocabulary, so it does not know {listing(unknown)}. {remedy} would.")
+
+
+def _has_stereo(clips: Sequence[Clip]) -> bool:
+    for clip in clips[:: max(len(clips) // FILES_PROBED, 1)]:
+        with audio.decode(clip.ref) as source:
+            if source.channels > 1:
+                return True
+    return False
 
 
 def _unseen(model: Bundle, text: str) -> list[str]:

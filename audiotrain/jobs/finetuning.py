@@ -27,7 +27,7 @@ from audiotrain.tasks import TASKS
 KEPT_OR_ADDED = {
     "channels": "is stereo",
     "conditioners.melody.use": "follows a tune",
-    "conditioners.melody.place": "decides where a tune can go",
+    "conditioners.melody.place": "has one place for a tune, a prefix only if it is a melody MusicGen",
 }
 
 

@@ -2,17 +2,18 @@
 
 import os
 import secrets
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from audiotrain import audio
+from audiotrain import audio, console
 from audiotrain.audio.loudness import write_normalised
 from audiotrain.audio.writing import holds_audio
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.description import BUNDLE_CLASSES
 from audiotrain.config.keys import as_list
-from audiotrain.corpus.textfiles import read_text_noting_guess
+from audiotrain.corpus.textfiles import read_text_noting_guess, text_of
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath
 from audiotrain.files.destinations import check_file, check_outside
@@ -21,6 +22,7 @@ from audiotrain.jobs.loading import load
 from audiotrain.runs.folder import RunFolder, is_run
 from audiotrain.tasks import TASKS
 
+STANDARD_STREAM = "-"
 SEED_LIMIT = 1_000_000  # Of a seed that is drawn, so that it is easy to type again.
 
 
@@ -50,24 +52,23 @@ def generate_files(
     model's `generate`, apart from those that are None. What can be checked without the model is checked first.
     """
     out = Path(out).expanduser()
+    check_batch_size(batch_size)
+    options = {name: value for name, value in options.items() if value is not None}
+    inputs = [model, text_file, *files_among(options)]
     if text_file:
         texts = read_prompts(text_file)
         paths = _numbered_paths(out, len(texts), format or "wav")
+        for path in paths:  # A file that is only numbered must be an earlier result.
+            check_file(path, "audio that audiotrain made", is_generated_audio, as_paths(inputs))
     else:
-        _check_extension(out, format)
+        check_named_output(out, format, model, inputs)
         texts = [text]
         paths = [out]
-    if batch_size < 1:
-        raise UserError(f"--batch-size must be 1 or more, not {batch_size}.")
-    options = {name: value for name, value in options.items() if value is not None}
-    inputs = [model, text_file, *(options.get(name) for name in ("prompt_audio", "lexicon", "melody"))]
-    _check_outputs(paths, inputs, are_named=not text_file)
-    _spare_training_data(out, Path(model).expanduser())
     if seed is None:
         seed = secrets.randbelow(SEED_LIMIT)
 
     bundle = load(model, **(load_options or {}))
-    _refuse_options_of_other_tasks(options, bundle, model)
+    refuse_options_of_other_tasks(options, bundle, model)
     seeds = range(seed, seed + len(texts))
     written = []
     for start in range(0, len(texts), batch_size):
@@ -82,8 +83,19 @@ def generate_files(
     return written
 
 
+def read_input(path: StrPath) -> str:
+    """A text file, or for "-" standard input."""
+    if path != STANDARD_STREAM:
+        return read_text_noting_guess(path)
+    if sys.stdin.isatty():
+        console.note("type the text, and end it with Ctrl-D.")
+    return text_of(
+        "standard input", sys.stdin.buffer.read(), None, lambda guess: console.note(f"the input is {guess}.")
+    )
+
+
 def read_prompts(path: StrPath) -> list[str]:
-    content = read_text_noting_guess(path)
+    content = read_input(path)
     prompts = [line.strip() for line in content.split("\n") if line.strip()]
     if not prompts:
         raise UserError(f"{path} has no text. Put one prompt on each line.")
@@ -103,14 +115,24 @@ def _check_extension(path: Path, format: str | None) -> None:
         raise UserError(f"--format {format} and --out {path} disagree. For one file, its extension is enough.")
 
 
-def _check_outputs(paths: Sequence[Path], inputs: Sequence[Any], are_named: bool) -> None:
-    """A file that the user names may be any audio. One that is only numbered must be an earlier result."""
-    input_paths = [Path(source).expanduser() for source in inputs if isinstance(source, str | os.PathLike)]
-    for path in paths:
-        if are_named:
-            check_file(path, "an audio file", holds_audio, input_paths)
-        else:
-            check_file(path, "audio that audiotrain made", is_generated_audio, input_paths)
+def check_batch_size(batch_size: int) -> None:
+    if batch_size < 1:
+        raise UserError(f"--batch-size must be 1 or more, not {batch_size}.")
+
+
+def check_named_output(path: Path, format: str | None, model: StrPath, inputs: Sequence[Any]) -> None:
+    """A file that the user names may be any audio, but for what this command or the model's run reads."""
+    _check_extension(path, format)
+    check_file(path, "an audio file", holds_audio, as_paths(inputs))
+    _spare_training_data(path, Path(model).expanduser())
+
+
+def files_among(options: Mapping[str, Any]) -> list[Any]:
+    return [options.get(name) for name in ("prompt_audio", "lexicon", "melody")]
+
+
+def as_paths(inputs: Sequence[Any]) -> list[Path]:
+    return [Path(source).expanduser() for source in inputs if isinstance(source, str | os.PathLike)]
 
 
 def _spare_training_data(out: Path, model: Path) -> None:
@@ -123,7 +145,7 @@ def _spare_training_data(out: Path, model: Path) -> None:
         check_outside(out, Path(str(source)).expanduser())
 
 
-def _refuse_options_of_other_tasks(names: Iterable[str], bundle: Bundle, model: StrPath) -> None:
+def refuse_options_of_other_tasks(names: Iterable[str], bundle: Bundle, model: StrPath) -> None:
     """A name that no task takes is left to the model, which suggests the nearest of its own."""
     for name in names:
         owners = [bundle_class for bundle_class in BUNDLE_CLASSES if name in bundle_class.option_names()]
@@ -131,6 +153,8 @@ def _refuse_options_of_other_tasks(names: Iterable[str], bundle: Bundle, model: 
             continue
         flag = "--" + name.replace("_", "-")
         if owners[0].makes == bundle.makes:
-            solvers = "solver=musicgen/melody" if name == "melody" else TASKS[owners[0].task].solvers
+            solvers = TASKS[owners[0].task].solvers
+            if name == "melody":
+                solvers = "solver=musicgen/melody or conditioners.melody.use=true"
             raise UserError(f"{flag} needs a model from {solvers}, and {model} is none.")
         raise UserError(f"{flag} is for {owners[0].makes} models, and {model} makes {bundle.makes}.")

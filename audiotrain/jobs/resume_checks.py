@@ -84,11 +84,13 @@ def config_changes(config: Config, resume: Resume) -> list[str]:
     refused = [line for key, line in changes.items() if _is_fixed(key, config)]
     if "init_from" in changes:  # It also changes every key that it decides.
         refused = [changes["init_from"]]
+    is_addition = {"channels: 1 -> 2", "conditioners.melody.use: False -> True"}.issuperset(refused)
     if refused:
         raise UserError(
             f"{resume.path} was trained with other settings:",
             *(f"  {line}" for line in refused),
             f"Put them back to continue. {NEW_RUN}",
+            *([f"To add that to this model, also give init_from={config['run_dir']}."] if is_addition else []),
         )
     return list(changes.values())
 
@@ -121,7 +123,7 @@ def _comparable(stored: dict[str, Any], config: Config) -> tuple[Config, Config]
     new = _without_import_paths(flatten(config))
     old = BEFORE_THEY_WERE_KEYS | old
     for key in ("channels", "conditioners.melody.use", "conditioners.melody.place"):
-        if INHERITED in (old[key], new[key]) and _is_as_trained(key, new[key], stored["model"]):
+        if config["init_from"] and _is_as_trained(key, new[key], stored["model"]):
             old[key] = new[key]
     description = config["conditioners"]["description"]
     encoder = description["model"]

@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from audiotrain import console
+from audiotrain.cache_store import locked
 from audiotrain.corpus.clip import LABELLED_BY, Clip
+from audiotrain.corpus.facts import stamp_of
 from audiotrain.corpus.fields import BadField, clean, parse_number
 from audiotrain.corpus.finder import Finder
 from audiotrain.corpus.reading import Reading
@@ -72,6 +74,27 @@ class LabelTable:
 
     def update(self, recordings: Sequence[Clip], rows: Sequence[Row]) -> Merge:
         """Put in the new rows of these recordings. Those of any other stay."""
+        with locked(self.folder, quietly=True):
+            return self._update(recordings, rows)
+
+    def rows(self) -> list[Fields]:
+        return self._read_table()
+
+    def corrections_among(self, rows: Iterable[Fields]) -> list[bool]:
+        """For each row, whether it differs from all that were written."""
+        as_written = set(map(_meaning, self._read_record().written))
+        return [_meaning(row) not in as_written for row in rows]
+
+    def save(self, rows: list[Fields], as_read: bytes) -> bytes | None:
+        """Replace a table whose `stamp_of` is still `as_read`, and return its new stamp. Leave any other alone."""
+        text = _as_csv(rows)
+        with locked(self.folder, quietly=True):
+            if stamp_of(self.path) != as_read:
+                return None
+            write_text(self.path, text)
+            return stamp_of(self.path)
+
+    def _update(self, recordings: Sequence[Clip], rows: Sequence[Row]) -> Merge:
         record = self._read_record()
         existing = self._read_table()  # Only now, since it may have been edited while the labels were made.
         names = {recording.path: self._name_of(recording.path) for recording in recordings}
@@ -86,13 +109,13 @@ class LabelTable:
         made = [{FILE: names[row.recording.path]} | row.fields for row in rows]
         ours = untouched + _apart_from(made, corrected + removed)
 
-        merged = sorted(ours + corrected, key=lambda row: (row[FILE], _span(row)))
+        merged = sorted(ours + corrected, key=lambda row: (row[FILE], span_of(row)))
         changed = {name for name, digest in digests.items() if record.digests.get(name, digest) != digest}
         self._note_doubts(merged, corrected, changed)
         digests = record.digests | digests
         # A kill between these writes must make no row look corrected or removed, whichever table is there.
         self._write_record(_Record(written=record.written + ours, expected=[], removed=removed, digests=digests))
-        self._write_table(merged)
+        write_text(self.path, _as_csv(merged))
         self._write_record(_Record(written=ours, expected=merged, removed=removed, digests=digests))
         return Merge(merged, len(corrected), len(removed))
 
@@ -135,22 +158,12 @@ class LabelTable:
         faults = [problem.detail for problem in reading.problems if problem.dropped]
         for place, _, fields in rows:
             try:
-                _span(fields)
+                span_of(fields)
             except BadField as error:
                 faults.append(f"{place}: {error}")
         if faults:
             raise UserError(f"{self.path}, {faults[0]}. Mend that row, so that it is not lost. Nothing was changed.")
         return [fields | {FILE: file.replace("\\", "/")} for _, file, fields in rows]
-
-    def _write_table(self, rows: list[Fields]) -> None:
-        names = dict.fromkeys([FILE, *(name for row in rows for name in row), *ALWAYS_WRITTEN])
-        columns = [name for name in names if name in ALWAYS_WRITTEN or any(row.get(name) for row in rows)]
-        lines = io.StringIO()
-        writer = csv.writer(lines, lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows([guarded(row.get(name, "")) for name in columns] for row in rows)
-        text = lines.getvalue()
-        write_text(self.path, text if text.isascii() else "\ufeff" + text)  # Excel needs the mark to read UTF-8.
 
     def _read_record(self) -> _Record:
         try:
@@ -163,6 +176,17 @@ class LabelTable:
 
     def _write_record(self, record: _Record) -> None:
         write_text(self._record_path, json.dumps(record.model_dump()))
+
+
+def _as_csv(rows: list[Fields]) -> str:
+    names = dict.fromkeys([FILE, *(name for row in rows for name in row), *ALWAYS_WRITTEN])
+    columns = [name for name in names if name in ALWAYS_WRITTEN or any(row.get(name) for row in rows)]
+    lines = io.StringIO()
+    writer = csv.writer(lines, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([guarded(row.get(name, "")) for name in columns] for row in rows)
+    text = lines.getvalue()
+    return text if text.isascii() else "\ufeff" + text  # Excel needs the mark to read UTF-8.
 
 
 def _is_gone_or_same(old: Path, new: Path) -> bool:
@@ -181,7 +205,7 @@ def _value(cell: str) -> str | float:
         return clean(cell)
 
 
-def _span(row: Fields) -> tuple[float, float]:
+def span_of(row: Fields) -> tuple[float, float]:
     start = parse_number("start", row.get("start") or "0")
     end = parse_number("end", row["end"]) if row.get("end") else float("inf")
     return start, end
@@ -191,10 +215,10 @@ def _apart_from(rows: Iterable[Fields], others: Iterable[Fields]) -> list[Fields
     """The rows that share no audio with any of the others."""
     taken = defaultdict(list)
     for other in others:
-        taken[other[FILE]].append(_span(other))
+        taken[other[FILE]].append(span_of(other))
 
     def is_apart(row: Fields) -> bool:
-        start, end = _span(row)
+        start, end = span_of(row)
         return all(min(end, stop) - max(start, first) <= OVERLAP_SECONDS for first, stop in taken[row[FILE]])
 
     return list(filter(is_apart, rows))

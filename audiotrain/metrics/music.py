@@ -61,6 +61,8 @@ def evaluate(
         for row in tokens:
             results[row] = {"perplexity": perplexity(model, tokens[row], prompts)}
         results["not_measured"] = []
+        if model.channels == 2:
+            results["stereo"] = True
 
         _add_key_and_tempo(results, sounds, captions, rate)
         if isinstance(model, MelodyComposer):

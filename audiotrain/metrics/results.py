@@ -34,6 +34,7 @@ MEASURES = {
 # How to say each fact that results may hold about the way they were made.
 METHOD_PHRASES = {
     "seconds": " of up to {seconds:g} s",
+    "stereo": ", with codebooks left and right in turn",
     "asr": ", heard by {asr}",
     "scorer": "; scored by {scorer}, against {reference_clips} from training",
 }

@@ -39,21 +39,26 @@ class PromptRow(NamedTuple):
 
 
 def prompt_rows(run: RunFolder, last_step: int | None = None) -> list[PromptRow]:
-    """A row for each prompt. One that changes when the run resumes, in its text or its clip, starts another row."""
-    grouped: dict[tuple[int, str, Reference | None], list[Sample]] = defaultdict(list)
-    for step in _steps_to_show(run, last_step):
-        for sample in run.sample_files.at(step)[:MAX_PROMPTS]:
-            reference = run.references.find(sample)
-            grouped[sample.number, sample.prompt, reference].append(sample)
-
     rows = []
-    for (number, prompt, reference), samples in grouped.items():
+    for (number, prompt, reference), samples in samples_by_prompt(run, last_step).items():
         references = {"Real audio": reference.real, "Codec round trip": reference.round_trip} if reference else {}
         generated = {f"Step {sample.step:,}": sample.path for sample in samples}
         row = PromptRow(f"{number + 1}. {prompt}", _players(references), _players(generated))
         if row.samples:
             rows.append(row)
     return rows
+
+
+def samples_by_prompt(
+    run: RunFolder, last_step: int | None = None
+) -> dict[tuple[int, str, Reference | None], list[Sample]]:
+    """By number, text and clip. A prompt that changes when the run resumes is another one."""
+    grouped = defaultdict(list)
+    for step in _steps_to_show(run, last_step):
+        for sample in run.sample_files.at(step)[:MAX_PROMPTS]:
+            reference = run.references.find(sample)
+            grouped[sample.number, sample.prompt, reference].append(sample)
+    return grouped
 
 
 def _steps_to_show(run: RunFolder, last_step: int | None) -> list[int]:

@@ -103,7 +103,9 @@ class Music(Task["Composer"]):
             # A prefix would take the place of the cross-attention that it has learnt.
             model = MelodyComposer.around(model, "sum")
             model.conditioner.ignore_tunes()
-            changes.append("new: the tune, which is added to each frame")
+            changes.append(
+                "new: the tune, added to each frame, which no export for transformers or AudioCraft can hold"
+            )
         return model, changes
 
     def adapt_to_text(self, settings: Settings, model: Composer, clips: Sequence[Clip]) -> list[str]:

@@ -54,7 +54,7 @@ class Parler(Speech["DescribedVoice"]):
         line = f"transcripts, and descriptions on {described:,} of {count(len(clips), 'clip')}"
         if described == len(clips):
             return line
-        return f"{line}; the rest have their speaker's, or {model.default_caption!r} (datasource.default_caption)"
+        return f"{line}; the rest have their speaker's commonest, or else {model.default_caption!r}"
 
     def batch_source(
         self, settings: Settings, model: DescribedVoice, corpus: Corpus, source: BatchSource
@@ -73,7 +73,9 @@ def _describe_speakers(settings: Settings, model: DescribedVoice, clips: Sequenc
     given = settings.datasource.default_caption
     if given == "none":
         raise UserError("Parler-TTS needs a description for every clip. Give datasource.default_caption a sentence.")
-    model.default_caption = given or _commonest(sum(by_speaker.values(), Counter())) or model.default_caption
+    # One speaker's description would be false of the others.
+    of_the_only_speaker = _commonest(*by_speaker.values()) if len(by_speaker) == 1 else ""
+    model.default_caption = given or of_the_only_speaker or model.default_caption
 
     for speaker in by_speaker.keys() - {""}:
         # Parler-TTS's own speakers are told apart by their names too.

@@ -95,7 +95,7 @@ def test_an_unknown_key_in_a_file_is_refused_and_the_file_named():
         "optim.ema.decay=1",
         "transformer_lm.num_heads=5",
         "autocast_dtype=int8",
-        "channels=2",
+        "channels=3",
         "generate.lm.top_p=2",
         "lora.rank=4",
         "codec.hop=641",

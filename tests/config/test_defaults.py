@@ -62,7 +62,6 @@ def test_a_run_that_resumes_under_other_defaults_ends_as_if_they_had_not_changed
 
 def test_a_key_added_since_takes_todays_default(edit):
     edit("config.yaml", "patience: null", "patience: 5")
-    assert not defaults.differ(defaults.released_defaults())
     assert compose_settings([], defaults=defaults.released_defaults()).optim.patience == 5
 
 

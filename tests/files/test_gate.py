@@ -11,7 +11,7 @@ METHODS = {
 }
 FUNCTIONS = {
     *("os.remove", "os.replace", "os.makedirs", "os.symlink", "os.link", "os.truncate", "os.open", "os.removedirs"),
-    *("torch.save", "np.save", "np.savez", "soundfile.write", "save_file", "OmegaConf.save"),
+    *("torch.save", "np.save", "np.savez", "soundfile.write", "safetensors.torch.save_file", "OmegaConf.save"),
 }
 OPENERS = {"open", "SoundFile"}
 # Each yields a new place of its own, which any library may fill.
@@ -19,7 +19,10 @@ SCRATCH = {"atomic", "staged_folder", "TemporaryDirectory"}
 # Libraries that write by themselves, to a place that their caller took from the gate.
 INSIDE_THE_GATE = {
     ("formats/musicgen.py", "musicgen.save_pretrained"),  # The export's staged folder.
-    ("formats/musicgen.py", "transformers.MusicgenProcessor(feature_extractor, tokenizer).save_pretrained"),
+    ("formats/musicgen.py", "transformers.MusicgenProcessor(extractor, tokenizer).save_pretrained"),
+    ("formats/musicgen.py", "tokenizer.save_pretrained"),
+    ("formats/parler.py", "safetensors.torch.save_file"),
+    ("audio/encoding.py", "av.open"),  # Memory.
     ("report/players.py", "soundfile.write"),  # Memory.
     ("training/callbacks/checkpoints.py", "self.trainer.save_checkpoint"),  # Through AtomicCheckpointIO.
 }

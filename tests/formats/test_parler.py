@@ -127,6 +127,15 @@ def test_a_clip_has_its_own_description_or_else_its_speakers(recordings):
     }
 
 
+def test_one_speaker_is_never_given_anothers_description_and_exports_keep_both(cli, recordings):
+    table_with_descriptions(recordings, lambda clip: "Quick hurries." if clip["speaker"] == "quick" else "")
+    cli(*BRIEF, "dset=table.csv", "run_dir=run")
+    cli("export", "run", "out", "--format", "transformers")
+    plain = audiotrain.load(PARLER).default_caption
+    assert audiotrain.load("out").descriptions == {"quick": "Quick hurries.", "slow": f"This is slow's voice. {plain}"}
+    assert "Quick hurries." in Path("out/README.md").read_text()
+
+
 def test_it_reads_text_with_its_capitals_and_with_numbers_in_words():
     assert audiotrain.load(PARLER).symbols(["Ann has 2 cats."]) == ["Ann has two cats."]
 

@@ -58,8 +58,9 @@ def test_the_default_caption_is_said_and_is_what_plays_without_a_text(cli, album
     printed = cli(*BRIEF, f"dset={album}", f"init_from={musicgen_folder}")
     assert 'the caption "my music" (datasource.default_caption) on every clip' in printed
     assert "--text 'my music'" in printed or '--text "my music"' in printed
-    model = audiotrain.load(audiotrain.export("run", "out"))
-    assert torch.equal(*(model.generate_tokens(text, duration=0.1, seed=0) for text in ("", "my music")))
+    for format in ("audiotrain", "transformers"):
+        model = audiotrain.load(audiotrain.export("run", format, format=format))
+        assert torch.equal(*(model.generate_tokens(text, duration=0.1, seed=0) for text in ("", "my music")))
 
 
 def test_from_scratch_there_is_a_default_caption_only_if_one_is_given(album):

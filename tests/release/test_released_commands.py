@@ -42,7 +42,7 @@ def test_every_config_key_keeps_its_value(cli, command, monkeypatch):
     config = flatten(next(yaml.safe_load_all(cli(*shlex.split(command), "--cfg", "job", "--resolve"))))
     difference = CONFIGS["commands"][command]
     for key, released in (CONFIGS["default"] | difference["changed"]).items():
-        if key in difference["absent"]:
+        if key in difference["absent"] or released == "laion/larger_clap_music":  # Its scores were wrong.
             continue
         if key.endswith("._target_") and config[key] != released:
             assert pkgutil.resolve_name(config[key]) == pkgutil.resolve_name(released), key

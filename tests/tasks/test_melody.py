@@ -123,6 +123,8 @@ def test_a_melody_that_cannot_be_used_is_refused_and_never_overwritten(cli, melo
     audio.write("silent.wav", np.zeros(8000, np.float32), 8000)
     Path("text.wav").write_text("no audio")
     assert "silent.wav is silent" in cli("generate", melody_run, "--melody", "silent.wav", "--out", "a.wav", code=2)
+    audio.write("blip.wav", notes([C], seconds=0.05), 32000)
+    assert "less than one note" in cli("generate", melody_run, "--melody", "blip.wav", "--out", "a.wav", code=2)
     assert "text.wav" in cli("generate", melody_run, "--melody", "text.wav", "--out", "a.wav", code=2)
     assert "gone.wav" in cli("generate", melody_run, "--melody", "gone.wav", "--out", "a.wav", code=2)
     assert "solver=musicgen/melody" in cli("generate", trained, "--melody", "silent.wav", "--out", "a.wav", code=2)

@@ -135,6 +135,11 @@ def test_a_stereo_base_stays_stereo_and_cannot_be_made_mono(train, stereo_run):
     assert "is stereo" in train(f"init_from={stereo_run}", "channels=1", run="mono", code=2)
 
 
+def test_a_stereo_model_of_mono_recordings_is_pointed_out(train, panned):
+    assert "two equal channels" in train("channels=2")
+    assert "two equal channels" not in train("channels=2", dset=panned, run="other")
+
+
 def test_a_voice_cannot_be_stereo(train_voice):
     assert "channels=2 is for music" in train_voice("channels=2", code=2)
 

@@ -1,5 +1,6 @@
 """Audio from the model as it trains, as files and in TensorBoard."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,10 @@ class Samples(StepCallback):
         if example.clip:
             sounds["real"] = self._real_audio(example.clip)
         sounds["generated"] = model.to_audio(tokens)
-        run.write_sample(step, number, _in_words(example.prompt), sounds["generated"], model.sample_rate)
+        written = example.prompt
+        if example.clip:  # A voice's own prompt may be in phonemes.
+            written = replace(written, text=self.solver.task.text_to_type(written, example.clip))
+        run.write_sample(step, number, _in_words(written), sounds["generated"], model.sample_rate)
         if example.clip and not self._wrote_references:  # The codec is frozen, so once is enough.
             round_trip = model.to_audio(model.to_tokens(sounds["real"]))
             run.write_reference(step, number, sounds["real"], round_trip, model.sample_rate)

@@ -1,0 +1,224 @@
+"""The clips of the Data view: any corpus to look through, and a table of `label`'s to correct."""
+
+import os
+import threading
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from audiotrain.audio import AudioRef
+from audiotrain.cache_store import key_of
+from audiotrain.corpus.clip import Clip, Problem
+from audiotrain.corpus.facts import stamp_of
+from audiotrain.corpus.fields import BadField, clean, parse_number
+from audiotrain.corpus.walking import is_audio
+from audiotrain.errors import UserError
+from audiotrain.escaping import printable
+from audiotrain.files.ours import LABELS_RECORD, LABELS_TABLE
+from audiotrain.jobs.check import audit
+from audiotrain.labelling.table import FILE, Fields, LabelTable, span_of
+from audiotrain.serve.refusals import Refusal
+from audiotrain.text.captions import caption
+
+SHOWN_FIELDS = ("speaker", "artist", "genre", "key", "bpm")
+
+
+@dataclass(slots=True)
+class Entry:
+    id: str
+    name: str
+    source: AudioRef | None  # None for a problem with a table.
+    text: str = ""
+    start: float = 0.0
+    seconds: float | None = None
+    details: str = ""
+    confidence: float | None = None
+    problems: list[str] = field(default_factory=list)
+    left_out: bool = False
+    corrected: bool = False
+    revision: str = ""  # Changes with the row, so that an edit can say what it was made on.
+
+    def doubt(self) -> tuple[bool, float, bool]:
+        """Sorted by this, what most needs a look comes first."""
+        return self.corrected, 1.0 if self.confidence is None else self.confidence, not self.problems
+
+    def as_json(self) -> dict[str, Any]:
+        shown = {name: getattr(self, name) for name in self.__slots__ if name != "source"}
+        problems = [printable(problem) for problem in self.problems]
+        return shown | {"name": printable(self.name), "problems": problems, "has_audio": self.source is not None}
+
+
+class Dataset:
+    """It is read in the background, since the first audit of a large corpus takes minutes."""
+
+    is_editable = False
+
+    def __init__(self, path: Path, solver: str | None = None) -> None:
+        self.path = path
+        self.failure = ""
+        self.is_ready = False
+        self._solver = solver
+        self._entries: dict[str, Entry] = {}
+        self._lock = threading.RLock()
+        threading.Thread(target=self._open, daemon=True).start()
+
+    def search(self, words: str, only_problems: bool) -> list[Entry]:
+        """Those that have every word, in their text, name, details or problems."""
+        with self._lock:
+            self._refresh()
+            found = [entry for entry in self._entries.values() if entry.problems or not only_problems]
+        wanted = clean(words).casefold().split()
+        return [entry for entry in found if _has_all(entry, wanted)] if wanted else found
+
+    def entry(self, id: str) -> Entry:
+        if id not in self._entries:
+            raise Refusal(404, "That clip is no longer in the table. Reload the page.")
+        return self._entries[id]
+
+    def edit(self, id: str, revision: str, text: str | None, left_out: bool | None) -> Entry:
+        raise Refusal(403, "Only a table that `label` wrote can be changed here. Edit this one in its own program.")
+
+    def _open(self) -> None:
+        try:
+            self._refresh()
+        except Exception as error:
+            self.failure = str(error)
+            if not isinstance(error, UserError):
+                raise
+        finally:
+            self.is_ready = True
+
+    def _refresh(self) -> None:
+        if not self.is_ready:
+            self._keep(self._audited())
+
+    def _keep(self, entries: list[Entry]) -> None:
+        self._entries = {entry.id: entry for entry in sorted(entries, key=Entry.doubt)}
+
+    def _audited(self) -> list[Entry]:
+        corpus = audit(self.path, self._solver)
+        notes = defaultdict(list)
+        for problem in corpus.problems:
+            if not problem.dropped:
+                notes[problem.path].append(_in_words(problem))
+        clips_of_file = Counter(clip.path for clip in corpus.clips)
+        entries = []
+        for number, clip in enumerate(corpus.clips):
+            # A problem names only its file, so one with many clips has its problems listed apart.
+            problems = notes.pop(clip.path, []) if clips_of_file[clip.path] == 1 else []
+            entries.append(self._entry_of_clip(str(number), clip, problems))
+        apart = [(problem.path, [_in_words(problem)], True) for problem in corpus.problems if problem.dropped]
+        apart += [(path, problems, False) for path, problems in notes.items()]
+        for path, problems, is_dropped in apart:
+            source = path if is_audio(path) and os.path.isfile(path) else None
+            entries.append(
+                Entry(str(len(entries)), self._name_of(path), source, problems=problems, left_out=is_dropped)
+            )
+        return entries
+
+    def _entry_of_clip(self, id: str, clip: Clip, problems: list[str]) -> Entry:
+        details = " · ".join(filter(None, [clip.speaker, clip.label("artist"), clip.split]))
+        confidence = _number(clip.tags.get("confidence", ""))
+        text = caption(clip.text, clip.tags)
+        return Entry(
+            id, self._name_of(clip.path), clip.ref, text, clip.start, clip.duration, details, confidence, problems
+        )
+
+    def _name_of(self, path: str) -> str:
+        folder = self.path if self.path.is_dir() else self.path.parent
+        return path.removeprefix(os.path.join(os.path.abspath(folder), ""))
+
+
+class LabelledDataset(Dataset):
+    """The table is read again whenever another program has changed it."""
+
+    is_editable = True
+
+    def __init__(self, folder: Path) -> None:
+        self._table = LabelTable(Path(os.path.abspath(folder)))
+        self._stamp = b""
+        self._rows: dict[str, Fields] = {}  # In the table's order, with those left out since the server started.
+        self._left_out: set[str] = set()
+        super().__init__(folder)
+
+    def edit(self, id: str, revision: str, text: str | None, left_out: bool | None) -> Entry:
+        with self._lock:
+            self._refresh()
+            entry = self.entry(id)
+            if revision != entry.revision:
+                raise Refusal(409, f"Someone else has changed this clip, which now reads: {entry.text}", "conflict")
+            row = self._rows[id] if text is None else self._rows[id] | {"text": clean(text)}
+            if row.get("confidence") and not row.get("text") and not left_out:
+                raise Refusal(400, "A clip of speech needs its words. To drop it, leave it out.", param="text")
+            is_left_out = entry.left_out if left_out is None else left_out
+            gone = self._left_out - {id} | ({id} if is_left_out else set())
+            rows = self._rows | {id: row}
+            stamp = self._table.save([row for other, row in rows.items() if other not in gone], self._stamp)
+            if stamp is None:
+                raise Refusal(409, "Another program has just changed the table. Save again.", "conflict")
+            is_corrected = entry.corrected or row != self._rows[id]
+            self._stamp, self._rows, self._left_out = stamp, rows, gone
+            self._entries[id] = self._entry_of_row(id, is_corrected, os.path.isfile(str(entry.source)))
+            return self._entries[id]
+
+    def _refresh(self) -> None:
+        stamp = stamp_of(self._table.path)
+        if stamp == self._stamp:
+            return
+        rows = self._table.rows()
+        seen: Counter[str] = Counter()
+        self._rows = {}
+        for row in rows:
+            place = key_of(row[FILE], span_of(row)).hex()
+            seen[place] += 1
+            self._rows[f"{place}-{seen[place]}"] = row
+        self._left_out = set()
+        is_there = {name: (self._table.folder / name).is_file() for name in {row[FILE] for row in rows}}
+        corrections = zip(self._rows.items(), self._table.corrections_among(rows), strict=True)
+        self._keep([self._entry_of_row(id, corrected, is_there[row[FILE]]) for (id, row), corrected in corrections])
+        self._stamp = stamp
+        self.failure = ""
+
+    def _entry_of_row(self, id: str, is_corrected: bool, is_there: bool) -> Entry:
+        row = self._rows[id]
+        start, end = span_of(row)
+        problems = [problem for problem in (row.get("flag"), "" if is_there else "the recording is missing") if problem]
+        is_left_out = id in self._left_out
+        return Entry(
+            id,
+            row[FILE],
+            os.path.join(self._table.folder, row[FILE]),
+            row.get("text", ""),
+            start,
+            seconds=end - start if row.get("end") else None,
+            details=" · ".join(row[name] for name in SHOWN_FIELDS if row.get(name)),
+            confidence=_number(row.get("confidence", "")),
+            problems=problems,
+            left_out=is_left_out,
+            corrected=is_corrected,
+            revision=key_of(sorted(item for item in row.items() if item[1]), is_left_out).hex(),
+        )
+
+
+def open_dataset(path: Path, solver: str | None) -> Dataset:
+    folder = path.parent if path.name == LABELS_TABLE else path
+    if (folder / LABELS_RECORD).is_file() and (folder / LABELS_TABLE).is_file():
+        return LabelledDataset(folder)
+    return Dataset(path, solver)
+
+
+def _has_all(entry: Entry, words: list[str]) -> bool:
+    everything = " ".join([entry.text, entry.name, entry.details, *entry.problems]).casefold()
+    return all(word in everything for word in words)
+
+
+def _in_words(problem: Problem) -> str:
+    return f"{problem.reason}: {problem.detail}" if problem.detail else problem.reason
+
+
+def _number(text: str) -> float | None:
+    try:
+        return parse_number("confidence", text) if text else None
+    except BadField:
+        return None

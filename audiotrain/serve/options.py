@@ -1,0 +1,34 @@
+"""How a server is set up, and the limits on what it is asked."""
+
+import math
+from dataclasses import dataclass
+
+from audiotrain.errors import UserError
+
+API_KEY_VARIABLE = "AUDIOTRAIN_API_KEY"
+MAX_CHARACTERS = 4096  # Of a text, as in OpenAI's own.
+MAX_MELODY_BYTES = 10_000_000
+MAX_BODY_BYTES = 100_000  # Of any request but one for music.
+MAX_MUSIC_BODY_BYTES = MAX_BODY_BYTES + math.ceil(MAX_MELODY_BYTES * 4 / 3)  # In base64.
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str = ""
+    allowed_hosts: tuple[str, ...] = ()
+    max_requests: int = 32
+    batch_size: int = 8
+    max_duration: float = 120.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port < 2**16:
+            raise UserError(f"--port must be from 0 to {2**16 - 1}, not {self.port}.")
+        for name in ("max_requests", "batch_size", "max_duration"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise UserError(f"--{name.replace('_', '-')} must be above 0, not {getattr(self, name)}.")
+        if not (self.api_key.isascii() and self.api_key.isprintable()) or " " in self.api_key:
+            raise UserError("The API key goes in a header, so it must be of ASCII letters, digits and marks.")
+        if self.allowed_hosts and not self.api_key:
+            raise UserError(f"--allow-host lets others in, so it needs a key. Set {API_KEY_VARIABLE}.")

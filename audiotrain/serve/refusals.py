@@ -1,0 +1,70 @@
+"""Errors in OpenAI's shape."""
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from audiotrain.errors import UserError
+from audiotrain.escaping import printable
+
+MAX_MESSAGE = 1000  # Characters. A message may quote a request.
+TYPE_OF_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+HEADERS_OF_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ErrorDetails(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetails
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = TYPE_OF_STATUS.get(status, "invalid_request_error")
+        self.body = ErrorBody(
+            error=ErrorDetails(message=_short(message), type=kind, param=param and _short(param), code=code)
+        )
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body.model_dump(), self.status, HEADERS_OF_STATUS.get(self.status))
+
+
+def refusal_for(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, UserError):
+        return Refusal(400, " ".join(map(str, error.args)))
+    if isinstance(error, RequestValidationError):
+        return _invalid(error)
+    if isinstance(error, HTTPException):
+        return Refusal(error.status_code, f"{error.detail}. /openapi.json describes the routes.")
+    return Refusal(500, "The server failed on this request. Its terminal says why.")
+
+
+def answer_errors(app: FastAPI) -> None:
+    async def answer(request: Request, error: Exception) -> JSONResponse:
+        return refusal_for(error).response()
+
+    for kind in (Refusal, UserError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, answer)
+
+
+def _invalid(error: RequestValidationError) -> Refusal:
+    fault = error.errors()[0]
+    _, *names = fault["loc"]
+    if fault["type"] == "json_invalid" or not names:
+        return Refusal(400, "The body must be a JSON object, sent as Content-Type: application/json.")
+    return Refusal(400, f"{names[0]}: {fault['msg']}.", param=str(names[0]))
+
+
+def _short(text: str) -> str:
+    return printable(text[:MAX_MESSAGE])

@@ -1,0 +1,165 @@
+"""One thread makes all the sound. It always works for the listener who will run out first, and batches others in."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from audiotrain import console
+from audiotrain.audio.encoding import Encoder
+from audiotrain.bundle.base import Bundle
+from audiotrain.bundle.takes import Round, Take
+from audiotrain.errors import UserError
+from audiotrain.serve.refusals import Refusal
+
+GATHERING_SECONDS = 0.01  # How long the first request to an idle server waits for others to batch with.
+
+
+@dataclass(eq=False)
+class Listener:
+    """One request. Its callables run in the scheduler's thread, since neither models nor eSpeak may be shared."""
+
+    model: Bundle
+    make_take: Callable[[], Take]
+    encoder: Encoder
+    deliver: Callable[[bytes | Exception | None], object]  # None is the end.
+    notes: list[str] = field(default_factory=list)
+    seconds_made: float = 0.0
+    runs_out_at: float = field(default_factory=time.monotonic)
+    is_done: bool = False  # Or has left.
+    take: Take | None = None
+    round: "_Round | None" = None
+
+
+@dataclass
+class _Round:
+    steps: Round
+    listeners: dict[Take, Listener]
+
+
+class Scheduler:
+    def __init__(self, max_requests: int, batch_size: int) -> None:
+        self._max_requests = max_requests
+        self._batch_size = batch_size
+        self._listeners: list[Listener] = []  # Until their responses end, for those hold memory too.
+        self._left: list[Listener] = []
+        self._changed = threading.Condition()
+        self._is_stopping = False
+        self.largest_batch = 0
+        self.seconds_made = 0.0
+        self._thread = threading.Thread(target=self._work, name="scheduler", daemon=True)
+        self._thread.start()
+
+    @property
+    def requests(self) -> int:
+        return len(self._listeners)
+
+    def check_room(self) -> None:
+        if self.requests >= self._max_requests:
+            message = f"The server is busy with its limit of {self._max_requests} requests. Try again in a moment."
+            raise Refusal(429, message, "rate_limit_exceeded")
+
+    def add(self, listener: Listener) -> None:
+        with self._changed:
+            self.check_room()
+            self._listeners.append(listener)
+            self._changed.notify()
+
+    def remove(self, listener: Listener) -> None:
+        with self._changed:
+            listener.is_done = True
+            self._listeners.remove(listener)
+            self._left.append(listener)
+
+    def stop(self) -> None:
+        with self._changed:
+            self._is_stopping = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _waiting(self) -> list[Listener]:
+        with self._changed:
+            return [listener for listener in self._listeners if not listener.is_done]
+
+    def _work(self) -> None:
+        while not self._is_stopping:
+            while self._left:
+                self._left.pop().round = None  # They refer to each other, and would wait for the garbage collector.
+            if self._waiting():
+                self._step()
+                continue
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting() or self._is_stopping)
+            time.sleep(GATHERING_SECONDS)
+
+    def _step(self) -> None:
+        for listener in self._waiting():
+            if listener.take is None:
+                self._begin(listener)
+        begun = [listener for listener in self._waiting() if listener.take]
+        if not begun:
+            return
+        begun.sort(key=lambda listener: listener.runs_out_at)
+        current = begun[0].round or self._new_round(begun)
+        try:
+            self._advance(current)
+        except Exception as error:
+            _fail(list(current.listeners.values()), error)
+
+    def _begin(self, listener: Listener) -> None:
+        try:
+            with console.collecting_notes() as listener.notes:
+                listener.take = listener.make_take()
+        except Exception as error:
+            _fail([listener], error)
+
+    def _new_round(self, by_urgency: list[Listener]) -> _Round:
+        first = by_urgency[0]
+        assert first.take
+        batch: dict[Take, Listener] = {}
+        for listener in by_urgency:
+            take = listener.take
+            fits = take and listener.model is first.model and take.batch_key == first.take.batch_key
+            if take and fits and not listener.round and len(batch) < self._batch_size:
+                batch[take] = listener
+        new = _Round(first.model.perform(list(batch)), batch)
+        for listener in batch.values():
+            listener.round = new
+        self.largest_batch = max(self.largest_batch, len(batch))
+        return new
+
+    def _advance(self, current: _Round) -> None:
+        step = next(current.steps, None)
+        if step is None:
+            for listener in current.listeners.values():
+                listener.round = None
+            return
+        take, samples = step
+        listener = current.listeners[take]
+        if listener.is_done:
+            return
+        if samples.size:
+            self._send(listener, samples)
+        if take.finished:
+            listener.is_done = True
+            listener.deliver(listener.encoder.finish())
+            listener.deliver(None)
+
+    def _send(self, listener: Listener, samples: np.ndarray) -> None:
+        seconds = samples.shape[-1] / listener.model.sample_rate
+        self.seconds_made += seconds
+        listener.seconds_made += seconds
+        listener.runs_out_at = max(listener.runs_out_at, time.monotonic()) + seconds
+        listener.deliver(listener.encoder.add(samples))
+
+
+def _fail(listeners: list[Listener], error: Exception) -> None:
+    if not isinstance(error, UserError | Refusal):
+        traceback.print_exception(error)
+    for listener in listeners:
+        if not listener.is_done:
+            listener.is_done = True
+            listener.deliver(error.with_traceback(None))

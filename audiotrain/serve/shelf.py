@@ -1,0 +1,127 @@
+"""All that one server offers, by name. A request can choose among these, and never names a path."""
+
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from audiotrain import console
+from audiotrain.bundle.aligned_voice import AlignedVoice
+from audiotrain.bundle.base import Bundle
+from audiotrain.errors import listing, suggest
+from audiotrain.escaping import printable
+from audiotrain.files.ours import is_run
+from audiotrain.formats.audiocraft import LM_FILE
+from audiotrain.formats.native import CONFIG_FILE
+from audiotrain.jobs.loading import load
+from audiotrain.runs.folder import RunFolder
+from audiotrain.serve.datasets import Dataset, open_dataset
+from audiotrain.serve.refusals import Refusal
+
+STOCK_MODELS = ("tts-1", "gpt-4o-mini-tts")  # And all that start so.
+OTHER_CHECKPOINTS_KEPT = 3  # In memory, beside each run's own.
+
+Item = TypeVar("Item")
+
+
+class Shelf:
+    def __init__(self, sources: Sequence[str], load_options: Mapping[str, Any], solver: str | None = None) -> None:
+        self.runs: dict[str, RunFolder] = {}
+        self.datasets: dict[str, Dataset] = {}
+        self.opened_at = int(time.time())
+        self._models: dict[str, Bundle] = {}
+        self._load_options = dict(load_options)
+        self._loading = threading.Lock()
+        self._at_step = lru_cache(OTHER_CHECKPOINTS_KEPT)(self._load_step)
+        for source in sources:
+            self._add(source, solver)
+
+    def models(self) -> dict[str, Bundle]:
+        """In the order given. A run that has only now saved a checkpoint is loaded."""
+        for name, run in self.runs.items():
+            if name not in self._models and run.steps():
+                with self._loading:
+                    model = self._models.get(name) or self._load(run.path)
+                    self._models = self._models | {name: model}  # A new one, since other threads read the old.
+        return self._models
+
+    def model(self, name: str | None, makes: str) -> Bundle:
+        """`NAME@STEP` is one of a run's checkpoints. No name, or one of OpenAI's, is the first that fits."""
+        models = self.models()
+        if name not in models and (not name or name.startswith(STOCK_MODELS)):
+            name = next((other for other, model in models.items() if model.makes == makes), None)
+            if name is None:
+                raise Refusal(404, f"This server has no model that makes {makes}.", "model_not_found", "model")
+        assert name
+        model = models.get(name) or self._checkpoint(name)
+        if model.makes != makes:
+            raise Refusal(400, f"{name} makes {model.makes}. Ask for it at /v1/audio/{model.makes}.", param="model")
+        return model
+
+    def _checkpoint(self, name: str) -> Bundle:
+        run_name, _, step = name.rpartition("@")
+        if run_name not in self.runs:
+            raise not_found("model", name, self._models)
+        steps = {str(step): step for step in self.runs[run_name].steps()}
+        own = self._models.get(run_name)
+        if own and step == str(own.origin["step"]):
+            return own
+        if step not in steps:
+            raise not_found("checkpoint", step, steps, code="model_not_found")
+        saved_at = self.runs[run_name].checkpoint(steps[step]).stat().st_mtime_ns  # A run may go back, and on again.
+        with self._loading:
+            return self._at_step(run_name, steps[step], saved_at)
+
+    def _load_step(self, name: str, step: int, saved_at: int) -> Bundle:
+        return self._load(self.runs[name].path, checkpoint=step)
+
+    def _load(self, source: str | Path, **changes: Any) -> Bundle:
+        return load(source, **self._load_options | changes)
+
+    def _add(self, source: str, solver: str | None) -> None:
+        path = Path(source).expanduser()
+        name = self._new_name(path)
+        if is_run(path):
+            self.runs[name] = RunFolder(path)
+            if not self.runs[name].steps():
+                console.note(f"{source} has no checkpoint yet. It can be heard once it has saved one.")
+                return
+        elif _is_data(path):
+            self.datasets[name] = open_dataset(path, solver)
+            return
+        self._models[name] = self._load(source)
+        _warm_up(self._models[name])
+
+    def _new_name(self, path: Path) -> str:
+        name = printable(Path(os.path.abspath(path)).name).removesuffix(".ckpt")
+        taken = {*self._models, *self.runs, *self.datasets}
+        numbered = (f"{name}-{number}" for number in range(2, len(taken) + 3))
+        return next(candidate for candidate in (name, *numbered) if candidate not in taken)
+
+
+def named(kind: str, name: str, items: Mapping[str, Item]) -> Item:
+    if name not in items:
+        raise not_found(kind, name, items)
+    return items[name]
+
+
+def not_found(kind: str, name: str, known: Mapping[str, Any], code: str | None = None) -> Refusal:
+    hint = suggest(name, known) if len(name) < 200 else ""
+    message = f"There is no {kind} {name[:200]}.{hint} There are: {listing(known) or 'none'}."
+    return Refusal(404, message, code or f"{kind}_not_found", "model" if "model" in (code or kind) else None)
+
+
+def _is_data(path: Path) -> bool:
+    if path.is_dir():
+        return not any((path / name).is_file() for name in (CONFIG_FILE, LM_FILE)) and path.name != "checkpoints"
+    return path.is_file() and path.suffix not in (".ckpt", ".bin", ".safetensors")
+
+
+def _warm_up(model: Bundle) -> None:
+    """eSpeak and the kernels take a second to start, which the first listener should not wait for."""
+    if isinstance(model, AlignedVoice):
+        with console.collecting_notes():
+            list(model.play(model.take("Hello, 1.")))

@@ -1,0 +1,110 @@
+"""Plain text and Markdown as the sentences to say, each with the pause before it."""
+
+import html
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from markdown_it import MarkdownIt
+
+from audiotrain import console
+from audiotrain.text.spelling import spell_out
+from audiotrain.text.transcripts import split_text
+
+# In seconds, beside the silence that a voice leaves round a sentence.
+SENTENCE_PAUSE = 0.15
+ITEM_PAUSE = 0.4
+PARAGRAPH_PAUSE = 0.7
+SECTION_PAUSE = 1.3
+MAX_SENTENCE = 300  # Characters. A longer one is cut at its clauses.
+CONTEXT = 40  # Characters on each side of a full stop, that say whether it ends a sentence.
+
+SENTENCE_END = re.compile(r"""[.!?…।؟]["'”’)\]]*\s+|[。！？]""")
+BLANK_LINE = re.compile(r"\n\s*\n")
+FRONT_MATTER = re.compile(r"\A---\n(\w[\w -]*:.*\n)(.*\n)*?(---|\.\.\.)\n")
+HTML = re.compile(r"<!--.*?-->|<(script|style)\b.*?</\1>|<[^>]*>", re.DOTALL)
+FOOTNOTE_MARK = re.compile(r"\[\^\w+\]:?")
+
+
+class Passage(NamedTuple):
+    text: str
+    pause: float  # Before it.
+
+
+def sentences_of(document: str, language: str, is_markdown: bool) -> Iterator[Passage]:
+    """What has no word, such as a row of stars, becomes a longer pause."""
+    pause = 0.0
+    has_begun = False
+    for block in _markdown_blocks(document) if is_markdown else _plain_blocks(document):
+        pause = max(pause, block.pause)
+        for sentence in _sentences(" ".join(block.text.split()), language):
+            if not any(map(str.isalnum, sentence)):
+                pause = SECTION_PAUSE
+                continue
+            yield Passage(sentence, pause if has_begun else 0.0)
+            pause = SENTENCE_PAUSE
+            has_begun = True
+
+
+def _plain_blocks(document: str) -> Iterator[Passage]:
+    """Blank lines part paragraphs. Word processors leave none, and then a line that ends a sentence does."""
+    document = document.strip()
+    parting = BLANK_LINE if BLANK_LINE.search(document) else re.compile(r"""(?<=[.!?:"”。！？])[ \t]*\n""")
+    for paragraph in parting.split(document):
+        is_heading = "\n" not in paragraph and len(paragraph) < 2 * CONTEXT and paragraph[-1:].isalnum()
+        yield Passage(paragraph, SECTION_PAUSE if is_heading else PARAGRAPH_PAUSE)
+
+
+def _markdown_blocks(document: str) -> Iterator[Passage]:
+    parser = MarkdownIt().enable(["table", "strikethrough"])
+    references: dict = {}
+    # Only blocks are found at first, since all the inline tokens of a book would fill the memory.
+    with parser.reset_rules():
+        tokens = parser.disable("inline").parse(FRONT_MATTER.sub("", document), references)
+    pause = PARAGRAPH_PAUSE
+    for token in tokens:
+        if token.type in ("heading_open", "hr"):
+            yield Passage("", SECTION_PAUSE)
+        elif token.type in ("fence", "code_block"):
+            console.note_once("blocks of code are not read. In a .txt file, an indented paragraph is.")
+        elif token.type == "html_block":
+            yield Passage(html.unescape(HTML.sub(" ", token.content)), PARAGRAPH_PAUSE)
+        elif token.type == "inline":
+            yield Passage(_words_of(parser, token.content, references), pause)
+        # Paragraphs are hidden in a list that has no blank lines.
+        pause = ITEM_PAUSE if token.hidden or token.tag in ("td", "th") else PARAGRAPH_PAUSE
+        if token.type == "heading_close":
+            yield Passage("", PARAGRAPH_PAUSE)
+
+
+def _words_of(parser: MarkdownIt, source: str, references: dict) -> str:
+    """Without marks, links' addresses and pictures."""
+    words = []
+    for token in parser.parseInline(source, references)[0].children or []:
+        if token.type in ("text", "code_inline"):
+            words.append(token.content)
+        elif token.type in ("softbreak", "hardbreak") or token.content.startswith("<br"):
+            words.append(" ")
+    return FOOTNOTE_MARK.sub("", "".join(words))
+
+
+def _sentences(text: str, language: str) -> Iterator[str]:
+    start = 0
+    for mark in SENTENCE_END.finditer(text):
+        end = mark.end()
+        if _ends_a_sentence(text[max(start, end - CONTEXT) : end].strip(), text[end : end + CONTEXT], language):
+            yield from split_text(text[start:end].strip(), MAX_SENTENCE)
+            start = end
+    if text[start:]:
+        yield from split_text(text[start:], MAX_SENTENCE)
+
+
+def _ends_a_sentence(before: str, after: str, language: str) -> bool:
+    """Not after an initial, before a small letter, or where the parts alone are said otherwise, as in "Dr. No"."""
+    is_initial = re.search(r"(^|\s)[^\W\d_]\.$", before) and before[-2].isupper() and before[-2] != "I"
+    if is_initial or after[:1].islower():
+        return False
+    if not before.endswith("."):
+        return True
+    first = spell_out(before, language)
+    return first.endswith(".") and spell_out(f"{before} {after}", language).startswith(first)

@@ -1,0 +1,105 @@
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import soundfile
+from helpers import corpus_at, tone
+from serving import serving, write_labels
+
+TEXTS = ["one", "Twó", "=three", "four"]
+CONFIDENCES = ["0.90", "0.20", "0.50", "0.70"]
+LABELS, PLAIN = "/api/data/labels/clips", "/api/data/plain/clips"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    write_labels(folder, TEXTS, CONFIDENCES)
+    for name in "ab":
+        tone(folder / f"plain/{name}.wav")
+    (folder / "plain/broken.wav").write_text("no audio")
+    (folder / "plain/metadata.csv").write_text("file_name,text\na.wav,first\nb.wav,second\nbroken.wav,third\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def running(folder):
+    with serving(folder / "labels", folder / "plain") as server:
+        for path in (LABELS, PLAIN):
+            server.wait_until(path, lambda page: page["ready"])
+        yield server
+
+
+@pytest.fixture
+def server(running, folder):
+    (folder / "labels/metadata.csv").unlink()
+    write_labels(folder, TEXTS, CONFIDENCES)
+    return running
+
+
+def find(server, words):
+    (clip,) = server.get(f"{LABELS}?search={words}")["clips"]
+    return clip
+
+
+def edit(server, clip, status=200, **changes):
+    return server.get(f"{LABELS}/{clip['id']}", {"revision": clip["revision"], **changes}, "PATCH", status)
+
+
+def trained_texts(folder):
+    return [clip.text for clip in corpus_at(folder / "labels").clips]
+
+
+def test_the_least_confident_come_first_and_are_found_and_heard(server):
+    assert [clip["text"] for clip in server.get(LABELS)["clips"]] == ["Twó", "=three", "four", "one"]
+    assert [clip["text"] for clip in server.get(f"{LABELS}?offset=1&limit=2")["clips"]] == ["=three", "four"]
+    Path("clip.wav").write_bytes(server.get(f"{LABELS}/{find(server, 'TW%C3%93')['id']}/audio"))
+    assert soundfile.info("clip.wav").duration == 1.5
+
+
+def test_corrections_train_and_outlast_labelling_again(server, folder):
+    assert edit(server, find(server, "four"), text=' for, "sure"\n')["corrected"]
+    left_out = edit(server, find(server, "one"), left_out=True)
+    assert trained_texts(folder) == ["Twó", "=three", 'for, "sure"']
+    back = edit(server, left_out, left_out=False)
+    assert trained_texts(folder)[0] == "one"
+    edit(server, back, left_out=True)
+    write_labels(folder, ["1", "2", "3", "4"], CONFIDENCES)
+    assert trained_texts(folder) == ["2", "3", 'for, "sure"']
+    assert [clip["text"] for clip in server.get(LABELS)["clips"]] == ["2", "3", 'for, "sure"']
+
+
+def test_an_edit_never_overwrites_another(server, folder):
+    one, four = find(server, "one"), find(server, "four")
+    table = folder / "labels/metadata.csv"
+    table.write_bytes(table.read_bytes().replace(b",four,", b",in a spreadsheet,"))
+    assert "in a spreadsheet" in edit(server, four, 409, text="mine")["error"]["message"]
+    edit(server, four, 409, left_out=True)
+
+    def race(text):
+        return server.open(f"{LABELS}/{one['id']}", {"revision": one["revision"], "text": text}, "PATCH").status
+
+    statuses = list(ThreadPoolExecutor(4).map(race, "abcd"))
+    assert sorted(statuses) == [200, 409, 409, 409]
+    assert trained_texts(folder) == ["abcd"[statuses.index(200)], "Twó", "=three", "in a spreadsheet"]
+
+
+def test_a_table_that_another_program_has_broken_is_left_alone(server, folder):
+    one = find(server, "one")
+    assert "needs its words" in edit(server, one, 400, text=" ")["error"]["message"]
+    table = folder / "labels/metadata.csv"
+    broken = table.read_bytes().replace(b"6.00", b"soon")
+    table.write_bytes(broken)
+    assert "Mend that row" in edit(server, one, 400, text="mine")["error"]["message"]
+    assert table.read_bytes() == broken
+
+
+def test_any_other_table_is_read_only_and_shows_its_problems(server):
+    page = server.get(PLAIN)
+    broken, first, _ = page["clips"]
+    assert (page["editable"], broken["name"], broken["left_out"], first["text"]) == (False, "broken.wav", True, "first")
+    assert server.get(f"{PLAIN}?problems=true")["clips"] == [broken]
+    assert "Only a table" in server.refusal(
+        f"{PLAIN}/{first['id']}", {"revision": "", "text": "x"}, 403, method="PATCH"
+    )
+    assert server.refusal("/api/data/..%2Flabels/clips", status=404)
