@@ -81,6 +81,10 @@ class MelodyComposer(Composer):
     def _usual_length(self, prompts: Sequence[Prompt]) -> int:
         return prompts[0].frames if isinstance(prompts[0], MelodyPrompt) else self.window
 
+    def _held_frames(self, prompts: Sequence[Prompt]) -> int:
+        """A tune says when each note ends."""
+        return 0 if isinstance(prompts[0], MelodyPrompt) else super()._held_frames(prompts)
+
     def _contexts(self, prompts: Sequence[Prompt], recording: Tensor | None) -> Callable[[int], Context | None]:
         lead_in = np.zeros(0, np.uint8) if recording is None else self.tune_in(self.to_audio(recording))
 
