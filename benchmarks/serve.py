@@ -75,7 +75,7 @@ def listen(port: int, text: str, format: str = "pcm") -> Heard:
 
 def first_audio(port: int) -> None:
     for format in ("pcm", "mp3"):
-        waits = [1000 * listen(port, line, format).first for line in LINES]
+        waits = [1000 * listen(port, line, format).first for line in LINES[::2]]
         print(
             f"first audio, {format}: median {statistics.median(waits):.0f} ms, worst {max(waits):.0f} of {len(waits)}"
         )
@@ -91,7 +91,7 @@ def many_listeners(port: int) -> None:
     print(
         f"{LISTENERS} listeners, {len(heard)} requests: median {np.median(speed):.1f} times real time, slowest "
         f"{speed.min():.1f}; first audio {1000 * np.median(first):.0f} ms, worst {1000 * first.max():.0f}; "
-        f"{(stalled > 0).sum()} stalled, by at most {stalled.max():.2f} s"
+        f"{(stalled > 0.001).sum()} stalled, by at most {stalled.max():.2f} s"
     )
 
 

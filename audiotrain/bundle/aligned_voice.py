@@ -1,9 +1,11 @@
 """A voice that decides when each phone is spoken before it makes a sound, so that it cannot skip or repeat a word."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from numbers import Real
 from typing import Any, cast
 
@@ -18,7 +20,7 @@ from audiotrain.bundle.takes import Round, Take
 from audiotrain.bundle.voice import Voice
 from audiotrain.codec.vocoder import Vocoder
 from audiotrain.errors import UserError
-from audiotrain.generation.decoding import continue_tokens
+from audiotrain.generation.decoding import next_frames
 from audiotrain.generation.sampling import Generators, Sampling
 from audiotrain.model.code_lm import CodeLanguageModel
 from audiotrain.model.conditioners.aligned import AlignedConditioner
@@ -30,6 +32,7 @@ from audiotrain.text.transcripts import BREAKS, split_text
 MAX_SYMBOLS = 400  # Of one piece. A longer sentence is cut at its clauses.
 PIECE_SECONDS = 30  # About what that many take to say.
 MAX_SEMITONES = 12
+FRAMES_AT_ONCE = 40  # Before a listener may hear them.
 CARRIED_SHARE = 0.25  # Of the window: the frames that each stretch of a sentence carries on from.
 
 
@@ -151,7 +154,7 @@ class AlignedVoice(Voice):
         yield from super()._batches(plan[1:])
 
     def _decode(self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: Generators) -> list[Tensor]:
-        *_, (tokens, lengths) = self._stretches(prompts, prefix, sampling, generator)
+        tokens, lengths = deque(self._stretches(prompts, prefix, sampling, generator), maxlen=1).pop()
         rows = zip(tokens, lengths, prompts, strict=True)
         return [self._at_speed(row[:, :length], prompt) for row, length, prompt in rows]
 
@@ -182,9 +185,10 @@ class AlignedVoice(Voice):
             start = max(tokens.shape[2] - carried, 0)
             frames = min(start + self.window, max(lengths)) - tokens.shape[2]
             stretch = context._replace(bias=context.bias[:, start:])
-            new = continue_tokens(self.lm, tokens[..., start:], frames, stretch, sampling, generator, fast=self.fast)
-            tokens = torch.cat([tokens, new], 2)
-            yield tokens, lengths
+            made = next_frames(self.lm, tokens[..., start:], frames, stretch, sampling, generator, fast=self.fast)
+            for _ in range(0, frames, FRAMES_AT_ONCE):
+                tokens = torch.cat([tokens, *islice(made, FRAMES_AT_ONCE)], 2)
+                yield tokens, lengths
 
     def _conditions(self, prompts: Sequence[Prompt]) -> Conditions:
         return on_device(self.conditioner.encode_prompts(prompts), self.device)

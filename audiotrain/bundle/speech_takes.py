@@ -13,6 +13,7 @@ from audiotrain.codec.base import Codec
 from audiotrain.generation.streaming import LOOKAHEAD, fade_from
 
 FADE_SAMPLES = 320
+GROWTH = 3  # How many times as long a first piece must have become, to be decoded again.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -36,10 +37,10 @@ class SpeechTake(Take):
     def so_far(self, tokens: Tensor) -> np.ndarray:
         """What can already be heard of an unfinished piece.
 
-        Only the first is waited for. It is decoded from its start, to keep its phase, and so only as it doubles.
+        Only the first is waited for. It is decoded from its start, to keep its phase, and so only now and then.
         """
         frames = min(tokens.shape[1], self.script.cap.max_frames) - LOOKAHEAD
-        if self.pieces_done or frames <= 2 * self._frames_heard:
+        if self.pieces_done or frames <= GROWTH * self._frames_heard:
             return np.zeros(0, np.float32)
         return self._samples_up_to(frames, tokens)
 

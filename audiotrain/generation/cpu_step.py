@@ -1,4 +1,4 @@
-"""A music model's decoding step again, in few operations, for a CPU. Tests hold it equal to the modules'."""
+"""A decoding step again, in few operations, for a CPU. Tests hold it equal to the modules'."""
 
 import math
 from collections.abc import Callable
@@ -22,8 +22,9 @@ class CpuStep:
 
     def __init__(self, lm: LanguageModel, context: Context | None, cache: list[LayerCache]) -> None:
         self._step = cache[0].length
-        self._table = lm.embedding.weight
-        self._table_offsets = lm.table_offsets(self._table.device)
+        self._lm = lm
+        self._table_offsets = lm.table_offsets(lm.embedding.weight.device)
+        self._bias = None if context is None else context.bias
         self._final_norm = lm.transformer.norm
         self._blocks = []
         for block, layer_cache in zip(lm.transformer.blocks, cache, strict=True):
@@ -39,19 +40,24 @@ class CpuStep:
 
     @staticmethod
     def supports(lm: LanguageModel, context: Context | None) -> bool:
-        """It knows tables of embeddings and cross-attention alone, without progress positions."""
-        if lm.config.progress or not isinstance(lm.embedding, nn.Embedding):
+        """It knows neither a prefix nor progress positions."""
+        if lm.config.progress:
             return False
         if context is None:
             return True
-        if context.bias is not None or context.prefix is not None:
+        if context.prefix is not None:
             return False
         # Many long prompts would make the folded matrices larger than those that they replace.
         return context.mask.numel() * lm.config.num_heads <= 2 * lm.config.dim
 
     @torch.inference_mode()
     def __call__(self, tokens: Tensor) -> Tensor:
-        x = F.embedding(tokens + self._table_offsets, self._table).sum((1, 2))
+        x = self._embed(tokens)
+        if self._bias is not None:
+            bias = (
+                self._bias if self._bias.ndim == 2 else self._bias.select(1, min(self._step, self._bias.shape[1] - 1))
+            )
+            x.narrow(0, 0, len(bias)).add_(bias)
         rotations = None
         if self._is_rotary:
             rotations = self._positions[self._step]
@@ -61,6 +67,11 @@ class CpuStep:
             block(x, self._step, rotations)
         self._step += 1
         return self._final_norm(x)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        if isinstance(self._lm.embedding, nn.Embedding):
+            return F.embedding(tokens + self._table_offsets, self._lm.embedding.weight).sum((1, 2))
+        return self._lm.embed(tokens)[:, 0]
 
 
 class CpuBlock:

@@ -27,6 +27,7 @@ class Stepper:
         prefix_length = 0 if context is None else context.prefix_length
         self._cache = lm.transformer.new_cache(prefix_length + capacity)
         self._heads = small_batch_linear(lm.heads) if fast else lm.heads
+        self._scores = lm.frozen_scores()
         self._step = plain_step(lm, context, self._cache)
         self._awaits_fast_step = fast
 
@@ -38,7 +39,7 @@ class Stepper:
 
     def logits(self, states: Tensor) -> Tensor:
         """[B, D] to [B, K, size], in float32."""
-        return self._lm.scores(self._heads(states)).float()
+        return self._scores(self._heads(states)).float()
 
 
 def choose_step(lm: LanguageModel, context: Context | None, cache: list[LayerCache], like: Tensor) -> Step:

@@ -1,6 +1,7 @@
 """A language model that knows its tokens only by the codec's vectors, and so learns from minutes of audio."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,8 +66,14 @@ class CodeLanguageModel(LanguageModel):
         return self.embedding(vectors.transpose(1, 2).flatten(2))
 
     def scores(self, head_outputs: Tensor) -> Tensor:
+        return self._scores(self._keys().mT, head_outputs)
+
+    def frozen_scores(self) -> Callable[[Tensor], Tensor]:
+        return partial(self._scores, self._keys().mT.contiguous())
+
+    def _scores(self, keys: Tensor, head_outputs: Tensor) -> Tensor:
         with _in_float32(head_outputs):
-            logits = self._queries(head_outputs.flatten(0, -2)) @ self._keys().mT
+            logits = self._queries(head_outputs.flatten(0, -2)) @ keys
         return logits.transpose(0, 1).unflatten(0, head_outputs.shape[:-1])
 
     def _cross_entropy(self, states: Tensor, targets: Tensor) -> Tensor:

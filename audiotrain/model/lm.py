@@ -1,6 +1,6 @@
 """The language model over codec tokens: K summed embeddings, the transformer, K heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -125,6 +125,10 @@ class LanguageModel(nn.Module):
     def scores(self, head_outputs: Tensor) -> Tensor:
         """What `heads` gave, as [..., K, size] logits."""
         return head_outputs.unflatten(-1, (self.codebooks, -1))
+
+    def frozen_scores(self) -> Callable[[Tensor], Tensor]:
+        """`scores` for many calls, between which the model does not change."""
+        return self.scores
 
     def table_offsets(self, device: torch.device) -> Tensor:
         """[K, 1]: the row of `embedding` at which each codebook's table starts."""

@@ -16,6 +16,8 @@ from audiotrain.errors import UserError
 from audiotrain.serve.refusals import Refusal
 
 GATHERING_SECONDS = 0.01  # How long the first request to an idle server waits for others to batch with.
+PATIENCE_SECONDS = 1.0  # How long one to a busy server waits for the batch in hand to end.
+SIGNAL_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -50,8 +52,6 @@ class Scheduler:
         self._is_stopping = False
         self.largest_batch = 0
         self.seconds_made = 0.0
-        self._thread = threading.Thread(target=self._work, name="scheduler", daemon=True)
-        self._thread.start()
 
     @property
     def requests(self) -> int:
@@ -78,13 +78,13 @@ class Scheduler:
         with self._changed:
             self._is_stopping = True
             self._changed.notify()
-        self._thread.join()
 
     def _waiting(self) -> list[Listener]:
         with self._changed:
             return [listener for listener in self._listeners if not listener.is_done]
 
-    def _work(self) -> None:
+    def work(self) -> None:
+        """Until `stop`. Call it in the thread that loaded the models, or a second set of torch threads slows it."""
         while not self._is_stopping:
             while self._left:
                 self._left.pop().round = None  # They refer to each other, and would wait for the garbage collector.
@@ -92,8 +92,10 @@ class Scheduler:
                 self._step()
                 continue
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting() or self._is_stopping)
-            time.sleep(GATHERING_SECONDS)
+                # Signals are handled only in this thread, and may not wake it.
+                has_work = self._changed.wait_for(lambda: self._waiting() or self._is_stopping, SIGNAL_SECONDS)
+            if has_work:
+                time.sleep(GATHERING_SECONDS)
 
     def _step(self) -> None:
         for listener in self._waiting():
@@ -103,7 +105,7 @@ class Scheduler:
         if not begun:
             return
         begun.sort(key=lambda listener: listener.runs_out_at)
-        current = begun[0].round or self._new_round(begun)
+        current = begun[0].round or _round_to_wait_for(begun) or self._new_round(begun)
         try:
             self._advance(current)
         except Exception as error:
@@ -154,6 +156,14 @@ class Scheduler:
         listener.seconds_made += seconds
         listener.runs_out_at = max(listener.runs_out_at, time.monotonic()) + seconds
         listener.deliver(listener.encoder.add(samples))
+
+
+def _round_to_wait_for(by_urgency: list[Listener]) -> _Round | None:
+    """Eight rows cost little more than one, so it pays to let a round end and take its listeners along."""
+    first = by_urgency[0]
+    if time.monotonic() > first.runs_out_at + PATIENCE_SECONDS:
+        return None
+    return next((other.round for other in by_urgency if other.round and other.model is first.model), None)
 
 
 def _fail(listeners: list[Listener], error: Exception) -> None:

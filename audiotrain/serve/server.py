@@ -3,6 +3,7 @@
 import signal
 import socket
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +35,18 @@ def serve(sources: Sequence[str], options: ServerOptions, load_options: Mapping[
         app = make_app(shelf, scheduler, options)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAINING_SECONDS, ws="none")
         server = uvicorn.Server(config)
-        # uvicorn raises the signal again once it has finished, and this is the usual way to end.
-        signal.signal(signal.SIGTERM, server.handle_exit)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, server.handle_exit)
         listening.listen(config.backlog)
         _announce(shelf, options, listening.getsockname()[1])
-        try:
-            server.run([listening])
-        finally:
-            scheduler.stop()
+        with ThreadPoolExecutor(1) as thread:
+            answering = thread.submit(server.run, [listening])
+            answering.add_done_callback(lambda _: scheduler.stop())
+            try:
+                scheduler.work()
+            finally:
+                server.should_exit = True
+            answering.result()
 
 
 def make_app(shelf: Shelf, scheduler: Scheduler, options: ServerOptions) -> FastAPI:

@@ -5,6 +5,8 @@ from audiotrain.generation import graph_step
 from audiotrain.generation.cpu_step import CpuStep
 from audiotrain.generation.graph_step import GraphStep
 from audiotrain.generation.stepper import Stepper
+from audiotrain.model.code_lm import CodeLanguageModel
+from audiotrain.model.conditioners.fuser import Condition, fuse
 from audiotrain.model.config import TransformerConfig
 from audiotrain.model.context import Context
 from audiotrain.model.lm import LanguageModel
@@ -52,6 +54,26 @@ def test_the_cpu_step_equals_a_whole_pass_with_padded_prompts(rows, conditioned,
     tokens = torch.randint(SIZE, (rows, 4, 9))
     mask = torch.arange(5) <= 2 * torch.arange(conditioned)[:, None]
     context = Context(torch.randn(conditioned, 5, 32), mask) if conditioned else None
+
+    stepper = Stepper(lm, context, 12, fast=True)
+    logits = torch.stack([stepper.logits(stepper(part)) for part in tokens.split(STEP_SIZES, 2)], 1)
+
+    assert isinstance(stepper._step, CpuStep)
+    torch.testing.assert_close(logits, lm(tokens, context)[:, 3:], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("bias_shape", [(2, 32), (2, 7, 32)])
+@pytest.mark.parametrize("by_codes", [False, True])
+@torch.no_grad()
+def test_the_cpu_step_equals_a_whole_pass_with_a_bias_and_with_code_vectors(bias_shape, by_codes):
+    torch.manual_seed(0)
+    size = TransformerConfig(32, 2, 4, rotary=by_codes)
+    lm = CodeLanguageModel(size, 4, SIZE, False, code_width=3) if by_codes else LanguageModel(size, 4, SIZE, False)
+    for weight in [*lm.parameters(), *lm.buffers()]:
+        weight += 0.1 * torch.randn_like(weight)
+    tokens = torch.randint(SIZE, (3, 4, 9))
+    bias = torch.randn(bias_shape)
+    context = fuse([Condition(bias, torch.ones(bias_shape[:-1], dtype=torch.bool), "sum")], torch.ones(2))
 
     stepper = Stepper(lm, context, 12, fast=True)
     logits = torch.stack([stepper.logits(stepper(part)) for part in tokens.split(STEP_SIZES, 2)], 1)

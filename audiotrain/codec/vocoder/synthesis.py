@@ -1,5 +1,6 @@
 """From pitch, envelope and aperiodicity to speech: a pulse and a burst of noise for each period, filtered."""
 
+import functools
 import math
 
 import numpy as np
@@ -22,22 +23,32 @@ def synthesise(features: Features, rate: int, step: int, top_hertz: float) -> Te
     """`step` samples for each frame. The same features always give the same samples."""
     length = len(features.hertz) * step
     times = _pulse_times(features.hertz, rate, step)
-    envelope_to_bins = triangles(ENVELOPE_POINTS, top_hertz, FFT, rate)
-    to_log_filter = _minimum_phase(envelope_to_bins)
-    aperiodicity_to_bins = triangles(APERIODICITY_POINTS, top_hertz, FFT, rate)
+    to_log_amplitudes, to_phases, aperiodicity_to_bins = _from_points_to_bins(top_hertz, rate)
 
     generator = torch.Generator().manual_seed(0)
     samples = torch.zeros(length + FFT)
     for starts, ends in zip(times[:-1].split(PERIODS_AT_ONCE), times[1:].split(PERIODS_AT_ONCE), strict=True):
         places = starts / step - 0.5
         envelope = _between_frames(features.envelope, places)
-        filters = torch.polar((envelope @ to_log_filter.real).exp(), envelope @ to_log_filter.imag)
+        filters = _polar((envelope @ to_log_amplitudes).exp(), envelope @ to_phases)
         noise_gains = _between_frames(features.aperiodicity, places).clamp(0, 1) @ aperiodicity_to_bins
         pulse_gains = (1 - noise_gains.square()).clamp(min=0).sqrt()
         excitation = pulse_gains * _pulses(starts, ends) + noise_gains * _noise(starts, ends, generator)
         responses = torch.fft.irfft(excitation * filters)
         samples.index_add_(0, (starts.long()[:, None] + torch.arange(FFT)).flatten(), responses.flatten())
     return _limited(_band_pass(samples, rate, top_hertz)[LEAD : LEAD + length])
+
+
+@functools.lru_cache(4)
+def _from_points_to_bins(top_hertz: float, rate: int) -> tuple[Tensor, Tensor, Tensor]:
+    log_filter = _minimum_phase(triangles(ENVELOPE_POINTS, top_hertz, FFT, rate))
+    aperiodicity = triangles(APERIODICITY_POINTS, top_hertz, FFT, rate)
+    return log_filter.real.contiguous(), log_filter.imag.contiguous(), aperiodicity
+
+
+def _polar(amplitudes: Tensor, phases: Tensor) -> Tensor:
+    """`torch.polar` is not vectorised, and takes several times as long."""
+    return torch.complex(amplitudes * phases.cos(), amplitudes * phases.sin())
 
 
 def _pulse_times(hertz: Tensor, rate: int, step: int) -> Tensor:
@@ -63,7 +74,7 @@ def _pulses(starts: Tensor, ends: Tensor) -> Tensor:
     """The spectra of pulses that fall between samples, and have a power of 1 over their periods."""
     delays = (LEAD + starts.frac()).float()[:, None]
     phases = -2 * math.pi * torch.fft.rfftfreq(FFT) * delays
-    return torch.polar((ends - starts).float().sqrt()[:, None].expand_as(phases), phases)
+    return _polar((ends - starts).float().sqrt()[:, None], phases)
 
 
 def _noise(starts: Tensor, ends: Tensor, generator: torch.Generator) -> Tensor:
