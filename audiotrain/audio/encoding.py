@@ -46,6 +46,7 @@ class Encoder:
         self._buffer: Any = BytesIO() if whole else _Pipe()
         self._samples_done = 0
         self._container: Any = None
+        self._stream: Any = None
         if self._format.codec:
             self._open_container()
         elif self._is_wav:
@@ -64,6 +65,12 @@ class Encoder:
             self._buffer.seek(0)
             self._buffer.write(self._wav_header(self._samples_done * self._channels * SAMPLE_BYTES))
         return self._buffer.getvalue() if self._is_whole else self._buffer.drain()
+
+    def close(self) -> None:
+        """Free the codec's memory, whether or not it has finished."""
+        if self._container:
+            self._container.close()
+        self._container = self._stream = self._buffer = None
 
     def _open_container(self) -> None:
         # By default Ogg holds back a second, and every format a buffer's worth.

@@ -35,6 +35,12 @@ class Listener:
     take: Take | None = None
     round: "_Round | None" = None
 
+    def release(self) -> None:
+        """Megabytes hang on these, and cycles would keep them until the garbage collector's rare full pass."""
+        self.take = None
+        self.round = None
+        self.encoder.close()
+
 
 @dataclass
 class _Round:
@@ -87,7 +93,7 @@ class Scheduler:
         """Until `stop`. Call it in the thread that loaded the models, or a second set of torch threads slows it."""
         while not self._is_stopping:
             while self._left:
-                self._left.pop().round = None  # They refer to each other, and would wait for the garbage collector.
+                self._left.pop().release()
             if self._waiting():
                 self._step()
                 continue
