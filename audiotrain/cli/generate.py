@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import signal
 from typing import TYPE_CHECKING, Any
 
 from audiotrain import console
@@ -55,8 +56,17 @@ def main(argv: list[str]) -> None:
     if not is_streamed:
         generate_files(args.model, args.out, text=text, text_file=args.text_file, on_written=_print_file, **options)
         return
-    written = stream_to(args.model, args.out, document=args.document, text=text, subtitles=args.subtitles, **options)
-    if args.out != "-":
+    # As for Ctrl-C, so that half a book is not left behind under a hidden name.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        written = stream_to(
+            args.model, args.out, document=args.document, text=text, subtitles=args.subtitles, **options
+        )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if args.out == "-":
+        console.note(f"wrote {written.seconds:.1f} s to the pipe, with seed {written.seed}.")
+    else:
         _print_file(written)
 
 

@@ -27,6 +27,8 @@ from audiotrain.text import subtitles as cues
 from audiotrain.text.documents import Passage, sentences_of
 
 MARKDOWN_SUFFIXES = (".md", ".markdown", ".mdown", ".mkd")
+OTHER_SUFFIXES = (".pdf", ".doc", ".docx", ".odt", ".epub", ".pages")
+SAVE_AS_TEXT = "Save it as plain text or Markdown, for example with pandoc."
 OTHER_DOCUMENTS = {"%PDF": "a PDF", "{\\rtf": "rich text", "<!doctype html": "a web page", "<html": "a web page"}
 
 
@@ -84,11 +86,13 @@ def _check_destinations(
 
 
 def _read_document(path: StrPath) -> str:
+    if str(path).lower().endswith(OTHER_SUFFIXES):
+        raise UserError(f"{path} cannot be read as it is. {SAVE_AS_TEXT}")
     content = generate.read_input(path)
     start = content.lstrip()[:20].lower()
     for signature, kind in OTHER_DOCUMENTS.items():
         if start.startswith(signature.lower()):
-            raise UserError(f"{path} is {kind}. Save it as plain text or Markdown, for example with pandoc.")
+            raise UserError(f"{path} is {kind}. {SAVE_AS_TEXT}")
     return content
 
 

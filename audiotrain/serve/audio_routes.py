@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter
 from pydantic import AfterValidator, AliasChoices, Base64Bytes, BaseModel, ConfigDict, Field
 
-from audiotrain import audio
+from audiotrain import audio, console
 from audiotrain.audio.encoding import FORMATS, encoded
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.takes import Take
@@ -62,7 +62,9 @@ class VoiceId(BaseModel):
 
 
 class SpeechRequest(_Request):
-    """Other fields are ignored, since apps send some of their own."""
+    """Other fields are ignored, since apps send some of their own. X-Notes names them."""
+
+    model_config = ConfigDict(extra="allow")
 
     input: Text = Field(description="What to say.")
     voice: Name | VoiceId | None = Field(None, description="A speaker. OpenAI's names mean the default one.")
@@ -99,7 +101,7 @@ def audio_routes(shelf: Shelf, scheduler: Scheduler, server: ServerOptions) -> A
         voice = shelf.model(request.model, "speech")
         assert isinstance(voice, Voice)
         options = _speech_options(request, voice)
-        arguments = (scheduler, voice, partial(voice.take, request.input, **options), request.response_format)
+        arguments = (scheduler, voice, partial(_take_speech, voice, request, options), request.response_format)
         if request.stream_format == "sse":
             return _with_seed(EventsResponse(*arguments, characters=len(request.input)), options)
         return _with_seed(AudioResponse(*arguments), options)
@@ -167,6 +169,12 @@ def _speech_options(request: SpeechRequest, voice: Voice) -> dict[str, Any]:
         known = [*voice.speakers, "default"]
         raise Refusal(400, f"There is no voice {name}.{suggest(name, known)} Voices: {listing(known)}.", param="voice")
     return options
+
+
+def _take_speech(voice: Voice, request: SpeechRequest, options: dict[str, Any]) -> Take:
+    if request.model_extra:
+        console.note(f"these fields are ignored: {listing(request.model_extra)}.")
+    return voice.take(request.input, **options)
 
 
 def _read_melody(content: bytes, model: Bundle, duration: float | None, limit: float) -> bytes:

@@ -11,6 +11,10 @@ from audiotrain.escaping import printable
 
 MAX_MESSAGE = 1000  # Characters. A message may quote a request.
 TYPE_OF_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+ADVICE = {
+    "base64_decode": " Give a file's content in base64, not its name.",
+    "extra_forbidden": " /openapi.json lists the fields, such as input and duration.",
+}
 HEADERS_OF_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -46,7 +50,8 @@ def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, RequestValidationError):
         return _invalid(error)
     if isinstance(error, HTTPException):
-        return Refusal(error.status_code, f"{error.detail}. /openapi.json describes the routes.")
+        advice = " The API is under /v1, and /openapi.json describes it." if error.status_code in (404, 405) else ""
+        return Refusal(error.status_code, f"{error.detail}.{advice}")
     return Refusal(500, "The server failed on this request. Its terminal says why.")
 
 
@@ -61,9 +66,11 @@ def answer_errors(app: FastAPI) -> None:
 def _invalid(error: RequestValidationError) -> Refusal:
     fault = error.errors()[0]
     _, *names = fault["loc"]
-    if fault["type"] == "json_invalid" or not names:
+    if fault["type"] == "json_invalid":
+        return Refusal(400, f"The body is not valid JSON at character {names[0]}: {fault['ctx']['error']}.")
+    if not names:
         return Refusal(400, "The body must be a JSON object, sent as Content-Type: application/json.")
-    return Refusal(400, f"{names[0]}: {fault['msg']}.", param=str(names[0]))
+    return Refusal(400, f"{names[0]}: {fault['msg']}.{ADVICE.get(fault['type'], '')}", param=str(names[0]))
 
 
 def _short(text: str) -> str:

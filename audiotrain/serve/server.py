@@ -4,6 +4,7 @@ import signal
 import socket
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def serve(sources: Sequence[str], options: ServerOptions, load_options: Mapping[
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAINING_SECONDS, ws="none")
         server = uvicorn.Server(config)
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, server.handle_exit)
+            signal.signal(number, partial(_wind_down, server, scheduler))
         listening.listen(config.backlog)
         _announce(shelf, options, listening.getsockname()[1])
         with ThreadPoolExecutor(1) as thread:
@@ -47,6 +48,13 @@ def serve(sources: Sequence[str], options: ServerOptions, load_options: Mapping[
             finally:
                 server.should_exit = True
             answering.result()
+
+
+def _wind_down(server: uvicorn.Server, scheduler: Scheduler, *_: object) -> None:
+    server.should_exit = True
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if scheduler.requests:
+        console.say(f"Finishing {console.count(scheduler.requests, 'request')}. Ctrl-C now stops at once.")
 
 
 def make_app(shelf: Shelf, scheduler: Scheduler, options: ServerOptions) -> FastAPI:

@@ -23,7 +23,8 @@ SENTENCE_END = re.compile(r"""[.!?…।؟]["'”’)\]]*\s+|[。！？]""")
 BLANK_LINE = re.compile(r"\n\s*\n")
 FRONT_MATTER = re.compile(r"\A---\n(\w[\w -]*:.*\n)(.*\n)*?(---|\.\.\.)\n")
 HTML = re.compile(r"<!--.*?-->|<(script|style)\b.*?</\1>|<[^>]*>", re.DOTALL)
-FOOTNOTE_MARK = re.compile(r"\[\^\w+\]:?")
+FOOTNOTE_OR_CHECK_BOX = re.compile(r"\[\^\w+\]:?|^\[[ xX]\] ")
+COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # In what another program writes to a pipe.
 
 
 class Passage(NamedTuple):
@@ -33,6 +34,7 @@ class Passage(NamedTuple):
 
 def sentences_of(document: str, language: str, is_markdown: bool) -> Iterator[Passage]:
     """What has no word, such as a row of stars, becomes a longer pause."""
+    document = COLOUR_CODE.sub("", document)
     pause = 0.0
     has_begun = False
     for block in _markdown_blocks(document) if is_markdown else _plain_blocks(document):
@@ -66,7 +68,10 @@ def _markdown_blocks(document: str) -> Iterator[Passage]:
         if token.type in ("heading_open", "hr"):
             yield Passage("", SECTION_PAUSE)
         elif token.type in ("fence", "code_block"):
-            console.note_once("blocks of code are not read. In a .txt file, an indented paragraph is.")
+            advice = (
+                "" if token.type == "fence" else " In Markdown an indented paragraph is one; in a .txt file it is not."
+            )
+            console.note_once(f"blocks of code are not read.{advice}")
         elif token.type == "html_block":
             yield Passage(html.unescape(HTML.sub(" ", token.content)), PARAGRAPH_PAUSE)
         elif token.type == "inline":
@@ -85,7 +90,7 @@ def _words_of(parser: MarkdownIt, source: str, references: dict) -> str:
             words.append(token.content)
         elif token.type in ("softbreak", "hardbreak") or token.content.startswith("<br"):
             words.append(" ")
-    return FOOTNOTE_MARK.sub("", "".join(words))
+    return FOOTNOTE_OR_CHECK_BOX.sub("", "".join(words))
 
 
 def _sentences(text: str, language: str) -> Iterator[str]:

@@ -7,7 +7,7 @@ import pyloudnorm
 import pysubs2
 import pytest
 import soundfile
-from helpers import ROOT
+from helpers import ROOT, finish, launch, wait_for
 
 import audiotrain
 from audiotrain import audio
@@ -26,7 +26,7 @@ Dr. Smith met J. R. Jones at 5 p.m. on Monday. He said "Go!" It was
 ![a picture](a.png)
 
 - one `item`
-- another
+- [x] \x1b[32manother\x1b[0m
 
 ```
 not = read
@@ -126,6 +126,15 @@ def test_a_document_that_cannot_be_read_leaves_no_file(cli, small_voice, content
     Path("notes.srt").write_text("my own")
     assert message in cli("generate", small_voice, "--document", "book.txt", "--out", "a.mp3", *options, code=2)
     assert sorted(path.name for path in Path().iterdir()) == ["book.txt", "notes.srt"]
+
+
+def test_sigterm_leaves_no_half_of_a_book(small_voice):
+    Path("book.txt").write_text("Hello there. " * 10_000)
+    process = launch("generate", small_voice, "--document", "book.txt", "--out", "a.mp3", "--subtitles", "a.srt")
+    wait_for(lambda: any(path.stat().st_size for path in Path().glob(".*.partial")), process)
+    process.terminate()
+    finish(process, 130)
+    assert [path.name for path in Path().iterdir()] == ["book.txt"]
 
 
 def test_a_music_model_reads_no_document(cli, trained):

@@ -116,7 +116,9 @@ def test_mistakes_are_openais_own_errors(client, changes, kind, message, param):
 
 
 def test_odd_requests_are_answered_in_the_same_shape(server):
-    assert "JSON object" in server.refusal(SPEECH, "{")
+    assert "not valid JSON" in server.refusal(SPEECH, "{")
+    assert "temprature" in server.open(SPEECH, {"input": "Hi.", "temprature": 2}).getheader("X-Notes")
+    assert "not its name" in server.refusal(MUSIC, {"melody": "tune.wav"})
     assert "JSON object" in server.refusal(SPEECH, "[]")
     assert "speed" in server.refusal(SPEECH, '{"input": "a", "speed": NaN}')
     assert "Not Found" in server.refusal("/v1/chat/completions", {}, status=404)
@@ -203,6 +205,16 @@ def test_sigterm_finishes_what_is_playing(trained):
     server.process.send_signal(signal.SIGTERM)
     assert len(playing.read()) == 40 * 24000 * 2
     finish(server.process)
+
+
+def test_a_second_ctrl_c_stops_at_once_and_quietly(trained):
+    server = Server(launch("serve", trained, "--port", 0, "--max-duration", 1000))
+    playing = server.open(MUSIC, ENDLESS)
+    server.process.send_signal(signal.SIGINT)
+    assert "Finishing 1 request" in server.process.stdout.readline()
+    server.process.send_signal(signal.SIGINT)
+    assert not finish(server.process, -signal.SIGINT)
+    playing.hang_up()
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ function clipCard(clip, listAddress, isEditable, drafts, limits) {
     }
     leave.textContent = clip.left_out ? "Put back" : "Leave out";
     card.classList.toggle("left-out", clip.left_out);
-    fill(badges, badgesOf(clip));
+    fill(badges, badgesOf(clip, !save.disabled));
   }
 
   function saveOnEnter(event) {
@@ -132,14 +132,14 @@ function clipCard(clip, listAddress, isEditable, drafts, limits) {
   return card;
 }
 
-function badgesOf(clip) {
+function badgesOf(clip, isDraft = false) {
   const place = [clip.name, clip.start > 0 && `at ${clock(clip.start)}`, clip.seconds && `${clip.seconds.toFixed(1)} s`, clip.details];
   const isDoubtful = clip.confidence < LOW_CONFIDENCE && !clip.corrected;
   return [
     el("span", { class: "quiet grow" }, place.filter(Boolean).join(" · ")),
     ...clip.problems.map((problem) => el("span", { class: "badge bad" }, problem)),
     clip.left_out && el("span", { class: "badge warn" }, "left out"),
-    clip.corrected && el("span", { class: "badge good" }, "corrected"),
+    clip.corrected && !isDraft && el("span", { class: "badge good" }, "corrected"),
     clip.confidence !== null && el("span", { class: isDoubtful ? "badge warn" : "badge" }, `confidence ${clip.confidence.toFixed(2)}`),
   ];
 }
