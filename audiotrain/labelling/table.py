@@ -87,11 +87,10 @@ class LabelTable:
 
     def save(self, rows: list[Fields], as_read: bytes) -> bytes | None:
         """Replace a table whose `stamp_of` is still `as_read`, and return its new stamp. Leave any other alone."""
-        text = _as_csv(rows)
         with locked(self.folder, quietly=True):
             if stamp_of(self.path) != as_read:
                 return None
-            write_text(self.path, text)
+            self._write_table(rows)
             return stamp_of(self.path)
 
     def _update(self, recordings: Sequence[Clip], rows: Sequence[Row]) -> Merge:
@@ -115,7 +114,7 @@ class LabelTable:
         digests = record.digests | digests
         # A kill between these writes must make no row look corrected or removed, whichever table is there.
         self._write_record(_Record(written=record.written + ours, expected=[], removed=removed, digests=digests))
-        write_text(self.path, _as_csv(merged))
+        self._write_table(merged)
         self._write_record(_Record(written=ours, expected=merged, removed=removed, digests=digests))
         return Merge(merged, len(corrected), len(removed))
 
@@ -164,6 +163,9 @@ class LabelTable:
         if faults:
             raise UserError(f"{self.path}, {faults[0]}. Mend that row, so that it is not lost. Nothing was changed.")
         return [fields | {FILE: file.replace("\\", "/")} for _, file, fields in rows]
+
+    def _write_table(self, rows: list[Fields]) -> None:
+        write_text(self.path, _as_csv(rows))
 
     def _read_record(self) -> _Record:
         try:
