@@ -1,6 +1,7 @@
 """Writing audio, in the format that a file's extension names."""
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,10 @@ def write_blocks(path: StrPath, blocks: Iterable[np.ndarray], rate: int, comment
         with soundfile.SoundFile(raw, "w", rate, channels, format=file_format) as file:
             if comment:
                 file.comment = comment
-            for block in blocks:
-                file.write(block.T if channels > 1 else block)
+            # libsndfile calls back into Python, where a Ctrl-C would be dropped. Signals reach only the main thread.
+            with ThreadPoolExecutor(1) as thread:
+                for block in blocks:
+                    thread.submit(file.write, block.T if channels > 1 else block).result()
 
 
 def holds_audio(path: StrPath) -> bool:

@@ -1,5 +1,7 @@
 import csv
 import pickle
+import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -55,3 +57,21 @@ def test_an_audio_error_survives_pickling():
         audio.read("nowhere.wav", 8000)
     copy = pickle.loads(pickle.dumps(raised.value))
     assert (type(copy), str(copy), copy.cause) == (audio.AudioError, str(raised.value), raised.value.cause)
+
+
+def test_an_interruption_while_writing_is_never_lost():
+    """libsndfile calls back into Python to write, and an exception that is raised there is dropped."""
+    block = np.random.default_rng(0).uniform(-0.5, 0.5, 32000).astype(np.float32)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+    def blocks():
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        yield from [block] * 300
+
+    try:
+        for _ in range(10):
+            with pytest.raises(KeyboardInterrupt):
+                audio.write_blocks("a.mp3", blocks(), 32000)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert not list(Path().iterdir())
