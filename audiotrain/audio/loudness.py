@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import pyloudnorm
-from scipy.ndimage import minimum_filter1d, uniform_filter1d
 
 from audiotrain.audio.decoding import BLOCK_FRAMES
 from audiotrain.audio.reading import channels_of
@@ -38,6 +36,8 @@ def write_normalised(path: Path, blocks: Iterable[np.ndarray], rate: int, lufs: 
 
 def levelled(samples: np.ndarray, rate: int, lufs: float | None) -> np.ndarray:
     """A mono sentence at `lufs`. Its few peaks are turned down alone, or they would decide how loud it is."""
+    from scipy.ndimage import minimum_filter1d, uniform_filter1d
+
     levels = _Levels(rate)
     levels.add(samples)
     louder = samples * np.float32(min(levels.gain_to(lufs), MAX_GAIN))
@@ -50,6 +50,8 @@ class _Levels:
     """The peak and the mean loudness of the blocks so far."""
 
     def __init__(self, rate: int) -> None:
+        import pyloudnorm  # With SciPy it takes most of a second, which music in a pipe need not wait for.
+
         self.meter = pyloudnorm.Meter(rate)
         self.min_metered_samples = rate // 2  # The meter refuses less than its window of 0.4 s.
         self.channels = 1

@@ -26,6 +26,8 @@ class WithinWeights(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is nn.init.normal_ and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]  # There is nothing to draw, and torch would import its compiler to draw it.
         if func in FACTORIES:
             self.tensors_left -= 1
             self.numbers_left -= _numbers_made(func, args, kwargs)

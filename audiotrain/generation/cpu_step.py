@@ -14,6 +14,7 @@ from audiotrain.model.kernels.attention import fold_projections
 from audiotrain.model.kernels.linear import small_batch_linear
 from audiotrain.model.kv_cache import LayerCache
 from audiotrain.model.lm import LanguageModel
+from audiotrain.model.lora import LoraLinear
 from audiotrain.model.positions import rotate, rotations_at, sinusoids
 
 
@@ -22,10 +23,9 @@ class CpuStep:
 
     def __init__(self, lm: LanguageModel, context: Context | None, cache: list[LayerCache]) -> None:
         self._step = cache[0].length
-        self._lm = lm
-        self._table_offsets = lm.table_offsets(lm.embedding.weight.device)
+        self._embed = lm.frozen_embedding()
         self._bias = None if context is None else context.bias
-        self._final_norm = lm.transformer.norm
+        self._final_norm = _as_function(lm.transformer.norm)
         self._blocks = []
         for block, layer_cache in zip(lm.transformer.blocks, cache, strict=True):
             assert isinstance(block, Block)
@@ -40,8 +40,9 @@ class CpuStep:
 
     @staticmethod
     def supports(lm: LanguageModel, context: Context | None) -> bool:
-        """It knows neither a prefix nor progress positions."""
-        if lm.config.progress:
+        """It knows no prefix, progress positions, autocast or unmerged LoRA."""
+        has_lora = any(isinstance(layer, LoraLinear) for layer in lm.transformer.blocks[0].modules())
+        if lm.config.progress or has_lora or torch.is_autocast_enabled("cpu"):
             return False
         if context is None:
             return True
@@ -54,10 +55,10 @@ class CpuStep:
     def __call__(self, tokens: Tensor) -> Tensor:
         x = self._embed(tokens)
         if self._bias is not None:
-            bias = (
-                self._bias if self._bias.ndim == 2 else self._bias.select(1, min(self._step, self._bias.shape[1] - 1))
-            )
-            x.narrow(0, 0, len(bias)).add_(bias)
+            bias = self._bias
+            if bias.ndim == 3:
+                bias = bias.select(1, min(self._step, bias.shape[1] - 1))
+            x.narrow(0, 0, bias.shape[0]).add_(bias)
         rotations = None
         if self._is_rotary:
             rotations = self._positions[self._step]
@@ -67,11 +68,6 @@ class CpuStep:
             block(x, self._step, rotations)
         self._step += 1
         return self._final_norm(x)
-
-    def _embed(self, tokens: Tensor) -> Tensor:
-        if isinstance(self._lm.embedding, nn.Embedding):
-            return F.embedding(tokens + self._table_offsets, self._lm.embedding.weight).sum((1, 2))
-        return self._lm.embed(tokens)[:, 0]
 
 
 class CpuBlock:
@@ -85,7 +81,17 @@ class CpuBlock:
         self._values = self._past[:, 1]
         cache.past = (self._keys, self._values)  # Frees the first buffers.
         self._rows = len(self._past)
-        self._heads = block.self_attention.heads
+
+        # One step's queries, keys and values. Each view of them would take as long to make as to use.
+        _, _, heads, _, width = self._past.shape
+        qkv = self._past.new_empty(self._rows, 3, heads, 1, width)
+        self._projected = qkv.view(self._rows, -1)
+        self._queries = qkv[:, 0]
+        self._queries_and_keys = qkv[:, :2]
+        self._new_keys_and_values = qkv[:, 1:]
+        self._complex_pairs = None
+        if qkv.dtype == torch.float32 and width % 2 == 0:
+            self._complex_pairs = torch.view_as_complex(self._queries_and_keys.unflatten(-1, (-1, 2)))
 
         self._self_norm = _as_function(block.self_norm)
         self._qkv = small_batch_linear(block.self_attention.qkv)
@@ -99,20 +105,25 @@ class CpuBlock:
 
     def __call__(self, x: Tensor, step: int, rotations: Tensor | None) -> None:
         """Update [B, D] in place."""
-        qkv = self._qkv(self._self_norm(x)).view(self._rows, 3, self._heads, 1, -1)
+        self._projected.copy_(self._qkv(self._self_norm(x)))
         if rotations is not None:
-            qkv[:, :2] = rotate(qkv[:, :2], rotations)
-        # `narrow` and `select` start faster than indexing does.
-        self._past.narrow(3, step, 1).copy_(qkv.narrow(1, 1, 2))
+            self._rotate(rotations)
+        # `narrow` starts faster than indexing does.
+        self._past.narrow(3, step, 1).copy_(self._new_keys_and_values)
         keys = self._keys.narrow(2, 0, step + 1)
         values = self._values.narrow(2, 0, step + 1)
-        attended = F.scaled_dot_product_attention(qkv.select(1, 0), keys, values)
+        attended = F.scaled_dot_product_attention(self._queries, keys, values)
         x += self._out(attended.reshape(self._rows, -1))
 
         if self._cross_attention is not None:
             self._cross_attention.add_to(x)
-        hidden = F.gelu(self._up(self._feed_norm(x)))
-        x += self._down(hidden)
+        x += self._down(_small_gelu(self._up(self._feed_norm(x))))
+
+    def _rotate(self, rotations: Tensor) -> None:
+        if self._complex_pairs is None:
+            self._queries_and_keys.copy_(rotate(self._queries_and_keys, rotations))
+        else:
+            self._complex_pairs.mul_(rotations)
 
 
 class _FoldedCrossAttention:
@@ -136,6 +147,12 @@ class _FoldedCrossAttention:
         scores = torch.baddbmm(self._padding_scores, self._norm(conditioned), self._keys)
         weights = scores.view(self._rows, self._heads, -1).softmax(2).view_as(scores)
         conditioned.baddbmm_(weights, self._values)
+
+
+def _small_gelu(x: Tensor) -> Tensor:
+    """In place, on a transposed view. torch gives a contiguous tensor to oneDNN, which is slow to start."""
+    torch.ops.aten.gelu_.default(x.view(2, -1).T)
+    return x
 
 
 def _as_function(norm: nn.LayerNorm) -> Callable[[Tensor], Tensor]:

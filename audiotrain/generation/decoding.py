@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -39,13 +40,16 @@ def next_frames(
     sequence = _DelayedSequence(lm, prefix, frames)
     stepper = Stepper(lm, context, sequence.length, fast)
     guidance = 1 if context is None else sampling.guidance
+    # On a CPU, that mode starts each operation sooner. Elsewhere it would only stop autocast from keeping its casts.
+    stepping = torch.inference_mode if fast and prefix.is_cpu else nullcontext
 
     for steps_taken in range(frames + pattern.max_delay):
-        logits = _guided_logits(stepper, sequence.unread(), guidance)
-        if lm.end_token:
-            _restrict_ending(lm, logits, steps_taken - pattern.min_delay, min_frames)
-        held = sequence.latest(held_frames) if held_frames else None
-        sequence.append(sample(logits, sampling, generator, held))
+        with stepping():
+            logits = _guided_logits(stepper, sequence.unread(), guidance)
+            if lm.end_token:
+                _restrict_ending(lm, logits, steps_taken - pattern.min_delay, min_frames)
+            held = sequence.latest(held_frames) if held_frames else None
+            sequence.append(sample(logits, sampling, generator, held))
 
         if steps_taken >= pattern.max_delay:
             frame = sequence.last_whole_frame()
@@ -86,7 +90,7 @@ class _DelayedSequence:
 
     def append(self, sampled: Tensor) -> None:
         """Take [B, K] tokens as the next step, apart from those that the prefix, a corner or an end settles."""
-        step = self._tokens[..., self._decided]
+        step = self._tokens.select(2, self._decided)
         step.copy_(torch.where(step == UNDECIDED, sampled, step))
         if self._can_end:
             self._pad_ended_streams(step)

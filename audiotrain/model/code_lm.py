@@ -1,6 +1,7 @@
 """A language model that knows its tokens only by the codec's vectors, and so learns from minutes of audio."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -65,6 +66,12 @@ class CodeLanguageModel(LanguageModel):
             vectors = vectors + self.input_noise * torch.randn_like(vectors)
         return self.embedding(vectors.transpose(1, 2).flatten(2))
 
+    def frozen_embedding(self) -> Callable[[Tensor], Tensor]:
+        codes = self.codes.flatten(0, 1)
+        offsets = self.table_offsets(codes.device)
+        project = self.embedding.forward
+        return lambda tokens: project(torch.embedding(codes, tokens + offsets).flatten(1))
+
     def scores(self, head_outputs: Tensor) -> Tensor:
         return self._scores(self._keys().mT, head_outputs)
 
@@ -73,8 +80,8 @@ class CodeLanguageModel(LanguageModel):
 
     def _scores(self, keys: Tensor, head_outputs: Tensor) -> Tensor:
         with _in_float32(head_outputs):
-            logits = self._queries(head_outputs.flatten(0, -2)) @ keys
-        return logits.transpose(0, 1).unflatten(0, head_outputs.shape[:-1])
+            logits = torch.bmm(self._queries(head_outputs.flatten(0, -2)), keys)
+        return logits.transpose(0, 1).view(*head_outputs.shape[:-1], self.codebooks, -1)
 
     def _cross_entropy(self, states: Tensor, targets: Tensor) -> Tensor:
         head_outputs = self.heads(states)
@@ -85,9 +92,10 @@ class CodeLanguageModel(LanguageModel):
 
     def _queries(self, head_outputs: Tensor) -> Tensor:
         """[N, outputs] to [K, N, code_width + 1]."""
-        outputs = head_outputs.float().unflatten(1, (self.codebooks, -1)).transpose(0, 1)
-        vectors, log_precisions = outputs.split([self.code_width, 1], 2)
-        return log_precisions.clamp(max=MAX_LOG_PRECISION).exp() * F.pad(vectors, (0, 1), value=1.0)
+        outputs = head_outputs.float().reshape(-1, self.codebooks, self.code_width + 1).transpose(0, 1)
+        vectors, log_precisions = outputs.split_with_sizes([self.code_width, 1], 2)
+        precisions = log_precisions.clamp(max=MAX_LOG_PRECISION).exp()
+        return torch.cat([precisions * vectors, precisions], 2)
 
     def _keys(self) -> Tensor:
         """[K, size, code_width + 1]"""
@@ -95,6 +103,8 @@ class CodeLanguageModel(LanguageModel):
         return torch.cat([codes, -0.5 * codes.square().sum(2, keepdim=True)], 2)
 
 
-def _in_float32(like: Tensor) -> torch.autocast:
+def _in_float32(like: Tensor) -> AbstractContextManager[Any]:
     """Near codes differ by less than 16 bits can hold."""
+    if not torch.is_autocast_enabled(like.device.type):
+        return nullcontext()  # It is entered at every decoding step, and autocast is slow to enter.
     return torch.autocast(like.device.type, enabled=False)

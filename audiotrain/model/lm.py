@@ -118,6 +118,12 @@ class LanguageModel(nn.Module):
         """[B, K, T] to [B, T, D]."""
         return self.embedding(tokens + self.table_offsets(tokens.device)).sum(1)
 
+    def frozen_embedding(self) -> Callable[[Tensor], Tensor]:
+        """`embed` from [B, K, 1] to [B, D], for many calls between which the model does not change."""
+        table = self.embedding.weight
+        offsets = self.table_offsets(table.device)
+        return lambda tokens: F.embedding(tokens + offsets, table).sum((1, 2))
+
     def logits(self, states: Tensor) -> Tensor:
         """[..., D] to [..., K, size]."""
         return self.scores(self.heads(states))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from audiotrain.errors import UserError
+from audiotrain.model.conditioners.known_states import KnownStates
 from audiotrain.model.conditioners.text_encoder import TextEncoder
 from audiotrain.pretrained import load_pretrained, public_name, transformers_quieted
 from audiotrain.text.tokenizers import SubwordTokenizer
@@ -46,6 +47,7 @@ class T5Encoder(TextEncoder):
         self._tokenizer_json = tokenizer
         self.encoder = model.encoder.requires_grad_(False).eval()
         self.dim = model.config.d_model
+        self._known_states = KnownStates()
 
     @classmethod
     def for_captions(cls, captions: Iterable[str], name: str) -> Self:
@@ -72,8 +74,13 @@ class T5Encoder(TextEncoder):
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
-    @torch.no_grad()
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        if torch.is_grad_enabled():  # Training, which meets the same captions again and again.
+            return self._known_states(self._encode, ids, mask)
+        return self._encode(ids, mask)
+
+    @torch.no_grad()
+    def _encode(self, ids: Tensor, mask: Tensor) -> Tensor:
         with torch.autocast(ids.device.type, enabled=False):  # T5 overflows in float16.
             return self.encoder(input_ids=ids, attention_mask=mask).last_hidden_state
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +14,22 @@ MAX_INT8_ROWS = 16
 INT8_ALIGNMENT = 32
 
 
+@cache
+def is_amd() -> bool:
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
 def small_batch_linear(layer: nn.Module) -> Callable[[Tensor], Tensor]:
     """A layer without a bias, as a function on [B, D] that bypasses its hooks and gives it no gradient.
 
-    For a few rows on a CPU, `F.linear` leaves threads idle and takes up to three times as long as reading the weights
-    does. So the matrix is cut into strips, which are multiplied as a batch.
+    For a few rows on an AMD processor, `F.linear` leaves threads idle and takes up to three times as long as reading
+    the weights does. So there the matrix is cut into strips, which are multiplied as a batch. On Intel's it is the
+    other way round. The maker decides and not a timing, so that a machine always rounds alike.
     """
     if not isinstance(layer, nn.Linear) or not layer.weight.is_cpu or layer.weight.dtype != torch.float32:
         return layer.forward
+    if not is_amd():
+        return partial(torch.mm, mat2=layer.weight.detach().T)
     strip_count = math.gcd(layer.out_features, MAX_STRIPS)
     strips = layer.weight.detach().unflatten(0, (strip_count, -1))
 
