@@ -114,6 +114,15 @@ def span(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h"
 
 
+def size(number_of_bytes: float) -> str:
+    """Such as "7.4 GB" or "320 MB"."""
+    for unit, bytes_in_it in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        amount = number_of_bytes / bytes_in_it
+        if amount >= 1:
+            return f"{amount:.1f} {unit}" if amount < 100 else f"{amount:.0f} {unit}"
+    return f"{number_of_bytes / 1e3:.0f} kB"
+
+
 def count(number: int, noun: str) -> str:
     """Such as "1 clip" or "1,200 clips"."""
     if number == 1:

@@ -24,6 +24,7 @@ continue_from: null          # AudioCraft's name for init_from.
 lora:
   rank: 0      # 0 trains every weight.
   alpha: null  # The change is scaled by alpha / rank. By default twice the rank.
+  base_dtype: float32  # bfloat16 halves the memory of the frozen matrices. What is stored keeps float32.
 freeze: null   # Patterns of weights not to train, such as [conditioner,lm.transformer.blocks.?.*]
 start_from_codes: true  # A new model's token embeddings start from the codec's own vectors.
 
@@ -68,7 +69,7 @@ datasource:
 
 dataset:
   batch_size: 16        # Segments in one update, over all devices.
-  micro_batch_size: 4   # The most that one device holds at once. It changes memory, not results.
+  micro_batch_size: 4   # The most that one device holds at once. It changes memory, not results. auto finds it.
   segment_duration: 30
   num_workers: null     # None on a CPU, a few on a GPU.
   sample_on_duration: true
@@ -183,6 +184,7 @@ checkpoint:
   every_steps: ${by_start:500,100}
   every_minutes: 15
   keep_last: 3  # And the best. null keeps all.
+  check_disk: true  # Refuse to start where the checkpoints cannot fit.
 logging:
   every_steps: 10
   log_tensorboard: true

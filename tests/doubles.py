@@ -39,3 +39,34 @@ class RefusesSecondRank(Callback):
     def __init__(self):
         if os.environ.get("LOCAL_RANK") == "1":
             raise UserError("This fails on only the second rank.")
+
+
+class SmallMemory(Callback):
+    """A device that holds only so many segments. With several ranks, only the last has such a device."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def setup(self, trainer, module, stage):
+        if trainer.global_rank == trainer.world_size - 1:
+            module.model.lm.transformer.register_forward_pre_hook(self.allocate)
+
+    def allocate(self, module, arguments):
+        if len(arguments[0]) > self.rows:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+class ReportsGathering(Callback):
+    def on_train_start(self, trainer, module):
+        layer = module.model.lm.transformer.blocks[0].up
+        layer.register_forward_pre_hook(lambda layer, _: print(f"gathered in {layer.weight.dtype}", flush=True))
+
+
+class Forgetful(Callback):
+    """It changes the weights by a count that no checkpoint holds."""
+
+    batches = 0
+
+    def on_train_batch_start(self, trainer, module, *_):
+        self.batches += 1
+        module.model.lm.heads.weight.data *= 1 + self.batches / 10

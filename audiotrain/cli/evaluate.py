@@ -4,7 +4,7 @@ import json
 
 from audiotrain import console
 from audiotrain.cli.options import model_parser
-from audiotrain.garbage_collection import importing_libraries
+from audiotrain.cli.starting import importing_torch
 
 
 def main(argv: list[str]) -> None:
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> None:
     options = vars(parser.parse_intermixed_args(argv))
     as_json = options.pop("json")
 
-    with importing_libraries():
+    with importing_torch():
         from audiotrain.jobs.evaluate import evaluate
 
     results = evaluate(**options)

@@ -4,13 +4,13 @@ import argparse
 
 from audiotrain import console
 from audiotrain.cli.options import model_parser
+from audiotrain.cli.starting import importing_torch
 from audiotrain.escaping import as_argument
-from audiotrain.garbage_collection import importing_libraries
 
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
-    with importing_libraries():
+    with importing_torch():
         from audiotrain.jobs.export import export
 
     exported = export(

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from audiotrain import console
 from audiotrain.cli.options import model_parser
+from audiotrain.cli.starting import importing_torch
 from audiotrain.errors import UserError
-from audiotrain.garbage_collection import importing_libraries
 
 if TYPE_CHECKING:
     from audiotrain.jobs.generate import GeneratedFile
@@ -23,8 +23,8 @@ def main(argv: list[str]) -> None:
     is_streamed = args.document is not None or args.subtitles is not None or args.out == "-"
     if is_streamed and args.text_file:
         raise UserError("--text-file makes a folder of files. For one recording of a file's text, use --document.")
-    with importing_libraries():
-        from audiotrain.jobs.documents import stream_to
+    with importing_torch():
+        from audiotrain.cores import sharing_cores
         from audiotrain.jobs.generate import generate_files
 
     options: dict[str, Any] = {
@@ -53,9 +53,16 @@ def main(argv: list[str]) -> None:
         "top_p": args.top_p,
         "guidance": args.guidance,
     }
-    if not is_streamed:
-        generate_files(args.model, args.out, text=text, text_file=args.text_file, on_written=_print_file, **options)
-        return
+    with sharing_cores():
+        if is_streamed:
+            _stream(args, text, options)
+        else:
+            generate_files(args.model, args.out, text=text, text_file=args.text_file, on_written=_print_file, **options)
+
+
+def _stream(args: argparse.Namespace, text: str, options: dict[str, Any]) -> None:
+    from audiotrain.jobs.documents import stream_to
+
     # As for Ctrl-C, so that half a book is not left behind under a hidden name.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

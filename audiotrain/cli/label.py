@@ -3,14 +3,14 @@
 import argparse
 
 from audiotrain import console
-from audiotrain.garbage_collection import importing_libraries
+from audiotrain.cli.starting import importing_torch
 
 SOLVERS = {"speech": "tts/voice", "music": "musicgen/mini"}
 
 
 def main(argv: list[str]) -> None:
     options = vars(_parser().parse_args(argv))
-    with importing_libraries():
+    with importing_torch():
         from audiotrain.jobs.label import label
 
     labels = label(**options)

@@ -3,7 +3,7 @@
 import argparse
 
 from audiotrain import console
-from audiotrain.garbage_collection import importing_libraries
+from audiotrain.cli.starting import importing_torch
 
 
 def main(argv: list[str]) -> None:
@@ -14,7 +14,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--checkpoint", metavar="best|last|STEP", help="show the run as of this checkpoint")
     args = parser.parse_args(argv)
 
-    with importing_libraries():
+    with importing_torch():
         from audiotrain.jobs.report import report
 
     page = report(args.run, args.out, checkpoint=args.checkpoint)

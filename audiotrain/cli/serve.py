@@ -5,8 +5,8 @@ import importlib.util
 import os
 
 from audiotrain.cli.options import add_loading_arguments
+from audiotrain.cli.starting import importing_torch
 from audiotrain.errors import UserError
-from audiotrain.garbage_collection import importing_libraries
 from audiotrain.serve.options import API_KEY_VARIABLE, ServerOptions
 
 
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> None:
         batch_size=args.batch_size,
         max_duration=args.max_duration,
     )
-    with importing_libraries():
+    with importing_torch():
         from audiotrain.serve.server import serve
 
     loading = {name: getattr(args, name) for name in ("checkpoint", "device", "weights", "precision", "base")}

@@ -22,6 +22,7 @@ config groups:
 
 commands, each with its own --help:
   check      what is in my data, and what is wrong with it
+  doctor     try a training command, and estimate its time, memory and disk
   label      cut and transcribe long recordings, or caption music
   prepare    write split manifests that AudioCraft also reads
   generate   make audio from a run, a checkpoint or an export
@@ -62,10 +63,10 @@ def main(argv: list[str]) -> int:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from audiotrain.config.request import Request
-
-    request = Request(args.overrides, args.config_dir, args.config_name)
     with importing_libraries():
+        from audiotrain.config.request import Request
+
+        request = Request(args.overrides, args.config_dir, args.config_name)  # First, so that a typo is told at once.
         from audiotrain.jobs.training import job_for
         from audiotrain.training.host import keep_freed_memory
 

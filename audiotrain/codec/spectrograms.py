@@ -40,8 +40,8 @@ def unmel(mel: Tensor, filters: Tensor) -> Tensor:
 
     Multiplicative updates keep partials sharp, where a pseudo-inverse smears them.
     """
-    to_mels = _sparse_product(filters.T)
-    to_bins = _sparse_product(filters / filters.sum(1, keepdim=True).clamp(min=1e-9))
+    to_mels = sparse_product(filters.T)
+    to_bins = sparse_product(filters / filters.sum(1, keepdim=True).clamp(min=1e-9))
     spectra_at_once = CPU_SPECTRA_AT_ONCE if mel.is_cpu else GPU_SPECTRA_AT_ONCE
     magnitudes = []
     for chunk in mel.flatten(0, 1).split(spectra_at_once):
@@ -58,7 +58,7 @@ def unmel(mel: Tensor, filters: Tensor) -> Tensor:
 def griffin_lim(magnitude: Tensor, taper: Tensor, step: int, samples: int) -> Tensor:
     """[B, samples] of audio whose `stft` has about these [B, spectra, bins] magnitudes."""
     _, spectra, bins = magnitude.shape
-    inverse_stft = _inverse_stft(taper, step, spectra, samples)
+    inverse_stft = prepared_istft(taper, step, spectra, samples)
     # One fixed starting phase for all rows, so that equal tokens give equal audio.
     phase = torch.rand(bins, spectra, generator=torch.Generator().manual_seed(0)).T * 2 * math.pi
     spectrum = torch.polar(magnitude, phase.to(magnitude.device).expand_as(magnitude))
@@ -76,7 +76,7 @@ def griffin_lim(magnitude: Tensor, taper: Tensor, step: int, samples: int) -> Te
     return inverse_stft(spectrum)
 
 
-def _inverse_stft(taper: Tensor, step: int, spectra: int, samples: int) -> Callable[[Tensor], Tensor]:
+def prepared_istft(taper: Tensor, step: int, spectra: int, samples: int) -> Callable[[Tensor], Tensor]:
     """`torch.istft`, which would work out the tapers' envelope again at every call."""
     window = len(taper)
     unpadded = slice(window // 2, window // 2 + samples)
@@ -99,7 +99,7 @@ def _overlap_add(segments: Tensor, step: int) -> Tensor:
     return total.flatten(1)
 
 
-def _sparse_product(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+def sparse_product(matrix: Tensor) -> Callable[[Tensor], Tensor]:
     """`matrix @`, for a matrix that is nearly all zeros: a bin lies under two filters at most."""
     rows, columns = matrix.nonzero(as_tuple=True)
     values = matrix[rows, columns]

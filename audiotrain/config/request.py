@@ -1,9 +1,11 @@
 """What a command or a call asks for, which a resumed run may have to compose again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from audiotrain.config import defaults
 from audiotrain.config.compose import compose_settings
+from audiotrain.config.overrides import as_overrides
 from audiotrain.config.settings import Settings
 from audiotrain.files import StrPath
 
@@ -18,6 +20,10 @@ class Request:
         self.config_dir = config_dir
         self.config_name = config_name
         self.settings = compose_settings(overrides, config_dir, config_name)
+
+    def changed(self, values: Mapping[str, Any]) -> "Request":
+        """The same with these keys set last."""
+        return Request([*self.overrides, *as_overrides(overrides=values)], self.config_dir, self.config_name)
 
     def settings_under(self, stored: defaults.Defaults) -> Settings:
         """The settings with a run's own defaults in place of today's."""

@@ -91,6 +91,7 @@ Transform = Annotated[Config, checked_arguments({"p": Share})]
 class Lora(Section):
     rank: WholeFrom0
     alpha: Positive | None
+    base_dtype: Annotated[Literal["float32", "bfloat16"], must_be("float32 or bfloat16")]
 
 
 class Guess(Section):
@@ -155,7 +156,7 @@ class SampleSet(Section):
 
 class Dataset(Section):
     batch_size: WholeFrom1
-    micro_batch_size: WholeFrom1
+    micro_batch_size: Annotated[WholeFrom1 | Literal["auto"], must_be("a whole number from 1 up, or auto")]
     segment_duration: Positive
     num_workers: WholeFrom0 | None
     sample_on_duration: Flag
@@ -293,6 +294,7 @@ class Periodic(Section):
 class Checkpoint(Periodic):
     every_minutes: NonNegative
     keep_last: WholeFrom1 | None
+    check_disk: Flag
 
 
 class Logging(Periodic):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from audiotrain.corpus.aggregates import numbers_of
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.index.remembering import remembered
 from audiotrain.data.augment import Augmentation
@@ -173,6 +174,24 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
             return self.source.batch(segments, prompts, self.source.scored(step_segments), seed)
         except UserError as error:
             return error  # Raised in a loader worker, it would reach the user wrapped in a traceback.
+
+    @property
+    def rows(self) -> int:
+        """The most segments in one micro-batch."""
+        return math.ceil(self.sampler.batch_size / (self.share.ranks * self.share.micro_batches))
+
+    def longest(self, rows: int) -> Batch:
+        """So many copies of the longest clean segment, to try the memory with."""
+        segments = [self.longest_segment()] * rows
+        prompts = [self.source.full_prompt(segment) for segment in segments]
+        return self.source.batch(segments, prompts, self.source.scored(segments))
+
+    def longest_segment(self) -> Segment:
+        clip = int(numbers_of(self.source.clips, "duration").argmax())
+        clean = Variant(self.source.clips[clip])
+        usable = self.source.usable_frames(clip, clean)
+        frames = len(usable) if self._buckets else min(len(usable), self.window)
+        return Segment(clip, 0, clean, usable.start, frames)
 
     def segments(self, step: int) -> list[Segment]:
         """A step's whole batch. Every rank works it out, so none has to ask how many tokens the others have."""

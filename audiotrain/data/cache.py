@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,14 +13,16 @@ import torch
 from audiotrain import console
 from audiotrain.cache_store import DAMAGED, Store, key_of, locked
 from audiotrain.codec.base import Codec
+from audiotrain.cores import usable_cores
 from audiotrain.corpus.aggregates import numbers_of
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.index.remembering import remembered
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.chunks import KeyedWindow, batched, chunks_of_file, read_ahead
+from audiotrain.data.encoding import EncodingWithinMemory
 from audiotrain.data.places import checked_places
 from audiotrain.data.variants import Variant, variant_of
-from audiotrain.data.windows import Framing, encode
+from audiotrain.data.windows import Framing
 
 METHOD = 1  # Raise it when decoding, resampling, chunking or a built-in transform changes its output.
 CHUNK_SECONDS = 30
@@ -181,15 +182,16 @@ def _missing_rows(entries: CacheEntries, parts: list[list[int]]) -> list[list[in
 def _encode_parts(entries: CacheEntries, parts: list[list[int]], codec: Codec, device: torch.device) -> None:
     framing = Framing.of(codec, entries.channels)
     batch_frames = _batch_seconds(device) * codec.frame_rate / entries.channels
-    threads = 1 if device.type == "cpu" else min(os.cpu_count() or 1, MAX_READER_THREADS)
+    threads = 1 if device.type == "cpu" else min(usable_cores(), MAX_READER_THREADS)
     numbered_parts = list(enumerate(parts))
     readers = [_read_parts(entries, numbered_parts[n::threads], framing, batch_frames) for n in range(threads)]
 
     total_frames = sum(framing.frames(entries.variant(row)) for row in itertools.chain.from_iterable(parts))
     unfinished: dict[int, dict[bytes, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
+    encode = EncodingWithinMemory(codec, entries.augmentation, device)
     with entries.store.appending() as put, console.progress("Encoding", total_frames) as advance:
         for part, batch in read_ahead(readers):
-            encoded = encode([chunk.window for chunk in batch], codec, entries.augmentation, device)
+            encoded = encode([chunk.window for chunk in batch])
             for chunk, tokens in zip(batch, encoded, strict=True):
                 unfinished[part][chunk.key] += tokens.T.cpu().numpy().astype(TOKEN_DTYPE).tobytes()
             if batch:

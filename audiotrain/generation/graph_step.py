@@ -56,7 +56,8 @@ def _graphed(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
     torch.cuda.current_stream().wait_stream(stream)
 
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+    # By default any thread's call into CUDA spoils a capture, and a loader's and NCCL's threads make such calls.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         output = step()
 
     def replay() -> Tensor:

@@ -1,6 +1,5 @@
 """From settings and a corpus to the batches of a run."""
 
-import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,6 +10,7 @@ from audiotrain.cache_store import cache_folder
 from audiotrain.config import arguments, targets
 from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
+from audiotrain.cores import usable_cores
 from audiotrain.corpus.aggregates import numbers_of, texts_of
 from audiotrain.corpus.clip import Clip, Corpus
 from audiotrain.data.augment import Augmentation, identity_of
@@ -92,7 +92,8 @@ def make_datamodule(
     def validation() -> Iterator[Batch]:
         assert validation_source
         limit = dataset.valid.num_samples
-        return validation_batches(validation_source, frames, limit, dataset.micro_batch_size, batches.share)
+        rows = batches.rows if dataset.micro_batch_size == "auto" else dataset.micro_batch_size
+        return validation_batches(validation_source, frames, limit, rows, batches.share)
 
     return DataModule(
         batches,
@@ -142,7 +143,7 @@ def _workers(settings: Settings, device: torch.device) -> int:
     if device.type == "cpu":  # Workers would only take cores from the model.
         return 0
     wanted = WORKERS_WITH_A_CACHE if settings.cache.use else WORKERS_WITHOUT_A_CACHE
-    return min(wanted, os.cpu_count() or 1)
+    return min(wanted, usable_cores())
 
 
 def _examples(settings: Settings, corpus: Corpus, model: Bundle) -> list[Example]:

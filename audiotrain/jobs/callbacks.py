@@ -1,6 +1,7 @@
 """A job's callbacks and loggers."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from audiotrain.config import arguments, targets
@@ -17,7 +18,11 @@ def make_callbacks(settings: Settings, added: Sequence[Any]) -> list[Any]:
     return in_running_order([*targets.build_all("callbacks", nodes), *added])
 
 
-def make_loggers(settings: Settings, run: RunFolder) -> list[Any]:
+def make_loggers(settings: Settings, run: RunFolder, run_id: Callable[[], str | None]) -> list[Any]:
     """Each writes into the run folder, unless it is given another."""
     nodes = {name: {"save_dir": str(run.path)} | node for name, node in settings.loggers.items() if node}
+    for node in nodes.values():
+        is_wandb = str(node.get("_target_")).endswith(".WandbLogger")
+        if is_wandb and not (node.keys() & {"id", "version"} or "WANDB_RUN_ID" in os.environ):
+            node["id"] = run_id()  # With it, W&B carries on the run that it has.
     return targets.build_all("loggers", nodes)

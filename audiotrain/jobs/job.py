@@ -15,6 +15,7 @@ from audiotrain.bundle.description import opening
 from audiotrain.bundle.weights import check_finite
 from audiotrain.config.compose import to_yaml
 from audiotrain.config.settings import Settings
+from audiotrain.cores import sharing_cores
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip import Corpus
 from audiotrain.data.batches import RankShare
@@ -22,6 +23,7 @@ from audiotrain.errors import UserError
 from audiotrain.jobs import briefing, finetuning, models, resume_checks
 from audiotrain.jobs.batches import make_augmentation, make_datamodule, prompt_of
 from audiotrain.jobs.callbacks import make_callbacks, make_loggers
+from audiotrain.jobs.disk import disk_plan
 from audiotrain.jobs.loading import bundle_from_checkpoint
 from audiotrain.jobs.other_ranks import RankOrders
 from audiotrain.jobs.run import Run
@@ -30,9 +32,11 @@ from audiotrain.jobs.sources import limits_of
 from audiotrain.runs.folder import Resume, RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.training.callbacks.base import find_callback
+from audiotrain.training.callbacks.micro_batches import MicroBatchTrial
 from audiotrain.training.callbacks.patience import Patience
 from audiotrain.training.callbacks.run_start import RunStart
 from audiotrain.training.datamodule import DataModule, Example
+from audiotrain.training.footprint import Footprint
 from audiotrain.training.global_state import borrowed_process
 from audiotrain.training.optimizers import OptimizerConfig
 from audiotrain.training.solver import Solver
@@ -59,6 +63,9 @@ class Job:
         self.step = resume.step if resume else 0
         self._run_start = RunStart(self.folder, self.step, to_yaml(config.as_dict()))
         self.callbacks = [self._run_start, *make_callbacks(config, callbacks)]
+        self._micro_batch_trial = MicroBatchTrial()
+        if config.dataset.micro_batch_size == "auto":
+            self.callbacks.append(self._micro_batch_trial)
 
         self._trainer = ManagedTrainer(config.trainer, self.callbacks, config.total_steps, config.fsdp.use)
         self._augmentation = make_augmentation(config)
@@ -80,8 +87,7 @@ class Job:
         corpus, self._data_record = read_run_data(self.config, None if may_change else self._stored_data)
         unshown_problems = briefing.say_data(self.config, corpus)
         if unshown_problems and self._trainer.rank == 0:
-            self.folder.write_problems(unshown_problems)
-            briefing.say_section("", [f"all of them are in {self.folder.problems}"])
+            self._keep_problems(unshown_problems)
         refusal = summary.refusal(corpus, limits_of(self.config))
         if refusal:
             raise UserError(refusal)
@@ -91,6 +97,10 @@ class Job:
                 self._data_record, self._stored_data, self.checkpoint, may_change
             )
         return corpus
+
+    def _keep_problems(self, lines: list[str]) -> None:
+        self.folder.write_problems(lines)
+        briefing.say_section("", [f"all of them are in {self.folder.problems}"])
 
     @cached_property
     def model(self) -> Bundle:
@@ -107,8 +117,7 @@ class Job:
             self._resume = None  # It maps a file that may be pruned.
         models.apply_settings(self.config, model)
         if self.config.compile:
-            for block in model.lm.transformer.blocks:
-                block.compile()
+            model.lm.transformer.compile_blocks()
         briefing.say_model(self.config, model, clips, self._trainer.describe())
         briefing.say_run(self.folder, self.step, self._changes + self._data_changes)
         if self._data_changes:
@@ -130,8 +139,36 @@ class Job:
     def datamodule(self) -> DataModule:
         """Making it encodes whatever the token cache lacks."""
         dataset = self.config.dataset
-        share = RankShare.fitting(dataset.batch_size, dataset.micro_batch_size, self._trainer.rank, self._trainer.ranks)
-        return make_datamodule(self.config, self.corpus, self.model, self._augmentation, share, self._trainer.device)
+        trainer = self._trainer
+        share = RankShare(trainer.rank, trainer.ranks)
+        data = make_datamodule(
+            self.config, self._batched_corpus(), self.model, self._augmentation, share, trainer.device
+        )
+        rows = dataset.micro_batch_size
+        if rows == "auto":
+            frames = data.batches.longest_segment().frames
+            rows = self.footprint.rows_within(trainer.device, frames, trainer.ranks_on_this_node)
+            self._micro_batch_trial.footprint = self.footprint
+        data.batches.share = RankShare.fitting(dataset.batch_size, rows, trainer.rank, trainer.ranks)
+        return data
+
+    def _batched_corpus(self) -> Corpus:
+        return self.corpus
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        """The memory and disk that it takes."""
+        ema = self.config.optim.ema
+        average = None
+        if ema.use and ema.decay is not None:
+            is_apart = ema.device == "cpu" and self._trainer.device.type != "cpu"
+            average = "cpu" if is_apart else "device"
+        optimizer = self.config.optim.optimizer
+        return Footprint(self.model, optimizer, average, self._trainer.dtype, self._trainer.shards, self._bfloat16_base)
+
+    @property
+    def _bfloat16_base(self) -> bool:
+        return bool(self.config.lora.rank) and self.config.lora.base_dtype == "bfloat16"
 
     @cached_property
     def solver(self) -> Solver:
@@ -144,7 +181,9 @@ class Job:
             "folder": os.getcwd(),  # Where the config's relative paths start.
         }
         ctc_weight = self.config.speech.ctc_weight
-        solver = Solver(self.model, self.datamodule, self._optimizer, self.folder, provenance, ctc_weight)
+        solver = Solver(
+            self.model, self.datamodule, self._optimizer, self.folder, provenance, ctc_weight, self._bfloat16_base
+        )
         self.corpus.release()
         return solver
 
@@ -158,6 +197,7 @@ class Job:
             raise UserError("A job trains once. To go on, call audiotrain.train or audiotrain.build again.")
         with ExitStack() as stack:
             stack.enter_context(borrowed_process())
+            stack.enter_context(sharing_cores())
             stack.enter_context(self.folder.held() if self._trainer.rank == 0 else console.muted())
             stopped_by = self._train()
         if stopped_by:
@@ -171,8 +211,10 @@ class Job:
         if self._say_if_finished():
             return 0
         _ = self.model  # Before there are other ranks, so that a mistake is told once and a codec is fitted once.
-        loggers = make_loggers(self.config, self.folder)
-        orders = RankOrders(self.config, self.checkpoint, self._defaults, self._added_callbacks)
+        if self._trainer.rank == 0:
+            self._check_disk()
+        loggers = make_loggers(self.config, self.folder, self._run_id)
+        orders = RankOrders(type(self), self.config, self.checkpoint, self._defaults, self._added_callbacks)
         with self._trainer.all_ranks(orders.carry_out):
             self._has_trained = True
             tensorboard = self.config.logging.log_tensorboard
@@ -187,6 +229,16 @@ class Job:
             console.say(f"Done in {console.span(time.monotonic() - began)}. Saved {saved}")
             briefing.say_next_steps(self.config, self.folder, self.model, self._examples())
         return stopped_by
+
+    def _check_disk(self) -> None:
+        plan = disk_plan(self.config, self.footprint, self.folder, self.step, self._trainer.last_step)
+        briefing.say_section("Disk", [plan.describe()])
+        if self.config.checkpoint.check_disk:
+            plan.check()
+
+    def _run_id(self) -> str | None:
+        """Only the first rank logs, and only it may write."""
+        return self.folder.identity(anew=not self.step) if self._trainer.rank == 0 else None
 
     def _examples(self) -> list[Example]:
         """The prompts of the run's samples, and then one that it has trained on."""

@@ -16,8 +16,14 @@ class RankOrders:
     """It is copied to each new process, with the plug-ins and classes that only the caller's program has."""
 
     def __init__(
-        self, settings: Settings, checkpoint: Path | None, defaults: dict[str, Any], callbacks: Sequence[Any]
+        self,
+        job_class: type,
+        settings: Settings,
+        checkpoint: Path | None,
+        defaults: dict[str, Any],
+        callbacks: Sequence[Any],
     ) -> None:
+        self.job_class = job_class
         self.settings = settings
         self.checkpoint = checkpoint
         self.defaults = defaults
@@ -26,15 +32,13 @@ class RankOrders:
         self.from_main = _targets_in_main(settings)
 
     def carry_out(self) -> None:
-        from audiotrain.jobs.job import Job  # That module imports this one.
-
         for group, classes in self.plug_ins.items():
             registry.REGISTERED[group].update(classes)
         vars(sys.modules["__main__"]).update(self.from_main)
         resume = None
         if self.checkpoint:
             resume = Resume(self.checkpoint, read_checkpoint(self.checkpoint, verify=False))  # The first rank has.
-        job = Job(self.settings, resume, self.defaults, self.callbacks)
+        job = self.job_class(self.settings, resume, self.defaults, self.callbacks)
         del resume  # It maps a file that may be pruned.
         job.train()
 

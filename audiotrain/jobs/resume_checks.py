@@ -40,7 +40,7 @@ BEFORE_THEY_WERE_KEYS = {
     "conditioners.melody.place": "auto",
     "datasource.default_caption": None,
 }
-FREE_AMONG_THOSE = ("word_dropout", "checkpointing")
+FREE_AMONG_THOSE = ("word_dropout", "checkpointing", "base_dtype")
 # Callbacks mirror other keys, and the rest say where a run is and not what it is.
 UNREPORTED = ("callbacks.", "resume_from", "run_dir")
 NEW_RUN = "To start a new run, set run_dir to a new folder."

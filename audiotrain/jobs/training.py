@@ -62,7 +62,7 @@ def build(
     return job
 
 
-def job_for(request: Request, callbacks: Sequence[Any] = ()) -> Job:
+def job_for(request: Request, callbacks: Sequence[Any] = (), job_class: type[Job] = Job) -> Job:
     """A new run's job, or the one that continues the run in the request's folder."""
     settings = request.settings
     with borrowed_process(), nullcontext() if is_first_rank() else console.muted():
@@ -78,15 +78,20 @@ def job_for(request: Request, callbacks: Sequence[Any] = ()) -> Job:
         _label_if_needed(settings, run)
         if TASKS[settings.task].sized_by_data and settings.datasource.minutes is None:
             settings = request.settings_for(_minutes(settings, resume), started_with)
-        return Job(settings, resume, started_with, callbacks)
+        return job_class(settings, resume, started_with, callbacks)
+
+
+def unlabelled_sources(settings: Settings) -> dict[str, Path]:
+    """The sources that the run would cut and transcribe first, each with the folder for its labels."""
+    labelled = labelled_sources(settings)
+    folders = labels_folders(settings).items()
+    return {source: folder for source, folder in folders if source not in labelled and _is_raw(source, settings)}
 
 
 def _label_if_needed(settings: Settings, run: RunFolder) -> None:
     options = settings.datasource.label
     cache = cache_folder(settings.cache.path)
-    for source, folder in labels_folders(settings).items():
-        if source in labelled_sources(settings) or not _is_raw(source, settings):
-            continue
+    for source, folder in unlabelled_sources(settings).items():
         from audiotrain.jobs.label import label
 
         with locked(cache / "labels"):  # Ranks that a cluster starts together wait for the first.

@@ -11,6 +11,14 @@ from audiotrain.model.kv_cache import LayerCache
 from audiotrain.model.positions import Rotary
 
 
+class LayerNorm(nn.LayerNorm):
+    """In its input's precision, also where FSDP hands it bfloat16 weights."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight.to(input.dtype)
+        return F.layer_norm(input, self.normalized_shape, weight, self.bias.to(input.dtype), self.eps)
+
+
 class Block(nn.Module):
     """Pre-norm self-attention, cross-attention, and a feed-forward layer with exact GELU.
 
@@ -20,12 +28,12 @@ class Block(nn.Module):
     def __init__(self, config: TransformerConfig, cross_attention: bool) -> None:
         super().__init__()
         dim = config.dim
-        self.self_norm = nn.LayerNorm(dim)
+        self.self_norm = LayerNorm(dim)
         self.self_attention = SelfAttention(dim, config.num_heads)
         if cross_attention:
-            self.cross_norm = nn.LayerNorm(dim)
+            self.cross_norm = LayerNorm(dim)
             self.cross_attention = CrossAttention(dim, config.num_heads, config.progress)
-        self.feed_norm = nn.LayerNorm(dim)
+        self.feed_norm = LayerNorm(dim)
         self.up = nn.Linear(dim, config.hidden_scale * dim, bias=False)
         self.down = nn.Linear(config.hidden_scale * dim, dim, bias=False)
         self.dropout = nn.Dropout(config.dropout)

@@ -1,5 +1,7 @@
 """LoRA: frozen matrices, each with a trained change of low rank beside it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -18,7 +20,8 @@ class LoraLinear(nn.Module):
         self.lora_out = nn.Parameter(weight.new_zeros(outputs, rank))  # So that training starts from the base.
 
     def forward(self, x: Tensor) -> Tensor:
-        base = F.linear(x, self.weight)
+        is_narrowed = self.weight.dtype != self.lora_in.dtype
+        base = _NarrowProduct.apply(x, self.weight) if is_narrowed else F.linear(x, self.weight)
         low_rank = F.linear(x, self.lora_in) * self.scale
         return base + F.linear(low_rank, self.lora_out)
 
@@ -27,8 +30,24 @@ class LoraLinear(nn.Module):
         """A plain layer that computes the same."""
         outputs, inputs = self.weight.shape
         layer = nn.Linear(inputs, outputs, bias=False, device="meta")
-        layer.weight = nn.Parameter(self.weight.addmm(self.lora_out, self.lora_in, alpha=self.scale))
+        base = self.weight.to(self.lora_in.dtype)
+        layer.weight = nn.Parameter(base.addmm(self.lora_out, self.lora_in, alpha=self.scale))
         return layer
+
+
+class _NarrowProduct(torch.autograd.Function):
+    """`F.linear` with a frozen bfloat16 weight. Autograd would keep its wider copy until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        is_autocast = torch.is_autocast_enabled(x.device.type)
+        return F.linear(x, weight if is_autocast else weight.to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        (weight,) = ctx.saved_tensors
+        return grad_output @ weight.to(grad_output.dtype), None
 
 
 def add_lora(blocks: nn.Module, rank: int, alpha: float) -> None:
@@ -36,6 +55,13 @@ def add_lora(blocks: nn.Module, rank: int, alpha: float) -> None:
     for name, layer in list(blocks.named_modules()):
         if isinstance(layer, nn.Linear):
             blocks.set_submodule(name, LoraLinear(layer.weight, rank, alpha))  # type: ignore[arg-type]
+
+
+def narrow_lora_base(model: nn.Module) -> None:
+    """Hold the frozen matrices in bfloat16, as autocast would round them in every step."""
+    for layer in model.modules():
+        if isinstance(layer, LoraLinear):
+            layer.weight.data = layer.weight.data.bfloat16()
 
 
 def merge_lora(model: nn.Module) -> None:

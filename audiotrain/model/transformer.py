@@ -1,9 +1,13 @@
 """MusicGen's transformer, with rotary and progress positions for speech, and conditions in three places."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from audiotrain.devices import without_cudnn_attention
 from audiotrain.model.block import Block
 from audiotrain.model.config import TransformerConfig
 from audiotrain.model.context import Context
@@ -11,16 +15,26 @@ from audiotrain.model.kv_cache import LayerCache
 from audiotrain.model.layout import StepLayout, lay_out, pad_rows
 from audiotrain.model.positions import Rotary, rotations_at, sinusoids
 
+# Rows, frames and text may each turn out to vary, or to be 1, and under LoRA the first block is a case of its own.
+MAX_COMPILATIONS = 32
+
 
 class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig, cross_attention: bool) -> None:
         super().__init__()
         self.config = config
         self.checkpointing = False  # Keep only each block's input, and compute the rest again for the backward pass.
+        self._is_compiled = False
         self.blocks = nn.ModuleList(Block(config, cross_attention) for _ in range(config.num_layers))
         self.norm = nn.LayerNorm(config.dim)
         for depth, block in enumerate(self.blocks, 1):
             _initialise(block, depth)
+
+    def compile_blocks(self) -> None:
+        """Blocks are alike, so they share what is compiled."""
+        self._is_compiled = True
+        for block in self.blocks:
+            block.compile()
 
     def new_cache(self, capacity: int) -> list[LayerCache]:
         """Room for `capacity` steps, those of a prefix included."""
@@ -52,17 +66,25 @@ class Transformer(nn.Module):
             x = x + sinusoids(layout.positions, self.config.dim).to(x.dtype)
         if context is not None and context.bias is not None:
             x = x + _bias_at(layout.steps, pad_rows(context.bias, len(x)), context.prefix_length)
+        if self._is_compiled and torch.is_grad_enabled() and context is not None:
+            context = _for_every_row(context, len(x))
         rotary = self._rotary(layout, context)
 
         for layer, block in enumerate(self.blocks):
             if self.checkpointing and torch.is_grad_enabled():
-                x = checkpoint(block, x, context, mask, rotary, None, use_reentrant=False)
+                x = checkpoint(self._run, block, x, context, mask, rotary, None, use_reentrant=False)
             else:
-                x = block(x, context, mask, rotary, cache[layer] if cache else None)
+                x = self._run(block, x, context, mask, rotary, cache[layer] if cache else None)
 
         if prefix is not None:
             x = x[:, prefix.shape[1] :]
         return self.norm(x)
+
+    def _run(self, block: nn.Module, *arguments: Any) -> Tensor:
+        """A checkpoint calls this again in the backward pass, where attention must choose the same kernel."""
+        compiling = _room_to_compile() if self._is_compiled else nullcontext()
+        with without_cudnn_attention(), compiling:
+            return block(*arguments)
 
     def _rotary(self, layout: StepLayout, context: Context | None) -> Rotary:
         width = self.config.head_dim
@@ -79,6 +101,24 @@ class Transformer(nn.Module):
         text_reached = torch.minimum(context.text_per_frame[:, None] * steps, text_lengths)
         token_middles = torch.arange(context.states.shape[1], device=steps.device) + 0.5
         return Rotary(step_rotations, rotations_at(text_reached[:, None], width), rotations_at(token_middles, width))
+
+
+def _for_every_row(context: Context, rows: int) -> Context:
+    """What cross-attention reads, with zero states for the rows that would skip it.
+
+    That adds the same nothing. Each way of dividing a batch into the two kinds of row would be compiled anew.
+    """
+    if not context.has_cross_states:
+        return context
+    mask = pad_rows(context.mask, rows)
+    mask[context.rows :, 0] = True
+    pace = None if context.text_per_frame is None else pad_rows(context.text_per_frame, rows)
+    return Context(pad_rows(context.states, rows), mask, text_per_frame=pace)
+
+
+def _room_to_compile() -> AbstractContextManager[Any]:
+    """Past its limit, which is 8, torch runs every further shape uncompiled."""
+    return torch._dynamo.config.patch(recompile_limit=max(MAX_COMPILATIONS, torch._dynamo.config.recompile_limit))
 
 
 def _initialise(block: nn.Module, depth: int) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,6 +35,7 @@ from audiotrain.runs.samples import ReferenceFiles, SampleFiles
 from audiotrain.runs.scores import flat_scores
 from audiotrain.schemas import Schema
 
+ID_BYTES = 6
 LOCK_WAIT_SECONDS = 6  # A killed run's loader workers hold its lock for up to 5.
 
 
@@ -143,6 +145,13 @@ class RunFolder:
         return lock
 
     # Settings and data.
+
+    def identity(self, anew: bool = False) -> str:
+        """A name for this run in a logging service. A run that starts again from step 0 takes one `anew`."""
+        path = self.path / names.ID_FILE
+        if anew or not path.exists():
+            write_text(path, secrets.token_hex(ID_BYTES))
+        return path.read_text(encoding="utf-8").strip()
 
     def write_config(self, text: str) -> None:
         write_text(self.config_file, text)

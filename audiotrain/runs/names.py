@@ -10,6 +10,7 @@ PROBLEMS_FILE = "problems.txt"
 TRACE_FILE = "trace.json"
 REPORT_FILE = "report.html"
 LOCK_FILE = ".lock"
+ID_FILE = ".id"
 BASE_FILE = "base.safetensors"  # In a LoRA run's folder: the frozen weights, which its checkpoints leave out.
 
 CHECKPOINTS = "checkpoints"

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 
+from audiotrain.cores import keep_to_quota
 from audiotrain.training.host import STOP_SIGNALS
 
 LIGHTNING_LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric")
@@ -27,7 +28,6 @@ NEEDLESS_WARNINGS = (
     ".*available but not used",
     ".*code generation for complex operators",  # Rotary positions stay uncompiled.
     ".*overridden `transfer_batch_to_device`",
-    ".*`broadcast_buffers` is deprecated",  # Older versions of torch lack its successor.
     ".*`srun` command is available",
 )
 
@@ -42,6 +42,7 @@ def borrowed_process() -> Iterator[None]:
         _save_random_state(undo)
         _save_torch_settings(undo)
         _quiet_lightning(undo)
+        keep_to_quota()
         yield
 
 

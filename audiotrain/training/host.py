@@ -35,6 +35,16 @@ def is_first_rank() -> bool:
     return int(os.environ.get("RANK", rank or 0)) == 0
 
 
+def is_slurms_only_task() -> bool:
+    """As under `--ntasks=1 --gres=gpu:4`, where the task must start a rank for each other GPU itself."""
+    return os.environ.get("SLURM_NTASKS") == "1" and "TORCHELASTIC_RUN_ID" not in os.environ
+
+
+def may_lack_srun() -> bool:
+    """A batch script has its job's count of tasks too, but only srun starts them, and sets the step's id."""
+    return _slurm_started_the_ranks() and not os.environ.keys() & {"SLURM_STEP_ID", "TORCHELASTIC_RUN_ID"}
+
+
 def _slurm_started_the_ranks() -> bool:
     interactive = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")
     return int(os.environ.get("SLURM_NTASKS", 1)) > 1 and not interactive

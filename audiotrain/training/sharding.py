@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
 from audiotrain.bundle.base import Bundle
 from audiotrain.model.block import Block
+
+# Gradients are still summed in float32, and the residual stream stays so, as on one device.
+GATHER_IN_BFLOAT16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
 
 def local_shard(tensor: Tensor) -> Tensor:
@@ -80,8 +83,12 @@ class ShardedStrategy(ModelParallelStrategy):
     def shard(self, model: Bundle) -> None:
         """The codec and a frozen text encoder stay whole on every device."""
         mesh = self.device_mesh["data_parallel"]
+        is_mixed = self.precision_plugin.precision == "bf16-mixed"
         for block in model.lm.transformer.blocks:
-            fully_shard(block, mesh=mesh)
+            if is_mixed:
+                # Evaluating and the samples' pictures run outside the Trainer's autocast.
+                block.forward = torch.autocast(self.root_device.type, torch.bfloat16)(block.forward)
+            fully_shard(block, mesh=mesh, mp_policy=GATHER_IN_BFLOAT16 if is_mixed else MixedPrecisionPolicy())
         fully_shard(model.lm, mesh=mesh)
         register_fsdp_forward_method(model.lm, "losses")
 

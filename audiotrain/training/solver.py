@@ -17,6 +17,7 @@ from audiotrain.data.batches import Batch
 from audiotrain.data.windows import encode
 from audiotrain.errors import UserError
 from audiotrain.model.conditioners.prompts import on_device
+from audiotrain.model.lora import narrow_lora_base
 from audiotrain.runs.folder import RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.training.datamodule import DataModule
@@ -41,14 +42,16 @@ class Solver(LightningModule):
         run: RunFolder,
         provenance: dict[str, Any],
         ctc_weight: float = 0.0,
+        bfloat16_base: bool = False,
     ) -> None:
-        """`provenance` goes into every checkpoint, and must hold plain types only."""
+        """`provenance` goes into every checkpoint, and must hold plain types only. `bfloat16_base` is a LoRA's."""
         super().__init__()
         self.model = model
         self.task = TASKS[model.task]
         self.data = data
         self.run = run
         self.ctc_weight = ctc_weight
+        self.bfloat16_base = bfloat16_base
         self._make_optimizer = make_optimizer
         self._provenance = provenance
         self.strict_loading = False  # The model is built from the checkpoint, which may leave out a LoRA's base.
@@ -64,6 +67,8 @@ class Solver(LightningModule):
     # Setting up
 
     def configure_model(self) -> None:
+        if self.bfloat16_base:  # Only now, since the run folder has been given the exact weights.
+            narrow_lora_base(self.model)
         if isinstance(self.trainer.strategy, ShardedStrategy):
             self.trainer.strategy.shard(self.model)
 
@@ -72,14 +77,8 @@ class Solver(LightningModule):
         # Lightning's own clipping refuses one under any autocast.
         fused = self.trainer.precision != "16-mixed" and not self.trainer.gradient_clip_val
         optimizer = self._make_optimizer(self.model.trainable(), fused)
-        self._group_settings = [
-            {key: group[key] for key in OPTIMIZER_SETTINGS if key in group} for group in optimizer.param_groups
-        ]
+        optimizer.register_load_state_dict_pre_hook(_with_todays_settings)
         return optimizer
-
-    def on_train_start(self) -> None:
-        for group, settings in zip(self.trainer.optimizers[0].param_groups, self._group_settings, strict=True):
-            group.update(settings)
 
     def transfer_batch_to_device(self, batch: Batch | UserError, device: torch.device, dataloader_idx: int) -> Batch:
         """Without a cache, this is also where the batch's audio is augmented and encoded."""
@@ -161,7 +160,7 @@ class Solver(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self._validating.close()
-        total, tokens = self.sum_over_ranks(self._validation_sums.to(self.device))
+        total, tokens = self.sum_over_ranks(self._validation_sums)
         loss = {"valid/ce": total / tokens}
         if not self.trainer.sanity_checking:
             self.latest |= loss
@@ -188,7 +187,7 @@ class Solver(LightningModule):
         if self.writes_to_loggers:
             options["logger"] = False
         # Lightning would make each number a tensor on the GPU, and wait for that. Only syncing needs it there.
-        device = self.device if options.get("sync_dist") else "cpu"
+        device = self.device if options.get("sync_dist") and self.trainer.world_size > 1 else "cpu"
         for name, value in metrics.items():
             self.log(name, torch.tensor(value, dtype=torch.float64, device=device), **options)
 
@@ -200,7 +199,9 @@ class Solver(LightningModule):
                 logger.log_metrics(_finite(metrics), step)
 
     def sum_over_ranks(self, values: Tensor) -> list[float]:
-        return self.trainer.strategy.reduce(values.clone(), reduce_op="sum").tolist()
+        if self.trainer.world_size == 1:  # So float64 stays on the CPU. An Apple GPU has none.
+            return values.tolist()
+        return self.trainer.strategy.reduce(values.to(self.device, copy=True), reduce_op="sum").tolist()
 
     # Checkpoints
 
@@ -220,6 +221,14 @@ class Solver(LightningModule):
         updates.ready = step
         updates.completed = step
         loop._batches_that_stepped = step  # What Lightning gives its loggers.
+
+
+def _with_todays_settings(optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> dict[str, Any]:
+    """Before loading and not after, since `fused` decides whether the step counts go to the weights' device."""
+    groups = []
+    for stored_group, group in zip(stored["param_groups"], optimizer.param_groups, strict=True):
+        groups.append(stored_group | {key: group[key] for key in OPTIMIZER_SETTINGS if key in group})
+    return stored | {"param_groups": groups}
 
 
 def _finite(metrics: Mapping[str, float]) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """Lightning's Trainer, set up for exact resuming."""
 
-import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
 from audiotrain import console
+from audiotrain.devices import check_runs, is_out_of_memory, unused_gpu, usable_device
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import atomic
 from audiotrain.training import host, ranks
@@ -26,6 +26,8 @@ from audiotrain.training.callbacks.checkpoints import Checkpoints
 from audiotrain.training.callbacks.precision import Precision
 from audiotrain.training.callbacks.reporting import Reporting
 from audiotrain.training.callbacks.validation import Validation
+from audiotrain.training.ddp import lacks_nccl, tuned_strategy
+from audiotrain.training.footprint import SAVING_MEMORY
 from audiotrain.training.sharding import ShardedStrategy
 from audiotrain.training.solver import Solver
 from audiotrain.training.trainer_options import check_trainer_options
@@ -54,12 +56,14 @@ class ManagedTrainer:
         self.last_step = min(options.get("max_steps") or steps, steps)
         self._callbacks = callbacks
         self._options = host.cluster_shape() | {name: value for name, value in options.items() if value != "auto"}
-        self._options.setdefault("accelerator", "cuda" if torch.cuda.is_available() else "cpu")
+        self._choose_accelerator()
         self._sharded = False
+        self._shares_gradients = False
         self._own_ranks: ranks.OwnRanks | None = None  # Unless there is one rank, or a cluster has started them.
         self._other_ranks: ranks.OtherRanks | None = None
 
         trainer = self._make_trainer()
+        self.device = trainer.strategy.root_device
         if trainer.world_size > 1:
             self._plan_for_several_devices(trainer, fsdp)
             trainer = self._make_trainer()
@@ -67,10 +71,24 @@ class ManagedTrainer:
             console.note("fsdp.use=true needs several devices, so the model stays whole.")
         self.rank = trainer.global_rank
         self.ranks = trainer.world_size
-        self.device = trainer.strategy.root_device
         self._devices_on_this_node = trainer.num_devices
         self._check_strategy(trainer)
         self._dtype = self._choose_precision()
+        self._note_idle_gpus(trainer)
+
+    @property
+    def shards(self) -> int:
+        """Among how many ranks the weights are shared out."""
+        return self.ranks if self._sharded else 1
+
+    @property
+    def ranks_on_this_node(self) -> int:
+        return self._devices_on_this_node
+
+    @property
+    def dtype(self) -> str:
+        """Of the forward pass: float32, bfloat16 or float16."""
+        return self._dtype
 
     def describe(self) -> str:
         """Such as "2 x cpu with DDP, float32"."""
@@ -87,6 +105,7 @@ class ManagedTrainer:
         """
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+            check_runs(self.device)
         if self._own_ranks is None:
             yield
             return
@@ -102,6 +121,8 @@ class ManagedTrainer:
         trainer = self._make_trainer(logger=loggers or DummyLogger(), default_root_dir=solver.run.path)
         if self.device.type == "cuda":
             torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32.
+        if host.may_lack_srun():
+            console.note("waiting for Slurm's other tasks, which start only if srun runs this command.")
         ranks.say_ready()
         if self._other_ranks:
             self._other_ranks.wait_until_ready()
@@ -110,8 +131,28 @@ class ManagedTrainer:
         checkpoints = find_callback(self._callbacks, Checkpoints)
         return checkpoints.stopped_by if checkpoints else 0
 
+    def _choose_accelerator(self) -> None:
+        if "accelerator" not in self._options:
+            self._options["accelerator"] = usable_device("auto").type
+        reason = unused_gpu() if self._options["accelerator"] == "cuda" else None
+        if reason:
+            raise UserError(f"trainer.accelerator=cuda cannot work here: {reason}")
+
+    def _note_idle_gpus(self, trainer: Trainer) -> None:
+        if self.device.type != "cuda" or not host.cluster_shape():
+            return
+        gpus = torch.cuda.device_count()
+        if gpus > trainer.num_devices:
+            console.note(
+                f"each node has {gpus} GPUs, and {trainer.num_devices} of them will train. To use all, start a process "
+                f"for each: --ntasks-per-node={gpus} under Slurm, or --nproc-per-node {gpus} under torchrun."
+            )
+
     def _plan_for_several_devices(self, trainer: Trainer, fsdp: bool) -> None:
+        if fsdp and lacks_nccl(self.device):
+            raise UserError("fsdp.use=true needs NCCL, which torch lacks on Windows. Leave it out, or run in WSL.")
         self._sharded = fsdp
+        self._shares_gradients = True
         self._options.setdefault("strategy", "ddp")  # In a notebook, Lightning would choose to fork.
         environment = trainer.strategy.cluster_environment  # type: ignore[attr-defined]
         if type(environment) is LightningEnvironment and not environment.creates_processes_externally:
@@ -137,14 +178,16 @@ class ManagedTrainer:
         }
         if self._own_ranks:
             options["plugins"].append(self._own_ranks)
+        elif host.is_slurms_only_task():  # Lightning would wait for Slurm to start the other ranks.
+            options["plugins"].append(LightningEnvironment())
         if self._sharded:
             options["strategy"] = ShardedStrategy()
+        elif self._shares_gradients:
+            options["strategy"] = tuned_strategy(options["strategy"], self.device)
         try:
             trainer = Trainer(**options)
         except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
             raise UserError(f"The trainer.* settings cannot work here: {first_line(error)}.") from error
-        if isinstance(trainer.strategy, DDPStrategy):
-            trainer.strategy._ddp_kwargs |= {"broadcast_buffers": False, "gradient_as_bucket_view": True}
         return trainer
 
     def _has(self, kind: type[Callback]) -> bool:
@@ -197,7 +240,7 @@ def _explaining_failures(trainer: Trainer, solver: Solver) -> Iterator[None]:
         message = str(error)
         if trainer.world_size > 1 and re.search("Connection (closed|reset) by peer|Broken pipe", message):
             raise RuntimeError(ranks.RANK_DIED) from error
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "t allocate memory" in message:
+        if is_out_of_memory(error):
             raise UserError(_out_of_memory(solver)) from error
         if message.startswith("Early stopping conditioned on"):
             raise UserError(message) from error
@@ -205,13 +248,9 @@ def _explaining_failures(trainer: Trainer, solver: Solver) -> Iterator[None]:
 
 
 def _out_of_memory(solver: Solver) -> str:
-    batches = solver.data.batches
-    rows = math.ceil(batches.sampler.batch_size / (batches.share.ranks * batches.share.micro_batches))
+    rows = solver.data.batches.rows
     if rows > 1:
         advice = f"Try dataset.micro_batch_size={rows // 2}, which trains the same but holds less at once."
     else:
-        advice = (
-            "dataset.micro_batch_size is already 1. Try transformer_lm.checkpointing=true, "
-            "optim.ema.device=cpu, a shorter dataset.segment_duration or a smaller model."
-        )
+        advice = f"dataset.micro_batch_size is already 1. {SAVING_MEMORY}"
     return f"Out of memory with {console.count(rows, 'segment')} at once. {advice}"

@@ -52,7 +52,7 @@ def test_spectral_decoding_equals_dense_products_and_inverts_the_transform(monke
     codec.fit([tune])
     tokens = codec.encode(tune.view(2, -1))
     fast = codec.decode(tokens)
-    monkeypatch.setattr(spectrograms, "_sparse_product", lambda matrix: matrix.matmul)
+    monkeypatch.setattr(spectrograms, "sparse_product", lambda matrix: matrix.matmul)
     assert (fast - codec.decode(tokens)).norm() < 1e-3 * fast.norm()
 
     # Started from its true phase, audio comes back whole.

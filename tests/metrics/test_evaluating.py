@@ -1,12 +1,12 @@
 import json
 import shutil
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import make_songs, metrics
+from lightning_utilities.core.imports import RequirementCache
 
 import audiotrain
 from audiotrain.corpus import demo
@@ -80,8 +80,8 @@ def test_a_run_without_a_cache_says_that_it_cannot_measure_copying(train, cli):
     assert "Copying needs cache.use=true" in Path("run/report.html").read_text()
 
 
-@pytest.mark.skipif(bool(find_spec("wandb")), reason="wandb is installed")
-def test_a_logger_that_is_not_installed_is_named_before_training(train):
+def test_a_logger_that_is_not_installed_is_named_before_training(train, monkeypatch):
+    monkeypatch.setattr("lightning.pytorch.loggers.wandb._WANDB_AVAILABLE", RequirementCache("wandb_that_is_missing"))
     assert "pip install" in train("logger=wandb", code=2)
 
 

@@ -58,7 +58,21 @@ def test_cpu_attention_equals_the_fused_kernels_in_value_and_gradient_with_less_
 
 @pytest.mark.parametrize("rows", [1, 8, 9])
 @pytest.mark.parametrize("outputs", [48, 7])
-def test_the_small_batch_product_equals_the_layer(rows, outputs):
+@pytest.mark.parametrize("is_amd", [False, True])
+def test_the_small_batch_product_equals_the_layer(monkeypatch, rows, outputs, is_amd):
+    monkeypatch.setattr("audiotrain.model.kernels.linear.is_amd", lambda: is_amd)
     layer = torch.nn.Linear(32, outputs, bias=False)
     x = torch.randn(rows, 32)
     torch.testing.assert_close(small_batch_linear(layer)(x), layer(x))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_no_block_may_choose_cudnn_attention_and_the_callers_choice_is_put_back(checkpointing):
+    lm = LanguageModel(TransformerConfig(32, 1, 4), 4, SIZE, False)
+    lm.transformer.checkpointing = checkpointing
+    allowed = []
+    layer = lm.transformer.blocks[0].self_attention
+    layer.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    lm.loss(torch.randint(SIZE, (2, 4, 9)), None).backward()
+    assert allowed == [False] * (1 + checkpointing)
+    assert torch.backends.cuda.cudnn_sdp_enabled()

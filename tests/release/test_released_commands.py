@@ -44,6 +44,8 @@ def test_every_config_key_keeps_its_value(cli, command, monkeypatch):
     for key, released in (CONFIGS["default"] | difference["changed"]).items():
         if key in difference["absent"] or released == "laion/larger_clap_music":  # Its scores were wrong.
             continue
+        if (key, released, config[key]) == ("dataset.micro_batch_size", 1, "auto"):  # It changes only memory.
+            continue
         if key.endswith("._target_") and config[key] != released:
             assert pkgutil.resolve_name(config[key]) == pkgutil.resolve_name(released), key
         else:

@@ -56,7 +56,7 @@ class Scorer:
     def audio(self, sounds: Sequence[np.ndarray], rate: int) -> Tensor:
         """[clips, D]"""
         embeddings = [self._embed(soxr.resample(sound, rate, self._rate)) for sound in sounds]
-        return torch.stack(embeddings).double().cpu()
+        return torch.stack(embeddings).cpu().double()
 
     @torch.no_grad()
     @transformers_quieted()
@@ -66,7 +66,7 @@ class Scorer:
             list(captions), padding=True, truncation=True, max_length=MAX_CAPTION_TOKENS, return_tensors="pt"
         )
         embeddings = self._model.get_text_features(**inputs.to(self._model.device)).pooler_output
-        return embeddings.double().cpu()
+        return embeddings.cpu().double()
 
     def _refuse_if_collapsed(self, advice: str) -> None:
         """Some published conversions give everything one embedding, and would score any model as perfect."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from audiotrain.corpus.fields import clean
+from audiotrain.devices import without_cudnn_attention
 from audiotrain.errors import UserError, suggest
 from audiotrain.labelling.speech.activity import RATE
 from audiotrain.pretrained import load_pretrained, transformers_quieted
@@ -90,6 +91,7 @@ class Recogniser:
         return list(self._languages)[int(probabilities.argmax())], float(probabilities.max())
 
     @torch.no_grad()
+    @without_cudnn_attention()
     def transcribe(self, sounds: Sequence[np.ndarray], code: str) -> list[Transcript]:
         config = self._model.generation_config
         encoded = self._encoded(sounds)

@@ -18,7 +18,9 @@ def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     steps = queries.shape[2]
     if is_cpu_training(queries) and steps == keys.shape[2] and steps <= MAX_BLOCKWISE_STEPS:
         return BlockwiseCausalAttention.apply(queries, keys, values)
-    return F.scaled_dot_product_attention(queries, keys, values, is_causal=steps > 1)
+    if steps == 1:  # A branch, because under torch.compile the comparison is no bool that could be passed on.
+        return F.scaled_dot_product_attention(queries, keys, values)
+    return F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
 
 
 def cross_attention(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from audiotrain import console
 from audiotrain.training.callbacks.base import StepCallback, find_callback
-from audiotrain.training.sharding import from_local_shard, gathered, local_shard, shard_like
+from audiotrain.training.sharding import ShardedStrategy, from_local_shard, gathered, local_shard, shard_like
 
 WARMUP_UPDATES = 9  # The decay reaches a half after this many updates of the average.
 
@@ -141,9 +141,12 @@ def evaluating(callback: StepCallback) -> Iterator[None]:
     solver = callback.solver
     ema = average_of(callback.trainer)
     was_training = solver.training
+    was_fast = solver.model.fast
     solver.eval()
+    solver.model.fast = not isinstance(callback.trainer.strategy, ShardedStrategy)  # FSDP needs its hooks.
     try:
         with ema.averaged() if ema else nullcontext(), torch.no_grad(), solver.running_alone():
             yield
     finally:
         solver.train(was_training)
+        solver.model.fast = was_fast

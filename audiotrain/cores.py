@@ -1,0 +1,107 @@
+"""Using the cores that are ours, and sharing them with other programs."""
+
+import math
+import os
+import platform
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import loky
+import psutil
+import torch
+
+SECONDS_BETWEEN_LOOKS = 0.25
+CROWDING_CORES = 0.3  # How much of our cores others must take, for our threads to stop spinning.
+PARALLEL_ELEMENTS = 1 << 17  # Enough for torch to start all its threads.
+
+
+def usable_cores() -> int:
+    """As a container's CPU quota and a scheduler's affinity limit them. torch and `os.cpu_count` miss the quota."""
+    return int(loky.cpu_count())
+
+
+def keep_to_quota() -> None:
+    """Run no more threads than there are cores, unless the user has chosen a number."""
+    is_chosen = "OMP_NUM_THREADS" in os.environ or "MKL_NUM_THREADS" in os.environ
+    if not is_chosen and torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())
+
+
+@contextmanager
+def sharing_cores() -> Iterator[None]:
+    """While other programs want our cores, torch's threads sleep between operations, where they would spin.
+
+    A thread that spins while its fellow waits for a core makes a step several times slower. Always sleeping costs
+    a sixth on an idle machine, and using fewer threads would change the rounding.
+    """
+    has_gnu_openmp = platform.system() == "Linux"
+    is_chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
+    if not has_gnu_openmp or is_chosen or torch.get_num_threads() == 1:
+        yield
+        return
+    finished = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(finished, torch.get_num_threads()), name="cores", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        watcher.join()
+
+
+def _watch(finished: threading.Event, threads: int) -> None:
+    cores = psutil.Process().cpu_affinity()
+    spare_cores = max(len(cores) - threads, 0)
+    load = _OthersLoad(cores)
+    was_crowded = False
+    with ExitStack() as sleeping:
+        while not finished.wait(SECONDS_BETWEEN_LOOKS):
+            is_crowded = load.since_last_look() > spare_cores + CROWDING_CORES
+            if is_crowded and not was_crowded:
+                sleeping.enter_context(_idle_teams(math.ceil((spare_cores + 1) / (threads - 1))))
+            elif not is_crowded:
+                sleeping.close()
+            was_crowded = is_crowded
+
+
+@contextmanager
+def _idle_teams(count: int) -> Iterator[None]:
+    """GNU OpenMP reads its wait policy only once. But it hardly spins while it has more threads than cores."""
+    dismissed = threading.Event()
+
+    def keep_a_team() -> None:
+        torch.ones(PARALLEL_ELEMENTS)
+        dismissed.wait()
+
+    leaders = [threading.Thread(target=keep_a_team, name="idle team", daemon=True) for _ in range(count)]
+    for leader in leaders:
+        leader.start()
+    try:
+        yield
+    finally:
+        dismissed.set()
+        for leader in leaders:
+            leader.join()
+
+
+class _OthersLoad:
+    """How many of these cores other processes keep busy."""
+
+    def __init__(self, cores: list[int]) -> None:
+        self._cores = cores
+        self._looked_at = time.monotonic()
+        self._seconds = self._others_seconds()
+
+    def since_last_look(self) -> float:
+        now = time.monotonic()
+        seconds = self._others_seconds()
+        load = (seconds - self._seconds) / (now - self._looked_at)
+        self._looked_at = now
+        self._seconds = seconds
+        return load
+
+    def _others_seconds(self) -> float:
+        ours = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
+        return sum(times.user + times.nice + times.system for times in ours) - time.process_time()
