@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from audiotrain.corpus.layouts import Layout
     from audiotrain.jobs.check import check
     from audiotrain.jobs.compare import compare
+    from audiotrain.jobs.doctor.examination import doctor
     from audiotrain.jobs.evaluate import evaluate
     from audiotrain.jobs.export import export
     from audiotrain.jobs.job import Job
@@ -45,6 +46,7 @@ __all__ = [
     "build",
     "check",
     "compare",
+    "doctor",
     "evaluate",
     "export",
     "label",
@@ -67,6 +69,7 @@ _MODULE_OF = {
     "build": "jobs.training",
     "check": "jobs.check",
     "compare": "jobs.compare",
+    "doctor": "jobs.doctor.examination",
     "evaluate": "jobs.evaluate",
     "export": "jobs.export",
     "label": "jobs.label",

@@ -10,6 +10,7 @@ from audiotrain.errors import UserError, suggest
 COMMANDS = (
     "train",
     "check",
+    "doctor",
     "label",
     "prepare",
     "generate",

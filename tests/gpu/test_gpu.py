@@ -80,3 +80,18 @@ def test_encodec_gives_nearly_the_cpus_tokens(encodec_folder):
     audio = 0.1 * torch.randn(2, 32000)
     expected = codec.encode(audio)[:, 0]
     assert (codec.cuda().encode(audio.cuda())[:, 0].cpu() == expected).float().mean() > 0.9  # TF32 rounds.
+
+
+@pytest.mark.parametrize("setting", ["autocast_dtype=bfloat16", "autocast_dtype=float16", "compile=true"])
+def test_the_doctor_passes(songs, setting):
+    diagnosis = audiotrain.doctor(overrides=train_command(songs, "run", *GPU, "dataset.micro_batch_size=auto", setting))
+    assert diagnosis.ok, str(diagnosis)
+    assert "CUDA graph" not in str(diagnosis)
+
+
+@pytest.mark.parametrize(("first", "then"), [("float16", "bfloat16"), ("float16", "float32"), ("bfloat16", "float16")])
+def test_a_run_resumes_in_another_precision(train, first, then):
+    train(*PLAIN, run="cpu")
+    train(*PLAIN, *GPU, f"autocast_dtype={first}", "trainer.max_steps=3")
+    train(*PLAIN, *GPU, f"autocast_dtype={then}")
+    assert_near("run", "cpu", 0.05)

@@ -1,0 +1,58 @@
+"""`doctor [KEY=VALUE ...]`: try a job before it is paid for."""
+
+import argparse
+import json
+import signal
+from typing import TYPE_CHECKING
+
+from audiotrain import console
+from audiotrain.cli.starting import importing_torch
+from audiotrain.errors import UserError, listing
+
+if TYPE_CHECKING:
+    from audiotrain.jobs.doctor.findings import Finding
+
+
+def main(argv: list[str]) -> None:
+    args = _parser().parse_intermixed_args(argv)
+    with importing_torch():
+        from audiotrain.jobs.doctor.examination import doctor
+        from audiotrain.training.host import keep_freed_memory
+
+    keep_freed_memory()  # As training does, or its steps would be timed too slow.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the trial's folder is removed.
+    try:
+        diagnosis = doctor(
+            overrides=args.overrides,
+            config_dir=args.config_dir,
+            config_name=args.config_name,
+            on_finding=None if args.json else _say,
+        )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+    if args.json:
+        print(json.dumps(diagnosis.as_json()), flush=True)
+    elif diagnosis.estimate:
+        console.say_lines(f"\n{diagnosis.estimate}")
+    if not diagnosis.ok:
+        failed = dict.fromkeys(finding.name for finding in diagnosis.failures)
+        raise UserError(f"The job is not ready. What failed: {listing(failed)}.")
+
+
+def _say(finding: "Finding") -> None:
+    console.say_lines(str(finding))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m audiotrain doctor",
+        description="Try a training command: a few real steps, saving and resuming, generating, and each fast path "
+        "beside its plain one. It estimates the whole job's time, memory and disk, and leaves no run behind. "
+        "Exits 0 if nothing failed.",
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as in training; by default the demo's")
+    parser.add_argument("--json", action="store_true", help="print the findings and the estimate as JSON")
+    parser.add_argument("--config-dir", "-cd", metavar="FOLDER", help="also look for configs here")
+    parser.add_argument("--config-name", "-cn", metavar="NAME", help="start from this file of that folder")
+    return parser

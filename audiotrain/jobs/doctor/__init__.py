@@ -1,0 +1,1 @@
+"""`doctor`: trying a job before it is paid for."""

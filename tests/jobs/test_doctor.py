@@ -1,0 +1,140 @@
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from helpers import finish, launch, speech_command, train_command, wait_for
+
+import audiotrain
+from audiotrain.generation.cpu_step import CpuStep
+from audiotrain.model.kernels import attention, cross_entropy
+
+
+def everything(folder="."):
+    return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def statuses(diagnosis):
+    return {finding.name: finding.status for finding in diagnosis.checks}
+
+
+def test_a_sound_job_passes_is_estimated_and_leaves_nothing(cli, songs, train):
+    settings = ("optim.steps=40", "checkpoint.every_steps=20", "generate.every_steps=20", "transformer_lm.dim=128")
+    report = json.loads(cli("doctor", *train_command(songs, "runs/a", *settings, "logger=csv"), "--json"))
+    assert not list(Path().iterdir())
+    assert report["ok"]
+    assert report["versions"]["torch"] == torch.__version__
+    assert report["devices"][0]["device"] == "cpu"
+    names = {check["name"] for check in report["checks"]}
+    assert names >= {"training", "saving and resuming", "generating", "self-attention", "loss", "decoding step"}
+
+    estimate = report["estimate"]
+    assert estimate["steps"] == 40
+    assert estimate["seconds"] > estimate["seconds_by_part"]["steps"] > 0
+    assert estimate["memory_bytes"] > estimate["checkpoint_bytes"]
+    train(*settings)
+    assert estimate["checkpoint_bytes"] == pytest.approx(Path("run/checkpoints/step_000040.ckpt").stat().st_size, 0.1)
+    assert estimate["disk_bytes"] > sum(path.stat().st_size for path in Path("run/checkpoints").iterdir())
+
+
+def test_only_a_few_clips_are_encoded_and_the_rest_are_estimated(recordings):
+    settings = speech_command(recordings, "run", "cache.path=cache")
+
+    def token_bytes():
+        return sum(path.stat().st_size for path in Path("cache").glob("*/tokens/*/*.data"))
+
+    estimate = audiotrain.doctor(overrides=settings).estimate
+    encoded_for_the_trial = token_bytes()
+    audiotrain.train(overrides=settings)
+    assert encoded_for_the_trial < token_bytes() / 5
+    assert estimate.cache_bytes == pytest.approx(token_bytes() - encoded_for_the_trial, rel=0.1)
+
+
+def test_a_run_that_has_begun_is_left_as_it_is_and_what_is_left_is_estimated(songs, train):
+    train("optim.steps=20", "trainer.max_steps=4")
+    before = everything()
+    assert audiotrain.doctor(overrides=train_command(songs, "run", "optim.steps=20")).estimate.steps == 16
+    (refused,) = audiotrain.doctor(overrides=train_command(songs, "run", "transformer_lm.dim=64")).failures
+    assert "set run_dir to a new folder" in refused.fix
+    assert everything() == before
+
+
+@pytest.mark.parametrize(
+    ("setting", "failed", "fix"),
+    [
+        ("optim.lrr=1", "settings", "optim.lr"),
+        ("dset=nowhere", "settings", "Give a folder"),
+        ("datasource.min_duration=100", "data", "datasource."),
+        ("transformer_lm.dim=1000000", "model", "smaller model"),
+        ("callbacks.greedy._target_=doubles.Greedy", "training", "dataset.micro_batch_size=2"),
+        ("callbacks.forgetful._target_=doubles.Forgetful", "saving and resuming", "state that it does not save"),
+    ],
+)
+def test_what_fails_is_named_with_its_fix(cli, songs, setting, failed, fix):
+    report = json.loads(cli("doctor", *train_command(songs, "run", setting), "--json", code=2))
+    (failure,) = [check for check in report["checks"] if check["status"] == "failed"]
+    assert (report["ok"], failure["name"]) == (False, failed)
+    assert fix in failure["detail"] + failure["fix"]
+    assert failure["fix"]
+    assert not list(Path().iterdir())
+
+
+def test_a_disk_that_is_too_small_fails(songs, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(1000, 0, 1000))
+    assert [finding.name for finding in audiotrain.doctor(overrides=train_command(songs, "run")).failures] == ["disk"]
+
+
+def test_a_model_that_would_be_killed_for_memory_is_not_tried(songs, monkeypatch):
+    monkeypatch.setattr("audiotrain.jobs.doctor.trial.memory_of", lambda device: 1000)
+    diagnosis = audiotrain.doctor(overrides=train_command(songs, "run"))
+    assert "dataset.micro_batch_size=auto" in diagnosis.failures[0].fix
+    assert "training" not in statuses(diagnosis)
+
+
+@pytest.mark.parametrize(
+    ("owner", "function", "name"),
+    [
+        (attention.BlockwiseCausalAttention, "apply", "self-attention"),
+        (attention, "folded_cross_attention", "cross-attention"),
+        (cross_entropy._ChunkedCrossEntropy, "apply", "loss"),
+        (CpuStep, "__call__", "decoding step"),
+    ],
+)
+def test_a_fast_path_that_is_a_little_wrong_is_found(songs, monkeypatch, owner, function, name):
+    right = getattr(owner, function)
+    monkeypatch.setattr(owner, function, lambda *arguments: 1.01 * right(*arguments))
+    assert statuses(audiotrain.doctor(overrides=train_command(songs, "run")))[name] == "failed"
+
+
+def test_a_lora_of_musicgen_in_bfloat16_on_two_ranks_passes(songs, musicgen_folder):
+    settings = (f"dset={songs}", f"init_from={musicgen_folder}", "lora.rank=2", "dataset.segment_duration=0.4")
+    printed = finish(launch("doctor", *settings, "autocast_dtype=bfloat16", "trainer.devices=2"))
+    for line in ("2 x cpu with DDP", "ok       kept T5 states", "ok       mixed precision", "Time     about"):
+        assert line in printed
+    assert not list(Path().iterdir())
+
+
+def test_one_long_recording_is_tried_on_an_excerpt(data, monkeypatch):
+    monkeypatch.setattr("audiotrain.jobs.doctor.raw_recordings.EXCERPT_SECONDS", 20)
+    paths = sorted((data / "asterisk-en/audio").glob("conf-*.flac"))[5:25]
+    sounds = [np.pad(soundfile.read(path)[0], (0, 12000)) for path in paths]
+    Path("talk").mkdir()
+    soundfile.write("talk/all.flac", np.concatenate(sounds), soundfile.info(paths[0]).samplerate)
+    settings = {"datasource.label.asr": "openai/whisper-tiny", "speech.language": "en", "dataset.batch_size": 4}
+    diagnosis = audiotrain.doctor("tts/voice", "talk", settings)
+    assert diagnosis.ok, str(diagnosis)
+    assert diagnosis.estimate.seconds_by_part["labelling"] > 0
+    assert list(everything()) == [Path("talk/all.flac")]
+
+
+def test_sigterm_leaves_nothing_behind(songs):
+    process = launch("doctor", *train_command(songs, "run"))
+    wait_for(lambda: list(Path().glob(".audiotrain-doctor-*/run")), process)
+    process.send_signal(signal.SIGTERM)
+    process.communicate(timeout=120)
+    assert process.returncode in (130, 143)
+    assert not list(Path().iterdir())
