@@ -4,6 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 OUT ?= bench.json
 DATA ?= $(or $(AUDIOTRAIN_TEST_DATA),../shared/data)/music
+VOICE ?= $(or $(AUDIOTRAIN_TEST_DATA),../shared/data)/asterisk-en
 
 .PHONY: demo test test-peers lint bench test-gpu bench-gpu
 
@@ -24,9 +25,9 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# DATA is a folder of real songs.
+# DATA is a folder of real songs, and VOICE one of transcribed English speech.
 bench: .venv/.ready .venv-peers/.ready
-	$(BIN)/python benchmarks/peers/bench.py --out "$(OUT)" --data "$(DATA)" $(ARGS)
+	$(BIN)/python benchmarks/peers/bench.py --out "$(OUT)" --data "$(DATA)" --voice "$(VOICE)" $(ARGS)
 
 # These two install nothing: they use the active environment, with its CUDA build of torch, or else .venv.
 GPU_PYTHON = $(if $(VIRTUAL_ENV)$(CONDA_PREFIX),$(PYTHON),$(firstword $(wildcard $(BIN)/python) $(PYTHON)))

@@ -50,6 +50,8 @@ def activation_bytes(lm: LanguageModel, batch_size: int, frames: int) -> int:
 def print_row(size: str) -> None:
     settings = compose_settings([f"model={size}"])
     batch_size = settings.dataset.micro_batch_size
+    if batch_size == "auto":  # The least that it can choose.
+        batch_size = 1
     frames = round(FRAME_RATE * settings.dataset.segment_duration)
     with FakeTensorMode():
         lm = LanguageModel(transformer_config(settings), CODEBOOKS, CODEBOOK_SIZE, conditioned=True)

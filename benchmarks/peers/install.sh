@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# bash benchmarks/peers/install.sh FOLDER: AudioCraft 1.3.0 and transformers, unedited, in an environment of their own.
+# bash benchmarks/peers/install.sh FOLDER: AudioCraft 1.3.0, transformers and Piper, unedited, in an environment of their own.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 "${PYTHON:-python3}" -m venv "$1"
 cd "$1"
 pip=(bin/python -m pip --quiet --disable-pip-version-check)
 "${pip[@]}" install --constraint "$here/../../constraints.txt" wheel torch transformers numpy av einops flashy \
-  hydra-core hydra_colorlog julius num2words sentencepiece torchmetrics soundfile tensorboard protobuf spacy librosa
+  hydra-core hydra_colorlog julius num2words sentencepiece torchmetrics soundfile tensorboard protobuf spacy librosa \
+  piper-tts==1.8.0
 # Their own pins would replace torch.
 "${pip[@]}" install --no-deps torchaudio encodec
 # Only the source archive has AudioCraft's config folder.

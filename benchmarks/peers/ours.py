@@ -1,6 +1,7 @@
 """audiotrain's side, apart from training, which bench.py runs as a command. It also makes what both sides use."""
 
 import json
+import statistics
 import sys
 from pathlib import Path
 
@@ -13,20 +14,21 @@ from work import (
     GUIDANCE,
     LM_REPEATS,
     PROMPT,
-    SEGMENT_SECONDS,
+    SENTENCES,
     SIZES,
     TOP_K,
     Result,
     lm_inputs,
     serve,
     timed,
+    timed_speech,
 )
 
 import audiotrain
 from audiotrain import audio
 from audiotrain.corpus.load import load_corpus
-from audiotrain.metrics.music import perplexity
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.metrics.intelligibility import Listener, error_rates
+from audiotrain.metrics.naturalness import MosPredictor
 from audiotrain.model.context import Context
 from audiotrain.training.callbacks.timing import matmul_peak
 
@@ -35,10 +37,8 @@ TESTS = Path(__file__).parents[2] / "tests"
 SONGS = 4
 SONG_SECONDS = 40
 SONG_RATE = 44100
-EXCERPT_START_SECONDS = 20
-EXCERPT_RATE = 32000
 
-FRAMES_PER_LOSS = 10  # So few that int8 weights use the kernel that decoding uses.
+CPU = torch.device("cpu")
 LARGE_MATRIX = 3072
 
 
@@ -79,19 +79,9 @@ def save_songs(folder: Path, data: str) -> None:
         (folder / f"songs/{number}.json").write_text(json.dumps({"description": PROMPT}))
 
 
-def save_excerpts(folder: Path) -> None:
-    """One segment of each song, for `losses`."""
-    excerpts = []
-    for path in sorted(folder.glob("songs/*.flac")):
-        samples = audio.read(path, EXCERPT_RATE, start=EXCERPT_START_SECONDS, samples=SEGMENT_SECONDS * EXCERPT_RATE)
-        excerpts.append(torch.from_numpy(samples))
-    torch.save(torch.stack(excerpts), folder / "audio.pt")
-
-
 def prepare(folder: Path, data: str) -> Result:
     save_models(folder)
     save_songs(folder, data)
-    save_excerpts(folder)
     audiotrain.run("prepare", folder / "songs", folder / "manifests")  # AudioCraft reads these.
     return {"seconds_of_music": SONGS * SONG_SECONDS}
 
@@ -120,20 +110,23 @@ def generate(folder: Path, size: str, precision: str = "float32") -> Result:
     return {"seconds": seconds}
 
 
-def losses(folder: Path, run: str) -> Result:
-    """A run's cross-entropy on real music, with float32 and with int8 weights."""
-    excerpts = torch.load(folder / "audio.pt")
-    loss_by_precision = {}
-    for precision in ("float32", "int8"):
-        model = audiotrain.load(run, device="cpu", precision=precision)
-        rows = []
-        for excerpt in excerpts:
-            tokens = model.to_tokens(excerpt.numpy())
-            rows.extend(tokens.split(FRAMES_PER_LOSS, dim=1))
-        null_prompts = [Prompt()] * len(rows)
-        perplexities = torch.tensor(perplexity(model, rows, null_prompts))
-        loss_by_precision[precision] = perplexities.log().mean().item()
-    return loss_by_precision
+def speak(folder: Path, run: str) -> Result:
+    voice = audiotrain.load(run, device="cpu")
+    return timed_speech(voice.generate, voice.sample_rate, folder / "audiotrain.pt")
+
+
+def judge(folder: Path, side: str) -> Result:
+    """The word errors and predicted MOS of what a side said."""
+    spoken = torch.load(folder / f"{side}.pt")
+    sounds = [sound.numpy() for sound in spoken["sounds"]]
+    rate = spoken["rate"]
+    heard = Listener("openai/whisper-base", "en", CPU)(sounds, rate)
+    predict_mos = MosPredictor(CPU)
+    return {
+        "wer": error_rates(SENTENCES, heard, "en")["wer"],
+        "mos": statistics.mean(predict_mos(sound, rate) for sound in sounds),
+        "audio_seconds": sum(map(len, sounds)) / rate,
+    }
 
 
 def peak(folder: Path) -> Result:
@@ -141,9 +134,9 @@ def peak(folder: Path) -> Result:
     matrix = torch.randn(LARGE_MATRIX, LARGE_MATRIX)
     best_seconds = min(timed(lambda: matrix @ matrix, repeats=4))
     large = 2 * LARGE_MATRIX**3 / best_seconds
-    small = matmul_peak(torch.device("cpu"), torch.float32)
+    small = matmul_peak(CPU, torch.float32)
     return {"flops": max(large, small)}
 
 
 if __name__ == "__main__":
-    serve([prepare, lm, generate, losses, peak])
+    serve([prepare, lm, generate, speak, judge, peak])

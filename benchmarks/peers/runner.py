@@ -13,14 +13,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from work import READY, Result
+from work import READY, SEGMENT_SECONDS, SIZES, Result
 
 HERE = Path(__file__).parent
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.05
 
 # Every process runs on the CPU, and its allocator keeps the memory that it frees.
 ENVIRONMENT = os.environ | {
     "CUDA_VISIBLE_DEVICES": "",
+    "PYTHONDONTWRITEBYTECODE": "",  # Python keeps what it compiles, as it does for users.
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 36),
 }
@@ -38,6 +39,10 @@ class Training:
     records: Records
 
 
+def has_a_step(records: Records) -> bool:
+    return len(records) >= 1
+
+
 def seconds_in_steps(records: Records) -> float:
     return sum(record["time/step"] for record in records)
 
@@ -50,6 +55,25 @@ class Runner:
         self.run_dir = folder / "run"
         self.cache = folder / "cache"
         self.peers_python = peers_environment / "bin/python"
+
+    def prepare(self, data: str) -> None:
+        """Make the models and the songs that both sides use, unless the folder has them."""
+        prepared = self.folder / "prepared.json"
+        if not prepared.exists():
+            prepared.write_text(json.dumps(self.run_alone("audiotrain", ["prepare", data])))
+        self.seconds_of_music = json.loads(prepared.read_text())["seconds_of_music"]
+
+    def musicgen(self, size: str) -> list[str]:
+        """The overrides for the work that AudioCraft is given."""
+        return [
+            "solver=musicgen",
+            f"model={size}",
+            f"dset={self.folder}/songs",
+            f"compression_model_checkpoint={self.folder}/encodec",
+            "conditioners.description.t5.name=t5-small",
+            f"dataset.batch_size={SIZES[size].batch_size}",
+            f"dataset.segment_duration={SEGMENT_SECONDS}",
+        ]
 
     def run_alone(self, side: str, job: list[str]) -> Result:
         *_, result = self._turns(side, job)
@@ -66,13 +90,14 @@ class Runner:
                 seconds[side] += result["seconds"]
         return seconds
 
-    def train(self, overrides: list[str], until: Callable[[Records], bool] | None = None) -> Training:
+    def train(self, overrides: list[str], until: Callable[[Records], bool] | None = None, **variables: str) -> Training:
         """Run the real command in a new run folder: to its end, or until its records satisfy `until`."""
         log_path = self.folder / "train.log"
         began = time.perf_counter()
         shutil.rmtree(self.run_dir, ignore_errors=True)
         with open(log_path, "w") as log:
-            process = subprocess.Popen(self._train_command(overrides), env=ENVIRONMENT, stdout=log, stderr=log)
+            command = self._train_command(overrides)
+            process = subprocess.Popen(command, env=ENVIRONMENT | variables, stdout=log, stderr=log)
 
         seconds_to_first_step = None
         while True:
@@ -80,7 +105,7 @@ class Runner:
             has_ended, status, usage = os.wait4(process.pid, os.WNOHANG)
             if has_ended:
                 break
-            time.sleep(POLL_SECONDS)
+            time.sleep(POLL_SECONDS if seconds_to_first_step is None else 10 * POLL_SECONDS)
             records = self._read_records()
             if not records:
                 continue
@@ -96,6 +121,13 @@ class Runner:
         gigabytes = usage.ru_maxrss / 1e6
         return Training(seconds, seconds_to_first_step, gigabytes, records)
 
+    def trained(self, name: str, overrides: list[str]) -> Path:
+        """A run that is trained to its end with the defaults, once."""
+        run = self.folder / name
+        command = [sys.executable, "-m", "audiotrain", *overrides, f"run_dir={run}", f"cache.path={run}_cache"]
+        subprocess.run(command, env=ENVIRONMENT, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        return run
+
     def _train_command(self, overrides: list[str]) -> list[str]:
         common = [
             f"run_dir={self.run_dir}",
@@ -103,6 +135,7 @@ class Runner:
             "logging.every_steps=1",
             "logging.log_tensorboard=false",
             "generate.every_steps=0",
+            "checkpoint.check_disk=false",  # Most runs are ended before they save.
         ]
         return [sys.executable, "-m", "audiotrain", *common, *overrides]
 

@@ -1,10 +1,12 @@
-"""The peers' side, run in their own environment: AudioCraft's solver and model, and transformers' classes.
+"""The peers' side, run in their own environment: AudioCraft's solver and model, transformers' classes and Piper.
 
 AudioCraft reads environment variables as it is imported, so every import of it comes after a call of `experiment`.
 """
 
 import os
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -25,10 +27,13 @@ from work import (
     lm_inputs,
     serve,
     timed,
+    timed_speech,
 )
 
 MAX_DELAY = CODEBOOKS - 1
 IGNORED_LABEL = -100
+PIPER_VOICES = "rhasspy/piper-voices"
+PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 # AudioCraft's names for modules, and transformers'.
 DECODER = "decoder.model.decoder"
@@ -48,7 +53,7 @@ LAYER_MODULE_NAMES = {
 }
 
 
-def experiment(folder: Path, size: str) -> Any:
+def experiment(folder: Path, size: str, *more: str) -> Any:
     """AudioCraft's MusicGen recipe on a CPU, as a Dora experiment."""
     os.environ["USER"] = "bench"
     os.environ["AUDIOCRAFT_DORA_DIR"] = str(folder / "dora")
@@ -77,15 +82,16 @@ def experiment(folder: Path, size: str) -> Any:
         "logging.log_tensorboard=false",
         f"dataset.batch_size={shape.batch_size}",
         f"dataset.segment_duration={SEGMENT_SECONDS}",
-        "dataset.num_workers=0",
         "deadlock.use=false",
+        *more,
     ]
     return train.main.get_xp(overrides)
 
 
-def train_steps(folder: Path, size: str) -> Result:
-    """Whole updates of AudioCraft's solver, from loading the audio to the optimizer's step."""
-    xp = experiment(folder, size)
+@contextmanager
+def training_step(folder: Path, size: str, *overrides: str) -> Iterator[Callable[[], None]]:
+    """A whole update of AudioCraft's solver, from loading the audio to the weight average, as its own loop makes it."""
+    xp = experiment(folder, size, *overrides)
     from audiocraft import train
     from audiocraft.models.encodec import CompressionModel, HFEncodecCompressionModel
     from transformers import EncodecModel
@@ -100,16 +106,45 @@ def train_steps(folder: Path, size: str) -> Result:
 
     with xp.enter():
         solver = train.get_solver(xp.cfg)
-        batches = iter(solver.dataloaders["train"])
-        ready = time.time()
+        assert (solver.ema is not None) == xp.cfg.optim.ema.use
+        batches = enumerate(solver.dataloaders["train"])
         solver.model.train()
         solver._current_stage = "train"
 
         def step() -> None:
-            solver.run_step(0, next(batches), {})
+            number, batch = next(batches)
+            solver.run_step(number, batch, {})
+            if solver.ema is not None and (number + 1) % xp.cfg.optim.ema.updates == 0:
+                solver.ema.step()
 
+        yield step
+
+
+def train_steps(folder: Path, size: str, workers: str) -> Result:
+    with training_step(folder, size, f"dataset.num_workers={workers}", "optim.ema.use=false") as step:
         seconds = timed(step, WARM_UP_STEPS + TIMED_STEPS - 1)  # It makes the first warm-up step itself.
-        return {"seconds": seconds[-TIMED_STEPS:], "ready": ready}
+    return {"seconds": seconds[-TIMED_STEPS:]}
+
+
+def train_job(folder: Path, steps: str, workers: str) -> Result:
+    """It is spared the checkpoint that our job ends with."""
+    with training_step(folder, "tiny", f"dataset.num_workers={workers}") as step:
+        for _ in range(int(steps)):
+            step()
+        return {"ended": time.time()}
+
+
+def speak(folder: Path) -> Result:
+    import numpy as np
+    from huggingface_hub import hf_hub_download
+    from piper import PiperVoice
+
+    voice = PiperVoice.load(*(hf_hub_download(PIPER_VOICES, PIPER_VOICE + ending) for ending in ("", ".json")))
+
+    def say(text: str) -> np.ndarray:
+        return np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text)])
+
+    return timed_speech(say, voice.config.sample_rate, folder / "piper.pt")
 
 
 def transformers_model(folder: Path, size: str) -> Any:
@@ -223,4 +258,4 @@ def generate_transformers(folder: Path, size: str) -> Result:
 
 
 if __name__ == "__main__":
-    serve([train_steps, lm_audiocraft, lm_transformers, generate_audiocraft, generate_transformers])
+    serve([train_steps, train_job, speak, lm_audiocraft, lm_transformers, generate_audiocraft, generate_transformers])

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 Result = dict[str, Any]
+Rows = dict[str, Result]  # Of the report, by title.
 
 
 class Size(NamedTuple):
@@ -44,6 +46,9 @@ PROMPT = "calm orchestral music with strings and a slow piano"
 GUIDANCE = 3.0
 TOP_K = 250
 
+SENTENCES = (Path(__file__).parents[2] / "egs/voice/test.txt").read_text(encoding="utf-8").splitlines()
+SPEAKING_REPEATS = 2
+
 READY = "ready for a turn"
 
 
@@ -55,6 +60,24 @@ def lm_inputs() -> tuple[torch.Tensor, torch.Tensor]:
     states[CONDITIONED_ROWS:] = 0
     tokens = torch.randint(CODEBOOK_SIZE, (size.batch_size, CODEBOOKS, FRAMES), generator=generator)
     return tokens, states
+
+
+def compare(our_seconds: list[float], seconds_by_peer: dict[str, list[float]]) -> Result:
+    """Medians in seconds, against the faster peer."""
+    fastest = min(seconds_by_peer, key=lambda name: statistics.median(seconds_by_peer[name]))
+    peer_seconds = seconds_by_peer[fastest]
+    ours = statistics.median(our_seconds)
+    peer = statistics.median(peer_seconds)
+    return {
+        "ours": ours,
+        "peer": peer,
+        "ratio": peer / ours,
+        "against": fastest,
+        "spread": {
+            "ours": [min(our_seconds), max(our_seconds)],
+            "peer": [min(peer_seconds), max(peer_seconds)],
+        },
+    }
 
 
 def wait_for_turn() -> None:
@@ -74,6 +97,18 @@ def timed(action: Callable[[], object], repeats: int, warm_up: Callable[[], obje
         action()
         seconds.append(time.perf_counter() - began)
     return seconds
+
+
+def timed_speech(say: Callable[[str], Any], rate: int, path: Path) -> Result:
+    """Every sentence alone, from its text to its samples. The last sounds are kept at `path`, for the judges."""
+    sounds = []
+
+    def say_all() -> None:
+        sounds[:] = map(say, SENTENCES)
+
+    seconds = timed(say_all, SPEAKING_REPEATS, warm_up=lambda: say("Ready."))
+    torch.save({"rate": rate, "sounds": [torch.from_numpy(sound) for sound in sounds]}, path)
+    return {"seconds": seconds}
 
 
 def serve(jobs: list[Callable[..., Result]]) -> None:

@@ -1,0 +1,51 @@
+"""What int8 weights do to a trained music run's predictions, on its own validation clips and captions.
+
+python benchmarks/int8_quality.py RUN
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+import audiotrain
+from audiotrain import console
+from audiotrain.config.settings import Settings
+from audiotrain.jobs.job import Job
+from audiotrain.model.kernels import linear
+from audiotrain.runs.checkpoints import find_checkpoint
+from audiotrain.runs.folder import Resume
+
+PRECISIONS = ("float32", "int8")
+
+
+@torch.no_grad()
+def main(run: str) -> None:
+    resume = Resume(*find_checkpoint(Path(run), "last"))
+    settings = Settings.from_stored(resume.checkpoint["audiotrain"]["config"])
+    with console.muted():
+        validation = Job(settings, resume, {}).datamodule.validation
+    models = {precision: audiotrain.load(run, device="cpu", precision=precision) for precision in PRECISIONS}
+    linear.MAX_INT8_ROWS = sys.maxsize  # So that whole segments go through the kernel that decoding uses.
+
+    totals = dict.fromkeys(["float32_loss", "int8_loss", "divergence", "same_likeliest_token"], 0.0)
+    tokens = 0
+    for batch in validation():
+        is_real = batch.tokens != models["float32"].lm.padding_token
+        log_probabilities = {}
+        for precision, model in models.items():
+            logits = model.lm.teacher_forced_logits(batch.tokens, model.conditioner(batch.conditions))[is_real]
+            log_probabilities[precision] = logits.log_softmax(1)
+            totals[f"{precision}_loss"] -= float(logits.log_softmax(1).gather(1, batch.tokens[is_real][:, None]).sum())
+        exact, rounded = log_probabilities.values()
+        totals["divergence"] += float((exact.exp() * (exact - rounded)).sum())
+        totals["same_likeliest_token"] += float((exact.argmax(1) == rounded.argmax(1)).sum())
+        tokens += int(is_real.sum())
+    print(
+        json.dumps({"step": resume.step, "tokens": tokens} | {name: total / tokens for name, total in totals.items()})
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
