@@ -16,6 +16,7 @@ from audiotrain.jobs.job import Job
 from audiotrain.model.kernels import linear
 from audiotrain.runs.checkpoints import find_checkpoint
 from audiotrain.runs.folder import Resume
+from audiotrain.training.global_state import borrowed_process
 
 PRECISIONS = ("float32", "int8")
 
@@ -24,7 +25,7 @@ PRECISIONS = ("float32", "int8")
 def main(run: str) -> None:
     resume = Resume(*find_checkpoint(Path(run), "last"))
     settings = Settings.from_stored(resume.checkpoint["audiotrain"]["config"])
-    with console.muted():
+    with console.muted(), borrowed_process():
         validation = Job(settings, resume, {}).datamodule.validation
     models = {precision: audiotrain.load(run, device="cpu", precision=precision) for precision in PRECISIONS}
     linear.MAX_INT8_ROWS = sys.maxsize  # So that whole segments go through the kernel that decoding uses.
