@@ -45,6 +45,7 @@ bench-gpu:
 	PYTHON=$(PYTHON) bash benchmarks/peers/install.sh .venv-peers
 
 .venv/.installed: pyproject.toml constraints.txt
+	@echo "Installing into .venv, which takes some minutes and a few gigabytes."
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
 	touch $@

@@ -12,7 +12,7 @@ import loky
 import psutil
 import torch
 
-SECONDS_BETWEEN_LOOKS = 0.25
+SECONDS_BETWEEN_LOOKS = 0.5
 CROWDING_CORES = 0.3  # How much of our cores others must take, for our threads to stop spinning.
 PARALLEL_ELEMENTS = 1 << 17  # Enough for torch to start all its threads.
 
@@ -55,15 +55,11 @@ def _watch(finished: threading.Event, threads: int) -> None:
     cores = psutil.Process().cpu_affinity()
     spare_cores = max(len(cores) - threads, 0)
     load = _OthersLoad(cores)
-    was_crowded = False
     with ExitStack() as sleeping:
         while not finished.wait(SECONDS_BETWEEN_LOOKS):
-            is_crowded = load.since_last_look() > spare_cores + CROWDING_CORES
-            if is_crowded and not was_crowded:
+            sleeping.close()  # Even if it is still crowded, since teams that start during `in_threads` are empty.
+            if load.since_last_look() > spare_cores + CROWDING_CORES:
                 sleeping.enter_context(_idle_teams(math.ceil((spare_cores + 1) / (threads - 1))))
-            elif not is_crowded:
-                sleeping.close()
-            was_crowded = is_crowded
 
 
 @contextmanager

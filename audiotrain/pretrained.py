@@ -139,6 +139,12 @@ def explaining_failure(name: str, advice: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # The hub client and each weight format raise kinds of their own.
-        is_local = os.path.exists(name)
-        failure = f"Cannot load {name}" if is_local else f"Cannot download {name}, and no folder has that name"
-        raise UserError(f"{failure} ({first_line(error)}).", advice) from error
+        if os.path.exists(name):
+            raise UserError(f"Cannot load {name} ({first_line(error)}).", advice) from error
+        reason = first_line(error).partition(". ")[0]
+        raise UserError(
+            f"Cannot download {name}, and no folder has that name ({reason}).",
+            f"Check the name. Where the hub is out of reach, run `hf download {name} --local-dir FOLDER` on another "
+            "machine, and give a copy of that folder in its place.",
+            advice,
+        ) from error

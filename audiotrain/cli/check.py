@@ -21,7 +21,12 @@ def main(argv: list[str]) -> None:
         print(json.dumps(result.as_json()), flush=True)
     else:
         console.say_lines(result.describe(problems_of_each_kind=None) if args.all else str(result))
-    if not result.clips:
+    if result.awaits_labels:
+        console.note(
+            "these recordings have no transcripts, so training will cut and transcribe them first. To check their "
+            "words and sounds now, run `python -m audiotrain label PATH OUT`, and then check OUT."
+        )
+    elif not result.clips:
         raise UserError(result.refusal)
     if result.refusal:
         console.note(f"training would stop here. {result.refusal}")

@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         "beside its plain one. It estimates the whole job's time, memory and disk, and leaves no run behind. "
         "Exits 0 if nothing failed.",
     )
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as in training; by default the demo's")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as in training; with none, the demo")
     parser.add_argument("--json", action="store_true", help="print the findings and the estimate as JSON")
     parser.add_argument("--config-dir", "-cd", metavar="FOLDER", help="also look for configs here")
     parser.add_argument("--config-name", "-cn", metavar="NAME", help="start from this file of that folder")

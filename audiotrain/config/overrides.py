@@ -13,6 +13,7 @@ import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from audiotrain.errors import UserError
+from audiotrain.escaping import shell_command
 from audiotrain.files import StrPath
 
 # Paths and prompts are taken as typed, where other values go through Hydra's grammar.
@@ -61,8 +62,14 @@ class Override:
         key = name.lstrip("+~")
         prefix = name.removesuffix(key)
         if not equals and (prefix != "~" or key.startswith("/")):
-            example = f"dset={text}" if os.path.exists(os.path.expanduser(text)) else "optim.lr=3e-4"
-            raise UserError(f"{text} is not of the form KEY=VALUE, such as {example}.")
+            if os.path.exists(os.path.expanduser(text)):
+                raise UserError(
+                    f"{text} is not of the form KEY=VALUE. For your audio, write dset={shell_command([text])}"
+                )
+            raise UserError(
+                f"{text} is not of the form KEY=VALUE, such as optim.lr=3e-4. "
+                "If it is the rest of a path with spaces, put quotes round that path."
+            )
         return cls(prefix, key, value)
 
     def __str__(self) -> str:

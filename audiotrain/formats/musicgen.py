@@ -29,7 +29,7 @@ from audiotrain.text.captions import MAX_CAPTION_TOKENS
 
 SECONDS = 30  # What the published models were trained on.
 MIN_POSITIONS = 2048  # What the published models have.
-ADVICE = "Give a run folder, a checkpoint, an export, or a model such as facebook/musicgen-small."
+ADVICE = "A model is a run folder, a checkpoint, an export, or a MusicGen or Parler-TTS by its folder or its hub name."
 MELODY_TYPE = "musicgen_melody"
 
 

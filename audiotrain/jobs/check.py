@@ -1,7 +1,7 @@
 """`check` and `prepare`: a corpus as training would see it, with no model and no torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from audiotrain.errors import UserError
 from audiotrain.escaping import printable
 from audiotrain.files import StrPath
 from audiotrain.files.destinations import check_new_folder
+from audiotrain.jobs.raw_sources import unlabelled_sources
 from audiotrain.jobs.sources import KEY_OF_SPLIT, corpus_of, limits_of
 from audiotrain.tasks import TASKS
 
@@ -34,6 +35,7 @@ class Audit(Corpus):
 
     refusal: str | None = None  # Why training would not start on it, if it would not.
     rare_sounds: "list[Sound] | None" = None  # Those that the training clips have too seldom. None without phonemes.
+    awaits_labels: bool = False  # It has no transcripts, and this solver would make them.
 
     def describe(self, problems_of_each_kind: int | None = PROBLEMS_SHOWN_OF_EACH_KIND) -> str:
         problems = summary.problem_lines(self.problems, problems_of_each_kind) or ["No problems found."]
@@ -86,7 +88,10 @@ def audit(
     rare_sounds = TASKS[settings.task].rare_sounds(settings, training_clips) if training_clips else None
     clips = list(corpus.clips)
     problems = list(corpus.problems)
-    return Audit(corpus.layout, clips, problems, corpus.notes, refusal, rare_sounds, unread=dict(corpus.unread))
+    result = Audit(corpus.layout, clips, problems, corpus.notes, refusal, rare_sounds, unread=dict(corpus.unread))
+    if not clips and unlabelled_sources(settings):
+        return replace(result, refusal=None, awaits_labels=True)
+    return result
 
 
 def check(
@@ -99,10 +104,10 @@ def check(
 ) -> Audit:
     """Audit whatever `dset=` takes, as training with this solver and these overrides would.
 
-    Raises `UserError`, which lists the problems, if no clip is usable.
+    Raises `UserError`, which lists the problems, if no clip is usable or would be once it is labelled.
     """
     result = audit(path, solver, overrides, layout=layout, config_dir=config_dir)
-    if not result.clips:
+    if not result.clips and not result.awaits_labels:
         problems = summary.problem_lines(result.problems, PROBLEMS_SHOWN_OF_EACH_KIND)
         raise UserError(result.refusal, *problems)
     return result
@@ -124,6 +129,8 @@ def prepare(
     result = audit(path, overrides=overrides, layout=layout, config_dir=config_dir)
     for line in summary.problem_lines(result.problems, 5):
         console.say(line)
+    if result.awaits_labels:
+        raise UserError(f"{path} has no transcripts. Run `python -m audiotrain label` on it first.")
     if result.refusal:
         raise UserError(result.refusal)
     return write_manifests(result, folder)

@@ -146,7 +146,9 @@ def _model_scores(evaluation: dict[str, Any] | None) -> dict[str, float]:
     if evaluation is None:
         return {}
     scores = flat_scores(evaluation)
-    return {name.removeprefix("model/"): score for name, score in scores.items() if name.startswith("model/")}
+    own = {name.removeprefix("model/"): score for name, score in scores.items() if name.startswith("model/")}
+    # A model finds its own samples likely however poor it is, so its perplexity is taken on the real audio.
+    return {name: scores.get(f"real/{name}", score) if "perplexity" in name else score for name, score in own.items()}
 
 
 def _loss_warnings(folders: Sequence[RunFolder], keys: list[str]) -> list[str]:

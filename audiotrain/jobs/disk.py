@@ -17,6 +17,7 @@ class DiskPlan(NamedTuple):
 
     folder: Path
     checkpoint: int
+    by_steps: int  # The most, if neither the clock nor a signal asks for a save.
     at_most: int
     still_needed: int  # Beyond what the run already takes, even if its best checkpoint is always among the last.
     may_be_needed: int
@@ -52,12 +53,11 @@ def disk_plan(settings: Settings, footprint: Footprint, run: RunFolder, step: in
     if options.every_steps:
         saves = math.ceil(last_step / options.every_steps) - step // options.every_steps
     kept = [run.checkpoint(saved) for saved in run.steps() if saved <= step and run.checkpoint(saved).exists()]
-    surely = len(kept) + saves
-    at_most = surely
+    surely = by_steps = at_most = len(kept) + saves
     if options.keep_last:
         surely = min(surely, options.keep_last + 1)
-        most_kept = options.keep_last + 2
-        at_most = most_kept if options.every_minutes else min(at_most, most_kept)
+        by_steps = min(by_steps, options.keep_last + 2)
+        at_most = options.keep_last + 2 if options.every_minutes else by_steps
 
     base = footprint.frozen if footprint.model.adapter else 0
     taken = sum(path.stat().st_size for path in [*kept, run.base] if path.exists())
@@ -65,6 +65,7 @@ def disk_plan(settings: Settings, footprint: Footprint, run: RunFolder, step: in
     return DiskPlan(
         folder=run.path,
         checkpoint=usual,
+        by_steps=base + by_steps * largest,
         at_most=base + at_most * largest,
         still_needed=max(base + surely * usual - taken, next_save),
         may_be_needed=base + at_most * largest - taken,

@@ -33,7 +33,8 @@ class RankOrders:
 
     def carry_out(self) -> None:
         for group, classes in self.plug_ins.items():
-            registry.REGISTERED[group].update(classes)
+            for kind, cls in classes.items():  # An installed class arrives by its name, without its kind.
+                registry.register(group, kind)(cls)
         vars(sys.modules["__main__"]).update(self.from_main)
         resume = None
         if self.checkpoint:

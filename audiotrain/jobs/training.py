@@ -15,16 +15,14 @@ from audiotrain.corpus.aggregates import seconds_of
 from audiotrain.files import StrPath
 from audiotrain.jobs.check import Overrides
 from audiotrain.jobs.job import Job
-from audiotrain.jobs.own_labels import labelled_sources, labels_folders
+from audiotrain.jobs.own_labels import labelled_sources
+from audiotrain.jobs.raw_sources import check_may_label, note_unused_recogniser, unlabelled_sources
 from audiotrain.jobs.run import Run
-from audiotrain.jobs.sources import audited_corpus, corpus_at
+from audiotrain.jobs.sources import audited_corpus
 from audiotrain.runs.folder import Resume, RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.training.global_state import borrowed_process
 from audiotrain.training.host import is_first_rank
-
-# Why speech is dropped that has no transcript. A file's own description may pass for a short one.
-LACKS_WORDS = ("no caption", "transcript too short")
 
 
 def train(
@@ -75,23 +73,18 @@ def job_for(request: Request, callbacks: Sequence[Any] = (), job_class: type[Job
         if resume:
             started_with = resume.checkpoint["audiotrain"].get("defaults") or defaults.released_defaults()
             settings = request.settings_under(started_with)
-        _label_if_needed(settings, run)
+        _label_if_needed(settings, run, resume)
         if TASKS[settings.task].sized_by_data and settings.datasource.minutes is None:
             settings = request.settings_for(_minutes(settings, resume), started_with)
         return job_class(settings, resume, started_with, callbacks)
 
 
-def unlabelled_sources(settings: Settings) -> dict[str, Path]:
-    """The sources that the run would cut and transcribe first, each with the folder for its labels."""
-    labelled = labelled_sources(settings)
-    folders = labels_folders(settings).items()
-    return {source: folder for source, folder in folders if source not in labelled and _is_raw(source, settings)}
-
-
-def _label_if_needed(settings: Settings, run: RunFolder) -> None:
+def _label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) -> None:
+    note_unused_recogniser(settings)
     options = settings.datasource.label
     cache = cache_folder(settings.cache.path)
     for source, folder in unlabelled_sources(settings).items():
+        check_may_label(settings, source, resume)
         from audiotrain.jobs.label import label
 
         with locked(cache / "labels"):  # Ranks that a cluster starts together wait for the first.
@@ -101,17 +94,6 @@ def _label_if_needed(settings: Settings, run: RunFolder) -> None:
                 device = "cpu" if settings.trainer.get("accelerator") == "cpu" else "auto"
                 heard_as = {"language": settings.speech.language, "asr": options.asr, "script": options.script}
                 label(source, folder, task="speech", device=device, cache=cache.parent, **heard_as)
-
-
-def _is_raw(source: str, settings: Settings) -> bool:
-    """Whether it is plain recordings, and either a script is given or none of them has a transcript."""
-    corpus = corpus_at({"train": [source]}, settings)
-    if corpus.layout != "folder":
-        return False
-    reasons = {problem.reason for problem in corpus.problems if problem.dropped}
-    is_uncut = "too long" in reasons and not settings.datasource.max_duration
-    lacks_words = is_uncut or not reasons.isdisjoint(LACKS_WORDS)
-    return bool(settings.datasource.label.script) or (lacks_words and not corpus.clips)
 
 
 def _minutes(settings: Settings, resume: Resume | None) -> float:

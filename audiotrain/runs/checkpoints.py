@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from audiotrain import console
-from audiotrain.errors import UserError, listing
+from audiotrain.errors import UserError, listing, suggest
 from audiotrain.escaping import is_utf8
 from audiotrain.runs import history, names
 
@@ -88,7 +88,8 @@ def select_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint
     """As `find_checkpoint`, but it never suggests another checkpoint."""
     which = parse_which(which)
     if not path.exists():
-        raise UserError(f"{path} does not exist. Give the path of a run folder, a checkpoint or an export.")
+        nearest = suggest(path.name, [other.name for other in path.parent.glob("*") if other.is_dir()])
+        raise UserError(f"{path} does not exist.{nearest} Give the path of a run folder, a checkpoint or an export.")
     if path.is_file():
         refuse_choice(path, which)
         return path, read_checkpoint(path)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from audiotrain.cache_store import cache_folder
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip, Corpus, Problem
-from audiotrain.errors import UserError
+from audiotrain.errors import UserError, listing
 from audiotrain.tasks.speech import Speech, language_for, language_notes
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 FEWEST_MINUTES = 10
 LONGEST_SECONDS = 600  # The aligner's memory grows with the square of a clip's length.
+VOICE_PACKAGES = ("numba", "parselmouth")
 MISFIT = "words do not fit the audio"
 
 
@@ -36,6 +38,13 @@ class AlignedSpeech(Speech["Voice"]):
     sized_by_data = True
     labels_its_data = True
     longest_example = 8.0
+
+    def check_installed(self, settings: Settings) -> None:
+        missing = [name for name in VOICE_PACKAGES if not find_spec(name)]
+        if settings.speech.phonemes and not find_spec("phonemizer"):
+            missing.append("phonemizer")
+        if missing:
+            raise UserError(f'tts/voice needs {listing(missing)}. In a clone, run: pip install -e ".[voice]"')
 
     def limits(self, settings: Settings) -> Limits:
         source = settings.datasource

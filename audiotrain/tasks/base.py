@@ -70,6 +70,9 @@ class Task(ABC, Generic[Model]):
 
     # Data
 
+    def check_installed(self, settings: Settings) -> None:
+        """Raise if training will need a package that is missing."""
+
     @abstractmethod
     def limits(self, settings: Settings) -> Limits:
         """What makes a clip usable."""

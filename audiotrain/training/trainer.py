@@ -17,7 +17,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
 from audiotrain import console
-from audiotrain.devices import check_runs, is_out_of_memory, unused_gpu, usable_device
+from audiotrain.devices import check_runs, has_cuda, is_out_of_memory, unused_gpu, usable_device
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import atomic
 from audiotrain.training import host, ranks
@@ -134,8 +134,8 @@ class ManagedTrainer:
     def _choose_accelerator(self) -> None:
         if "accelerator" not in self._options:
             self._options["accelerator"] = usable_device("auto").type
-        reason = unused_gpu() if self._options["accelerator"] == "cuda" else None
-        if reason:
+        if self._options["accelerator"] == "cuda" and not has_cuda():
+            reason = unused_gpu() or "no GPU is to be seen. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or leave it out."
             raise UserError(f"trainer.accelerator=cuda cannot work here: {reason}")
 
     def _note_idle_gpus(self, trainer: Trainer) -> None:

@@ -75,6 +75,13 @@ def test_a_new_key_or_a_callback_that_is_set_directly_is_shown(changes, key):
     assert key in compare(make_run("a").path, make_run("b", changes).path).runs[0].settings
 
 
+def test_perplexity_is_that_of_the_real_audio_and_not_of_the_models_own_samples():
+    make_run("a").keep_evaluation(
+        evaluation(30, perplexity=[3], copied=0.1) | {"real": {"perplexity": [10], "copied": 0}}
+    )
+    assert compare("a").runs[0].scores == {"perplexity_1": 10, "copied": 0.1}
+
+
 def test_a_sweeps_folder_stands_for_its_runs_in_numeric_order_within_the_page():
     widths = range(8, 168, 8)
     for width in widths:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -66,6 +67,8 @@ def test_a_run_that_has_begun_is_left_as_it_is_and_what_is_left_is_estimated(son
 @pytest.mark.parametrize(
     ("setting", "failed", "fix"),
     [
+        ("Album", "settings", "put quotes round that path"),
+        ("trainer.accelerator=cuda", "settings", "no GPU is to be seen"),
         ("optim.lrr=1", "settings", "optim.lr"),
         ("dset=nowhere", "settings", "Give a folder"),
         ("datasource.min_duration=100", "data", "datasource."),
@@ -138,3 +141,51 @@ def test_sigterm_leaves_nothing_behind(songs):
     process.communicate(timeout=120)
     assert process.returncode in (130, 143)
     assert not list(Path().iterdir())
+
+
+class Mute(audiotrain.Codec):
+    sample_rate, hop, codebooks, codebook_size = 8000, 160, 1, 4
+
+    def encode(self, audio):
+        return torch.zeros(len(audio), 1, audio.shape[1] // self.hop, dtype=torch.long)
+
+    def decode(self, tokens):
+        return torch.zeros(len(tokens), tokens.shape[2] * self.hop)
+
+
+class Faulty(Mute):
+    def fit(self, excerpts):
+        return torch.ones(2, 3) @ torch.ones(2, 3)
+
+
+def with_codec(songs, kind):
+    settings = [setting for setting in train_command(songs, "run") if not setting.startswith("codec.")]
+    return [*settings, f"codec={kind}"]
+
+
+def test_a_codec_that_gives_silence_is_pointed_out(songs, own_registry):
+    audiotrain.register("codec", "mute")(Mute)
+    assert statuses(audiotrain.doctor(overrides=with_codec(songs, "mute")))["codec"] == "warning"
+
+
+def test_an_error_in_a_plug_in_is_traced_to_its_line(songs, own_registry):
+    audiotrain.register("codec", "faulty")(Faulty)
+    (failure,) = audiotrain.doctor(overrides=with_codec(songs, "faulty")).failures
+    assert failure.fix.startswith("Mend Faulty.fit, at line")
+    assert "torch.ones(2, 3) @" in failure.traceback
+
+
+def test_an_installed_plug_in_trains_on_two_ranks(songs, example_package):
+    settings = [*with_codec(songs, "mulaw"), "dataset.segment_duration=0.05", "trainer.devices=2"]
+    variables = os.environ | {"PYTHONPATH": f"{example_package}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    assert "2 x cpu with DDP" in finish(launch("doctor", *settings, env=variables))
+
+
+def test_a_short_job_is_estimated_with_the_one_checkpoint_that_it_saves(songs):
+    estimate = audiotrain.doctor(overrides=train_command(songs, "run", "optim.steps=20")).estimate
+    assert estimate.disk_bytes == estimate.checkpoint_bytes + estimate.cache_bytes
+
+
+def test_a_finished_run_is_said_to_be(songs, trained):
+    diagnosis = audiotrain.doctor(overrides=train_command(songs, trained, "optim.steps=6"))
+    assert "Raise optim.steps" in str(diagnosis)

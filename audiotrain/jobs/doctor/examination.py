@@ -1,12 +1,12 @@
 """The checks in their order. Each ends in a finding, and one that the rest depend on ends the examination."""
 
 import gc
+import io
 import math
-import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import cast
 
@@ -19,27 +19,31 @@ from audiotrain.config.overrides import Override, as_overrides
 from audiotrain.config.request import Request
 from audiotrain.corpus import summary
 from audiotrain.corpus.load import DEMO
-from audiotrain.devices import is_out_of_memory, unused_gpu
-from audiotrain.errors import UserError, first_line, listing
+from audiotrain.devices import unused_gpu
+from audiotrain.errors import UserError, listing
 from audiotrain.files import StrPath, writing
 from audiotrain.jobs.callbacks import make_loggers
 from audiotrain.jobs.check import Overrides
 from audiotrain.jobs.disk import DiskPlan, disk_plan, nearest_existing
 from audiotrain.jobs.doctor import estimates, machine, trial
+from audiotrain.jobs.doctor.failures import failure
 from audiotrain.jobs.doctor.fast_paths import NO_FIX, fast_paths
 from audiotrain.jobs.doctor.findings import Diagnosis, Estimate, Finding
 from audiotrain.jobs.doctor.raw_recordings import Excerpt, labelled_excerpt
+from audiotrain.jobs.doctor.round_trip import round_trip
 from audiotrain.jobs.doctor.trial import LAST_STEP, SAMPLE_SECONDS, SAVED_STEP, Outcome, Trial, TrialJob
 from audiotrain.jobs.loading import load
-from audiotrain.jobs.training import job_for, unlabelled_sources
+from audiotrain.jobs.raw_sources import check_may_label, unlabelled_sources
+from audiotrain.jobs.training import job_for
 from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.runs.folder import RunFolder
-from audiotrain.training.footprint import SAVING_MEMORY
 from audiotrain.training.global_state import borrowed_process
 from audiotrain.training.host import cluster_shape
 
 RESUMED_LOSS_TOLERANCE = {"cpu": 1e-5, "gpu": 2e-2}  # In nats. A GPU's kernels add in another order each time.
-END_OF_A_SENTENCE = re.compile(r"(?<=\.)\s(?![^(]*\))")  # Outside any brackets.
+SURVIVED = "training goes on"  # In the note of an error that a run outlives.
+SURVIVED_FIX = "Run again with AUDIOTRAIN_TRACEBACKS=FILE to see where that arose, and mend it there."
+MEMORY_MARGIN = 1.2  # A heap goes on growing after a trial's few steps, and whole samples are longer.
 COMPILER_FIX = "Install a C++ compiler and Python's headers, or leave out compile=true."
 
 
@@ -93,8 +97,10 @@ class _Examination:
         steps = Trial(request, real, folder)
         with self._memory.watching():
             job, disk = self._make_model(steps, real)
-            with self._checking("encoding"):
+            with self._checking("codec") as findings:
                 encoding = estimates.encoding_to_do(job)
+                clips = job.corpus.part("valid") or job.corpus.part("train")
+                findings.append(round_trip(job.model.codec, clips[0], job.trainer.device))
             first = self._train(job)
         gpu_memory = torch.cuda.max_memory_reserved(job.trainer.device) if job.trainer.device.type == "cuda" else None
         prompt = job.datamodule.examples[0].prompt if job.datamodule.examples else Prompt()
@@ -113,24 +119,30 @@ class _Examination:
         """The request itself, unless its recordings would be labelled first."""
         with self._checking("data"):
             sources = unlabelled_sources(request.settings)
+            run = RunFolder(Path(request.settings.run_dir).expanduser())
+            for source in sources:
+                check_may_label(request.settings, source, run.find_resume(None))
         if not sources:
             return request
         with self._checking("labelling") as findings:
             self._excerpt = excerpt = labelled_excerpt(request.settings, sources, folder)
             detail = f"{console.span(excerpt.all_seconds)} have no transcripts, so the job is tried on an excerpt"
-            findings.append(Finding("labelling", "ok", f"{detail} of {console.span(excerpt.seconds)}"))
+            detail += f" of {console.span(excerpt.seconds)}\nthe estimate leaves out fitting the codec and aligning"
+            findings.append(Finding("labelling", "ok", detail))
         overrides = {
             "datasource.train": excerpt.table,
             "datasource.minutes": request.settings.datasource.minutes or max(round(excerpt.all_seconds / 60, 1), 0.1),
             "cache.path": folder / "cache",
-            "run_dir": request.settings.run_dir,
+            "run_dir": folder / "new" if run.steps() else run.path,  # An excerpt continues no run.
         }
         return request.changed(overrides)
 
     def _read_data(self, request: Request, folder: Path) -> TrialJob:
-        with self._checking("settings"):
+        with self._checking("settings") as findings:
             real = cast(TrialJob, job_for(request, job_class=TrialJob))
             make_loggers(real.config, RunFolder(folder), lambda: None)  # The trial has none. Making one starts nothing.
+            steps = f"from step {real.step:,} to {real.trainer.last_step:,}"
+            findings.append(Finding("settings", "ok", f"the run {request.settings.run_dir} would go {steps}"))
         with self._checking("data") as findings:
             corpus = real.corpus
             paths = ["the demo" if path == DEMO else path for path in real.config.datasource.paths("train")]
@@ -166,7 +178,8 @@ class _Examination:
             if not all(map(math.isfinite, losses)):
                 raise UserError("A loss is not finite. Try autocast=false, or a lower optim.lr.")
             rows = console.count(job.datamodule.batches.rows, "segment")
-            detail = f"{LAST_STEP} steps with {rows} at once, at a loss of {losses[0]:.3f} and then {losses[-1]:.3f}"
+            found = ", as auto chose" if job.config.dataset.micro_batch_size == "auto" else ""
+            detail = f"{LAST_STEP} steps with {rows} at once{found}; the loss is {losses[0]:.3f}, then {losses[-1]:.3f}"
             findings.append(Finding("training", "ok", detail))
         return outcome
 
@@ -205,6 +218,9 @@ class _Examination:
         disk: DiskPlan,
         gpu_memory: int | None,
     ) -> None:
+        if not estimates.steps_left(real):
+            detail = f"{real.folder.path} has had all its {real.step:,} steps"
+            self._add(Finding("estimate", "warning", detail, "Raise optim.steps, or set run_dir to a new folder."))
         if "time/step" not in first.rows[LAST_STEP]:
             self._add(Finding("estimate", "warning", "steps are not timed", "Leave callbacks.timing as it is."))
             return
@@ -212,15 +228,18 @@ class _Examination:
         parts = {"labelling": scale * self._excerpt.labelling_seconds} if self._excerpt else {}
         parts |= {"encoding": scale * encoding.seconds} | estimates.seconds_by_part(real, first, resumed)
         cache_bytes = round(scale * encoding.bytes)
+        every_minutes = real.config.checkpoint.every_minutes
+        saves_by_the_clock = every_minutes and parts["steps"] > 60 * every_minutes
+        checkpoints_bytes = disk.at_most if saves_by_the_clock else disk.by_steps
         self.diagnosis.estimate = Estimate(
             steps=estimates.steps_left(real),
             seconds_per_step=estimates.step_seconds(real, first),
             seconds_by_part=parts,
-            memory_bytes=self._memory.bytes,
+            memory_bytes=round(MEMORY_MARGIN * self._memory.bytes),
             gpu_memory_bytes=gpu_memory,
             checkpoint_bytes=disk.checkpoint,
             cache_bytes=cache_bytes,
-            disk_bytes=disk.at_most + cache_bytes,
+            disk_bytes=checkpoints_bytes + cache_bytes,
         )
 
     @contextmanager
@@ -228,18 +247,23 @@ class _Examination:
         """Yields a list for findings. An error becomes one too, with `fix` unless it has its own, and so do notes."""
         findings: list[Finding] = []
         has_raised = False
-        with console.muted(), console.collecting_notes() as notes:
+        # Training's own lines are dropped. Progress, such as a download's, goes to standard error and is seen.
+        with redirect_stdout(io.StringIO()), console.collecting_notes() as notes:
             try:
                 yield findings
             except Exception as error:
-                findings.append(_failure(name, error, fix))
+                findings.append(failure(name, error, fix))
                 has_raised = True
         for finding in findings:
             self._add(finding)
         for note in notes:
-            if note not in self._notes_seen:
-                self._notes_seen.add(note)
-                self._add(Finding(name, "failed" if "training goes on" in note else "warning", note))
+            if note in self._notes_seen:
+                continue
+            self._notes_seen.add(note)
+            if SURVIVED in note:
+                self._add(Finding("samples and logs", "failed", note, SURVIVED_FIX))
+            else:
+                self._add(Finding(name, "warning", note))
         if has_raised:
             raise _CannotGoOn
 
@@ -258,11 +282,3 @@ def _request(overrides: list[str], config_dir: StrPath | None, config_name: str 
     names_a_solver = config_name or any(Override.parse(override).key == "solver" for override in overrides)
     defaults = ["dset=demo"] if names_a_solver else ["solver=musicgen/mini", "dset=demo"]
     return Request([*defaults, *overrides], config_dir, config_name)
-
-
-def _failure(name: str, error: Exception, fix: str) -> Finding:
-    if isinstance(error, UserError):  # Each of these ends in its fix.
-        cause, *advice = END_OF_A_SENTENCE.split(str(error), maxsplit=1)
-        return Finding(name, "failed", cause, "".join(advice) or "Mend that, and run doctor again.")
-    cause = f"{type(error).__name__}: {first_line(error)}"
-    return Finding(name, "failed", cause, SAVING_MEMORY if is_out_of_memory(error) else fix)

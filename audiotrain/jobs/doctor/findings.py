@@ -17,6 +17,7 @@ class Finding:
     status: Status
     detail: str
     fix: str = ""
+    traceback: str = ""  # Of an error that was not foreseen.
 
     def __str__(self) -> str:
         status = "FAILED" if self.status == "failed" else self.status
@@ -32,7 +33,7 @@ class Estimate:
     steps: int
     seconds_per_step: float
     seconds_by_part: dict[str, float]
-    memory_bytes: int  # The most that the first rank's process held.
+    memory_bytes: int  # For one process: the most that the first rank's held in the trial, with a margin.
     gpu_memory_bytes: int | None
     checkpoint_bytes: int
     cache_bytes: int
@@ -44,7 +45,7 @@ class Estimate:
 
     def __str__(self) -> str:
         parts = [f"{name} {console.span(seconds)}" for name, seconds in self.seconds_by_part.items() if seconds >= 0.05]
-        memory = f"{console.size(self.memory_bytes)} for each process"
+        memory = f"about {console.size(self.memory_bytes)} for each process"
         if self.gpu_memory_bytes is not None:
             memory = f"{console.size(self.gpu_memory_bytes)} on each GPU, and {memory}"
         steps = f"{console.count(self.steps, 'step')} of {self.seconds_per_step:.3g} s"
@@ -55,7 +56,7 @@ class Estimate:
             "Memory": memory,
             "Disk": f"up to {console.size(self.disk_bytes)}: {disk}",
         }
-        return "\n".join(f"{title:{STATUS_WIDTH}}{text}" for title, text in rows.items())
+        return "\n".join(f"{title:{STATUS_WIDTH}}{text}" for title, text in rows.items() if text)
 
 
 @dataclass

@@ -41,6 +41,8 @@ def describe_devices(found: list[dict[str, Any]], is_chosen: bool) -> Finding:
     """A GPU that lies idle is a failure, unless the user has chosen the device."""
     lines = [f"{one['device']}: {one['name']}, {console.size(one['memory_bytes'])}" for one in found]
     lines[0] += f", {console.count(found[0]['cores'], 'core')}"
+    if len(found) == 1:
+        lines[0] += ", and no GPU"
     reason = None if is_chosen else unused_gpu()
     if not reason:
         return Finding("devices", "ok", "\n".join(lines))

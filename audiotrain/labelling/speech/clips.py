@@ -20,6 +20,7 @@ from audiotrain.labelling.speech.script import UNSPACED_END, Script, finality_of
 from audiotrain.labelling.speech.voices import MissingEncoder, other_voices
 from audiotrain.pretrained import public_name
 
+NAMING_A_LANGUAGE = "--language overrides that, or in training speech.language."
 SURE_OF_LANGUAGE = 0.6
 MIN_SHARE_IN_SCRIPT = 0.2
 PAUSE_WEIGHT = 0.2  # Between two cuts that the text likes equally, the longer pause wins.
@@ -77,9 +78,9 @@ def _pieces_of(recordings: Sequence[Clip], shortest: float, cache: Path) -> tupl
 def _detected_language(pieces: Sequence[Piece], recogniser: Recogniser) -> str:
     code, probability = detect_language(pieces, recogniser)
     if probability < SURE_OF_LANGUAGE:
-        console.note(f"the language is taken as {code}, but only at {probability:.0%}. --language settles it.")
+        console.note(f"the language is taken as {code}, but only at {probability:.0%}. {NAMING_A_LANGUAGE}")
     else:
-        console.say(f"The language is detected as {code}. --language overrides that.")
+        console.say(f"The language is detected as {code}. {NAMING_A_LANGUAGE}")
     return code
 
 
