@@ -1,5 +1,6 @@
 """The config files that there are: the built-in ones, and those under `--config-dir`."""
 
+import difflib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -90,7 +91,9 @@ def check_dset_path(path: str, folders: list[Path]) -> None:
     candidates = options_of("dset", folders)
     parent = os.path.dirname(expanded)
     if os.path.isdir(parent or "."):
-        candidates += [os.path.join(parent, name) for name in os.listdir(parent or ".")]
+        # By name first, or a long parent would make all that it holds look alike.
+        alike = difflib.get_close_matches(os.path.basename(expanded), os.listdir(parent or "."))
+        candidates += [os.path.join(parent, name) for name in alike]
     hint = suggest(path, candidates)
     raise UserError(f"dset={path} does not exist, as a path or as a config.{hint} Give a folder of audio.")
 

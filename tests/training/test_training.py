@@ -21,7 +21,19 @@ PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3")
 def test_a_run_prints_a_summary_and_the_next_command_and_no_warnings(songs):
     printed = finish(launch(*train_command(songs, "run", "logging.log_tensorboard=true", "generate.every_steps=2")))
     starts = [line.split()[0] for line in printed.splitlines() if line[0] != " " and "% " not in line]
-    assert starts == ["Data", "Condition", "Codec", "Model", "Training", "Device", "Run", "Step", "Done", "Next:"]
+    assert starts == [
+        "Data",
+        "Condition",
+        "Codec",
+        "Model",
+        "Training",
+        "Device",
+        "Run",
+        "Disk",
+        "Step",
+        "Done",
+        "Next:",
+    ]
     assert "captions and tags (genre) on 7 of 7 clips" in printed
     assert "label artist: Ana, Bo" in printed
 
