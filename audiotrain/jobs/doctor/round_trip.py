@@ -15,7 +15,7 @@ SECONDS = 10
 # The same for every codec, so that their distances compare.
 RATE = 16000
 WINDOW = 1024
-RANGE_DB = 60  # Below the original's loudest bin. Anything quieter counts as equal.
+RANGE_DB = 60  # Below the original's loudest bin. What is quieter in both is left out.
 SILENCE = 1e-4
 
 
@@ -47,5 +47,7 @@ def _spectral_distance(original: np.ndarray, restored: np.ndarray, rate: int) ->
     sounds = torch.from_numpy(np.stack([soxr.resample(sound, rate, RATE) for sound in (original, restored)]))
     spectra = torch.stft(sounds, WINDOW, window=torch.hann_window(WINDOW), pad_mode="constant", return_complex=True)
     decibels = 20 * spectra.abs().clamp(min=1e-10).log10()
-    first, second = decibels.clamp(min=decibels[0].max() - RANGE_DB)
-    return float((first - second).abs().mean())
+    floor = decibels[0].max() - RANGE_DB
+    first, second = decibels.clamp(min=floor)
+    is_audible = torch.maximum(first, second) > floor
+    return float((first - second).abs()[is_audible].mean())
