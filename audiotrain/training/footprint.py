@@ -1,5 +1,6 @@
 """What training takes of a device's memory and of the disk, worked out from a model's shapes."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import psutil
 import torch
 
 from audiotrain.bundle.base import Bundle
+from audiotrain.bundle.description import describe
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.lora import LoraLinear
 
@@ -15,6 +17,7 @@ HALF = 2
 MOMENTS = {"adamw": 2, "muon": 2, "dadam": 3}  # That an optimizer keeps for each weight, at most.
 LOGIT_COPIES = 3  # The logits, their log-softmax and its gradient.
 USABLE_SHARE = {"cpu": 0.6, "gpu": 0.85}  # The rest is for the allocator's slack, and on a CPU for other programs.
+CHECKPOINT_RECORDS = 70_000  # The config, the defaults and the tensors' names.
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 SAVING_MEMORY = (
     "Try transformer_lm.checkpointing=true, optim.ema.device=cpu, a shorter dataset.segment_duration or a smaller "
@@ -51,7 +54,8 @@ class Footprint:
         """One that is saved between two updates of the average holds it twice."""
         averages = bool(self.average) * (1 + between_averages)
         base = 0 if self.model.adapter else self.frozen
-        return base + (1 + averages) * self.trained + self.moments
+        records = len(json.dumps(describe(self.model))) + CHECKPOINT_RECORDS  # The description holds any tokenizer.
+        return base + (1 + averages) * self.trained + self.moments + records
 
     @property
     def training_state(self) -> int:
