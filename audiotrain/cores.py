@@ -7,10 +7,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import loky
 import psutil
 import torch
+
+from audiotrain.threads import in_background
 
 SECONDS_BETWEEN_LOOKS = 0.5
 CROWDING_CORES = 0.3  # How much of our cores others must take, for our threads to stop spinning.
@@ -41,14 +44,8 @@ def sharing_cores() -> Iterator[None]:
     if not has_gnu_openmp or is_chosen or torch.get_num_threads() == 1:
         yield
         return
-    finished = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(finished, torch.get_num_threads()), name="cores", daemon=True)
-    watcher.start()
-    try:
+    with in_background(partial(_watch, threads=torch.get_num_threads()), "cores"):
         yield
-    finally:
-        finished.set()
-        watcher.join()
 
 
 def _watch(finished: threading.Event, threads: int) -> None:
@@ -59,27 +56,14 @@ def _watch(finished: threading.Event, threads: int) -> None:
         while not finished.wait(SECONDS_BETWEEN_LOOKS):
             sleeping.close()  # Even if it is still crowded, since teams that start during `in_threads` are empty.
             if load.since_last_look() > spare_cores + CROWDING_CORES:
-                sleeping.enter_context(_idle_teams(math.ceil((spare_cores + 1) / (threads - 1))))
+                teams = math.ceil((spare_cores + 1) / (threads - 1))
+                sleeping.enter_context(in_background(_keep_an_idle_team, "idle team", teams))
 
 
-@contextmanager
-def _idle_teams(count: int) -> Iterator[None]:
+def _keep_an_idle_team(dismissed: threading.Event) -> None:
     """GNU OpenMP reads its wait policy only once. But it hardly spins while it has more threads than cores."""
-    dismissed = threading.Event()
-
-    def keep_a_team() -> None:
-        torch.ones(PARALLEL_ELEMENTS)
-        dismissed.wait()
-
-    leaders = [threading.Thread(target=keep_a_team, name="idle team", daemon=True) for _ in range(count)]
-    for leader in leaders:
-        leader.start()
-    try:
-        yield
-    finally:
-        dismissed.set()
-        for leader in leaders:
-            leader.join()
+    torch.ones(PARALLEL_ELEMENTS)
+    dismissed.wait()
 
 
 class _OthersLoad:

@@ -2,11 +2,10 @@
 
 import argparse
 import json
-import signal
 from typing import TYPE_CHECKING
 
 from audiotrain import console
-from audiotrain.cli.starting import importing_torch
+from audiotrain.cli.starting import importing_torch, sigterm_as_ctrl_c
 from audiotrain.errors import UserError, listing
 
 if TYPE_CHECKING:
@@ -20,16 +19,13 @@ def main(argv: list[str]) -> None:
         from audiotrain.training.host import keep_freed_memory
 
     keep_freed_memory()  # As training does, or its steps would be timed too slow.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the trial's folder is removed.
-    try:
+    with sigterm_as_ctrl_c():
         diagnosis = doctor(
             overrides=args.overrides,
             config_dir=args.config_dir,
             config_name=args.config_name,
             on_finding=None if args.json else _say,
         )
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
     if args.json:
         print(json.dumps(diagnosis.as_json()), flush=True)

@@ -2,12 +2,11 @@
 
 import argparse
 import re
-import signal
 from typing import TYPE_CHECKING, Any
 
 from audiotrain import console
 from audiotrain.cli.options import model_parser
-from audiotrain.cli.starting import importing_torch
+from audiotrain.cli.starting import importing_torch, sigterm_as_ctrl_c
 from audiotrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -63,14 +62,10 @@ def main(argv: list[str]) -> None:
 def _stream(args: argparse.Namespace, text: str, options: dict[str, Any]) -> None:
     from audiotrain.jobs.documents import stream_to
 
-    # As for Ctrl-C, so that half a book is not left behind under a hidden name.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    with sigterm_as_ctrl_c():
         written = stream_to(
             args.model, args.out, document=args.document, text=text, subtitles=args.subtitles, **options
         )
-    finally:
-        signal.signal(signal.SIGTERM, previous)
     if args.out == "-":
         console.note(f"wrote {written.seconds:.1f} s to the pipe, with seed {written.seed}.")
     else:

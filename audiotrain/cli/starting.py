@@ -1,5 +1,6 @@
-"""What every command that uses torch does first."""
+"""What commands set for their whole process."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,3 +15,13 @@ def importing_torch() -> Iterator[None]:
         from audiotrain.cores import keep_to_quota
 
     keep_to_quota()
+
+
+@contextmanager
+def sigterm_as_ctrl_c() -> Iterator[None]:
+    """So that what a command has half made is removed, where SIGTERM would end it on the spot."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -102,5 +102,9 @@ def _minutes(settings: Settings, resume: Resume | None) -> float:
         stored = resume.checkpoint["audiotrain"]["config"]["datasource"].get("minutes")
         if stored:
             return stored
-    seconds = seconds_of(audited_corpus(settings).part("train"))
+    return as_minutes(seconds_of(audited_corpus(settings).part("train")))
+
+
+def as_minutes(seconds: float) -> float:
+    """As `datasource.minutes` holds them."""
     return max(round(seconds / 60, 1), 0.1)

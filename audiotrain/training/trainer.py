@@ -71,9 +71,9 @@ class ManagedTrainer:
             console.note("fsdp.use=true needs several devices, so the model stays whole.")
         self.rank = trainer.global_rank
         self.ranks = trainer.world_size
-        self._devices_on_this_node = trainer.num_devices
+        self.ranks_on_this_node = trainer.num_devices
         self._check_strategy(trainer)
-        self._dtype = self._choose_precision()
+        self.dtype = self._choose_precision()
         self._note_idle_gpus(trainer)
 
     @property
@@ -81,21 +81,12 @@ class ManagedTrainer:
         """Among how many ranks the weights are shared out."""
         return self.ranks if self._sharded else 1
 
-    @property
-    def ranks_on_this_node(self) -> int:
-        return self._devices_on_this_node
-
-    @property
-    def dtype(self) -> str:
-        """Of the forward pass: float32, bfloat16 or float16."""
-        return self._dtype
-
     def describe(self) -> str:
         """Such as "2 x cpu with DDP, float32"."""
         devices = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
         if self.ranks > 1:
             devices = f"{self.ranks} x {devices} with {'FSDP' if self._sharded else 'DDP'}"
-        return f"{devices}, {self._dtype}"
+        return f"{devices}, {self.dtype}"
 
     @contextmanager
     def all_ranks(self, work: Callable[[], object]) -> Iterator[None]:
@@ -109,7 +100,7 @@ class ManagedTrainer:
         if self._own_ranks is None:
             yield
             return
-        with ranks.other_ranks(work, self._own_ranks, self._devices_on_this_node) as others:
+        with ranks.other_ranks(work, self._own_ranks, self.ranks_on_this_node) as others:
             self._other_ranks = others
             yield
 

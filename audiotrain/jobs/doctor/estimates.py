@@ -4,8 +4,8 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from audiotrain.data.variants import variant_of
 from audiotrain.data.windows import Framing, encode
 from audiotrain.jobs.doctor.trial import LAST_STEP, SAMPLE_SECONDS, Outcome, TrialJob
 from audiotrain.tasks import TASKS
+from audiotrain.threads import in_background
 
 TIMED_AUDIO_SECONDS = 30
 MEMORY_POLL_SECONDS = 0.02
@@ -145,16 +146,8 @@ class PeakMemory:
     def __init__(self) -> None:
         self.bytes = 0
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        finished = threading.Event()
-        watcher = threading.Thread(target=self._watch, args=(finished,), daemon=True)
-        watcher.start()
-        try:
-            yield
-        finally:
-            finished.set()
-            watcher.join()
+    def watching(self) -> AbstractContextManager[None]:
+        return in_background(self._watch, "memory")
 
     def _watch(self, finished: threading.Event) -> None:
         process = psutil.Process()

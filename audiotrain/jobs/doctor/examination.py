@@ -34,7 +34,7 @@ from audiotrain.jobs.doctor.round_trip import round_trip
 from audiotrain.jobs.doctor.trial import LAST_STEP, SAMPLE_SECONDS, SAVED_STEP, Outcome, Trial, TrialJob
 from audiotrain.jobs.loading import load
 from audiotrain.jobs.raw_sources import check_may_label, unlabelled_sources
-from audiotrain.jobs.training import job_for
+from audiotrain.jobs.training import as_minutes, job_for
 from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.runs.folder import RunFolder
 from audiotrain.training.global_state import borrowed_process
@@ -131,7 +131,7 @@ class _Examination:
             findings.append(Finding("labelling", "ok", detail))
         overrides = {
             "datasource.train": excerpt.table,
-            "datasource.minutes": request.settings.datasource.minutes or max(round(excerpt.all_seconds / 60, 1), 0.1),
+            "datasource.minutes": request.settings.datasource.minutes or as_minutes(excerpt.all_seconds),
             "cache.path": folder / "cache",
             "run_dir": folder / "new" if run.steps() else run.path,  # An excerpt continues no run.
         }
