@@ -33,6 +33,8 @@ HEADER_BYTES = 4096
 CONTAINERS_WITH_LENGTH = ("mov", "flac", "matroska")
 ID3_HEADER_BYTES = 10
 MP3_LENGTH_HEADER = re.compile(b"Xing|Info|VBRI")
+# PyAV up to 18 refuses tags that are not UTF-8 unless it is given this. PyAV 19 accepts them, and has no such argument.
+ANY_TAG_ENCODING: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 class AudioError(UserError):
@@ -143,7 +145,7 @@ def _open_with_ffmpeg(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decode
     # FFmpeg also opens playlists. A file that is one must not reach the network, nor a member any file.
     source = raw if isinstance(path, Member) else os.path.abspath(path)
     options = {"protocol_whitelist": "none" if isinstance(path, Member) else "file"}
-    container = stack.enter_context(av.open(source, "r", options=options, metadata_errors="replace"))
+    container = stack.enter_context(av.open(source, "r", options=options, **ANY_TAG_ENCODING))
     if not container.streams.audio:
         raise AudioError(path, "it holds no audio")
     track = container.streams.audio[0]

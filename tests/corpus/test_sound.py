@@ -71,3 +71,9 @@ def test_silence_round_speech_is_reported_and_left_out():
     assert (corpus.clips[0].start, corpus.clips[0].end) == pytest.approx((1.85, 3.15))
     assert audiotrain.check("set", "tts/mini", ["datasource.trim_silence=false"]).clips[0].duration == 4
     assert audiotrain.check("set").clips[0].duration == 4  # A rest is a part of music.
+
+
+def test_an_mp3_whose_tags_are_not_utf_8_is_read():
+    path = tone("set/old.mp3")
+    path.write_bytes(path.read_bytes() + b"TAG" + "Café".encode("latin-1").ljust(124, b"\0") + b"\xff")
+    assert [clip.tags["title"] for clip in corpus_at("set").clips] == ["Café"]
