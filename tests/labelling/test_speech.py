@@ -1,5 +1,6 @@
 import csv
 import shutil
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from helpers import launch, tone, wait_for
 import audiotrain
 from audiotrain import audio
 from audiotrain.errors import UserError
-from audiotrain.labelling.speech import recogniser
+from audiotrain.labelling.speech import activity, recogniser
 from audiotrain.metrics.intelligibility import error_rates
 
 RATE = 16000
@@ -124,3 +125,15 @@ def test_an_unknown_language_and_a_recording_without_speech_are_named(cli):
     audio.write("hiss.wav", np.random.default_rng(0).uniform(-0.1, 0.1, 5 * RATE).astype(np.float32), RATE)
     assert "Did you mean english?" in cli("label", "hiss.wav", "out", "--asr", ASR, "--language", "englsh", code=2)
     assert "No speech was found in hiss.wav" in cli("label", "hiss.wav", "out", "--asr", ASR, code=2)
+
+
+def test_voice_activity_is_what_sileros_own_package_gives(data):
+    if not hasattr(torch.jit, "load"):
+        pytest.skip("this torch cannot load Silero's TorchScript model")
+    theirs = torch.jit.load(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit"))
+    word = audio.read(data / "asterisk-en/audio/activated.flac", RATE)
+    frames = activity.framed(np.pad(word / np.abs(word).max(), RATE // 2))
+    silence = np.zeros((activity.WARM_UP_FRAMES, activity.FRAME), np.float32)
+    expected = [theirs(frame, RATE).item() for frame in torch.from_numpy(np.concatenate([silence, frames]))]
+    assert min(expected) < 0.1 < 0.9 < max(expected)
+    assert activity.speech_in(frames) == pytest.approx(expected[len(silence) :], abs=1e-4)

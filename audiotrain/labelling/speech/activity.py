@@ -1,12 +1,15 @@
 """Where a recording has speech, by Silero's voice activity detector."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from importlib.metadata import distribution
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional
 
 from audiotrain import audio
 from audiotrain.corpus.clip import Clip
@@ -14,9 +17,11 @@ from audiotrain.corpus.clip import Clip
 RATE = 16000
 FRAME = 512  # Samples. The detector takes no other size.
 FRAME_SECONDS = FRAME / RATE
-# The detector is recurrent, and several times as fast on stretches side by side. Each hears a little before its start.
-LANES = 16
-LANE_FRAMES = 940
+CONTEXT = 64  # The samples that the detector adds on each side of a frame.
+WEIGHTS = "silero_vad/data/silero_vad_16k.safetensors"
+# Audio is analysed in windows of 30 s. Each has its own gain, and starts early so that the LSTM's state has settled.
+WINDOWS_IN_MEMORY = 16
+WINDOW_FRAMES = 940
 WARM_UP_FRAMES = 60
 USUAL_PEAK = 0.5  # It misses speech that is much quieter.
 MAX_GAIN = 100
@@ -69,29 +74,51 @@ def speech_in(frames: np.ndarray, before: np.ndarray | None = None) -> np.ndarra
     """Each frame's probability of speech. `before` holds the frames that lead up to them."""
     if before is None:
         before = np.zeros((WARM_UP_FRAMES, FRAME), np.float32)
-    lane_frames = min(len(frames), LANE_FRAMES)
-    padded = np.pad(np.concatenate([before, frames]), ((0, -len(frames) % lane_frames), (0, 0)))
-    starts = range(0, len(frames), lane_frames)
-    lanes = torch.from_numpy(np.stack([padded[start : start + WARM_UP_FRAMES + lane_frames] for start in starts]))
-    peaks = lanes.abs().amax((1, 2), keepdim=True)
-    lanes *= (USUAL_PEAK / peaks).clamp(1, MAX_GAIN)
-
-    detector = _detector()
-    detector.reset_states()
-    probabilities = torch.cat([detector(frame, RATE) for frame in lanes.unbind(1)], dim=1)
-    return probabilities[:, WARM_UP_FRAMES:].flatten()[: len(frames)].numpy()
+    all_frames = torch.from_numpy(np.concatenate([before, frames]))
+    probabilities = []
+    for start in range(0, len(frames), WINDOW_FRAMES):
+        window = all_frames[start : start + WARM_UP_FRAMES + WINDOW_FRAMES]
+        gain = (USUAL_PEAK / window.abs().max()).clamp(1, MAX_GAIN)
+        probabilities.append(_detector()(gain * window)[WARM_UP_FRAMES:])
+    return torch.cat(probabilities).numpy()
 
 
 def _frames_of(recording: Clip) -> Iterator[np.ndarray]:
-    for samples in audio.in_pieces(recording.stream(RATE), LANES * LANE_FRAMES * FRAME):
+    for samples in audio.in_pieces(recording.stream(RATE), WINDOWS_IN_MEMORY * WINDOW_FRAMES * FRAME):
         yield framed(samples)
 
 
-@functools.cache
-def _detector() -> Any:
-    threads = torch.get_num_threads()
-    import silero_vad
+class _SileroNetwork(nn.Module):
+    """Silero VAD at 16 kHz. Its own package loads it as TorchScript, which torch 2.16 cannot read."""
 
-    torch.set_num_threads(threads)  # Importing it leaves the whole process with one.
-    with warnings.catch_warnings(action="ignore"):  # It loads by calls that are deprecated.
-        return silero_vad.load_silero_vad()
+    def __init__(self) -> None:
+        super().__init__()
+        self.stft_conv = nn.Conv1d(1, 258, 256, stride=128, bias=False)
+        self.conv1 = nn.Conv1d(129, 128, 3, padding=1)
+        self.conv2 = nn.Conv1d(128, 64, 3, stride=2, padding=1)
+        self.conv3 = nn.Conv1d(64, 64, 3, stride=2, padding=1)
+        self.conv4 = nn.Conv1d(64, 128, 3, padding=1)
+        self.lstm = nn.LSTM(128, 128)
+        self.final_conv = nn.Conv1d(128, 1, 1)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        """The probability of speech in each of some consecutive frames, [frames, FRAME]."""
+        previous_ends = functional.pad(frames[:-1, -CONTEXT:], (0, 0, 1, 0))
+        samples = functional.pad(torch.cat([previous_ends, frames], 1), (0, CONTEXT), mode="reflect")
+        features = torch.hypot(*self.stft_conv(samples[:, None]).chunk(2, dim=1))
+        for convolution in (self.conv1, self.conv2, self.conv3, self.conv4):
+            features = convolution(features).relu()
+        states, _ = self.lstm(features[:, :, 0])
+        return self.final_conv(states.relu().T)[0].sigmoid()
+
+
+@functools.cache
+def _detector() -> _SileroNetwork:
+    """The package is not imported, because that would set the whole process to one thread."""
+    weights = load_file(str(distribution("silero-vad").locate_file(WEIGHTS)))
+    for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh"):
+        weights[f"lstm.{name}_l0"] = weights.pop(f"lstm_cell.{name}")
+    with torch.device("meta"):  # No random numbers are drawn for weights that are replaced.
+        network = _SileroNetwork()
+    network.load_state_dict(weights, assign=True)
+    return network.eval()
