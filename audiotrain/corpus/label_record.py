@@ -1,0 +1,70 @@
+"""The hidden record beside a label table: what `label` wrote, and which audio it heard.
+
+Every read of the table checks the recordings against the record, so that no label is used for other audio.
+"""
+
+import os
+from pathlib import Path
+
+from audiotrain.corpus.clip import Clip, Problem
+from audiotrain.corpus.facts import Facts
+from audiotrain.corpus.reading import Reading
+from audiotrain.errors import UserError, first_line
+from audiotrain.files.ours import LABELS_RECORD
+from audiotrain.schemas import Schema
+
+CHANGED = "changed since it was labelled"
+LABEL_AGAIN = "its labels are for other audio. Run `label` again, which keeps your corrections"
+
+Fields = dict[str, str]
+
+
+class LabelRecord(Schema):
+    written: list[Fields] = []  # The rows that the table may hold as the model made them.
+    expected: list[Fields] = []  # The rows that the table surely held.
+    removed: list[Fields] = []  # The rows that the user deleted.
+    absent: list[Fields] = []  # The rows of recordings that are gone, kept until they come back.
+    # These three have an entry for each recording, by its name in the table. Older records have only `digests`.
+    digests: dict[str, str] = {}  # Of the file's bytes.
+    sounds: dict[str, str] = {}  # Of its samples, which retagging does not change.
+    envelopes: dict[str, str] = {}  # Its loudness over time, for finding a row's audio after an edit.
+
+    def identities(self, name: str) -> set[str]:
+        """A recording is unchanged if `identities_of` gives any of these. An unknown recording has none."""
+        return {known[name] for known in (self.digests, self.sounds) if name in known}
+
+
+def read_record(folder: Path) -> LabelRecord:
+    path = folder / LABELS_RECORD
+    try:
+        return LabelRecord.model_validate_json(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{path} is damaged ({first_line(error)}), so your corrections cannot be told from the model's rows, and "
+            "edited recordings are not noticed. The table still trains. To label again, choose a new folder."
+        ) from error
+
+
+def identities_of(clip: Clip, facts: Facts) -> set[str]:
+    """The bytes count as well as the samples, because decoders on two machines may round an MP3 differently."""
+    return {clip.digest.hex(), facts.digest, facts.sound}
+
+
+def labelled_audio(table: str, reading: Reading) -> dict[str, set[str]]:
+    """The `identities` of each recording that `label` heard, by its name in a table. Most tables have none."""
+    folder = Path(table).parent
+    if not os.path.isfile(folder / LABELS_RECORD):
+        return {}
+    try:
+        record = read_record(folder)
+    except UserError as error:
+        reading.note(str(error))
+        return {}
+    return {name: record.identities(name) for name in record.digests}
+
+
+def stale_labels(clip: Clip, facts: Facts, labelled: list[set[str]]) -> Problem | None:
+    """The problem of an audited clip whose audio is not what its labels were made from."""
+    if any(identities.isdisjoint(identities_of(clip, facts)) for identities in labelled):
+        return Problem(clip.path, CHANGED, LABEL_AGAIN)
+    return None
