@@ -2,6 +2,7 @@
 
 import struct
 from io import BytesIO
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import av
@@ -28,22 +29,26 @@ FORMATS = {
     "wav": Format("audio/wav"),
     "pcm": Format("audio/pcm"),
 }
+# By default Ogg holds back a second of audio, and ADTS has no tags.
+CONTAINER_OPTIONS = {"ogg": {"page_duration": "100000"}, "adts": {"write_id3v2": "1"}}
 
 
 class Encoder:
     """Call `add` with each block of [samples] or [2, samples], and then `finish`. Each returns the bytes to send.
 
     With `whole`, all comes at the end, and the header then states the length.
+    `comment` is a tag, which every format but pcm can hold.
     """
 
-    def __init__(self, format: str, rate: int, channels: int, whole: bool = False) -> None:
+    def __init__(self, format: str, rate: int, channels: int, whole: bool = False, comment: str = "") -> None:
         self._format = FORMATS[format]
         self._channels = channels
         self._is_whole = whole
+        self._comment = comment
         self._is_wav = format == "wav"
         self.rate = PCM_RATE if format == "pcm" else _nearest_rate(self._format.codec, rate)
         self._resampler = soxr.ResampleStream(rate, self.rate, channels) if rate != self.rate else None
-        self._buffer: Any = BytesIO() if whole else _Pipe()
+        self._buffer: Any = BytesIO()
         self._samples_done = 0
         self._container: Any = None
         self._stream: Any = None
@@ -54,7 +59,7 @@ class Encoder:
 
     def add(self, samples: np.ndarray) -> bytes:
         self._encode(samples, is_last=False)
-        return b"" if self._is_whole else self._buffer.drain()
+        return b"" if self._is_whole else self._drain()
 
     def finish(self) -> bytes:
         self._encode(np.zeros((self._channels, 0), np.float32), is_last=True)
@@ -64,7 +69,7 @@ class Encoder:
         elif self._is_wav and self._is_whole:
             self._buffer.seek(0)
             self._buffer.write(self._wav_header(self._samples_done * self._channels * SAMPLE_BYTES))
-        return self._buffer.getvalue() if self._is_whole else self._buffer.drain()
+        return self._drain()
 
     def close(self) -> None:
         """Free the codec's memory, whether or not it has finished."""
@@ -72,10 +77,21 @@ class Encoder:
             self._container.close()
         self._container = self._stream = self._buffer = None
 
+    def _drain(self) -> bytes:
+        content = bytes(self._buffer.getvalue())
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        return content
+
     def _open_container(self) -> None:
-        # By default Ogg holds back a second, and every format a buffer's worth.
-        options = {"flush_packets": "1"} | ({"page_duration": "100000"} if self._format.container == "ogg" else {})
-        self._container = av.open(self._buffer, "w", format=self._format.container, container_options=options)
+        # By default every format holds back a buffer's worth.
+        options = {"flush_packets": "1", **CONTAINER_OPTIONS.get(self._format.container, {})}
+        # A stream has no `seek`, so FFmpeg never goes back to what has been sent. Its `write` is BytesIO's own, in C:
+        # PyAV would drop a Ctrl-C that arrived while a method written in Python was running.
+        file = self._buffer if self._is_whole else SimpleNamespace(write=self._buffer.write)
+        self._container = av.open(file, "w", format=self._format.container, container_options=options)
+        if self._comment:
+            self._container.metadata["comment"] = self._comment
         self._layout = "mono" if self._channels == 1 else "stereo"
         self._stream = self._container.add_stream(self._format.codec, self.rate, layout=self._layout)
         self._stream.bit_rate = BITS_PER_SECOND * self._channels
@@ -97,7 +113,8 @@ class Encoder:
     def _wav_header(self, size: int) -> bytes:
         block = self._channels * SAMPLE_BYTES
         layout = struct.pack("<HHIIHH", 1, self._channels, self.rate, self.rate * block, block, 8 * SAMPLE_BYTES)
-        chunks = b"WAVEfmt " + struct.pack("<I", len(layout)) + layout + b"data" + struct.pack("<I", size)
+        tags = _chunk(b"LIST", b"INFO" + _chunk(b"ICMT", self._comment.encode() + b"\0")) if self._comment else b""
+        chunks = b"WAVE" + _chunk(b"fmt ", layout) + tags + b"data" + struct.pack("<I", size)
         return b"RIFF" + struct.pack("<I", min(size + len(chunks), UNKNOWN_SIZE)) + chunks
 
 
@@ -106,20 +123,10 @@ def encoded(samples: np.ndarray, rate: int, format: str) -> bytes:
     return encoder.add(samples) + encoder.finish()
 
 
-class _Pipe:
-    """It cannot seek, so FFmpeg never goes back to what has been sent."""
-
-    def __init__(self) -> None:
-        self._waiting = bytearray()
-
-    def write(self, data: bytes) -> int:
-        self._waiting += data
-        return len(data)
-
-    def drain(self) -> bytes:
-        data = bytes(self._waiting)
-        self._waiting.clear()
-        return data
+def _chunk(name: bytes, content: bytes) -> bytes:
+    """A RIFF chunk, padded to an even length."""
+    content += bytes(len(content) % 2)
+    return name + struct.pack("<I", len(content)) + content
 
 
 def _nearest_rate(codec: str, rate: int) -> int:

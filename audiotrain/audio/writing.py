@@ -1,24 +1,31 @@
 """Writing audio, in the format that a file's extension names."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import soundfile
 
-from audiotrain.audio.decoding import BLOCK_FRAMES, AudioError, decode
+from audiotrain.audio.decoding import BLOCK_FRAMES
 from audiotrain.audio.reading import channels_of
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath, atomic
 from audiotrain.files.destinations import check_file
+from audiotrain.files.ours import is_generated_audio
 
 WRITABLE = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 MAX_PEAK = 0.99
 
 
-def write(path: StrPath, samples: np.ndarray, rate: int) -> None:
-    """Write mono [samples] or stereo [2, samples], turned down if they would clip."""
+def write(path: StrPath, samples: np.ndarray, rate: int, *, comment: str = "", overwrite: bool = False) -> None:
+    """Write mono [samples] or stereo [2, samples], turned down if they would clip.
+
+    An existing file is replaced only with `overwrite`, unless its tag says that audiotrain generated it.
+    """
+    check_file(Path(path), is_generated_audio, overwrite)
     samples = within_full_scale(samples)
     if samples.shape[1:] == (1,):  # Mono, as soundfile gives it.
         samples = samples[:, 0]
@@ -26,29 +33,60 @@ def write(path: StrPath, samples: np.ndarray, rate: int) -> None:
         raise UserError(f"Cannot write {path}: samples must be [samples] or [2, samples], not {list(samples.shape)}.")
     starts = range(0, samples.shape[-1], BLOCK_FRAMES)
     blocks = (samples[..., start : start + BLOCK_FRAMES] for start in starts)
-    write_blocks(path, blocks, rate, channels=channels_of(samples))
+    write_blocks(path, blocks, rate, comment, channels_of(samples))
 
 
 def write_blocks(path: StrPath, blocks: Iterable[np.ndarray], rate: int, comment: str = "", channels: int = 1) -> None:
-    """Write blocks as they are. They must be short, since the Vorbis encoder crashes on long writes."""
+    """Write blocks as they are, to a path that has passed `check_file`.
+
+    The blocks must be short, since the Vorbis encoder crashes on long writes.
+    """
     file_format = output_format(path)
-    check_file(Path(path), "an audio file", holds_audio)
-    with atomic(Path(path)) as partial, open(partial, "wb") as raw:
-        with soundfile.SoundFile(raw, "w", rate, channels, format=file_format) as file:
+    with atomic(Path(path)) as partial, open(partial, "wb") as raw, ThreadPoolExecutor(1) as thread:
+        output = _CallbackFile(raw)
+
+        def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+            """On another thread, because Ctrl-C would be dropped in a callback, and reaches only the main thread."""
+            result = thread.submit(function, *arguments, **options).result()
+            if output.error:
+                raise output.error
+            return result
+
+        file = call(soundfile.SoundFile, output, "w", rate, channels, format=file_format)
+        try:
             if comment:
                 file.comment = comment
-            # libsndfile calls back into Python, where a Ctrl-C would be dropped. Signals reach only the main thread.
-            with ThreadPoolExecutor(1) as thread:
-                for block in blocks:
-                    thread.submit(file.write, block.T if channels > 1 else block).result()
+            for block in blocks:
+                call(file.write, block.T if channels > 1 else block)
+        finally:
+            call(file.close)
 
 
-def holds_audio(path: StrPath) -> bool:
-    try:
-        with decode(path):
-            return True
-    except AudioError:
-        return False
+class _CallbackFile:
+    """The file that libsndfile calls back into. An exception cannot pass through C, so the first error is kept."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        self._call(self._file.write, data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._call(self._file.seek, offset, whence)
+
+    def tell(self) -> int:
+        return self._call(self._file.tell)
+
+    def _call(self, method: Callable[..., int], *arguments: Any) -> int:
+        if self.error or self._file.closed:
+            return 0
+        try:
+            return method(*arguments)
+        except OSError as error:
+            self.error = error
+            return 0
 
 
 def output_format(path: StrPath) -> str:

@@ -31,6 +31,7 @@ def main(argv: list[str]) -> None:
         "loudness": args.loudness,
         "batch_size": args.batch_size,
         "seed": args.seed,
+        "overwrite": args.overwrite,
         "load_options": {
             "checkpoint": args.checkpoint,
             "device": args.device,
@@ -52,7 +53,7 @@ def main(argv: list[str]) -> None:
         "top_p": args.top_p,
         "guidance": args.guidance,
     }
-    with sharing_cores():
+    with sharing_cores(), sigterm_as_ctrl_c():
         if is_streamed:
             _stream(args, text, options)
         else:
@@ -62,10 +63,7 @@ def main(argv: list[str]) -> None:
 def _stream(args: argparse.Namespace, text: str, options: dict[str, Any]) -> None:
     from audiotrain.jobs.documents import stream_to
 
-    with sigterm_as_ctrl_c():
-        written = stream_to(
-            args.model, args.out, document=args.document, text=text, subtitles=args.subtitles, **options
-        )
+    written = stream_to(args.model, args.out, document=args.document, text=text, subtitles=args.subtitles, **options)
     if args.out == "-":
         console.note(f"wrote {written.seconds:.1f} s to the pipe, with seed {written.seed}.")
     else:
@@ -86,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         "--out", required=True, help="a .wav, .flac, .ogg or .mp3 file; - for a pipe; with --text-file, a folder"
     )
     parser.add_argument("--subtitles", metavar="FILE", help="speech: also write each sentence's times, as .srt or .vtt")
+    parser.add_argument("--overwrite", action="store_true", help="also replace files that audiotrain did not generate")
     parser.add_argument("--label", action="append", default=[], metavar="NAME=VALUE", help="such as artist=NAME")
     parser.add_argument(
         "--duration", type=float, metavar="SECONDS", help="music: by default the model's window; speech: a cap"

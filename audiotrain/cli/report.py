@@ -11,11 +11,12 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m audiotrain report", description=description)
     parser.add_argument("run", metavar="RUN", help="a run folder, finished or not")
     parser.add_argument("--out", metavar="FILE", help="by default RUN/report.html")
+    parser.add_argument("--overwrite", action="store_true", help="replace FILE even if it is not an earlier report")
     parser.add_argument("--checkpoint", metavar="best|last|STEP", help="show the run as of this checkpoint")
     args = parser.parse_args(argv)
 
     with importing_torch():
         from audiotrain.jobs.report import report
 
-    page = report(args.run, args.out, checkpoint=args.checkpoint)
+    page = report(args.run, args.out, checkpoint=args.checkpoint, overwrite=args.overwrite)
     console.say(f"Wrote {page} ({page.stat().st_size / 1e6:.1f} MB)")

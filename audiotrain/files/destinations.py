@@ -1,7 +1,6 @@
 """Whether a command may write where it was told to. Each check comes before any work, and changes nothing.
 
-Only two things are ever replaced: what audiotrain made, and a named output of the very kind that was asked for.
-Neither is replaced if it is one of the command's inputs.
+A file that audiotrain did not make is replaced only with `--overwrite`, and one of the command's inputs never is.
 """
 
 import os
@@ -17,8 +16,8 @@ from audiotrain.files.operations import StrPath
 NAMES_LISTED = 3
 
 
-def check_file(target: Path, kind: str, is_of_kind: Callable[[Path], bool], inputs: Iterable[StrPath] = ()) -> None:
-    """For an output that may replace a file of its own `kind`, such as "an audio file"."""
+def check_file(target: Path, is_ours: Callable[[Path], bool], overwrite: bool, inputs: Iterable[StrPath] = ()) -> None:
+    """For an output file. `is_ours` recognises audiotrain's tag on files of the kind that is about to be written."""
     _check_reachable(target)
     if not target.exists():
         return
@@ -26,11 +25,15 @@ def check_file(target: Path, kind: str, is_of_kind: Callable[[Path], bool], inpu
         if os.path.exists(source) and target.samefile(source):
             raise UserError(f"Writing {target} would replace {source}, which this command reads. Choose another name.")
     status = target.stat()
-    is_replaceable = stat.S_ISREG(status.st_mode) and (status.st_size == 0 or is_of_kind(target))
-    if not is_replaceable:
-        raise UserError(f"{target} already exists and is not {kind}, so it is not replaced. Choose another name.")
+    if not stat.S_ISREG(status.st_mode):
+        raise UserError(f"{target} already exists and is not an ordinary file. Choose another name.")
     if not status.st_mode & stat.S_IWUSR:
         raise UserError(f"{target} is read-only, so it is not replaced. Choose another name.")
+    if status.st_size and not overwrite and not is_ours(target):
+        raise UserError(
+            f"{target} already exists, and audiotrain did not generate it or it has been edited since. "
+            "Choose another name, or replace it with --overwrite (in Python, overwrite=True)."
+        )
 
 
 def check_new_folder(target: Path, data: Iterable[StrPath] = ()) -> None:

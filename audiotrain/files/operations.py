@@ -3,9 +3,11 @@
 import os
 import re
 import shutil
+import sys
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,14 +15,23 @@ from audiotrain.errors import UserError
 
 StrPath = str | os.PathLike[str]
 
-PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")  # The name of whatever is still being written.
+# The name of a file or folder that is still being written, or of the lock that its writer holds.
+PARTIAL = re.compile(r"\.[0-9a-f]{32}(\.lock)?\.partial")
+LOCK_SUFFIX = ".lock.partial"
+NO_LOCK = (OSError, NotImplementedError)  # Another process holds the lock, or the file system has no locks.
+NEW_LOCK_SECONDS = 60  # A lock file exists for a moment before its writer holds it.
+CLEANUP_TIME_SHARE = 0.02  # A folder with very many files is not listed again for every write.
+
+_next_cleanup: dict[Path, float] = {}
 
 
 @contextmanager
-def writing(target: Path) -> Iterator[None]:
+def writing(target: StrPath) -> Iterator[None]:
     """Turn a failure to write into an error that names the place."""
     try:
         yield
+    except BrokenPipeError:  # The reader has left, as after `| head`.
+        raise
     except OSError as error:
         cause = error.strerror or error
         raise UserError(f"Cannot write {target}: {cause}. Free some space or choose another place.") from error
@@ -29,36 +40,33 @@ def writing(target: Path) -> Iterator[None]:
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
     """Yield a path to write to, which becomes `target` when the block ends well."""
-    partial = _partial_beside(target)
-    try:
-        with writing(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            yield partial
-            with open(partial, "rb+") as file:
-                os.fsync(file.fileno())
-            os.replace(partial, target)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    with writing(target), _partial_in(target.parent) as partial:
+        yield partial
+        with open(partial, "rb+") as file:
+            os.fsync(file.fileno())
+        os.replace(partial, target)
 
 
 @contextmanager
 def staged_folder(target: Path, last: str = "") -> Iterator[Path]:
     """Yield a folder to write to, whose files become `target`'s when the block ends well. `last` arrives last."""
-    staged = _partial_beside(Path(os.path.abspath(target)))
-    try:
-        with writing(target):
-            staged.mkdir(parents=True)
-            yield staged
-            for file in staged.iterdir():  # safetensors leaves files readable by their owner alone.
-                file.chmod(staged.stat().st_mode & 0o666)
-            if not target.exists():
-                staged.rename(target)
-                return
-            for file in sorted(staged.iterdir(), key=lambda file: file.name == last):
-                move(file, target / file.name)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
+    with writing(target), _partial_in(Path(os.path.abspath(target)).parent) as staged:
+        staged.mkdir()
+        yield staged
+        for file in staged.iterdir():  # safetensors leaves files readable by their owner alone.
+            file.chmod(staged.stat().st_mode & 0o666)
+        if not target.exists():
+            staged.rename(target)
+            return
+        for file in sorted(staged.iterdir(), key=lambda file: file.name == last):
+            move(file, target / file.name)
+
+
+@contextmanager
+def binary_stdout() -> Iterator[BinaryIO]:
+    """Standard output with its own buffer. Under `python -u`, `sys.stdout.buffer` silently accepts a short write."""
+    with writing("to standard output"), open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
+        yield stdout
 
 
 def write_text(target: Path, text: str) -> None:
@@ -138,6 +146,49 @@ def _require_new(target: Path) -> None:
         raise UserError(f"{target} already exists, and is not replaced. Move it away.")
 
 
-def _partial_beside(target: Path) -> Path:
-    """Because a rename is atomic only within one file system."""
-    return target.with_name(f".{uuid.uuid4().hex}.partial")
+@contextmanager
+def _partial_in(folder: Path) -> Iterator[Path]:
+    """Yield an unused hidden name in the target's own folder, because a rename is atomic only within a file system.
+
+    The writer holds a lock, which the system releases if the process is killed. The next writer removes what is left.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(folder)
+    partial = folder / f".{uuid.uuid4().hex}.partial"
+    with ExitStack() as cleanup:
+        cleanup.callback(_remove_partial, partial.with_suffix(LOCK_SUFFIX))  # Last: Windows deletes no open file.
+        with suppress(*NO_LOCK):
+            cleanup.enter_context(_lock_of(partial))
+        cleanup.callback(_remove_partial, partial)
+        yield partial
+
+
+def _lock_of(partial: Path) -> AbstractContextManager[object]:
+    from filelock import FileLock  # It is slow to import, and `--help` imports this module.
+
+    return FileLock(partial.with_suffix(LOCK_SUFFIX), timeout=0)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Remove the partial files and folders whose writers are dead."""
+    started = time.monotonic()
+    if started < _next_cleanup.get(folder, started):
+        return
+    found = [path for path in folder.glob(".*.partial") if PARTIAL.fullmatch(path.name)]
+    _next_cleanup[folder] = started + (time.monotonic() - started) / CLEANUP_TIME_SHARE
+    for path in found:
+        with suppress(*NO_LOCK):
+            if path.name.endswith(LOCK_SUFFIX) and time.time() - path.stat().st_mtime < NEW_LOCK_SECONDS:
+                continue
+            partial = path.with_name(path.name.replace(LOCK_SUFFIX, ".partial"))
+            with _lock_of(partial):
+                _remove_partial(partial)
+            _remove_partial(partial.with_suffix(LOCK_SUFFIX))
+
+
+def _remove_partial(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

@@ -2,7 +2,11 @@
 
 import os
 import re
+import zlib
 from collections.abc import Iterable
+from pathlib import Path
+
+from tinytag import TinyTag, TinyTagException
 
 from audiotrain.files.operations import PARTIAL, StrPath
 
@@ -21,7 +25,8 @@ DEMO_TUNE = re.compile(r"[a-z]+_[A-G]_\d+_\d+\.flac")
 DEMO_HEADER = b"file_name,instrument,key,bpm"
 LOCK = re.compile(r"\.lock\d*")
 DEBRIS = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")  # What systems put in any folder.
-AUDIO_COMMENT = "Made with audiotrain"
+AUDIO_COMMENT = "Made with audiotrain"  # The whole of the comment tag of generated audio.
+CHECKSUM_BITS = 32
 BYTES_READ = 1 << 16
 
 
@@ -72,7 +77,34 @@ def is_report(path: StrPath) -> bool:
 
 
 def is_generated_audio(path: StrPath) -> bool:
-    return AUDIO_COMMENT.encode() in _start_of(path)
+    """Whether the file's comment tag is audiotrain's. The same words anywhere else in the file do not count."""
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:  # Without a name, tinytag goes by the content and not by the extension.
+            tags = TinyTag.get(file_obj=file, duration=False)
+    except (TinyTagException, OSError):
+        return False
+    # FFmpeg writes an MP3's comment as a user-defined ID3 frame, which tinytag calls _comment.
+    return AUDIO_COMMENT in (tags.comment, *tags.other.get("_comment", []))
+
+
+def with_checksum(subtitles: bytes) -> bytes:
+    """Add the tag that marks subtitles as generated and unedited.
+
+    SRT has no comments, so the tag is a blank last line, whose spaces and tabs spell a checksum of the rest.
+    """
+    bits = f"{zlib.crc32(subtitles):0{CHECKSUM_BITS}b}"
+    return subtitles + bits.replace("0", " ").replace("1", "\t").encode() + b"\n"
+
+
+def is_generated_subtitles(path: Path) -> bool:
+    """False once they have been corrected by hand."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return content == with_checksum(content[: -CHECKSUM_BITS - 1])
 
 
 def names_in(folder: StrPath) -> list[str]:

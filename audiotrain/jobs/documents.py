@@ -18,13 +18,13 @@ from audiotrain.bundle.pieces import NothingToSay
 from audiotrain.bundle.takes import Take
 from audiotrain.bundle.voice import Voice
 from audiotrain.errors import UserError
-from audiotrain.files import StrPath
+from audiotrain.files import StrPath, binary_stdout
 from audiotrain.files.ours import AUDIO_COMMENT
 from audiotrain.jobs import generate
 from audiotrain.jobs.generate import STANDARD_STREAM, GeneratedFile
 from audiotrain.jobs.loading import load
-from audiotrain.text import subtitles as cues
 from audiotrain.text.documents import Passage, sentences_of
+from audiotrain.text.subtitles import Cue, check_destination, write_subtitles
 
 MARKDOWN_SUFFIXES = (".md", ".markdown", ".mdown", ".mkd")
 OTHER_SUFFIXES = (".pdf", ".doc", ".docx", ".odt", ".epub", ".pages")
@@ -43,6 +43,7 @@ def stream_to(
     loudness: float | None = -16.0,
     batch_size: int = 8,
     seed: int | None = None,
+    overwrite: bool = False,
     load_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> GeneratedFile:
@@ -54,7 +55,7 @@ def stream_to(
     options = {name: value for name, value in options.items() if value is not None}
     inputs = [model, document, *generate.files_among(options)]
     subtitle_path = Path(subtitles).expanduser() if subtitles else None
-    _check_destinations(out, format, subtitle_path, model, inputs)
+    _check_destinations(out, format, subtitle_path, overwrite, inputs)
     generate.check_batch_size(batch_size)
     content = text if document is None else _read_document(document)
     if seed is None:
@@ -65,8 +66,10 @@ def stream_to(
     if isinstance(bundle, Voice):
         is_markdown = document == STANDARD_STREAM or str(document).lower().endswith(MARKDOWN_SUFFIXES)
         spoken = _spoken(bundle, content, is_markdown, batch_size, seed, options)
-        with cues.writing_cues(subtitle_path) as add_cue:
-            samples = _write(out, format, _with_pauses(spoken, bundle.sample_rate, loudness, add_cue), bundle)
+        cues: list[Cue] = []
+        samples = _write(out, format, _with_pauses(spoken, bundle.sample_rate, loudness, cues), bundle)
+        if subtitle_path:
+            write_subtitles(subtitle_path, cues)
     elif document is not None or subtitles:
         raise UserError(f"--document and --subtitles are for speech models, and {model} makes music.")
     else:
@@ -75,14 +78,14 @@ def stream_to(
 
 
 def _check_destinations(
-    out: StrPath, format: str | None, subtitles: Path | None, model: StrPath, inputs: list[Any]
+    out: StrPath, format: str | None, subtitles: Path | None, overwrite: bool, inputs: list[Any]
 ) -> None:
     if out != STANDARD_STREAM:
-        generate.check_named_output(Path(out).expanduser(), format, model, inputs)
+        generate.check_output(Path(out).expanduser(), format, overwrite, inputs)
     elif sys.stdout.isatty():
         raise UserError("--out - writes audio to a pipe, and this is a terminal. Add | ffplay -, or name a file.")
     if subtitles:
-        cues.check_destination(subtitles, generate.as_paths(inputs))
+        check_destination(subtitles, overwrite, generate.as_paths(inputs))
 
 
 def _read_document(path: StrPath) -> str:
@@ -152,14 +155,15 @@ def _with_pauses(
     spoken: Iterable[tuple[Passage, np.ndarray]],
     rate: int,
     loudness: float | None,
-    add_cue: cues.AddCue,
+    cues: list[Cue],
 ) -> Iterator[np.ndarray]:
+    """Yield the audio, and add each sentence's times to `cues`."""
     position = 0
     for passage, samples in spoken:
         pause = audio.silence(round(passage.pause * rate))
         start = position + len(pause)
         position = start + len(samples)
-        add_cue(start / rate, position / rate, passage.text)
+        cues.append((start / rate, position / rate, passage.text))
         yield pause
         yield levelled(samples, rate, loudness)
 
@@ -178,10 +182,11 @@ def _write(out: StrPath, format: str | None, blocks: Iterable[np.ndarray], model
     if out != STANDARD_STREAM:
         audio.write_blocks(Path(out).expanduser(), short_blocks(), model.sample_rate, AUDIO_COMMENT, model.channels)
         return length
-    encoder = Encoder({"ogg": "opus"}.get(format or "", format or "wav"), model.sample_rate, model.channels)
-    for block in short_blocks():
-        sys.stdout.buffer.write(encoder.add(block))
-        sys.stdout.buffer.flush()
-    sys.stdout.buffer.write(encoder.finish())
-    sys.stdout.buffer.flush()
+    piped_format = {"ogg": "opus"}.get(format or "", format or "wav")
+    encoder = Encoder(piped_format, model.sample_rate, model.channels, comment=AUDIO_COMMENT)
+    with binary_stdout() as stdout:
+        for block in short_blocks():
+            stdout.write(encoder.add(block))
+            stdout.flush()
+        stdout.write(encoder.finish())
     return length

@@ -9,17 +9,14 @@ from typing import Any, NamedTuple
 
 from audiotrain import audio, console
 from audiotrain.audio.loudness import write_normalised
-from audiotrain.audio.writing import holds_audio
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.description import BUNDLE_CLASSES
-from audiotrain.config.keys import as_list
 from audiotrain.corpus.textfiles import read_text_noting_guess, text_of
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath
-from audiotrain.files.destinations import check_file, check_outside
+from audiotrain.files.destinations import check_file
 from audiotrain.files.ours import is_generated_audio
 from audiotrain.jobs.loading import load
-from audiotrain.runs.folder import RunFolder, is_run
 from audiotrain.tasks import TASKS
 
 STANDARD_STREAM = "-"
@@ -42,6 +39,7 @@ def generate_files(
     loudness: float | None = -16.0,
     batch_size: int = 8,
     seed: int | None = None,
+    overwrite: bool = False,
     load_options: Mapping[str, Any] | None = None,
     on_written: Callable[[GeneratedFile], None] | None = None,
     **options: Any,
@@ -50,6 +48,7 @@ def generate_files(
 
     `loudness` is in LUFS, and None leaves the level as it is. `load_options` go to `load`, and `options` to the
     model's `generate`, apart from those that are None. What can be checked without the model is checked first.
+    A file that audiotrain did not generate is replaced only with `overwrite`.
     """
     out = Path(out).expanduser()
     check_batch_size(batch_size)
@@ -58,12 +57,11 @@ def generate_files(
     if text_file:
         texts = read_prompts(text_file)
         paths = _numbered_paths(out, len(texts), format or "wav")
-        for path in paths:  # A file that is only numbered must be an earlier result.
-            check_file(path, "audio that audiotrain made", is_generated_audio, as_paths(inputs))
     else:
-        check_named_output(out, format, model, inputs)
         texts = [text]
         paths = [out]
+    for path in paths:
+        check_output(path, format, overwrite, inputs)
     if seed is None:
         seed = secrets.randbelow(SEED_LIMIT)
 
@@ -109,22 +107,16 @@ def _numbered_paths(folder: Path, files: int, extension: str) -> list[Path]:
     return [folder / f"{number:04d}.{extension}" for number in range(files)]
 
 
-def _check_extension(path: Path, format: str | None) -> None:
-    format_of_path = audio.output_format(path).lower()
-    if format and format != format_of_path:
-        raise UserError(f"--format {format} and --out {path} disagree. For one file, its extension is enough.")
-
-
 def check_batch_size(batch_size: int) -> None:
     if batch_size < 1:
         raise UserError(f"--batch-size must be 1 or more, not {batch_size}.")
 
 
-def check_named_output(path: Path, format: str | None, model: StrPath, inputs: Sequence[Any]) -> None:
-    """A file that the user names may be any audio, but for what this command or the model's run reads."""
-    _check_extension(path, format)
-    check_file(path, "an audio file", holds_audio, as_paths(inputs))
-    _spare_training_data(path, Path(model).expanduser())
+def check_output(path: Path, format: str | None, overwrite: bool, inputs: Sequence[Any]) -> None:
+    format_of_path = audio.output_format(path).lower()
+    if format and format != format_of_path:
+        raise UserError(f"--format {format} and --out {path} disagree. For one file, its extension is enough.")
+    check_file(path, is_generated_audio, overwrite, as_paths(inputs))
 
 
 def files_among(options: Mapping[str, Any]) -> list[Any]:
@@ -133,16 +125,6 @@ def files_among(options: Mapping[str, Any]) -> list[Any]:
 
 def as_paths(inputs: Sequence[Any]) -> list[Path]:
     return [Path(source).expanduser() for source in inputs if isinstance(source, str | os.PathLike)]
-
-
-def _spare_training_data(out: Path, model: Path) -> None:
-    """A run's own recordings are audio too, but it could not be resumed without them."""
-    run = RunFolder.holding(model) or RunFolder(model)
-    if not out.is_file() or is_generated_audio(out) or not is_run(run.path):
-        return
-    datasource = run.read_config().get("datasource") or {}
-    for source in [*as_list(datasource.get("train")), *as_list(datasource.get("valid"))]:
-        check_outside(out, Path(str(source)).expanduser())
 
 
 def refuse_options_of_other_tasks(names: Iterable[str], bundle: Bundle, model: StrPath) -> None:

@@ -11,15 +11,15 @@ from audiotrain.runs.checkpoints import Which
 from audiotrain.runs.folder import RunFolder
 
 
-def report(run: StrPath, out: StrPath | None = None, *, checkpoint: Which = None) -> Path:
+def report(run: StrPath, out: StrPath | None = None, *, checkpoint: Which = None, overwrite: bool = False) -> Path:
     """Write one self-contained HTML page about a run, finished or not, and return its path.
 
     The page goes into the run's folder unless `out` names a file. With `checkpoint` ("best", "last" or a step), it
-    shows the run as of that checkpoint.
+    shows the run as of that checkpoint. A file other than an earlier report is replaced only with `overwrite`.
     """
     folder = RunFolder.existing(Path(run).expanduser())
     target = Path(out).expanduser() if out else folder.report
-    check_file(target, "a report", is_report)
+    check_file(target, is_report, overwrite)
     is_in_run = target.resolve().is_relative_to(folder.path.resolve())
     if is_in_run and target.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{target} could be taken for one of the run's own files. End its name in .html.")

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from audiotrain.audio.encoding import FORMATS, Encoder
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.takes import Take
+from audiotrain.files.ours import AUDIO_COMMENT
 from audiotrain.serve.refusals import refusal_for
 from audiotrain.serve.scheduler import Listener, Scheduler
 
@@ -35,7 +36,10 @@ class AudioResponse(Response):
         loop = asyncio.get_running_loop()
         queue: asyncio.Queue[bytes | Exception | None] = asyncio.Queue()
         # Few programs read a FLAC file whose header states no length.
-        encoder = Encoder(self._format, self._model.sample_rate, self._model.channels, whole=self._format == "flac")
+        whole = self._format == "flac"
+        # Many clients skip exactly 44 bytes of a WAV stream, and would play a tag as a click.
+        comment = "" if self._format == "wav" else AUDIO_COMMENT
+        encoder = Encoder(self._format, self._model.sample_rate, self._model.channels, whole, comment)
         listener = Listener(
             self._model, self._make_take, encoder, lambda item: loop.call_soon_threadsafe(queue.put_nowait, item)
         )

@@ -1,46 +1,31 @@
-"""Writing subtitles a cue at a time, as SRT or WebVTT."""
+"""Writing subtitles, as SRT or WebVTT."""
 
 import html
-import itertools
 import math
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 from audiotrain.errors import UserError
-from audiotrain.files import atomic
+from audiotrain.files import write_bytes
 from audiotrain.files.destinations import check_file
+from audiotrain.files.ours import is_generated_subtitles, with_checksum
 
 LINE_CHARACTERS = 42
 OPENINGS = {".srt": "", ".vtt": "WEBVTT\n\n"}
 
+Cue = tuple[float, float, str]  # Its start and end in seconds, and its text.
 
-AddCue = Callable[[float, float, str], object]  # Its start and end in seconds, and its text.
 
-
-def check_destination(path: Path, inputs: Iterable[Path]) -> None:
+def check_destination(path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
     if path.suffix.lower() not in OPENINGS:
         raise UserError(f"Cannot write subtitles to {path}: its name must end in .srt or .vtt.")
-    check_file(path, "subtitles", _holds_subtitles, inputs)
+    check_file(path, is_generated_subtitles, overwrite, inputs)
 
 
-@contextmanager
-def writing_cues(path: Path | None) -> Iterator[AddCue]:
-    """The file appears when the block ends well. Without a path, cues are dropped."""
-    if path is None:
-        yield lambda start, end, text: None
-        return
-    numbers = itertools.count(1)
-    with atomic(path) as partial, open(partial, "w", encoding="utf-8") as file:
-        file.write(OPENINGS[path.suffix.lower()])
-        yield lambda start, end, text: file.write(_cue(path, next(numbers), start, end, text))
-
-
-def _holds_subtitles(path: Path) -> bool:
-    with open(path, "rb") as file:
-        start = file.read(200)
-    return b"WEBVTT" in start or b" --> " in start
+def write_subtitles(path: Path, cues: Iterable[Cue]) -> None:
+    text = OPENINGS[path.suffix.lower()] + "".join(_cue(path, number, *cue) for number, cue in enumerate(cues, 1))
+    write_bytes(path, with_checksum(text.encode(errors="backslashreplace")))
 
 
 def _cue(path: Path, number: int, start: float, end: float, text: str) -> str:

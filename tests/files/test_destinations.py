@@ -6,9 +6,20 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+import pysubs2
 import pytest
 import soundfile
-from helpers import metrics, tone
+from helpers import ROOT, metrics, tone
+
+from audiotrain import UserError, audio
+from audiotrain.audio.loudness import write_normalised
+from audiotrain.cli.main import main
+from audiotrain.files.ours import AUDIO_COMMENT, is_generated_audio
+
+EXPORT = ROOT / "tests/stored/format_1/export"
+VOICE = ROOT / "tests/stored/format_1/voice"
+KINDS = ["wav", "flac", "ogg", "mp3"]
 
 
 def snapshot():
@@ -86,36 +97,94 @@ def test_an_export_refuses_a_folder_that_holds_anything(cli, run):
         assert "not an empty folder" in cli("export", run, "mine", code=2)
 
 
-def test_generated_audio_replaces_named_audio_but_no_other_file_and_never_its_prompt(cli, trained):
-    generate = ["generate", trained, "--duration", "0.2", "--out"]
-    write("notes.wav")
-    tone("mine/take.wav")
-    os.symlink("mine/take.wav", "link.wav")
+def test_a_report_replaces_another_file_with_overwrite(cli, run):
+    write("page.html", "<title>My page</title>")
+    assert "--overwrite" in cli("report", run, "--out", "page.html", code=2)
+    cli("report", run, "--out", "page.html", "--overwrite")
+    assert "audiotrain report" in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_generated_audio_replaces_a_recording_only_with_overwrite(cli, kind):
+    generate = ["generate", EXPORT, "--duration", "0.2", "--out", tone(f"mine/take.{kind}")]
     with nothing_changes():
-        assert "is not an audio file" in cli(*generate, "notes.wav", code=2)
-        assert "which this command reads" in cli(*generate, "link.wav", "--prompt-audio", "mine/take.wav", code=2)
-    cli(*generate, "mine/take.wav")
-    assert soundfile.info("mine/take.wav").duration == pytest.approx(0.2)
+        assert "--overwrite" in cli(*generate, code=2)
+    cli(*generate, "--overwrite")
+    assert soundfile.info(f"mine/take.{kind}").duration == pytest.approx(0.2)
 
 
-def test_generated_audio_never_replaces_a_recording_that_the_run_trains_on(cli, train):
-    recordings = [tone(f"my songs/{name}.wav", 2) for name in "ab"]
-    train(dset="my songs")
+def test_generated_audio_never_replaces_its_own_prompt(cli):
+    os.symlink(tone("mine/take.wav"), "link.wav")
     with nothing_changes():
-        for model in ("run", "run/checkpoints/step_000004.ckpt"):
-            assert "source data" in cli("generate", model, "--out", recordings[0], code=2)
-        assert "'run_dir=my songs/run'" in train(dset="my songs", run="my songs", code=2)
+        options = ["--out", "link.wav", "--prompt-audio", "mine/take.wav", "--overwrite"]
+        assert "which this command reads" in cli("generate", EXPORT, *options, code=2)
 
 
-@pytest.mark.parametrize("kind", ["wav", "flac", "ogg", "mp3"])
-def test_numbered_files_replace_earlier_results_but_not_recordings(cli, trained, kind):
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_long_generated_file_is_recognised_and_replaced(cli, kind):
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 20 * 32000).astype(np.float32)
+    write_normalised(Path(f"a.{kind}"), np.split(noise, 20), 32000, None)
+    cli("generate", EXPORT, "--duration", "0.2", "--out", f"a.{kind}")
+    assert soundfile.info(f"a.{kind}").duration == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_audio_that_was_saved_from_a_pipe_is_recognised(capfdbinary, kind):
+    assert main(["generate", str(EXPORT), "--duration", "0.2", "--format", kind, "--out", "-"]) == 0
+    Path(f"a.{kind}").write_bytes(capfdbinary.readouterr().out)
+    assert is_generated_audio(f"a.{kind}")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("tag", "words"), [("title", AUDIO_COMMENT), ("comment", f"Not {AUDIO_COMMENT}")])
+def test_a_recording_that_mentions_audiotrain_is_kept(cli, kind, tag, words):
+    with soundfile.SoundFile(f"talk.{kind}", "w", 8000, 1) as file:
+        setattr(file, tag, words)
+        file.write(np.zeros(8000))
+    assert AUDIO_COMMENT.encode() in Path(f"talk.{kind}").read_bytes()
+    with nothing_changes():
+        cli("generate", EXPORT, "--out", f"talk.{kind}", code=2)
+
+
+def test_samples_replace_a_recording_only_with_overwrite():
+    path = tone("mine/take.wav")
+    with nothing_changes(), pytest.raises(UserError, match="overwrite=True"):
+        audio.write(path, np.zeros(80, np.float32), 8000)
+    audio.write(path, np.zeros(80, np.float32), 8000, overwrite=True)
+    assert soundfile.info(path).frames == 80
+
+
+def test_numbered_files_replace_earlier_results_but_recordings_only_with_overwrite(cli):
     write("lines.txt", "flute\npiano")
-    generate = ["generate", trained, "--duration", "0.2", "--text-file", "lines.txt", "--format", kind, "--out"]
+    generate = ["generate", EXPORT, "--duration", "0.2", "--text-file", "lines.txt", "--out"]
     cli(*generate, "results")
     cli(*generate, "results")
-    tone(f"takes/0001.{kind}")
+    tone("takes/0001.wav")
     with nothing_changes():
-        assert f"takes/0001.{kind}" in cli(*generate, "takes", code=2)
+        assert "takes/0001.wav" in cli(*generate, "takes", code=2)
+    cli(*generate, "takes", "--overwrite")
+    assert is_generated_audio("takes/0001.wav")
+
+
+def test_a_document_replaces_a_real_audiobook_only_with_overwrite(cli):
+    write("book.md", "ab ba")
+    read = ["generate", VOICE, "--document", "book.md", "--out", tone("books/book.mp3")]
+    with nothing_changes():
+        assert "--overwrite" in cli(*read, code=2)
+    cli(*read, "--overwrite")
+    cli(*read)
+
+
+@pytest.mark.parametrize("name", ["book.srt", "book.vtt"])
+def test_subtitles_are_replaced_until_they_are_corrected_by_hand(cli, name):
+    read = ["generate", VOICE, "--text", "ab ba", "--out", "book.wav", "--subtitles", name]
+    cli(*read)
+    cli(*read)
+    write(name, Path(name).read_text().replace("ab ba", "Ab ba"))
+    with nothing_changes():
+        assert f"{name} already exists" in cli(*read, code=2)
+    cli(*read, "--overwrite")
+    assert [cue.text for cue in pysubs2.load(name)] == ["ab ba"]
 
 
 @pytest.fixture

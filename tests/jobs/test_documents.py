@@ -116,7 +116,7 @@ def test_music_goes_to_a_pipe_too(capfdbinary):
         ("***", (), "nothing to say"),
         ("%PDF-1.7", (), "is a PDF"),
         ("Hello.", ("--subtitles", "a.txt"), ".srt or .vtt"),
-        ("Hello.", ("--subtitles", "notes.srt"), "is not subtitles"),
+        ("Hello.", ("--subtitles", "notes.srt"), "--overwrite"),
         ("Hello.", ("--speaker", "cy", "--subtitles", "a.srt"), "cy"),
         ("Hello.", ("--duration", 1), "--duration"),
     ],

@@ -4,6 +4,8 @@ import { request } from "./api.js";
 import { clock, el, message, svg } from "./dom.js";
 
 const WAV_HEADER_BYTES = 44;
+// The RIFF chunk that tags a download as generated audio: LIST, INFO and ICMT, with their sizes.
+const WAV_TAG = "LIST\x22\0\0\0INFOICMT\x16\0\0\0Made with audiotrain\0\0";
 const HEAD_START_SECONDS = 0.05;
 const BARS = 120;
 
@@ -75,10 +77,10 @@ export async function make(makes, body, { signal, onSamples } = {}) {
 
   const bytes = parts.reduce((sum, part) => sum + part.byteLength, 0);
   const sizes = new DataView(header.buffer); // A stream's header cannot state them.
-  sizes.setUint32(4, bytes + WAV_HEADER_BYTES - 8, true);
+  sizes.setUint32(4, bytes + WAV_HEADER_BYTES + WAV_TAG.length - 8, true);
   sizes.setUint32(WAV_HEADER_BYTES - 4, bytes, true);
   return {
-    blob: new Blob([header, ...parts], { type: "audio/wav" }),
+    blob: new Blob([header, ...parts, WAV_TAG], { type: "audio/wav" }),
     seconds: bytes / 2 / channels / rate,
     peaks: peaksOf(parts, bytes / 2),
     seed: Number(response.headers.get("X-Seed")),
