@@ -13,6 +13,7 @@ from audiotrain.corpus import first_rules
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.facts import Facts, facts_of
 from audiotrain.corpus.fields import tags_from
+from audiotrain.corpus.label_record import stale_labels
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.times import SLACK_SECONDS, settle_times, silence_at_ends
 
@@ -67,7 +68,9 @@ def audit_in_order(
         mismatch = _mismatch(clip, file_seconds, facts.rate)  # Before the claims are overwritten.
         silence = silence_at_ends(clip, facts, reading.options.trim_silence) if limits.transcripts else ""
         _fill_in(clip, file_seconds, facts, stamp, reading)
-        fault = _fault(clip, file_seconds, facts, limits)
+        fault = stale_labels(clip, facts, reading.labelled.get(clip.path, [])) or _fault(
+            clip, file_seconds, facts, limits
+        )
         if fault:
             problems.append(fault)
             continue

@@ -54,6 +54,7 @@ class Reading:
     folders: set[str] = field(default_factory=set)  # Those that a text was read from.
     working_folder_counts: bool = False  # Whether a path may have started there.
     rows_by_member: dict[str, dict[str, list[dict[str, str]]]] = field(default_factory=dict)  # Of shards, by manifest.
+    labelled: dict[str, list[set[str]]] = field(default_factory=dict)  # By path, the audio that `label` heard.
     _topics_noted: set[str] = field(default_factory=set)
 
     def scratch(self) -> "Reading":

@@ -99,21 +99,31 @@ def _unpack(path: str, file: BinaryIO, packed_size: int) -> bytes:
     return data
 
 
-def _decode(path: str, data: bytes, given: str | None, on_guess: Callable[[str], None]) -> str:
+def encoding_of(path: str, data: bytes, given: str | None = None) -> str:
+    """The encoding of a file's content. `given` serves only where the content is not Unicode."""
     if _is_utf8(data):
-        return data.decode()
+        return "utf-8"
     import chardet  # Slow to import, and rarely needed.
 
     detected = chardet.detect(data, max_bytes=len(data), include_encodings=ENCODINGS, compat_names=False)["encoding"]
-    is_unicode = str(detected).lower().startswith("utf")
-    encoding = detected if is_unicode else given or detected
+    encoding = detected if _is_unicode(detected) else given or detected
     if not encoding:
         raise BadText(path, NOT_TEXT)
+    return encoding
+
+
+def _is_unicode(encoding: str | None) -> bool:
+    return str(encoding).lower().startswith("utf")
+
+
+def _decode(path: str, data: bytes, given: str | None, on_guess: Callable[[str], None]) -> str:
+    encoding = encoding_of(path, data, given)
+    is_unicode = _is_unicode(encoding)
     try:
         text = data.decode(encoding)
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        other_fix = "" if is_unicode or not given else ", or correct datasource.encoding"
+        other_fix = ", or correct datasource.encoding" if encoding == given else ""
         raise BadText(path, f"line {line} is not {encoding.upper()}. Save it as UTF-8{other_fix}") from error
     if not is_unicode:
         _refuse_mixture(path, data)

@@ -242,3 +242,14 @@ def test_the_text_column_can_be_chosen(folder):
 def test_input_past_a_limit_is_refused(folder, content, name, message):
     with pytest.raises(UserError, match=message):
         table(folder, content(), name)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "file_name,text,artist,,\na.wav,one,Ana,,check this\nc.wav,two,Bo,,\n",
+        "file_name,text,\na.wav,one,check this\nc.wav,two,\n",
+    ],
+)
+def test_notes_in_last_columns_that_have_no_name_are_passed_over(folder, content):
+    assert texts(table(folder, content)) == {"a.wav": "one", "c.wav": "two"}

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from audiotrain.corpus.clip import LABELLED_BY, Clip
+from audiotrain.corpus.label_record import labelled_audio
 from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.tables.rows import read_rows
@@ -36,6 +37,7 @@ def read_table(path: str, reading: Reading, folder: str) -> Iterator[Clip]:
         return (file for _, file, _ in read_rows(path, finder, reading.scratch()))
 
     finder = reading.finder(folder, all_names)
+    labelled = labelled_audio(path, reading)
     for place, file, fields in read_rows(path, finder, reading):
         audio_path = reading.find(finder, file, path, place)
         if not audio_path:
@@ -44,6 +46,8 @@ def read_table(path: str, reading: Reading, folder: str) -> Iterator[Clip]:
                     "if the recordings or their labels have moved, `label` mends the paths, and keeps corrections"
                 )
             continue
+        if file in labelled:
+            reading.labelled.setdefault(audio_path, []).append(labelled[file])
         clip = reading.clip(audio_path, fields, path, place)
         if clip:
             yield clip

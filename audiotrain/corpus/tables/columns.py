@@ -103,8 +103,6 @@ def _shape_from_header(
 ) -> Shape:
     header = lines[first - 1]
     names = [field_name(cell) for cell in given or split_cells(header, separator)]
-    while names and not names[-1]:
-        names.pop()
     for name, times in Counter(names).items():
         if name in HEADER_WORDS and times > 1:
             raise UserError(f"{path}, line {first}: two columns are named {name}. Rename or remove one.")
@@ -113,12 +111,21 @@ def _shape_from_header(
 
     stride = max((len(lines) - first) // LINES_SAMPLED, 1)
     rows = [split_cells(line, separator, quoting) for line in lines[first::stride]]
+    if not _fill_every_column(rows, len(names)):
+        while names and not names[-1]:
+            names.pop()
     sample = {
         name: [unguarded(cells[column].strip()) for cells in rows if column < len(cells)]
         for column, name in enumerate(names)
     }
     file_column = names.index(file_column_of(path, sample, names_audio))
     return Shape(separator, names, file_column, first, quoting, header=True)
+
+
+def _fill_every_column(rows: list[list[str]], width: int) -> bool:
+    """Whether the rows are as wide as the header, as a spreadsheet saves them. Then an unnamed column is a column."""
+    widths = [len(cells) for cells in rows if any(cells)]
+    return max(widths, default=0) == width and widths.count(width) > len(widths) / 2
 
 
 def _shape_from_values(

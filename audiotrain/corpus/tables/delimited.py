@@ -19,6 +19,16 @@ def split_cells(line: str, separator: str, quoting: bool = True) -> list[str]:
     return line.split(separator)
 
 
+def cells_as_written(row: str, separator: str) -> list[str]:
+    """A row's cells with their quotes and spaces, so that joining them gives the row again."""
+    cells = []
+    for match in _cell_pattern(separator).finditer(row):
+        cells.append(row[match.start() : match.start(3)])
+        if not match[3]:
+            break
+    return cells
+
+
 def written_with_quoting(lines: Sequence[str], separator: str, file_column: int) -> bool:
     """Whether a program quoted this table's cells. If not, quotes round a cell are part of the transcript."""
     quotes_were_needed = False

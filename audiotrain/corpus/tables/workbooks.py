@@ -47,7 +47,9 @@ def _names_files(lines: list[str]) -> bool:
 def _lines_of(sheet: Any) -> list[str]:
     sheet.reset_dimensions()  # Some programs state them wrongly.
     rows = sheet.iter_rows(values_only=True)
-    return ["\t".join(map(_cell, row[:MAX_COLUMNS])).rstrip("\t") for row in rows]
+    lines = ["\t".join(map(_cell, row[:MAX_COLUMNS])).rstrip("\t") for row in rows]
+    tabs = max((line.count("\t") for line in lines), default=0)
+    return [line and line + "\t" * (tabs - line.count("\t")) for line in lines]  # A column need not have a name.
 
 
 def _cell(value: Any) -> str:
