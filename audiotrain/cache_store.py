@@ -11,7 +11,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from audiotrain import console
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath, create, delete, make_folder, touch, writing
 from audiotrain.files.destinations import check_cache_part
-from audiotrain.files.ours import MIRROR_MARK, SHARD
+from audiotrain.files.ours import LOCK, MIRROR_MARK, SHARD
 
 FORMAT = 1
 RECORD = np.dtype([("key", "S16"), ("offset", "<i8"), ("size", "<i8"), ("crc", "<u4")])
@@ -84,8 +84,14 @@ def remove(folder: Path) -> None:
     with ExitStack() as locks:
         for slot in sorted({0} | numbered_slots):
             locks.enter_context(locked(folder, slot))
-        for path in sorted(folder.rglob("*"), key=lambda path: (path.name != MIRROR_MARK, path), reverse=True):
+        held = [path for path in folder.iterdir() if LOCK.fullmatch(path.name)]
+        contents = set(folder.rglob("*")) - set(held)
+        for path in sorted(contents, key=lambda path: (path.name != MIRROR_MARK, path), reverse=True):
             delete(path)  # What a folder holds before the folder, and last of all the mark that says it is ours.
+    # Windows cannot delete a lock that is held. A run that was waiting for a lock may already be using the folder.
+    with suppress(UserError):
+        for path in held:
+            delete(path)
         if not folder.is_symlink():  # A link is the user's, and says where the part is to be kept.
             delete(folder)
 

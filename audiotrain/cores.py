@@ -1,4 +1,4 @@
-"""Using the cores that are ours, and sharing them with other programs."""
+"""Keeping to the cores and memory that this process may use, and sharing the cores with other programs."""
 
 import math
 import os
@@ -6,8 +6,9 @@ import platform
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path, PurePosixPath
 
 import loky
 import psutil
@@ -15,14 +16,49 @@ import torch
 
 from audiotrain.threads import in_background
 
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")  # The first two are cgroup v2's.
 SECONDS_BETWEEN_LOOKS = 0.5
 CROWDING_CORES = 0.3  # How much of our cores others must take, for our threads to stop spinning.
 PARALLEL_ELEMENTS = 1 << 17  # Enough for torch to start all its threads.
 
 
 def usable_cores() -> int:
-    """As a container's CPU quota and a scheduler's affinity limit them. torch and `os.cpu_count` miss the quota."""
-    return int(loky.cpu_count())
+    """As the CPU affinity and any cgroup's quota limit them. torch and `os.cpu_count` miss the quota."""
+    limits = [int(loky.cpu_count())]
+    for folder in _cgroups("cpu"):
+        quota = _numbers_in(folder, "cpu.max") or _numbers_in(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(quota) == 2:  # Without a quota, only the period is a number.
+            limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def usable_memory() -> int:
+    """The machine's memory in bytes, or the lowest limit that a container, Slurm or systemd has set."""
+    limits = [limit for folder in _cgroups("memory") for limit in _numbers_in(folder, *MEMORY_LIMITS)]
+    return min([int(psutil.virtual_memory().total), *limits])
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its ancestors, in cgroup v1 and v2. Each one's limit applies."""
+    lines = OWN_CGROUPS.read_text(errors="surrogateescape").splitlines() if OWN_CGROUPS.exists() else []
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):  # v2 lists no controllers.
+            continue
+        mount = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
+        group = PurePosixPath(name.lstrip("/"))
+        yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _numbers_in(folder: Path, *names: str) -> list[int]:
+    """The numbers in those of a cgroup's files that exist. "max" and -1, which mean no limit, are left out."""
+    words = []
+    for name in names:
+        with suppress(OSError):
+            words += (folder / name).read_text().split()
+    return [int(word) for word in words if word.isdigit()]
 
 
 def keep_to_quota() -> None:

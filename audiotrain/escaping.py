@@ -1,19 +1,41 @@
-"""Keeping users' text as text, wherever it is shown: a terminal, a shell's command line, or Markdown."""
+"""Keeping users' text as text, in a terminal, a shell's command line or Markdown, and keeping local paths private."""
 
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import Any
 
 # Controls, line separators, the marks that reverse a line's direction, and the stand-ins for undecodable bytes.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 MARKDOWN_PUNCTUATION = re.compile(r"[\\`*_\[\]()#|~!$@]|:(?=//)|(?<=www)\.")
 HTML_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+# A folder's name may hold spaces, but not the punctuation that ends a clause, nor the start of the next path.
+FOLDER_NAME = r"""(?:(?![:;,.] | ['"(]?(?:/|[A-Za-z]:\\))[^/\\\n])+"""
+# The folders of an absolute path, on any system. An address's path and the server's own routes are not matched.
+LOCAL_FOLDERS = re.compile(
+    rf"""(?:^|(?<=[\s'"`(\[=,])|(?<=file://))(?:/(?!v1/|api/|openapi\.json|\s)|~/|[A-Za-z]:[\\/]|\\\\)"""
+    rf"(?:{FOLDER_NAME}[/\\]+)+"
+)
 
 
 def printable(text: str) -> str:
     r"""One line that cannot steer a terminal: a newline shows as \n, and an escape as \x1b."""
     return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def without_local_paths(value: Any, except_keys: Collection[str] = ()) -> Any:
+    """A copy of a string or of JSON-like data, in which every absolute path is cut down to its last name."""
+    if isinstance(value, str):
+        return LOCAL_FOLDERS.sub("", value)
+    if isinstance(value, list):
+        return [without_local_paths(item, except_keys) for item in value]
+    if isinstance(value, dict):
+        return {
+            without_local_paths(key): item if key in except_keys else without_local_paths(item, except_keys)
+            for key, item in value.items()
+        }
+    return value
 
 
 def is_utf8(path: str | os.PathLike[str]) -> bool:

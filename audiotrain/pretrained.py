@@ -14,6 +14,7 @@ from audiotrain import console
 from audiotrain.downloads import CONFIG_FILE, folder_with_weights, model_folder
 from audiotrain.errors import UserError, first_line, listing
 
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 # In a config's JSON: an implementation named as OWNER/REPOSITORY, which transformers would download and run.
 HUB_CODE = re.compile(r'implementation\w*": (\{[^}]*)?"[^"]*/')
 # T5's files also hold its decoder, and MusicGen's its sinusoids.
@@ -109,8 +110,9 @@ def import_without(package: str, unused: str) -> ModuleType:
 def public_name(name: str) -> str:
     """A hub name as it is, and a folder without the path to it, for what may be published."""
     name = name.removeprefix("//pretrained/")
-    if os.path.exists(os.path.expanduser(name)):
-        return os.path.basename(os.path.abspath(name))
+    path = os.path.expanduser(name)
+    if os.path.exists(path) or os.path.isabs(path):
+        return os.path.basename(os.path.abspath(path))
     return name
 
 

@@ -7,7 +7,6 @@ from audiotrain.bundle.described_voice import DescribedVoice
 from audiotrain.console import count
 from audiotrain.errors import listing
 from audiotrain.escaping import markdown, markdown_code, python_string
-from audiotrain.pretrained import public_name
 
 NON_COMMERCIAL = "CC BY-NC 4.0: **non-commercial use only**"
 # By a pattern for the published model's name.
@@ -72,7 +71,7 @@ def _summary(bundle: Bundle, kind: str) -> list[str]:
     if bundle.adapter:
         state = "merged into its base"
         if kind == "adapter":
-            state = f"alone, and needs its base {markdown_code(public_name(bundle.adapter['source']))}"
+            state = f"kept apart from its base, {markdown_code(bundle.adapter['source'])}"
         lines.append(f"It is a LoRA of rank {bundle.adapter['rank']}, {state}.")
     return lines
 

@@ -4,7 +4,7 @@ import argparse
 
 from audiotrain import console
 from audiotrain.cli.options import model_parser
-from audiotrain.cli.starting import importing_torch
+from audiotrain.cli.starting import importing_torch, sigterm_as_ctrl_c
 from audiotrain.escaping import as_argument
 
 
@@ -13,20 +13,21 @@ def main(argv: list[str]) -> None:
     with importing_torch():
         from audiotrain.jobs.export import export
 
-    exported = export(
-        args.model,
-        args.out,
-        format=args.format,
-        adapter=args.adapter,
-        checkpoint=args.checkpoint,
-        weights=args.weights,
-        base=args.base,
-    )
+    with sigterm_as_ctrl_c():
+        exported = export(
+            args.model,
+            args.out,
+            format=args.format,
+            adapter=args.adapter,
+            checkpoint=args.checkpoint,
+            weights=args.weights,
+            base=args.base,
+        )
 
     of_step = "" if exported.step is None else f" of step {exported.step:,}"
     console.say(f"Wrote {args.out} with the {exported.weights} weights{of_step}.")
     if exported.base:
-        console.say(f"It loads its base from {exported.base}, or from where --base says.")
+        console.say(f"The adapter loads its base from {exported.base}, or from where --base says.")
     console.say_next("generate", as_argument(args.out), "--text", "TEXT", "--out", "a.wav")
 
 
@@ -35,6 +36,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     parser.add_argument("--format", choices=["audiotrain", "transformers", "audiocraft"], default="audiotrain")
     parser.add_argument(
-        "--adapter", action="store_true", help="write a LoRA alone, as a small file, and do not merge it"
+        "--adapter", action="store_true", help="write a LoRA as a small file, and do not merge it into its base"
     )
     return parser

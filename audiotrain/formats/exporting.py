@@ -8,13 +8,15 @@ from audiotrain.bundle.base import Bundle, merged
 from audiotrain.bundle.card import model_card
 from audiotrain.bundle.described_voice import DescribedVoice
 from audiotrain.errors import UserError, first_line
+from audiotrain.escaping import without_local_paths
 from audiotrain.files import staged_folder, write_text
 from audiotrain.files.destinations import check_new_folder
 from audiotrain.formats.audiocraft import LM_FILE
 from audiotrain.formats.musicgen import to_transformers
-from audiotrain.formats.native import CONFIG_FILE, to_native
+from audiotrain.formats.native import BASE_FILE, CONFIG_FILE, to_native
 from audiotrain.formats.parler import to_parler
 from audiotrain.formats.to_audiocraft import to_audiocraft
+from audiotrain.pretrained import HUB_NAME
 
 CARD_FILE = "README.md"
 
@@ -34,6 +36,7 @@ def export(bundle: Bundle, folder: Path, kind: str = "audiotrain") -> None:
     check_new_folder(folder)
     if kind == "adapter" and not bundle.adapter:
         raise UserError("This model was not trained with lora.rank, so it has no adapter. Leave out --adapter.")
+    _forget_local_paths(bundle)
     card = model_card(bundle, folder.absolute().name, kind)  # Before merging, after which no LoRA shows.
     needed_to_load = LM_FILE if kind == "audiocraft" else CONFIG_FILE
     try:
@@ -45,3 +48,11 @@ def export(bundle: Bundle, folder: Path, kind: str = "audiotrain") -> None:
             write_text(staged / CARD_FILE, card)
     except safetensors.SafetensorError as error:
         raise UserError(f"Cannot write {folder}: {first_line(error)}. Free some space.") from error
+
+
+def _forget_local_paths(bundle: Bundle) -> None:
+    """An export may be published and must load elsewhere, so an adapter includes any base that is not on the hub."""
+    bundle.origin = without_local_paths({name: value for name, value in bundle.origin.items() if name != "source"})
+    bundle.sources = without_local_paths(bundle.sources)
+    if bundle.adapter and not HUB_NAME.fullmatch(bundle.adapter["source"]):
+        bundle.adapter = bundle.adapter | {"source": BASE_FILE}

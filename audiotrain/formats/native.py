@@ -1,6 +1,7 @@
 """Our own export: a description in JSON, beside the weights in safetensors."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,13 +10,14 @@ from torch import Tensor
 
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.description import Description, describe, rebuild
-from audiotrain.errors import first_line
+from audiotrain.errors import UserError, first_line
 from audiotrain.escaping import is_utf8
 from audiotrain.files import atomic, write_text
 
 CONFIG_FILE = "config.json"  # transformers' folders have a file of this name too.
 MODEL_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter.safetensors"
+BASE_FILE = "base.safetensors"  # The frozen weights of a LoRA's base.
 
 
 def is_native(config: Mapping[str, object]) -> bool:
@@ -24,18 +26,29 @@ def is_native(config: Mapping[str, object]) -> bool:
 
 
 def to_native(bundle: Bundle, folder: Path) -> None:
-    """Write a model into a folder. A LoRA that is not merged is written without the frozen weights of its base."""
+    """Write a model into a folder. A LoRA that is not merged is written apart from its base."""
+    config = {"origin": bundle.origin, **describe(bundle)}
+    _refuse_local_settings(config)
     weights = bundle.state_dict()
     if bundle.adapter:
         frozen = set(bundle.adapter["frozen"])
         write_tensors(folder / ADAPTER_FILE, {name: weights[name] for name in weights if name not in frozen})
+        if bundle.adapter["source"] == BASE_FILE:
+            write_tensors(folder / BASE_FILE, {name: weights[name] for name in frozen})
     else:
         write_tensors(folder / MODEL_FILE, weights)
-
-    # The source is a path on this machine, and an export may be published.
-    origin = {name: value for name, value in bundle.origin.items() if name != "source"}
-    config = {"origin": origin, **describe(bundle)}
     write_text(folder / CONFIG_FILE, json.dumps(config, indent=2, ensure_ascii=False) + "\n")
+
+
+def _refuse_local_settings(config: Description) -> None:
+    """A plug-in is rebuilt from its settings, so a path among them can be neither published nor left out."""
+    for part in ("codec", "text_encoder"):
+        for name, value in (config[part] or {}).items():
+            if isinstance(value, str) and Path(value).name and os.path.isabs(value):
+                raise UserError(
+                    f"The {part} {config[part]['kind']} has the setting {name}={value}, a path on this machine, "
+                    "which an export cannot hold. Make its settings() return values that rebuild it without files."
+                )
 
 
 def from_native(folder: Path, config: Description, base_weights: Mapping[str, Tensor]) -> Bundle:

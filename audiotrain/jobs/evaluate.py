@@ -49,7 +49,8 @@ def evaluate(
 
     With `text_file`, a speech model says its lines, at most `limit` of them, in place of the held-out clips' texts.
 
-    The result for a run's checkpoint is kept in its folder, for `report`, `compare` and the model card.
+    The result for a run's checkpoint is kept in its folder, for `report`, `compare` and the model card, unless
+    the folder already has one with more clips, or with as many clips and more measures.
     """
     if not isinstance(limit, int) or limit < 0:
         raise UserError(f"limit must be a number of clips, or 0 for all, not {limit!r}.")

@@ -24,7 +24,7 @@ class Export(os.PathLike[str]):
     path: Path
     weights: str  # ema, raw or published.
     step: int | None  # None for weights that no run of ours saved.
-    base: str | None  # For an adapter alone, the model that it needs.
+    base: str | None  # For an adapter, its base: a name on the hub, or the file in this folder that holds it.
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -57,7 +57,7 @@ def export(
     - `model`: whatever `load` opens, or a float32 model in memory, which is left as it is.
     - `format`: "audiotrain"; or for a model that MusicGen can express, "transformers" or "audiocraft". A Parler-TTS in
       the format "transformers" is read by the parler-tts package.
-    - `adapter`: write a LoRA alone, as a small file, and do not merge it.
+    - `adapter`: write a LoRA as a small file, and do not merge it. A base that is not on the hub is written beside it.
     - `checkpoint`, `weights` and `base` are those of `load`.
     """
     _check_format(format, adapter)

@@ -4,6 +4,7 @@ import psutil
 
 from audiotrain.config.keys import Config
 from audiotrain.config.settings import Settings
+from audiotrain.cores import usable_memory
 from audiotrain.errors import UserError
 
 BYTES_PER_WEIGHT = 4
@@ -14,7 +15,7 @@ SIZE_KEYS = ("dim", "num_layers", "hidden_scale")
 
 def check_model_fits(settings: Settings) -> None:
     """It counts the blocks' weights alone, which every rank builds on the CPU, so it refuses nothing that could run."""
-    memory = psutil.virtual_memory().total + psutil.swap_memory().total
+    memory = usable_memory() + psutil.swap_memory().total
     sizes = {
         "transformer_lm": settings.transformer_lm.as_dict(),
         f"conditioners.description.{settings.conditioners.description.model}": _built_in_encoder(settings),
@@ -27,8 +28,8 @@ def check_model_fits(settings: Settings) -> None:
         if needed > memory:
             chosen = ", ".join(f"{key}.{name}={size[name]}" for name in SIZE_KEYS if name in size)
             raise UserError(
-                f"{chosen} make {needed / 1e9:,.0f} GB of weights, and this machine has {memory / 1e9:,.0f} GB of "
-                "memory. Choose a smaller model."
+                f"{chosen} make {needed / 1e9:,.0f} GB of weights, and this process may use {memory / 1e9:,.0f} GB "
+                "of memory. Choose a smaller model."
             )
 
 

@@ -52,9 +52,23 @@ class _Results(Schema):
 
 
 def write_evaluation(folder: Path, results: dict[str, Any], given: bool) -> None:
+    """A fuller evaluation of the same weights is not replaced, so a quick look changes no report or model card."""
     prefix = GIVEN_PREFIX if given else ""
     name = f"{prefix}{names.step_name(results['step'])}_{results['weights']}.json"
+    for kept in read_evaluations(folder, given):
+        if _subject(kept) == _subject(results) and _fullness(kept) > _fullness(results):
+            size = f"{console.count(len(kept['model']), 'measure')} on {console.count(kept['clips'], 'clip')}"
+            console.note(f"the run keeps its fuller evaluation, of {size}. To replace it, delete {folder / name}.")
+            return
     write_text(folder / name, json.dumps(results) + "\n")
+
+
+def _subject(results: dict[str, Any]) -> tuple[object, ...]:
+    return results["step"], results["weights"], results["split"], results.get("text_file", {}).get("name")
+
+
+def _fullness(results: dict[str, Any]) -> tuple[int, ...]:
+    return results.get("text_file", {}).get("lines", 0), results["clips"], len(results["model"])
 
 
 def read_evaluations(folder: Path, given: bool) -> list[dict[str, Any]]:

@@ -1,4 +1,6 @@
-"""Errors in OpenAI's shape."""
+"""JSON replies that name no local path, and errors in OpenAI's shape."""
+
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -7,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from audiotrain.errors import UserError
-from audiotrain.escaping import printable
+from audiotrain.escaping import printable, without_local_paths
 
 MAX_MESSAGE = 1000  # Characters. A message may quote a request.
 TYPE_OF_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
@@ -16,6 +18,14 @@ ADVICE = {
     "extra_forbidden": " /openapi.json lists the fields, such as input and duration.",
 }
 HEADERS_OF_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+USERS_TEXT = ("text", "default_caption")  # These fields are sent exactly as the user wrote them.
+
+
+class PublicJSON(JSONResponse):
+    """Every JSON reply of the server, errors included, is of this class."""
+
+    def render(self, content: Any) -> bytes:
+        return super().render(without_local_paths(content, USERS_TEXT))
 
 
 class ErrorDetails(BaseModel):
@@ -39,7 +49,7 @@ class Refusal(Exception):
         )
 
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body.model_dump(), self.status, HEADERS_OF_STATUS.get(self.status))
+        return PublicJSON(self.body.model_dump(), self.status, HEADERS_OF_STATUS.get(self.status))
 
 
 def refusal_for(error: Exception) -> Refusal:

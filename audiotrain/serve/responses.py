@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from audiotrain.audio.encoding import FORMATS, Encoder
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.takes import Take
+from audiotrain.escaping import without_local_paths
 from audiotrain.files.ours import AUDIO_COMMENT
 from audiotrain.serve.refusals import refusal_for
 from audiotrain.serve.scheduler import Listener, Scheduler
@@ -58,7 +59,7 @@ class AudioResponse(Response):
         item = await _next_with_content(queue)
         if isinstance(item, Exception):
             raise refusal_for(item)
-        notes = [note[:MAX_NOTE_CHARACTERS] for note in listener.notes[:MAX_NOTES]]
+        notes = [without_local_paths(note)[:MAX_NOTE_CHARACTERS] for note in listener.notes[:MAX_NOTES]]
         self.headers["X-Notes"] = json.dumps(notes)
         self.headers["X-Sample-Rate"] = str(listener.encoder.rate)
         self.headers["X-Channels"] = str(self._model.channels)

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,7 +20,7 @@ from audiotrain.serve.audio_routes import audio_routes
 from audiotrain.serve.data_routes import data_routes
 from audiotrain.serve.guard import Guard, is_loopback
 from audiotrain.serve.options import API_KEY_VARIABLE, MAX_CHARACTERS, MAX_MELODY_BYTES, ServerOptions
-from audiotrain.serve.refusals import answer_errors
+from audiotrain.serve.refusals import PublicJSON, answer_errors
 from audiotrain.serve.run_routes import run_routes
 from audiotrain.serve.scheduler import Scheduler
 from audiotrain.serve.shelf import Shelf
@@ -38,7 +39,6 @@ def serve(sources: Sequence[str], options: ServerOptions, load_options: Mapping[
         server = uvicorn.Server(config)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, partial(_wind_down, server, scheduler))
-        listening.listen(config.backlog)
         _announce(shelf, options, listening.getsockname()[1])
         with ThreadPoolExecutor(1) as thread:
             answering = thread.submit(server.run, [listening])
@@ -59,7 +59,9 @@ def _wind_down(server: uvicorn.Server, scheduler: Scheduler, *_: object) -> None
 
 def make_app(shelf: Shelf, scheduler: Scheduler, options: ServerOptions) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from another site.
-    app = FastAPI(title="audiotrain", version=__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="audiotrain", version=__version__, docs_url=None, redoc_url=None, default_response_class=PublicJSON
+    )
     app.add_middleware(Guard, options=options)
     answer_errors(app)
     for router in (audio_routes(shelf, scheduler, options), run_routes(shelf), data_routes(shelf)):
@@ -91,9 +93,11 @@ def _bound(options: ServerOptions) -> socket.socket:
         )
     # With the protocol named, asyncio sends small chunks at once.
     listening = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if sys.platform != "win32":  # It allows a quick restart. On Windows it would let two servers share the port.
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listening.bind((options.host, options.port))
+        listening.listen(socket.SOMAXCONN)  # Until a socket listens, another server can bind the same port.
     except OSError as error:
         listening.close()
         raise UserError(

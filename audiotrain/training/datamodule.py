@@ -1,11 +1,13 @@
 """The data of a run, as Lightning asks for it."""
 
 import math
+import multiprocessing
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import loky.backend
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -73,6 +75,7 @@ class DataModule(LightningDataModule):
             sampler=_ThisRanksItems(items),
             collate_fn=_unchanged,
             num_workers=self.workers,
+            multiprocessing_context=_worker_context() if self.workers else None,
             worker_init_fn=_leave_signals_to_the_parent,
             pin_memory=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
         )
@@ -112,6 +115,12 @@ class _ThisRanksItems(DistributedSampler[int]):
 
     def __len__(self) -> int:
         return len(self._items())
+
+
+def _worker_context() -> Any:
+    """Python's spawn and forkserver run the user's script again in each worker. loky starts workers without it."""
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return multiprocessing.get_context("fork") if method == "fork" else loky.backend.get_context("loky")
 
 
 def _unchanged(batch: Any) -> Any:

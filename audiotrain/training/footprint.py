@@ -2,13 +2,12 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.description import describe
+from audiotrain.cores import usable_memory
 from audiotrain.model.lm import LanguageModel
 from audiotrain.model.lora import LoraLinear
 
@@ -18,7 +17,6 @@ MOMENTS = {"adamw": 2, "muon": 2, "dadam": 3}  # That an optimizer keeps for eac
 LOGIT_COPIES = 3  # The logits, their log-softmax and its gradient.
 USABLE_SHARE = {"cpu": 0.6, "gpu": 0.85}  # The rest is for the allocator's slack, and on a CPU for other programs.
 CHECKPOINT_RECORDS = 70_000  # The config, the defaults and the tensors' names.
-CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 SAVING_MEMORY = (
     "Try transformer_lm.checkpointing=true, optim.ema.device=cpu, a shorter dataset.segment_duration or a smaller "
     "model. On several GPUs, try fsdp.use=true."
@@ -101,8 +99,7 @@ def activation_bytes(lm: LanguageModel, frames: int, value_bytes: int) -> int:
 
 
 def memory_of(device: torch.device) -> int:
-    """All of a GPU's, or the machine's as far as a container may use it."""
+    """All of a GPU's, or the machine's as far as this process may use it."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [Path(path).read_text().strip() for path in CGROUP_LIMITS if Path(path).exists()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+    return usable_memory()

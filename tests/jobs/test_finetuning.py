@@ -172,10 +172,21 @@ def test_an_adapter_alone_is_small_and_equals_the_merged_model(cli, tune, traine
     for model in ("merged", "adapter"):
         torch.testing.assert_close(logits(audiotrain.load(model), prompt), logits(open_model("run"), prompt))
     os.rename("base", "moved")
+    os.remove("adapter/base.safetensors")
     assert "--base" in cli("generate", "adapter", "--out", "a.wav", code=2)
     assert "other weights" in cli("generate", "adapter", "--out", "a.wav", "--base", "merged", code=2)
     cli("generate", "adapter", "--out", "a.wav", "--base", "moved")
     assert "no adapter" in cli("export", "merged", "again", "--adapter", code=2)
+
+
+def test_an_adapter_loads_after_its_base_run_and_its_own_run_are_deleted(cli, tune, trained):
+    tune("lora.rank=2", base=shutil.copytree(trained, "base"))
+    expected = audiotrain.load("run").generate_tokens("a steady hum", seed=0)
+    cli("export", "run", "adapter", "--adapter")
+    shutil.rmtree("base")
+    shutil.rmtree("run")
+    os.rename("adapter", "moved")
+    assert torch.equal(audiotrain.load("moved").generate_tokens("a steady hum", seed=0), expected)
 
 
 def test_a_model_card_gives_data_metrics_weights_and_inherited_licences(cli, songs, encodec_folder):
