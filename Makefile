@@ -6,7 +6,15 @@ OUT ?= bench.json
 DATA ?= $(or $(AUDIOTRAIN_TEST_DATA),../shared/data)/music
 VOICE ?= $(or $(AUDIOTRAIN_TEST_DATA),../shared/data)/asterisk-en
 
-.PHONY: demo test test-peers lint bench test-gpu bench-gpu
+# For test-versions. Each Python is a path, or a version that uv finds or downloads.
+OLDEST_PYTHON ?= 3.11
+NEWEST_PYTHON ?= 3.15
+# The newest Python for which every extra has wheels. praat-parselmouth has none for 3.15.
+EXTRAS_PYTHON ?= 3.14
+VERSIONS ?= .venv-versions
+EXTRAS := encodec,music,parquet,phonemes,serve,sweeps,voice
+
+.PHONY: demo test test-peers test-versions test-lowest test-newest lint bench test-gpu bench-gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m audiotrain solver=musicgen/mini dset=demo
@@ -18,6 +26,32 @@ test: .venv/.ready
 # Exports, in AudioCraft's and Parler-TTS's own packages.
 test-peers: .venv/.ready .venv-peers/.ready .venv-parler/.ready
 	$(BIN)/python -m pytest tests/formats/test_in_their_packages.py tests/config/test_audiocraft_folder.py
+
+# Both ends of every range in pyproject.toml, each in an environment of its own, without constraints.txt.
+test-versions: test-lowest test-newest
+
+test-lowest: $(VERSIONS)/uv/bin/uv
+	$(call check_versions,lowest-on-oldest-python,$(OLDEST_PYTHON),lowest-direct,$(EXTRAS))
+	$(call check_versions,lowest-on-newest-python,$(EXTRAS_PYTHON),lowest-direct,$(EXTRAS))
+
+test-newest: $(VERSIONS)/uv/bin/uv
+	$(call check_versions,newest-on-oldest-python,$(OLDEST_PYTHON),highest,$(EXTRAS))
+	$(call check_versions,newest-on-newest-python,$(EXTRAS_PYTHON),highest,$(EXTRAS))
+	$(call check_versions,newest-without-extras,$(NEWEST_PYTHON),highest,)
+
+# Its arguments are the environment's name, its Python, the end of the ranges, and the extras.
+# Nothing is compiled, so the lowest version is the lowest with a wheel. The exceptions are pure Python.
+define check_versions
+	$(VERSIONS)/uv/bin/uv venv --quiet --allow-existing --python "$(2)" "$(VERSIONS)/$(1)"
+	$(VERSIONS)/uv/bin/uv pip install --quiet --python "$(VERSIONS)/$(1)" --resolution $(3) --upgrade --exact \
+		--only-binary :all: $(addprefix --no-binary ,audiotrain antlr4-python3-runtime dadaptation encodec) \
+		--reinstall-package audiotrain ".$(if $(4),[$(4)])"
+	"$(VERSIONS)/$(1)/bin/python" -I tests/versions/check.py "$(VOICE)" $(if $(4),--extras)
+endef
+
+$(VERSIONS)/uv/bin/uv:
+	$(PYTHON) -m venv "$(VERSIONS)/uv"
+	"$(VERSIONS)/uv/bin/python" -m pip install --quiet uv
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -52,6 +86,6 @@ bench-gpu:
 
 # The tests cover every extra. Resemblyzer requires a package that needs a compiler, and is not used.
 .venv/.ready: .venv/.installed
-	$(INSTALL) --editable ".[dev,encodec,music,parquet,phonemes,serve,sweeps,voice]"
+	$(INSTALL) --editable ".[dev,$(EXTRAS)]"
 	$(INSTALL) --no-deps resemblyzer
 	touch $@

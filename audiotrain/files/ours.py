@@ -14,7 +14,9 @@ RUN_MARK = ".audiotrain-run"  # For a run that has written nothing else yet.
 MIRROR_MARK = ".audiotrain-mirror"
 LABELS_TABLE = "metadata.csv"
 LABELS_RECORD = ".audiotrain-labels.json"
-RUN_FOLDERS = ("checkpoints", "evaluations", "labels", "references", "samples", "superseded", "tensorboard")
+RUN_FOLDERS = (
+    "checkpoints", "clip_lists", "evaluations", "labels", "references", "samples", "superseded", "tensorboard",
+)  # fmt: skip
 RUN_CONFIG_KEYS = (b"run_dir:", b"callbacks:", b"transformer_lm:", b"classifier_free_guidance:")
 CHECKPOINT = re.compile(r"step_\d+\.ckpt")
 CACHE_VERSION = re.compile(r"v\d+")
