@@ -47,7 +47,12 @@ def read_record(folder: Path) -> LabelRecord:
 
 def identities_of(clip: Clip, facts: Facts) -> set[str]:
     """The bytes count as well as the samples, because decoders on two machines may round an MP3 differently."""
-    return {clip.digest.hex(), facts.digest, facts.sound}
+    return {clip.digest.hex(), facts.digest, sound_of(facts)}
+
+
+def sound_of(facts: Facts) -> str:
+    """A hexadecimal digest of a file's samples and their rate."""
+    return f"{facts.sound}{facts.rate:08x}"
 
 
 def labelled_audio(table: str, reading: Reading) -> dict[str, set[str]]:

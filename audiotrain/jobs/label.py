@@ -70,7 +70,7 @@ def label(
     recordings = recordings_at(os.fspath(path), store)
     console.say(f"Labelling {console.count(len(recordings), 'recording')}, {console.span(seconds_of(recordings))}.")
     task = task or _task_of(recordings)
-    table = LabelTable(folder)
+    table = LabelTable(folder, store)
     table.claim(task)
 
     left_out: list[LeftOut] = []

@@ -8,6 +8,8 @@ from audiotrain.corpus import summary
 from audiotrain.corpus.addresses import is_address
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.facts import facts_of
+from audiotrain.corpus.label_record import sound_of
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import ReadOptions
 from audiotrain.errors import UserError
@@ -27,6 +29,8 @@ def recordings_at(path: str, cache: Path) -> list[Clip]:
     if is_address(path):
         console.note(f"the rows will point into the cache's copy of {path}, which `cache clear` removes.")
 
+    for clip, (_, facts) in zip(corpus.clips, facts_of([clip.ref for clip in corpus.clips], cache), strict=True):
+        clip.recording = bytes.fromhex(sound_of(facts))  # Results are cached under this, so retagging costs no work.
     listed = _listed_whole(path, cache)
     return [_described(recording, listed.get(recording.path)) for recording in corpus.clips]
 

@@ -1,48 +1,37 @@
-"""The table that `label` writes, which is also the user's to correct.
+"""The table that `label` writes, which is also the user's to correct. This module imports no torch.
 
 A record beside it holds the rows as they were written. A row that differs from all of those is the user's, and one
-that is gone was removed by them. Labelling again leaves both as they are.
+that is gone was removed by them. Labelling again keeps both kinds of change, and moves them along with their audio.
 """
 
-import csv
-import io
 import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 from audiotrain import console
-from audiotrain.cache_store import locked
+from audiotrain.cache_store import cache_folder, locked
+from audiotrain.corpus.audit import Limits, audit
 from audiotrain.corpus.clip import LABELLED_BY, Clip
-from audiotrain.corpus.facts import stamp_of
+from audiotrain.corpus.facts import facts_of, stamp_of
 from audiotrain.corpus.fields import BadField, clean, parse_number
-from audiotrain.corpus.finder import Finder
-from audiotrain.corpus.reading import Reading
-from audiotrain.corpus.tables.debris import guarded
-from audiotrain.corpus.tables.rows import read_rows
-from audiotrain.errors import UserError, first_line, listing
-from audiotrain.files import write_text
+from audiotrain.corpus.label_record import Fields, LabelRecord, identities_of, read_record, sound_of
+from audiotrain.errors import UserError, listing
+from audiotrain.files import append_text, write_text
 from audiotrain.files.ours import LABELS_RECORD, LABELS_TABLE
 from audiotrain.labelling.rows import Row
-from audiotrain.schemas import Schema
+from audiotrain.labelling.sheet import FILE, Sheet, names_a_file
 
-FILE = "file_name"
-ALWAYS_WRITTEN = (FILE, "text", "flag")
 NOT_CORRECTIONS = ("confidence", LABELLED_BY)
 OVERLAP_SECONDS = 0.25  # Neighbours may share a little silence.
 MAX_FOLDERS_UP = 2  # A recording that lies further away is unlikely to be moved along with the table.
+UNPLACED_FILE = "unplaced_corrections.log"
 
-Fields = dict[str, str]
-
-
-class _Record(Schema):
-    written: list[Fields]  # The rows that the table may hold as they were made.
-    expected: list[Fields]  # Those that it surely held.
-    removed: list[Fields]
-    digests: dict[str, str]  # Of each file's content, by its name in the table.
+Place = tuple[str, float, float]  # A row's file, start and end.
 
 
 class Merge(NamedTuple):
@@ -52,14 +41,15 @@ class Merge(NamedTuple):
 
 
 class LabelTable:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.path = folder / LABELS_TABLE
-        self._record_path = folder / LABELS_RECORD
+    def __init__(self, folder: Path, cache: Path | None = None) -> None:
+        self.folder = Path(os.path.abspath(folder))
+        self.path = self.folder / LABELS_TABLE
+        self._record_path = self.folder / LABELS_RECORD
+        self._cache = cache or cache_folder()
 
     def claim(self, task: str) -> None:
         """Mark the folder as one of labels, and refuse at once a table that could not be kept."""
-        rows = self._read_table()
+        rows = self.rows()
         is_speech = any(row.get("confidence") for row in rows)
         is_music = any(row.get("lufs") for row in rows)
         if is_speech != is_music and is_speech != (task == "speech"):
@@ -69,20 +59,40 @@ class LabelTable:
                 console.note(
                     f"{self._record_path} is gone, so every row of the table is kept as if you had corrected it."
                 )
-            self._write_record(_Record(written=[], expected=[], removed=[], digests={}))
-        self._read_record()
+            self._write_record(LabelRecord())
+        read_record(self.folder)
+
+    def is_up_to_date(self, recordings: Sequence[Clip]) -> bool:
+        """Whether all these audited recordings were labelled as they are, and no labelled one has gone or come back."""
+        if not (self.path.exists() and self._record_path.exists()):
+            return False
+        record = read_record(self.folder)
+        names = {os.path.abspath(self.folder / name): name for name in record.digests}
+        for path, identities in self._identities(recordings).items():
+            if identities.isdisjoint(record.identities(names.get(path, ""))):
+                return False
+        return self._gone(record.expected, record) == {row[FILE] for row in record.absent}
+
+    def changed_recordings(self) -> set[str]:
+        """The names of the recordings whose samples are not those that were labelled."""
+        record = read_record(self.folder)
+        names = {os.path.abspath(self.folder / name): name for name in record.digests}
+        recordings, _ = audit([Clip(path) for path in names], Limits(), self._cache)
+        found = self._identities(recordings)
+        return {names[path] for path in found if found[path].isdisjoint(record.identities(names[path]))}
 
     def update(self, recordings: Sequence[Clip], rows: Sequence[Row]) -> Merge:
-        """Put in the new rows of these recordings. Those of any other stay."""
+        """Put in the new rows of these recordings. Those of any other recording stay, as long as it exists."""
         with locked(self.folder, quietly=True):
             return self._update(recordings, rows)
 
     def rows(self) -> list[Fields]:
-        return self._read_table()
+        """Every row, for `save`. Some may be empty: see `names_a_file`."""
+        return self._read_sheet().rows
 
     def corrections_among(self, rows: Iterable[Fields]) -> list[bool]:
         """For each row, whether it differs from all that were written."""
-        as_written = set(map(_meaning, self._read_record().written))
+        as_written = set(map(_meaning, read_record(self.folder).written))
         return [_meaning(row) not in as_written for row in rows]
 
     def save(self, rows: list[Fields], as_read: bytes) -> bytes | None:
@@ -90,45 +100,101 @@ class LabelTable:
         with locked(self.folder, quietly=True):
             if stamp_of(self.path) != as_read:
                 return None
-            self._write_table(rows)
+            Sheet(self.path).write(rows)
             return stamp_of(self.path)
 
     def _update(self, recordings: Sequence[Clip], rows: Sequence[Row]) -> Merge:
-        record = self._read_record()
-        existing = self._read_table()  # Only now, since it may have been edited while the labels were made.
+        sheet = self._read_sheet()  # Only now, since it may have been edited while the labels were made.
+        record = read_record(self.folder)
+        if not self.path.exists():  # The user wants to start again.
+            record = LabelRecord()
         names = {recording.path: self._name_of(recording.path) for recording in recordings}
-        digests = {names[recording.path]: recording.digest.hex() for recording in recordings}
-        self._follow_moves([*existing, *record.written, *record.expected, *record.removed], record.digests, digests)
+        identities = {names[path]: found for path, found in self._identities(recordings).items()}
+        existing = list(filter(names_a_file, sheet.rows))
+        in_table = {row[FILE] for row in existing}
+        existing += [row for row in record.absent if row[FILE] not in in_table]
+        self._follow_moves(existing, record, identities)
 
         as_written = set(map(_meaning, record.written))
         corrected = [row for row in existing if _meaning(row) not in as_written]
-        untouched = [row for row in existing if _meaning(row) in as_written and row[FILE] not in digests]
-        # Without the whole table, the user wants to start again.
-        removed = record.removed + _apart_from(record.expected, existing) if self.path.exists() else []
+        untouched = [row for row in existing if _meaning(row) in as_written and row[FILE] not in identities]
+        removed = record.removed + _apart_from(record.expected, existing)
         made = [{FILE: names[row.recording.path]} | row.fields for row in rows]
-        ours = untouched + _apart_from(made, corrected + removed)
+        final = self._record_with(record, recordings)
+        changed = {
+            name for name in identities.keys() & record.digests if identities[name].isdisjoint(record.identities(name))
+        }
+        corrected, unplaced = _follow_edits(corrected, made, changed, record, final)
+        removed, forgotten = _follow_edits(removed, made, changed, record, final)
+        self._report_unplaced(unplaced, forgotten)
 
-        merged = sorted(ours + corrected, key=lambda row: (row[FILE], span_of(row)))
-        changed = {name for name, digest in digests.items() if record.digests.get(name, digest) != digest}
-        self._note_doubts(merged, corrected, changed)
-        digests = record.digests | digests
-        # A kill between these writes must make no row look corrected or removed, whichever table is there.
-        self._write_record(_Record(written=record.written + ours, expected=[], removed=removed, digests=digests))
-        self._write_table(merged)
-        self._write_record(_Record(written=ours, expected=merged, removed=removed, digests=digests))
-        return Merge(merged, len(corrected), len(removed))
+        earlier = {_place(row): row for row in existing if _meaning(row) in as_written}
+        ours = untouched + [_updated(earlier, row) for row in _apart_from(made, corrected + removed)]
+        merged = ours + corrected
+        gone = self._gone(merged, final)
+        present = _in_order([row for row in merged if row[FILE] not in gone], sheet.rows)
+        final.written, final.expected, final.removed = ours, merged, removed
+        final.absent = [row for row in merged if row[FILE] in gone]
+        self._note_missing(present, gone & in_table)
 
-    def _note_doubts(self, rows: list[Fields], corrected: list[Fields], changed: set[str]) -> None:
-        for name in sorted(changed):
-            starts = [row["start"] for row in corrected if row[FILE] == name and row.get("start")]
-            if starts:
-                console.note(
-                    f"{name} has changed since it was labelled. If its timing has, mend your corrected rows, "
-                    f"which start at {listing(starts)} s. Or delete the table, to start again."
-                )
-        gone = [name for name in dict.fromkeys(row[FILE] for row in rows) if not (self.folder / name).exists()]
+        # A kill between these writes must make no row look corrected or removed, whichever table is there. An edited
+        # recording still counts as edited, and loses its old envelope so that no row is moved twice.
+        record.written, record.expected, record.removed = record.written + ours, [], removed
+        record.absent = [row for row in existing if row[FILE] in gone or row[FILE] not in in_table]
+        record.envelopes = {name: envelope for name, envelope in record.envelopes.items() if name not in changed}
+        self._write_record(record)
+        sheet.write(present)
+        self._write_record(final)
+        plain_rows = [{name: clean(value) for name, value in row.items()} for row in filter(names_a_file, present)]
+        return Merge(plain_rows, len(corrected), len(removed))
+
+    def _identities(self, recordings: Sequence[Clip]) -> dict[str, set[str]]:
+        all_facts = facts_of([recording.ref for recording in recordings], self._cache)
+        return {clip.path: identities_of(clip, facts) for clip, (_, facts) in zip(recordings, all_facts, strict=True)}
+
+    def _record_with(self, record: LabelRecord, recordings: Sequence[Clip]) -> LabelRecord:
+        """A record with no rows yet, which knows the audio that `record` does, and these recordings as they are."""
+        from audiotrain.labelling.envelopes import envelopes_of  # It needs SciPy, which is slow to import.
+
+        new = LabelRecord(digests=dict(record.digests), sounds=dict(record.sounds), envelopes=dict(record.envelopes))
+        all_facts = facts_of([recording.ref for recording in recordings], self._cache)
+        envelopes = envelopes_of(recordings, self._cache)
+        for recording, (_, facts), envelope in zip(recordings, all_facts, envelopes, strict=True):
+            name = self._name_of(recording.path)
+            new.digests[name], new.sounds[name], new.envelopes[name] = facts.digest, sound_of(facts), envelope
+        return new
+
+    def _gone(self, rows: Iterable[Fields], record: LabelRecord) -> set[str]:
+        """The names of those rows' recordings that were labelled, and no longer exist."""
+        return {name for name in {row[FILE] for row in rows} & record.digests.keys() if not self._exists(name)}
+
+    def _exists(self, name: str) -> bool:
+        return os.path.exists(self.folder / name)
+
+    def _report_unplaced(self, corrected: list[Fields], removed: list[Fields]) -> None:
+        if corrected:
+            log = self.folder / UNPLACED_FILE
+            append_text(log, "".join("\t".join(map(clean, row.values())) + "\n" for row in corrected))
+            console.note(
+                f"the audio of {console.count(len(corrected), 'row')} that you corrected was cut or changed in "
+                f"{listing(sorted({row[FILE] for row in corrected}))}. The table has the model's labels for what is "
+                f"there, and your rows are saved in {log}."
+            )
+        for row in removed:
+            console.note(
+                f"the audio of a row that you deleted was cut or changed in {row[FILE]}. If the row is back in the "
+                f"table, delete it again: {row.get('text') or 'it had no text.'}"
+            )
+
+    def _note_missing(self, rows: list[Fields], gone: set[str]) -> None:
         if gone:
-            console.note(f"the table keeps rows for recordings that are not there: {listing(gone)}.")
+            console.note(
+                f"the rows of recordings that are gone have left the table: {listing(sorted(gone))}. If a recording "
+                "comes back, `label` restores its rows with your corrections."
+            )
+        unknown = [name for name in {row[FILE] for row in filter(names_a_file, rows)} if not self._exists(name)]
+        if unknown:
+            console.note(f"the table keeps your rows for recordings that are not there: {listing(sorted(unknown))}.")
 
     def _name_of(self, path: str) -> str:
         with suppress(ValueError):  # It is on another drive.
@@ -138,61 +204,97 @@ class LabelTable:
                 return relative.as_posix()
         return path
 
-    def _follow_moves(self, rows: Iterable[Fields], old: dict[str, str], new: dict[str, str]) -> None:
-        """Rename the files that are now known by another name, in place."""
-        name_of_digest = {digest: name for name, digest in new.items()}
-        renamed = {}
-        for name, digest in old.items():
-            new_name = name_of_digest.get(digest)
-            if new_name and name not in new and _is_gone_or_same(self.folder / name, self.folder / new_name):
+    def _follow_moves(self, rows: list[Fields], record: LabelRecord, identities: dict[str, set[str]]) -> None:
+        """Give each recording that has moved its new name, in `rows` and in `record`."""
+        unchanged = {name for name, found in identities.items() if not found.isdisjoint(record.identities(name))}
+        arrivals = {identity: name for name in identities.keys() - unchanged for identity in identities[name]}
+        renamed: dict[str, str] = {}
+        for name in sorted(record.digests.keys() - unchanged):
+            new_name = next((arrivals[identity] for identity in record.identities(name) & arrivals.keys()), None)
+            if not new_name or new_name in renamed.values():
+                continue
+            if name in identities or not self._exists(name) or (self.folder / name).samefile(self.folder / new_name):
                 renamed[name] = new_name
-        for row in rows:
+        for name in set(renamed.values()) & record.digests.keys() - renamed.keys():  # Another took over its name.
+            renamed[name] = f"{name} (replaced {record.digests[name][:8]})"
+
+        for row in (*rows, *record.written, *record.expected, *record.removed):
             row[FILE] = renamed.get(row[FILE], row[FILE])
+        record.digests, record.sounds, record.envelopes = (
+            {renamed.get(name, name): value for name, value in known.items()}
+            for known in (record.digests, record.sounds, record.envelopes)
+        )
 
-    def _read_table(self) -> list[Fields]:
-        if not self.path.exists() or not self.path.stat().st_size:
-            return []
-        reading = Reading()
-        rows = list(read_rows(str(self.path), Finder(str(self.folder)), reading))
-        faults = [problem.detail for problem in reading.problems if problem.dropped]
-        for place, _, fields in rows:
+    def _read_sheet(self) -> Sheet:
+        sheet = Sheet(self.path)
+        for number, row in zip(sheet.line_numbers, sheet.rows, strict=True):
             try:
-                span_of(fields)
+                if names_a_file(row):
+                    span_of(row)
             except BadField as error:
-                faults.append(f"{place}: {error}")
-        if faults:
-            raise UserError(f"{self.path}, {faults[0]}. Mend that row, so that it is not lost. Nothing was changed.")
-        return [fields | {FILE: file.replace("\\", "/")} for _, file, fields in rows]
+                raise UserError(
+                    f"{self.path}, line {number}: {error}. Mend that row, so that it is not lost. Nothing was changed."
+                ) from error
+        return sheet
 
-    def _write_table(self, rows: list[Fields]) -> None:
-        write_text(self.path, _as_csv(rows))
-
-    def _read_record(self) -> _Record:
-        try:
-            return _Record.model_validate_json(self._record_path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"{self._record_path} is damaged ({first_line(error)}), so your corrections cannot be told from the "
-                "model's rows. The table still trains. To label again, choose a new folder."
-            ) from error
-
-    def _write_record(self, record: _Record) -> None:
-        write_text(self._record_path, json.dumps(record.model_dump()))
+    def _write_record(self, record: LabelRecord) -> None:
+        write_text(self._record_path, json.dumps(vars(record)))
 
 
-def _as_csv(rows: list[Fields]) -> str:
-    names = dict.fromkeys([FILE, *(name for row in rows for name in row), *ALWAYS_WRITTEN])
-    columns = [name for name in names if name in ALWAYS_WRITTEN or any(row.get(name) for row in rows)]
-    lines = io.StringIO()
-    writer = csv.writer(lines, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows([guarded(row.get(name, "")) for name in columns] for row in rows)
-    text = lines.getvalue()
-    return text if text.isascii() else "\ufeff" + text  # Excel needs the mark to read UTF-8.
+def _follow_edits(
+    rows: list[Fields], made: list[Fields], changed: set[str], old: LabelRecord, new: LabelRecord
+) -> tuple[list[Fields], list[Fields]]:
+    """Move the rows of the `changed` recordings to where their audio is, in place. Returns those found, and the rest.
+
+    An older record has no envelopes. There, a row is found only if the model has cut at the same times again.
+    """
+    from audiotrain.labelling.envelopes import shift_of
+
+    places_made = set(map(_place, made))
+    found: list[Fields] = []
+    lost: list[Fields] = []
+    for row in rows:
+        name, start, end = place = _place(row)
+        shift: float | None = 0.0
+        if name in changed and name in old.envelopes:
+            shift = shift_of(start, end, old.envelopes[name], new.envelopes[name])
+        elif name in changed and place not in places_made:
+            shift = None
+        if shift:
+            times = {"start": start, "end": end}
+            row |= {column: f"{max(time + shift, 0):.2f}" for column, time in times.items() if row.get(column)}
+        (lost if shift is None else found).append(row)
+    return found, lost
 
 
-def _is_gone_or_same(old: Path, new: Path) -> bool:
-    return not old.exists() or old.samefile(new)
+def _updated(earlier: dict[Place, Fields], row: Fields) -> Fields:
+    """A new row of the model's. If the table has one for the same audio, that one, with only what differs changed."""
+    old = earlier.get(_place(row))
+    if old is None:
+        return row
+    for name in dict.fromkeys([*old, *row]):
+        if _value(old.get(name, "")) != _value(row.get(name, "")):
+            old[name] = row.get(name, "")
+    return old
+
+
+def _in_order(rows: list[Fields], table: list[Fields]) -> list[Fields]:
+    """By file and time, unless the user has sorted the `table` another way. Its empty rows keep their places."""
+    wanted = set(map(id, rows))
+    kept = [row for row in table if id(row) in wanted or not names_a_file(row)]
+    in_table = set(map(id, kept))
+    added = sorted((row for row in rows if id(row) not in in_table), key=_place)
+    places = list(
+        accumulate(kept, lambda last, row: _place(row) if names_a_file(row) else last, initial=("", 0.0, 0.0))
+    )
+    if places != sorted(places):
+        return kept + added
+    placed = zip([*places[1:], *map(_place, added)], kept + added, strict=True)
+    return [row for _, row in sorted(placed, key=lambda pair: pair[0])]
+
+
+def _place(row: Fields) -> Place:
+    return row[FILE], *span_of(row)
 
 
 def _meaning(row: Fields) -> frozenset[tuple[str, str | float]]:

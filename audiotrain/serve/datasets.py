@@ -3,6 +3,7 @@
 import os
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ from audiotrain.cache_store import key_of
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.facts import stamp_of
 from audiotrain.corpus.fields import BadField, clean, parse_number
+from audiotrain.corpus.label_record import CHANGED, LABEL_AGAIN, Fields
 from audiotrain.corpus.walking import is_audio
 from audiotrain.errors import UserError
 from audiotrain.escaping import printable
 from audiotrain.files.ours import LABELS_RECORD, LABELS_TABLE
 from audiotrain.jobs.check import audit
-from audiotrain.labelling.table import FILE, Fields, LabelTable, span_of
+from audiotrain.labelling.sheet import FILE, names_a_file
+from audiotrain.labelling.table import LabelTable, span_of
 from audiotrain.serve.refusals import Refusal
 from audiotrain.text.captions import caption
 
@@ -131,13 +134,15 @@ class Dataset:
 
 
 class LabelledDataset(Dataset):
-    """The table is read again whenever another program has changed it."""
+    """The table is read again whenever another program has changed it, or one of its recordings."""
 
     is_editable = True
 
     def __init__(self, folder: Path) -> None:
-        self._table = LabelTable(Path(os.path.abspath(folder)))
+        self._table = LabelTable(folder)
         self._stamp = b""
+        self._audio_stamps: dict[str, bytes] = {}  # By each recording's name. A missing one's is empty.
+        self._changed: set[str] = set()  # The recordings that were edited after they were labelled.
         self._rows: dict[str, Fields] = {}  # In the table's order, with those left out since the server started.
         self._left_out: set[str] = set()
         super().__init__(folder)
@@ -148,7 +153,11 @@ class LabelledDataset(Dataset):
             entry = self.entry(id)
             if revision != entry.revision:
                 raise Refusal(409, f"Someone else has changed this clip, which now reads: {entry.text}", "conflict")
-            row = self._rows[id] if text is None else self._rows[id] | {"text": clean(text)}
+            row = self._rows[id]
+            if row[FILE] in self._changed:
+                raise Refusal(409, f"{row[FILE]} has {CHANGED}: {LABEL_AGAIN}.", "conflict")
+            if text is not None and clean(text) != entry.text:
+                row = row | {"text": clean(text)}
             if row.get("confidence") and not row.get("text") and not left_out:
                 raise Refusal(400, "A clip of speech needs its words. To drop it, leave it out.", param="text")
             is_left_out = entry.left_out if left_out is None else left_out
@@ -159,37 +168,45 @@ class LabelledDataset(Dataset):
                 raise Refusal(409, "Another program has just changed the table. Save again.", "conflict")
             is_corrected = entry.corrected or row != self._rows[id]
             self._stamp, self._rows, self._left_out = stamp, rows, gone
-            self._entries[id] = self._entry_of_row(id, is_corrected, os.path.isfile(str(entry.source)))
+            self._entries[id] = self._entry_of_row(id, is_corrected)
             return self._entries[id]
 
     def _refresh(self) -> None:
         stamp = stamp_of(self._table.path)
-        if stamp == self._stamp:
+        if stamp == self._stamp and self._audio_stamps == self._stamps_of(self._audio_stamps):
             return
         rows = self._table.rows()
+        self._audio_stamps = self._stamps_of({row[FILE] for row in rows if names_a_file(row)})
+        self._changed = self._table.changed_recordings()
         seen: Counter[str] = Counter()
         self._rows = {}
         for row in rows:
-            place = key_of(row[FILE], span_of(row)).hex()
+            place = key_of(row[FILE], span_of(row)).hex() if names_a_file(row) else ""
             seen[place] += 1
             self._rows[f"{place}-{seen[place]}"] = row
         self._left_out = set()
-        is_there = {name: (self._table.folder / name).is_file() for name in {row[FILE] for row in rows}}
         corrections = zip(self._rows.items(), self._table.corrections_among(rows), strict=True)
-        self._keep([self._entry_of_row(id, corrected, is_there[row[FILE]]) for (id, row), corrected in corrections])
+        self._keep([self._entry_of_row(id, corrected) for (id, row), corrected in corrections if names_a_file(row)])
         self._stamp = stamp
         self.failure = ""
 
-    def _entry_of_row(self, id: str, is_corrected: bool, is_there: bool) -> Entry:
+    def _stamps_of(self, names: Iterable[str]) -> dict[str, bytes]:
+        return {name: stamp_of(self._table.folder / name) for name in names}
+
+    def _entry_of_row(self, id: str, is_corrected: bool) -> Entry:
         row = self._rows[id]
         start, end = span_of(row)
-        problems = [problem for problem in (row.get("flag"), "" if is_there else "the recording is missing") if problem]
+        problems = [row["flag"]] if row.get("flag") else []
+        if not self._audio_stamps[row[FILE]]:
+            problems.append("the recording is missing")
+        if row[FILE] in self._changed:
+            problems.append(f"{CHANGED}: {LABEL_AGAIN}")
         is_left_out = id in self._left_out
         return Entry(
             id,
             row[FILE],
             os.path.join(self._table.folder, row[FILE]),
-            row.get("text", ""),
+            clean(row.get("text", "")),
             start,
             seconds=end - start if row.get("end") else None,
             details=" · ".join(row[name] for name in SHOWN_FIELDS if row.get(name)),

@@ -1,29 +1,58 @@
 import csv
 import io
+import json
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import corpus_at, tone
+import soundfile
+from helpers import corpus_at
 
 from audiotrain.errors import UserError
 from audiotrain.files.destinations import check_labels_folder
 from audiotrain.labelling.rows import Row, model_labelled
+from audiotrain.labelling.sheet import Sheet
 from audiotrain.labelling.table import LabelTable
 
 TABLE = Path("out/metadata.csv")
 FIRST = ["Één", "=SUM(A1)", "Three", "Four"]
 SECOND = ["uno", "dos", "tres", "cuatro"]
+RATE = 8000
+
+
+def record(path="audio/talk.wav", seconds=slice(0, 13), seed=0, gain=1.0, title=""):
+    """Some seconds of a hum whose loudness changes as that of syllables does. A seed stands for a performance."""
+    loudness = np.random.default_rng(seed).uniform(0, 0.7, 130).repeat(RATE // 10) ** 2
+    samples = gain * loudness * np.sin(np.arange(len(loudness)) / 4)
+    Path(path).parent.mkdir(exist_ok=True)
+    with soundfile.SoundFile(path, "w", RATE, 1) as file:
+        file.title = title or "untitled"
+        file.write(samples[round(seconds.start * RATE) : round(seconds.stop * RATE)])
+
+
+def delete_row(text):
+    TABLE.write_text("".join(line for line in TABLE.read_text().splitlines(keepends=True) if text not in line))
+
+
+def as_an_older_record():
+    path = Path("out/.audiotrain-labels.json")
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps({key: stored[key] for key in ("written", "expected", "removed", "digests")}))
+
+
+def is_up_to_date():
+    return LabelTable(Path("out")).is_up_to_date(corpus_at("audio").clips)
 
 
 def label(texts, shift=0.0, folder="audio"):
     if not Path(folder).exists():
-        tone(f"{folder}/talk.wav", 13)
-    (recording,) = corpus_at(folder).clips
+        record(f"{folder}/talk.wav")
+    recordings = corpus_at(folder).clips
     times = [{"start": f"{3 * n + shift:.2f}", "end": f"{3 * n + 2.5 + shift:.2f}"} for n in range(len(texts))]
     fields = [span | {"text": text, "confidence": "0.50", "flag": ""} for span, text in zip(times, texts, strict=True)]
     table = LabelTable(Path("out").absolute())
     table.claim("speech")
-    table.update([recording], [Row(recording, row | model_labelled("a model")) for row in fields])
+    table.update(recordings, [Row(clip, row | model_labelled("a model")) for clip in recordings for row in fields])
     return [clip.text for clip in corpus_at("out").clips]
 
 
@@ -86,7 +115,7 @@ def test_another_recording_adds_its_rows():
 def test_a_kill_between_the_writes_loses_nothing(failing, monkeypatch):
     label(FIRST[:3])
     edit("Three", "Mine")
-    write_table = LabelTable._write_table
+    write_table = Sheet.write
 
     def killed(table, rows):
         if failing == "the last record":
@@ -94,7 +123,7 @@ def test_a_kill_between_the_writes_loses_nothing(failing, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(LabelTable, "_write_table", killed)
+        patched.setattr(Sheet, "write", killed)
         label(SECOND)
     assert label(["a", "b", "c", "d"]) == ["a", "b", "Mine", "d"]
 
@@ -108,12 +137,105 @@ def test_a_row_that_cannot_be_read_stops_it_before_anything_is_lost():
     assert TABLE.read_bytes() == before
 
 
-def test_corrected_rows_of_an_edited_recording_are_pointed_out(capsys):
+@pytest.mark.parametrize("is_older", [False, True])
+def test_an_edited_recording_is_noticed_on_every_read(cli, is_older):
+    label(FIRST)
+    if is_older:
+        as_an_older_record()
+    assert len(corpus_at("out").clips) == 4
+    assert is_up_to_date()
+    record(seconds=slice(0.5, 13))
+    assert not corpus_at("out").clips
+    assert not is_up_to_date()
+    printed = cli("check", "out", code=2)
+    assert "talk.wav" in printed
+    assert "Run `label` again" in printed
+
+
+def test_a_retagged_recording_keeps_its_labels():
+    label(FIRST)
+    before = Path("audio/talk.wav").read_bytes()
+    record(title="A new title")
+    assert Path("audio/talk.wav").read_bytes() != before
+    assert [clip.text for clip in corpus_at("out").clips] == FIRST
+    assert is_up_to_date()
+
+
+def test_corrections_and_removals_move_with_their_audio_when_the_start_is_trimmed():
+    label(FIRST)
+    delete_row("SUM")
+    edit("Three", "Mine")
+    record(seconds=slice(2.993, 13), gain=0.4)
+    for _ in range(2):
+        assert label(["dos", "tres", "cuatro"]) == ["Mine", "cuatro"]
+    assert corpus_at("out").clips[0].start == pytest.approx(3.0, abs=0.03)
+
+
+@pytest.mark.parametrize("change", [{"seconds": slice(0, 8.1)}, {"seed": 1}])
+def test_a_correction_whose_audio_is_gone_is_saved_and_not_applied(change, capsys):
     label(FIRST)
     edit("Three", "Mine")
-    tone("audio/talk.wav", 15)
-    label(SECOND)
-    assert "mend your corrected rows, which start at 6.00 s" in capsys.readouterr().err
+    record(**change)
+    assert label(SECOND[:3]) == SECOND[:3]
+    assert "unplaced_corrections.log" in capsys.readouterr().err
+    assert "6.00\t8.50\tMine" in Path("out/unplaced_corrections.log").read_text()
+
+
+def test_with_an_older_record_a_correction_stays_only_where_the_cuts_do():
+    label(FIRST)
+    edit("Three", "Mine")
+    as_an_older_record()
+    record(title="A new title")
+    assert label(SECOND) == ["uno", "dos", "Mine", "cuatro"]
+    as_an_older_record()
+    record(seconds=slice(0.5, 13))
+    assert label(SECOND, shift=0.1) == SECOND
+    assert "Mine" in Path("out/unplaced_corrections.log").read_text()
+
+
+def test_rows_leave_with_their_recording_and_come_back_corrected():
+    label(["one"])
+    edit("one", "Mine")
+    record("audio/walk.wav", seed=1)
+    assert not is_up_to_date()
+    assert label(["two"]) == ["Mine", "two"]
+    Path("audio/talk.wav").rename("away.wav")
+    assert not is_up_to_date()
+    assert label(["two"]) == ["two"]
+    assert is_up_to_date()
+    assert not corpus_at("out").problems
+    Path("away.wav").rename("audio/talk.wav")
+    assert not is_up_to_date()
+    assert label(["two"]) == ["Mine", "two"]
+
+
+def test_a_correction_follows_a_recording_that_takes_anothers_name():
+    record("audio/1.wav", seed=1)
+    record("audio/2.wav", seed=2)
+    label(["one"])
+    edit("1.wav,0.00,2.50,one", "1.wav,0.00,2.50,First")
+    edit("2.wav,0.00,2.50,one", "2.wav,0.00,2.50,Second")
+    Path("audio/2.wav").replace("audio/1.wav")
+    assert label(["one"]) == ["Second"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-8"])
+def test_labelling_again_changes_only_the_models_cells(encoding):
+    label(["Één", "Two", "Three"])
+    lines = [
+        '"File Name";Start;End;;Text;My Notes (été);Confidence;Empty;Labelled By',
+        '../audio/talk.wav;6;8,5;x;Corrigé;"two\nlines";0,5;;model-labelled by a model',
+        ";;;;;;;;",
+        '"../audio/talk.wav";3;5,5;;"Two";;0,5;;model-labelled by a model',
+        "../audio/talk.wav;0;2,5;;Één;;0,5;;model-labelled by a model",
+        "",
+    ]
+    saved = "\r\n".join(lines)
+    TABLE.write_bytes(saved.encode(encoding))
+    label(["Één; née", "Two", "Three", "Four"])
+    added = "../audio/talk.wav;9,00;11,50;;Four;;0,50;;model-labelled by a model\r\n"
+    assert TABLE.read_bytes() == (saved.replace("Één", '"Één; née"') + added).encode(encoding)
+    assert label(["Řeka", "Two", "Three", "Four"]) == ["Řeka", "Two", "Corrigé", "Four"]
 
 
 def test_without_its_record_every_row_is_kept():

@@ -103,3 +103,30 @@ def test_any_other_table_is_read_only_and_shows_its_problems(server):
         f"{PLAIN}/{first['id']}", {"revision": "", "text": "x"}, 403, method="PATCH"
     )
     assert server.refusal("/api/data/..%2Flabels/clips", status=404)
+
+
+def test_a_correction_changes_one_cell_of_a_spreadsheet_users_table(server, folder):
+    table = folder / "labels/metadata.csv"
+    lines = [
+        "file_name;start;end;;Text;My Notes (été);Empty;confidence;notes;notes",
+        '../audio/talk.wav;0;1,5;kept;"one";"two\nlines";;0,9;=A1;b',
+        ";;;;;;;;;",
+        "../audio/talk.wav;2;3,5;;Twó",
+    ]
+    saved = "\r\n".join(lines)
+    table.write_bytes(saved.encode("cp1252"))
+    edit(server, find(server, "one"), text="un; café")
+    assert table.read_bytes() == saved.replace('"one"', '"un; café"').encode("cp1252")
+
+
+def test_an_edited_recording_is_shown_and_takes_no_correction(server, folder):
+    one = find(server, "one")
+    recording = folder / "audio/talk.wav"
+    before = recording.read_bytes()
+    try:
+        tone(recording, 7)
+        assert "Run `label` again" in find(server, "one")["problems"][0]
+        assert "talk.wav has changed" in edit(server, one, 409, text="mine")["error"]["message"]
+    finally:
+        recording.write_bytes(before)
+    assert not find(server, "one")["problems"]

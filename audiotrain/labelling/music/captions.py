@@ -65,7 +65,7 @@ def _measures_of(tracks: Sequence[Clip], cache: Path) -> list[Measures]:
             for track in missing:
                 yield [measure(track, advance)]
 
-    return [Measures(*fields) for fields in once_each(tracks, lambda track: ("measures", track.digest), work, cache)]
+    return [Measures(*fields) for fields in once_each(tracks, lambda track: ("measures", track.recording), work, cache)]
 
 
 def _tags_of(tracks: Sequence[Clip], tagger: Tagger, cache: Path) -> list[dict[str, str]]:
@@ -76,7 +76,7 @@ def _tags_of(tracks: Sequence[Clip], tagger: Tagger, cache: Path) -> list[dict[s
                 advance(1)
 
     model = identity_of_model(tagger.name)
-    return once_each(tracks, lambda track: ("tags", model, track.digest), work, cache)
+    return once_each(tracks, lambda track: ("tags", model, track.recording), work, cache)
 
 
 def _fields(track: Clip, measures: Measures, heard: dict[str, str]) -> dict[str, str]:

@@ -39,7 +39,7 @@ class Piece:
 
     @property
     def identity(self) -> tuple[bytes, float, float]:
-        return self.recording.digest, self.phrase.start, self.phrase.end
+        return self.recording.recording, self.phrase.start, self.phrase.end
 
     def samples(self) -> np.ndarray:
         return self.recording.read(RATE, self.phrase.start, round(self.seconds * RATE))
@@ -53,7 +53,7 @@ def find_phrases(recordings: Sequence[Clip], cache: Path) -> list[tuple[list[Phr
             for recording in missing:
                 yield [phrases_of(activity_of(recording, advance), recording.duration)]
 
-    results = once_each(recordings, lambda recording: ("phrases", recording.digest), work, cache)
+    results = once_each(recordings, lambda recording: ("phrases", recording.recording), work, cache)
     return [([Phrase(*fields) for fields in phrases], other_sounds) for phrases, other_sounds in results]
 
 
