@@ -2,17 +2,20 @@
 
 import io
 import itertools
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, BinaryIO
 
 import av
 import numpy as np
 import soundfile
 
+from audiotrain.audio.headers import WavPart, mp3_stated_frames, wav_parts
 from audiotrain.audio.members import AudioRef, Member
 from audiotrain.errors import UserError, first_line
 
@@ -22,6 +25,7 @@ EXTENSIONS = (
     ".sph", ".wma", ".caf", ".au", ".w64", ".wv", ".ape", ".mka", ".webm", ".mp4", ".m4b",
     ".mp2", ".mpga", ".ac3", ".amr", ".awb", ".bwf", ".rf64", ".dsf", ".dts", ".m4r", ".mpc", ".spx", ".tta", ".weba",
     ".mov", ".mkv", ".avi", ".m4v", ".3gp", ".3g2", ".flv", ".wmv", ".mpg", ".mpeg", ".mts", ".m2ts", ".ogv",
+    ".qta",
 )  # fmt: skip
 BLOCK_FRAMES = 1 << 16
 
@@ -31,8 +35,15 @@ PIPED_SIZES = range(0x7F000000, 1 << 32)  # A program that writes to a pipe cann
 ROUND_SIZES = (10**9, 1 << 30, 2 * 10**9)  # Or one of these, give or take its header.
 HEADER_BYTES = 4096
 CONTAINERS_WITH_LENGTH = ("mov", "flac", "matroska")
-ID3_HEADER_BYTES = 10
-MP3_LENGTH_HEADER = re.compile(b"Xing|Info|VBRI")
+# The WAV subtypes whose samples can be read with no header.
+SAMPLE_BYTES = {"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}
+MIN_TRAILING_SECONDS = 0.1  # Less than this after a WAV's stated end is padding.
+MAX_AUDIO_RMS = 0.5  # Text, pictures and compressed data, read as samples, are louder than this.
+FLOAT_SUBTYPES = ("FLOAT", "DOUBLE")
+FLOAT_CODECS = ("pcm_f", "wavpack")  # Those of FFmpeg that can store samples above full scale.
+SCALED_PEAK = 0.99
+MIN_INTEGER_PEAK = 256  # No mix is 48 dB over full scale: such floats hold the values of integer samples.
+INTEGER_SCALES = (2**15, 2**23, 2**31)
 # PyAV up to 18 refuses tags that are not UTF-8 unless it is given this. PyAV 19 accepts them, and has no such argument.
 ANY_TAG_ENCODING: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
@@ -61,14 +72,46 @@ class Decoder:
     blocks: Iterator[np.ndarray]
     seek: Callable[[int], int]  # Before reading: go to a frame or before it, and return where that is.
     can_seek: bool = False  # Or else `seek` stays at the start.
+    is_float: bool = False  # The file can store samples above full scale.
+    gain: float = 1.0  # By which `blocks` are scaled to fit full scale.
+    stated_frames: int = 0  # What a WAV header says, only where the file holds more. `blocks` has all of it.
+    tracks: tuple[str, ...] = ()  # The names of the audio tracks, if there are several. `blocks` is the first.
 
 
 @contextmanager
 def decode(path: AudioRef) -> Iterator[Decoder]:
     """Open a file by its content, whatever its extension. Failures raise `AudioError`."""
+    with _decode_unscaled(path) as source:
+        gain = _gain_to_full_scale(path, _version_of(path)) if source.is_float else 1.0
+        yield source if gain == 1 else replace(source, gain=gain, blocks=(gain * block for block in source.blocks))
+
+
+@contextmanager
+def _decode_unscaled(path: AudioRef) -> Iterator[Decoder]:
     with failures_named(path), ExitStack() as stack:
         raw = stack.enter_context(open_bytes(path))
-        yield _open_with_libsndfile(path, raw, stack) or _open_with_ffmpeg(path, raw, stack)
+        yield (
+            _open_overlong_wav(path, raw)
+            or _open_with_libsndfile(path, raw, stack)
+            or _open_with_ffmpeg(path, raw, stack)
+        )
+
+
+def _version_of(path: AudioRef) -> tuple[int, ...]:
+    stat = os.stat(path.shard if isinstance(path, Member) else path)
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+@lru_cache(1 << 16)
+def _gain_to_full_scale(path: AudioRef, version: tuple[int, ...]) -> float:
+    """One gain for a whole file of floats, so that every stretch of the file is read at the same level."""
+    with _decode_unscaled(path) as source:
+        peak = max((float(np.abs(block).max(initial=0)) for block in source.blocks), default=0.0)
+    if peak <= 1 or not math.isfinite(peak):
+        return 1.0
+    if MIN_INTEGER_PEAK <= peak <= INTEGER_SCALES[-1]:
+        return 1 / min(scale for scale in INTEGER_SCALES if scale >= peak)
+    return SCALED_PEAK / peak
 
 
 @contextmanager
@@ -87,8 +130,91 @@ def open_bytes(path: AudioRef) -> BinaryIO:
     return open(path, "rb", buffering=0)
 
 
+def _open_overlong_wav(path: AudioRef, raw: BinaryIO) -> Decoder | None:
+    """None unless the file is a WAV that holds more audio than its header says.
+
+    A recorder that crashes leaves a stale size in the header, and `cat` joins files with all their headers.
+    """
+    parts = wav_parts(raw)
+    if not parts or not parts[0].data:
+        return None
+    last = parts[-1]
+    bytes_per_second = int.from_bytes(last.format[8:12], "little")
+    has_trailing = len(last.trailing) > max(MIN_TRAILING_SECONDS * bytes_per_second, HEADER_BYTES)
+    if len(parts) == 1 and not has_trailing:
+        return None
+
+    raw.seek(0)
+    header = soundfile.info(io.BytesIO(raw.read(parts[0].data[:HEADER_BYTES].stop)))
+    if header.subtype not in SAMPLE_BYTES or any(part.format != last.format for part in parts):
+        unread = last.trailing.stop - parts[0].data.stop
+        raise AudioError(
+            path, f"{unread:,} bytes follow the end that its header gives, and cannot be read with the rest"
+        )
+    stretches = [part.data for part in parts]
+    if has_trailing and _continues_as_audio(raw, header, last):
+        stretches[-1] = range(last.data.start, last.trailing.stop)
+    elif len(parts) == 1:
+        return None
+    return _open_stretches(raw, header, stretches, stated=parts[0].data)
+
+
+def _continues_as_audio(raw: BinaryIO, header: Any, part: WavPart) -> bool:
+    """Whether the bytes after a WAV's stated end are samples, and not zero padding or other data."""
+    stated = next(_raw_blocks(raw, header, [part.data]), np.zeros(1))
+    whole_frames = part.trailing[-len(part.data) % _frame_bytes(header) :]
+    with np.errstate(all="ignore"):  # Other data, read as floats, may be anything.
+        trailing = next((block for block in _raw_blocks(raw, header, [whole_frames]) if np.ptp(block) != 0), None)
+        return trailing is not None and _rms(trailing) <= max(MAX_AUDIO_RMS, 1.2 * _rms(stated))
+
+
+def _rms(block: np.ndarray) -> float:
+    return math.sqrt(np.square(block, dtype=np.float64).mean())
+
+
+def _frame_bytes(header: Any) -> int:
+    return header.channels * SAMPLE_BYTES[header.subtype]
+
+
+def _open_stretches(raw: BinaryIO, header: Any, stretches: list[range], stated: range) -> Decoder:
+    """`stretches` are the ranges of bytes that hold samples, and `header` is soundfile's account of their format."""
+    frame_bytes = _frame_bytes(header)
+
+    def seek(frame: int) -> int:
+        to_skip = frame
+        for index, stretch in enumerate(stretches):
+            skipped = min(to_skip, len(stretch) // frame_bytes)
+            stretches[index] = stretch[skipped * frame_bytes :]
+            to_skip -= skipped
+        return frame - to_skip
+
+    return Decoder(
+        rate=header.samplerate,
+        channels=header.channels,
+        promised_frames=sum(len(stretch) // frame_bytes for stretch in stretches),
+        cut_off=False,
+        blocks=_raw_blocks(raw, header, stretches),
+        seek=seek,
+        can_seek=True,
+        is_float=header.subtype in FLOAT_SUBTYPES,
+        stated_frames=len(stated) // frame_bytes,
+    )
+
+
+def _raw_blocks(raw: BinaryIO, header: Any, stretches: list[range]) -> Iterator[np.ndarray]:
+    frame_bytes = _frame_bytes(header)
+    layout = {"samplerate": header.samplerate, "channels": header.channels, "subtype": header.subtype}
+    for stretch in stretches:
+        end = stretch.stop - len(stretch) % frame_bytes
+        for start in range(stretch.start, end, BLOCK_FRAMES * frame_bytes):
+            raw.seek(start)
+            content = io.BytesIO(raw.read(min(BLOCK_FRAMES * frame_bytes, end - start)))
+            yield soundfile.read(content, dtype="float32", always_2d=True, format="RAW", endian="LITTLE", **layout)[0]
+
+
 def _open_with_libsndfile(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decoder | None:
     """None for a file that is left to FFmpeg."""
+    raw.seek(0)
     starts_like_mp3 = raw.read(3).startswith((b"ID3", b"\xff"))
     # libsndfile's MP3 decoder prints warnings that cannot be turned off, and trusts estimated lengths.
     if starts_like_mp3 or str(path).lower().endswith(".mp3"):
@@ -115,6 +241,7 @@ def _open_with_libsndfile(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> De
         blocks=_libsndfile_blocks(file),
         seek=seek,
         can_seek=file.seekable(),
+        is_float=file.subtype in FLOAT_SUBTYPES,
     )
 
 
@@ -139,22 +266,17 @@ def _is_placeholder(size: int) -> bool:
 
 
 def _open_with_ffmpeg(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decoder:
-    raw.seek(0)
-    has_length_header = _has_mp3_length_header(raw)
+    mp3_frames = mp3_stated_frames(raw)
     raw.seek(0)
     # FFmpeg also opens playlists. A file that is one must not reach the network, nor a member any file.
     source = raw if isinstance(path, Member) else os.path.abspath(path)
     options = {"protocol_whitelist": "none" if isinstance(path, Member) else "file"}
     container = stack.enter_context(av.open(source, "r", options=options, **ANY_TAG_ENCODING))
-    if not container.streams.audio:
+    # A phone's spatial recording has a track that FFmpeg cannot decode, beside an ordinary track.
+    tracks = [track for track in container.streams.audio if track.codec_context and track.rate and track.channels]
+    if not tracks:
         raise AudioError(path, "it holds no audio")
-    track = container.streams.audio[0]
-    if not track.codec_context or not track.rate or not track.channels:
-        raise AudioError(path, "it holds no audio")
-
-    promised_frames = 0
-    if _states_length(container.format.name, has_length_header) and track.duration and track.time_base:
-        promised_frames = round(track.duration * track.time_base * track.rate)
+    track = tracks[0]
 
     # Read before decoding, which changes them if the file does.
     channels = track.channels
@@ -162,10 +284,12 @@ def _open_with_ffmpeg(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decode
     return Decoder(
         rate=track.rate,
         channels=channels,
-        promised_frames=promised_frames,
+        promised_frames=_promised_frames(container.format.name, track, mp3_frames),
         cut_off=False,
         blocks=(frame.to_ndarray().reshape(-1, channels) for frame in frames),
         seek=lambda frame: 0,  # FFmpeg's seeks are not exact to the sample, so reading starts at the beginning.
+        is_float=track.codec_context.name.startswith(FLOAT_CODECS),
+        tracks=tuple(map(_track_name, tracks)) if len(tracks) > 1 else (),
     )
 
 
@@ -192,23 +316,17 @@ def _format_of(frame: av.AudioFrame) -> tuple[str, str, int]:
     return frame.format.name, frame.layout.name, frame.rate
 
 
-def _states_length(container: str, has_mp3_length_header: bool) -> bool:
-    """Whether FFmpeg's duration is the header's word, and not a guess from the bit rate."""
-    if container == "mp3":
-        return has_mp3_length_header
-    return container.split(",")[0] in CONTAINERS_WITH_LENGTH
+def _promised_frames(container: str, track: av.AudioStream, mp3_frames: int) -> int:
+    """The length that the header states, and never FFmpeg's estimate from the bit rate."""
+    if not track.duration or not track.time_base:
+        return 0
+    frames = round(track.duration * track.time_base * track.rate)
+    if container == "mp3":  # FFmpeg estimates where a file is longer than its header says, as joined MP3s are.
+        return min(frames, mp3_frames * (1152 if track.rate >= 32000 else 576))
+    return frames if container.split(",")[0] in CONTAINERS_WITH_LENGTH else 0
 
 
-def _has_mp3_length_header(file: BinaryIO) -> bool:
-    header = file.read(ID3_HEADER_BYTES)
-    if header.startswith(b"ID3"):
-        file.seek(ID3_HEADER_BYTES + _id3_size(header))
-    return MP3_LENGTH_HEADER.search(file.read(64)) is not None
-
-
-def _id3_size(header: bytes) -> int:
-    """The size of an ID3 tag, which its header's last four bytes give, in seven bits each."""
-    size = 0
-    for byte in header[6:]:
-        size = (size << 7) + byte
-    return size
+def _track_name(track: av.AudioStream) -> str:
+    """Such as "Mic", or else its language, or else its codec and channels."""
+    language = "" if track.language == "und" else track.language
+    return track.metadata.get("title") or language or f"{track.codec_context.name} {track.layout.name}"

@@ -13,6 +13,8 @@ OTHER_SPLIT = "in a split that was not asked for"
 REMEDIES = {
     UNLISTED: "datasource.layout=folder uses every file and ignores manifests",
     walking.IS_HIDDEN: "To use one, rename it or its folder",
+    walking.IS_GENERATED: "To train on generated audio, list it in a metadata.csv",
+    walking.UNKNOWN_EXTENSION: "To use one, give it its format's extension",
 }
 
 

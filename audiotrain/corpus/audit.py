@@ -1,26 +1,30 @@
 """Holding what the manifests claim against the files, and keeping the clips that can be trained on."""
 
 import math
+import os
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
+from textwrap import shorten
 
 from audiotrain.cache_store import key_of
 from audiotrain.corpus import first_rules
-from audiotrain.corpus.clip import Clip, Problem
+from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Problem
 from audiotrain.corpus.facts import Facts, facts_of
 from audiotrain.corpus.fields import tags_from
 from audiotrain.corpus.label_record import stale_labels
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.times import SLACK_SECONDS, settle_times, silence_at_ends
+from audiotrain.errors import listing
 
 SILENT_PEAK = 1e-3  # -60 dB.
 QUIET_PEAK = 1e-2  # -40 dB.
 CLIPPED_SHARE = 0.01
 SLACK_SHARE = 0.01
+EXAMPLE_CHARACTERS = 60
 
 # Paces, in characters a second.
 SLOWEST_SPEECH = 3.0  # A corpus with fewer has captions, not transcripts.
@@ -30,6 +34,8 @@ MAX_TIMES_FASTER = 3.5
 MAX_TIMES_SLOWER = 5
 SPARE_CHARACTERS = 10
 SPARE_SECONDS = 2
+
+CHOOSE_A_TRACK = "To use another, save it as a file of its own, as `label --track` does"
 
 BY_FILE = attrgetter("place_in_shard", "path", "start")
 
@@ -105,6 +111,15 @@ def _flaws_of_sound(facts: Facts) -> dict[str, str]:
         flaws["very quiet"] = f"it peaks at {20 * math.log10(facts.swing):.0f} dB. Turn it up, or record it again"
     if facts.channel is not None:
         flaws["channels cancel"] = f"one is upside down, so only channel {facts.channel + 1} is read"
+    if facts.gain != 1:
+        decibels = -20 * math.log10(facts.gain)
+        flaws["over full scale"] = f"its floating-point samples exceed 1, so it is turned down by {decibels:.1f} dB"
+    if facts.stated_frames:
+        stated, actual = facts.stated_frames / facts.rate, facts.frames / facts.rate
+        flaws["longer than its header"] = f"its header says {stated:.2f} s, and all {actual:.2f} s are read"
+    if facts.tracks:
+        names = ", ".join(f"{number} ({name})" for number, name in enumerate(facts.tracks, 1))
+        flaws["several audio tracks"] = f"it has the tracks {names}, and only track 1 is read. {CHOOSE_A_TRACK}"
     return flaws
 
 
@@ -135,9 +150,21 @@ def _fill_in(clip: Clip, file_seconds: float, facts: Facts, stamp: bytes, readin
     clip.channel = facts.channel
     if clip.channel is not None:  # Caches may hold the tokens of the mix.
         clip.digest = key_of(clip.digest, clip.channel)
+    if facts.gain != 1 or facts.stated_frames:  # Caches may hold the tokens of the samples as the header gives them.
+        clip.digest = key_of(clip.digest, facts.sound)
     if facts.tags:
-        clip.text = clip.text or facts.tags.get("description", "")
-        clip.tags = tags_from(facts.tags, reading.options.first_rules) | dict(clip.tags)
+        _add_embedded_tags(clip, facts.tags, reading)
+
+
+def _add_embedded_tags(clip: Clip, tags: dict[str, str], reading: Reading) -> None:
+    """The tags inside a file fill in what its row or sidecar leaves out."""
+    had_caption = clip.captioned
+    clip.text = clip.text or tags.get("description", "")
+    clip.tags = tags_from(tags, reading.options.first_rules) | dict(clip.tags)
+    if not had_caption and (clip.text if reading.is_speech else clip.captioned):
+        caption = clip.text or listing(clip.tags[name] for name in CAPTION_TAGS if name in clip.tags)
+        example = f"{shorten(caption, EXAMPLE_CHARACTERS)!r} in {os.path.basename(clip.path)}"
+        reading.note(f"captions come from the tags inside audio files, such as {example}", topic="embedded tags")
 
 
 def _fault(clip: Clip, file_seconds: float, facts: Facts, limits: Limits) -> Problem | None:

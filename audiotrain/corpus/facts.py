@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +18,7 @@ from audiotrain.corpus.fields import clean, field_name
 from audiotrain.corpus.levels import Levels
 from audiotrain.garbage_collection import collecting
 
-METHOD = 2  # Raise it when `inspect` changes, so that files are read again.
+METHOD = 3  # Raise it when `inspect` changes, so that files are read again.
 FILES_AT_ONCE = 256
 MAX_THREADS = 16
 DIGEST_CHARACTERS = 32
@@ -25,6 +26,21 @@ DIGEST_CHARACTERS = 32
 MIN_SHARE_OF_PROMISE = 0.98
 PADDING_SECONDS = 0.2
 EMBEDDED_TAGS = ("title", "artist", "album", "genre", "bpm", "key", "moods", "instrument", "keywords", "description")
+# What rippers, players and video sites put in a tag when they know nothing.
+PLACEHOLDER = re.compile(
+    r"[<\[(]?(unknown|untitled|various)( (artists?|album|genre|title))?[>\])]?( \(.*\))?"
+    r"|(audio ?)?track ?\d+|no (artist|album|genre|title)|other|genre",
+    re.IGNORECASE,
+)
+VIDEO_CATEGORIES = {
+    "autos & vehicles", "education", "entertainment", "film & animation", "gaming", "howto & style", "music",
+    "news & politics", "nonprofits & activism", "people & blogs", "pets & animals", "science & technology", "sports",
+    "travel & events",
+}  # fmt: skip
+DOWNLOADER_TAGS = ("purl", "synopsis", "ldes")  # With these, the description is the text of a web page.
+ADVERT = re.compile(
+    r"https?://|www\.|\w\.com\b|[©℗]|all rights reserved|provided to youtube|subscribe|follow (us|me)", re.IGNORECASE
+)
 
 
 class Facts(NamedTuple):
@@ -43,6 +59,9 @@ class Facts(NamedTuple):
     swing: float = 0.0  # The peak of what training hears, without any constant offset.
     silence_before: float = 0.0  # In seconds.
     silence_after: float = 0.0
+    gain: float = 1.0  # These three are as in `Decoder`.
+    stated_frames: int = 0
+    tracks: Sequence[str] = ()
 
 
 def stamp_of(path: audio.AudioRef) -> bytes:
@@ -155,6 +174,9 @@ def _measure(path: audio.AudioRef, channel: int | None) -> Facts:
         swing=levels.swing,
         silence_before=silence_before,
         silence_after=silence_after,
+        gain=source.gain,
+        stated_frames=source.stated_frames,
+        tracks=[clean(name) for name in source.tracks],
     )
 
 
@@ -182,4 +204,9 @@ def _embedded_tags(path: audio.AudioRef) -> dict[str, str]:
     for name, value in embedded.items():
         name = field_name(name).removeprefix("initial_")  # ID3 calls the key the initial key.
         tags[name] = clean(value)
-    return {name: tags[name] for name in EMBEDDED_TAGS if tags.get(name)}
+    if ADVERT.search(tags.get("description", "")) or not tags.keys().isdisjoint(DOWNLOADER_TAGS):
+        tags["description"] = ""
+    if tags.get("genre", "").lower() in VIDEO_CATEGORIES:
+        tags["genre"] = ""
+    tags["artist"] = tags.get("artist", "").removesuffix(" - Topic")  # YouTube's name for an artist's channel.
+    return {name: tags[name] for name in EMBEDDED_TAGS if tags.get(name) and not PLACEHOLDER.fullmatch(tags[name])}

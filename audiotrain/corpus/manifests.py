@@ -9,6 +9,7 @@ from pathlib import Path
 
 from audiotrain import audio, console
 from audiotrain.corpus.clip import CAPTION_TAGS, SPLIT_NAMES, Clip, Corpus
+from audiotrain.corpus.fields import TIME_NAME
 from audiotrain.files import link, write_text, writing
 from audiotrain.files.destinations import check_new_folder
 
@@ -51,26 +52,27 @@ def _manifest_line(clip: Clip, path: str) -> str:
 def _place_audio(clip: Clip, folder: Path, number: int) -> str:
     """Put a clip and its sidecar into `folder` if AudioCraft needs that, and return the path to list."""
     is_described = clip.text or clip.tags or clip.speaker
-    needs_cutting = clip.is_segment or clip.channel is not None or clip.member is not None
+    with audio.decode(clip.ref) as source:
+        channels = 1 if clip.channel is not None else min(source.channels, 2)
+        is_corrected = clip.channel is not None or source.gain != 1 or source.stated_frames
+    needs_cutting = clip.is_segment or is_corrected or clip.member is not None
     if not (needs_cutting or is_described):
         return clip.path
     name = Path(clip.member.shard if clip.member else clip.path).name[-MAX_NAME_CHARACTERS:]
     target = folder / f"{number:06d}_{name}"
     if needs_cutting:
         target = target.with_suffix(".flac")
-        _cut_out(clip, target)
+        audio.write(target, clip.read(clip.sample_rate, channels=channels), clip.sample_rate)
     else:
         link(clip.path, target)
     _write_sidecar(clip, target.with_suffix(".json"))
     return str(target)
 
 
-def _cut_out(clip: Clip, target: Path) -> None:
-    audio.write(target, clip.read(clip.sample_rate), clip.sample_rate)
-
-
 def _write_sidecar(clip: Clip, path: Path) -> None:
     sidecar = dict.fromkeys(REQUIRED_BY_AUDIOCRAFT, "")
-    sidecar.update(clip.tags)
-    sidecar.update(description=clip.text, speaker=clip.speaker)
+    # A segment's file holds only the segment, so times among its tags would cut it a second time.
+    sidecar |= {name: value for name, value in clip.tags.items() if not (clip.is_segment and TIME_NAME.fullmatch(name))}
+    text_field = "text" if "description" in clip.tags else "description"  # Speech may describe its voice too.
+    sidecar |= {text_field: clip.text, "speaker": clip.speaker}
     write_text(path, json.dumps(sidecar))

@@ -191,3 +191,21 @@ def test_prepare_cuts_segments_out(cli):
     (clip,) = corpus_at("out").clips
     np.testing.assert_allclose(audio.read(clip.path, 48000), noise(3)[48000:120000], atol=1e-4)
     assert clip.text == "words"
+
+
+def test_prepare_keeps_both_channels_of_a_segment(cli):
+    left = 0.3 * np.sin(np.arange(16000) / 5)
+    Path("set").mkdir()
+    soundfile.write("set/a.wav", np.stack([left, left / 3], axis=1), 8000)
+    Path("set/metadata.csv").write_text("file_name,text,start_s,end_s\na.wav,calm,0.1,1.1\n")
+    cli("prepare", "set", "out")
+    (clip,) = corpus_at("out").clips
+    np.testing.assert_allclose(clip.read(8000, channels=2), [left[800:8800], left[800:8800] / 3], atol=1e-4)
+
+
+def test_prepare_keeps_a_transcript_and_the_description_of_its_voice(cli):
+    tone("set/a.wav")
+    Path("set/metadata.csv").write_text("file_name,text,description,speaker\na.wav,Shut the gate.,A calm voice.,Ana\n")
+    cli("prepare", "set", "out")
+    (clip,) = corpus_at("out").clips
+    assert (clip.text, clip.tags, clip.speaker) == ("Shut the gate.", {"description": "A calm voice."}, "Ana")

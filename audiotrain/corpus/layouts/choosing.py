@@ -17,7 +17,7 @@ from audiotrain.corpus.layouts.shards import Shards, note_incomplete_sets, read_
 from audiotrain.corpus.layouts.table import Table, read_table
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.speakers import speakers_from_folders
-from audiotrain.corpus.walking import Tree, audio_in, is_audio, list_folder, survey
+from audiotrain.corpus.walking import Tree, audio_in, is_audio, list_folder, survey, without_generated_audio
 from audiotrain.errors import UserError, listing, suggest
 
 WITHOUT_MANIFESTS = (Folder.kind, Shards.kind)
@@ -107,6 +107,9 @@ def _read_folder(root: str, layouts: dict[str, Layout], reading: Reading) -> tup
         clips = _clips_in_shards(tree, root, manifests, reading)
         if clips is not None:
             return Shards.kind, clips
+    if not manifests:
+        tree, generated = without_generated_audio(tree)
+        reading.unread |= generated
     if not manifests and forced_kind in (None, Table.kind):
         manifests = _other_tables(tree, root, reading)
     if not manifests and forced_kind not in (None, Folder.kind):
