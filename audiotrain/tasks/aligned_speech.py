@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 FEWEST_MINUTES = 10
 LONGEST_SECONDS = 600  # The aligner's memory grows with the square of a clip's length.
 VOICE_PACKAGES = ("numba", "parselmouth")
+FEEDBACK_PASSES = 3  # Each reads the frames that the last pass predicted, at far less cost than generating them.
 MISFIT = "words do not fit the audio"
 
 
@@ -149,6 +150,34 @@ class AlignedSpeech(Speech["Voice"]):
             "duration": codebooks * duration,
             "pitch": codebooks * pitch,
         }
+
+    def validation_error(self, model: Voice, batch: Batch) -> Tensor:
+        """The squared error of the frames that the model predicts from its own frames, summed like the losses.
+
+        On minutes of audio the cross-entropy rises early, because the model grows overconfident while its likeliest
+        tokens still improve. This error follows the WER and the MOS.
+        """
+        import torch
+
+        from audiotrain.codec.vocoder import Vocoder
+
+        lm, codec = model.lm, model.codec
+        context, _ = model.conditioner(batch.conditions, batch.prosody, batch.tokens.shape[2])
+        predicted = batch.tokens
+        for _ in range(FEEDBACK_PASSES):
+            predicted = lm.teacher_forced_logits(predicted, context).argmax(-1)
+        is_real = batch.tokens[:, 0] != lm.padding_token
+        if not is_real.any():
+            return torch.zeros(())
+
+        def spectra(tokens: Tensor) -> Tensor:
+            frames = tokens.transpose(0, 1)[:, is_real]
+            if isinstance(codec, Vocoder):
+                return codec.features(frames).envelope
+            return sum(vectors[row] for vectors, row in zip(codec.code_vectors(), frames, strict=True))
+
+        mean_error = (spectra(predicted) - spectra(batch.tokens)).float().square().mean()
+        return mean_error * int(is_real.sum()) * lm.codebooks
 
     def sample_pictures(self, model: Voice, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
         return {}  # It has no attention to show.
