@@ -178,7 +178,7 @@ class Composer(Bundle):
         if recording is not None:
             recent_frames.extend(recording.expand(rows, -1, -1).split(1, 2))
 
-        options: dict[str, Any] = {"fast": self.fast}
+        options: dict[str, Any] = {"fast": self.fast, "held_frames": self._held_frames(prompts)}
         remaining = frames
         while remaining:
             prefix = torch.cat([empty, *recent_frames], 2)
@@ -188,8 +188,6 @@ class Composer(Bundle):
                 recent_frames.append(frame)
                 yield frame
             remaining -= stretch
-            # The first window is sampled plainly, so that a seed gives what it always has.
-            options["held_frames"] = self._held_frames(prompts)
 
     def _held_frames(self, prompts: Sequence[Prompt]) -> int:
         return round(HELD_SECONDS * self.codec.frame_rate)

@@ -56,7 +56,7 @@ def _read(paths: Sources, reading: Reading, cache: Path, limits: Limits, valid_f
         listed_clips.sort(key=BY_FILE)
     unread = _never_listed(reading, listed_clips)
     clips, audit_problems = audit_in_order(listed_clips, limits, cache, reading)
-    split_notes = assign_splits(clips, valid_fraction, may_divide=not options.first_rules)
+    clips, split_notes = assign_splits(clips, valid_fraction, may_divide=not limits.transcripts)
     notes = reading.notes + notes_on_unread(unread) + split_notes
     return Corpus(layout, clips, reading.problems + audit_problems, notes, unread=unread)
 
