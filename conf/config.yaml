@@ -2,6 +2,7 @@
 # Where AudioCraft has a key for a thing, its name is used.
 # ${by_start:A,B,C} is A from scratch, B with init_from, and C, if given, with LoRA too.
 # ${by_minutes:A,B,C,D,E} is A under 10 minutes of training audio, B under 30, C under 60, D under 300, and else E.
+# ${by_passes:N,A,B} is the number of steps that go over the training audio N times, but at least A and at most B.
 defaults:
   - _self_
   - callbacks: default
@@ -42,7 +43,7 @@ datasource:
   evaluate: null      # Audited and held out.
   generate: null      # Whose captions prompt the samples. By default valid's.
   weights: null       # Each training source's share of the draws. By default they are pooled.
-  valid_fraction: 0.05
+  valid_fraction: 0.05  # Of the duration.
   layout: null        # These four override what is recognised from the files.
   columns: null
   text_column: null
@@ -62,8 +63,8 @@ datasource:
   min_duration: 0.1
   max_duration: null  # For speech, by default dataset.segment_duration; for tts/voice, 600.
   max_dropped: 0.5    # Training refuses to start if a larger share of the clips is unusable.
-  allow_change: false # Resume although the data has changed.
-  minutes: null       # Of training audio, which tts/voice measures for its size and steps to follow.
+  allow_change: false # Resume on data that has changed, with more steps if the run has too few left.
+  minutes: null       # Of training audio, which a run measures at its start. Default steps and sizes follow it.
   max_sample_rate: null  # For AudioCraft's files. Any rate and channel count is converted.
   max_channels: null
 
@@ -154,7 +155,7 @@ classifier_free_guidance:
 optim:
   steps: null  # Optimizer updates. By default epochs times updates_per_epoch.
   epochs: ${by_start:10,1}
-  updates_per_epoch: ${by_start:2000,1000}
+  updates_per_epoch: ${by_start:${by_passes:10,50,2000},${by_passes:50,100,1000}}
   patience: null    # Stop after this many validations without a new best.
   optimizer: adamw  # adamw, dadam (with lr: 1) or muon.
   lr: ${by_start:3e-4,2e-5,2e-4}
@@ -173,13 +174,14 @@ optim:
 schedule:
   lr_scheduler: cosine  # null for a constant rate.
   cosine:
-    warmup: ${by_start:500,20}
+    warmup: ${by_start:${by_passes:5,50,500},20}
     lr_min_ratio: 0.0
     cycle_length: 1.0
+    start: 0  # The step at which the warm-up begins. Adding recordings to a finished run sets it.
 
-# Each of these also happens at the last step. 0 is never, though the last step is always saved.
+# Each of these also happens at the last step. 0 is never, though the last step and the best are always saved.
 valid:
-  every_steps: ${by_start:500,100}
+  every_steps: ${by_start:${by_passes:5,20,500},${by_passes:5,10,100}}
 checkpoint:
   every_steps: ${by_start:500,100}
   every_minutes: 15

@@ -17,7 +17,7 @@ def add_loading_arguments(parser: argparse.ArgumentParser, runs_it: bool) -> Non
     parser.add_argument(
         "--checkpoint",
         metavar="best|last|STEP",
-        help="of a run folder: by default the last; the best has the lowest validation loss",
+        help="of a run folder: by default the best, which has the lowest validation loss",
     )
     parser.add_argument("--weights", choices=["ema", "raw"], help="by default the average, if the run kept one")
     parser.add_argument("--base", metavar="MODEL", help="for a LoRA whose base model has moved: where it is now")

@@ -31,7 +31,7 @@ from audiotrain.config.loader import private_hydra
 from audiotrain.config.overrides import TEXT_KEYS, Override, escaped, text_value
 from audiotrain.config.primary import BUILT_IN, read_primary
 from audiotrain.config.settings import Settings
-from audiotrain.errors import UserError, first_line, suggest
+from audiotrain.errors import UserError, first_line, suggest, without_credentials
 from audiotrain.files import StrPath
 from audiotrain.pretrained import AUDIOCRAFT_DACS
 
@@ -135,6 +135,7 @@ class Composition:
         """Hydra's own settings as they are written, with the run's folder and without its help texts."""
         node: Any = OmegaConf.to_container(self.config.hydra, enum_to_str=True)
         node["run"]["dir"] = self.config.run_dir
+        node["overrides"]["task"] = list(map(without_credentials, node["overrides"]["task"]))
         return {name: value for name, value in node.items() if name not in ("help", "hydra_help")}
 
     def move_to(self, run_dir: Any) -> None:

@@ -21,7 +21,7 @@ Defaults = dict[str, Config]
 
 GLOBAL_PACKAGE = "# @package _global_\n"
 # The interpolations that a stored default may have. Any other could make a `_target_` or read the environment.
-INTERPOLATION = re.compile(r"\$\{([\w.]+|(by_start|by_minutes|if_speech):[\w.,+-]+)\}")
+INTERPOLATION = re.compile(r"\$\{([\w.]+|(by_start|by_minutes|by_passes|if_speech):[\w.,+-]+)\}")
 
 
 def current_defaults() -> Defaults:

@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,10 +47,22 @@ def _by_minutes(*values: Any, _root_: Any) -> Any:
     return values[min(bisect.bisect(MINUTES_BETWEEN_SIZES, minutes), len(values) - 1)]
 
 
+def _by_passes(passes: float, fewest: int, most: int, *, _root_: Any) -> int:
+    """The steps that go over the training audio so many times, in tens, and within those bounds."""
+    dataset = _root_["dataset"]
+    figures = (_root_["datasource"]["minutes"], dataset["batch_size"], dataset["segment_duration"])
+    if not all(isinstance(figure, int | float) and 0 < figure < math.inf for figure in figures):
+        return most  # The audio is not yet measured, or a fault in these keys is about to be named.
+    minutes, batch_size, segment_seconds = figures
+    steps = passes * 60 * minutes / (batch_size * segment_seconds)
+    return min(max(10 * round(steps / 10), fewest), most)
+
+
 # Defaults that depend on other keys. A value in a file or on the command line replaces one as it would any other.
 OmegaConf.register_new_resolver("if_speech", _if_speech, replace=True)
 OmegaConf.register_new_resolver("by_start", _by_start, replace=True)
 OmegaConf.register_new_resolver("by_minutes", _by_minutes, replace=True)
+OmegaConf.register_new_resolver("by_passes", _by_passes, replace=True)
 
 
 @contextmanager

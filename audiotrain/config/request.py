@@ -25,15 +25,9 @@ class Request:
         """The same with these keys set last."""
         return Request([*self.overrides, *as_overrides(overrides=values)], self.config_dir, self.config_name)
 
-    def settings_under(self, stored: defaults.Defaults) -> Settings:
-        """The settings with a run's own defaults in place of today's."""
-        if not defaults.differ(stored):
+    def settings_under(self, stored: defaults.Defaults, values: Mapping[str, Any] | None = None) -> Settings:
+        """The settings with a run's own defaults in place of today's, and with `values` set last."""
+        if not values and not defaults.differ(stored):
             return self.settings
-        return self._compose(self.overrides, stored)
-
-    def settings_for(self, minutes: float, stored: defaults.Defaults) -> Settings:
-        """The same for this much training audio, which some defaults follow."""
-        return self._compose([*self.overrides, f"datasource.minutes={minutes}"], stored)
-
-    def _compose(self, overrides: Sequence[str], stored: defaults.Defaults) -> Settings:
+        overrides = [*self.overrides, *as_overrides(overrides=values)]
         return compose_settings(overrides, self.config_dir, self.config_name, stored)

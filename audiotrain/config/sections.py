@@ -280,6 +280,7 @@ class Cosine(Section):
     warmup: WholeFrom0 | None
     lr_min_ratio: Share
     cycle_length: Positive
+    start: WholeFrom0
 
 
 class Schedule(Section):

@@ -10,6 +10,7 @@ from audiotrain.config import inherited, keys, sections
 from audiotrain.config.keys import Config, flatten, remove_key, set_key
 from audiotrain.config.sections import Section
 from audiotrain.config.values import AutocastDtype, Channels, CheckpointChoice, Flag, Seed, Text, Texts, WholeFrom1
+from audiotrain.corpus.addresses import public_addresses
 from audiotrain.errors import UserError
 
 
@@ -113,8 +114,11 @@ class Settings(Section):
         return settings
 
     def as_dict(self) -> Config:
-        """The plain config that `--cfg job` prints and checkpoints store. What init_from decides is "inherited"."""
-        config = super().as_dict()
+        """The plain config that `--cfg job` prints and checkpoints store.
+
+        What init_from decides is "inherited", and no address has its credentials.
+        """
+        config = public_addresses(super().as_dict())
         for key in self._inherited:
             set_key(config, key, inherited.INHERITED)
         if self._composed.get("codec", {}).get("_target_") == inherited.INHERITED:

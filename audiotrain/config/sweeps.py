@@ -14,7 +14,7 @@ from audiotrain.config.hydra_keys import is_hydra_key, is_sweep_key, same_folder
 from audiotrain.config.keys import Config
 from audiotrain.config.overrides import TEXT_KEYS, Override, as_overrides, escaped, text_value
 from audiotrain.config.settings import Settings
-from audiotrain.errors import UserError, first_line
+from audiotrain.errors import UserError, first_line, without_credentials
 from audiotrain.files import StrPath
 
 # A comma in one of these is part of the text.
@@ -23,7 +23,7 @@ NEVER_SWEPT = ("run_dir", "cache.path", "generate.prompts")
 
 @dataclass(frozen=True)
 class SweepJob:
-    typed: list[str]  # The user's overrides, each with one value.
+    typed: list[str]  # The user's overrides, each with one value, for showing.
     overrides: list[str]  # Those that train this job, in its folder, with no sweep.
     settings: Settings
     hydra: Config  # Its `hydra` node.
@@ -48,7 +48,7 @@ def plan_sweep(overrides: Sequence[str], config_dir: StrPath | None = None, conf
     for number, typed in enumerate(itertools.product(*choices)):
         # Named by its values and not by a count, so that the same sweep resumes, and a wider one reuses it.
         swept = [choice for choice, options in zip(typed, choices, strict=True) if len(options) > 1]
-        name = "_".join(slug(choice) for choice in swept)
+        name = "_".join(slug(without_credentials(choice)) for choice in swept)
         with composing(typed, config_dir, config_name) as composition:
             if first is not None:
                 OmegaConf.copy_cache(first, composition.config)  # So that `${now:...}` is one time for all.
@@ -82,7 +82,7 @@ def _placed(composition: Composition, name: str) -> SweepJob:
     overrides += as_overrides(overrides={"run_dir": folder})
     if config.hydra.run.dir:
         overrides.append("hydra.run.dir=''")
-    typed = [str(override) for override in composition.overrides]
+    typed = [without_credentials(str(override)) for override in composition.overrides]
     return SweepJob(typed, overrides, composition.settings(), composition.hydra_node())
 
 

@@ -3,6 +3,9 @@
 import glob
 import os
 import re
+from typing import Any
+
+from audiotrain.errors import without_credentials
 
 ADDRESS = re.compile(r"[a-z][a-z\d+]+://", re.IGNORECASE)
 NUMBER_RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
@@ -10,6 +13,17 @@ NUMBER_RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")
 
 def is_address(source: str) -> bool:
     return ADDRESS.match(source) is not None
+
+
+def public_addresses(value: Any) -> Any:
+    """Nested plain values, in which each value that is an address has lost its user, password and query string."""
+    if isinstance(value, dict):
+        return {name: public_addresses(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [public_addresses(item) for item in value]
+    if isinstance(value, str) and is_address(value):
+        return without_credentials(value.partition("?")[0])
+    return value
 
 
 def with_ranges_expanded(pattern: str) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 from audiotrain import audio
 from audiotrain.corpus.index.arrays import Mapped
 from audiotrain.corpus.index.remembering import remembered
+from audiotrain.errors import without_credentials
 
 CAPTION_TAGS = ("genre", "instrument", "key", "bpm", "moods", "keywords")
 SPLIT_NAMES = ("train", "valid", "test")
@@ -87,6 +88,10 @@ class Problem:
     reason: str  # One of a few fixed phrases, to count by.
     detail: str = ""
     dropped: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("path", "detail"):  # A table's row may name its audio by a signed address.
+            object.__setattr__(self, name, without_credentials(getattr(self, name)))
 
 
 @dataclass

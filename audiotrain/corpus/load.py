@@ -12,7 +12,7 @@ from audiotrain.corpus.clip import Clip, Corpus
 from audiotrain.corpus.index.storing import Index
 from audiotrain.corpus.layouts import read_layout
 from audiotrain.corpus.reading import Reading, ReadOptions
-from audiotrain.corpus.remote.mirror import fetch
+from audiotrain.corpus.remote.mirror import fetch, mirrored_folder
 from audiotrain.corpus.splits import assign_splits
 from audiotrain.garbage_collection import collecting
 
@@ -92,10 +92,15 @@ def _read_sources(sources: Sources, reading: Reading) -> tuple[str, list[Clip]]:
     return " + ".join(dict.fromkeys(layouts.values())), clips
 
 
-def _paths_of(source: str, cache: Path, reading: Reading) -> list[str]:
+def local_paths_of(source: str, cache: Path) -> list[str]:
+    """Where a source's files are on this machine. An address stands for its copy in the cache, which may be stale."""
     if source == DEMO:
         return [str(demo.ensure(cache))]
-    return fetch(source, cache, reading) if is_address(source) else local_paths(source)
+    return [str(mirrored_folder(source, cache))] if is_address(source) else local_paths(source)
+
+
+def _paths_of(source: str, cache: Path, reading: Reading) -> list[str]:
+    return fetch(source, cache, reading) if is_address(source) else local_paths_of(source, cache)
 
 
 def _clips_for(split: str, clips: list[Clip], valid_is_given: bool) -> list[Clip]:

@@ -15,6 +15,7 @@ from audiotrain.errors import listing
 from audiotrain.escaping import as_argument, as_option
 from audiotrain.jobs.models import label_values
 from audiotrain.report.curves import curve, verdict
+from audiotrain.runs import history
 from audiotrain.runs.folder import RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.training.datamodule import Example
@@ -85,14 +86,13 @@ def say_nothing_to_do(checkpoint: Path, reason: str, to_use: Path) -> None:
 def say_next_steps(settings: Settings, run: RunFolder, model: Bundle, examples: list[Example]) -> None:
     """It suggests the first of the examples whose words the model knows, or else the last."""
     command = ["generate", as_argument(run.path)]
-    records = list(run.records())
+    records = history.since_restart(run.records())
     advice, worrying = verdict(curve(records, "train/ce"), curve(records, "valid/ce"))
+    if worrying and not settings.optim.patience:  # Whoever set that knows the advice.
+        say(advice)
     best = run.best()
-    if worrying and best:
-        if not settings.optim.patience:  # Whoever set that knows the advice.
-            say(advice)
-        say(f"The best checkpoint is {run.checkpoint(best)}.")
-        command += ["--checkpoint", "best"]
+    if best and best != max(run.steps()):
+        say(f"The best checkpoint is {run.checkpoint(best)}. generate, export, evaluate and serve use it.")
 
     prompt, clip = next((example for example in examples if not _unseen(model, example.prompt.text)), examples[-1])
     text = TASKS[settings.task].text_to_type(prompt, clip)
@@ -107,7 +107,7 @@ def say_next_steps(settings: Settings, run: RunFolder, model: Bundle, examples: 
 
 
 def note_unknown_to(model: Bundle, settings: Settings, clips: Sequence[Clip]) -> None:
-    """A resumed model keeps its vocabulary and its labels, whatever new data it is given."""
+    """For a resumed model that cannot grow for new data: an unconditional model, a LoRA or a sharded one."""
     unknown = []
     texts = TASKS[model.task].texts_as_read(settings, model, clips)
     if model.conditioner.text is None:
@@ -118,7 +118,7 @@ def note_unknown_to(model: Bundle, settings: Settings, clips: Sequence[Clip]) ->
         unknown += [f"the {name} {value}" for value in label_values(name, clips) if value not in known]
     if unknown:
         remedy = "A new run" if model.conditioner.text is None else f"A new run with init_from={settings.run_dir}"
-        note(f"a resumed model adds nothing to its vocabulary, so it does not know {listing(unknown)}. {remedy} would.")
+        note(f"this model cannot add to its vocabulary, so it does not know {listing(unknown)}. {remedy} would.")
 
 
 def _has_stereo(clips: Sequence[Clip]) -> bool:

@@ -125,7 +125,7 @@ def _metrics(folder: RunFolder, step: int | None, evaluation: dict[str, Any] | N
     if step is None:
         step = max([*folder.steps(), *(record["step"] for record in records)], default=0)
     training = history.by_step(records, history.TRAINING_LOSS)
-    validation = history.by_step(records, history.VALIDATION_LOSS)
+    validation = history.validation_losses(records)
     step_times = history.by_step(records, "time/step").values()
     return {
         "step": step or None,

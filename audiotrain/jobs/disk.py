@@ -1,6 +1,5 @@
 """The disk that a run's checkpoints take, stated and checked before its first step."""
 
-import math
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -49,11 +48,11 @@ def disk_plan(settings: Settings, footprint: Footprint, run: RunFolder, step: in
     usual = footprint.checkpoint(between_averages=is_always_between)
     largest = footprint.checkpoint(between_averages=averaged_every > 1)  # As the clock or a signal saves it.
 
-    saves = 1
-    if options.every_steps:
-        saves = math.ceil(last_step / options.every_steps) - step // options.every_steps
+    by_interval = _steps_due(options.every_steps, step, last_step)
+    validated = _steps_due(settings.valid.every_steps, step, last_step)  # Any of these may be a new best.
     kept = [run.checkpoint(saved) for saved in run.steps() if saved <= step and run.checkpoint(saved).exists()]
-    surely = by_steps = at_most = len(kept) + saves
+    surely = len(kept) + len(by_interval)
+    by_steps = at_most = len(kept) + len(by_interval | validated)
     if options.keep_last:
         surely = min(surely, options.keep_last + 1)
         by_steps = min(by_steps, options.keep_last + 2)
@@ -71,6 +70,10 @@ def disk_plan(settings: Settings, footprint: Footprint, run: RunFolder, step: in
         may_be_needed=base + at_most * largest - taken,
         free=shutil.disk_usage(nearest_existing(run.checkpoints)).free,
     )
+
+
+def _steps_due(every: int, step: int, last_step: int) -> set[int]:
+    return {last_step, *(range(step - step % every + every, last_step, every) if every else ())}
 
 
 def nearest_existing(path: Path) -> Path:

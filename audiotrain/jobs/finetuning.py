@@ -62,6 +62,15 @@ def inherited_model(settings: Settings, clips: Sequence[Clip]) -> Bundle:
     return model
 
 
+def grow_for(settings: Settings, model: Bundle, clips: Sequence[Clip]) -> list[str]:
+    """Give a resumed model the words, symbols and label values of new data. Returns a line for each change."""
+    torch.manual_seed(settings.seed)
+    lines = TASKS[model.task].adapt_to_text(settings, model, clips)
+    added = grow_labels(model.conditioner, {name: label_values(name, clips) for name in model.labels})
+    freeze(model, settings.freeze)
+    return lines + [f"grown: the label {name}, with {listing(values)}" for name, values in added.items()]
+
+
 def freeze(model: Bundle, patterns: str | list[str] | None) -> None:
     """Stop training a LoRA's base, and the weights whose names match a pattern."""
     weights = dict(model.named_parameters())

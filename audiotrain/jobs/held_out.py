@@ -19,8 +19,8 @@ from audiotrain.corpus.clip import Clip, Corpus
 from audiotrain.data.augment import Augmentation, identity_of
 from audiotrain.data.cache import CacheEntries, cached_tokens
 from audiotrain.errors import UserError, listing
-from audiotrain.jobs.run_data import read_run_data
-from audiotrain.jobs.sources import audited_corpus
+from audiotrain.jobs.run_data import trained_corpus
+from audiotrain.jobs.sources import unsplit_corpus
 from audiotrain.runs.checkpoints import read_checkpoint
 from audiotrain.runs.folder import RunFolder
 from audiotrain.tasks import TASKS
@@ -86,7 +86,7 @@ def _given_dataset(model: Bundle, given: Sequence[str]) -> Dataset:
     if names_columns:
         borrowed = {key: value for key, value in borrowed.items() if key not in COLUMN_KEYS}
     settings = compose_settings([*TASKS[model.task].held_out_overrides, *as_overrides(overrides=borrowed), *given])
-    corpus = audited_corpus(settings, borrowed=not names_columns)
+    corpus = unsplit_corpus(settings, borrowed=not names_columns)
     for guess in corpus.notes:
         console.note(guess)
     return Dataset(settings, TASKS[model.task].review(settings, corpus))
@@ -131,11 +131,12 @@ def _own_dataset_if_useful(model: Bundle) -> Dataset | None:
 
 
 def _own_dataset(model: Bundle, checkpoint: Path) -> Dataset:
+    checkpoint = checkpoint.absolute()
     stored = read_checkpoint(checkpoint, verify=False)["audiotrain"]  # Loading the model has verified it.
     config = stored["config"]
     for key, value in TASKS[model.task].fixed_settings(model).items():  # A fine-tune's config only says "inherited".
         set_key(config, key, value)
-    run = RunFolder.holding(checkpoint.absolute())
+    run = RunFolder.holding(checkpoint)
     if run:  # It may have moved, with the labels in it.
         config["run_dir"] = str(run.path)
     started_in = stored["folder"] if Path(stored["folder"]).is_dir() else "."
@@ -143,7 +144,7 @@ def _own_dataset(model: Bundle, checkpoint: Path) -> Dataset:
         cache = cache_folder(config["cache"]["path"])
         config["cache"]["path"] = str(cache.parent) if cache.is_dir() else None  # It may be another machine's.
         settings = Settings.from_stored(config)
-        return Dataset(settings, read_run_data(settings, stored["data"]).corpus)
+        return Dataset(settings, trained_corpus(settings, checkpoint, stored))
 
 
 def _files_of(clips: Sequence[Clip]) -> set[str]:

@@ -13,11 +13,12 @@ from audiotrain import __version__, console
 from audiotrain.bundle.base import Bundle
 from audiotrain.bundle.description import opening
 from audiotrain.bundle.weights import check_finite
+from audiotrain.cache_store import cache_folder
 from audiotrain.config.compose import to_yaml
 from audiotrain.config.settings import Settings
 from audiotrain.cores import sharing_cores
 from audiotrain.corpus import summary
-from audiotrain.corpus.clip import Corpus
+from audiotrain.corpus.clip import Clip, Corpus
 from audiotrain.data.batches import RankShare
 from audiotrain.errors import UserError
 from audiotrain.jobs import briefing, finetuning, models, resume_checks
@@ -27,8 +28,10 @@ from audiotrain.jobs.disk import disk_plan
 from audiotrain.jobs.loading import bundle_from_checkpoint
 from audiotrain.jobs.other_ranks import RankOrders
 from audiotrain.jobs.run import Run
-from audiotrain.jobs.run_data import read_run_data
+from audiotrain.jobs.run_data import Change, RunData, data_record, read_run_data
+from audiotrain.jobs.source_files import source_folders
 from audiotrain.jobs.sources import limits_of
+from audiotrain.runs.clip_lists import encode_clip_list
 from audiotrain.runs.folder import Resume, RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.training.callbacks.base import find_callback
@@ -54,9 +57,14 @@ class Job:
     """
 
     def __init__(
-        self, config: Settings, resume: Resume | None, defaults: dict[str, Any], callbacks: Sequence[Any] = ()
+        self,
+        config: Settings,
+        resume: Resume | None,
+        defaults: dict[str, Any],
+        callbacks: Sequence[Any] = (),
+        data: RunData | None = None,
     ) -> None:
-        """`defaults` are the built-in values that `config` was composed with, which the run then keeps."""
+        """`defaults` are the built-in values that `config` was composed with. `data` is read here unless it is given."""
         self.config = config
         self.folder = RunFolder(Path(config.run_dir).expanduser(), config.datasource.all_paths())
         self.checkpoint = resume.path if resume else None
@@ -70,8 +78,12 @@ class Job:
         self._trainer = ManagedTrainer(config.trainer, self.callbacks, config.total_steps, config.fsdp.use)
         self._augmentation = make_augmentation(config)
         self._changes = resume_checks.config_changes(config.as_dict(), resume) if resume else []
-        self._data_changes: list[str] = []
-        self._stored_data = resume.checkpoint["audiotrain"]["data"] if resume else None
+        self._run_start.restarts_validation = bool(
+            resume and resume_checks.changes_validation(config.as_dict(), resume)
+        )
+        self._data = data
+        self._data_change: Change | None = None
+        self._stored = resume.checkpoint["audiotrain"] if resume else None
         self._resume = resume
         self._defaults = defaults
         self._added_callbacks = callbacks
@@ -83,8 +95,8 @@ class Job:
     @cached_property
     def corpus(self) -> Corpus:
         """The audited data. Raises if too much of it is unusable."""
-        may_change = self.config.datasource.allow_change
-        corpus, self._data_record = read_run_data(self.config, None if may_change else self._stored_data)
+        data = self._data or read_run_data(self.config, self.checkpoint, self._stored)
+        corpus = data.corpus
         unshown_problems = briefing.say_data(self.config, corpus)
         if unshown_problems and self._trainer.rank == 0:
             self._keep_problems(unshown_problems)
@@ -92,10 +104,10 @@ class Job:
         if refusal:
             raise UserError(refusal)
 
-        if self.checkpoint and self._stored_data:
-            self._data_changes = resume_checks.data_changes(
-                self._data_record, self._stored_data, self.checkpoint, may_change
-            )
+        if self.checkpoint and data.change and not self.config.datasource.allow_change:
+            raise data.change.refusal(self.checkpoint)
+        self._data_change = data.change
+        self._run_start.restarts_validation |= bool(data.change) or data.was_read_otherwise
         return corpus
 
     def _keep_problems(self, lines: list[str]) -> None:
@@ -113,22 +125,27 @@ class Job:
             model = models.new_model(self.config, clips)
         finetuning.freeze(model, self.config.freeze)
         if self._resume:
-            self._take_up(model, self._resume)
+            self._take_up(model, self._resume, clips)
             self._resume = None  # It maps a file that may be pruned.
         models.apply_settings(self.config, model)
         if self.config.compile:
             model.lm.transformer.compile_blocks()
         briefing.say_model(self.config, model, clips, self._trainer.describe())
-        briefing.say_run(self.folder, self.step, self._changes + self._data_changes)
-        if self._data_changes:
+        briefing.say_run(self.folder, self.step, self._changes)
+        if self._data_change:
             briefing.note_unknown_to(model, self.config, clips)
         return model.train()
 
-    def _take_up(self, model: Bundle, resume: Resume) -> None:
+    def _take_up(self, model: Bundle, resume: Resume, clips: Sequence[Clip]) -> None:
         with opening(resume.path):
             check_finite(model)
             check_training_state(resume.checkpoint, model.trainable(), self._optimizer(model.trainable(), fused=False))
         self._changes += TASKS[model.task].refresh_text(self.config, model)
+        if not self._data_change:
+            return
+        self._changes += [f"data: {line}" for line in (self._data_change.summary, *self._data_change.files)]
+        if not model.adapter and not self.config.fsdp.use:  # A LoRA's tables are frozen, and FSDP loads shards.
+            self._changes += [f"model: {line}" for line in finetuning.grow_for(self.config, model, clips)]
 
     @property
     def _optimizer(self) -> OptimizerConfig:
@@ -173,10 +190,14 @@ class Job:
     @cached_property
     def solver(self) -> Solver:
         self._run_start.data_report = briefing.data_report(self.corpus)
+        record = data_record(self.config, self.corpus)
+        folders = source_folders(self.config)
+        clip_list = encode_clip_list(self.corpus, folders, cache_folder(self.config.cache.path))
+        self._run_start.clip_list = (record["digest"], clip_list)
         provenance = {
             "config": self.config.as_dict(),
             "defaults": self._defaults,
-            "data": self._data_record,
+            "data": record,
             "version": __version__,
             "folder": os.getcwd(),  # Where the config's relative paths start.
         }
@@ -251,13 +272,19 @@ class Job:
         patience = find_callback(self.callbacks, Patience)
         if self.step >= self._trainer.last_step:
             reason = f"is already at step {self.step:,}. To train further, raise optim.steps."
-            briefing.say_nothing_to_do(self.checkpoint, reason, self.checkpoint)
+            briefing.say_nothing_to_do(self.checkpoint, reason, self._trained_model)
             return True
-        if patience and patience.stopped_at(self.folder, self.step):
+        if patience and not self._run_start.restarts_validation and patience.stopped_at(self.folder, self.step):
             reason = "is where the validation loss had stopped falling. To train further, raise optim.patience."
-            briefing.say_nothing_to_do(self.checkpoint, reason, self.folder.checkpoint(self.folder.best() or self.step))
+            briefing.say_nothing_to_do(self.checkpoint, reason, self._trained_model)
             return True
         return False
+
+    @property
+    def _trained_model(self) -> Path:
+        """The run, unless `resume_from` names a checkpoint that lies elsewhere."""
+        assert self.checkpoint
+        return self.folder.path if self.folder.steps() else self.checkpoint
 
     def _pass_on(self, number: int) -> NoReturn:
         if self._trainer.rank:  # A launcher may kill every rank as soon as one fails, so only the first gives a code.

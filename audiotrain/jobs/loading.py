@@ -43,7 +43,7 @@ def load(
 ) -> Bundle:
     """Open a run folder, a checkpoint, an export, a MusicGen or a Parler-TTS, ready to `generate`.
 
-    - `checkpoint`: of a run, "last", "best" or a step. By default the last, with a note if the best is clearly better.
+    - `checkpoint`: of a run, "last", "best" or a step. By default the best, or the last if none was validated.
     - `weights`: "ema" or "raw". By default the average, where the run kept one.
     - `precision`: "bfloat16" is faster on a GPU, and "int8" on a CPU.
     - `base`: where a LoRA's base model has moved to.
@@ -136,7 +136,8 @@ def _read_folder(folder: Path, base: StrPath | None) -> Bundle:
             check_format(config, folder)
             Origin.check(config.get("origin"), within="origin")
         with opening(folder):
-            return from_native(folder, config, _base_weights(config, folder, base))
+            own_base = folder / BASE_FILE if (folder / BASE_FILE).is_file() else None
+            return from_native(folder, config, _base_weights(config, folder, base or own_base))
 
     model_type = config.get("model_type")
     if not model_type:

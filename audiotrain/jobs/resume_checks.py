@@ -1,18 +1,13 @@
 """Whether a job may continue a run, given how it differs from the one that made the checkpoint."""
 
-import hashlib
-import json
-from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from audiotrain.config.inherited import INHERITED
 from audiotrain.config.keys import Config, flatten
-from audiotrain.corpus.clip import LABELLED_BY, MODEL_LABELLED, Corpus
-from audiotrain.corpus.index.remembering import remembered
-from audiotrain.corpus.summary import size
+from audiotrain.corpus.addresses import public_addresses
 from audiotrain.errors import UserError
 from audiotrain.jobs.parts import kind_named_by
+from audiotrain.jobs.run_data import NEW_RUN
 from audiotrain.runs.folder import Resume
 
 # The stored weights or optimizer state mean nothing under other values of the keys that start with these.
@@ -43,32 +38,8 @@ BEFORE_THEY_WERE_KEYS = {
 FREE_AMONG_THOSE = ("word_dropout", "checkpointing", "base_dtype")
 # Callbacks mirror other keys, and the rest say where a run is and not what it is.
 UNREPORTED = ("callbacks.", "resume_from", "run_dir")
-NEW_RUN = "To start a new run, set run_dir to a new folder."
-CLIPS_AT_ONCE = 4096
-# By which rules a run's folder of data was read. The first release's records do not say.
-FIRST_RULES = 1
-RULES = 2
-
-
-@remembered
-def data_record(corpus: Corpus) -> dict[str, Any]:
-    """What a checkpoint remembers of its data. Paths are left out, so that data can move."""
-    digest = hashlib.sha256()
-    used = [clip for clip in corpus.clips if clip.split != "test"]
-    for start in range(0, len(used), CLIPS_AT_ONCE):
-        clips = used[start : start + CLIPS_AT_ONCE]
-        rows = [
-            (clip.start, clip.end, clip.split, clip.weight, clip.text, clip.speaker, clip.tags or None)
-            for clip in clips
-        ]
-        digest.update(b"".join(clip.digest for clip in clips))
-        digest.update(json.dumps(rows, sort_keys=True).encode())
-    single_channels = [(place, clip.channel) for place, clip in enumerate(used) if clip.channel is not None]
-    if single_channels:
-        digest.update(json.dumps(single_channels).encode())
-    sizes = {"train": size(corpus.part("train")), "valid": size(corpus.part("valid"))}
-    makers = Counter(clip.label(LABELLED_BY) for clip in used if clip.label(LABELLED_BY).startswith(MODEL_LABELLED))
-    return {"digest": digest.hexdigest(), **sizes, "rules": RULES} | ({"labels": dict(makers)} if makers else {})
+# Validation losses under other values of these keys cannot be compared.
+VALIDATION_KEYS = ("dataset.valid.num_samples", "dataset.segment_duration")
 
 
 def config_changes(config: Config, resume: Resume) -> list[str]:
@@ -95,20 +66,9 @@ def config_changes(config: Config, resume: Resume) -> list[str]:
     return list(changes.values())
 
 
-def data_changes(data: dict[str, Any], stored: dict[str, Any], checkpoint: Path, allowed: bool) -> list[str]:
-    """How one `data_record` differs from the checkpoint's, in words. Refuses a change unless it is allowed."""
-    if stored["digest"] == data["digest"]:
-        return []
-    if stored["train"] == data["train"]:
-        difference = "as many training clips, but other audio, captions, order or validation clips"
-    else:
-        difference = f"{stored['train']} -> {data['train']}"
-    if not allowed:
-        lines = [f"The data has changed since {checkpoint} was saved: {difference}."]
-        if stored.get("rules", FIRST_RULES) == FIRST_RULES:
-            lines.append("An earlier audiotrain started this run, and may have read the same files otherwise.")
-        raise UserError(*lines, f"To continue on the new data, add datasource.allow_change=true. {NEW_RUN}")
-    return [f"data: {difference}"]
+def changes_validation(config: Config, resume: Resume) -> bool:
+    old, new = flatten(resume.checkpoint["audiotrain"]["config"]), flatten(config)
+    return any(old[key] != new[key] for key in VALIDATION_KEYS)
 
 
 def _is_fixed(key: str, config: Config) -> bool:
@@ -119,7 +79,7 @@ def _is_fixed(key: str, config: Config) -> bool:
 
 def _comparable(stored: dict[str, Any], config: Config) -> tuple[Config, Config]:
     """The stored and the new config as flat keys, with kinds in place of import paths, so that code may move."""
-    old = _without_import_paths(flatten(stored["config"]))
+    old = _without_import_paths(flatten(public_addresses(stored["config"])))
     new = _without_import_paths(flatten(config))
     old = BEFORE_THEY_WERE_KEYS | old
     for key in ("channels", "conditioners.melody.use", "conditioners.melody.place"):

@@ -39,7 +39,7 @@ class Run(os.PathLike[str]):
         return RunFolder.existing(self.path).read_config()
 
     def load(self, checkpoint: Which = None, **options: Any) -> Bundle:
-        """The model at "last", "best" or a step. The options are those of `audiotrain.load`."""
+        """The model at "best", which is the default, "last" or a step. The options are those of `audiotrain.load`."""
         return audiotrain.load(self.path, checkpoint=checkpoint, **options)
 
     def __fspath__(self) -> str:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from audiotrain.cache_store import cache_folder
-from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Corpus
@@ -23,20 +22,33 @@ def limits_of(settings: Settings) -> Limits:
     return TASKS[settings.task].limits(settings)
 
 
-def corpus_of(settings: Settings, **options: bool) -> Corpus:
-    """The data as training takes it: audited, split, and then reviewed by the task. `options` join `ReadOptions`."""
-    return TASKS[settings.task].review(settings, audited_corpus(settings, KEY_OF_SPLIT, **options))
+def corpus_of(settings: Settings) -> Corpus:
+    """The data as a new run takes it: audited, split, and then reviewed by the task."""
+    corpus = audited_corpus(settings)
+    TASKS[settings.task].check_language(settings, corpus)
+    return TASKS[settings.task].review(settings, corpus)
+
+
+def unsplit_corpus(settings: Settings, **options: Any) -> Corpus:
+    """The audited data, with only the splits that the corpus itself gives."""
+    source = settings.datasource.model_copy(update={"valid_fraction": 0})
+    return audited_corpus(settings.model_copy(update={"datasource": source}), **options)
+
+
+def paths_by_split(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_SPLIT) -> dict[str, list[str]]:
+    """`key_of_split` says which `datasource` key feeds which split. A source that the run labelled is its table."""
+    paths = {split: settings.datasource.paths(key) for split, key in key_of_split.items()}
+    labelled = labelled_sources(settings)
+    paths["train"] = [str(labelled.get(path, path)) for path in paths["train"]]
+    return paths
 
 
 def audited_corpus(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_SPLIT, **options: Any) -> Corpus:
-    """Read, audit and split the data. `key_of_split` says which `datasource` key feeds which split."""
-    source = settings.datasource
-    if not source.train:
+    """Read, audit and split the data. `options` join `ReadOptions`."""
+    if not settings.datasource.train:
         raise UserError("There is no data. Add dset=FOLDER for your own audio, or dset=demo to try things out.")
-    paths = {split: as_list(source[key]) for split, key in key_of_split.items()}
+    corpus = corpus_at(paths_by_split(settings, key_of_split), settings, **options)
     labelled = labelled_sources(settings)
-    paths["train"] = [str(labelled.get(path, path)) for path in paths["train"]]
-    corpus = corpus_at(paths, settings, **options)
     notes = [
         f"its transcripts are model-labelled. To correct them, edit {one / LABELS_TABLE}" for one in labelled.values()
     ]

@@ -1,5 +1,6 @@
 """`train` and `build`."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -8,21 +9,26 @@ from typing import Any
 from audiotrain import console
 from audiotrain.cache_store import cache_folder, locked
 from audiotrain.config import defaults
+from audiotrain.config.keys import total_steps
 from audiotrain.config.overrides import as_overrides
 from audiotrain.config.request import Request
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.aggregates import seconds_of
+from audiotrain.corpus.clip import Corpus
 from audiotrain.files import StrPath
 from audiotrain.jobs.check import Overrides
 from audiotrain.jobs.job import Job
 from audiotrain.jobs.own_labels import labelled_sources
 from audiotrain.jobs.raw_sources import check_may_label, note_unused_recogniser, unlabelled_sources
+from audiotrain.jobs.resume_checks import config_changes
 from audiotrain.jobs.run import Run
-from audiotrain.jobs.sources import audited_corpus
+from audiotrain.jobs.run_data import RunData, read_run_data
 from audiotrain.runs.folder import Resume, RunFolder
-from audiotrain.tasks import TASKS
 from audiotrain.training.global_state import borrowed_process
 from audiotrain.training.host import is_first_rank
+
+# After a change of data, a run has at least the steps of a new run times the share of the audio that is new, or this.
+LEAST_SHARE_OF_STEPS = 0.25
 
 
 def train(
@@ -68,15 +74,47 @@ def job_for(request: Request, callbacks: Sequence[Any] = (), job_class: type[Job
         if is_first_rank():  # The others may look while it is being filled.
             run.check_usable()
         resume = run.find_resume(settings.resume_from, settings.from_checkpoint)
-        # A run keeps the defaults that it started with.
-        started_with = defaults.current_defaults()
         if resume:
+            # A run keeps the defaults that it started with.
             started_with = resume.checkpoint["audiotrain"].get("defaults") or defaults.released_defaults()
-            settings = request.settings_under(started_with)
-        _label_if_needed(settings, run, resume)
-        if TASKS[settings.task].sized_by_data and settings.datasource.minutes is None:
-            settings = request.settings_for(_minutes(settings, resume), started_with)
-        return job_class(settings, resume, started_with, callbacks)
+            settings, data = _continued(request, started_with, run, resume)
+            return job_class(settings, resume, started_with, callbacks, data)
+        _label_if_needed(settings, run, None)
+        data = read_run_data(settings)
+        started_with = defaults.current_defaults()
+        if settings.datasource.minutes is None:
+            settings = request.settings_under(started_with, {"datasource.minutes": _minutes(data.corpus)})
+        return job_class(settings, None, started_with, callbacks, data)
+
+
+def _continued(
+    request: Request, started_with: defaults.Defaults, run: RunFolder, resume: Resume
+) -> tuple[Settings, RunData]:
+    """A resumed run keeps the minutes of audio that set its size. New data gives it the steps to learn that data."""
+    stored = resume.checkpoint["audiotrain"]
+    values = {}
+    if request.settings.datasource.minutes is None and stored["config"]["datasource"].get("minutes"):
+        values["datasource.minutes"] = stored["config"]["datasource"]["minutes"]
+    settings = request.settings_under(started_with, values)
+    config_changes(settings.as_dict(), resume)  # Another model is refused before any work.
+    _label_if_needed(settings, run, resume)
+    data = read_run_data(settings, resume.path, stored)
+
+    # Where new data once began a schedule of its own, that schedule holds.
+    start = stored["config"]["schedule"]["cosine"].get("start", 0)
+    last_step = max(settings.total_steps, total_steps(stored["config"]) if start else 0)
+    if (settings.optim.steps or 0) > start:
+        last_step = settings.total_steps
+    if data.change and settings.datasource.allow_change and (settings.optim.steps or 0) <= resume.step:
+        as_new = request.settings_under(started_with, {"datasource.minutes": _minutes(data.corpus)})
+        needed = math.ceil(as_new.total_steps * max(data.change.new_share, LEAST_SHARE_OF_STEPS))
+        if last_step - resume.step < needed:
+            start, last_step = resume.step, resume.step + needed
+    if start:
+        settings = request.settings_under(
+            started_with, values | {"schedule.cosine.start": start, "optim.steps": last_step}
+        )
+    return settings, data
 
 
 def _label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) -> None:
@@ -96,13 +134,8 @@ def _label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) 
                 label(source, folder, task="speech", device=device, cache=cache.parent, **heard_as)
 
 
-def _minutes(settings: Settings, resume: Resume | None) -> float:
-    """Of training audio. A run keeps the figure that it started with, and so its size, even if it is given more."""
-    if resume:
-        stored = resume.checkpoint["audiotrain"]["config"]["datasource"].get("minutes")
-        if stored:
-            return stored
-    return as_minutes(seconds_of(audited_corpus(settings).part("train")))
+def _minutes(corpus: Corpus) -> float:
+    return as_minutes(seconds_of(corpus.part("train")))
 
 
 def as_minutes(seconds: float) -> float:

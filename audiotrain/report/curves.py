@@ -89,7 +89,7 @@ def verdict(train: Curve, valid: Curve) -> tuple[str, bool]:
     rise = f"validation loss was lowest at step {best_step:,} ({best:.3f}) and is {last:.3f} at step {last_step:,}"
     if _has_risen_since(train, best_step):
         return f"This run is getting worse: {rise}, and training loss has risen. Lower optim.lr.", True
-    advice = "Use --checkpoint best, add data, or set optim.patience to stop such a run early."
+    advice = "Add data, or set optim.patience to stop such a run early."
     return f"This run is overfitting: {rise}. {advice}", True
 
 

@@ -15,7 +15,7 @@ EXPORT_FILE = "config.json"  # Every export has one.
 MAX_LISTED_STEPS = 40
 
 Checkpoint = dict[str, Any]
-Which = int | str | None  # One of a run's checkpoints: a step, "best" or "last". None is the last, by default.
+Which = int | str | None  # One of a run's checkpoints: a step, "best" or "last".
 
 
 class DamagedFile(UserError):
@@ -75,17 +75,28 @@ def newest_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
 def find_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
     """The checkpoint that a file, a run folder or its `checkpoints` folder stands for.
 
-    `which` is "last", "best" (in validation loss) or a step. None gives the last, with a note if the best is
-    clearly better.
+    `which` is "last", "best" (in validation loss) or a step. None gives the best, or the last where no saved step was
+    validated.
     """
-    file, checkpoint = select_checkpoint(path, which)
-    if which is None and path.is_dir():
-        _note_better_checkpoint(file)
-    return file, checkpoint
+    if which is not None or not path.is_dir():
+        return select_checkpoint(path, which)
+    folder = _checkpoint_folder(path, which)
+    saved = checkpoints_in(folder)
+    losses = _validation_losses(folder)
+    for step in sorted((step for step in losses if step in saved), key=losses.__getitem__):
+        try:
+            checkpoint = _read_step(saved[step])
+        except DamagedFile:
+            console.note(f"{saved[step]} is damaged, and is passed over.")
+            continue
+        if step != max(saved):
+            console.note(f"using step {step:,}, the best in validation. --checkpoint last takes step {max(saved):,}.")
+        return saved[step], checkpoint
+    return select_checkpoint(path)
 
 
 def select_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
-    """As `find_checkpoint`, but it never suggests another checkpoint."""
+    """As `find_checkpoint`, but None gives the last, from which training goes on."""
     which = parse_which(which)
     if not path.exists():
         nearest = suggest(path.name, [other.name for other in path.parent.glob("*") if other.is_dir()])
@@ -174,20 +185,4 @@ def _validation_losses(folder: Path) -> dict[int, float]:
     folder = folder.absolute()
     if folder.name != names.CHECKPOINTS:
         return {}
-    records = history.read_records(folder.parent / names.METRICS_FILE)
-    return history.by_step(records, history.VALIDATION_LOSS)
-
-
-def _note_better_checkpoint(last: Path) -> None:
-    last_step = names.step_of(last)
-    losses = {step: loss for step, loss in _validation_losses(last.parent).items() if step <= last_step}
-    best = history.best_step(losses, checkpoints_in(last.parent))
-    if best is None:
-        return
-    # A checkpoint that a signal or the clock saved lies between validations.
-    latest = max(losses)
-    if losses[latest] > losses[best] + history.CLEAR_DIFFERENCE:
-        console.note(
-            f"this is the last checkpoint, of step {last_step:,}, and step {best:,} has a lower validation loss "
-            f"({losses[best]:.3f} against {losses[latest]:.3f}). To use that one, add --checkpoint best."
-        )
+    return history.validation_losses(history.read_records(folder.parent / names.METRICS_FILE))

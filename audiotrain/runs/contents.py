@@ -31,7 +31,7 @@ class _Config(Schema):
 
 class _Data(DataSizes):
     digest: str
-    rules: int = 1
+    files: str = ""
 
 
 class _Provenance(Schema):

@@ -14,7 +14,8 @@ import yaml
 from filelock import FileLock, Timeout
 
 from audiotrain import console, files
-from audiotrain.errors import UserError, first_line
+from audiotrain.corpus.addresses import public_addresses
+from audiotrain.errors import UserError, first_line, without_credentials
 from audiotrain.files import write_text, writing
 from audiotrain.files.destinations import check_mounted, check_run_folder
 from audiotrain.files.operations import PARTIAL
@@ -29,6 +30,7 @@ from audiotrain.runs.checkpoints import (
     parse_which,
     select_checkpoint,
 )
+from audiotrain.runs.clip_lists import clip_list_path
 from audiotrain.runs.evaluations import read_evaluations, write_evaluation
 from audiotrain.runs.names import BASE_FILE
 from audiotrain.runs.samples import ReferenceFiles, SampleFiles
@@ -165,7 +167,7 @@ class RunFolder:
             raise UserError(f"Cannot read {self.config_file}: {first_line(error)}. {advice}") from error
         if not isinstance(config, dict):
             raise UserError(f"{self.config_file} does not hold a run's settings. {advice}")
-        return config
+        return public_addresses(config)  # Earlier releases stored credentials.
 
     def write_data_report(self, report: dict[str, Any]) -> None:
         write_text(self._data_file, json.dumps(report))
@@ -179,7 +181,10 @@ class RunFolder:
         except (OSError, ValueError) as error:
             console.note_once(f"{self._data_file} is damaged ({first_line(error)}), and is passed over.")
             return None
-        return report
+        return {name: list(map(without_credentials, report[name])) for name in _DataReport.model_fields}
+
+    def write_clip_list(self, data_digest: str, content: bytes) -> None:
+        files.write_bytes(clip_list_path(self.path, data_digest), content)
 
     def write_problems(self, lines: Iterable[str]) -> None:
         self.claim()
@@ -194,7 +199,11 @@ class RunFolder:
         return history.read_records(self.metrics)
 
     def validation_losses(self) -> dict[int, float]:
-        return history.by_step(self.records(), history.VALIDATION_LOSS)
+        return history.validation_losses(self.records())
+
+    def restart_validation(self, step: int) -> None:
+        """Steps after this one are compared only with each other. A run that goes back to this step loses the mark."""
+        self.log({"step": step + 1, history.RESTART: 1})
 
     def validations_since_best(self) -> int:
         """How many validations in a row have failed to lower the loss."""

@@ -12,6 +12,7 @@ from audiotrain.files import append_text, write_text
 
 TRAINING_LOSS = "train/ce"
 VALIDATION_LOSS = "valid/ce"
+RESTART = "validation_restarts"  # Marks the first step whose validation audio differs from the earlier steps'.
 CLEAR_DIFFERENCE = 0.02  # Nats per token. Validation losses that are closer count as level.
 
 Record = dict[str, Any]
@@ -63,6 +64,18 @@ def up_to(records: Iterable[Record], step: int | None) -> list[Record]:
 def by_step(records: Iterable[Record], name: str) -> dict[int, float]:
     """One metric, at each step that logged it."""
     return {record["step"]: record[name] for record in records if name in record}
+
+
+def since_restart(records: Iterable[Record]) -> list[Record]:
+    """The records whose validation losses can be compared: those since the validation audio last changed."""
+    records = list(records)
+    first_step = max(by_step(records, RESTART), default=0)
+    return [record for record in records if record["step"] >= first_step]
+
+
+def validation_losses(records: Iterable[Record]) -> dict[int, float]:
+    """By step, the figures by which the best checkpoint is chosen."""
+    return by_step(since_restart(records), VALIDATION_LOSS)
 
 
 def best_step(losses: dict[int, float], among: Collection[int]) -> int | None:

@@ -14,6 +14,7 @@ ID_FILE = ".id"
 BASE_FILE = "base.safetensors"  # In a LoRA run's folder: the frozen weights, which its checkpoints leave out.
 
 CHECKPOINTS = "checkpoints"
+CLIP_LISTS = "clip_lists"
 EVALUATIONS = "evaluations"
 LABELS = "labels"
 REFERENCES = "references"

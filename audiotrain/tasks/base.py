@@ -58,7 +58,6 @@ class Task(ABC, Generic[Model]):
     evaluation_uses_training_audio: ClassVar[bool]
     learns_null_condition: ClassVar[bool] = True  # Or else it cannot be guided.
     takes_labels: ClassVar[bool] = True
-    sized_by_data: ClassVar[bool] = False  # Whether `datasource.minutes` is measured, for defaults to follow.
     labels_its_data: ClassVar[bool] = False  # Whether recordings that have no transcripts are given some.
     longest_example: ClassVar[float] = math.inf  # In seconds, of a clip whose text prompts a sample.
     held_out_overrides: ClassVar[tuple[str, ...]] = ()  # For reading audio that is given to `evaluate`.
@@ -80,6 +79,9 @@ class Task(ABC, Generic[Model]):
     def review(self, settings: Settings, corpus: Corpus) -> Corpus:
         """The audited corpus, with what only this task can find out about it."""
         return corpus
+
+    def check_language(self, settings: Settings, corpus: Corpus) -> None:
+        """Raise if the transcripts are not in the language that they would be read as."""
 
     def rare_sounds(self, settings: Settings, clips: Sequence[Clip]) -> list[Sound] | None:
         """The sounds of their language that the clips have too seldom. None where the model reads no phonemes."""

@@ -111,7 +111,8 @@ class Music(Task["Composer"]):
     def adapt_to_text(self, settings: Settings, model: Composer, clips: Sequence[Clip]) -> list[str]:
         if model.conditioner.text is not None:
             # Without a caption a clip would train only the null condition, which guidance steers away from.
-            model.default_caption = _default_caption(settings, clips, model.default_caption or DEFAULT_CAPTION)
+            if settings.init_from:
+                model.default_caption = _default_caption(settings, clips, model.default_caption or DEFAULT_CAPTION)
             return grow_vocabulary_for(model, self.texts_as_read(settings, model, clips))
         if any(self.training_texts(settings, clips)):
             return ["not used: the captions, because it has no text encoder"]

@@ -221,14 +221,38 @@ class Solver(LightningModule):
         updates.ready = step
         updates.completed = step
         loop._batches_that_stepped = step  # What Lightning gives its loggers.
+        self._keep_grown_tables(checkpoint)
+
+    def _keep_grown_tables(self, checkpoint: dict[str, Any]) -> None:
+        """Tables that have grown for new data stay as they are. Their average starts again."""
+        stored = checkpoint.get("state_dict", {})
+        for key, tensor in self.state_dict().items():
+            if key not in stored or stored[key].shape == tensor.shape:
+                continue
+            stored[key] = tensor
+            name = key.removeprefix("model.")
+            for averages in (checkpoint.get("ema", {}), checkpoint.get("ema_at_last_update", {})):
+                if name in averages:
+                    averages[name] = tensor.clone()
 
 
 def _with_todays_settings(optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> dict[str, Any]:
     """Before loading and not after, since `fused` decides whether the step counts go to the weights' device."""
     groups = []
+    state = {}
     for stored_group, group in zip(stored["param_groups"], optimizer.param_groups, strict=True):
         groups.append(stored_group | {key: group[key] for key in OPTIMIZER_SETTINGS if key in group})
-    return stored | {"param_groups": groups}
+        for number, weight in zip(stored_group["params"], group["params"], strict=True):
+            if number in stored["state"]:
+                state[number] = {name: _fitted(value, weight) for name, value in stored["state"][number].items()}
+    return stored | {"param_groups": groups, "state": state}
+
+
+def _fitted(value: Any, weight: Tensor) -> Any:
+    """A table that has grown takes the mean of its old rows' optimizer state for every row."""
+    if not isinstance(value, Tensor) or not value.ndim or value.shape == weight.shape:
+        return value
+    return (value.sum(0) / max(len(value), 1)).expand(weight.shape).clone()
 
 
 def _finite(metrics: Mapping[str, float]) -> dict[str, float]:

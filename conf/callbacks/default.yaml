@@ -11,6 +11,7 @@ schedule:
   warmup: ${schedule.cosine.warmup}
   lr_min_ratio: ${schedule.cosine.lr_min_ratio}
   cycle_length: ${schedule.cosine.cycle_length}
+  start: ${schedule.cosine.start}
 clipping:
   _target_: audiotrain.training.callbacks.clipping.Clipping
   max_norm: ${optim.max_norm}
@@ -38,7 +39,6 @@ checkpoints:
   every_steps: ${checkpoint.every_steps}
   every_minutes: ${checkpoint.every_minutes}
   keep_last: ${checkpoint.keep_last}
-  save_best: ${optim.patience}  # A run that stops for overfitting must have its best step.
 samples:
   _target_: audiotrain.training.callbacks.samples.Samples
   every_steps: ${generate.every_steps}

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
-from urllib.parse import quote
+from urllib.parse import parse_qsl, quote
 
 from audiotrain import console
 from audiotrain.cache_store import key_of, locked
+from audiotrain.corpus.addresses import public_addresses
 from audiotrain.corpus.finder import Finder
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.remote.server import Refused, RemoteError, RemoteFile, Server
@@ -19,12 +21,16 @@ from audiotrain.files import append_text, delete, move, write_at, write_text
 from audiotrain.files.ours import MIRROR_MARK
 
 TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".json", ".list", ".txt", ".xlsx")
+# Those of S3, Google Cloud Storage, CloudFront, Azure and most other servers.
+SIGNING_PARAMETER = re.compile(
+    r"x-(amz|goog)-.*|.*(token|sig|expires|access|key-pair|policy|auth).*|s[eprtv]|s[kp]\w+", re.I
+)
 
 
 def fetch(address: str, cache: Path, reading: Reading) -> list[str]:
     """The local paths to read in place of an address."""
     server = Server(address)
-    mirror = Mirror(server, cache / "remote" / key_of(address).hex())
+    mirror = Mirror(server, mirrored_folder(address, cache).parent)
     with locked(mirror.home):
         try:
             paths = mirror.update(reading)
@@ -32,9 +38,16 @@ def fetch(address: str, cache: Path, reading: Reading) -> list[str]:
             paths = [] if isinstance(error, Refused) else mirror.last_whole_copy()
             if not paths:
                 raise
-            console.note_once(f"{address} cannot be reached, so the copy from last time is used.")
-    reading.note(f"{address} is kept in {mirror.folder}")
+            console.note_once(f"{server.address} cannot be reached, so the copy from last time is used.")
+    reading.note(f"{server.address} is kept in {mirror.folder}")
     return paths
+
+
+def mirrored_folder(address: str, cache: Path) -> Path:
+    """A new token gives the same folder. Any other part of the query string may choose other data, so it counts."""
+    query = parse_qsl(address.partition("?")[2], keep_blank_values=True)
+    choices = [(name, value) for name, value in query if not SIGNING_PARAMETER.fullmatch(name)]
+    return cache / "remote" / key_of(public_addresses(address), *choices).hex() / "files"
 
 
 class Mirror:

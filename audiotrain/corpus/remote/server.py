@@ -4,9 +4,9 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
-from audiotrain.corpus.addresses import with_ranges_expanded
+from audiotrain.corpus.addresses import public_addresses, with_ranges_expanded
 from audiotrain.errors import UserError, first_line
 
 HUB_PAGE = re.compile(r"https://(?:huggingface\.co|hf\.co)/datasets/([^/]+/[^/?#]+)(?:/(?:tree|blob|resolve)/([^/]+))?")
@@ -18,6 +18,8 @@ LARGEST_PIECE = 1 << 24
 SMALLEST_PIECE = 1 << 12
 MAX_DEPTH = 12  # An index page may link back to itself under ever longer names.
 REFUSALS = (400, 401, 403, 404, 410)
+ADVICE = "Check the address, and that you are logged in and allowed to read it. A signed address may have expired."
+HUB_ADVICE = "If the dataset is gated or private, accept its terms on its page and log in with `hf auth login`."
 
 Result = TypeVar("Result")
 
@@ -41,15 +43,13 @@ class Server:
     def __init__(self, address: str) -> None:
         import fsspec
 
-        if urlsplit(address).password:
-            raise UserError("An address with a password would be stored in the run. Give it in fsspec's own config.")
-        self.address = address
+        self.address = public_addresses(address)  # For messages.
         self.is_http = address.lower().startswith(("http://", "https://")) and not HUB_PAGE.match(address)
         try:
             options = _http_options() if self.is_http else {}
             self.files, self.path = fsspec.url_to_fs(_for_fsspec(address), skip_instance_cache=True, **options)
         except (ImportError, ValueError, OSError) as error:
-            raise UserError(f"Cannot open {address}: {first_line(error)}.") from error
+            raise UserError(f"Cannot open {self.address}: {first_line(error)}.") from None
 
     def listing(self) -> tuple[list[RemoteFile], bool]:
         """The files that the address stands for, and whether it is a folder."""
@@ -141,17 +141,17 @@ class Server:
                 self._wait_or_raise(path, error, failures)
 
     def _wait_or_raise(self, path: str, error: BaseException, failures: int) -> None:
-        address = self.files.unstrip_protocol(path)
+        """The library's own error is not chained, since its text holds the address with its token."""
+        address = public_addresses(self.files.unstrip_protocol(path))
         # Over HTTP, fsspec says "not found" whatever went wrong.
         cause = (error.__cause__ or error) if self.is_http else error
-        if isinstance(cause, FileNotFoundError | PermissionError) or getattr(cause, "status", None) in REFUSALS:
-            advice = "Check the address, and that you are logged in and allowed to read it."
-            raise Refused(f"Cannot find {address} ({first_line(cause)}). {advice}") from error
+        status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, FileNotFoundError | PermissionError) or status in REFUSALS:
+            advice = HUB_ADVICE if address.startswith("hf://") else ADVICE
+            raise Refused(f"Cannot find {address} ({first_line(cause)}). {advice}") from None
         if failures >= ATTEMPTS:
             advice = "The same command carries on from what has arrived."
-            raise RemoteError(
-                f"Cannot read {address} after {ATTEMPTS} tries ({first_line(cause)}). {advice}"
-            ) from error
+            raise RemoteError(f"Cannot read {address} after {ATTEMPTS} tries ({first_line(cause)}). {advice}") from None
         time.sleep(FIRST_WAIT_SECONDS * 2**failures)
 
 

@@ -8,20 +8,18 @@ from types import FrameType
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from audiotrain.runs import history
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.host import STOP_SIGNALS
 
 
 class Checkpoints(StepCallback):
-    """Keeps the last `keep_last` and the best. With `save_best`, each new best validation is saved too."""
+    """Each step with a new lowest validation loss is saved too. The last `keep_last` and the best are kept."""
 
-    def __init__(
-        self, every_steps: int, every_minutes: float = 0, keep_last: int | None = None, save_best: int | None = None
-    ) -> None:
+    def __init__(self, every_steps: int, every_minutes: float = 0, keep_last: int | None = None) -> None:
         self.every_steps = every_steps
         self.every_minutes = every_minutes
         self.keep_last = keep_last
-        self.save_best = bool(save_best)
         self.stopped_by = 0  # The signal, once all ranks know of it.
         self._received_signal = 0
 
@@ -55,9 +53,10 @@ class Checkpoints(StepCallback):
 
     def _is_new_best(self) -> bool:
         """Only the first rank writes the metrics, so only it can tell."""
-        if not (self.save_best and self.trainer.validating and self.trainer.is_global_zero):
+        if not (self.trainer.validating and self.trainer.is_global_zero):
             return False
-        return self.solver.run.validations_since_best() == 0
+        losses = self.solver.run.validation_losses()
+        return history.best_step(losses, among=losses) == self.trainer.global_step
 
     def _agree(self, received_signal: int, wants_to_save: bool) -> tuple[int, bool]:
         """What any rank has seen, since all must save together."""

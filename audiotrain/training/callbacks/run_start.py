@@ -20,6 +20,8 @@ class RunStart(StepCallback):
         self.step = step
         self.config = config
         self.data_report: dict[str, Any] = {}
+        self.clip_list: tuple[str, bytes] | None = None  # The data's digest, and the file's content.
+        self.restarts_validation = False  # Whether the losses so far were measured on other audio.
         self._saved_steps = run.steps()
         self._holding = ExitStack()
 
@@ -45,10 +47,15 @@ class RunStart(StepCallback):
             self.run.rewind(trainer.global_step)
             self.run.write_config(self.config)
             self.run.write_data_report(self.data_report)
+            if self.clip_list:
+                self.run.write_clip_list(*self.clip_list)
+            if self.restarts_validation:
+                self.run.restart_validation(trainer.global_step)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # So that the same Trainer may fit again.
         self.step = trainer.global_step
+        self.restarts_validation = False
         self._saved_steps = self.run.steps()
         self._holding.close()
 

@@ -17,13 +17,14 @@ conditioners:
 classifier_free_guidance: {training_dropout: 0.15}
 optim:
   epochs: 1
-  updates_per_epoch: ${by_start:600,200}
+  updates_per_epoch: ${by_start:${by_passes:30,60,600},${by_passes:15,40,200}}
   optimizer: muon
   lr: ${by_start:6e-3,2e-3,6e-3}
   ema: {updates: 1, decay: 0.98}
 schedule:
   cosine: {warmup: 30}
-valid: {every_steps: 200}
+valid:
+  every_steps: ${by_passes:3,10,200}
 checkpoint: {every_steps: 200}
 generate:
   every_steps: 300

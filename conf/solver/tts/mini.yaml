@@ -17,7 +17,7 @@ dataset:
 cache: {variants: 6}
 optim:
   epochs: 1
-  updates_per_epoch: ${by_start:2000,400}
+  updates_per_epoch: ${by_start:${by_passes:600,400,2000},${by_passes:100,100,400}}
   lr: ${by_start:6e-3,2e-3,6e-3}
   ema: {updates: 1}
 schedule:
