@@ -64,7 +64,7 @@ class Job:
         callbacks: Sequence[Any] = (),
         data: RunData | None = None,
     ) -> None:
-        """`defaults` are the built-in values that `config` was composed with. `data` is read here unless it is given."""
+        """`defaults` are the built-in values that `config` was composed with. Without `data`, the job reads it."""
         self.config = config
         self.folder = RunFolder(Path(config.run_dir).expanduser(), config.datasource.all_paths())
         self.checkpoint = resume.path if resume else None
@@ -78,9 +78,8 @@ class Job:
         self._trainer = ManagedTrainer(config.trainer, self.callbacks, config.total_steps, config.fsdp.use)
         self._augmentation = make_augmentation(config)
         self._changes = resume_checks.config_changes(config.as_dict(), resume) if resume else []
-        self._run_start.restarts_validation = bool(
-            resume and resume_checks.changes_validation(config.as_dict(), resume)
-        )
+        if resume:
+            self._run_start.restarts_validation = resume_checks.changes_validation(config.as_dict(), resume)
         self._data = data
         self._data_change: Change | None = None
         self._stored = resume.checkpoint["audiotrain"] if resume else None

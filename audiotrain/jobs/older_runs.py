@@ -1,4 +1,4 @@
-"""Finding the clips of a run that an older release started. Its checkpoints hold a digest, and there is no clip list."""
+"""Finding the clips of a run that an older release started. It stored their digest, and no clip list."""
 
 import os
 from collections import Counter

@@ -92,11 +92,11 @@ def read_run_data(settings: Settings, checkpoint: Path | None = None, stored: St
             return RunData(today)
 
     change = _change_from(own.clips, today, record, folders)
-    if not settings.datasource.allow_change and _reads_alike(settings, stored):
-        if files_digest(settings, own.clips) == record["files"]:
-            kept = own.as_corpus(cache_folder(settings.cache.path))
-            if kept:
-                return RunData(_noting_kept(kept, change, error))
+    may_keep = not settings.datasource.allow_change and _reads_alike(settings, stored)
+    if may_keep and files_digest(settings, own.clips) == record["files"]:
+        kept = own.as_corpus(cache_folder(settings.cache.path))
+        if kept:
+            return RunData(_noting_kept(kept, change, error))
     if error:
         raise error
     return RunData(today, change)
@@ -256,7 +256,5 @@ def _values(clips: list[Clip], aspect: Callable[[Clip], Any]) -> set[str]:
 
 def _name(path: str, folders: Sequence[str]) -> str:
     """A file's path below its source's folder."""
-    prefix = next(
-        (prefix for prefix in (os.path.join(folder, "") for folder in folders) if path.startswith(prefix)), ""
-    )
-    return path.removeprefix(prefix)
+    prefixes = (os.path.join(folder, "") for folder in folders)
+    return path.removeprefix(next(filter(path.startswith, prefixes), ""))

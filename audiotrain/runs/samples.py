@@ -9,6 +9,7 @@ import numpy as np
 
 from audiotrain import audio, console
 from audiotrain.files import delete, write_text
+from audiotrain.files.ours import AUDIO_COMMENT
 from audiotrain.runs import history, names
 
 CLIP = re.compile("[0-9a-f]{16}")
@@ -39,7 +40,7 @@ class SampleFiles:
 
     def write(self, step: int, number: int, prompt: str, samples: np.ndarray, rate: int) -> None:
         path = self.folder / names.step_name(step) / f"{number:04d}.wav"
-        audio.write(path, samples, rate)
+        audio.write(path, samples, rate, comment=AUDIO_COMMENT, overwrite=True)
         write_text(path.with_suffix(".txt"), prompt + "\n")
 
     def steps(self) -> list[int]:
@@ -76,9 +77,9 @@ class ReferenceFiles:
         clip = hashlib.sha256(real.tobytes()).hexdigest()[:16]
         files = self._files(clip)
         if not files.real.exists():
-            audio.write(files.real, real, rate)
+            audio.write(files.real, real, rate, overwrite=True)
         if not files.round_trip.exists():
-            audio.write(files.round_trip, round_trip, rate)
+            audio.write(files.round_trip, round_trip, rate, overwrite=True)
         history.append_record(self._index, {"step": step, "number": number, "clip": clip})
 
     def find(self, sample: Sample) -> Reference | None:

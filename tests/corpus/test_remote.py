@@ -1,3 +1,5 @@
+import base64
+import gzip
 import json
 import re
 import threading
@@ -6,7 +8,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from helpers import corpus_at, finish, launch, tone, wav_bytes, write_tar
+from helpers import SMALLEST, corpus_at, finish, launch, tone, wav_bytes, write_tar
 
 import audiotrain
 from audiotrain.corpus.remote import server as remote
@@ -157,8 +159,102 @@ def test_a_wrong_address_is_refused_at_once(site):
     with pytest.raises(UserError, match=r"Cannot find .*nothing\.tar"):
         corpus_at(f"{site.url}/nothing.tar")
     assert site.requests == 1
-    with pytest.raises(UserError, match="password"):
-        corpus_at(site.url.replace("//", "//me:secret@"))
+
+
+class SignedHandler(Handler):
+    """Serves only those who show the server's token, in the query string or as the user or password."""
+
+    def is_refused(self):
+        login = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic ")).decode()
+        if self.server.token in self.path + login:
+            return False
+        self.send_error(403)
+        return True
+
+    def do_GET(self):
+        if not self.is_refused():
+            super().do_GET()
+
+    def do_HEAD(self):
+        if not self.is_refused():
+            super().do_HEAD()
+
+
+def stored_bytes(folder):
+    """The names and content of all files, unpacked."""
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    contents = [gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes() for path in files]
+    return b"".join([*map(bytes, files), *contents])
+
+
+@pytest.mark.parametrize("site", [SignedHandler], indirect=True)
+@pytest.mark.parametrize(
+    "form",
+    [
+        "http://{host}/my shards/00.tar?X-Amz-Signature={token}&X-Amz-Expires=60",
+        "http://{token}@{host}/my%20shards/00.tar",
+        "http://me:{token}@{host}/my%20shards/00.tar",
+    ],
+)
+def test_a_token_is_never_stored_or_shown_and_a_run_resumes_with_a_new_one(site, cli, form):
+    def address(token):
+        return form.format(host=site.url.removeprefix("http://"), token=token)
+
+    site.token = "SECRET1"
+    printed = cli(*SMALLEST, f"dset={address('SECRET1')}", "logging.log_tensorboard=true", "logger=csv")
+    printed += cli(*SMALLEST, f"dset={address('SECRET1')}", "--cfg", "all")
+    printed += cli(*SMALLEST, f"dset={address('SECRET1')},demo", "--multirun", "--cfg", "all")
+    printed += cli("check", address("SECRET1"), "--json")
+
+    site.token = "SECRET2"
+    site.sent = 0
+    printed += cli("check", address("SECRET1"), code=2)
+    expired = cli(*SMALLEST, f"dset={address('SECRET1')}", "optim.steps=5")
+    renewed = cli(*SMALLEST, f"dset={address('SECRET2')}", "optim.steps=6")
+    assert "resuming from step 4" in expired
+    assert "resuming from step 5" in renewed
+    assert "datasource.train" not in renewed
+    assert site.sent == 0
+
+    (run,) = Path("runs").iterdir()
+    printed += cli("report", run) + cli("export", run, "exported")
+    assert "SECRET" not in printed + expired + renewed
+    assert b"SECRET" not in stored_bytes(".")
+
+
+def test_addresses_that_differ_in_their_query_do_not_share_a_copy(site):
+    folders = {Path(corpus_at(f"{site.url}/my%20shards/00.tar?id={n}").clips[0].path).parent for n in (1, 2)}
+    assert len(folders) == 2
+
+
+def test_a_signed_address_in_a_table_is_not_shown(cli):
+    tone("set/a.wav")
+    Path("set/metadata.csv").write_text(
+        "file_name,text\na.wav,One\nhttps://me:SECRET@example.invalid/b.wav?sig=SECRET,Two\n"
+    )
+    printed = cli("check", "set") + cli("check", "set", "--json")
+    assert "b.wav" in printed
+    assert "SECRET" not in printed
+
+
+class GatedHandler(HubHandler):
+    def do_GET(self):
+        if "/resolve/" not in self.path:
+            super().do_GET()
+            return
+        self.server.requests += 1
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+
+@pytest.mark.parametrize("site", [GatedHandler], indirect=True)
+def test_a_gated_dataset_is_told_at_once_with_the_way_to_log_in(site, monkeypatch):
+    Path("site/my shards").rename("site/data")
+    monkeypatch.setenv("HF_ENDPOINT", site.url)
+    assert "hf auth login" in finish(launch("check", "hf://datasets/lab/tones"), code=2)
+    assert site.requests == 1
 
 
 def test_any_of_fsspecs_file_systems_serves_and_the_copy_can_be_cleared(site, cli):

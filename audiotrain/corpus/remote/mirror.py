@@ -23,7 +23,8 @@ from audiotrain.files.ours import MIRROR_MARK
 TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".json", ".list", ".txt", ".xlsx")
 # Those of S3, Google Cloud Storage, CloudFront, Azure and most other servers.
 SIGNING_PARAMETER = re.compile(
-    r"x-(amz|goog)-.*|.*(token|sig|expires|access|key-pair|policy|auth).*|s[eprtv]|s[kp]\w+", re.I
+    r"x-(amz|goog)-.*|.*(token|sig|expires|access|key-pair|policy|auth).*|s[eprtv]|s[kp]r|sk(t|e|s|v|oid|tid)",
+    re.IGNORECASE,
 )
 
 
