@@ -145,7 +145,7 @@ def test_the_best_step_and_patience_start_again_on_new_data(train):
     train(*often, "optim.steps=12", dset=album())
     album(names="efg")
     # So high a rate makes every new loss worse than the old best.
-    train(*often, "optim.steps=16", "optim.lr=3", "optim.ema.use=false", ALLOW, dset="album")
+    train(*often, "optim.steps=16", "optim.lr=0.9", "optim.ema.use=false", ALLOW, dset="album")
     losses = dict(metrics("run", "valid/ce"))
     new = {step: loss for step, loss in losses.items() if step > 12}
     assert min(new.values()) > min(losses.values())
