@@ -17,6 +17,7 @@ from audiotrain.corpus.facts import Facts, facts_of
 from audiotrain.corpus.fields import tags_from
 from audiotrain.corpus.label_record import stale_labels
 from audiotrain.corpus.reading import Reading
+from audiotrain.corpus.timed.cues import without_annotations
 from audiotrain.corpus.times import SLACK_SECONDS, settle_times, silence_at_ends
 from audiotrain.errors import listing
 
@@ -74,6 +75,7 @@ def audit_in_order(
         mismatch = _mismatch(clip, file_seconds, facts.rate)  # Before the claims are overwritten.
         silence = silence_at_ends(clip, facts, reading.options.trim_silence) if limits.transcripts else ""
         _fill_in(clip, file_seconds, facts, stamp, reading)
+        several_speakers = _keep_spoken_words(clip, reading) if limits.transcripts else ""
         fault = stale_labels(clip, facts, reading.labelled.get(clip.path, [])) or _fault(
             clip, file_seconds, facts, limits
         )
@@ -82,7 +84,12 @@ def audit_in_order(
             continue
 
         kept.append(clip)
-        flaws = {"manifest mismatch": mismatch, "silence at the ends": silence, **_flaws_of_sound(facts)}
+        flaws = {
+            "manifest mismatch": mismatch,
+            "silence at the ends": silence,
+            "several speakers": several_speakers,
+            **_flaws_of_sound(facts),
+        }
         problems += [Problem(clip.path, reason, detail, dropped=False) for reason, detail in flaws.items() if detail]
         duplicate = recordings.add(clip, facts.sound)
         if duplicate:
@@ -100,6 +107,20 @@ def _with_facts(clips: list[Clip], cache: Path) -> Iterator[tuple[Clip, bytes, F
     for (_, its_clips), (stamp, facts) in zip(groupby(clips, attrgetter("ref")), files, strict=True):
         for clip in its_clips:
             yield clip, stamp, facts
+
+
+def _keep_spoken_words(clip: Clip, reading: Reading) -> str:
+    """Take the annotations out of a clip's transcript. Returns the problem, if they name several speakers."""
+    text, speakers = without_annotations(clip.text)
+    if text != clip.text:
+        name = os.path.basename(clip.path)
+        reading.note(f"tags for noises, times and speakers are removed from transcripts, as in {name}", topic="tags")
+    clip.text = text
+    if len(speakers) == 1:
+        clip.speaker = clip.speaker or speakers[0]
+    if len(speakers) < 2:
+        return ""
+    return f"its transcript names {len(speakers)} speakers ({listing(speakers)}). `label` cuts it into their turns"
 
 
 def _flaws_of_sound(facts: Facts) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +14,8 @@ FILE_FIELDS = (
     "file_name", "filename", "audio_file", "audio_filepath", "audio_path", "wav_filename", "wav_file",
     "file_path", "filepath", "path", "file", "audio", "wav", "id",
 )  # fmt: skip
-TEXT_FIELDS = ("text", "sentence", "transcription", "transcript", "caption", "description", "prompt")
+TRANSCRIPT_FIELDS = ("text", "sentence", "transcription", "transcript")
+TEXT_FIELDS = (*TRANSCRIPT_FIELDS, "caption", "description", "prompt")
 SPEAKER_FIELDS = ("speaker", "speaker_name", "speaker_id", "client_id")
 # The last two are AudioCraft's, and are listed only so that they do not become tags.
 CLIP_FIELDS = {"split", "weight", "start", "end", "duration", "sample_rate", "amplitude", "info_path"}
@@ -149,6 +150,12 @@ def first_value(fields: Mapping[str, str], names: tuple[str, ...]) -> str:
         if fields.get(name):
             return fields[name]
     return ""
+
+
+def text_fields_among(names: Collection[str], is_speech: bool) -> list[str]:
+    """The fields that may hold the text, best first. A prompt or a description never stands in for a transcript."""
+    transcripts = [name for name in TRANSCRIPT_FIELDS if name in names]
+    return transcripts if is_speech and transcripts else [name for name in TEXT_FIELDS if name in names]
 
 
 def tags_from(fields: Mapping[str, str], first_rules: bool = False) -> dict[str, str]:

@@ -87,6 +87,11 @@ class Finder:
         match = self._only_match(_with_slashes(name))
         return match.path if match else None
 
+    def near_match(self, name: str) -> str | None:
+        """The file that a name which fits none most likely meant."""
+        parts = comparable_parts(_with_slashes(name)) or ("",)
+        return self._index.nearest(parts[-1])
+
     def tried(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.folder, _with_slashes(name)))
 
@@ -150,18 +155,23 @@ class Finder:
         return [path for place in places for path in self._index.at(file, place)]
 
     def _from_folder_above(self, name: str) -> Match | None:
-        """As lists in `filelists/` name the files in `wavs/`."""
-        path = os.path.normpath(os.path.join(self.folder, os.pardir, name))
-        if "/" in name and is_audio(name) and os.path.isfile(path):
-            return Match(path, Way.MOVED)
+        """As lists in `filelists/` or `etc/` name the files in `wavs/`."""
+        spellings = [name] if "/" in name and is_audio(name) else []
+        if self._index.is_empty:
+            spellings += [f"{folder}/{name}{'' if is_audio(name) else '.wav'}" for folder in USUAL_FOLDERS]
+        for spelling in spellings:
+            path = os.path.normpath(os.path.join(self.folder, os.pardir, spelling))
+            if os.path.isfile(path):
+                return Match(path, Way.MOVED)
         return None
 
     def _why_not(self, name: str) -> str:
         paths, _ = self._search(name)
         if paths:
             return f"it could be {paths[0]} or {paths[-1]}; give its folder and name exactly"
-        parts = comparable_parts(name) or ("",)
-        nearest = self._index.nearest(parts[-1])
+        if self._index.is_empty and "/" not in name:
+            return "the table's folder holds no audio. Give the folder that holds both the table and the audio"
+        nearest = self.near_match(name)
         return f"the nearest file is {nearest}" if nearest else "no file has that name"
 
     def _doubt(self, name: str, match: Match) -> str:

@@ -43,6 +43,10 @@ class NameIndex:
         self._by_ending: dict[int, Index] = {}
         self._slow_searches = 0
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._files
+
     def at(self, name: str, folders: Folders) -> list[str]:
         """The files of that name or stem, in exactly those folders."""
         return self._by_place.get((name, folders), [])
@@ -67,6 +71,10 @@ class NameIndex:
         if self._slow_searches >= SLOW_SEARCHES:
             return None
         self._slow_searches += 1
+        with_affix = re.compile(rf"(?<![^\W_]){re.escape(stem)}(?![^\W_])")  # As a0001 is in arctic_a0001_mic1.
+        longer = next((file.path for file in self._files if stem and with_affix.search(stem_of(file.name))), None)
+        if longer:
+            return longer
         close = difflib.get_close_matches(_outline(stem), self._by_outline, n=1, cutoff=0.75)
         return self._by_outline[close[0]][0] if close else None
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from audiotrain.corpus import aliases, json_files, textfiles
 from audiotrain.corpus.clip import Clip, Problem
-from audiotrain.corpus.fields import BadField, clip_from, field_name
+from audiotrain.corpus.fields import BadField, clip_from, field_name, text_fields_among
 from audiotrain.corpus.finder import Finder, NotFound, Way
 
 IN_A_BAD_ROW = "in a bad row"
@@ -55,6 +55,7 @@ class Reading:
     working_folder_counts: bool = False  # Whether a path may have started there.
     rows_by_member: dict[str, dict[str, list[dict[str, str]]]] = field(default_factory=dict)  # Of shards, by manifest.
     labelled: dict[str, list[set[str]]] = field(default_factory=dict)  # By path, the audio that `label` heard.
+    segment_sidecars: set[str] = field(default_factory=set)  # JSON sidecars whose segments cut their recording.
     _topics_noted: set[str] = field(default_factory=set)
 
     def scratch(self) -> "Reading":
@@ -139,17 +140,22 @@ class Reading:
 
     def described(self, path: str, fields: Mapping[str, str]) -> Clip:
         """As `clip`, but it raises `BadField`."""
-        text_field = field_name(self.options.text_column or "")
-        if self.options.borrowed and text_field not in fields:
-            text_field = ""
-        return clip_from(path, fields, text_field, self.options.first_rules)
+        return clip_from(path, fields, self.text_field(fields), self.options.first_rules)
 
-    def usual_names(self, names: Iterable[str]) -> dict[str, str]:
-        """The usual name for each of these fields that goes by another."""
+    def text_field(self, fields: Mapping[str, str]) -> str:
+        """The field that holds a record's text: `datasource.text_column`, or else the best that has a value."""
+        chosen = field_name(self.options.text_column or "")
+        if chosen and (chosen in fields or not self.options.borrowed):
+            return chosen
+        return next((name for name in text_fields_among(fields, self.is_speech) if fields[name]), "text")
+
+    def usual_names(self, sample: Mapping[str, Sequence[str]]) -> dict[str, str]:
+        """The usual name for each field that goes by another. `sample` holds some values of each field."""
         if self.options.first_rules:
             return {}
         chosen = field_name(self.options.text_column or "")
-        renamed = {alias: usual for alias, usual in aliases.usual_names(tuple(names)).items() if alias != chosen}
+        renamed = aliases.plausible_aliases(sample, self.is_speech)
+        renamed.pop(chosen, None)
         for alias, usual in renamed.items():
             if usual != "text":
                 self.note(f"the field {alias} is read as the {usual}")
@@ -158,5 +164,5 @@ class Reading:
         return renamed
 
     def with_usual_names(self, fields: dict[str, str]) -> dict[str, str]:
-        renamed = self.usual_names(fields)
+        renamed = self.usual_names({name: [value] for name, value in fields.items()})
         return {renamed.get(name, name): value for name, value in fields.items()} if renamed else fields

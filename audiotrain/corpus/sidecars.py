@@ -10,7 +10,7 @@ from audiotrain.corpus.json_files import parse_json
 from audiotrain.corpus.names import comparable, stem_of
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.textfiles import BadText
-from audiotrain.corpus.timed.audacity import holds_labels
+from audiotrain.corpus.timed.transcripts import are_words, holds_times, segments_in
 from audiotrain.corpus.walking import is_audio
 
 JSON_ENDINGS = (".json",)
@@ -72,7 +72,7 @@ def add_text(clip: Clip, reading: Reading, path: str) -> None:
     except BadText as error:
         reading.warn(path, "bad sidecar", error.cause)
         return
-    if holds_labels(text) and not reading.options.first_rules:
+    if holds_times(text) and not reading.options.first_rules:
         return
     if SONG_SECTION.search(text) and not reading.options.first_rules:
         reading.warn(path, "lyrics", "lyrics are no caption. Describe the sound in NAME.caption.txt")
@@ -87,6 +87,9 @@ def add_json(clip: Clip, reading: Reading, path: str) -> bool:
     except BadText as error:
         reading.warn(path, "bad sidecar", error.cause)
         return True
+    segments = segments_in(record)
+    if segments and isinstance(record, list):
+        record = {}
     if not isinstance(record, dict):
         reading.warn(path, "bad sidecar", "it is not a JSON object")
         return True
@@ -100,7 +103,10 @@ def add_json(clip: Clip, reading: Reading, path: str) -> bool:
         reading.drop(clip.path, "bad sidecar", f"in {os.path.basename(path)}, {error}")
         return False
     _fill_in(clip, described)
-    if not clip.text:
+    # Beside a clip's own text, one segment adds nothing, and single words are only an alignment.
+    if segments and not clip.is_segment and not (clip.text and (len(segments) == 1 or are_words(segments))):
+        reading.segment_sidecars.add(path)
+    elif not clip.text:
         reading.warn(path, "no description", "the caption is made from whatever tags there are")
     return True
 

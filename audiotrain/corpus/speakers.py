@@ -13,12 +13,15 @@ from audiotrain.errors import listing
 NAMES_LISTED = 4
 CONTAINER = re.compile(r"wavs?\d*|audios?|clips?|flac|mp3s?|data|dataset|recordings?|raw|sliced|output", re.IGNORECASE)
 # One voice is often kept in such folders.
-SITTING = re.compile(
+NOT_A_PERSON = re.compile(
     r"[\W\d_]*"
     r"|(.*[\W_])?(session|chapter|ch|book|part|day|take|batch|disc|disk|cd|set|vol|volume|episode|ep|week|lesson)"
     r"([\W_]*\d.*|[\W_]+(\w|one|two|three|four|five))"
     r"|(mon|tues|wednes|thurs|fri|satur|sun)day|old|new|extra|more|retakes|digits|letters|numbers|words|sentences"
-    r"|neutral|happy|sad|angry|calm|excited|whisper|surprised?",
+    r"|neutral|happy|sad|angry|calm|excited|whisper|surprised?"
+    r"|general|chat|news|dialogues?|questions|stories|phrases|commands"  # Topics.
+    r"|\d+[-_]\d+([\W_].*)?|.*\d{4}-\d\d-\d\d.*"  # A range of prompts, or a date.
+    r"|(?-i:[a-z]{2}[-_][A-Z]{2})",  # A language, such as en-US.
     re.IGNORECASE,
 )
 
@@ -35,7 +38,7 @@ def speakers_from_folders(clips: Sequence[Clip], folders: Sequence[str], root: s
         return
 
     shown = listing(speakers, NAMES_LISTED)
-    is_clear = all(names.values()) and not any(map(SITTING.fullmatch, speakers))
+    is_clear = all(names.values()) and not any(map(NOT_A_PERSON.fullmatch, speakers))
     if not (wanted or is_clear):
         reading.note(f"the folders {shown} are read as one voice. If each is a speaker: datasource.guess.speakers=true")
         return

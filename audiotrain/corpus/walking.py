@@ -72,6 +72,14 @@ def audio_in(tree: Tree) -> Iterator[str]:
             yield os.path.join(folder, name)
 
 
+def first_bytes(path: str, size: int) -> bytes:
+    """Empty for what is not a readable file. Reading a pipe would wait for ever."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return b""
+    with open(path, "rb") as file:
+        return file.read(size)
+
+
 def _walk(root: str, passed_over: dict[str, str]) -> Iterator[tuple[str, list[str]]]:
     visited = set()
     waiting = [root]
@@ -125,7 +133,4 @@ def _misnamed_audio(folder: str, names: list[str]) -> Iterator[str]:
 
 
 def _starts_like_audio(path: str) -> bool:
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # Reading a pipe would wait for ever.
-        return False
-    with open(path, "rb") as file:
-        return AUDIO_SIGNATURE.match(file.read(SIGNATURE_BYTES)) is not None
+    return AUDIO_SIGNATURE.match(first_bytes(path, SIGNATURE_BYTES)) is not None

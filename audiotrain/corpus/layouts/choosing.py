@@ -1,7 +1,6 @@
 """Recognising the layout at a path, and reading it."""
 
 import os
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from audiotrain import registry
@@ -11,10 +10,17 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import split_among_words, split_of
 from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.layouts.folder import Folder, read_tree, split_named_by
-from audiotrain.corpus.layouts.other_tables import note_unread_tables, possible_tables, start_of_paths, tables_meant
+from audiotrain.corpus.layouts.other_tables import (
+    note_unread_tables,
+    note_why_unread,
+    possible_tables,
+    start_of_paths,
+    tables_meant,
+    texts_naming_audio,
+)
 from audiotrain.corpus.layouts.plug_ins import PlugIn
 from audiotrain.corpus.layouts.shards import Shards, note_incomplete_sets, read_shards, shards_in
-from audiotrain.corpus.layouts.table import Table, read_table
+from audiotrain.corpus.layouts.table import Table, read_table, refuse_conflicts
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.speakers import speakers_from_folders
 from audiotrain.corpus.walking import Tree, audio_in, is_audio, list_folder, survey, without_generated_audio
@@ -124,7 +130,11 @@ def _read_folder(root: str, layouts: dict[str, Layout], reading: Reading) -> tup
     kinds = dict.fromkeys(manifest.kind for manifest in manifests)
     if kinds.keys() <= {Table.kind}:  # The other layouts have many files that they have no need to read.
         were_read = {manifest.path for manifest in manifests}
-        note_unread_tables([path for path in possible_tables(tree) if path not in were_read], root, reading)
+        unread_tables = [path for path in possible_tables(tree) if path not in were_read]
+        if not manifests and not forced_kind and not _mostly_captioned(clips):
+            unread_tables += [path for path in texts_naming_audio(tree) if path not in unread_tables]
+            note_why_unread(unread_tables, root, reading)
+        note_unread_tables(unread_tables, root, reading)
     return " + ".join(kinds) or Folder.kind, clips
 
 
@@ -165,8 +175,7 @@ def _other_tables(tree: Tree, root: str, reading: Reading) -> list[_Manifest]:
     """For audio that has no captions beside it."""
     if reading.options.first_rules or not reading.options.guess.tables or not possible_tables(tree):
         return []
-    is_captioned = [clip.captioned for clip in read_tree(tree, root, reading.scratch())]
-    if sum(is_captioned) >= len(is_captioned) / 2:
+    if _mostly_captioned(list(read_tree(tree, root, reading.scratch()))):
         return []
     paths = tables_meant(tree, root, reading)
     if paths:
@@ -175,15 +184,21 @@ def _other_tables(tree: Tree, root: str, reading: Reading) -> list[_Manifest]:
     return [_Manifest(Table.kind, path, is_guessed=True) for path in paths]
 
 
+def _mostly_captioned(clips: list[Clip]) -> bool:
+    return sum(clip.captioned for clip in clips) >= len(clips) / 2
+
+
 def _read_manifests(manifests: list[_Manifest], root: str, layouts: dict[str, Layout], reading: Reading) -> list[Clip]:
     clips: list[Clip] = []
     folders: list[str] = []
     for manifest in manifests:
         split = _split_of_manifest(manifest, root, reading)
         if manifest.is_guessed:
-            listed: Iterable[Clip] = read_table(manifest.path, reading, start_of_paths(manifest.path, root))
+            listed = list(read_table(manifest.path, reading, start_of_paths(manifest.path, root)))
         else:
-            listed = layouts[manifest.kind].read(manifest.path, reading)
+            listed = list(layouts[manifest.kind].read(manifest.path, reading))
+            if manifest.kind == Table.kind:
+                refuse_conflicts(manifest.path, listed, reading)
         for clip in listed:
             clip.split = clip.split or split
             clips.append(clip)

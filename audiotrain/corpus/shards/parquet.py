@@ -9,7 +9,7 @@ from audiotrain.audio.members import import_pyarrow
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import clean, clean_record, field_name
 from audiotrain.corpus.reading import Reading
-from audiotrain.corpus.tables.rows import check_text_column, tidied
+from audiotrain.corpus.tables.rows import check_text_column, tidied, with_one_text_column
 from audiotrain.errors import first_line
 
 NOT_AUDIO = ("image", "picture", "cover", "video", "midi")
@@ -29,12 +29,12 @@ def read_parquet(path: str, reading: Reading) -> Iterator[Clip]:
     pyarrow = import_pyarrow(path)
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            yield from _clips(pyarrow, file, path, reading)
+            yield from with_one_text_column(path, _rows(pyarrow, file, path, reading), reading)
     except (pyarrow.ArrowException, OSError) as error:
         reading.drop(path, "truncated", f"it is not a whole Parquet file ({first_line(error)}). Download it again")
 
 
-def _clips(pyarrow: Any, file: Any, path: str, reading: Reading) -> Iterator[Clip]:
+def _rows(pyarrow: Any, file: Any, path: str, reading: Reading) -> Iterator[tuple[Clip, dict[str, str]]]:
     column = _audio_column(pyarrow, file)
     if column is None:
         reading.drop(path, "no audio", "no column holds audio files, and arrays of samples are not read")
@@ -59,7 +59,7 @@ def _clips(pyarrow: Any, file: Any, path: str, reading: Reading) -> Iterator[Cli
         clip = reading.clip(str(member), fields, path, place)
         if clip:
             clip.member = member
-            yield clip
+            yield clip, fields
 
 
 def _audio_column(pyarrow: Any, file: Any) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from audiotrain.corpus.aliases import usual_names
 from audiotrain.corpus.clip import CAPTION_TAGS
-from audiotrain.corpus.fields import FILE_FIELDS, KNOWN_FIELDS, field_name
+from audiotrain.corpus.fields import FILE_FIELDS, KNOWN_FIELDS, TEXT_FIELDS, field_name
 from audiotrain.corpus.tables import headerless
 from audiotrain.corpus.tables.debris import unguarded
 from audiotrain.corpus.tables.delimited import SEPARATORS, split_cells, written_with_quoting
@@ -17,6 +17,7 @@ from audiotrain.corpus.walking import is_audio
 from audiotrain.errors import UserError, listing
 
 HEADER_WORDS = {*KNOWN_FIELDS, *CAPTION_TAGS, "artist", "title", "album"}
+OWNERS = ("artist", "album", "speaker")  # Groups of columns that describe something other than the clip.
 SURE_SCORE = 2  # With two known names a line is a header, even if there is a file called text.wav.
 HEADING = re.compile(r"([^\W\d][\w ()/:#-]{0,40})?")
 EXCEL_SEPARATOR_LINE = re.compile(r'"?sep=(.)', re.IGNORECASE)
@@ -43,6 +44,9 @@ def shape_of(path: str, lines: list[str], given: Sequence[str] | None, names_aud
         separators = [stated[1]]
         top += 1
 
+    stacked = None if given else _stacked_header(lines, top, separators)
+    if stacked:
+        return stacked
     header = _find_header(lines, top, separators, names_audio)
     if header is None:
         return _shape_from_values(path, lines, top, separators, given, names_audio)
@@ -55,6 +59,27 @@ def _first_filled_line(path: str, lines: list[str]) -> int:
         if line.strip():
             return index
     raise UserError(f"{path} is empty. Fill it in, or remove it to use the audio files alone.")
+
+
+def _stacked_header(lines: list[str], top: int, separators: Sequence[str]) -> Shape | None:
+    """As pandas writes two levels of columns: a line of groups, a line of names, and the name of the rows' ids."""
+    if len(lines) < top + 3:
+        return None
+    for separator in separators:
+        groups, names, index = (list(map(field_name, split_cells(line, separator))) for line in lines[top : top + 3])
+        has_two_levels = len(groups) == len(names) > 2 and all(groups[1:] + names[1:]) and not groups[0] + names[0]
+        if has_two_levels and index[0] and not any(index[1:]):
+            joined = map(_joined_name, groups[1:], names[1:])
+            return Shape(separator, ["file", *joined], 0, top + 3, quoting=True, header=True)
+    return None
+
+
+def _joined_name(group: str, name: str) -> str:
+    """An artist's name is `artist`, and a track's title is `title`. An album's tags are not the track's."""
+    if group in OWNERS and name in ("name", "title"):
+        return group
+    describes_the_clip = name in (*TEXT_FIELDS, *CAPTION_TAGS, "title", "split") or usual_names((name,))
+    return name if describes_the_clip and group not in OWNERS else f"{group}_{name}"
 
 
 def _find_header(

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 
 from audiotrain.corpus.fields import clean
 
@@ -12,6 +13,7 @@ FORMULA_STARTS = ("-", "+", "=", "@")
 GUARDS = tuple("'" + start for start in FORMULA_STARTS)
 NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)?")
 PYTHON_LIST = re.compile(r"""\[(?:(?:'[^'\\]*'|"[^"\\]*")(?:, ?)?)*\]""")
+NUMBER_LIST = re.compile(r"\[[\d, ]*\]")
 LIST_FIELDS = ("keywords", "genre", "moods", "instrument")
 FIELD_OF_PREFIX = {"genre": "genre", "instrument": "instrument", "mood/theme": "moods", "mood": "moods"}
 PREFIX_END = "---"
@@ -28,6 +30,13 @@ def guarded(cell: str) -> str:
     """So that no spreadsheet runs it as a formula."""
     is_formula = cell.startswith(FORMULA_STARTS) and not NEGATIVE_NUMBER.fullmatch(cell)
     return "'" + cell if is_formula else cell
+
+
+def are_lists_of_ids(cells: Sequence[str]) -> bool:
+    """Such as [17, 103], which point into another table and describe nothing."""
+    return any(char.isdigit() for cell in cells for char in cell) and all(
+        map(NUMBER_LIST.fullmatch, filter(None, cells))
+    )
 
 
 def with_plain_lists(fields: dict[str, str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from audiotrain.corpus.fields import FILE_FIELDS, SPEAKER_FIELDS, TEXT_FIELDS
-from audiotrain.corpus.tables.headerless import AudioTest
+from audiotrain.corpus.tables.headerless import AudioTest, NoFileColumn
 from audiotrain.corpus.walking import is_audio
 from audiotrain.errors import UserError, listing
 
@@ -22,10 +22,11 @@ def file_column_of(path: str, sample: Mapping[str, Sequence[str]], names_audio: 
     if named in best:
         return named
     if not strongest:
-        raise UserError(
+        message = (
             f"{path}: none of the columns {listing(sample)} names an audio file that lies beside it. "
             "Call the column of files file_name."
         )
+        raise NoFileColumn(message, [sample[name][0] for name in evidence if sample[name]])
     if len(best) > 1 and any(sample[name] != sample[best[0]] for name in best):
         raise UserError(f"{path}: {' and '.join(best)} could each name the audio. Call the right one file_name.")
     return best[0]

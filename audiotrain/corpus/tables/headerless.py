@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 
+from audiotrain.corpus import roles
+from audiotrain.corpus.fields import SPLITS
 from audiotrain.corpus.tables.delimited import split_cells
 from audiotrain.errors import UserError
 
@@ -12,14 +14,22 @@ LINES_SAMPLED = 200  # From the top, for the header or the separator.
 ROWS_SAMPLED = 1000  # From all over, for the columns.
 CHARACTERS_COMPARED = 200
 MIN_SIMILARITY = 0.6  # Of a transcript to its normalised form.
-MAX_NAME_WORDS = 3
 MAX_NAME_CHARACTERS = 64
 LANGUAGE_CODE = re.compile(r"[A-Za-z]{2,3}([-_][A-Za-z]{2,4})?")
 MAX_LANGUAGES = 8
-SENTENCE_ENDS = tuple(".!?。！？।")
+# Only these are told from short names such as Bo and Al.
+COMMON_LANGUAGE = re.compile(r"(ar|cs|de|en|es|fr|hi|it|ja|jp|ko|nl|pl|pt|ru|sv|tr|zh)([-_][a-z]{2})?", re.IGNORECASE)
 
 AudioTest = Callable[[str], bool]  # Whether a cell looks like an audio file.
 Splitter = Callable[[str], list[str]]  # From a line to its cells.
+
+
+class NoFileColumn(UserError):
+    """`cells` holds a value of each column that could have named a file, for finding a near match."""
+
+    def __init__(self, message: str, cells: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.cells = cells
 
 
 def separator_and_file_column(
@@ -35,9 +45,10 @@ def separator_and_file_column(
         return separator, leftmost_best
     if sum(separator in line for line in sample) > len(sample) / 2:
         return separator, 0  # No audio is here, and each row will be reported as missing.
-    raise UserError(
+    raise NoFileColumn(
         f"{path}, line {top + 1}: this is neither a header with a file_name column, nor a row such as "
-        "file|text that names an audio file. Add a header, or check that the audio lies beside the table."
+        "file|text that names an audio file. Add a header, or check that the audio lies beside the table.",
+        re.split(r"[|\t;,]", lines[top])[:1],
     )
 
 
@@ -56,12 +67,13 @@ def column_names(path: str, lines: list[str], top: int, cells_of: Splitter, file
     sample = [cells_of(line) for line in lines[top::stride]]
     rows = [cells for cells in sample if any(cells)]
     width = max(_usual_width(rows), file_column + 1, 2)
-    other_columns = [_column(rows, index) for index in range(width) if index != file_column]
-    names = _roles(other_columns)
+    other_columns = [column_of(rows, index) for index in range(width) if index != file_column]
+    names = _checked_roles(other_columns)
     if not names:
         raise UserError(
             f"{path}, line {top + 1}: there is no header, and the values do not show what the {width} columns are. "
-            "Name them in order, such as datasource.columns=[file,speaker,text] or [file,raw,text]."
+            "Name them in order, such as datasource.columns=[file,speaker,text] or [file,raw,text]. "
+            "A column with any other name becomes a tag."
         )
     names.insert(file_column, "file")
     return names
@@ -89,8 +101,37 @@ def _filled_width(cells: list[str]) -> int:
     return max(position for position, cell in enumerate(cells, 1) if cell)
 
 
-def _column(rows: list[list[str]], index: int) -> list[str]:
+def column_of(rows: list[list[str]], index: int) -> list[str]:
     return [cells[index] if index < len(cells) else "" for cells in rows]
+
+
+def _checked_roles(columns: list[list[str]]) -> list[str]:
+    """As `_roles`, with each guess checked against its column's values."""
+    longest = max(columns, key=lambda values: sum(character.isalpha() for value in values for character in value))
+    measures = [index for index, values in enumerate(columns) if roles.are_measures(values, longest)]
+    if len(measures) > 1 or len(measures) == len(columns):  # Two numbers may be a start and an end.
+        return []
+    others = [values for index, values in enumerate(columns) if index not in measures]
+    names = [_checked_role(name, values) for name, values in zip(_roles(others), others, strict=False)]
+    if not names or not all(names):
+        return []
+    for index in measures:
+        names.insert(index, "number")
+    return names
+
+
+def _checked_role(name: str, values: list[str]) -> str:
+    """The guessed name of a column, or a name that fits its values better, or nothing if its values rule that out."""
+    if name == "text" and not roles.are_text(values):
+        return ""
+    if name != "speaker":
+        return name
+    if all(value.lower() in SPLITS for value in values):
+        return "split"
+    if all(map(COMMON_LANGUAGE.fullmatch, values)):
+        return "language"
+    are_ids = roles.never_repeat(values) and not roles.are_text(values)
+    return name if roles.may_be_speakers(values) and not are_ids else ""
 
 
 def _roles(columns: list[list[str]]) -> list[str]:
@@ -128,8 +169,8 @@ def _are_alike(left: str, right: str) -> bool:
 
 def _are_like_names(values: list[str]) -> bool:
     for value in values:
-        is_long = len(value.split()) > MAX_NAME_WORDS or len(value) > MAX_NAME_CHARACTERS
-        if is_long or value.endswith(SENTENCE_ENDS):
+        is_long = len(value.split()) > roles.MAX_NAME_WORDS or len(value) > MAX_NAME_CHARACTERS
+        if is_long or value.endswith(roles.SENTENCE_ENDS):
             return False
     return True
 

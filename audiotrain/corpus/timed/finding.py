@@ -11,15 +11,21 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.names import comparable, stem_of
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.textfiles import BadText
-from audiotrain.corpus.timed.audacity import holds_labels, read_labels
 from audiotrain.corpus.timed.cues import without_markup
 from audiotrain.corpus.timed.subtitles import read_subtitles
 from audiotrain.corpus.timed.textgrids import read_textgrid
+from audiotrain.corpus.timed.transcripts import holds_times, read_segments, read_timed_lines
 from audiotrain.corpus.walking import is_audio
 from audiotrain.errors import listing
 
 # Where a recording has several, the first listed wins.
-READERS = {"srt": read_subtitles, "vtt": read_subtitles, "txt": read_labels, "textgrid": read_textgrid}
+READERS = {
+    "srt": read_subtitles,
+    "vtt": read_subtitles,
+    "txt": read_timed_lines,
+    "textgrid": read_textgrid,
+    "json": read_segments,
+}
 # What may stand between a recording's name and the extension, as in talk.en-US.sdh.srt.
 SUFFIXED = re.compile(
     r"(.+?)[._-](?:([a-z]{2,3}(?:[-_][a-z\d]{2,4})?)(?:[.-](?:sdh|cc|orig|auto|default)|-[\w-]{11})*|labels)"
@@ -50,7 +56,7 @@ class TimedTexts:
             suffixed = SUFFIXED.fullmatch(stem)
             if suffixed and suffixed[1] in owners and (not suffixed[2] or _language_code(suffixed[2])):
                 self._by_owner[suffixed[1]].append(_File(name, extension, _language_code(suffixed[2] or "")))
-            elif extension != "txt" or stem.startswith("label"):
+            elif extension not in ("txt", "json") or (extension == "txt" and stem.startswith("label")):
                 self.unmatched.append(name)
 
     def clips_of(self, whole: Clip, reading: Reading) -> list[Clip]:
@@ -76,12 +82,14 @@ def _cuts(whole: Clip, file: _File, path: str, reading: Reading) -> bool:
     """Beside a song's caption, subtitles are its lyrics. Beside a transcript, a TextGrid is its alignment."""
     if whole.text and (file.extension == "textgrid" or not reading.is_speech):
         return False
+    if file.extension == "json":
+        return path in reading.segment_sidecars
     if file.extension != "txt":
         return True
     if whole.text and not file.language and "labels" not in file.name.lower():
         return False  # That is where its text came from, and a large corpus should not open each twice.
     try:
-        return holds_labels(reading.scratch().text(path))
+        return holds_times(reading.scratch().text(path))
     except BadText:
         return False  # It has been reported as a caption.
 

@@ -4,7 +4,7 @@ import re
 
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.textfiles import BadText
-from audiotrain.corpus.timed.cues import Cue
+from audiotrain.corpus.timed.cues import Cue, as_phrases
 from audiotrain.errors import first_line, listing
 
 # A tier's name may start with its speaker's, as in "Ana - words". A tier of any other name is a speaker's sentences.
@@ -14,8 +14,6 @@ WORDS = ("word", "token")
 NOT_SPEECH = ("phone", "phoneme", "segment", "syllable", "tone", "note", "comment", "translation", "gloss", "silence")
 SILENCES = {"", "sil", "sp", "#", "<eps>", "<sil>", "<p:>"}
 UNKNOWN_WORDS = {"<unk>", "spn"}
-PAUSE_SECONDS = 0.3
-LONGEST_SECONDS = 15.0
 
 
 def read_textgrid(path: str, reading: Reading) -> list[Cue]:
@@ -32,7 +30,7 @@ def read_textgrid(path: str, reading: Reading) -> list[Cue]:
     for speaker, cues in chosen.values():
         is_named = kind != "speaker" or len(chosen) > 1
         named = [cue._replace(speaker=speaker if is_named else "") for cue in cues]
-        all_cues += _as_phrases(named) if kind == "words" else named
+        all_cues += as_phrases(named) if kind == "words" else named
     for cue in all_cues:
         if _lacks_a_word(cue):
             reading.drop(path, "bad row", f"the aligner did not know a word of the phrase at {cue.start:g} s")
@@ -67,14 +65,3 @@ def _meaning_of(name: str) -> tuple[str, str]:
         if match and match[2].lower() in names:
             return kind, match[1] or ""
     return "speaker", name
-
-
-def _as_phrases(words: list[Cue]) -> list[Cue]:
-    phrases: list[Cue] = []
-    for word in words:
-        last = phrases[-1] if phrases else None
-        if last and word.start - last.end < PAUSE_SECONDS and word.end - last.start <= LONGEST_SECONDS:
-            phrases[-1] = last._replace(end=word.end, text=f"{last.text} {word.text}")
-        else:
-            phrases.append(word)
-    return phrases

@@ -1,0 +1,65 @@
+"""Whether a column's values are plausible for a role. Guessed and typed column names are checked here."""
+
+import re
+import statistics
+from collections.abc import Callable, Sequence
+
+from audiotrain.corpus.walking import is_audio
+
+NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+FRACTION = re.compile(r"[-+]?\d+[.,]\d*[1-9]\d*")
+IDENTIFIER = re.compile(r"(?=.*\d)[\w./:-]*\w", re.ASCII)  # Such as 27, p225 or utt_001.
+SENTENCE_ENDS = tuple(".!?。！？।")
+MAX_NAME_WORDS = 3
+MIN_ROWS_FOR_A_PATTERN = 5
+MIN_CORRELATION = 0.8  # Between a text's length and a number that measures the same clip.
+
+
+def are_text(values: Sequence[str]) -> bool:
+    """False for numbers, ids and file names."""
+    return not _mostly(values, lambda value: bool(IDENTIFIER.fullmatch(value)) or _is_never_text(value))
+
+
+def may_be_text(values: Sequence[str]) -> bool:
+    """For a column that the user chose, where a whole number may be a spoken digit."""
+    return not _mostly(values, _is_never_text)
+
+
+def may_be_speakers(values: Sequence[str]) -> bool:
+    """False for sentences, measurements and file names."""
+    return not _mostly(values, lambda value: _is_sentence(value) or _is_never_text(value))
+
+
+def are_measures(values: Sequence[str], texts: Sequence[str]) -> bool:
+    """Whether a column holds each clip's duration or its text's length, which look like speakers' ids."""
+    pairs = [(value, text) for value, text in zip(values, texts, strict=True) if value]
+    if not pairs or not all(NUMBER.fullmatch(value) for value, _ in pairs):
+        return False
+    if any(FRACTION.fullmatch(value) for value, _ in pairs):
+        return True
+    numbers = [float(value.replace(",", ".")) for value, _ in pairs]
+    characters = [len(text) for _, text in pairs]
+    if numbers in (characters, [len(text.split()) for _, text in pairs]):
+        return len(pairs) > 2  # Fewer may agree by chance.
+    if min(len(set(numbers)), len(set(characters))) < MIN_ROWS_FOR_A_PATTERN:
+        return False
+    return statistics.correlation(numbers, characters) >= MIN_CORRELATION
+
+
+def never_repeat(values: Sequence[str]) -> bool:
+    """Whether each of enough rows has a value of its own, as ids do and speakers do not."""
+    return len(set(values)) == len(values) >= MIN_ROWS_FOR_A_PATTERN
+
+
+def _is_never_text(value: str) -> bool:
+    return bool(FRACTION.fullmatch(value)) or is_audio(value)
+
+
+def _is_sentence(value: str) -> bool:
+    """A name may have many words, or end in "Jr.", but then its words start with capitals."""
+    return not value.istitle() and (value.endswith(SENTENCE_ENDS) or len(value.split()) > MAX_NAME_WORDS)
+
+
+def _mostly(values: Sequence[str], test: Callable[[str], bool]) -> bool:
+    filled = [value for value in values if value]
+    return sum(map(test, filled)) > len(filled) / 2
