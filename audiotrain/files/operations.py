@@ -52,7 +52,12 @@ def staged_folder(target: Path, last: str = "") -> Iterator[Path]:
     """Yield a folder to write to, whose files become `target`'s when the block ends well. `last` arrives last."""
     with writing(target), _partial_in(Path(os.path.abspath(target)).parent) as staged:
         staged.mkdir()
-        yield staged
+        try:
+            yield staged
+        except UserError as error:
+            if isinstance(error.__cause__, OSError):  # So that the message names the target, not the hidden folder.
+                raise error.__cause__ from None
+            raise
         for file in staged.iterdir():  # safetensors leaves files readable by their owner alone.
             file.chmod(staged.stat().st_mode & 0o666)
         if not target.exists():

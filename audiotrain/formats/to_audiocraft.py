@@ -200,7 +200,10 @@ def _save(path: Path, settings: Config, state: dict[str, Tensor]) -> None:
     on_cpu = {name: tensor.cpu() for name, tensor in state.items()}
     package = {"best_state": on_cpu, "xp.cfg": yaml.safe_dump(_nested(settings)), "version": VERSION, "exported": True}
     with atomic(path) as partial, open(partial, "wb") as file:
-        torch.save(package, file)
+        try:
+            torch.save(package, file)
+        except RuntimeError as error:  # After a write error, torch fails again while it closes the archive.
+            raise error.__context__ or error from None
 
 
 def _nested(settings: Config) -> Config:

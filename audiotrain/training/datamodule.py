@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import loky.backend
 from lightning.pytorch import LightningDataModule
+from loky.backend.context import LokyContext
 from torch.utils.data import DataLoader, DistributedSampler
 
 from audiotrain.corpus.clip import Clip
@@ -120,7 +120,7 @@ class _ThisRanksItems(DistributedSampler[int]):
 def _worker_context() -> Any:
     """Python's spawn and forkserver run the user's script again in each worker. loky starts workers without it."""
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return multiprocessing.get_context("fork") if method == "fork" else loky.backend.get_context("loky")
+    return multiprocessing.get_context("fork") if method == "fork" else LokyContext()
 
 
 def _unchanged(batch: Any) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
+import audiotrain
 from audiotrain import UserError, audio, files
 from audiotrain.audio.encoding import Encoder
 from audiotrain.cli.main import main
@@ -72,6 +73,14 @@ def test_a_write_error_in_the_last_bytes_keeps_the_old_file(kind):
     with disk_full_at(len(old) - 1, is_freed=False), pytest.raises(UserError, match="File too large"):
         audio.write(path, NOISE, 32000, overwrite=True)
     assert {file: file.read_bytes() for file in Path().iterdir()} == {path: old}
+
+
+@pytest.mark.parametrize("format", ["audiotrain", "transformers", "audiocraft"])
+def test_an_export_stops_at_a_write_error(format):
+    model = audiotrain.load(ROOT / "tests/stored/audiocraft")
+    with disk_full_at(10_000), pytest.raises(UserError, match=r"Cannot write out: .*File too large"):
+        audiotrain.export(model, "out", format=format)
+    assert os.listdir() == []
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")

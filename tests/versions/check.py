@@ -87,7 +87,7 @@ def train_music():
     assert "resuming" in cli(*MUSIC, "run_dir=music", "optim.steps=6", "dataset.num_workers=1")
     assert list(Path("music/tensorboard").rglob("events.*"))
     cli(*MUSIC, "run_dir=t5", "conditioners.description.model=t5", "conditioners.description.t5.name=t5-small")
-    cli(*MUSIC, "run_dir=dadam", "optim.optimizer=dadam")
+    cli(*MUSIC, "run_dir=dadam", "optim.optimizer=dadam", "optim.lr=1")
 
 
 def generate_export_and_report():
@@ -143,12 +143,9 @@ def serve():
             assert b"<html" in request("/") and b"/v1/audio/speech" in request("/openapi.json")
             assert [model["id"] for model in json.loads(request("/v1/models"))["data"]] == ["music", "voice"]
             assert "input" in json.loads(request("/v1/audio/speech", {"voice": "alloy"}))["error"]["message"]
-            replies = {kind: ("speech", "Hello there.") for kind in ("mp3", "opus", "aac")} | {
-                "flac": ("music", "flute")
-            }
-            for kind, (route, text) in replies.items():
+            for route, kind in [("speech", "mp3"), ("speech", "opus"), ("speech", "aac"), ("music", "flac")]:
                 reply = Path(f"served.{kind}")
-                reply.write_bytes(request(f"/v1/audio/{route}", {"input": text, "response_format": kind}))
+                reply.write_bytes(request(f"/v1/audio/{route}", {"input": "A flute.", "response_format": kind}))
                 assert len(audio.read(reply, RATE)) > RATE / 10 and is_generated_audio(reply), kind
         finally:
             server.terminate()
