@@ -22,9 +22,11 @@ def main(argv: list[str]) -> None:
     else:
         console.say_lines(result.describe(problems_of_each_kind=None) if args.all else str(result))
     if result.awaits_labels:
+        dropped = {problem.reason for problem in result.problems if problem.dropped}
+        cause = "are too long to train on whole" if dropped == {"too long"} else "have no transcripts"
         console.note(
-            "these recordings have no transcripts, so training will cut and transcribe them first. To check their "
-            "words and sounds now, run `python -m audiotrain label PATH OUT`, and then check OUT."
+            f"these recordings {cause}, so training will cut and transcribe them first. To check their words and "
+            "sounds now, run `python -m audiotrain label PATH OUT`, and then check OUT."
         )
     elif not result.clips:
         raise UserError(result.refusal)

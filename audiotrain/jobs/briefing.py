@@ -14,8 +14,7 @@ from audiotrain.corpus.index.remembering import remembered
 from audiotrain.errors import listing
 from audiotrain.escaping import as_argument, as_option
 from audiotrain.jobs.models import label_values
-from audiotrain.report.curves import curve, verdict
-from audiotrain.runs import history
+from audiotrain.report.curves import verdict_on
 from audiotrain.runs.folder import RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.training.datamodule import Example
@@ -86,8 +85,7 @@ def say_nothing_to_do(checkpoint: Path, reason: str, to_use: Path) -> None:
 def say_next_steps(settings: Settings, run: RunFolder, model: Bundle, examples: list[Example]) -> None:
     """It suggests the first of the examples whose words the model knows, or else the last."""
     command = ["generate", as_argument(run.path)]
-    records = history.since_restart(run.records())
-    advice, worrying = verdict(curve(records, "train/ce"), curve(records, "valid/ce"))
+    advice, worrying = verdict_on(list(run.records()))
     if worrying and not settings.optim.patience:  # Whoever set that knows the advice.
         say(advice)
     best = run.best()

@@ -10,6 +10,7 @@ import numpy as np
 
 from audiotrain import console
 from audiotrain.bundle.base import Bundle
+from audiotrain.bundle.voice import Voice
 from audiotrain.cache_store import cache_folder
 from audiotrain.config.compose import compose_settings
 from audiotrain.config.keys import flatten, is_within, set_key
@@ -82,6 +83,8 @@ def _given_dataset(model: Bundle, given: Sequence[str]) -> Dataset:
         raise UserError(f"{given[0]} says how to read other audio than the run's. Give that with --dset PATH.")
 
     borrowed = _reading_of_run(model)
+    if isinstance(model, Voice):
+        borrowed["speech.language"] = model.speaking.language
     names_columns = bool(keys & COLUMN_KEYS)
     if names_columns:
         borrowed = {key: value for key, value in borrowed.items() if key not in COLUMN_KEYS}

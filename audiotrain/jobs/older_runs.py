@@ -32,7 +32,7 @@ def earlier_readings(settings: Settings) -> Iterator[Corpus]:
                 corpus = unsplit_corpus(settings, first_rules=first_rules)
                 corpus = replace(corpus, clips=list(corpus.clips))
                 _split(corpus.clips, settings.datasource.valid_fraction, may_divide=not first_rules)
-                corpus = TASKS[settings.task].review(settings, corpus)
+                corpus = TASKS[settings.task].review(settings, corpus, old_run=True)
         except UserError:
             continue
         yield corpus

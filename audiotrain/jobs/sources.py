@@ -10,9 +10,9 @@ from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Corpus
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import Guesses, ReadOptions
-from audiotrain.errors import UserError
-from audiotrain.files.ours import LABELS_TABLE
-from audiotrain.jobs.own_labels import labelled_sources
+from audiotrain.errors import UserError, listing
+from audiotrain.files.ours import LABELS_RECORD, LABELS_TABLE
+from audiotrain.jobs.own_labels import labelled_sources, recordings_of, unheard
 from audiotrain.tasks import TASKS
 
 KEY_OF_SPLIT = {"train": "train", "valid": "valid", "test": "evaluate"}
@@ -24,9 +24,7 @@ def limits_of(settings: Settings) -> Limits:
 
 def corpus_of(settings: Settings) -> Corpus:
     """The data as a new run takes it: audited, split, and then reviewed by the task."""
-    corpus = audited_corpus(settings)
-    TASKS[settings.task].check_language(settings, corpus)
-    return TASKS[settings.task].review(settings, corpus)
+    return TASKS[settings.task].review(settings, audited_corpus(settings))
 
 
 def unsplit_corpus(settings: Settings, **options: Any) -> Corpus:
@@ -48,10 +46,12 @@ def audited_corpus(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_
     if not settings.datasource.train:
         raise UserError("There is no data. Add dset=FOLDER for your own audio, or dset=demo to try things out.")
     corpus = corpus_at(paths_by_split(settings, key_of_split), settings, **options)
-    labelled = labelled_sources(settings)
-    notes = [
-        f"its transcripts are model-labelled. To correct them, edit {one / LABELS_TABLE}" for one in labelled.values()
-    ]
+    notes = []
+    for source, folder in labelled_sources(settings).items():
+        notes.append(f"its transcripts are model-labelled. To correct them, edit {folder / LABELS_TABLE}")
+        new = unheard(recordings_of(source, settings), folder) if (folder / LABELS_RECORD).is_file() else []
+        if new:
+            notes.append(f"not counted until training has transcribed them: {listing(clip.path for clip in new)}")
     return replace(corpus, notes=notes + corpus.notes)
 
 

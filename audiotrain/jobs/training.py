@@ -13,13 +13,13 @@ from audiotrain.config.keys import total_steps
 from audiotrain.config.overrides import as_overrides
 from audiotrain.config.request import Request
 from audiotrain.config.settings import Settings
+from audiotrain.corpus.addresses import public_addresses
 from audiotrain.corpus.aggregates import seconds_of
 from audiotrain.corpus.clip import Corpus
 from audiotrain.files import StrPath
 from audiotrain.jobs.check import Overrides
 from audiotrain.jobs.job import Job
-from audiotrain.jobs.own_labels import labelled_sources
-from audiotrain.jobs.raw_sources import check_may_label, note_unused_recogniser, unlabelled_sources
+from audiotrain.jobs.raw_sources import check_may_label, note_unused_recogniser, script_of, unlabelled_sources
 from audiotrain.jobs.resume_checks import config_changes
 from audiotrain.jobs.run import Run
 from audiotrain.jobs.run_data import RunData, read_run_data
@@ -122,15 +122,19 @@ def _label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) 
     options = settings.datasource.label
     cache = cache_folder(settings.cache.path)
     for source, folder in unlabelled_sources(settings).items():
-        check_may_label(settings, source, resume)
+        check_may_label(settings, source, folder, resume)
         from audiotrain.jobs.label import label
 
         with locked(cache / "labels"):  # Ranks that a cluster starts together wait for the first.
-            if source not in labelled_sources(settings):
-                console.say(f"{source} is cut and transcribed first. datasource.label.use=false turns that off.")
+            if source in unlabelled_sources(settings):
+                console.say(
+                    f"{public_addresses(source)} is cut and transcribed first. "
+                    "datasource.label.use=false turns that off."
+                )
                 run.claim()
                 device = "cpu" if settings.trainer.get("accelerator") == "cpu" else "auto"
-                heard_as = {"language": settings.speech.language, "asr": options.asr, "script": options.script}
+                script = script_of(source, settings)
+                heard_as = {"language": settings.speech.language, "asr": options.asr, "script": script}
                 label(source, folder, task="speech", device=device, cache=cache.parent, **heard_as)
 
 

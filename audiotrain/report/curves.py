@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from audiotrain.runs import history
 from audiotrain.runs.history import CLEAR_DIFFERENCE
 
 WIDTH = 800
@@ -75,7 +76,14 @@ def _ticks(low: float, high: float) -> list[float]:
     return [round(multiple * gap, 9) for multiple in multiples]
 
 
-def verdict(train: Curve, valid: Curve) -> tuple[str, bool]:
+def verdict_on(records: list[history.Record]) -> tuple[str, bool]:
+    """How a run is going, by the figures that choose its best checkpoint."""
+    is_voice = history.validation_metric(records) == history.VALIDATION_ERROR
+    valid = list(history.validation_losses(records).items())
+    return verdict(curve(records, history.TRAINING_LOSS), valid, "validation error" if is_voice else "validation loss")
+
+
+def verdict(train: Curve, valid: Curve, measure: str = "validation loss") -> tuple[str, bool]:
     """How the run is going, in words, and whether that is cause for worry."""
     if len(valid) < 2:
         return "There are too few validation results to say whether this run is overfitting.", False
@@ -84,9 +92,9 @@ def verdict(train: Curve, valid: Curve) -> tuple[str, bool]:
     if last <= best + CLEAR_DIFFERENCE:
         _, previous = valid[-2]
         trend = "is still falling" if last < previous - CLEAR_DIFFERENCE / 2 else "has levelled off"
-        return f"No sign of overfitting: validation loss {trend}, at {last:.3f}.", False
+        return f"No sign of overfitting: {measure} {trend}, at {last:.3f}.", False
 
-    rise = f"validation loss was lowest at step {best_step:,} ({best:.3f}) and is {last:.3f} at step {last_step:,}"
+    rise = f"{measure} was lowest at step {best_step:,} ({best:.3f}) and is {last:.3f} at step {last_step:,}"
     if _has_risen_since(train, best_step):
         return f"This run is getting worse: {rise}, and training loss has risen. Lower optim.lr.", True
     advice = "Add data, or set optim.patience to stop such a run early."

@@ -42,7 +42,7 @@ def render(run: Path, logged: list[history.Record], settings: str, step: int | N
     logged = history.up_to(logged, step)
     train = curves.curve(logged, history.TRAINING_LOSS)
     valid = curves.curve(logged, history.VALIDATION_LOSS)
-    verdict, worrying = curves.verdict(train, valid)
+    verdict, worrying = curves.verdict_on(logged)
     return _template().render(
         name=run.resolve().name,
         chosen_step=step,

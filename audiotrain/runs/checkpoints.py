@@ -152,6 +152,8 @@ def choose_step(folder: Path, which: Which) -> int:
     saved = listing(map(str, steps), MAX_LISTED_STEPS)
     if which == "best":
         best = history.best_step(_validation_losses(folder), steps)
+        if best is None and _was_validated(folder):  # By figures that cannot be compared, so the last is the default.
+            return steps[-1]
         if best is None:
             raise UserError(
                 f"No checkpoint in {folder} has a validation loss, so none is the best. "
@@ -181,8 +183,16 @@ def _no_checkpoint_yet(run: Path) -> UserError:
 
 
 def _validation_losses(folder: Path) -> dict[int, float]:
-    """By step, for the run whose `checkpoints` folder this is. Any other folder has none."""
+    return history.validation_losses(_records(folder))
+
+
+def _was_validated(folder: Path) -> bool:
+    return not history.by_step(_records(folder), history.VALIDATION_LOSS).keys().isdisjoint(checkpoints_in(folder))
+
+
+def _records(folder: Path) -> list[history.Record]:
+    """The metrics of the run whose `checkpoints` folder this is. Any other folder has none."""
     folder = folder.absolute()
     if folder.name != names.CHECKPOINTS:
-        return {}
-    return history.validation_losses(history.read_records(folder.parent / names.METRICS_FILE))
+        return []
+    return list(history.read_records(folder.parent / names.METRICS_FILE))

@@ -12,6 +12,10 @@ from audiotrain.files import append_text, write_text
 
 TRAINING_LOSS = "train/ce"
 VALIDATION_LOSS = "valid/ce"
+VALIDATION_ERROR = (
+    "valid/error"  # A tts/voice grows overconfident as it improves, so this judges it in the loss's place.
+)
+VOICE_LOSS = "train/duration"  # Only a tts/voice logs it.
 RESTART = "validation_restarts"  # Marks the first step whose validation audio differs from the earlier steps'.
 CLEAR_DIFFERENCE = 0.02  # Nats per token. Validation losses that are closer count as level.
 
@@ -74,8 +78,14 @@ def since_restart(records: Iterable[Record]) -> list[Record]:
 
 
 def validation_losses(records: Iterable[Record]) -> dict[int, float]:
-    """By step, the figures by which the best checkpoint is chosen."""
-    return by_step(since_restart(records), VALIDATION_LOSS)
+    """By step, the figures by which the best checkpoint is chosen. A voice of an earlier release logged none."""
+    records = since_restart(records)
+    return by_step(records, validation_metric(records))
+
+
+def validation_metric(records: Iterable[Record]) -> str:
+    is_voice = any(VOICE_LOSS in record or VALIDATION_ERROR in record for record in records)
+    return VALIDATION_ERROR if is_voice else VALIDATION_LOSS
 
 
 def best_step(losses: dict[int, float], among: Collection[int]) -> int | None:

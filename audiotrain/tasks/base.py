@@ -76,12 +76,12 @@ class Task(ABC, Generic[Model]):
     def limits(self, settings: Settings) -> Limits:
         """What makes a clip usable."""
 
-    def review(self, settings: Settings, corpus: Corpus) -> Corpus:
-        """The audited corpus, with what only this task can find out about it."""
-        return corpus
+    def review(self, settings: Settings, corpus: Corpus, old_run: bool = False) -> Corpus:
+        """The audited corpus, with what only this task can find out about it.
 
-    def check_language(self, settings: Settings, corpus: Corpus) -> None:
-        """Raise if the transcripts are not in the language that they would be read as."""
+        With `old_run`, it keeps the clips that were kept before runs stored their clip lists.
+        """
+        return corpus
 
     def rare_sounds(self, settings: Settings, clips: Sequence[Clip]) -> list[Sound] | None:
         """The sounds of their language that the clips have too seldom. None where the model reads no phonemes."""
@@ -146,6 +146,10 @@ class Task(ABC, Generic[Model]):
     @abstractmethod
     def losses(self, model: Model, batch: Batch) -> dict[str, Tensor]:
         """Each loss by name, summed over the batch. "ce", the tokens' cross-entropy, comes first."""
+
+    def validation_error(self, model: Model, batch: Batch) -> Tensor | None:
+        """Where the cross-entropy does not track quality: a figure that does, summed over the batch as losses are."""
+        return None
 
     def sample_pictures(self, model: Model, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
         """What to show of a sample besides its spectrogram, by name."""

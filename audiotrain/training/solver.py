@@ -31,7 +31,7 @@ class Solver(LightningModule):
     """Trains under any `lightning.Trainer`, with our callbacks or without.
 
     It logs `train/NAME` for each of the task's losses once in every update, and `valid/ce` after each validation.
-    All are in nats per token, over every micro-batch and rank.
+    All are in nats per token, over every micro-batch and rank. A task may add `valid/error`.
     """
 
     def __init__(
@@ -145,12 +145,14 @@ class Solver(LightningModule):
 
     def on_validation_start(self) -> None:
         self._validating.enter_context(self.running_alone())
-        self._validation_sums = torch.zeros(2, dtype=torch.float64)  # Of cross-entropy, and of tokens.
+        self._validation_sums = torch.zeros(3, dtype=torch.float64)  # Of cross-entropy, of error, and of tokens.
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         total = self.task.losses(self.model, batch)["ce"]
         tokens = self._scored_tokens(batch)
-        self._validation_sums += torch.tensor([total.item(), tokens], dtype=torch.float64)
+        error = self.task.validation_error(self.model, batch)
+        sums = [total.item(), 0 if error is None else error.item(), tokens]
+        self._validation_sums += torch.tensor(sums, dtype=torch.float64)
         return {"ce": total / max(tokens, 1)}
 
     def _scored_tokens(self, batch: Batch) -> int:
@@ -160,8 +162,8 @@ class Solver(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self._validating.close()
-        total, tokens = self.sum_over_ranks(self._validation_sums)
-        loss = {"valid/ce": total / tokens}
+        total, error, tokens = self.sum_over_ranks(self._validation_sums)
+        loss = {"valid/ce": total / tokens} | ({"valid/error": error / tokens} if error else {})
         if not self.trainer.sanity_checking:
             self.latest |= loss
             self.log_metrics(loss, prog_bar=True, sync_dist=True)  # The ranks already agree, but Lightning would warn.

@@ -18,6 +18,7 @@ from audiotrain.bundle.base import Bundle
 from audiotrain.config.overrides import Override, as_overrides
 from audiotrain.config.request import Request
 from audiotrain.corpus import summary
+from audiotrain.corpus.addresses import public_addresses
 from audiotrain.corpus.load import DEMO
 from audiotrain.devices import unused_gpu
 from audiotrain.errors import UserError, listing
@@ -120,13 +121,15 @@ class _Examination:
         with self._checking("data"):
             sources = unlabelled_sources(request.settings)
             run = RunFolder(Path(request.settings.run_dir).expanduser())
-            for source in sources:
-                check_may_label(request.settings, source, run.find_resume(None))
+            for source, labels in sources.items():
+                check_may_label(request.settings, source, labels, run.find_resume(None))
         if not sources:
             return request
         with self._checking("labelling") as findings:
             self._excerpt = excerpt = labelled_excerpt(request.settings, sources, folder)
-            detail = f"{console.span(excerpt.all_seconds)} have no transcripts, so the job is tried on an excerpt"
+            detail = (
+                f"{console.span(excerpt.all_seconds)} are to be cut and transcribed, so the job is tried on an excerpt"
+            )
             detail += f" of {console.span(excerpt.seconds)}\nthe estimate leaves out fitting the codec and aligning"
             findings.append(Finding("labelling", "ok", detail))
         overrides = {
@@ -145,7 +148,9 @@ class _Examination:
             findings.append(Finding("settings", "ok", f"the run {request.settings.run_dir} would go {steps}"))
         with self._checking("data") as findings:
             corpus = real.corpus
-            paths = ["the demo" if path == DEMO else path for path in real.config.datasource.paths("train")]
+            paths = [
+                "the demo" if path == DEMO else public_addresses(path) for path in real.config.datasource.paths("train")
+            ]
             source = "the excerpt" if self._excerpt else listing(paths)
             detail = f"{summary.size(corpus.part('train'))} to train on, from {source}"
             dropped = sum(problem.dropped for problem in corpus.problems)

@@ -37,7 +37,9 @@ class Reporting(StepCallback):
             self._advance(1, f"step {step:,}/{self.last_step:,}  loss {metrics.get('train/ce', math.nan):.3f}")
         if not self.trainer.is_global_zero:
             return
-        if "valid/ce" in metrics:
+        if "valid/error" in metrics:
+            console.say(f"Step {step:,}: validation error {metrics['valid/error']:.3f}")
+        elif "valid/ce" in metrics:
             console.say(f"Step {step:,}: validation loss {metrics['valid/ce']:.3f}")
         is_eventful = "valid/ce" in metrics or "skipped" in metrics or self.trainer.should_stop
         if self.due(self.every_steps) or is_eventful:

@@ -32,7 +32,8 @@ optim:
 schedule:
   cosine:
     warmup: ${by_start:50,20}
-valid: {every_steps: 250}
+valid:
+  every_steps: ${by_minutes:100,250}
 generate:
   every_steps: 1000
   lm: {temp: 0.0, top_k: 20}
