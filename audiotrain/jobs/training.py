@@ -96,7 +96,6 @@ def _continued(
     if request.settings.datasource.minutes is None and stored["config"]["datasource"].get("minutes"):
         values["datasource.minutes"] = stored["config"]["datasource"]["minutes"]
     settings = request.settings_under(started_with, values)
-    config_changes(settings.as_dict(), resume)  # Another model is refused before any work.
     _label_if_needed(settings, run, resume)
     data = read_run_data(settings, resume.path, stored)
 
@@ -121,8 +120,12 @@ def _label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) 
     note_unused_recogniser(settings)
     options = settings.datasource.label
     cache = cache_folder(settings.cache.path)
-    for source, folder in unlabelled_sources(settings).items():
+    unlabelled = unlabelled_sources(settings)
+    for source, folder in unlabelled.items():
         check_may_label(settings, source, folder, resume)
+    if resume:
+        config_changes(settings.as_dict(), resume)  # Another model is refused before any audio is worked on.
+    for source, folder in unlabelled.items():
         from audiotrain.jobs.label import label
 
         with locked(cache / "labels"):  # Ranks that a cluster starts together wait for the first.
