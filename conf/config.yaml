@@ -3,6 +3,7 @@
 # ${by_start:A,B,C} is A from scratch, B with init_from, and C, if given, with LoRA too.
 # ${by_minutes:A,B,C,D,E} is A under 10 minutes of training audio, B under 30, C under 60, D under 300, and else E.
 # ${by_passes:N,A,B} is the number of steps that go over the training audio N times, but at least A and at most B.
+# ${within_run:A} is A steps, but at most a quarter of the run.
 defaults:
   - _self_
   - callbacks: default
@@ -174,7 +175,7 @@ optim:
 schedule:
   lr_scheduler: cosine  # null for a constant rate.
   cosine:
-    warmup: ${by_start:${by_passes:5,50,500},20}
+    warmup: ${within_run:${by_start:500,20}}
     lr_min_ratio: 0.0
     cycle_length: 1.0
     start: 0  # The step at which the warm-up begins. Adding recordings to a finished run sets it.

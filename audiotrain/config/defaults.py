@@ -21,7 +21,7 @@ Defaults = dict[str, Config]
 
 GLOBAL_PACKAGE = "# @package _global_\n"
 # The interpolations that a stored default may have. Any other could make a `_target_` or read the environment.
-INTERPOLATION = re.compile(r"\$\{([\w.]+|(by_start|by_minutes|by_passes|if_speech):[\w.,+-]+)\}")
+INTERPOLATION = re.compile(r"\$\{([\w.]+|(by_start|by_minutes|by_passes|if_speech|within_run):[\w.,+-]+)\}")
 
 
 def current_defaults() -> Defaults:
@@ -126,6 +126,7 @@ def _is_harmless(value: Any) -> bool:
     if isinstance(value, str):
         if "${" not in value or INTERPOLATION.fullmatch(value):
             return True
-        outer = INTERPOLATION.sub("0", value)  # One may be an argument of another.
-        return outer.startswith(("${by_start:", "${by_minutes:")) and bool(INTERPOLATION.fullmatch(outer))
+        # One may be an argument of another, but no part of another's name.
+        outer = re.sub(f"(?<=[:,]){INTERPOLATION.pattern}", "0", value)
+        return outer != value and _is_harmless(outer)
     return not isinstance(value, dict)

@@ -58,11 +58,21 @@ def _by_passes(passes: float, fewest: int, most: int, *, _root_: Any) -> int:
     return min(max(10 * round(steps / 10), fewest), most)
 
 
+def _within_run(steps: int, *, _root_: Any) -> int:
+    """So that a short run does not end inside its warm-up."""
+    optim = _root_["optim"]
+    counts = [optim["steps"]] if optim["steps"] else [optim["epochs"], optim["updates_per_epoch"]]
+    if not all(isinstance(count, int | float) and 0 < count < math.inf for count in counts):
+        return steps  # The fault is about to be named.
+    return min(steps, int(math.prod(counts)) // 4)
+
+
 # Defaults that depend on other keys. A value in a file or on the command line replaces one as it would any other.
 OmegaConf.register_new_resolver("if_speech", _if_speech, replace=True)
 OmegaConf.register_new_resolver("by_start", _by_start, replace=True)
 OmegaConf.register_new_resolver("by_minutes", _by_minutes, replace=True)
 OmegaConf.register_new_resolver("by_passes", _by_passes, replace=True)
+OmegaConf.register_new_resolver("within_run", _within_run, replace=True)
 
 
 @contextmanager

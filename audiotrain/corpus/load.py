@@ -14,6 +14,8 @@ from audiotrain.corpus.layouts import read_layout
 from audiotrain.corpus.reading import Reading, ReadOptions
 from audiotrain.corpus.remote.mirror import fetch, mirrored_folder
 from audiotrain.corpus.splits import assign_splits
+from audiotrain.corpus.walking import IS_GENERATED, is_audio
+from audiotrain.files.ours import is_generated_audio
 from audiotrain.garbage_collection import collecting
 
 DEMO = "//demo"
@@ -80,6 +82,9 @@ def _read_sources(sources: Sources, reading: Reading) -> tuple[str, list[Clip]]:
                 continue
             listed = []
             for path in paths:
+                if len(paths) > 1 and is_audio(path) and is_generated_audio(path):  # A pattern matched it.
+                    reading.unread[path] = IS_GENERATED
+                    continue
                 layouts[path], its_clips = read_layout(path, reading.scratch() if is_repeat else reading)
                 listed += its_clips
             listed.sort(key=BY_FILE)  # Each source by itself, so that moving one changes no clip's place.

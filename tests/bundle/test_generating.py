@@ -233,7 +233,7 @@ def test_a_stream_names_its_own_mistakes_and_tokens_may_be_numpy(trained, voice_
     assert np.array_equal(model.to_audio(tokens.numpy().astype(np.uint16)), model.to_audio(tokens))
 
 
-def test_past_its_window_a_low_temperature_does_not_hold_notes_longer_than_the_model_would(trained):
+def test_a_low_temperature_does_not_hold_notes_longer_than_the_model_would_in_any_window(trained):
     model = audiotrain.load(trained)
     likelier = torch.zeros(model.lm.heads.out_features)
     likelier[:: model.lm.codebook_size] = 4  # One token has about two chances in three.
@@ -242,5 +242,5 @@ def test_past_its_window_a_low_temperature_does_not_hold_notes_longer_than_the_m
     model.fast = False
     tokens = model.generate_tokens(["flute"] * 8, duration=4, temperature=0.5, top_k=0, guidance=1, seed=0)
     is_held = (tokens == 0).float()
-    assert is_held[..., : model.window].mean() > 0.97
+    assert 0.6 < is_held[..., : model.window].mean() < 0.85
     assert 0.6 < is_held[..., 2 * model.window :].mean() < 0.8

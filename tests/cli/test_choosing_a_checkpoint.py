@@ -7,6 +7,7 @@ import pytest
 from helpers import checkpoint
 
 import audiotrain
+from audiotrain.serve.shelf import Shelf
 
 
 @pytest.fixture
@@ -33,7 +34,8 @@ def test_every_command_takes_the_chosen_checkpoint(cli, train, overfitted, choic
     assert Path("chosen.wav").read_bytes() == Path("exported.wav").read_bytes()
 
 
-def test_the_default_is_the_last_with_a_line_when_the_best_is_clearly_better(cli, overfitted):
+def test_the_default_is_the_best_with_a_line_on_how_to_take_the_last(cli, overfitted):
     printed = cli("export", "run", "export")
-    assert "weights of step 4" in printed
-    assert printed.count("--checkpoint best") == 1
+    assert "weights of step 2" in printed
+    assert printed.count("--checkpoint last") == 1
+    assert Shelf(["run"], {}).model("run", "music").origin["step"] == 2

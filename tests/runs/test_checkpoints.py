@@ -39,16 +39,30 @@ def test_a_checkpoint_is_chosen_by_name_or_step_without_a_note(overfitted, which
     assert not capsys.readouterr().err
 
 
-def test_the_default_is_the_last_with_a_note_only_if_the_best_is_clearly_better(overfitted, capsys):
-    assert find_checkpoint(overfitted.path)[0] == overfitted.checkpoint(5)
+def test_the_default_is_the_best_that_can_be_read_with_a_note_unless_it_is_the_last(overfitted, capsys):
+    assert find_checkpoint(overfitted.path)[0] == overfitted.checkpoint(2)
     (note,) = capsys.readouterr().err.splitlines()
-    assert "step 2 has a lower validation loss (2.000 against 2.500)" in note
-    assert "--checkpoint best" in note
+    assert "using step 2" in note
+    assert "--checkpoint last" in note
 
-    level = make_run({1: 2.0, 2: 2.01}, saved=[1, 2], name="level")
-    find_checkpoint(level.path)
-    find_checkpoint(overfitted.checkpoint(5))
+    falling = make_run({1: 2.0, 2: 1.9}, saved=[1, 2], name="falling")
+    unvalidated = make_run({}, saved=[1, 2], name="unvalidated")
+    for run in (falling, unvalidated):
+        assert find_checkpoint(run.path)[0] == run.checkpoint(2)
     assert not capsys.readouterr().err
+
+    overfitted.checkpoint(2).write_bytes(b"torn")
+    assert find_checkpoint(overfitted.path)[0] == overfitted.checkpoint(4)
+
+
+@pytest.mark.parametrize("which", [None, "best"])
+def test_a_voice_is_chosen_by_its_error_and_one_that_logged_none_by_its_last_step(which):
+    for name, errors, best in (("new", {1: 1.8, 2: 1.5, 3: 1.6}, 2), ("old", {}, 3)):
+        run = make_run({1: 4.7, 2: 5.2, 3: 6.0}, saved=[1, 2, 3], name=name)
+        run.log({"step": 3, "train/duration": 0.1})
+        for step, error in errors.items():
+            run.log({"step": step, "valid/error": error})
+        assert find_checkpoint(run.path, which)[0] == run.checkpoint(best)
 
 
 def test_a_damaged_last_checkpoint_is_passed_over_but_a_chosen_one_is_not(overfitted, capsys):

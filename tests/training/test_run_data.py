@@ -196,6 +196,12 @@ def test_default_steps_and_validations_follow_the_amount_of_audio():
     assert plans == {"little": (140, 10), "more": (580, 60)}
 
 
+def test_a_short_run_reaches_its_full_rate(cli, songs):
+    settings = [setting for setting in WITHOUT_STEPS if "warmup" not in setting]
+    assert "warm-up" not in cli(*settings, f"dset={songs}", "run_dir=run", "optim.steps=8")
+    assert max(rate for _, rate in metrics("run", "lr")) == pytest.approx(6e-3)
+
+
 def test_the_best_step_is_saved_between_checkpoints_and_is_the_default_everywhere(train, cli):
     train("optim.steps=40", "optim.lr=0.5", "schedule.cosine.warmup=40", "valid.every_steps=3", "optim.ema.use=false")
     best, _ = min(metrics("run", "valid/ce"), key=lambda row: row[1])

@@ -22,7 +22,8 @@ optim:
   lr: ${by_start:6e-3,2e-3,6e-3}
   ema: {updates: 1, decay: 0.98}
 schedule:
-  cosine: {warmup: 30}
+  cosine:
+    warmup: ${within_run:30}
 valid:
   every_steps: ${by_passes:3,10,200}
 checkpoint: {every_steps: 200}

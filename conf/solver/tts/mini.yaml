@@ -22,5 +22,5 @@ optim:
   ema: {updates: 1}
 schedule:
   cosine:
-    warmup: ${by_start:50,20}
+    warmup: ${within_run:${by_start:50,20}}
 generate: {every_steps: 1000}

@@ -31,7 +31,7 @@ optim:
   ema: {updates: 1}
 schedule:
   cosine:
-    warmup: ${by_start:50,20}
+    warmup: ${within_run:${by_start:50,20}}
 valid:
   every_steps: ${by_minutes:100,250}
 generate:
