@@ -82,7 +82,7 @@ class Decoder:
 def decode(path: AudioRef) -> Iterator[Decoder]:
     """Open a file by its content, whatever its extension. Failures raise `AudioError`."""
     with _decode_unscaled(path) as source:
-        gain = _gain_to_full_scale(path, _version_of(path)) if source.is_float else 1.0
+        gain = _gain_to_full_scale(*_with_version(path)) if source.is_float else 1.0
         yield source if gain == 1 else replace(source, gain=gain, blocks=(gain * block for block in source.blocks))
 
 
@@ -97,9 +97,11 @@ def _decode_unscaled(path: AudioRef) -> Iterator[Decoder]:
         )
 
 
-def _version_of(path: AudioRef) -> tuple[int, ...]:
-    stat = os.stat(path.shard if isinstance(path, Member) else path)
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+def _with_version(path: AudioRef) -> tuple[str | Member, tuple[int, ...]]:
+    """A key for a cache, which changes whenever the file does."""
+    ref = path if isinstance(path, Member) else os.fspath(path)
+    stat = os.stat(ref.shard if isinstance(ref, Member) else ref)
+    return ref, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 @lru_cache(1 << 16)

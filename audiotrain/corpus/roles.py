@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from audiotrain.corpus.walking import is_audio
 
-NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE]\+\d\d?)?")
 FRACTION = re.compile(r"[-+]?\d+[.,]\d*[1-9]\d*")
 IDENTIFIER = re.compile(r"(?=.*\d)[\w./:-]*\w", re.ASCII)  # Such as 27, p225 or utt_001.
 SENTENCE_ENDS = tuple(".!?。！？।")
@@ -32,15 +32,18 @@ def may_be_speakers(values: Sequence[str]) -> bool:
 
 def are_measures(values: Sequence[str], texts: Sequence[str]) -> bool:
     """Whether a column holds each clip's duration or its text's length, which look like speakers' ids."""
-    pairs = [(value, text) for value, text in zip(values, texts, strict=True) if value]
-    if not pairs or not all(NUMBER.fullmatch(value) for value, _ in pairs):
+    pairs = [(value, text) for value, text in zip(values, texts, strict=True) if NUMBER.fullmatch(value)]
+    if len(pairs) <= len(values) / 2:
         return False
     if any(FRACTION.fullmatch(value) for value, _ in pairs):
         return True
     numbers = [float(value.replace(",", ".")) for value, _ in pairs]
     characters = [len(text) for _, text in pairs]
-    if numbers in (characters, [len(text.split()) for _, text in pairs]):
-        return len(pairs) > 2  # Fewer may agree by chance.
+    for lengths in (characters, [len(text.split()) for _, text in pairs]):
+        # A corrected text keeps its old count, so not all need agree. A few small numbers may agree by chance.
+        agreeing = [number for number, length in zip(numbers, lengths, strict=True) if number == length]
+        if len(agreeing) > max(len(pairs) / 2, 2) and len(set(agreeing)) > 1:
+            return True
     if min(len(set(numbers)), len(set(characters))) < MIN_ROWS_FOR_A_PATTERN:
         return False
     return statistics.correlation(numbers, characters) >= MIN_CORRELATION

@@ -246,3 +246,15 @@ def test_a_newer_spreadsheet_that_cannot_be_read_stops_the_command():
     os.utime("set/metadata.csv", (0, 0))
     with pytest.raises(UserError, match=r"metadata\.ods was saved after metadata\.csv"):
         corpus_at("set")
+
+
+def test_a_count_of_characters_is_no_speaker_after_a_text_was_corrected():
+    table(lambda number, line: f"u{number}|{line if number else 'Put the kettle on the stove.'}|{len(line)}")
+    assert speakers(corpus_at("set", SPEECH)) == {""}
+
+
+def test_a_recognisers_line_with_a_broken_time_is_a_bad_row():
+    tone("set/talk.wav", seconds=4)
+    write("talk.txt", "[00:00.000 --> 00:01.500]\u00a0The kettle is on.\n[00:02.0OO --> 00:03.500] Rain fell.\n")
+    corpus = corpus_at("set", SPEECH)
+    assert (spoken(corpus), reasons(corpus)) == (LINES[:1], {"talk.txt": "bad row"})

@@ -79,7 +79,7 @@ def note_why_unread(paths: Sequence[str], root: str, reading: Reading) -> None:
     for path in _shallowest(paths)[:NAMES_LISTED]:
         trial = reading.scratch()
         try:
-            list(read_table(path, trial, start_of_paths(path, root)))
+            clips = list(read_table(path, trial, start_of_paths(path, root)))
         except UserError as error:
             if (reading.options.columns or reading.options.text_column) and not reading.options.borrowed:
                 raise  # The user meant a table to be read.
@@ -88,6 +88,10 @@ def note_why_unread(paths: Sequence[str], root: str, reading: Reading) -> None:
         missing = next((problem for problem in trial.problems if problem.reason == "missing"), None)
         if missing:
             reading.note(f"{os.path.basename(missing.path)} is missing: {missing.detail}")
+        elif clips and not any(clip.captioned for clip in clips):
+            reading.note(
+                f"the rows of {path} name this audio, but hold no text (datasource.text_column picks a column)"
+            )
 
 
 def note_unread_tables(paths: Sequence[str], root: str, reading: Reading) -> None:

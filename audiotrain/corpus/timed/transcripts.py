@@ -16,13 +16,14 @@ TIME = r"(\d+(?::\d\d){0,2}(?:[.,]\d+)?) ?s?"
 # Such as "[00:02.000 --> 00:03.900] text" or "[2.00s -> 3.90s] text".
 STAMPED_LINE = re.compile(rf"^ *(?:[\[(]|(?=.*->)) *{TIME} *(?:-+>|[-–]|to) *{TIME} *(?:[\])]:?| )(.*)$", re.MULTILINE)
 SUBTITLE_TIMES = re.compile(r"^ *[\d:.,]+ *--> *[\d:.,]+ *$", re.MULTILINE)
+NO_BREAK_SPACE = "\u00a0"
 SEGMENT_LISTS = ("segments", "chunks", "transcription")  # Whisper's, transformers' and whisper.cpp's.
 MAX_WORD_SECONDS = 0.6  # Segments that are usually shorter than this are single words.
 
 
 def holds_times(text: str) -> bool:
     """Whether a .txt file is timed text, and so no plain transcript."""
-    start = text[:CHARACTERS_SEARCHED]
+    start = text[:CHARACTERS_SEARCHED].replace(NO_BREAK_SPACE, " ")
     return holds_labels(text) or bool(SUBTITLE_TIMES.search(start)) or _is_stamped(start)
 
 
@@ -33,10 +34,12 @@ def read_timed_lines(path: str, reading: Reading) -> list[Cue]:
     if SUBTITLE_TIMES.search(text):
         return read_subtitles(path, reading)
     cues: list[Cue] = []
-    for line in reading.lines(path):
-        stamped = STAMPED_LINE.match(line)
+    for number, line in enumerate(reading.lines(path), 1):
+        stamped = STAMPED_LINE.match(clean(line))
         if stamped:
             cues.append(Cue(parse_number("start", stamped[1]), parse_number("end", stamped[2]), stamped[3]))
+        elif "->" in line:
+            reading.drop(path, "bad row", f"line {number} does not start with times such as [00:02.000 --> 00:03.900]")
         elif cues:  # A long line was wrapped. What stands above the first line is the recogniser's log.
             cues[-1] = cues[-1]._replace(text=f"{cues[-1].text}\n{line}")
     return cues
