@@ -16,6 +16,7 @@ from audiotrain.corpus.fields import (
     FILE_FIELDS,
     SPEAKER_FIELDS,
     TEXT_FIELDS,
+    TRANSCRIPT_FIELDS,
     clean,
     clean_record,
     field_name,
@@ -291,6 +292,8 @@ def with_one_text_column(path: str, rows: Iterable[tuple[Clip, dict[str, str]]],
         passed_over = [name for name in TEXT_FIELDS if name in filled and name != chosen]
         if passed_over and chosen in filled:
             reading.note(f"text is from the column {chosen}, not {passed_over[0]} (datasource.text_column overrides)")
+        elif reading.is_speech and chosen not in TRANSCRIPT_FIELDS:
+            reading.note(f"the column {chosen} is read as the words that are spoken (datasource.text_column overrides)")
     elif clips and not (chosen in filled and roles.may_be_text([clip.text for clip in clips[:LINES_SAMPLED]])):
         content = f"holds values such as {filled[chosen]!r}" if chosen in filled else "is empty"
         raise UserError(
