@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from audiotrain.errors import UserError
+from audiotrain.errors import UserError, without_credentials
 from audiotrain.files import StrPath, write_text
 from audiotrain.files.destinations import check_file
 from audiotrain.files.ours import is_report
@@ -25,7 +25,7 @@ def report(run: StrPath, out: StrPath | None = None, *, checkpoint: Which = None
         raise UserError(f"{target} could be taken for one of the run's own files. End its name in .html.")
 
     step = None if checkpoint is None else folder.choose_step(checkpoint)
-    settings = folder.config_file.read_text(encoding="utf-8", errors="replace")
+    settings = without_credentials(folder.config_file.read_text(encoding="utf-8", errors="replace"))
     page = render(folder.path, list(folder.records()), settings, step)
     write_text(target, page)
     return target
