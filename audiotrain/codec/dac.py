@@ -1,5 +1,6 @@
 """The Descript Audio Codec, through transformers."""
 
+import math
 import os
 from typing import Any, Self
 
@@ -39,7 +40,7 @@ class Dac(Codec):
             raise UserError(f"codec.codebooks={codebooks} is more than this DAC's {model.config.n_codebooks}.")
         self.model = model
         self.sample_rate = model.config.sampling_rate
-        self.hop = int(model.config.hop_length)
+        self.hop = math.prod(model.config.downsampling_ratios)  # config.hop_length can be wrong.
         self.codebooks = codebooks
         self.codebook_size = model.config.codebook_size
 
@@ -72,6 +73,10 @@ class Dac(Codec):
     def code_vectors(self) -> Tensor:
         quantizers = self.model.quantizer.quantizers[: self.codebooks]
         return torch.stack([quantizer.out_proj(quantizer.codebook.weight.T).T for quantizer in quantizers])
+
+    def fingerprint(self) -> str:
+        """A token cache without the hop in its name may have been cut at the config's hop_length."""
+        return super().fingerprint() + ("" if self.hop == 512 else f"-{self.hop}")
 
     def settings(self) -> dict[str, Any]:
         settings = {key: getattr(self.model.config, key) for key in ARCHITECTURE}

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -118,6 +119,15 @@ def test_dac_at_its_real_size_agrees_with_transformers(tmp_path):
     assert len(tokens.unique()) > 50
     assert torch.equal(tokens, expected.audio_codes)
     torch.testing.assert_close(codec.decode(tokens), expected.audio_values, atol=1e-4, rtol=0)
+
+
+def test_dac_takes_its_hop_from_its_strides_and_not_from_a_wrong_config(tmp_path):
+    save_dac(tmp_path, encoder_hidden_size=2, decoder_hidden_size=16, downsampling_ratios=[2, 4, 5, 8])
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"hop_length": 512}))
+    codec = Dac.from_pretrained(str(tmp_path), codebooks=2)
+    tokens = codec.encode(torch.randn(1, 16 * 320))
+    assert (codec.hop, tokens.shape[2], codec.decode(tokens).shape[1]) == (320, 16, 16 * 320)
 
 
 def test_encodec_24khz_agrees_with_its_package_and_trains_a_voice_that_exports(cli, recordings):
