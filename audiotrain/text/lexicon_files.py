@@ -13,17 +13,23 @@ from audiotrain.corpus.tables.delimited import split_cells
 from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.errors import UserError, first_line
 from audiotrain.files import StrPath
-from audiotrain.text.lexicon import Lexicon
+from audiotrain.text.lexicon import IPA_ONLY, Lexicon
 
 LexiconSource = StrPath | Mapping[str, str]
 
 SEPARATORS = ("\t", "=>", "->", "→", "=", "|", ";", ":", ",")  # Those that a pronunciation could hold come last.
 SKIPPED_LINE = re.compile(r"""["']?(?:#|;;;|// )|---$|```|sep=.$|[\s,;|:"-]*$""")
+LIST_ITEM = re.compile(r"""\s*- (?:- )?[\w"'\[]""")  # As in YAML.
 END_OF_LINE_COMMENT = re.compile(r"\s+#\s.*")
 WRITTEN_HEADINGS = {"word", "words", "written", "grapheme", "term", "text", "spelling", "name", "phrase", "from"}
 SAID_HEADINGS = {"pronunciation", "said", "say", "say as", "spoken", "respelling", "sounds like", "alias", "to"}
 IPA_HEADINGS = {"ipa", "phoneme", "phonemes", "phones"}
 ARPABET = re.compile(r"(?:[A-Z]{1,2} )*[AEIOU][A-Z][012](?: [A-Z]{1,2}[012]?)*")
+# How the dictionaries of aligners and recognisers write a word's phones.
+UNSTRESSED_ARPABET = re.compile(
+    r"(?:A[AEHOWXY]|E[HRY]|I[HXY]|O[WY]|U[HW]|[CDHJSTZ]H|NG|[BDFGK-NPR-TVWYZ])", re.IGNORECASE
+)
+PROBABILITIES = re.compile(r"(?:\d\.\d+ )+")
 EXAMPLE = "Write one entry on a line, such as `Nguyen = win` or `tomato = /təˈmɑːtəʊ/`."
 
 
@@ -52,7 +58,7 @@ def read_lexicon(source: LexiconSource | None) -> Lexicon:
         entries = _entries_of_pls(path, text)
     else:
         entries = _entries_of_lines(path, text)
-    lexicon = _checked(path, entries)
+    lexicon = _checked(path, (_refuse_phones(path, entry) for entry in entries))
     if not lexicon:
         raise UserError(f"{path} has no entries. {EXAMPLE}")
     return lexicon
@@ -76,6 +82,34 @@ def _checked(name: str, entries: Iterator[Entry]) -> Lexicon:
             raise UserError(f"{name}: {places[written]} and {entry.place} say {written!r} differently. Keep one.")
         places[written] = entry.place
     return lexicon
+
+
+def _refuse_phones(path: str, entry: Entry) -> Entry:
+    """Another tool's phones would be taken for a respelling, and read out as the names of letters."""
+    if not isinstance(entry.said, str) or entry.said.startswith(("/", "[")) or ARPABET.fullmatch(entry.said):
+        return entry
+    said = _tidied(entry.said)
+    probabilities = PROBABILITIES.match(said)
+    phones = said[probabilities.end() :] if probabilities else said
+    if (probabilities and IPA_ONLY.search(phones)) or _is_spaced_phones(phones, entry.written):
+        raise UserError(
+            f"{path}, {entry.place}: {said!r} looks like the phones of another tool's dictionary. "
+            "Give IPA between slashes, or a respelling. Write letters that are to be spelled out as capitals."
+        )
+    return entry
+
+
+def _is_spaced_phones(said: str, written: str) -> bool:
+    """True of "k i" and "K IY" for quay, and false of "s q l" for SQL and of "U S A" for America."""
+    tokens = said.split()
+    letters = [token for token in tokens if len(token) == 1]
+    if not letters or len(tokens) < 2 or not said.isascii() or max(len(token.rstrip("012:")) for token in tokens) > 2:
+        return False
+    if letters == tokens and all(letter.isupper() or letter.isdigit() for letter in letters):
+        return False
+    if re.search(".*".join(map(re.escape, tokens)), written, re.IGNORECASE):
+        return False
+    return 2 * len(letters) >= len(tokens) or all(UNSTRESSED_ARPABET.fullmatch(token) for token in tokens)
 
 
 def _tidied(cell: str) -> str:
@@ -117,6 +151,8 @@ def _entries_of_pls(path: str, text: str) -> Iterator[Entry]:
 def _entries_of_lines(path: str, text: str) -> Iterator[Entry]:
     lines = {}
     for number, line in enumerate(text.split("\n"), 1):
+        if LIST_ITEM.match(line):
+            raise UserError(f"{path}, line {number}: {line.strip()!r} is an item of a list. {EXAMPLE}")
         if not SKIPPED_LINE.match(line.strip()) or re.match(r"""(["']?)#\1\s*[=\t,;|:]""", line):
             lines[number] = END_OF_LINE_COMMENT.sub("", line).rstrip()
     usual = _usual_separator(list(lines.values()))

@@ -42,6 +42,11 @@ def test_a_lexicon_is_read_however_it_was_saved(name, content, encoding):
         ("a = b\na = c\n", "line 1 and line 2 say 'a' differently"),
         ("a = /eɪ\n", "line 1: put one pair of slashes"),
         ("TOMATO  T AH0 M EY1 T OW2\n", "is ARPAbet"),
+        ("whisk\tw ɪ s k\nquay\tk i\n", "line 2: 'k i' looks like the phones of another tool"),
+        ("JAIL JH EY L\n", "looks like the phones"),
+        ("cheese\ttS i: z\n", "looks like the phones"),
+        ("quay 0.99 0.05 cʰ iː\n", "looks like the phones"),
+        ("- - quay\n  - key\n", "line 1: '- - quay' is an item of a list"),
         ("# Nothing\n", "a.txt has no entries"),
         ("<lexicon><lexeme>", "a.txt is not valid XML"),
     ],
@@ -50,6 +55,12 @@ def test_a_bad_lexicon_is_refused_with_its_line(content, message):
     Path("a.txt").write_text(content, encoding="utf-8")
     with pytest.raises(UserError, match=message):
         read_lexicon("a.txt")
+
+
+def test_letters_and_short_syllables_are_not_taken_for_phones():
+    entries = {"SQL": "s q l", "America": "U S A", "WiFi": "wy fy", "AA": "ay ay", "emcee": "m c", "quay": "/k i/"}
+    Path("a.txt").write_text("\n".join(f"{word} = {said}" for word, said in entries.items()), encoding="utf-8")
+    assert read_lexicon("a.txt") == entries
 
 
 @pytest.mark.parametrize(
