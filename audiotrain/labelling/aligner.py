@@ -54,10 +54,18 @@ class Aligner:
         self._first_class = {symbol: 1 + STATES_PER_PHONE * row for row, symbol in enumerate(sorted(symbols))}
         self._classes = 1 + STATES_PER_PHONE * len(self._first_class)
 
-    def fit(self, utterances: Sequence[Utterance], advance: Callable[[int], None]) -> None:
-        """`advance(1)` is called after each of the `ROUNDS`."""
+    def fit(
+        self, utterances: Sequence[Utterance], advance: Callable[[int], None], start: "Aligner | None" = None
+    ) -> None:
+        """Fit from a flat start, or from the alignments of `start`, an aligner of the same symbols.
+
+        `advance(1)` is called after each of the `ROUNDS`.
+        """
         chains = [self._chain(utterance.phones) for utterance in utterances]
-        classes = [_flat_start(*pair) for pair in zip(utterances, chains, strict=True)]
+        if start is None:
+            classes = [_flat_start(*pair) for pair in zip(utterances, chains, strict=True)]
+        else:
+            classes = [start.align(utterance).classes for utterance in utterances]
         adapted = list(utterances)
         trusted = list(range(len(utterances)))
         for number in range(ROUNDS):
@@ -133,7 +141,7 @@ class Aligner:
 
 
 def misfits(fits: Sequence[Fit]) -> np.ndarray:
-    """Which of a corpus's utterances match their words far worse than the others do."""
+    """Which of a speaker's utterances match their words far worse than the others do."""
     mismatches = np.array([fit.mismatch for fit in fits])
     frames = np.array([fit.speech_frames for fit in fits])
     is_aligned = np.isfinite(mismatches)

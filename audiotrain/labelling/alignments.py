@@ -4,6 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from audiotrain.text.phones import COMMA, GAP, Phone, phones_of
 
 METHOD = 1  # Raise it when aligning changes its result.
 FITTED_SECONDS = 3600  # More does not improve a few hundred Gaussians.
+MIN_SPEAKER_SECONDS = 20  # A speaker with this much audio has an aligner of their own.
+FITTED_SPEAKER_SECONDS = 180  # Of each speaker, where there are too many to share out FITTED_SECONDS.
 REFERENCE_HZ = 150.0
 MIN_PAUSE_SECONDS = 0.1  # Between words. A shorter silence is a part of the next sound.
 SILENCE_BEFORE_SECONDS = 0.06  # Of a clip's ends, only this much is kept.
@@ -41,10 +44,13 @@ class _Record(NamedTuple):
     misfit: str
 
 
-def align_corpus(clips: Sequence[Clip], scripts: Sequence[str], cache: Path) -> list[Alignment]:
+def align_corpus(
+    clips: Sequence[Clip], scripts: Sequence[str], cache: Path, by_speaker: bool = True
+) -> list[Alignment]:
     """Fit an aligner on these clips, and align each. The result is cached.
 
-    `scripts` are their words in a voice's symbols, and each must have a sound.
+    `scripts` are their words in a voice's symbols, and each must have a sound. `by_speaker` adapts the aligner to
+    each speaker, and compares a clip's fit only with that speaker's other clips.
     """
     if not clips:
         return []
@@ -53,7 +59,8 @@ def align_corpus(clips: Sequence[Clip], scripts: Sequence[str], cache: Path) -> 
         (clip.digest, clip.start, clip.duration, clip.speaker, text) for clip, text in zip(clips, scripts, strict=True)
     ]
     order = sorted(range(len(clips)), key=contents.__getitem__)
-    key = key_of(METHOD, sorted(contents))
+    groups = _speaker_groups([clips[index] for index in order]) if by_speaker else {None: list(range(len(clips)))}
+    key = key_of(METHOD, sorted(contents), *(["by speaker"] if len(groups) > 1 else []))
     phones = [phones_of(script) for script in scripts]
 
     store = Store(cache / "alignments")
@@ -63,42 +70,65 @@ def align_corpus(clips: Sequence[Clip], scripts: Sequence[str], cache: Path) -> 
             records = [_Record(*fields) for fields in json.loads(bytes(store.read(place)))]
         else:
             with audio.reading_forward():
-                records = _align([clips[index] for index in order], [phones[index] for index in order])
+                records = _align([clips[index] for index in order], [phones[index] for index in order], groups)
             with store.appending() as put:
                 put({key: json.dumps(records).encode()})
     by_index = dict(zip(order, records, strict=True))
     return [_alignment(phones[index], by_index[index]) for index in range(len(clips))]
 
 
-def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]]) -> list[_Record]:
+def _speaker_groups(clips: Sequence[Clip]) -> dict[str | None, list[int]]:
+    """Each speaker's clips, by index. Speakers with too little audio for an aligner of their own are under None."""
+    seconds: dict[str, float] = defaultdict(float)
+    for clip in clips:
+        seconds[clip.speaker] += clip.duration
+    groups = defaultdict(list)
+    for index, clip in enumerate(clips):
+        groups[clip.speaker if seconds[clip.speaker] >= MIN_SPEAKER_SECONDS else None].append(index)
+    return groups
+
+
+def _sample(clips: Sequence[Clip], indices: list[int], seconds: float) -> list[int]:
+    """Evenly spaced indices, whose clips last about that long at most."""
+    return indices[:: math.ceil(sum(clips[index].duration for index in indices) / seconds)]
+
+
+def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]], groups: dict[str | None, list[int]]) -> list[_Record]:
     from audiotrain.labelling.aligner import ROUNDS, Aligner, Utterance, misfits  # numba is slow to import.
 
-    stride = math.ceil(sum(clip.duration for clip in clips) / FITTED_SECONDS)
-    fitted_on = range(0, len(clips), stride)
+    seconds = max(FITTED_SECONDS / len(groups), FITTED_SPEAKER_SECONDS)
+    fitted_on = {speaker: _sample(clips, indices, seconds) for speaker, indices in groups.items()}
+    sampled = set().union(*fitted_on.values())
     as_stored = sorted(range(len(clips)), key=lambda index: clips[index].place_in_shard)
-    heard = {index: cepstra_of(_samples(clips[index])) for index in as_stored if index in fitted_on}
+    heard = {index: cepstra_of(_samples(clips[index])) for index in as_stored if index in sampled}
     voices = _mean_features([clips[index].speaker for index in heard], list(heard.values()))
 
     def utterance(index: int, features: np.ndarray, is_loud: np.ndarray) -> Utterance:
         voice = voices.get(clips[index].speaker, features[is_loud].mean(0))
         return Utterance(features - voice, is_loud, phones[index])
 
-    aligner = Aligner({phone.symbol for row in phones for phone in row if not phone.is_pause})
-    with console.progress("Fitting the aligner", ROUNDS) as advance:
-        aligner.fit([utterance(index, *heard[index]) for index in fitted_on], advance)
+    symbols = {phone.symbol for row in phones for phone in row if not phone.is_pause}
+    shared = Aligner(symbols)
+    own = {speaker: Aligner(symbols) for speaker in groups if speaker is not None and len(groups) > 1}
+    with console.progress("Fitting the aligner", ROUNDS * (1 + len(own))) as advance:
+        everyone = _sample(clips, sorted(sampled), FITTED_SECONDS) if own else sorted(sampled)
+        shared.fit([utterance(index, *heard[index]) for index in everyone], advance)
+        for speaker, aligner in own.items():
+            aligner.fit([utterance(index, *heard[index]) for index in fitted_on[speaker]], advance, start=shared)
 
     fits = {}
     records = {}
     with console.progress("Aligning", len(clips)) as advance:
         for index in as_stored:
             samples = _samples(clips[index])
-            fits[index] = aligner.align(utterance(index, *cepstra_of(samples)))
+            fits[index] = own.get(clips[index].speaker, shared).align(utterance(index, *cepstra_of(samples)))
             records[index] = _record(samples, fits[index].durations, len(phones[index]))
             advance(1)
 
-    for index in np.flatnonzero(misfits([fits[index] for index in range(len(clips))])).tolist():
-        reason = records[index].misfit or "they match it far worse than other clips' words do"
-        records[index] = records[index]._replace(misfit=reason)
+    for indices in groups.values():
+        for index in compress(indices, misfits([fits[index] for index in indices])):
+            reason = records[index].misfit or "they match it far worse than other clips' words do"
+            records[index] = records[index]._replace(misfit=reason)
     return [records[index] for index in range(len(clips))]
 
 

@@ -56,3 +56,27 @@ def test_swapped_transcripts_of_real_speech_are_found_and_good_ones_kept(data):
 
     moved = [replace(clip, path="gone") for clip in reversed(clips)]  # The cache knows them by content.
     assert [bool(found.misfit) for found in align_corpus(moved, scripts[::-1], cache_folder())] == list(is_misfit[::-1])
+
+
+def test_a_speaker_who_is_unlike_the_main_one_is_aligned_and_judged_on_their_own_terms(tmp_path):
+    rng = np.random.default_rng(0)
+    voices = {"main": ({"a": 300, "b": 700, "c": 1500}, 1e-3), "guest": ({"a": 2500, "b": 400, "c": 4000}, 3e-2)}
+    rows, ends = ["file_name,text,speaker"], []
+    for number, speaker in enumerate(["guest"] * 16 + ["main"] * 80):
+        pitches, noise = voices[speaker]
+        word = "".join("abc"[place % 3] for place in np.cumsum(rng.integers(1, 3, 10)))
+        seconds = [0.2, *rng.integers(8, 20, len(word)) / 100, 0.2]
+        hertz = np.repeat([0, *map(pitches.get, word), 0], np.round(16000 * np.array(seconds)).astype(int))
+        samples = (0.3 * np.sin(np.cumsum(hertz) * 2 * np.pi / 16000) + rng.normal(0, noise, len(hertz))) * (hertz > 0)
+        soundfile.write(f"{number:02}.wav", samples + rng.normal(0, 1e-3, len(samples)), 16000)
+        rows.append(f"{number:02}.wav,{'aba' if number == 5 else word},{speaker}")
+        ends.append(np.cumsum(seconds)[:-1])
+    (tmp_path / "metadata.csv").write_text("\n".join(rows))
+    clips = corpus_at(tmp_path).clips
+    scripts = [clip.text for clip in clips]
+
+    alignments = align_corpus(clips, scripts, cache_folder())
+    assert [index for index, alignment in enumerate(alignments) if alignment.misfit] == [5]
+    assert max(np.abs(alignments[index].edges[1:-1] - ends[index]).max() for index in range(5)) < 0.06
+    pooled = align_corpus(clips, scripts, cache_folder(), by_speaker=False)  # As old runs found their clips.
+    assert all(alignment.misfit for alignment in pooled[:16])
