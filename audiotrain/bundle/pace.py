@@ -11,6 +11,7 @@ import numpy as np
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.index.remembering import remembered
 from audiotrain.text.lexicon_files import read_lexicon
+from audiotrain.text.phonemes import PUNCTUATION_RULES, RAW_RULES, RULES
 
 ANYONE = ""  # The name of the pace of all speakers together.
 MAX_CLIPS = 5000  # Of each speaker, to fit on.
@@ -69,7 +70,7 @@ class SpeechProfile:
     paces: dict[str, Pace]  # By speaker, commonest first.
     longest: int  # The most symbols to say in one piece: a length that training saw often.
     lexicon: dict[str, str] = field(default_factory=dict)  # The user's own pronunciations.
-    raw_phonemes: bool = False  # The first release's voices read eSpeak's own marks, and no dashes.
+    phoneme_rules: int = RULES  # The version of the rules that turned its transcripts into phonemes.
 
     @classmethod
     def measure(cls, clips: Sequence[Clip], texts: Sequence[str], language: str, phonemes: bool) -> Self:
@@ -82,8 +83,8 @@ class SpeechProfile:
         """The inverse of `dataclasses.asdict`."""
         paces = {speaker: Pace(**pace) for speaker, pace in stored["paces"].items()}
         lexicon = read_lexicon(dict(stored.get("lexicon", {})))
-        raw_phonemes = stored.get("raw_phonemes", True)
-        return cls(stored["language"], stored["phonemes"], paces, stored["longest"], lexicon, raw_phonemes)
+        rules = stored.get("phoneme_rules") or (RAW_RULES if stored.get("raw_phonemes", True) else PUNCTUATION_RULES)
+        return cls(stored["language"], stored["phonemes"], paces, stored["longest"], lexicon, rules)
 
     @property
     def commonest_speaker(self) -> str:

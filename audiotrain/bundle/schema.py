@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, Positi
 from audiotrain.bundle.pace import ANYONE
 from audiotrain.generation.sampling import MAX_GUIDANCE
 from audiotrain.schemas import Schema
+from audiotrain.text.phonemes import RAW_RULES, RULES
 
 MAX_WINDOW = 2**31  # Frames.
 MAX_DELAY = 1000  # Frames.
@@ -62,7 +63,8 @@ class _Speaking(Schema):
     paces: dict[str, _Pace]
     longest: PositiveInt
     lexicon: dict[str, str] = Field(default_factory=dict)
-    raw_phonemes: bool = True
+    phoneme_rules: Annotated[int, Field(ge=RAW_RULES, le=RULES)] | None = None
+    raw_phonemes: bool = True  # Voices that have no phoneme_rules.
 
     @model_validator(mode="after")
     def _has_a_pace_for_anyone(self) -> Self:

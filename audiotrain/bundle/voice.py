@@ -30,8 +30,10 @@ from audiotrain.model.conditioners.prompts import Prompt
 from audiotrain.model.lm import LanguageModel
 from audiotrain.text.lexicon import merged
 from audiotrain.text.lexicon_files import LexiconSource, read_lexicon
+from audiotrain.text.phonemes import RULES, is_ipa, unreadable_words, why_unreadable
+from audiotrain.text.scripts import foreign_letters, foreign_passages
 from audiotrain.text.tokenizers import CharacterTokenizer
-from audiotrain.text.transcripts import split_text, to_symbols
+from audiotrain.text.transcripts import split_text, to_symbols, words_without_phonemes
 
 PIECES_AT_ONCE = 16
 PAUSE_SECONDS = 0.15  # Between the pieces of a long text.
@@ -74,7 +76,7 @@ class Voice(Bundle):
         """Texts as the model reads them. `lexicon`, a file or a dict, adds to the voice's own and overrides it."""
         speaking = self.speaking
         entries = merged(speaking.lexicon, read_lexicon(lexicon))
-        return to_symbols(texts, speaking.language, speaking.phonemes, cache, entries, speaking.raw_phonemes)
+        return to_symbols(texts, speaking.language, speaking.phonemes, cache, entries, speaking.phoneme_rules)
 
     def generate(self, text: str | Sequence[str] = "", **options: Any) -> np.ndarray | list[np.ndarray]:
         """Mono float32 speech at `sample_rate`: [samples] for one text, and a list of those for a list.
@@ -183,7 +185,9 @@ class Voice(Bundle):
             console.note(f"at speed {speed:g} the model may drop or repeat words. It does best from 0.85 to 1.15.")
 
     def _checked_symbols(self, texts: Sequence[str], lexicon: LexiconSource | None = None) -> list[str]:
-        scripts = self.symbols(texts, lexicon=lexicon)
+        added = read_lexicon(lexicon)
+        entries = merged(self.speaking.lexicon, added)
+        scripts = self.symbols([self._readable(text, entries) for text in texts], lexicon=added)
         for text, script in zip(texts, scripts, strict=True):
             if not any(character.isalnum() for character in script):
                 raise NothingToSay(f"There is nothing to say in {text!r}. Give a text with at least one word.")
@@ -191,6 +195,35 @@ class Voice(Bundle):
         if unseen:
             console.note(f"the model never saw these symbols, and may stumble on them: {listing(map(repr, unseen))}.")
         return list(scripts)
+
+    def _readable(self, text: str, lexicon: Mapping[str, str]) -> str:
+        """The text without its words in scripts that the voice cannot read."""
+        speaking = self.speaking
+        if is_ipa(text):
+            return text
+        passages = foreign_passages(text, speaking.language, lexicon)
+        passages = [passage for passage in passages if not self._learnt_script(passage[0])]
+        if passages:
+            quoted = listing((repr(passage[0][:QUOTED_SYMBOLS]) for passage in passages), most=3)
+            cause = f"voice's language is {speaking.language}, so it cannot read {quoted}"
+            for passage in reversed(passages):
+                text = f"{text[: passage.start()]} {text[passage.end() :]}"
+            if not any(character.isalpha() for character in text):
+                raise NothingToSay(f"The {cause}. Use a voice of that language, or respell the words in a lexicon.")
+            console.note(f"the {cause}, which is left out. A lexicon can respell it.")
+        if speaking.phonemes and speaking.phoneme_rules == RULES:
+            [words] = words_without_phonemes([text], speaking.language, lexicon)
+            if words:
+                raise NothingToSay(f"{why_unreadable(words, speaking.language)}.")
+        return text
+
+    def _learnt_script(self, passage: str) -> bool:
+        """Whether the voice can read a passage in another language's script, as one that was trained on it can."""
+        speaking = self.speaking
+        if speaking.phonemes:  # Before RULES, nothing stopped a Hindi voice from being trained as English.
+            return speaking.phoneme_rules < RULES and not unreadable_words(passage, speaking.language)
+        letters = set(foreign_letters(passage.lower(), speaking.language))
+        return 2 * len(self._unseen(sorted(letters))) < len(letters)
 
     def _unseen(self, scripts: Sequence[str]) -> list[str]:
         return self.tokenizer.unseen("".join(scripts))

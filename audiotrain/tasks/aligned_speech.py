@@ -11,7 +11,7 @@ from audiotrain.cache_store import cache_folder
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip, Corpus, Problem
 from audiotrain.errors import UserError, listing
-from audiotrain.tasks.speech import Speech, language_for, language_notes
+from audiotrain.tasks.speech import Speech, language_for
 
 if TYPE_CHECKING:
     import numpy as np
@@ -36,7 +36,6 @@ class AlignedSpeech(Speech["Voice"]):
     name = "voice"
     solvers = "solver=tts/voice"
     whole_clips = False
-    sized_by_data = True
     labels_its_data = True
     longest_example = 8.0
 
@@ -51,9 +50,13 @@ class AlignedSpeech(Speech["Voice"]):
         source = settings.datasource
         return Limits(source.min_duration, source.max_duration or LONGEST_SECONDS, source.max_dropped, transcripts=True)
 
-    def review(self, settings: Settings, corpus: Corpus) -> Corpus:
-        """Leave out the clips whose words the aligner cannot find in their audio."""
+    def review(self, settings: Settings, corpus: Corpus, old_run: bool = False) -> Corpus:
+        """Leave out the clips whose words the aligner cannot find in their audio.
+
+        An `old_run` has no stored clip list, so its clips are found by the rules that it was started with.
+        """
         from audiotrain.labelling.alignments import align_corpus
+        from audiotrain.text.phonemes import PUNCTUATION_RULES, RULES
         from audiotrain.text.phones import sounds_in
 
         # A test set is left whole, or a model would be judged only on what its aligner likes.
@@ -63,17 +66,19 @@ class AlignedSpeech(Speech["Voice"]):
         clips = [clip for clip in corpus.clips if clip.split != "test"]
         if not clips:
             return corpus
-        scripts = dict(zip(map(id, clips), self.training_texts(settings, clips), strict=True))
+        notes = [*corpus.notes, *([] if old_run else self.review_language(settings, clips))]
+        symbols = self.symbols(settings, clips, PUNCTUATION_RULES if old_run else RULES)
+        scripts = dict(zip(map(id, clips), symbols, strict=True))
         misfits = {key: "the transcript has nothing to say" for key, script in scripts.items() if not sounds_in(script)}
         spoken = [clip for clip in clips if id(clip) not in misfits]
-        alignments = align_corpus(spoken, [scripts[id(clip)] for clip in spoken], cache_folder(settings.cache.path))
+        cache = cache_folder(settings.cache.path)
+        alignments = align_corpus(spoken, [scripts[id(clip)] for clip in spoken], cache, by_speaker=not old_run)
         for clip, alignment in zip(spoken, alignments, strict=True):
             if alignment.misfit:
                 misfits[id(clip)] = alignment.misfit
 
         kept = [clip for clip in corpus.clips if id(clip) not in misfits]
         problems = [_problem(clip, misfits[id(clip)]) for clip in clips if id(clip) in misfits]
-        notes = [*corpus.notes, *language_notes(settings, clips)]
         if not settings.init_from and sum(clip.duration for clip in clips) < FEWEST_MINUTES * 60:
             notes.append(f"under {FEWEST_MINUTES} minutes seldom make a clear voice. Aim for 30, or use init_from")
         if settings.speech.phonemes and not self.reads_phonemes(settings, clips):
@@ -128,8 +133,9 @@ class AlignedSpeech(Speech["Voice"]):
 
         # The review's alignments are in the cache, unless a base model reads other symbols than it was given.
         cache = cache_folder(settings.cache.path)
-        scripts = model.symbols([clip.text for clip in corpus.reviewed], cache)
-        by_clip = dict(zip(map(id, corpus.reviewed), align_corpus(corpus.reviewed, scripts, cache), strict=True))
+        clips = corpus.reviewed or [clip for clip in corpus.clips if clip.split != "test"]
+        scripts = model.symbols([clip.text for clip in clips], cache)
+        by_clip = dict(zip(map(id, clips), align_corpus(clips, scripts, cache), strict=True))
         alignments = [by_clip[id(clip)] for clip in source.clips]
         tokenizer = source.encode_prompts.tokenizer
         assert isinstance(tokenizer, PhoneTokenizer)

@@ -36,6 +36,7 @@ AnyVoice = TypeVar("AnyVoice", bound="Voice")
 
 DEFAULT_ASR = "openai/whisper-base"
 TEXTS_SAMPLED = 1000
+MAX_UNREADABLE_SHARE = 0.1  # Of the transcripts.
 HOURS_TO_LEARN_TO_READ = 5  # Attention finds no alignment in much less.
 
 
@@ -55,14 +56,25 @@ class Speech(Task[AnyVoice]):
         longest = source.max_duration or settings.dataset.segment_duration
         return Limits(source.min_duration, longest, source.max_dropped, transcripts=True)
 
-    def review(self, settings: Settings, corpus: Corpus) -> Corpus:
-        notes = [*corpus.notes, *language_notes(settings, corpus.clips)]
+    def review(self, settings: Settings, corpus: Corpus, old_run: bool = False) -> Corpus:
+        notes = [*corpus.notes, *([] if old_run else self.review_language(settings, corpus.clips))]
         seconds = seconds_of(corpus.part("train"))
         if not settings.init_from and 0 < seconds < HOURS_TO_LEARN_TO_READ * 3600:
             notes.append(
                 "from so little audio this solver seldom learns to read new sentences, and solver=tts/voice does"
             )
         return replace(corpus, notes=notes)
+
+    def review_language(self, settings: Settings, clips: Sequence[Clip]) -> list[str]:
+        """Refuse transcripts that the language would misread, and return notes on the choices that were made."""
+        language = language_for(settings, clips)
+        if not settings.init_from:
+            return _check_transcripts(
+                settings, clips, language, self.reads_phonemes(settings, clips), _lexicon(settings)
+            )
+        if _stated_language(settings, clips):  # The rest depends on the base model, so `adapt_to_text` checks it.
+            _refuse_other_language(settings, clips, language)
+        return []
 
     def reads_phonemes(self, settings: Settings, clips: Sequence[Clip]) -> bool:
         return settings.speech.phonemes
@@ -78,12 +90,17 @@ class Speech(Task[AnyVoice]):
         return coverage.rare_sounds(list(self.training_texts(settings, clips)), language)
 
     def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
+        from audiotrain.text.phonemes import RULES
+
+        return self.symbols(settings, clips, RULES)
+
+    def symbols(self, settings: Settings, clips: Sequence[Clip], phoneme_rules: int) -> Sequence[str]:
         from audiotrain.text.transcripts import to_symbols
 
         texts = texts_of(clips)
         cache = cache_folder(settings.cache.path)
         phonemes = self.reads_phonemes(settings, clips)
-        return to_symbols(texts, language_for(settings, clips), phonemes, cache, _lexicon(settings))
+        return to_symbols(texts, language_for(settings, clips), phonemes, cache, _lexicon(settings), phoneme_rules)
 
     def speech_profile(self, settings: Settings, clips: Sequence[Clip], texts: Iterable[str]) -> SpeechProfile:
         """What a new voice keeps of its data and settings. `texts` is what `training_texts` gave."""
@@ -122,6 +139,7 @@ class Speech(Task[AnyVoice]):
     def adapt_to_text(self, settings: Settings, model: AnyVoice, clips: Sequence[Clip]) -> list[str]:
         from audiotrain.bundle.pace import SpeechProfile
         from audiotrain.text.lexicon import merged
+        from audiotrain.text.phonemes import RULES
 
         if settings.datasource.default_caption and self.takes_labels:
             raise UserError(
@@ -129,7 +147,9 @@ class Speech(Task[AnyVoice]):
             )
         old = model.speaking
         language = language_for(settings, clips, otherwise=old.language)
-        model.speaking = replace(old, language=language, lexicon=merged(old.lexicon, _lexicon(settings)))
+        lexicon = merged(old.lexicon, _lexicon(settings))
+        changes = _check_transcripts(settings, clips, language, old.phonemes, lexicon)
+        model.speaking = replace(old, language=language, lexicon=lexicon, phoneme_rules=RULES)
         texts = self.texts_as_read(settings, model, clips)
         new = SpeechProfile.measure(clips, texts, language, old.phonemes)
         # The new speakers come first, so that the commonest of them is the one who speaks by default.
@@ -137,7 +157,6 @@ class Speech(Task[AnyVoice]):
         longest = max(old.longest, new.longest)
         model.speaking = replace(model.speaking, paces=new.paces | earlier_paces, longest=longest)
 
-        changes = []
         if language != old.language:
             changes.append(f"the language changes from {old.language} to {language}")
         changes += grow_vocabulary_for(model, texts)
@@ -206,27 +225,84 @@ def language_for(settings: Settings, clips: Sequence[Clip], otherwise: str = "en
     return otherwise
 
 
-def language_notes(settings: Settings, clips: Sequence[Clip]) -> list[str]:
-    from audiotrain.text.scripts import is_written_in
+def _check_transcripts(
+    settings: Settings, clips: Sequence[Clip], language: str, phonemes: bool, lexicon: dict[str, str]
+) -> list[str]:
+    """Refuse transcripts that would be misread. The result is notes on how they are read."""
+    from audiotrain.text.phonemes import is_ipa, why_unreadable
+    from audiotrain.text.transcripts import words_without_phonemes
 
-    notes = []
-    language = language_for(settings, clips)
-    others = [other for other in _tagged_languages(clips) if other != language.lower()]
-    if others and not settings.speech.language:
-        notes.append(f"a voice has one language, so the clips in {listing(others)} are read as {language} too")
-
+    _refuse_other_language(settings, clips, language)
+    notes = _review_language_column(settings, clips, language, phonemes)
     script = _script(clips)
-    is_stated = bool(_stated_language(settings, clips))
-    if script is None or (settings.init_from and not is_stated and not script.language):
-        return notes
-    if not is_written_in(language, script):
-        notes.append(
-            f"the transcripts are in {script.name} script, but their numbers and sounds are read in the language "
-            f"{language}. Set speech.language"
-        )
-    elif not is_stated and language == script.language:
+    if script and language == script.language and not _stated_language(settings, clips):
         notes.append(f"the language is taken as {language}, from the {script.name} script (speech.language overrides)")
+
+    texts = _sampled_texts(clips)
+    if 2 * sum(map(is_ipa, texts)) > len(texts):
+        if phonemes:
+            later = f"other text is turned into phonemes of language {language} (speech.language)"
+        else:
+            later = "the voice will read only IPA. With speech.phonemes=true it also reads ordinary text"
+        notes.append(f"the transcripts are IPA and are used as they are; {later}")
+
+    unreadable = [words for words in words_without_phonemes(texts, language, lexicon) if words] if phonemes else []
+    if unreadable:
+        cause = why_unreadable([words[0] for words in unreadable], language)
+        if len(unreadable) > MAX_UNREADABLE_SHARE * len(texts):
+            raise UserError(
+                f"{cause}. Or train from scratch with speech.phonemes=false, so that the voice reads letters."
+            )
+        notes.append(cause)
     return notes
+
+
+def _refuse_other_language(settings: Settings, clips: Sequence[Clip], language: str) -> None:
+    from audiotrain.text.language import check_language
+
+    check_language(language)
+    is_stated = bool(_stated_language(settings, clips))
+    if is_stated and not settings.datasource.guess.language:
+        return
+    found = _other_language(clips, language)
+    if found is None:
+        return
+    if settings.speech.language:
+        origin = "speech.language is"
+    elif is_stated:
+        origin = "the data's language column says"
+    elif settings.init_from:
+        origin = f"no language is given, and that of {settings.init_from} is"
+    else:
+        origin = "no language is given, and the default is"
+    fix = f"speech.language={found['code']}" if found["code"] else "speech.language to their language's code"
+    raise UserError(
+        f"The transcripts {found['evidence']}, but {origin} {language}, so they would be mispronounced. Set {fix}.",
+        f"If they really are in {language}, set speech.language={language} datasource.guess.language=false.",
+    )
+
+
+def _review_language_column(settings: Settings, clips: Sequence[Clip], language: str, phonemes: bool) -> list[str]:
+    from audiotrain.text.language import language_named
+
+    code = language_named(language).code
+    others = [other for other in _tagged_languages(clips) if other and language_named(other).code != code]
+    if not others or settings.speech.language:
+        return []
+    if phonemes:
+        raise UserError(
+            f"A voice has one language, but the language column has {listing(others)} beside {language}. "
+            f"Leave those clips out, or set speech.language={language} to pronounce them all as {language}."
+        )
+    return [f"a voice has one language, so numbers in the clips in {listing(others)} are spelled out in {language}"]
+
+
+@remembered
+def _other_language(clips: Sequence[Clip], language: str) -> dict[str, str] | None:
+    from audiotrain.text.language_id import other_language
+
+    found = other_language(_sampled_texts(clips), language)
+    return found._asdict() if found else None
 
 
 @remembered
@@ -243,7 +319,11 @@ def _stated_language(settings: Settings, clips: Sequence[Clip]) -> str:
 def _script(clips: Sequence[Clip]) -> Script | None:
     from audiotrain.text.scripts import script_of
 
-    return script_of(clip.text for clip in clips[:: max(len(clips) // TEXTS_SAMPLED, 1)])
+    return script_of(_sampled_texts(clips))
+
+
+def _sampled_texts(clips: Sequence[Clip]) -> list[str]:
+    return [clip.text for clip in clips[:: max(len(clips) // TEXTS_SAMPLED, 1)]]
 
 
 def _lexicon(settings: Settings) -> dict[str, str]:

@@ -4,7 +4,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,17 @@ import numpy as np
 
 from audiotrain import console
 from audiotrain.cache_store import Store, key_of
-from audiotrain.errors import UserError, suggest
+from audiotrain.errors import UserError, listing, suggest
 from audiotrain.text.language import check_language, language_named
+from audiotrain.text.scripts import foreign_letters, non_latin_words
 
 USUAL_VARIETY = {"en": "en-us", "fr": "fr-fr", "zh": "cmn", "no": "nb"}
-RULES_VERSION = 2  # In the cache's keys. Raise it when a text would get other symbols.
+# A voice stores the version of the rules that it was trained with. Add a version when a text would get other symbols.
+RAW_RULES = 1  # phonemizer's output as it comes.
+PUNCTUATION_RULES = 2  # Punctuation stays in place.
+RULES = 3  # Tones are kept, and a text in IPA is read as IPA.
+# eSpeak lists these, but drops their tones and many of their vowels.
+POORLY_READ = {"th": "Thai", "my": "Burmese", "shn": "Shan"}
 
 # Every script's marks as the Latin ones, so that a voice has one symbol for each kind of pause.
 MARKS = str.maketrans(
@@ -39,6 +45,14 @@ IPA_SPELLINGS = str.maketrans(
     {"'": "ˈ", "’": "ˈ", ",": "ˌ", ":": "ː", "g": "ɡ", "ʧ": "tʃ", "ʤ": "dʒ", "ʦ": "ts", "ʣ": "dz"}
     | dict.fromkeys(".·-‿()\u0361\u035c\u032f")
 )
+TONE_LETTERS = str.maketrans("˥˦˧˨˩", "54321")
+# Stress, length and tone marks, and the IPA's letters apart from those that alphabets such as Azerbaijani's also have.
+IPA_SIGN = re.compile("[ˈˌː˥-˩]|(?![əɛɔɓɗɖɣɲɨʉʋʒ])[ɐ-ʰ]")
+IPA_WORD_SHARE = 1 / 3  # Of a text in IPA, at least this share of the words have such a sign.
+CHINESE_CHARACTER = re.compile("[\\u3400-\\u9fff]")
+PINYIN_SYLLABLE = re.compile("([a-z]+)([1-5])")
+# eSpeak spells out a word that has one of these accented letters, in any language but Vietnamese.
+RARE_ACCENTS = {code: unicodedata.normalize("NFD", chr(code))[0] for code in range(0x1E00, 0x1F00)}
 ENGLISH_IPA_SPELLINGS = str.maketrans({"r": "ɹ", "ɝ": "ɜː", "ɫ": "l"})
 
 
@@ -46,20 +60,16 @@ class _UnknownLanguage(UserError):
     pass
 
 
-def phonemize(texts: Sequence[str], language: str, cache_folder: Path | None = None, raw: bool = False) -> list[str]:
-    """IPA with stress, and with punctuation in place. With a cache, each text is only ever done once.
-
-    `raw` is phonemizer's output as it comes, which the first release's voices were trained on.
-    """
+def phonemize(texts: Sequence[str], language: str, cache_folder: Path | None = None, rules: int = RULES) -> list[str]:
+    """IPA with stress, and with punctuation in place. With a cache, each text is only ever done once."""
     backend = _backend(language)
-    convert = _raw_phonemes if raw else _phonemes_with_punctuation
+    convert = _raw_phonemes if rules == RAW_RULES else partial(_phonemes_with_punctuation, rules=rules)
     if cache_folder is None:
         return [convert(text, backend) for text in texts]
 
     store = Store(cache_folder / "phonemes")
     version = backend.version()
-    rules = () if raw else (RULES_VERSION,)
-    keys = [key_of(version, backend.language, text, *rules) for text in texts]
+    keys = [key_of(version, backend.language, text, rules) for text in texts]
     places = store.locate(keys)
     uncached_rows = np.flatnonzero(places["shard"] < 0).tolist()
     uncached = {keys[row]: texts[row] for row in uncached_rows}
@@ -80,6 +90,52 @@ def has_phonemes(language: str) -> bool:
         check_language(language)
         return False
     return True
+
+
+def is_ipa(text: str) -> bool:
+    """Whether a whole text is already in phonemes, as the file lists of VITS and StyleTTS are."""
+    if not IPA_SIGN.search(text) or re.search("[A-Z]", text):
+        return False
+    words = [word for word in text.split() if any(map(str.isalpha, word))]
+    return sum(bool(IPA_SIGN.search(word)) for word in words) >= IPA_WORD_SHARE * len(words)
+
+
+def tidy_ipa(text: str) -> str:
+    """A text in IPA, with its punctuation and tones as `phonemize` writes them."""
+    marked = DASH.sub(" — ", text.translate(MARKS).translate(TONE_LETTERS)).replace("g", "ɡ")
+    return unicodedata.normalize("NFC", re.sub(r" (?=[.,?!;:])", "", " ".join(marked.split())))
+
+
+def unreadable_words(text: str, language: str) -> list[str]:
+    """The words of a spelled-out text for which eSpeak would give the names of their letters, or garble."""
+    backend = _backend(language, language_switch="keep-flags")
+    words = non_latin_words(text)
+    if backend.language in POORLY_READ:
+        return words
+    if backend.language.startswith("cmn"):
+        words = non_latin_words(" ".join(_pinyin(" ".join(words))))
+
+    def is_named(word: str) -> bool:
+        # eSpeak names letters in English, but it also switches language for a loanword or a script that it can read.
+        phonemes = _read(word, backend)
+        if "(en)" in phonemes or CHINESE_CHARACTER.search(word):  # A kanji that starts a word is silently dropped.
+            return any("(en)" in _read(letter, backend) for letter in word)
+        return "(" not in phonemes and bool(foreign_letters(word, language))
+
+    return [word for word in words if is_named(word)]
+
+
+def why_unreadable(words: Sequence[str], language: str) -> str:
+    """The cause and the fix, for words that `unreadable_words` gave."""
+    code = _backend(language).language
+    quoted = listing((repr(word[:20]) for word in dict.fromkeys(words)), most=3)
+    if code in POORLY_READ:
+        return f"eSpeak drops the tones and vowels of {POORLY_READ[code]}, as in {quoted}. Write the text in IPA"
+    spelling = "kana, numbers included" if code == "ja" else "the language's plain alphabet"
+    return (
+        f"eSpeak cannot read {quoted} in language {language}, and would say the names of the letters. "
+        f"Write such words in {spelling}, or respell them in a lexicon"
+    )
 
 
 def phones_of_word(word: str, language: str) -> list[str]:
@@ -109,7 +165,7 @@ def as_espeak_writes(ipa: str, language: str) -> str:
     return re.sub(rf"([ˈˌ])([^{VOWELS}\sˈˌ]+)(?=[{VOWELS}])", r"\2\1", ipa)
 
 
-def _phonemes_with_punctuation(text: str, backend: Any) -> str:
+def _phonemes_with_punctuation(text: str, backend: Any, rules: int) -> str:
     """eSpeak is given only the words between marks, since it drops some marks and phonemizer moves others."""
     marked = DASH.sub(" — ", text.translate(MARKS))
     if backend.language == "el":
@@ -120,16 +176,45 @@ def _phonemes_with_punctuation(text: str, backend: Any) -> str:
         if not words:
             continue
         spelled = LETTER_A.sub("eigh", words) if backend.language.startswith("en") else words
-        phonemes = " ".join(backend.phonemize([spelled], strip=True))
+        phonemes = _read(spelled, backend) if rules < RULES else _read_with_tones(spelled, backend)
         parts[index] = parts[index].replace(words, phonemes.translate(ESPEAK_MARKS))
     return " ".join("".join(parts).split()) or text
 
 
+def _read(words: str, backend: Any) -> str:
+    return " ".join(backend.phonemize([words], strip=True))
+
+
+def _read_with_tones(words: str, backend: Any) -> str:
+    if not backend.language.startswith("vi"):
+        words = words.translate(RARE_ACCENTS)
+    if backend.language == "pa":
+        return _read(words, backend).replace("+", "\u0300")  # eSpeak's mark of a tone would pass for punctuation.
+    if not backend.language.startswith("cmn"):
+        return _read(words, backend)
+    # eSpeak writes only the first digit of a tone's contour, which is 5 in both the first tone and the fourth.
+    phonemes = []
+    for part in _pinyin(words):
+        syllable = PINYIN_SYLLABLE.fullmatch(part)
+        if syllable:
+            phonemes.append(_read(f"{syllable[1]}1", backend).replace("5", syllable[2]))
+        else:
+            phonemes.append(_read(part, backend))
+    return " ".join(phonemes)
+
+
+def _pinyin(text: str) -> list[str]:
+    """A syllable with its tone's number for each Chinese character, and other stretches of the text as they are."""
+    try:
+        from pypinyin import Style, lazy_pinyin
+    except ImportError as error:
+        raise UserError("The tones of Mandarin need pypinyin: pip install pypinyin") from error
+    return lazy_pinyin(text, Style.TONE3, neutral_tone_with_five=True, tone_sandhi=True)
+
+
 def _raw_phonemes(text: str, backend: Any) -> str:
     # One text at a time, since phonemizer drops or splits lines that are only punctuation.
-    lines = backend.phonemize([text], strip=True)
-    words = " ".join(lines).split()
-    return " ".join(words) or text
+    return " ".join(_read(text, backend).split()) or text
 
 
 @cache

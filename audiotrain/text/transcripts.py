@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from audiotrain.errors import UserError
 from audiotrain.text.language import language_named
 from audiotrain.text.lexicon import Speller, Spoken, refuse_ipa
 from audiotrain.text.lexicon_files import LexiconSource, read_lexicon
-from audiotrain.text.phonemes import VOWELS, as_espeak_writes, phonemize
+from audiotrain.text.phonemes import RULES, VOWELS, as_espeak_writes, is_ipa, phonemize, tidy_ipa, unreadable_words
 
 # Where a long text may be cut, best first: sentences, clauses, words, and at last anywhere but before a mark.
 BREAKS = [
@@ -51,9 +51,9 @@ def to_symbols(
     phonemes: bool,
     cache: Path | None = None,
     lexicon: Mapping[str, str] | None = None,
-    raw_phonemes: bool = False,
+    rules: int = RULES,
 ) -> list[str]:
-    """Each text spelled out, as letters or as phonemes."""
+    """Each text spelled out, as letters or as phonemes. `rules` is the version of the phoneme rules."""
     lexicon = lexicon or {}
     speller = Speller(language, lexicon)
     scripts = [speller(text) for text in texts]
@@ -64,8 +64,18 @@ def to_symbols(
     if language_named(language).code == "en":
         scripts = [_with_possessives_in_ipa(stretches) for stretches in scripts]
     all_words = [words for stretches in scripts for words in _words_in_context(stretches)]
-    all_phonemes = iter(phonemize(all_words, language, cache, raw_phonemes))
-    return [_joined(stretches, all_phonemes, language) for stretches in scripts]
+    all_phonemes = iter(phonemize(all_words, language, cache, rules))
+    symbols = [_joined(stretches, all_phonemes, language) for stretches in scripts]
+    if rules < RULES:
+        return symbols
+    return [tidy_ipa(text) if is_ipa(text) else made for text, made in zip(texts, symbols, strict=True)]
+
+
+def words_without_phonemes(texts: Iterable[str], language: str, lexicon: Mapping[str, str]) -> list[list[str]]:
+    """For each text, the words that eSpeak cannot read and that the lexicon does not respell."""
+    speller = Speller(language, lexicon)
+    spelled = ([] if is_ipa(text) else speller(text) for text in texts)
+    return [unreadable_words(" ".join(part.text for part in parts if not part.is_ipa), language) for parts in spelled]
 
 
 @remembered_texts

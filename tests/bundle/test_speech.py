@@ -76,7 +76,7 @@ def test_a_request_that_cannot_be_spoken_is_explained(cli, voice_run, arguments,
 
 
 def test_new_symbols_and_reaching_a_length_cap_are_reported(cli, voice_run, capfd):
-    printed = cli("generate", voice_run, "--text", "abc歌", "--duration", 0.1, "--out", "a.wav")
+    printed = cli("generate", voice_run, "--text", "abcř", "--duration", 0.1, "--out", "a.wav")
     assert "never saw these symbols" in printed
     assert "its end is cut off" in printed
     endless = audiotrain.load(voice_run)

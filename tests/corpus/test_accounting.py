@@ -142,17 +142,12 @@ def test_a_second_table_that_is_not_read_is_named():
     assert "not read: metadata.jsonl" in notes(corpus_at("set"))
 
 
-@pytest.mark.parametrize(
-    ("overrides", "note"),
-    [
-        ([], "the language is taken as zh"),
-        (["speech.language=en"], "Set speech.language"),
-        (["datasource.guess.language=false"], "Set speech.language"),
-    ],
-)
-def test_a_script_settles_the_language_or_the_mismatch_is_named(overrides, note):
+def test_a_script_settles_the_language_or_the_mismatch_is_refused():
     spoken("a", "b", text="我有3本书。")
-    assert note in notes(as_speech(*overrides))
+    assert "the language is taken as zh" in notes(as_speech())
+    for override in ("speech.language=en", "datasource.guess.language=false"):
+        with pytest.raises(audiotrain.UserError, match=r"Set speech\.language=zh"):
+            as_speech(override)
 
 
 def test_the_end_of_a_lone_recording_is_held_out():

@@ -130,7 +130,7 @@ def test_check_aligns_without_torch(prompts):
 
 
 def test_letters_serve_a_language_without_phonemes(train):
-    printed = train("speech.language=yo")
+    printed = train("speech.language=yo", "datasource.guess.language=false")
     assert "the voice reads letters" in printed
     assert audiotrain.load("run").generate("ab").any()
 

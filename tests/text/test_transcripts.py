@@ -74,7 +74,7 @@ def test_the_only_marks_in_phonemes_are_the_texts_own_and_never_a_language_flag(
 def test_a_voice_of_the_first_release_still_gets_the_symbols_that_it_learnt():
     stored = {"language": "fr", "phonemes": True, "paces": {}, "longest": 9}
     speaking = SpeechProfile.from_dict(stored)
-    assert to_symbols(["le chat"], "fr", True, raw_phonemes=speaking.raw_phonemes) == ["lə- ʃˈa"]
+    assert to_symbols(["le chat"], "fr", True, rules=speaking.phoneme_rules) == ["lə- ʃˈa"]
     assert to_symbols(["le chat"], "fr", True) == ["lə ʃˈa"]
 
 
