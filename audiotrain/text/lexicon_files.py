@@ -101,9 +101,9 @@ def _refuse_phones(path: str, entry: Entry) -> Entry:
 
 def _is_spaced_phones(said: str, written: str) -> bool:
     """True of "k i" and "K IY" for quay, and false of "s q l" for SQL and of "U S A" for America."""
-    tokens = said.split()
+    tokens = [token.rstrip("012:") or token for token in said.split()]  # Without stress and length.
     letters = [token for token in tokens if len(token) == 1]
-    if not letters or len(tokens) < 2 or not said.isascii() or max(len(token.rstrip("012:")) for token in tokens) > 2:
+    if not letters or len(tokens) < 2 or not said.isascii() or max(map(len, tokens)) > 2:
         return False
     if letters == tokens and all(letter.isupper() or letter.isdigit() for letter in letters):
         return False
