@@ -76,9 +76,8 @@ def audit_in_order(
         silence = silence_at_ends(clip, facts, reading.options.trim_silence) if limits.transcripts else ""
         _fill_in(clip, file_seconds, facts, stamp, reading)
         several_speakers = _keep_spoken_words(clip, reading) if limits.transcripts else ""
-        fault = stale_labels(clip, facts, reading.labelled.get(clip.path, [])) or _fault(
-            clip, file_seconds, facts, limits
-        )
+        labelled = reading.labelled.get(clip.path, [])
+        fault = stale_labels(clip, facts, labelled) or _fault(clip, file_seconds, facts, limits)
         if fault:
             problems.append(fault)
             continue
@@ -120,7 +119,7 @@ def _keep_spoken_words(clip: Clip, reading: Reading) -> str:
         clip.speaker = clip.speaker or speakers[0]
     if len(speakers) < 2:
         return ""
-    return f"its transcript names {len(speakers)} speakers ({listing(speakers)}). `label` cuts it into their turns"
+    return f"its transcript names {len(speakers)} speakers ({listing(speakers)}). Cut it with `label`"
 
 
 def _flaws_of_sound(facts: Facts) -> dict[str, str]:

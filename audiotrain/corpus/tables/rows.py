@@ -281,7 +281,7 @@ def with_one_text_column(path: str, rows: Iterable[tuple[Clip, dict[str, str]]],
         clips.append(clip)
         sources.append(reading.text_field(fields))
         filled |= {name: fields[name] for name in (sources[-1], *TEXT_FIELDS) if fields.get(name)}
-    chosen = reading.text_field(filled)
+    chosen = reading.text_field({name: filled[name] for name in set(sources) if name in filled})
     for clip, source in zip(clips, sources, strict=True):
         if source != chosen:
             if source == "description":
