@@ -31,34 +31,38 @@ def load_corpus(
     limits: Limits = Limits(),
     valid_fraction: float = 0.05,
     indexed: bool = False,
+    may_divide: bool = False,
 ) -> Corpus:
     """Read and audit the paths that `sources` lists under train, and perhaps under valid and test.
 
-    If `indexed`, a large corpus is mapped from its index, which is made again only when a file has changed.
+    If `indexed`, a large corpus is mapped from its index, which is made again only when a file has changed. With
+    `may_divide`, a stretch may be cut out of a clip for validation.
     """
     reading = Reading(options, is_speech=limits.transcripts or options.whole_files)
     paths = {split: [_paths_of(source, cache, reading) for source in given] for split, given in sources.items()}
     if not indexed:
-        return _read(paths, reading, cache, limits, valid_fraction)
+        return _read(paths, reading, cache, limits, valid_fraction, may_divide)
 
-    index = Index(cache, paths, options, limits, valid_fraction)
+    index = Index(cache, paths, options, limits, valid_fraction, may_divide)
     corpus = index.open()
     if corpus is None:
         began = time.time_ns()
-        corpus = _read(paths, reading, cache, limits, valid_fraction)
+        corpus = _read(paths, reading, cache, limits, valid_fraction, may_divide)
         all_paths = [path for its_sources in paths.values() for source in its_sources for path in source]
         corpus = index.store(corpus, all_paths, reading, began)
     return corpus
 
 
-def _read(paths: Sources, reading: Reading, cache: Path, limits: Limits, valid_fraction: float) -> Corpus:
+def _read(
+    paths: Sources, reading: Reading, cache: Path, limits: Limits, valid_fraction: float, may_divide: bool
+) -> Corpus:
     options = reading.options
     layout, listed_clips = _read_sources(paths, reading)
     if options.first_rules:
         listed_clips.sort(key=BY_FILE)
     unread = _never_listed(reading, listed_clips)
     clips, audit_problems = audit_in_order(listed_clips, limits, cache, reading)
-    clips, split_notes = assign_splits(clips, valid_fraction, may_divide=not limits.transcripts)
+    clips, split_notes = assign_splits(clips, valid_fraction, may_divide)
     notes = reading.notes + notes_on_unread(unread) + split_notes
     return Corpus(layout, clips, reading.problems + audit_problems, notes, unread=unread)
 

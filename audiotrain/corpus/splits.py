@@ -12,6 +12,7 @@ from audiotrain.corpus.clip import Clip
 FEWEST_TO_SPARE_ONE = 5  # Recordings of a corpus, or segments of a recording.
 TOLERANCE = 2  # Whole recordings may add up to this many times more or less than the share that was asked for.
 SHORTEST_TO_DIVIDE = 8.0  # Seconds.
+TRANSCRIPT_PACE = 8  # Characters a second. Such text is likely to be the words of the whole clip, whatever the solver.
 SHORTEST_STRETCH = 0.5  # Seconds.
 LARGEST_SEGMENT = 0.25  # As a share of its recording. A longer last segment is not spared.
 OVERLAP_SECONDS = 0.5  # Cutters pad their segments by less.
@@ -122,7 +123,8 @@ def _stretch_of(clips: list[Clip], fraction: float, may_divide: bool) -> tuple[f
     """About that share of one recording, or None where the recording cannot be divided."""
     last_segments = _last_segments(clips, fraction)
     longest = max(clips, key=lambda clip: clip.duration)
-    if last_segments or not may_divide or longest.duration < SHORTEST_TO_DIVIDE:
+    has_transcript = len(longest.text) >= TRANSCRIPT_PACE * longest.duration
+    if last_segments or not may_divide or has_transcript or longest.duration < SHORTEST_TO_DIVIDE:
         return last_segments
     # From the middle, since a song's end is often a fade or silence.
     seconds = max(fraction * longest.duration, SHORTEST_STRETCH)

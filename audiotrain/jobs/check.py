@@ -76,13 +76,14 @@ def audit(
     *,
     layout: str | None = None,
     config_dir: StrPath | None = None,
+    whole_clips: bool = False,
 ) -> Audit:
-    """As `check`, but a corpus with no usable clip is a result too."""
+    """As `check`, but a corpus with no usable clip is a result too. `whole_clips` divides none for validation."""
     arguments = as_overrides(solver, path, overrides)
     if layout:
         arguments.append(f"datasource.layout={layout}")
     settings = compose_settings(arguments, config_dir)
-    corpus = corpus_of(settings)
+    corpus = corpus_of(settings, whole_clips)
     refusal = summary.refusal(corpus, limits_of(settings))
     training_clips = corpus.part("train")
     rare_sounds = TASKS[settings.task].rare_sounds(settings, training_clips) if training_clips else None
@@ -126,11 +127,11 @@ def prepare(
     source = compose_settings(as_overrides(None, path, overrides), config_dir).datasource
     paths = [Path(given).expanduser() for split in KEY_OF_SPLIT.values() for given in source.paths(split)]
     check_new_folder(folder, data=map(_folder_of_data, paths))
-    result = audit(path, overrides=overrides, layout=layout, config_dir=config_dir)
+    result = audit(path, overrides=overrides, layout=layout, config_dir=config_dir, whole_clips=True)
     for line in summary.problem_lines(result.problems, 5):
         console.say(line)
     if result.awaits_labels:
-        raise UserError(f"{path} has no transcripts. Run `python -m audiotrain label` on it first.")
+        raise UserError(f"{path} has no clips with transcripts. Run `python -m audiotrain label` on it first.")
     if result.refusal:
         raise UserError(result.refusal)
     return write_manifests(result, folder)

@@ -22,9 +22,9 @@ def limits_of(settings: Settings) -> Limits:
     return TASKS[settings.task].limits(settings)
 
 
-def corpus_of(settings: Settings) -> Corpus:
+def corpus_of(settings: Settings, whole_clips: bool = False) -> Corpus:
     """The data as a new run takes it: audited, split, and then reviewed by the task."""
-    return TASKS[settings.task].review(settings, audited_corpus(settings))
+    return TASKS[settings.task].review(settings, audited_corpus(settings, whole_clips=whole_clips))
 
 
 def unsplit_corpus(settings: Settings, **options: Any) -> Corpus:
@@ -42,7 +42,7 @@ def paths_by_split(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_
 
 
 def audited_corpus(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_SPLIT, **options: Any) -> Corpus:
-    """Read, audit and split the data. `options` join `ReadOptions`."""
+    """Read, audit and split the data. `options` go to `corpus_at`."""
     if not settings.datasource.train:
         raise UserError("There is no data. Add dset=FOLDER for your own audio, or dset=demo to try things out.")
     corpus = corpus_at(paths_by_split(settings, key_of_split), settings, **options)
@@ -55,8 +55,10 @@ def audited_corpus(settings: Settings, key_of_split: Mapping[str, str] = KEY_OF_
     return replace(corpus, notes=notes + corpus.notes)
 
 
-def corpus_at(paths: Mapping[str, Sequence[str]], settings: Settings, **options: Any) -> Corpus:
-    """The corpus at those paths, by split, as these settings read one."""
+def corpus_at(
+    paths: Mapping[str, Sequence[str]], settings: Settings, whole_clips: bool = False, **options: Any
+) -> Corpus:
+    """The corpus at those paths, by split. With `whole_clips`, as for speech, no clip is divided for validation."""
     source = settings.datasource
     guess = Guesses(source.guess.files, source.guess.tables, source.guess.splits, source.guess.speakers)
     reading = ReadOptions(
@@ -64,4 +66,6 @@ def corpus_at(paths: Mapping[str, Sequence[str]], settings: Settings, **options:
     )
     reading = replace(reading, language=settings.speech.language, **options)
     cache = cache_folder(settings.cache.path)
-    return load_corpus(paths, cache, reading, limits_of(settings), source.valid_fraction, indexed=True)
+    limits = limits_of(settings)
+    may_divide = not (whole_clips or limits.transcripts)
+    return load_corpus(paths, cache, reading, limits, source.valid_fraction, indexed=True, may_divide=may_divide)

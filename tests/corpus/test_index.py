@@ -93,9 +93,9 @@ def test_a_new_sidecar_and_a_changed_shard_are_noticed():
 
 
 def test_what_changes_while_it_is_read_gets_no_index(table, monkeypatch):
-    def split_and_edit(*arguments, **options):
+    def split_and_edit(clips, *arguments):
         CHANGES["a caption"]()
-        return []
+        return clips, []
 
     with monkeypatch.context() as patched:
         patched.setattr(load, "assign_splits", split_and_edit)

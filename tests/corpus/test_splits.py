@@ -53,6 +53,15 @@ def test_two_copies_of_a_song_have_the_same_stretch_held_out():
     assert held_out["copy.wav"] == held_out["0.wav"]
 
 
+def test_a_transcribed_clip_is_never_divided_and_prepare_divides_none():
+    write_album("album", [30, 30])
+    manifests = audiotrain.prepare("album", "out")
+    assert [clip.duration for clips in manifests.values() for clip in clips] == [30, 30]
+    for number in range(2):
+        Path(f"album/{number}.txt").write_text("The mill stood by the river. " * 15)
+    assert len(audiotrain.check("album").clips) == 2
+
+
 def test_four_songs_are_validated_and_evaluated(train, cli):
     train(dset=write_album("album", [30] * 4))
     assert metrics("run", "valid/ce")
