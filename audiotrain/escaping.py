@@ -14,7 +14,7 @@ HTML_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 FOLDER_NAME = r"""(?:(?![:;,.] | ['"(]?(?:/|[A-Za-z]:\\))[^/\\\n])+"""
 # The folders of an absolute path, on any system. An address's path and the server's own routes are not matched.
 LOCAL_FOLDERS = re.compile(
-    rf"""(?:^|(?<=[\s'"`(\[=,])|(?<=file://))(?:/(?!v1/|api/|openapi\.json|\s)|~/|[A-Za-z]:[\\/]|\\\\)"""
+    rf"""(?:^|(?<=[\s'"`(\[=,])|(?<=file://))(?:/(?!v1/audio/|openapi\.json|\s)|~/|[A-Za-z]:[\\/]|\\\\)"""
     rf"(?:{FOLDER_NAME}[/\\]+)+"
 )
 

@@ -112,6 +112,7 @@ def _spoken(
     noted: set[str] = set()
     letters = sum(map(str.isalnum, content))
     done = 0
+    has_spoken = False
     with console.progress("Reading", letters) as advance:
         while batch:
             with console.collecting_notes() as notes:
@@ -121,17 +122,20 @@ def _spoken(
             for passage, take in zip(batch, takes, strict=True):
                 advance(sum(map(str.isalnum, passage.text)))
                 if take:
+                    has_spoken = True
                     yield passage, np.concatenate(sounds[take])
             done += len(batch)
             batch = list(islice(sentences, batch_size))
+    if not has_spoken:
+        raise UserError("The voice can read none of the text. Use a voice of the text's language.")
 
 
 def _take(voice: Voice, passage: Passage, seed: int, options: dict[str, Any]) -> Take | None:
     """One line in a foreign script must not cost the hours of a book."""
     try:
         return voice.take(passage.text, seed=seed, **options)
-    except NothingToSay:
-        console.note(f"the voice has no sounds for {passage.text[:60]!r}, which is left out.")
+    except NothingToSay as error:
+        console.note(f"{passage.text[:60]!r} is left out. {error}")
         return None
 
 

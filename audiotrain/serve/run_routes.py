@@ -42,7 +42,7 @@ def _describe(run: RunFolder) -> dict[str, Any]:
     train = curves.curve(records, history.TRAINING_LOSS)
     valid = curves.curve(records, history.VALIDATION_LOSS)
     lines = {"training": curves.smoothed(train) if train else [], "validation": valid}
-    verdict, worrying = curves.verdict(train, valid)
+    verdict, worrying = curves.verdict_on(records)
     losses = dict(valid)
     best = run.best()
     return {

@@ -114,6 +114,7 @@ def test_music_goes_to_a_pipe_too(capfdbinary):
     ("content", "options", "message"),
     [
         ("***", (), "nothing to say"),
+        ("你好。\n\n再见。", ("--subtitles", "a.srt"), "none of the text"),
         ("%PDF-1.7", (), "is a PDF"),
         ("Hello.", ("--subtitles", "a.txt"), ".srt or .vtt"),
         ("Hello.", ("--subtitles", "notes.srt"), "--overwrite"),
