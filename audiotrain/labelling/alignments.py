@@ -59,7 +59,7 @@ def align_corpus(
         (clip.digest, clip.start, clip.duration, clip.speaker, text) for clip, text in zip(clips, scripts, strict=True)
     ]
     order = sorted(range(len(clips)), key=contents.__getitem__)
-    groups = _speaker_groups([clips[index] for index in order]) if by_speaker else {None: list(range(len(clips)))}
+    groups = _speaker_groups([clips[index] for index in order], MIN_SPEAKER_SECONDS if by_speaker else math.inf)
     key = key_of(METHOD, sorted(contents), *(["by speaker"] if len(groups) > 1 else []))
     phones = [phones_of(script) for script in scripts]
 
@@ -77,14 +77,14 @@ def align_corpus(
     return [_alignment(phones[index], by_index[index]) for index in range(len(clips))]
 
 
-def _speaker_groups(clips: Sequence[Clip]) -> dict[str | None, list[int]]:
+def _speaker_groups(clips: Sequence[Clip], min_seconds: float) -> dict[str | None, list[int]]:
     """Each speaker's clips, by index. Speakers with too little audio for an aligner of their own are under None."""
     seconds: dict[str, float] = defaultdict(float)
     for clip in clips:
         seconds[clip.speaker] += clip.duration
     groups = defaultdict(list)
     for index, clip in enumerate(clips):
-        groups[clip.speaker if seconds[clip.speaker] >= MIN_SPEAKER_SECONDS else None].append(index)
+        groups[clip.speaker if seconds[clip.speaker] >= min_seconds else None].append(index)
     return groups
 
 

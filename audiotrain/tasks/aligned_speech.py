@@ -70,6 +70,8 @@ class AlignedSpeech(Speech["Voice"]):
         symbols = self.symbols(settings, clips, PUNCTUATION_RULES if old_run else RULES)
         scripts = dict(zip(map(id, clips), symbols, strict=True))
         misfits = {key: "the transcript has nothing to say" for key, script in scripts.items() if not sounds_in(script)}
+        if not old_run and not settings.init_from and self.reads_phonemes(settings, clips):
+            misfits |= _unreadable(settings, clips)
         spoken = [clip for clip in clips if id(clip) not in misfits]
         cache = cache_folder(settings.cache.path)
         alignments = align_corpus(spoken, [scripts[id(clip)] for clip in spoken], cache, by_speaker=not old_run)
@@ -180,13 +182,25 @@ class AlignedSpeech(Speech["Voice"]):
             frames = tokens.transpose(0, 1)[:, is_real]
             if isinstance(codec, Vocoder):
                 return codec.features(frames).envelope
-            return sum(vectors[row] for vectors, row in zip(codec.code_vectors(), frames, strict=True))
+            vectors = codec.code_vectors()
+            assert vectors is not None
+            return torch.stack([codebook[row] for codebook, row in zip(vectors, frames, strict=True)]).sum(0)
 
         mean_error = (spectra(predicted) - spectra(batch.tokens)).float().square().mean()
         return mean_error * int(is_real.sum()) * lm.codebooks
 
     def sample_pictures(self, model: Voice, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
         return {}  # It has no attention to show.
+
+
+def _unreadable(settings: Settings, clips: Sequence[Clip]) -> dict[int, str]:
+    """The cause for each clip, by its id, whose transcript has words that eSpeak cannot read."""
+    from audiotrain.text.lexicon_files import read_lexicon
+    from audiotrain.text.transcripts import words_without_phonemes
+
+    texts = [clip.text for clip in clips]
+    by_clip = words_without_phonemes(texts, language_for(settings, clips), read_lexicon(settings.speech.lexicon))
+    return {id(clip): f"eSpeak cannot read {words[0]!r}" for clip, words in zip(clips, by_clip, strict=True) if words}
 
 
 def _problem(clip: Clip, misfit: str) -> Problem:

@@ -118,9 +118,11 @@ def unreadable_words(text: str, language: str) -> list[str]:
     def is_named(word: str) -> bool:
         # eSpeak names letters in English, but it also switches language for a loanword or a script that it can read.
         phonemes = _read(word, backend)
+        if foreign_letters(word, language):
+            return "(en)" in phonemes or "(" not in phonemes
         if "(en)" in phonemes or CHINESE_CHARACTER.search(word):  # A kanji that starts a word is silently dropped.
             return any("(en)" in _read(letter, backend) for letter in word)
-        return "(" not in phonemes and bool(foreign_letters(word, language))
+        return False
 
     return [word for word in words if is_named(word)]
 

@@ -94,6 +94,7 @@ def test_transcripts_that_may_be_in_the_language_pass(texts, overrides):
     ("language", "text", "advice"),
     [
         ("ja", "今日は雨です。", "Write such words in kana"),
+        ("en", "They walked to 北京 and back again.", "the names of the letters"),
         ("ko", "大韓民國 만세", "the names of the letters"),
         ("he", "שָׁלוֹם עוֹלָם", "the names of the letters"),
         ("th", "วันนี้อากาศดี", "tones and vowels of Thai"),
@@ -161,6 +162,23 @@ def test_greek_symbols_accents_and_lexicon_entries_are_spoken(voice, capfd):
     respelled = voice.generate_tokens("In 北京.", lexicon={"北京": "Beijing"})
     assert torch.equal(respelled, voice.generate_tokens("In Beijing."))
     assert "left out" not in "".join(capfd.readouterr())
+
+
+def test_a_stored_voice_keeps_only_the_foreign_scripts_that_espeak_can_read(small_voice):
+    voice = audiotrain.load(small_voice)
+    voice.speaking = replace(voice.speaking, phoneme_rules=2)
+    assert voice.generate("नमस्ते").any()  # It may be a Hindi voice that was trained with no language given.
+    for text in ("你好", "こんにちは", "καλημέρα", "Привет"):
+        with pytest.raises(UserError, match="cannot read"):
+            voice.generate(text)
+
+
+def test_a_rare_clip_that_espeak_cannot_read_is_left_out(prompts):
+    lines = prompts.read_text(encoding="utf-8").splitlines()
+    path = lines[1].split(",")[0]
+    Path("table.csv").write_text("\n".join([lines[0], f"{path},Welcome to 北京.,ana", *lines[2:]]), encoding="utf-8")
+    problems = audiotrain.check("table.csv", "tts/voice").problems
+    assert any(one.path == path and one.dropped and "cannot read '北京'" in one.detail for one in problems)
 
 
 def test_a_japanese_voice_refuses_kanji(small_voice):
