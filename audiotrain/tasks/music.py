@@ -48,7 +48,7 @@ class Music(Task["Composer"]):
         source = settings.datasource
         return Limits(source.min_duration, source.max_duration, source.max_dropped)
 
-    def review(self, settings: Settings, corpus: Corpus) -> Corpus:
+    def review(self, settings: Settings, corpus: Corpus, old_run: bool = False) -> Corpus:
         problems = [Problem(path, "long caption", detail, dropped=False) for path, detail in _overlong(corpus.clips)]
         return corpus.with_problems(problems)
 
