@@ -182,7 +182,8 @@ def main(args: argparse.Namespace) -> None:
         samples = audio.read(recording, RATE)
         true_clips = [samples[round(take.start * RATE) : round(take.end * RATE)] for take in takes]
         listener = Listener(args.asr, language, CPU)
-        listener.model.to(fastest_dtype(CPU))  # As the labeller runs it.
+        listener.dtype = fastest_dtype(CPU)
+        listener.model.to(listener.dtype)  # As the labeller runs it.
         heard = listener(true_clips, RATE)
         by_run = [" ".join(heard[index] for index in indices) for indices, _ in runs]
         say_errors("errors on the true clips", texts, by_run, language)

@@ -6,6 +6,8 @@ Every read of the table checks the recordings against the record, so that no lab
 import os
 from pathlib import Path
 
+from pydantic import Field
+
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.facts import Facts
 from audiotrain.corpus.reading import Reading
@@ -20,14 +22,14 @@ Fields = dict[str, str]
 
 
 class LabelRecord(Schema):
-    written: list[Fields] = []  # The rows that the table may hold as the model made them.
-    expected: list[Fields] = []  # The rows that the table surely held.
-    removed: list[Fields] = []  # The rows that the user deleted.
-    absent: list[Fields] = []  # The rows of recordings that are gone, kept until they come back.
+    written: list[Fields] = Field(default_factory=list)  # The rows that the table may hold as the model made them.
+    expected: list[Fields] = Field(default_factory=list)  # The rows that the table surely held.
+    removed: list[Fields] = Field(default_factory=list)  # The rows that the user deleted.
+    absent: list[Fields] = Field(default_factory=list)  # The rows of recordings that are gone, until they come back.
     # These three have an entry for each recording, by its name in the table. Older records have only `digests`.
-    digests: dict[str, str] = {}  # Of the file's bytes.
-    sounds: dict[str, str] = {}  # Of its samples, which retagging does not change.
-    envelopes: dict[str, str] = {}  # Its loudness over time, for finding a row's audio after an edit.
+    digests: dict[str, str] = Field(default_factory=dict)  # Of the file's bytes.
+    sounds: dict[str, str] = Field(default_factory=dict)  # Of its samples, which retagging does not change.
+    envelopes: dict[str, str] = Field(default_factory=dict)  # Its loudness over time, to find rows after an edit.
 
     def identities(self, name: str) -> set[str]:
         """A recording is unchanged if `identities_of` gives any of these. An unknown recording has none."""

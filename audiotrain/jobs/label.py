@@ -23,6 +23,7 @@ from audiotrain.labelling.speech.activity import is_mostly_speech
 from audiotrain.labelling.speech.clips import ScriptFile, label_speech
 from audiotrain.labelling.speech.recogniser import Recogniser
 from audiotrain.labelling.table import LabelTable, Merge
+from audiotrain.labelling.tracks import TrackChoice
 
 DEFAULT_ASR = "openai/whisper-small"
 LEFT_OUT_FILE = "left_out.log"
@@ -53,12 +54,14 @@ def label(
     asr: str | None = None,
     script: StrPath | None = None,
     clap: str | None = None,
+    track: int | None = None,
+    language_check: bool = True,
     device: str = "auto",
     cache: StrPath | None = None,
 ) -> Labels:
     """Cut and transcribe speech, or caption music, into `out/metadata.csv`, whose rows point into the recordings.
 
-    The same call again carries on, and keeps every row that has been corrected.
+    The same call again brings the table up to date with the recordings, and keeps every row that has been corrected.
     """
     task = _task_asked_for(task, language=language, asr=asr, script=script, clap=clap)
     folder = Path(os.path.abspath(os.path.expanduser(out)))
@@ -67,10 +70,11 @@ def label(
     script_file = _read_script(script) if script else None
     target = usable_device(device)
     store = cache_folder(cache)
-    recordings = recordings_at(os.fspath(path), store)
+    table = LabelTable(folder, store)
+    tracks = TrackChoice(track, table)
+    recordings = recordings_at(os.fspath(path), store, tracks)
     console.say(f"Labelling {console.count(len(recordings), 'recording')}, {console.span(seconds_of(recordings))}.")
     task = task or _task_of(recordings)
-    table = LabelTable(folder, store)
     table.claim(task)
 
     left_out: list[LeftOut] = []
@@ -80,12 +84,12 @@ def label(
         if not script:
             _note_unused_script(recordings)
         recogniser = Recogniser(os.fspath(asr or DEFAULT_ASR), target)
-        rows, left_out = label_speech(recordings, recogniser, language, script_file, store)
+        rows, left_out = label_speech(recordings, recogniser, language, script_file, store, language_check)
     _report_left_out(left_out, folder / LEFT_OUT_FILE)
     if not rows:
         raise UserError(f"No speech was found in {path}. If it is music, give --task music and no option for speech.")
 
-    merge = table.update(recordings, rows)
+    merge = table.update([*recordings, *tracks.replaced], rows)
     _report(table.path, merge)
     return Labels(table.path, task, merge.rows, left_out)
 

@@ -136,9 +136,16 @@ def _label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) 
                 )
                 run.claim()
                 device = "cpu" if settings.trainer.get("accelerator") == "cpu" else "auto"
-                script = script_of(source, settings)
-                heard_as = {"language": settings.speech.language, "asr": options.asr, "script": script}
-                label(source, folder, task="speech", device=device, cache=cache.parent, **heard_as)
+                label(
+                    source,
+                    folder,
+                    task="speech",
+                    language=settings.speech.language,
+                    asr=options.asr,
+                    script=script_of(source, settings),
+                    device=device,
+                    cache=cache.parent,
+                )
 
 
 def _minutes(corpus: Corpus) -> float:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from audiotrain.cache_store import Store, key_of
 from audiotrain.corpus.facts import stamp_of
 
-METHOD = 1  # Raise it when labelling changes any result.
+METHOD = 2  # Raise it when labelling changes any result.
 
 Item = TypeVar("Item")
 

@@ -13,26 +13,31 @@ from audiotrain.corpus.label_record import sound_of
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import ReadOptions
 from audiotrain.errors import UserError
+from audiotrain.labelling.tracks import TrackChoice
 
 PROBLEMS_SHOWN_OF_EACH_KIND = 5
 WHOLE_FILES = ReadOptions(whole_files=True)
 
 
-def recordings_at(path: str, cache: Path) -> list[Clip]:
-    """Every sound audio file, whole, whether or not a table lists it."""
+def recordings_at(path: str, cache: Path, track: TrackChoice | None = None) -> list[Clip]:
+    """Every sound audio file, whole, whether or not a table lists it. With no `track`, each file's first is taken."""
     corpus = load_corpus({"train": [path]}, cache, replace(WHOLE_FILES, layout="folder"), valid_fraction=0)
+    listed = _listed_whole(path, cache)
+    recordings = [_described(recording, listed.get(recording.path)) for recording in corpus.clips]
     lost = [problem for problem in corpus.problems if problem.dropped]
+    if track:
+        recordings = track.apply(recordings, [problem.path for problem in lost if problem.reason == "silent"], cache)
+        lost = [problem for problem in lost if problem.path not in track.copied]
     for line in summary.problem_lines(lost, PROBLEMS_SHOWN_OF_EACH_KIND):
         console.say(line)
-    if not corpus.clips:
+    if not recordings:
         raise UserError(f"{path}: {summary.refusal(corpus, Limits())}")
     if is_address(path):
         console.note(f"the rows will point into the cache's copy of {path}, which `cache clear` removes.")
 
-    for clip, (_, facts) in zip(corpus.clips, facts_of([clip.ref for clip in corpus.clips], cache), strict=True):
+    for clip, (_, facts) in zip(recordings, facts_of([clip.ref for clip in recordings], cache), strict=True):
         clip.recording = bytes.fromhex(sound_of(facts))  # Results are cached under this, so retagging costs no work.
-    listed = _listed_whole(path, cache)
-    return [_described(recording, listed.get(recording.path)) for recording in corpus.clips]
+    return recordings
 
 
 def _listed_whole(path: str, cache: Path) -> dict[str, Clip]:

@@ -47,12 +47,12 @@ class LabelTable:
         self._record_path = self.folder / LABELS_RECORD
         self._cache = cache or cache_folder()
 
-    def claim(self, task: str) -> None:
+    def claim(self, task: str | None = None) -> None:
         """Mark the folder as one of labels, and refuse at once a table that could not be kept."""
         rows = self.rows()
         is_speech = any(row.get("confidence") for row in rows)
         is_music = any(row.get("lufs") for row in rows)
-        if is_speech != is_music and is_speech != (task == "speech"):
+        if task and is_speech != is_music and is_speech != (task == "speech"):
             raise UserError(f"{self.path} does not hold labels of {task}. Choose another folder, or another --task.")
         if not self._record_path.exists():
             if rows:
@@ -128,6 +128,8 @@ class LabelTable:
         removed, forgotten = _follow_edits(removed, made, changed, record, final)
         self._report_unplaced(unplaced, forgotten)
 
+        if not any(row.get("speaker") for row in existing):
+            _name_speakers(corrected, made)
         earlier = {_place(row): row for row in existing if _meaning(row) in as_written}
         ours = untouched + [_updated(earlier, row) for row in _apart_from(made, corrected + removed)]
         merged = ours + corrected
@@ -265,6 +267,15 @@ def _follow_edits(
             row |= {column: f"{max(time + shift, 0):.2f}" for column, time in times.items() if row.get(column)}
         (lost if shift is None else found).append(row)
     return found, lost
+
+
+def _name_speakers(corrected: list[Fields], made: list[Fields]) -> None:
+    """When a table first gets speakers, a corrected row takes the speaker of the model's row for the same audio."""
+    named = [row for row in made if row.get("speaker")]
+    for row in corrected:
+        same_audio = (other for other in named if other[FILE] == row[FILE] and not _apart_from([other], [row]))
+        if other := next(same_audio, None):
+            row["speaker"] = other["speaker"]
 
 
 def _updated(earlier: dict[Place, Fields], row: Fields) -> Fields:

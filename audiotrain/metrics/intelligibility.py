@@ -11,90 +11,57 @@ import soxr
 import torch
 
 from audiotrain import console
-from audiotrain.errors import UserError
-from audiotrain.pretrained import load_pretrained, transformers_quieted
-from audiotrain.randomness import random_state_kept, seeded
+from audiotrain.labelling.speech.whisper import MAX_TOKENS, RATE, SPARE_TOKENS, Whisper, repeats_itself
+from audiotrain.pretrained import transformers_quieted
+from audiotrain.randomness import seeded
 from audiotrain.text.spelling import spell_out
 
-WHISPER_RATE = 16000
-WHISPER_SECONDS = 30
-SHORTEST_PART_SECONDS = 10  # Of a sound that is too long for Whisper.
-PAUSE_SECONDS = 0.2
 BATCH_SIZE = 8
-FALLBACK = {"temperature": (0.0, 0.2, 0.4, 0.6, 0.8, 1.0), "compression_ratio_threshold": 1.35}
-# Nobody says more than this, but Whisper can repeat itself without end.
-TOKENS_PER_SECOND = 10
-SPARE_TOKENS = 10
-MAX_TOKENS = 400
+TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 WORD_CATEGORIES = ("L", "M", "N")  # Unicode's letters, marks and numbers.
 
 
-class Listener:
+class Listener(Whisper):
     """Whisper, in a fixed language and with no hint of what was meant.
 
     It decodes greedily. As in its own recipe, a transcript that loops is decoded again at a higher temperature.
     """
 
-    @transformers_quieted()
     def __init__(self, name: str, language: str, device: torch.device) -> None:
-        from transformers import WhisperForConditionalGeneration, WhisperProcessor
-
-        advice = "Give --asr a Whisper by hub name or folder."
-        self.name = name
-        with random_state_kept(device):
-            self.model = load_pretrained(WhisperForConditionalGeneration, name, advice=advice).to(device)
-        self.processor = WhisperProcessor.from_pretrained(name)
-        self.options = self._language_options(language)
-
-    def _language_options(self, language: str) -> dict[str, str]:
-        config = self.model.generation_config
-        if not getattr(config, "is_multilingual", False):
-            return {}
-        code = re.split("[-_]", language)[0].lower()
-        if f"<|{code}|>" not in config.lang_to_id:
-            raise UserError(f"{self.name} does not know the model's language, {language}, so it cannot judge it.")
-        return {"language": code, "task": "transcribe"}
+        super().__init__(name, device)
+        self.code = self.code_of(language) if self.languages else "en"
+        self.options = {"language": self.code, "task": "transcribe"} if self.languages else {}
 
     @torch.no_grad()
     @transformers_quieted()
     def __call__(self, sounds: Sequence[np.ndarray], rate: int, title: str = "Listening") -> list[str]:
         """Each sound's transcript. `title` names the progress bar."""
-        by_sound = [split_at_pauses(soxr.resample(sound, rate, WHISPER_RATE)) for sound in sounds]
+        by_sound = self.parts_of([soxr.resample(sound, rate, RATE) for sound in sounds], self.code)
         parts = list(chain.from_iterable(by_sound))
         heard: list[str] = []
         with console.progress(title, len(parts)) as advance:
             for start in range(0, len(parts), BATCH_SIZE):
                 batch = parts[start : start + BATCH_SIZE]
-                heard += self._transcribe(batch)
+                heard += self.in_batches(self._transcribe, batch)
                 advance(len(batch))
         in_order = iter(heard)
         return [" ".join(islice(in_order, len(its_parts))) for its_parts in by_sound]
 
-    def _transcribe(self, batch: list[np.ndarray]) -> list[str]:
-        device = self.model.device
-        features = self.processor(batch, sampling_rate=WHISPER_RATE, return_tensors="pt").input_features
-        features = features.to(device, self.model.dtype)
-        longest = max(map(len, batch))
-        token_limit = min(SPARE_TOKENS + round(TOKENS_PER_SECOND * longest / WHISPER_RATE), MAX_TOKENS)
-        with seeded(device, 0):  # The fallback samples.
-            ids = self.model.generate(features, max_new_tokens=token_limit, **self.options, **FALLBACK)
-        return [text.strip() for text in self.processor.batch_decode(ids, skip_special_tokens=True)]
-
-
-def split_at_pauses(samples: np.ndarray) -> list[np.ndarray]:
-    """Parts that Whisper can hear whole. Each cut is at the quietest moment that leaves neither side short."""
-    longest = WHISPER_SECONDS * WHISPER_RATE
-    shortest = SHORTEST_PART_SECONDS * WHISPER_RATE
-    pause = round(PAUSE_SECONDS * WHISPER_RATE)
-    parts = []
-    while len(samples) > longest:
-        stretch = samples[shortest : min(longest, len(samples) - shortest)]
-        energy_so_far = np.cumsum(np.square(stretch, dtype=np.float64))
-        quietest = int(np.argmin(energy_so_far[pause:] - energy_so_far[:-pause]))
-        cut = shortest + quietest + pause // 2
-        parts.append(samples[:cut])
-        samples = samples[cut:]
-    return [*parts, samples]
+    def _transcribe(self, batch: Sequence[np.ndarray]) -> list[str]:
+        features = self.features_of(batch)
+        seconds = max(map(len, batch)) / RATE
+        limit = min(SPARE_TOKENS + round(self.tokens_per_second(self.code) * seconds), MAX_TOKENS)
+        texts = [""] * len(batch)
+        rows = list(range(len(batch)))
+        with seeded(self.device, 0):  # Any temperature above 0 samples.
+            for temperature in TEMPERATURES:
+                ids = self.model.generate(features[rows], max_new_tokens=limit, temperature=temperature, **self.options)
+                for row, text in zip(rows, self.processor.batch_decode(ids, skip_special_tokens=True), strict=True):
+                    texts[row] = text.strip()
+                rows = [row for row in rows if repeats_itself(texts[row])]
+                if not rows:
+                    break
+        return texts
 
 
 def comparable(text: str, language: str, digit_by_digit: bool = False) -> str:

@@ -100,7 +100,7 @@ class Dataset:
         self._entries = {entry.id: entry for entry in sorted(entries, key=Entry.doubt)}
 
     def _audited(self) -> list[Entry]:
-        corpus = audit(self.path, self._solver)
+        corpus = audit(self.path, self._solver, whole_clips=True)
         notes = defaultdict(list)
         for problem in corpus.problems:
             if not problem.dropped:

@@ -13,8 +13,9 @@ from helpers import RELEASE, corpus_at
 import audiotrain
 from audiotrain import UserError, audio
 from audiotrain.corpus.clip import Clip
+from audiotrain.labelling.speech.whisper import split_at_pauses
 from audiotrain.metrics import speech
-from audiotrain.metrics.intelligibility import Listener, error_rates, split_at_pauses
+from audiotrain.metrics.intelligibility import Listener, error_rates
 from audiotrain.metrics.naturalness import MosPredictor
 from audiotrain.metrics.speakers import References, SpeakerEncoder
 

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +14,21 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.errors import UserError
 from audiotrain.labelling.rows import LeftOut, Row, model_labelled
 from audiotrain.labelling.speech import cutting
+from audiotrain.labelling.speech.languages import check_language, detect_language, other_languages
 from audiotrain.labelling.speech.matching import match_to_script
-from audiotrain.labelling.speech.pieces import Piece, detect_language, find_phrases, transcribe, voices_of
+from audiotrain.labelling.speech.pieces import Piece, find_phrases, transcribe, voices_of
 from audiotrain.labelling.speech.recogniser import NOT_SPEECH, Recogniser
 from audiotrain.labelling.speech.script import UNSPACED_END, Script, finality_of
-from audiotrain.labelling.speech.voices import MissingEncoder, other_voices
+from audiotrain.labelling.speech.whisper import standard_code
 from audiotrain.pretrained import public_name
 
-NAMING_A_LANGUAGE = "--language overrides that, or in training speech.language."
-SURE_OF_LANGUAGE = 0.6
 MIN_SHARE_IN_SCRIPT = 0.2
 PAUSE_WEIGHT = 0.2  # Between two cuts that the text likes equally, the longer pause wins.
 TOO_SHORT = "too short, with no speech beside it"
+OTHER_LANGUAGE = "in another language"
 SECOND_SPEAKER = "second speaker"
+
+Voice = tuple[str, int]  # A recording's `speaker`, and a piece's `voice`.
 
 
 @dataclass(frozen=True)
@@ -35,53 +38,74 @@ class ScriptFile:
 
 
 def label_speech(
-    recordings: Sequence[Clip], recogniser: Recogniser, language: str | None, script: ScriptFile | None, cache: Path
+    recordings: Sequence[Clip],
+    recogniser: Recogniser,
+    language: str | None,
+    script: ScriptFile | None,
+    cache: Path,
+    language_check: bool = True,
 ) -> tuple[list[Row], list[LeftOut]]:
     code = recogniser.code_of(language) if language else None  # Before the minutes that the rest takes.
     # With a script the pieces are as short as the pauses allow, so that a slip or a heading costs little beside it.
-    pieces, left_out = _pieces_of(recordings, 0.0 if script else cutting.SHORTEST_SECONDS, cache)
+    pieces, left_out = pieces_of(recordings, 0.0 if script else cutting.SHORTEST_SECONDS, cache)
     if not pieces:
         return [], left_out
-    code = code or _detected_language(pieces, recogniser)
+    if code and language_check:
+        check_language(pieces, recogniser, code, cache)
+    code = code or detect_language(pieces, recogniser, cache)
 
-    for piece, transcript in zip(pieces, transcribe(pieces, recogniser, code, cache), strict=True):
-        piece.text, piece.confidence, piece.fault = transcript
+    transcripts = transcribe(pieces, recogniser, code, cache)
+    for piece, transcript in zip(pieces, transcripts, strict=True):
+        piece.text, piece.confidence, piece.fault, _ = transcript
         piece.finality = finality_of(piece.text)
+    if language_check and not script:  # A script shows by itself which speech belongs.
+        for index, (other, text) in other_languages(pieces, transcripts, recogniser, code, cache).items():
+            pieces[index].fault, pieces[index].text = OTHER_LANGUAGE, f"{other}: {text}"
     maker = public_name(recogniser.name)
     if script:
         _take_words_from(script, pieces, code)
         maker += ", matched to a script"
-    _flag_other_voices([piece for piece in pieces if not piece.fault], recogniser, cache)
 
-    shared = {"language": language if language and language.lower().startswith(f"{code}-") else code}
+    shared = {"language": _language_for_rows(language, code)}
     shared |= model_labelled(maker)
-    has_other_voice = any(piece.is_other_voice for piece in pieces)
-    rows = []
-    for its_pieces in _by_recording(pieces):
-        for clip in _clips(its_pieces):
-            if clip.fault:
-                left_out.append(LeftOut(clip.recording.path, clip.phrase.start, clip.phrase.end, clip.fault, clip.text))
-            else:
-                rows.append(Row(clip.recording, _fields(clip, has_other_voice) | shared))
-    return rows, sorted(left_out)
+    clips = [clip for its_pieces in _by_recording(pieces) for clip in _clips(its_pieces)]
+    for clip in clips:
+        if clip.fault:
+            left_out.append(LeftOut(clip.recording.path, clip.phrase.start, clip.phrase.end, clip.fault, clip.text))
+    clips = [clip for clip in clips if not clip.fault]
+    other_speakers = _other_speakers(clips)
+    return [Row(clip.recording, _fields(clip, other_speakers) | shared) for clip in clips], sorted(left_out)
 
 
-def _pieces_of(recordings: Sequence[Clip], shortest: float, cache: Path) -> tuple[list[Piece], list[LeftOut]]:
-    pieces = []
+def pieces_of(recordings: Sequence[Clip], shortest: float, cache: Path) -> tuple[list[Piece], list[LeftOut]]:
+    """Voices are compared before short utterances are joined, so that a short answer is not joined to its question."""
+    utterances = []
     left_out = []
     for recording, (phrases, other_sounds) in zip(recordings, find_phrases(recordings, cache), strict=True):
-        pieces += [Piece(recording, phrase) for phrase in cutting.cut_at_long_pauses(phrases, shortest)]
+        utterances += [Piece(recording, phrase) for phrase in cutting.cut_at_long_pauses(phrases, 0.0)]
         left_out += [LeftOut(recording.path, start, end, NOT_SPEECH) for start, end in other_sounds]
+    # Where folders or sidecars name the speakers, each one's recordings are judged by themselves.
+    for speaker in dict.fromkeys(utterance.recording.speaker for utterance in utterances):
+        own = [utterance for utterance in utterances if utterance.recording.speaker == speaker]
+        for utterance, voice in zip(own, voices_of(own), strict=True):
+            utterance.voice = voice
+
+    pieces = []
+    for (_, voice), group in groupby(utterances, lambda utterance: (utterance.recording.path, utterance.voice)):
+        turn = list(group)
+        phrases = cutting.cut_at_long_pauses([utterance.phrase for utterance in turn], shortest)
+        pieces += [Piece(turn[0].recording, phrase, voice=voice) for phrase in phrases]
     return pieces, left_out
 
 
-def _detected_language(pieces: Sequence[Piece], recogniser: Recogniser) -> str:
-    code, probability = detect_language(pieces, recogniser)
-    if probability < SURE_OF_LANGUAGE:
-        console.note(f"the language is taken as {code}, but only at {probability:.0%}. {NAMING_A_LANGUAGE}")
-    else:
-        console.say(f"The language is detected as {code}. {NAMING_A_LANGUAGE}")
-    return code
+def _language_for_rows(language: str | None, code: str) -> str:
+    """As it was typed, where that says more than Whisper's code: pt-BR, or nb where Whisper has only no."""
+    if not language or language.lower() == code:
+        return code
+    if language.lower().startswith(f"{code}-"):
+        return language
+    standard = standard_code(language)
+    return standard if len(standard) <= 3 else code  # Anything longer is a language's name.
 
 
 def _by_recording(pieces: Sequence[Piece]) -> list[list[Piece]]:
@@ -113,25 +137,11 @@ def _take_words_from(file: ScriptFile, pieces: Sequence[Piece], code: str) -> No
     console.say(f"Found {len(read):,} of the {console.count(len(script), 'word')} of {os.path.basename(file.path)}.")
 
 
-def _flag_other_voices(pieces: Sequence[Piece], recogniser: Recogniser, cache: Path) -> None:
-    """Where folders or sidecars name the speakers, each one's recordings are judged by themselves."""
-    try:
-        embeddings = voices_of(pieces, recogniser.device, cache)
-    except MissingEncoder as error:
-        console.note(f"a second speaker is not looked for. {error}")
-        return
-    for speaker in {piece.recording.speaker for piece in pieces}:
-        own = [index for index, piece in enumerate(pieces) if piece.recording.speaker == speaker]
-        flags = other_voices([embeddings[index] for index in own], [pieces[index].seconds for index in own])
-        for index, is_other in zip(own, flags, strict=True):
-            pieces[index].is_other_voice = is_other
-
-
 def _clips(pieces: list[Piece]) -> Iterator[Piece]:
     """One recording's pieces, joined so that the cuts fall at the ends of sentences where they can."""
     phrases = []
     for piece, following in zip(pieces, [*pieces[1:], pieces[-1]], strict=True):
-        are_alike = not (piece.fault or following.fault) and piece.is_other_voice == following.is_other_voice
+        are_alike = not (piece.fault or following.fault) and piece.voice == following.voice
         phrases.append(piece.phrase._replace(joins_next=piece.phrase.joins_next and are_alike))
     gains = [piece.finality - 0.75 + PAUSE_WEIGHT * min(piece.phrase.pause_after, 1) for piece in pieces]
 
@@ -153,17 +163,28 @@ def _joined(pieces: list[Piece], previous_end: float) -> Piece:
     phrase = cutting.padded(phrase._replace(earliest=max(phrase.earliest, previous_end)))
     text = "".join(piece.text if UNSPACED_END.search(piece.text) else piece.text + " " for piece in pieces).strip()
     confidence = np.average([piece.confidence for piece in pieces], weights=[piece.seconds for piece in pieces])
-    return Piece(first.recording, phrase, text, float(confidence), is_other_voice=first.is_other_voice)
+    return Piece(first.recording, phrase, text, float(confidence), voice=first.voice)
 
 
-def _fields(clip: Piece, names_speakers: bool) -> dict[str, str]:
+def _other_speakers(clips: Sequence[Piece]) -> dict[Voice, str]:
+    """A name for each voice that is not the main one of its recordings, which is the voice that speaks most."""
+    seconds: dict[Voice, float] = defaultdict(float)
+    for clip in clips:
+        seconds[clip.recording.speaker, clip.voice] += clip.seconds
+    voices = sorted(seconds, key=seconds.__getitem__, reverse=True)
+    main_voices = dict(reversed(voices))
+    others = [(speaker, voice) for speaker, voice in voices if voice != main_voices[speaker]]
+    return {voice: f"other {number}" if number > 1 else "other" for number, voice in enumerate(others, 1)}
+
+
+def _fields(clip: Piece, other_speakers: dict[Voice, str]) -> dict[str, str]:
     """Another voice is also another speaker, so that the main one does not learn from it."""
-    speaker = clip.recording.speaker or ("main" if names_speakers else "")
+    other = other_speakers.get((clip.recording.speaker, clip.voice))
     return {
         "start": f"{clip.phrase.start:.2f}",
         "end": f"{clip.phrase.end:.2f}",
         "text": clip.text,
         "confidence": f"{clip.confidence:.2f}",
-        "flag": SECOND_SPEAKER if clip.is_other_voice else "",
-        "speaker": "other" if clip.is_other_voice else speaker,
+        "flag": SECOND_SPEAKER if other else "",
+        "speaker": other or clip.recording.speaker or ("main" if other_speakers else ""),
     }

@@ -1,4 +1,4 @@
-"""The passes over the audio: cutting recordings into pieces, and hearing each. Every result is kept in the cache."""
+"""The passes over the audio: cutting recordings into pieces, and hearing each. Slow results are cached."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,18 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from audiotrain import audio, console
 from audiotrain.corpus.clip import Clip
 from audiotrain.labelling.memory import identity_of_model, once_each
 from audiotrain.labelling.speech.activity import RATE, activity_of
+from audiotrain.labelling.speech.diarisation import speakers_of, voice_frames
 from audiotrain.labelling.speech.phrases import Phrase, Stretch, phrases_of
 from audiotrain.labelling.speech.recogniser import Recogniser, Transcript
-from audiotrain.labelling.speech.voices import SpeakerEncoder
 
-BATCH_SIZE = {"cpu": 8, "cuda": 32}
-PIECES_TO_DETECT_LANGUAGE = 8
+TRANSCRIBING = "Transcribing"
 
 
 @dataclass
@@ -31,7 +29,7 @@ class Piece:
     confidence: float = 0.0
     finality: float = 0.0  # Whether its text ends a sentence: see `finality_of`.
     fault: str = ""  # Why it is left out.
-    is_other_voice: bool = False
+    voice: int = 0  # Tells apart the speakers among the recordings that have one `speaker`.
 
     @property
     def seconds(self) -> float:
@@ -57,21 +55,24 @@ def find_phrases(recordings: Sequence[Clip], cache: Path) -> list[tuple[list[Phr
     return [([Phrase(*fields) for fields in phrases], other_sounds) for phrases, other_sounds in results]
 
 
-def detect_language(pieces: Sequence[Piece], recogniser: Recogniser) -> tuple[str, float]:
-    """From the longest piece in each of several parts of the audio."""
-    parts = np.array_split(np.arange(len(pieces)), min(PIECES_TO_DETECT_LANGUAGE, len(pieces)))
-    chosen = [max((pieces[index] for index in part), key=lambda piece: piece.seconds) for part in parts]
-    with audio.reading_forward():
-        return recogniser.language_of([piece.samples() for piece in chosen])
+def languages_of(pieces: Sequence[Piece], recogniser: Recogniser, cache: Path) -> list[dict[str, float]]:
+    """For each piece, the probabilities of the likeliest languages."""
+
+    def work(missing: list[Piece]) -> Iterator[list[dict[str, float]]]:
+        with audio.reading_forward():
+            yield recogniser.languages_of([piece.samples() for piece in missing])
+
+    model = identity_of_model(recogniser.name)
+    return once_each(pieces, lambda piece: ("languages", model, piece.identity), work, cache)
 
 
-def transcribe(pieces: Sequence[Piece], recogniser: Recogniser, code: str, cache: Path) -> list[Transcript]:
-    batch_size = BATCH_SIZE.get(recogniser.device.type, BATCH_SIZE["cpu"])
-
+def transcribe(
+    pieces: Sequence[Piece], recogniser: Recogniser, code: str, cache: Path, title: str = TRANSCRIBING
+) -> list[Transcript]:
     def work(missing: list[Piece]) -> Iterator[list[Transcript]]:
-        if len(missing) < len(pieces):
+        if len(missing) < len(pieces) and title == TRANSCRIBING:
             console.say(f"Carrying on: {len(pieces) - len(missing):,} of {len(pieces):,} pieces are transcribed.")
-        for batch in _batches(missing, batch_size, "Transcribing"):
+        for batch in _batches(missing, recogniser.batch_size, title):
             yield recogniser.transcribe([piece.samples() for piece in batch], code)
 
     model = identity_of_model(recogniser.name)
@@ -79,15 +80,10 @@ def transcribe(pieces: Sequence[Piece], recogniser: Recogniser, code: str, cache
     return [Transcript(*fields) for fields in results]
 
 
-def voices_of(pieces: Sequence[Piece], device: torch.device, cache: Path) -> list[list[float]]:
-    """Each piece's speaker embedding."""
-
-    def work(missing: list[Piece]) -> Iterator[list[list[float]]]:
-        encoder = SpeakerEncoder(device)
-        for batch in _batches(missing, BATCH_SIZE["cuda"], "Comparing voices"):
-            yield [encoder(piece.samples(), RATE).astype(float).round(3).tolist() for piece in batch]
-
-    return once_each(pieces, lambda piece: ("voice", piece.identity), work, cache)
+def voices_of(pieces: Sequence[Piece]) -> list[int]:
+    """A number for each piece's speaker."""
+    batches = _batches(list(pieces), 1, "Comparing voices")
+    return speakers_of([voice_frames(piece.samples()) for batch in batches for piece in batch])
 
 
 def _batches(pieces: list[Piece], size: int, title: str) -> Iterator[list[Piece]]:
