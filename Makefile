@@ -84,8 +84,7 @@ bench-gpu:
 	$(INSTALL) --editable .
 	touch $@
 
-# The tests cover every extra. Resemblyzer requires a package that needs a compiler, and is not used.
+# The tests cover every extra.
 .venv/.ready: .venv/.installed
 	$(INSTALL) --editable ".[dev,$(EXTRAS)]"
-	$(INSTALL) --no-deps resemblyzer
 	touch $@

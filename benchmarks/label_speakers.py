@@ -9,6 +9,7 @@ from itertools import combinations
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import audiotrain
 from audiotrain import audio, console
@@ -48,7 +49,8 @@ def seconds_by_label(turns: list[Turn], out: Path, rng: np.random.Generator) -> 
     sounds = [np.pad(sound, (round(rng.uniform(*PAUSE_SECONDS) * RATE), 0)) for _, sound in turns]
     ends = np.cumsum(list(map(len, sounds))) / RATE
     audio.write(out / "talk.wav", np.concatenate(sounds), RATE, overwrite=True)
-    pieces, _ = pieces_of(recordings_at(str(out / "talk.wav"), out / "cache"), SHORTEST_SECONDS, out / "cache")
+    recordings = recordings_at(str(out / "talk.wav"), out / "cache")
+    pieces, _ = pieces_of(recordings, SHORTEST_SECONDS, torch.device("cpu"), out / "cache")
     by_voice: Counter[int] = Counter()
     for piece in pieces:
         by_voice[piece.voice] += piece.seconds

@@ -1,51 +1,15 @@
 """Speaker similarity: how near a sound's voice is to real recordings of the speaker whom it should sound like."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-import soxr
-import torch
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.sampler import evenly
-from audiotrain.errors import UserError, first_line
-from audiotrain.pretrained import import_without
-from audiotrain.randomness import random_state_kept
+from audiotrain.labelling.speech.voices import RATE, SpeakerEncoder
 
 REFERENCE_CLIPS = 10
-RATE = 16000
-TRAINED_AT_DBFS = -30
-SILENCE_DB = 40  # Under the sound's loudest frame.
-# Its requirements include a voice detector that needs a compiler, and is not used here.
-INSTALL = "pip install librosa && pip install --no-deps resemblyzer"
-
-
-class SpeakerEncoder:
-    """Resemblyzer's speaker-verification network (GE2E), whose package carries its weights."""
-
-    def __init__(self, device: torch.device) -> None:
-        try:
-            with warnings.catch_warnings(action="ignore"):  # It imports from SciPy by an old name.
-                resemblyzer = import_without("resemblyzer", unused="webrtcvad")
-        except ImportError as error:
-            raise UserError(f"Speaker similarity needs Resemblyzer ({first_line(error)}): {INSTALL}") from error
-        with random_state_kept(device):
-            self._model = resemblyzer.VoiceEncoder(device, verbose=False).eval()
-
-    def __call__(self, sound: np.ndarray, rate: int) -> np.ndarray:
-        """A unit vector, which depends on neither the sound's level nor its pauses. Silence gives zeros."""
-        import librosa
-
-        samples = soxr.resample(sound, rate, RATE)
-        if not samples.any():
-            return np.zeros(self._model.linear.out_features)
-        samples = samples / np.abs(samples).max()
-        stretches = librosa.effects.split(samples, top_db=SILENCE_DB)
-        speech = np.concatenate([samples[start:end] for start, end in stretches])
-        gain = 10 ** (TRAINED_AT_DBFS / 20) / np.sqrt(np.mean(speech**2))
-        return self._model.embed_utterance(gain * speech)
 
 
 class References:

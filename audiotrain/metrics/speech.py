@@ -169,7 +169,7 @@ def _add_mos(model: Voice, rows: Rows) -> list[str]:
 def _add_speaker_similarity(model: Voice, rows: Rows, real_clips: list[Clip]) -> list[str]:
     try:
         references = References(SpeakerEncoder(model.device), real_clips)
-    except UserError as error:  # It is not installed.
+    except UserError as error:  # Its weights cannot be downloaded.
         return [str(error)]
 
     # The real audio decides who counts, so that every row is a mean over the same speakers.

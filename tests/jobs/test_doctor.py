@@ -182,7 +182,9 @@ def test_an_installed_plug_in_trains_on_two_ranks(songs, example_package):
 
 
 def test_a_short_job_is_estimated_with_the_one_checkpoint_that_it_saves(songs):
-    estimate = audiotrain.doctor(overrides=train_command(songs, "run", "optim.steps=20")).estimate
+    estimate = audiotrain.doctor(
+        overrides=train_command(songs, "run", "optim.steps=20", "valid.every_steps=20")
+    ).estimate
     assert estimate.disk_bytes == estimate.checkpoint_bytes + estimate.cache_bytes
 
 

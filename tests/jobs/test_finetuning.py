@@ -66,7 +66,7 @@ def test_new_words_and_artists_grow_their_tables_and_old_ones_keep_their_meaning
 def test_new_letters_and_speakers_grow_a_voice_without_changing_what_it_said(cli, voice_run):
     make_speech(Path("czech"), 12, "abč", [("another", 0.12)])
     settings = ("dset=czech", f"init_from={voice_run}", "run_dir=run", "speech.ctc_weight=1", "generate.every_steps=0")
-    printed = cli("solver=tts/mini", *settings, *STILL)
+    printed = cli("solver=tts/mini", "speech.language=en", "datasource.guess.language=false", *settings, *STILL)
     assert "grown: the vocabulary, by 'č'" in printed
     assert "new: the head for speech.ctc_weight" in printed
     for weights in ("ema", "raw"):

@@ -35,7 +35,7 @@ def test_keys_tempos_and_loudness_are_measured_and_become_captions(train):
     assert [(row["key"], row["bpm"]) for row in rows.values()] == [("D major", "132"), ("F# minor", "96")]
     assert rows["dark"]["keywords"] == "quiet"
     assert rows["dark"]["labelled_by"].startswith("model-labelled by ")
-    assert "tags (key, bpm, keywords) on 2 of 2" in train("optim.steps=1", dset="out")
+    assert "tags (key, bpm, keywords) on 2 of 2" in train("optim.steps=1", "datasource.valid_fraction=0", dset="out")
 
 
 def test_what_is_in_doubt_is_left_out():

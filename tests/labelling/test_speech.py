@@ -1,4 +1,6 @@
 import csv
+import time
+from collections import Counter
 import shutil
 from importlib.metadata import distribution
 from pathlib import Path
@@ -14,7 +16,7 @@ import audiotrain
 from audiotrain import audio
 from audiotrain.errors import UserError
 from audiotrain.labelling.speech import activity, recogniser, whisper
-from audiotrain.labelling.speech.diarisation import speakers_of, voice_frames
+from audiotrain.labelling.speech.voices import SpeakerEncoder, speakers_of
 from audiotrain.metrics.intelligibility import Listener, error_rates
 
 RATE = 16000
@@ -89,7 +91,8 @@ def test_a_script_gives_its_own_words_and_what_it_lacks_is_left_out(reading):
 def test_a_killed_label_carries_on_to_the_same_table(reading, labels, cli):
     command = ["label", reading.path, "out", "--asr", ASR, "--language=en", "--no-language-check", "--cache=cache"]
     process = launch(*command)
-    wait_for(lambda: any(index.stat().st_size > 100 for index in Path("cache").glob("v1/labels/*.index")), process)
+    wait_for(lambda: any(b'"en":' in shard.read_bytes() for shard in Path("cache").glob("v1/labels/*.data")), process)
+    time.sleep(0.1)  # For the batch's index, which is written after its transcripts.
     process.kill()
     process.communicate()
     assert not Path("out/metadata.csv").exists()
@@ -156,11 +159,16 @@ def lines_of(data, corpus, speaker, count):
     return [audio.read(data / corpus / row["file_name"], RATE) for row in rows[:: len(rows) // count][:count]]
 
 
-def test_two_actors_are_two_speakers_and_each_voice_alone_is_one(data):
+def test_a_reader_is_one_speaker_and_two_actors_are_two(data):
     voices = [("fillets-cs", "big_fish"), ("fillets-cs", "small_fish"), ("asterisk-en", "en_US_f_Allison")]
-    big, small, allison = (list(map(voice_frames, lines_of(data, *voice, 20))) for voice in voices)
-    assert all(set(speakers_of(frames)) == {0} for frames in (big, small, allison))
-    assert speakers_of(big + small[:8]) == [0] * 20 + [1] * 8
+    encoder = SpeakerEncoder(CPU)
+    big, small, allison = ([encoder(line, RATE) for line in lines_of(data, *voice, 20)] for voice in voices)
+    assert speakers_of(allison, [3] * 20) == [0] * 20
+    assert speakers_of(allison + big[:1], [3] * 21) == [0] * 20 + [1]
+    speakers = speakers_of(big + small, [3] * 40)
+    of_big, of_small = Counter(speakers[:20]), Counter(speakers[20:])
+    assert of_big.keys().isdisjoint(of_small)
+    assert min(max(of_big.values()), max(of_small.values())) >= 15  # The actors alter their voices in a few lines.
 
 
 def test_labelling_again_transcribes_only_new_audio_and_moves_corrections(data, cli):

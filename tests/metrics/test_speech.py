@@ -158,9 +158,17 @@ def test_a_plug_in_named_mos_takes_the_place_of_the_built_in_measure(beeps_run):
     assert audiotrain.evaluate("voice", limit=1)["model"]["mos"] == 7
 
 
-def test_a_missing_speaker_encoder_is_named_with_the_remedy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "resemblyzer", None)
-    with pytest.raises(UserError, match="pip install --no-deps resemblyzer"):
+def test_speaker_similarities_are_those_of_resemblyzer(encoder, prompt, data):
+    czech = audio.read(data / "fillets-cs/audio/airplane_let-v-vrak0.ogg", RATE)
+    long, short, other = (encoder(sound, RATE) for sound in (prompt("agent-incorrect"), prompt("activated"), czech))
+    # From VoiceEncoder.embed_utterance in Resemblyzer 0.1.4.
+    assert [long @ short, long @ other, short @ other] == pytest.approx([0.7615, 0.5535, 0.4562], abs=1e-3)
+
+
+def test_a_speaker_encoder_that_cannot_be_downloaded_is_named_with_the_remedy(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *names: Path("assets", *names))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    with pytest.raises(UserError, match=r"offline, copy resemblyzer/pretrained\.pt .* to assets/"):
         SpeakerEncoder(CPU)
 
 

@@ -10,10 +10,10 @@ def test_a_run_that_overfits_stops_keeps_its_best_step_and_stays_stopped(train):
     assert "without a new best" in train(*OVERFITS)
     best_step, _ = min(metrics("run", "valid/ce"), key=lambda row: row[1])
     assert checkpoint("run")["global_step"] == best_step + 3 * 5 < 400
-    assert audiotrain.load("run", checkpoint="best").origin["step"] == best_step
+    assert audiotrain.load("run").origin["step"] == best_step
     again = train(*OVERFITS)
     assert "raise optim.patience" in again
-    assert f"generate run/checkpoints/step_{best_step:06d}.ckpt" in again
+    assert "generate run --text" in again
 
     train(*OVERFITS, f"trainer.max_steps={best_step + 5}", run="halves")
     train(*OVERFITS, run="halves")

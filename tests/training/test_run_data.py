@@ -142,13 +142,15 @@ def test_a_voice_that_is_given_more_recordings_learns_their_speaker_and_letters(
 
 def test_the_best_step_and_patience_start_again_on_new_data(train):
     often = ("valid.every_steps=1", "checkpoint.keep_last=1", "optim.patience=2")
-    train(*often, "optim.steps=12", dset=album())
+    train(*often, "optim.steps=40", dset=album())
+    last_old_step = audiotrain.Run("run").step
+    old_best = min(loss for _, loss in metrics("run", "valid/ce"))
     album(names="efg")
     # So high a rate makes every new loss worse than the old best.
-    train(*often, "optim.steps=16", "optim.lr=0.9", "optim.ema.use=false", ALLOW, dset="album")
-    losses = dict(metrics("run", "valid/ce"))
-    new = {step: loss for step, loss in losses.items() if step > 12}
-    assert min(new.values()) > min(losses.values())
+    wrecking = ("optim.lr=0.9", "optim.adam.weight_decay=1", "optim.ema.use=false")
+    train(*often, "optim.steps=400", "trainer.max_steps=44", *wrecking, ALLOW, dset="album")
+    new = {step: loss for step, loss in metrics("run", "valid/ce") if step > last_old_step}
+    assert min(new.values()) > old_best
     assert len(new) >= 3
     assert audiotrain.load("run").origin["step"] == min(new, key=new.get)
 

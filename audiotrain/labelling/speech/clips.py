@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from audiotrain import console
 from audiotrain.corpus.clip import Clip
@@ -19,6 +20,7 @@ from audiotrain.labelling.speech.matching import match_to_script
 from audiotrain.labelling.speech.pieces import Piece, find_phrases, transcribe, voices_of
 from audiotrain.labelling.speech.recogniser import NOT_SPEECH, Recogniser
 from audiotrain.labelling.speech.script import UNSPACED_END, Script, finality_of
+from audiotrain.labelling.speech.voices import speakers_of
 from audiotrain.labelling.speech.whisper import standard_code
 from audiotrain.pretrained import public_name
 
@@ -47,7 +49,7 @@ def label_speech(
 ) -> tuple[list[Row], list[LeftOut]]:
     code = recogniser.code_of(language) if language else None  # Before the minutes that the rest takes.
     # With a script the pieces are as short as the pauses allow, so that a slip or a heading costs little beside it.
-    pieces, left_out = pieces_of(recordings, 0.0 if script else cutting.SHORTEST_SECONDS, cache)
+    pieces, left_out = pieces_of(recordings, 0.0 if script else cutting.SHORTEST_SECONDS, recogniser.device, cache)
     if not pieces:
         return [], left_out
     if code and language_check:
@@ -77,18 +79,22 @@ def label_speech(
     return [Row(clip.recording, _fields(clip, other_speakers) | shared) for clip in clips], sorted(left_out)
 
 
-def pieces_of(recordings: Sequence[Clip], shortest: float, cache: Path) -> tuple[list[Piece], list[LeftOut]]:
+def pieces_of(
+    recordings: Sequence[Clip], shortest: float, device: torch.device, cache: Path
+) -> tuple[list[Piece], list[LeftOut]]:
     """Voices are compared before short utterances are joined, so that a short answer is not joined to its question."""
     utterances = []
     left_out = []
     for recording, (phrases, other_sounds) in zip(recordings, find_phrases(recordings, cache), strict=True):
         utterances += [Piece(recording, phrase) for phrase in cutting.cut_at_long_pauses(phrases, 0.0)]
         left_out += [LeftOut(recording.path, start, end, NOT_SPEECH) for start, end in other_sounds]
-    # Where folders or sidecars name the speakers, each one's recordings are judged by themselves.
-    for speaker in dict.fromkeys(utterance.recording.speaker for utterance in utterances):
-        own = [utterance for utterance in utterances if utterance.recording.speaker == speaker]
-        for utterance, voice in zip(own, voices_of(own), strict=True):
-            utterance.voice = voice
+    embeddings = voices_of(utterances, device, cache)
+    # Where folders or sidecars name the speakers, each speaker's recordings are judged by themselves.
+    for speaker in {utterance.recording.speaker for utterance in utterances}:
+        own = [index for index, utterance in enumerate(utterances) if utterance.recording.speaker == speaker]
+        voices = speakers_of([embeddings[index] for index in own], [utterances[index].seconds for index in own])
+        for index, voice in zip(own, voices, strict=True):
+            utterances[index].voice = voice
 
     pieces = []
     for (_, voice), group in groupby(utterances, lambda utterance: (utterance.recording.path, utterance.voice)):

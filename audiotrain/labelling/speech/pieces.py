@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from audiotrain import audio, console
 from audiotrain.corpus.clip import Clip
 from audiotrain.labelling.memory import identity_of_model, once_each
 from audiotrain.labelling.speech.activity import RATE, activity_of
-from audiotrain.labelling.speech.diarisation import speakers_of, voice_frames
 from audiotrain.labelling.speech.phrases import Phrase, Stretch, phrases_of
 from audiotrain.labelling.speech.recogniser import Recogniser, Transcript
+from audiotrain.labelling.speech.voices import SpeakerEncoder
 
 TRANSCRIBING = "Transcribing"
+EMBEDDINGS_CACHED_TOGETHER = 32
 
 
 @dataclass
@@ -80,10 +82,15 @@ def transcribe(
     return [Transcript(*fields) for fields in results]
 
 
-def voices_of(pieces: Sequence[Piece]) -> list[int]:
-    """A number for each piece's speaker."""
-    batches = _batches(list(pieces), 1, "Comparing voices")
-    return speakers_of([voice_frames(piece.samples()) for batch in batches for piece in batch])
+def voices_of(pieces: Sequence[Piece], device: torch.device, cache: Path) -> list[list[float]]:
+    """Each piece's speaker embedding."""
+
+    def work(missing: list[Piece]) -> Iterator[list[list[float]]]:
+        encoder = SpeakerEncoder(device)
+        for batch in _batches(missing, EMBEDDINGS_CACHED_TOGETHER, "Comparing voices"):
+            yield [encoder(piece.samples(), RATE).astype(float).round(3).tolist() for piece in batch]
+
+    return once_each(pieces, lambda piece: ("voice", piece.identity), work, cache)
 
 
 def _batches(pieces: list[Piece], size: int, title: str) -> Iterator[list[Piece]]:

@@ -1,0 +1,118 @@
+"""Telling voices apart: speaker embeddings, and their clustering into speakers."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import soxr
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from audiotrain.downloads import file_from_wheel
+from audiotrain.randomness import random_state_kept
+
+# Resemblyzer cannot be installed without a compiler, so only its weights are taken.
+WEIGHTS = ("resemblyzer", "0.1.4", "resemblyzer/pretrained.pt")
+# As those weights were trained.
+RATE = 16000
+FFT = 400
+HOP = 160
+MELS = 40
+WIDTH = 256
+LAYERS = 3
+LEVEL_DBFS = -30
+WINDOW_FRAMES = 160
+WINDOW_STEP_FRAMES = 77
+LEAST_SHARE_OF_WINDOW = 0.75  # A last window with less speech than this is not used.
+
+SILENCE_DB = 40  # Under the sound's loudest block.
+SILENCE_BLOCK = 512
+BLOCKS_AVERAGED = 4
+
+MIN_SECONDS_TO_CLUSTER = 1.6  # In less, a voice is as far from its own mean as another voice is.
+MOST_CLUSTERED = 600
+SAME_SPEAKER = 0.83  # The least similarity of two clusters that are merged.
+# The cosine between two utterances of one speaker, which is assumed for a cluster too small to show its own.
+ASSUMED_COSINE = 0.7
+ASSUMED_COSINE_WEIGHT = 2
+
+
+class SpeakerEncoder(nn.Module):
+    """Resemblyzer's speaker-verification network (GE2E): an LSTM over overlapping windows of a mel spectrogram."""
+
+    filters: Tensor
+
+    def __init__(self, device: torch.device) -> None:
+        from transformers.audio_utils import mel_filter_bank
+
+        super().__init__()
+        with random_state_kept(device):
+            self.lstm = nn.LSTM(MELS, WIDTH, LAYERS, batch_first=True)
+            self.linear = nn.Linear(WIDTH, WIDTH)
+        stored = torch.load(file_from_wheel(*WEIGHTS), map_location="cpu", weights_only=True)["model_state"]
+        self.load_state_dict({name: stored[name] for name in self.state_dict()})
+        filters = mel_filter_bank(FFT // 2 + 1, MELS, 0, RATE / 2, RATE, norm="slaney", mel_scale="slaney")
+        self.register_buffer("filters", torch.from_numpy(filters).float())
+        self.to(device).eval()
+
+    @torch.no_grad()
+    def forward(self, sound: np.ndarray, rate: int) -> np.ndarray:
+        """A unit vector, which depends on neither the sound's level nor its pauses. Silence gives zeros."""
+        samples = soxr.resample(sound, rate, RATE)
+        if not samples.any():
+            return np.zeros(WIDTH)
+        speech = _without_pauses(samples / np.abs(samples).max())
+        speech = speech * 10 ** (LEVEL_DBFS / 20) / np.sqrt(np.mean(speech**2))
+        spare_frames = max(len(speech) / HOP - LEAST_SHARE_OF_WINDOW * WINDOW_FRAMES, 0)
+        window_count = math.floor(spare_frames / WINDOW_STEP_FRAMES) + 1
+
+        padded = F.pad(torch.from_numpy(speech), (0, WINDOW_FRAMES * HOP)).to(self.filters)
+        taper = torch.hann_window(FFT, device=padded.device)
+        spectrum = torch.stft(padded, FFT, HOP, window=taper, pad_mode="constant", return_complex=True)
+        mels = spectrum.abs().square().T @ self.filters  # [frames, MELS]
+        windows = mels.unfold(0, WINDOW_FRAMES, WINDOW_STEP_FRAMES)[:window_count].transpose(1, 2)
+        outputs, _ = self.lstm(windows)
+        embeddings = F.normalize(self.linear(outputs[:, -1]).relu(), dim=1)
+        return F.normalize(embeddings.sum(0), dim=0).cpu().numpy()
+
+
+def _without_pauses(samples: np.ndarray) -> np.ndarray:
+    energies = np.add.reduceat(samples**2, np.arange(0, len(samples), SILENCE_BLOCK))
+    # Each block is judged by the energy on both sides of its start.
+    around = np.convolve(energies, np.ones(BLOCKS_AVERAGED))[BLOCKS_AVERAGED // 2 - 1 :][: len(energies)]
+    is_speech = around > around.max() * 10 ** (-SILENCE_DB / 10)
+    return samples[np.repeat(is_speech, SILENCE_BLOCK)[: len(samples)]]
+
+
+def speakers_of(embeddings: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[int]:
+    """A number for the speaker of each utterance. Long utterances are clustered, and all go to the nearest cluster."""
+    vectors = np.array(embeddings)
+    long_ones = vectors[np.array(seconds) >= MIN_SECONDS_TO_CLUSTER]
+    if not len(long_ones):
+        return [0] * len(vectors)
+    centroids = _centroids(long_ones[:: math.ceil(len(long_ones) / MOST_CLUSTERED)])
+    return (vectors @ centroids.T).argmax(1).tolist()
+
+
+def _centroids(vectors: np.ndarray) -> np.ndarray:
+    """Agglomerative clustering of unit vectors. Returns a unit vector for each cluster.
+
+    The similarity of two clusters is the mean cosine between them, over the geometric mean of the cosines within each.
+    So an actor, whose voice varies more than a newsreader's, still forms one cluster.
+    """
+    sums = vectors.copy()
+    sizes = np.ones(len(vectors))
+    while len(sums) > 1:
+        products = sums @ sums.T
+        to_others = (np.diag(products) - sizes) / sizes  # A member's mean sum of cosines with the other members.
+        within = (to_others + ASSUMED_COSINE_WEIGHT * ASSUMED_COSINE) / (sizes - 1 + ASSUMED_COSINE_WEIGHT)
+        scales = sizes * np.sqrt(within)
+        similarities = np.triu(products / np.outer(scales, scales), 1)
+        kept, merged = np.unravel_index(similarities.argmax(), similarities.shape)
+        if similarities[kept, merged] < SAME_SPEAKER:
+            break
+        sums[kept] += sums[merged]
+        sizes[kept] += sizes[merged]
+        sums, sizes = np.delete(sums, merged, axis=0), np.delete(sizes, merged)
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
