@@ -60,7 +60,7 @@ def test_chromium_shows_curves_players_and_captions_as_text(train, cli):
     ("train", "valid", "words"),
     [
         ([3, 2, 1], [3, 2.5, 2.9], "is overfitting: validation loss was lowest at step 2"),
-        ([3, 2, 1], [3, 2.5, 2.9], "Use --checkpoint best, add data, or set optim.patience"),
+        ([3, 2, 1], [3, 2.5, 2.9], "Add data, or set optim.patience"),
         ([3, 2, 9], [3, 2.5, 2.9], "Lower optim.lr"),
         ([3, 2, 1], [3, 2.5, 2.2], "still falling"),
         ([3, 2, 1], [3, 2.5, 2.51], "levelled off"),

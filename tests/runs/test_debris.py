@@ -82,14 +82,14 @@ def test_a_file_that_breaks_under_a_loader_worker_is_named(songs):
         audiotrain.train(**small("songs", cache__use=False, dataset__num_workers=1), callbacks=[Break()])
 
 
-def test_new_words_under_allow_change_are_said_with_their_remedy(train, songs):
+def test_new_words_under_allow_change_are_learnt(train, cli, songs):
     shutil.copytree(songs, "songs")
     train(dset="songs")
     for path in Path("songs").glob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"description": "a zither tune"}))
-    printed = train("optim.steps=5", "datasource.allow_change=true", dset="songs")
-    assert "does not know 'zither'" in printed
-    assert "init_from=run" in printed
+    train("optim.steps=5", "datasource.allow_change=true", dset="songs")
+    assert "zither" not in cli("generate", "run", "--text", "a zither tune", "--duration", 0.1, "--out", "a.wav")
+    assert "banjo" in cli("generate", "run", "--text", "a banjo tune", "--duration", 0.1, "--out", "a.wav")
 
 
 def test_the_average_includes_the_last_step_and_stopping_there_changes_nothing(train):
@@ -109,7 +109,7 @@ def test_a_released_run_keeps_its_clips_where_its_folder_now_reads_otherwise(cli
     tone("songs/...And Then/one.wav")  # That release passed over it.
     printed = cli(*command, "trainer.max_steps=4")
     assert "resuming from step 3" in printed
-    assert "1 file now used" in printed
+    assert "1 file added: ...And Then/one.wav" in printed
     assert "datasource.allow_change=true" in printed
     assert "perplexity" in cli("evaluate", "music", "--scorer", "none")
 
