@@ -7,6 +7,7 @@ import pytest
 from helpers import metrics, tone
 
 import audiotrain
+from audiotrain.jobs.check import prepare
 
 
 def valid_share(corpus):
@@ -55,7 +56,7 @@ def test_two_copies_of_a_song_have_the_same_stretch_held_out():
 
 def test_a_transcribed_clip_is_never_divided_and_prepare_divides_none():
     write_album("album", [30, 30])
-    manifests = audiotrain.prepare("album", "out")
+    manifests = prepare("album", "out")
     assert [clip.duration for clips in manifests.values() for clip in clips] == [30, 30]
     for number in range(2):
         Path(f"album/{number}.txt").write_text("The mill stood by the river. " * 15)

@@ -1,7 +1,7 @@
 import csv
+import shutil
 import time
 from collections import Counter
-import shutil
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
