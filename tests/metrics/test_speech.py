@@ -165,10 +165,15 @@ def test_speaker_similarities_are_those_of_resemblyzer(encoder, prompt, data):
     assert [long @ short, long @ other, short @ other] == pytest.approx([0.7615, 0.5535, 0.4562], abs=1e-3)
 
 
-def test_a_speaker_encoder_that_cannot_be_downloaded_is_named_with_the_remedy(monkeypatch):
+def test_speaker_weights_that_are_missing_or_altered_are_named_with_the_remedy(monkeypatch):
     monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *names: Path("assets", *names))
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     with pytest.raises(UserError, match=r"offline, copy resemblyzer/pretrained\.pt .* to assets/"):
+        SpeakerEncoder(CPU)
+    copied = Path("assets/audiotrain/resemblyzer/0.1.4/pretrained.pt")
+    copied.parent.mkdir(parents=True)
+    torch.save({}, copied)
+    with pytest.raises(UserError, match="is not the file that resemblyzer"):
         SpeakerEncoder(CPU)
 
 

@@ -1,5 +1,6 @@
 """Telling voices apart: speaker embeddings, and their clustering into speakers."""
 
+import io
 import math
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ from audiotrain.randomness import random_state_kept
 
 # Resemblyzer cannot be installed without a compiler, so only its weights are taken.
 WEIGHTS = ("resemblyzer", "0.1.4", "resemblyzer/pretrained.pt")
+WEIGHTS_SHA256 = "39373b86598fa3da9fcddee6142382efe09777e8d37dc9c0561f41f0070f134e"
 # As those weights were trained.
 RATE = 16000
 FFT = 400
@@ -50,7 +52,9 @@ class SpeakerEncoder(nn.Module):
         with random_state_kept(device):
             self.lstm = nn.LSTM(MELS, WIDTH, LAYERS, batch_first=True)
             self.linear = nn.Linear(WIDTH, WIDTH)
-        stored = torch.load(file_from_wheel(*WEIGHTS), map_location="cpu", weights_only=True)["model_state"]
+        # The file predates the format that weights_only reads. Its checksum has shown it to be the published one.
+        content = io.BytesIO(file_from_wheel(*WEIGHTS, sha256=WEIGHTS_SHA256))
+        stored = torch.load(content, map_location="cpu", weights_only=False)["model_state"]
         self.load_state_dict({name: stored[name] for name in self.state_dict()})
         filters = mel_filter_bank(FFT // 2 + 1, MELS, 0, RATE / 2, RATE, norm="slaney", mel_scale="slaney")
         self.register_buffer("filters", torch.from_numpy(filters).float())
