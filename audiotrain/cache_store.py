@@ -5,6 +5,7 @@ A shard is `NAME.data`, the values end to end, and `NAME.index`, one `RECORD` fo
 """
 
 import hashlib
+import inspect
 import mmap
 import os
 import time
@@ -12,7 +13,9 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -46,6 +49,41 @@ def cache_folder(path: StrPath | None = None) -> Path:
 def key_of(*parts: object) -> bytes:
     """A key for plain values: strings, bytes, numbers, and lists of them."""
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).digest()
+
+
+def plug_in_code(plug_in: object) -> str:
+    """A digest of the code behind a user's object or function, so that an edit makes new keys. It is empty for ours.
+
+    It covers the functions, classes and plain constants of the same package that the code names. Bytecode is read, and
+    not source, because a class from a notebook has no file.
+    """
+    root = plug_in.func if isinstance(plug_in, partial) else plug_in
+    root = root if isinstance(root, FunctionType) else type(root)
+    package = root.__module__.partition(".")[0]
+    if package == "audiotrain":
+        return ""
+    parts: list[object] = []
+    seen = set()
+    waiting: list[tuple[Any, dict[str, Any]]] = [(root, {})]  # Each with the globals that its names refer to.
+    while waiting:
+        item, names = waiting.pop()
+        if isinstance(item, str | int | float | tuple):
+            parts.append([value for value in (item if isinstance(item, tuple) else [item]) if np.isscalar(value)])
+        elif isinstance(item, CodeType):
+            parts.append([item.co_code, item.co_names])
+            waiting += [(value, names) for value in (*item.co_consts, *map(names.get, item.co_names))]
+        elif isinstance(item, FunctionType | classmethod | staticmethod | type):
+            item = item if isinstance(item, type) else inspect.unwrap(item)  # type: ignore[arg-type]
+            if id(item) in seen or str(item.__module__).partition(".")[0] != package:
+                continue
+            seen.add(id(item))
+            if isinstance(item, FunctionType):
+                waiting += [(item.__code__, item.__globals__), (item.__defaults__, {})]
+            elif isinstance(item, type):
+                members = sorted(vars(item).items())
+                own = [value for name, value in members if not name.startswith("__") or callable(value)]
+                waiting += [(value, {}) for value in (*own, *item.__bases__)]
+    return key_of(parts).hex()
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from audiotrain.cache_store import plug_in_code
 from audiotrain.corpus.clip import Clip
 from audiotrain.errors import UserError
 from audiotrain.text.captions import states_key_or_tempo
@@ -136,9 +137,14 @@ class Augmentation:
         return audio
 
 
-def identity_of(transform_nodes: Mapping[str, Any]) -> str:
-    """A config's `augment.transforms` in words. Ours are named by kind, wherever they live. Nothing is imported."""
-    return repr({name: _named_by_kind(node) for name, node in transform_nodes.items()})
+def identity_of(transform_nodes: Mapping[str, Any], code: str = "") -> str:
+    """A config's `augment.transforms` in words, with their `code_of`. Ours are named by kind, wherever they live."""
+    return repr({name: _named_by_kind(node) for name, node in transform_nodes.items()}) + code
+
+
+def code_of(transforms: Sequence[Callable[..., Any]]) -> str:
+    """A digest of the code of the transforms that are plug-ins."""
+    return "".join(map(plug_in_code, transforms))
 
 
 def _named_by_kind(node: Any) -> Any:

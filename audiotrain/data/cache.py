@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from audiotrain import console
-from audiotrain.cache_store import DAMAGED, Store, key_of, locked
+from audiotrain.cache_store import DAMAGED, Store, key_of, locked, plug_in_code
 from audiotrain.codec.base import Codec
 from audiotrain.cores import usable_cores
 from audiotrain.corpus.aggregates import numbers_of
@@ -70,7 +70,7 @@ class CacheEntries:
         self.clips = clips
         self.variants = variants
         self.augmentation = augmentation
-        self.store = Store(cache / "tokens" / f"{codec.kind}-{codec.fingerprint()}")
+        self.store = Store(cache / "tokens" / f"{codec.kind}-{codec.fingerprint()}{plug_in_code(codec)}")
         self.channels = channels
         self._codebooks = codec.codebooks * channels
         self.keys = _keys(clips, variants, augmentation, channels)

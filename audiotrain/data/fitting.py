@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from audiotrain import audio, console
-from audiotrain.cache_store import Store, key_of, locked
+from audiotrain.cache_store import Store, key_of, locked, plug_in_code
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.index.remembering import remembered
@@ -31,8 +31,8 @@ def fit_codec(
 ) -> None:
     """Call `codec.fit` on excerpts of the clips, or load the weights that this gave before.
 
-    The result is cached by the codec's kind and settings, and the clips' content. A codec with no `fit` is left alone.
-    `check` sees a new fit before that, so that a faulty one is not kept.
+    The result is cached by the codec's kind, code and settings, and the clips' content. A codec with no `fit` is left
+    alone. `check` sees a new fit before that, so that a faulty one is not kept.
     """
     if not codec.needs_fitting:
         return
@@ -73,7 +73,7 @@ def _key(codec: Codec, clips: Sequence[Clip]) -> bytes:
     if codec.kind == "spectral":  # Existing caches hold its fits under keys without a kind.
         return key_of(METHOD, settings, content)
     shapes = {name: list(tensor.shape) for name, tensor in codec.state_dict().items()}
-    return key_of(METHOD, codec.kind, settings, sorted(shapes.items()), content)
+    return key_of(METHOD, codec.kind + plug_in_code(codec), settings, sorted(shapes.items()), content)
 
 
 def _excerpts(clips: Sequence[Clip], framing: Framing) -> Iterator[Tensor]:

@@ -13,7 +13,7 @@ from audiotrain.config.settings import Settings
 from audiotrain.cores import usable_cores
 from audiotrain.corpus.aggregates import numbers_of, texts_of
 from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.data.augment import Augmentation, identity_of
+from audiotrain.data.augment import Augmentation, code_of, identity_of
 from audiotrain.data.batches import Batch, BatchSource, RankShare, TrainingBatches, validation_batches
 from audiotrain.data.cache import cached_tokens
 from audiotrain.data.melodies import MelodySource, cached_chroma
@@ -36,7 +36,7 @@ def make_augmentation(settings: Settings) -> Augmentation:
     nodes = settings.augment.transforms
     transforms = targets.build_all(key, arguments.checked_nodes(key, nodes, arguments.TRANSFORMS))
     any_speed = TASKS[settings.task].text_holds_at_any_speed
-    return Augmentation(settings.augment.speeds, transforms, identity_of(nodes), any_speed)
+    return Augmentation(settings.augment.speeds, transforms, identity_of(nodes, code_of(transforms)), any_speed)
 
 
 def make_datamodule(

@@ -35,6 +35,7 @@ BORROWED_KEYS = (*COLUMN_KEYS, "datasource.encoding", "datasource.guess", "datas
 class Dataset(NamedTuple):
     settings: Settings
     corpus: Corpus
+    transform_code: str = ""  # As the run stored it.
 
 
 def evaluation_data(model: Bundle, given: Sequence[str] = ()) -> EvaluationData:
@@ -54,16 +55,16 @@ def evaluation_data(model: Bundle, given: Sequence[str] = ()) -> EvaluationData:
         raise UserError(f"The run's data cannot be read, so give some with --dset PATH. {error}") from error
     held_out, split = _held_out(own.corpus, own.corpus.part("valid"), "validation")
     trained_on = own.corpus.part("train")
-    return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, own.settings))
+    return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, own))
 
 
 def _on_given_audio(model: Bundle, given: Sequence[str]) -> EvaluationData:
-    settings, corpus = _given_dataset(model, given)
+    dataset = _given_dataset(model, given)
+    corpus = dataset.corpus
     own = _own_dataset_if_useful(model)
     held_out, split = _held_out(corpus, corpus.clips, "given")
     trained_on: Sequence[Clip] = []
     if own:
-        settings = own.settings
         trained_on = own.corpus.part("train")
     elif split == "test":
         trained_on = corpus.part("train")
@@ -71,7 +72,7 @@ def _on_given_audio(model: Bundle, given: Sequence[str]) -> EvaluationData:
     seen = _files_of(held_out) & _files_of(trained_on)
     if seen:
         console.note(f"the model was trained on {console.count(len(seen), 'file')} of these, which flatters it.")
-    return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, settings))
+    return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, own or dataset))
 
 
 def _given_dataset(model: Bundle, given: Sequence[str]) -> Dataset:
@@ -147,16 +148,18 @@ def _own_dataset(model: Bundle, checkpoint: Path) -> Dataset:
         cache = cache_folder(config["cache"]["path"])
         config["cache"]["path"] = str(cache.parent) if cache.is_dir() else None  # It may be another machine's.
         settings = Settings.from_stored(config)
-        return Dataset(settings, trained_corpus(settings, checkpoint, stored))
+        return Dataset(settings, trained_corpus(settings, checkpoint, stored), stored["data"].get("transform_code", ""))
 
 
 def _files_of(clips: Sequence[Clip]) -> set[str]:
     return {os.path.realpath(clip.path) for clip in clips}
 
 
-def _tokens(model: Bundle, clips: Sequence[Clip], settings: Settings) -> Iterator[np.ndarray]:
+def _tokens(model: Bundle, clips: Sequence[Clip], dataset: Dataset) -> Iterator[np.ndarray]:
     """The clean variants, and the augmented ones that are cached. Making those would run a stored `_target_`."""
+    settings = dataset.settings
     cache = cache_folder(settings.cache.path)
     cached_tokens(clips, 1, model.codec, Augmentation(), cache, model.device, channels=model.channels)
-    augmentation = Augmentation(settings.augment.speeds, identity=identity_of(settings.augment.transforms))
+    identity = identity_of(settings.augment.transforms, dataset.transform_code)
+    augmentation = Augmentation(settings.augment.speeds, identity=identity)
     yield from CacheEntries(clips, settings.cache.variants, model.codec, augmentation, cache, model.channels).tokens()

@@ -19,6 +19,7 @@ from audiotrain.config.settings import Settings
 from audiotrain.cores import sharing_cores
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.data.augment import code_of
 from audiotrain.data.batches import RankShare
 from audiotrain.errors import UserError
 from audiotrain.jobs import briefing, finetuning, models, resume_checks
@@ -189,7 +190,7 @@ class Job:
     @cached_property
     def solver(self) -> Solver:
         self._run_start.data_report = briefing.data_report(self.corpus)
-        record = data_record(self.config, self.corpus)
+        record = data_record(self.config, self.corpus) | {"transform_code": code_of(self._augmentation.transforms)}
         folders = source_folders(self.config)
         clip_list = encode_clip_list(self.corpus, folders, cache_folder(self.config.cache.path))
         self._run_start.clip_list = (record["digest"], clip_list)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from audiotrain.escaping import printable
+from audiotrain.escaping import printable, without_local_paths
 from audiotrain.metrics import results
 from audiotrain.report import curves
 from audiotrain.report.players import prompt_rows
@@ -53,8 +53,8 @@ def render(run: Path, logged: list[history.Record], settings: str, step: int | N
         prompts=prompt_rows(folder, step),
         evaluation=_evaluation(folder, step),
         timing=_timing(logged),
-        data=folder.read_data_report(),
-        settings=settings,
+        data=without_local_paths(folder.read_data_report()),
+        settings=without_local_paths(settings),
     )
 
 

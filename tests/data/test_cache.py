@@ -1,8 +1,10 @@
 import os
 import pickle
 import shutil
+import sys
 import threading
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import soundfile
 import torch
 from helpers import corpus_at, finish, launch, tone, train_command
 
+import audiotrain
 from audiotrain import audio
 from audiotrain.cache_store import RECORD, Store, key_of, locked
 from audiotrain.cli.main import main
@@ -208,3 +211,48 @@ def test_clearing_waits_for_every_rank_that_is_filling_the_cache():
 def test_a_wrong_sample_rate_is_refused_before_the_codec_is_fitted(train):
     assert "is not the codec's 32000" in train("sample_rate=44100", "cache.path=cache", code=2)
     assert not Path("cache/v1/codecs").exists()
+
+
+EDITABLE = """
+import audiotrain
+
+LOUDER = {gain}
+
+
+def scaled(audio):
+    return audio * LOUDER
+
+
+class Transform:
+    def __call__(self, samples, sample_rate):
+        return scaled(samples)
+
+
+@audiotrain.register("codec", "editable")
+class Editable(audiotrain.Codec):
+    sample_rate, hop, codebooks, codebook_size = 400, 4, 4, 16
+
+    def encode(self, audio):
+        return ((scaled(audio).clamp(-1, 1) + 1) * 7.5).round().long().unflatten(1, (-1, 4)).mT
+
+    def decode(self, tokens):
+        return tokens.mT.flatten(1) / 7.5 - 1
+"""
+
+
+@pytest.mark.usefixtures("own_registry")
+@pytest.mark.parametrize(
+    "choice", [["codec=editable"], ["augment.transforms.mine={_target_:lab.Transform}", "codec.codebook_size=16"]]
+)
+def test_editing_a_plug_in_makes_its_tokens_again_and_a_comment_does_not(songs, monkeypatch, choice):
+    def cached_after(source):
+        lab = ModuleType("lab")  # It has no file, like a notebook.
+        exec(source, vars(lab))
+        monkeypatch.setitem(sys.modules, "lab", lab)
+        settings = ["cache.path=cache", "cache.variants=2", "dataset.segment_duration=1"]
+        audiotrain.build("musicgen/mini", songs, [*choice, *settings])
+        return sum(path.stat().st_size for path in Path("cache").glob("v1/tokens/*/*.data"))
+
+    first = cached_after(EDITABLE.format(gain=1))
+    assert cached_after("# A comment.\n" + EDITABLE.format(gain=1)) == first
+    assert cached_after(EDITABLE.format(gain=2)) > first

@@ -124,3 +124,11 @@ def test_a_damaged_sample_is_left_out_with_a_note(sampled_run, cli):
     Path("run/samples/step_000002/0001.wav").write_bytes(b"torn")
     assert "a sample is left out" in cli("report", "run")
     assert titles_and_labels(Path("run/report.html"))[-3:] == ["2. typed", "Step 1", "Step 3"]
+
+
+def test_a_report_names_no_folder_of_this_machine(train, cli, songs):
+    train()
+    cli("report", "run")
+    page = Path("run/report.html").read_text()
+    assert "train: songs" in page
+    assert str(songs.parent) not in page
