@@ -12,7 +12,7 @@ from pathlib import Path
 
 from audiotrain.errors import UserError, first_line
 from audiotrain.escaping import printable, shell_command
-from audiotrain.files import append_text
+from audiotrain.files import append_text, writing
 
 SECONDS_BETWEEN_LINES = 10.0
 _muted = False
@@ -40,7 +40,13 @@ def muted() -> Iterator[None]:
 def say(line: str = "") -> None:
     """Print a line of ordinary output."""
     if not _muted:
-        print(printable(line), flush=True)
+        write(printable(line) + "\n")
+
+
+def write(text: str) -> None:
+    """Print text as it is."""
+    with writing("to standard output"):
+        print(text, end="", flush=True)
 
 
 def say_lines(text: str) -> None:

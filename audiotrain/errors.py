@@ -7,7 +7,9 @@ from collections.abc import Iterable
 MAX_QUOTED_CHARACTERS = 200
 # An address in a table's row has a single slash after its scheme, once it has been joined to the table's folder.
 ADDRESS_USER = re.compile(r"(\b[a-z][a-z\d+]+:/+)[^/?\s]+@", re.IGNORECASE)
-ADDRESS_QUERY = re.compile(r"""(\b[a-z][a-z\d+]+:/[^?\n]*)\?[^\s"]*[^\s"'.,:)\]]""", re.IGNORECASE)
+QUERY = r"""\?[^\s"]*[^\s"'.,:)\]]"""
+ADDRESS_QUERY = re.compile(rf"(\b[a-z][a-z\d+]+:/[^?\n]*){QUERY}", re.IGNORECASE)
+QUERY_WITHOUT_SCHEME = re.compile(rf"(\.[\w:]+/[^?\s]*)(?=\?[\w-]+=){QUERY}")  # As in example.org/a.tar?sig=TOKEN.
 
 
 class UserError(Exception):
@@ -26,9 +28,11 @@ class UserError(Exception):
 
 def without_credentials(text: str) -> str:
     """The text without the user, the password and the query string of any address in it, since tokens go there."""
-    if ":/" not in text:
+    if "/" not in text:
         return text
-    return ADDRESS_USER.sub(r"\1", ADDRESS_QUERY.sub(r"\1", text))
+    for pattern in (ADDRESS_QUERY, QUERY_WITHOUT_SCHEME, ADDRESS_USER):
+        text = pattern.sub(r"\1", text)
+    return text
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

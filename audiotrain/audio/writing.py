@@ -14,10 +14,12 @@ from audiotrain.audio.reading import channels_of
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath, atomic
 from audiotrain.files.destinations import check_file
-from audiotrain.files.ours import is_generated_audio
+from audiotrain.files.ours import AUDIO_COMMENT, BEFORE_CHECKSUM, BYTES_READ, checksum_from, is_unedited_audio
 
 WRITABLE = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 MAX_PEAK = 0.99
+BLANK_TAG = BEFORE_CHECKSUM + "0" * 8
+OGG_POLYNOMIAL = 0x104C11DB7
 
 
 def write(path: StrPath, samples: np.ndarray, rate: int, *, comment: str = "", overwrite: bool = False) -> None:
@@ -25,7 +27,7 @@ def write(path: StrPath, samples: np.ndarray, rate: int, *, comment: str = "", o
 
     An existing file is replaced only with `overwrite`, unless its tag says that audiotrain generated it.
     """
-    check_file(Path(path), is_generated_audio, overwrite)
+    check_file(Path(path), is_unedited_audio, overwrite)
     samples = within_full_scale(samples)
     if samples.shape[1:] == (1,):  # Mono, as soundfile gives it.
         samples = samples[:, 0]
@@ -42,7 +44,7 @@ def write_blocks(path: StrPath, blocks: Iterable[np.ndarray], rate: int, comment
     The blocks must be short, since the Vorbis encoder crashes on long writes.
     """
     file_format = output_format(path)
-    with atomic(Path(path)) as partial, open(partial, "wb") as raw, ThreadPoolExecutor(1) as thread:
+    with atomic(Path(path)) as partial, open(partial, "w+b") as raw, ThreadPoolExecutor(1) as thread:
         output = _CallbackFile(raw)
 
         def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -55,11 +57,39 @@ def write_blocks(path: StrPath, blocks: Iterable[np.ndarray], rate: int, comment
         file = call(soundfile.SoundFile, output, "w", rate, channels, format=file_format)
         try:
             if comment:
-                file.comment = comment
+                file.comment = BLANK_TAG if comment == AUDIO_COMMENT else comment
             for block in blocks:
                 call(file.write, block.T if channels > 1 else block)
         finally:
             call(file.close)
+        if comment == AUDIO_COMMENT:
+            _fill_in_checksum(raw, is_ogg=file_format == "OGG")
+
+
+def _fill_in_checksum(file: BinaryIO, is_ogg: bool) -> None:
+    """Tags come before the audio, so the blank checksum in the tag is replaced once the file is complete."""
+    file.seek(0)
+    start = bytearray(file.read(BYTES_READ))
+    end = start.index(BLANK_TAG.encode()) + len(BLANK_TAG)
+    checksum = checksum_from(file, end).encode()
+    start[end - len(checksum) : end] = checksum
+    if is_ogg:
+        _mend_ogg_page(start, start.rindex(b"OggS", 0, end))
+    file.seek(0)
+    file.write(start)
+
+
+def _mend_ogg_page(content: bytearray, page: int) -> None:
+    """Give the page at that offset its right CRC, by RFC 3533."""
+    crc_field = slice(page + 22, page + 26)
+    body = page + 27 + content[page + 26]  # The header ends with the number of segments, and then their sizes.
+    content[crc_field] = bytes(4)
+    crc = 0
+    for byte in content[page : body + sum(content[page + 27 : body])]:
+        crc ^= byte << 24
+        for _ in range(8):
+            crc = crc << 1 ^ (OGG_POLYNOMIAL if crc >> 31 else 0)
+    content[crc_field] = crc.to_bytes(4, "little")
 
 
 class _CallbackFile:

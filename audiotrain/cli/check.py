@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
 
     result = audit(args.path, overrides=args.overrides, layout=args.layout, config_dir=args.config_dir)
     if args.json:
-        print(json.dumps(result.as_json()), flush=True)
+        console.write(json.dumps(result.as_json()) + "\n")
     else:
         console.say_lines(result.describe(problems_of_each_kind=None) if args.all else str(result))
     if result.awaits_labels:

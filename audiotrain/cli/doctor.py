@@ -28,7 +28,7 @@ def main(argv: list[str]) -> None:
         )
 
     if args.json:
-        print(json.dumps(diagnosis.as_json()), flush=True)
+        console.write(json.dumps(diagnosis.as_json()) + "\n")
     elif diagnosis.estimate:
         console.say_lines(f"\n{diagnosis.estimate}")
     if not diagnosis.ok:

@@ -39,6 +39,7 @@ def main(argv: list[str] | None = None) -> int:
         return importlib.import_module(f"audiotrain.cli.{command}").main(arguments) or 0
     except UserError as error:
         console.say_error(error)
+        _drop_unwritten_output()
         return MISTAKE
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -48,8 +49,16 @@ def main(argv: list[str] | None = None) -> int:
             return stop.code
         raise
     except BrokenPipeError:  # As after `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_unwritten_output()
         return PIPE_CLOSED
+
+
+def _drop_unwritten_output() -> None:
+    """Python would fail to write it again as it exits, and would then change the exit code."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _split_command(argv: list[str]) -> tuple[str, list[str]]:

@@ -14,4 +14,6 @@ def main(argv: list[str]) -> None:
     manifests = prepare(args.path, args.out, args.overrides, layout=args.layout, config_dir=args.config_dir)
     for manifest, clips in manifests.items():
         console.say(f"Wrote {manifest}: {size(clips)}")
+    if not all(manifests.values()):
+        console.note("no recording can be spared for validation, which AudioCraft needs. Add datasource.valid=PATH.")
     console.say_next("solver=musicgen", f"dset={args.out}")

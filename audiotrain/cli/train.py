@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from audiotrain import __version__
+from audiotrain import __version__, console
 from audiotrain.cli.main import COMMANDS
 from audiotrain.config import CONF
 from audiotrain.errors import UserError
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
         print(shell_completion(args.overrides, COMMANDS), end="")
         return 0
     if args.cfg or args.info:
-        print(_sweep_description(args) if args.multirun else _description(args, args.overrides), end="")
+        console.write(_sweep_description(args) if args.multirun else _description(args, args.overrides))
         return 0
     if args.multirun:
         from audiotrain.jobs.sweep import run_sweep

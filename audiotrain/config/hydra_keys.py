@@ -125,16 +125,17 @@ def _trained_on(run: str) -> list[Path]:
 
 
 def _is_other_data(earlier: list[Path], paths: list[Path]) -> bool:
-    """Data that is gone from its earlier place may have moved, and data that shares a file with it is a copy."""
+    """Data that is gone from its earlier place may have moved, and data that holds its files is a copy."""
     pairs = zip(earlier, paths, strict=False)
-    return any(os.path.exists(old) and os.path.exists(new) and not _share_a_file(old, new) for old, new in pairs)
+    return any(os.path.exists(old) and os.path.exists(new) and not _holds_a_copy(old, new) for old, new in pairs)
 
 
-def _share_a_file(first: Path, second: Path) -> bool:
+def _holds_a_copy(first: Path, second: Path) -> bool:
+    """Whether `second` has the audio of `first`. One shared file, such as a jingle, is not enough."""
     if first.is_file() or second.is_file():
         return filecmp.cmp(first, second, shallow=False)
     names = [os.path.relpath(path, first) for path in islice(_audio_under(first), FILES_COMPARED)]
-    return not names or bool(filecmp.cmpfiles(first, second, names, shallow=False)[0])
+    return filecmp.cmpfiles(first, second, names, shallow=False)[0] == names
 
 
 def _audio_under(folder: Path) -> Iterator[str]:

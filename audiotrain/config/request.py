@@ -30,4 +30,9 @@ class Request:
         if not values and not defaults.differ(stored):
             return self.settings
         overrides = [*self.overrides, *as_overrides(overrides=values)]
-        return compose_settings(overrides, self.config_dir, self.config_name, stored)
+        settings = compose_settings(overrides, self.config_dir, self.config_name, stored)
+        if settings.run_dir == self.settings.run_dir:
+            return settings
+        # The folder's name was made from the overrides, and only the typed ones may count.
+        overrides += as_overrides(overrides={"run_dir": self.settings.run_dir})
+        return compose_settings([*overrides, "hydra.run.dir=''"], self.config_dir, self.config_name, stored)

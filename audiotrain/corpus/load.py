@@ -1,5 +1,6 @@
 """From the paths that a user gives to an audited, split corpus."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from audiotrain.corpus.index.storing import Index
 from audiotrain.corpus.layouts import read_layout
 from audiotrain.corpus.reading import Reading, ReadOptions
 from audiotrain.corpus.remote.mirror import fetch, mirrored_folder
+from audiotrain.corpus.speakers import speakers_from_folders
 from audiotrain.corpus.splits import assign_splits
 from audiotrain.corpus.walking import IS_GENERATED, is_audio
 from audiotrain.files.ours import is_generated_audio
@@ -98,6 +100,8 @@ def _read_sources(sources: Sources, reading: Reading) -> tuple[str, list[Clip]]:
             for clip in wanted:
                 clip.source = source
                 clips.append(clip)
+        if split == "train" and len(its_sources) > 1 and not any(clip.member for clip in clips):
+            speakers_from_folders(clips, [os.path.dirname(clip.path) for clip in clips], None, reading)
     return " + ".join(dict.fromkeys(layouts.values())), clips
 
 

@@ -9,6 +9,8 @@ from audiotrain.corpus.walking import is_audio
 NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE]\+\d\d?)?")
 FRACTION = re.compile(r"[-+]?\d+[.,]\d*[1-9]\d*")
 IDENTIFIER = re.compile(r"(?=.*\d)[\w./:-]*\w", re.ASCII)  # Such as 27, p225 or utt_001.
+DATE = re.compile(r"\d{4}-\d\d-\d\d([ T_]\d\d[\d:.-]*)?")
+MOOD = re.compile(r"neutral|happy|sad|angry|calm|excited|whisper|surprised?", re.IGNORECASE)
 SENTENCE_ENDS = tuple(".!?。！？।")
 MAX_NAME_WORDS = 3
 MIN_ROWS_FOR_A_PATTERN = 5
@@ -28,6 +30,12 @@ def may_be_text(values: Sequence[str]) -> bool:
 def may_be_speakers(values: Sequence[str]) -> bool:
     """False for sentences, measurements and file names."""
     return not _mostly(values, lambda value: _is_sentence(value) or _is_never_text(value))
+
+
+def are_swapped(texts: Sequence[str], speakers: Sequence[str]) -> bool:
+    """Whether the texts are a few names that repeat, and the speakers are sentences that do not."""
+    is_pattern = len(set(texts)) < len(texts) / 2 < len(set(speakers))
+    return is_pattern and may_be_speakers(texts) and _mostly(speakers, _is_sentence)
 
 
 def are_measures(values: Sequence[str], texts: Sequence[str]) -> bool:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
+from audiotrain.corpus import roles
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import clean, split_of
 from audiotrain.corpus.reading import Reading
@@ -18,16 +19,19 @@ NOT_A_PERSON = re.compile(
     r"|(.*[\W_])?(session|chapter|ch|book|part|day|take|batch|disc|disk|cd|set|vol|volume|episode|ep|week|lesson)"
     r"([\W_]*\d.*|[\W_]+(\w|one|two|three|four|five))"
     r"|(mon|tues|wednes|thurs|fri|satur|sun)day|old|new|extra|more|retakes|digits|letters|numbers|words|sentences"
-    r"|neutral|happy|sad|angry|calm|excited|whisper|surprised?"
+    f"|{roles.MOOD.pattern}"
     r"|general|chat|news|dialogues?|questions|stories|phrases|commands"  # Topics.
-    r"|\d+[-_]\d+([\W_].*)?|.*\d{4}-\d\d-\d\d.*"  # A range of prompts, or a date.
+    r"|\d+[-_]\d+([\W_].*)?"  # A range of prompts.
     r"|(?-i:[a-z]{2}[-_][A-Z]{2})",  # A language, such as en-US.
     re.IGNORECASE,
 )
 
 
-def speakers_from_folders(clips: Sequence[Clip], folders: Sequence[str], root: str, reading: Reading) -> None:
-    """For speech that names no speaker. `folders` has each clip's: that of its manifest, or else of its audio."""
+def speakers_from_folders(clips: Sequence[Clip], folders: Sequence[str], root: str | None, reading: Reading) -> None:
+    """For speech that names no speaker. `folders` has each clip's: that of its manifest, or else of its audio.
+
+    The clips of several sources have no `root`.
+    """
     wanted = reading.options.guess.speakers
     is_needed = wanted or (wanted is None and reading.is_speech)
     if not is_needed or reading.options.first_rules or any(clip.speaker for clip in clips):
@@ -47,9 +51,10 @@ def speakers_from_folders(clips: Sequence[Clip], folders: Sequence[str], root: s
     reading.note(f"speakers are taken from the folders {shown}. For one voice: datasource.guess.speakers=false")
 
 
-def _names_in(folder: str, root: str) -> list[str]:
+def _names_in(folder: str, root: str | None) -> list[str]:
     """The folders on the way from the root that could be named after someone."""
-    parts = os.path.relpath(folder, root).split(os.sep)
+    parts = (os.path.relpath(folder, root) if root else folder).split(os.sep)
+    parts = [roles.DATE.sub("", part).strip(" _-") or part for part in parts]  # alice_2024-03-01 is Alice's.
     return [clean(part) for part in parts if part != os.curdir and not split_of(part) and not CONTAINER.fullmatch(part)]
 
 

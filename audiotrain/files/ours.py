@@ -1,10 +1,12 @@
 """Telling what audiotrain made from what a user did: by content, so that it holds for copies and for any release."""
 
+import hashlib
 import os
 import re
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 from tinytag import TinyTag, TinyTagException
 
@@ -27,7 +29,10 @@ DEMO_TUNE = re.compile(r"[a-z]+_[A-G]_\d+_\d+\.flac")
 DEMO_HEADER = b"file_name,instrument,key,bpm"
 LOCK = re.compile(r"\.lock\d*")
 DEBRIS = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")  # What systems put in any folder.
-AUDIO_COMMENT = "Made with audiotrain"  # The whole of the comment tag of generated audio.
+AUDIO_COMMENT = "Made with audiotrain"  # The comment tag of generated audio. A stream has no more than this.
+BEFORE_CHECKSUM = f"{AUDIO_COMMENT}, checksum "  # In a file, it goes on with a checksum of all the bytes after it.
+AUDIO_TAG = re.compile(f"{AUDIO_COMMENT}|{BEFORE_CHECKSUM}[0-9a-f]{{8}}")
+REPORT_HAS_CHECKSUM = b'<meta name="checksum"'
 CHECKSUM_BITS = 32
 BYTES_READ = 1 << 16
 
@@ -74,34 +79,56 @@ def is_mirror(folder: StrPath) -> bool:
     return os.path.isfile(os.path.join(folder, MIRROR_MARK))
 
 
-def is_report(path: StrPath) -> bool:
-    return b": audiotrain report</title>" in _start_of(path)
+def is_report(path: Path) -> bool:
+    """False once it has been edited. A report of an earlier release has no checksum."""
+    start = _start_of(path)
+    return b": audiotrain report</title>" in start and (REPORT_HAS_CHECKSUM not in start or has_checksum(path))
 
 
 def is_generated_audio(path: StrPath) -> bool:
     """Whether the file's comment tag is audiotrain's. The same words anywhere else in the file do not count."""
+    return bool(_audio_tag(path))
+
+
+def is_unedited_audio(path: Path) -> bool:
+    """Whether it is generated audio as it was written. Editors keep tags, so the tag alone does not show that."""
+    tag = _audio_tag(path)
+    if not tag.startswith(BEFORE_CHECKSUM):
+        return bool(tag)
+    with open(path, "rb") as file:
+        place = file.read(BYTES_READ).find(tag.encode())
+        return place >= 0 and tag == BEFORE_CHECKSUM + checksum_from(file, place + len(tag))
+
+
+def checksum_from(file: BinaryIO, offset: int) -> str:
+    """Eight hexadecimal digits, for the bytes from there to the end."""
+    file.seek(offset)
+    return hashlib.file_digest(file, "sha256").hexdigest()[:8]  # type: ignore[call-overload]
+
+
+def _audio_tag(path: StrPath) -> str:
     if not os.path.isfile(path):
-        return False
+        return ""
     try:
         with open(path, "rb") as file:  # Without a name, tinytag goes by the content and not by the extension.
             tags = TinyTag.get(file_obj=file, duration=False)
     except (TinyTagException, OSError):
-        return False
+        return ""
     # FFmpeg writes an MP3's comment as a user-defined ID3 frame, which tinytag calls _comment.
-    return AUDIO_COMMENT in (tags.comment, *tags.other.get("_comment", []))
+    return next(filter(AUDIO_TAG.fullmatch, [tags.comment or "", *tags.other.get("_comment", [])]), "")
 
 
-def with_checksum(subtitles: bytes) -> bytes:
-    """Add the tag that marks subtitles as generated and unedited.
+def with_checksum(text: bytes) -> bytes:
+    """Add the tag that marks subtitles or a report as generated and unedited.
 
     SRT has no comments, so the tag is a blank last line, whose spaces and tabs spell a checksum of the rest.
     """
-    bits = f"{zlib.crc32(subtitles):0{CHECKSUM_BITS}b}"
-    return subtitles + bits.replace("0", " ").replace("1", "\t").encode() + b"\n"
+    bits = f"{zlib.crc32(text):0{CHECKSUM_BITS}b}"
+    return text + bits.replace("0", " ").replace("1", "\t").encode() + b"\n"
 
 
-def is_generated_subtitles(path: Path) -> bool:
-    """False once they have been corrected by hand."""
+def has_checksum(path: Path) -> bool:
+    """Whether a file is as `with_checksum` left it."""
     try:
         content = path.read_bytes()
     except OSError:

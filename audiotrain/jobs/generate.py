@@ -15,7 +15,7 @@ from audiotrain.corpus.textfiles import read_text_noting_guess, text_of
 from audiotrain.errors import UserError
 from audiotrain.files import StrPath
 from audiotrain.files.destinations import check_file
-from audiotrain.files.ours import is_generated_audio
+from audiotrain.files.ours import is_unedited_audio
 from audiotrain.jobs.loading import load
 from audiotrain.tasks import TASKS
 
@@ -116,7 +116,7 @@ def check_output(path: Path, format: str | None, overwrite: bool, inputs: Sequen
     format_of_path = audio.output_format(path).lower()
     if format and format != format_of_path:
         raise UserError(f"--format {format} and --out {path} disagree. For one file, its extension is enough.")
-    check_file(path, is_generated_audio, overwrite, as_paths(inputs))
+    check_file(path, is_unedited_audio, overwrite, as_paths(inputs))
 
 
 def files_among(options: Mapping[str, Any]) -> list[Any]:

@@ -21,8 +21,10 @@ from audiotrain.data.augment import Augmentation, identity_of
 from audiotrain.data.cache import CacheEntries, cached_tokens
 from audiotrain.errors import UserError, listing
 from audiotrain.jobs.run_data import trained_corpus
+from audiotrain.jobs.source_files import source_folders
 from audiotrain.jobs.sources import unsplit_corpus
 from audiotrain.runs.checkpoints import read_checkpoint
+from audiotrain.runs.clip_lists import read_clip_list
 from audiotrain.runs.folder import RunFolder
 from audiotrain.tasks import TASKS
 from audiotrain.tasks.base import EvaluationData
@@ -43,9 +45,11 @@ def evaluation_data(model: Bundle, given: Sequence[str] = ()) -> EvaluationData:
 
     Without them, the run's own held-out audio is used.
     """
-    if given:
-        return _on_given_audio(model, given)
     checkpoint = _checkpoint_of(model)
+    if given:
+        dataset = _given_dataset(model, given)
+        moved = _moved_dataset(dataset, checkpoint) if checkpoint else None
+        return _on_own_audio(model, moved) if moved else _on_given_audio(model, dataset)
     if checkpoint is None:
         source = model.origin.get("source", "This model")
         raise UserError(f"{source} is no run, and does not know its data. Give some with --dset PATH.")
@@ -53,13 +57,30 @@ def evaluation_data(model: Bundle, given: Sequence[str] = ()) -> EvaluationData:
         own = _own_dataset(model, checkpoint)
     except UserError as error:
         raise UserError(f"The run's data cannot be read, so give some with --dset PATH. {error}") from error
+    return _on_own_audio(model, own)
+
+
+def _moved_dataset(given: Dataset, checkpoint: Path) -> Dataset | None:
+    """The run's own clips and split, if its files have left their place and are the given ones."""
+    record = read_checkpoint(checkpoint, verify=False)["audiotrain"]["data"]
+    own = read_clip_list(checkpoint, record["digest"])
+    cache = cache_folder(given.settings.cache.path)
+    if own is None or own.as_corpus(cache):
+        return None
+    corpus = own.moved_to(source_folders(given.settings)).as_corpus(cache)
+    if corpus is None:
+        return None
+    console.note("this is the run's own data in another place, so the clips that the run held out are used.")
+    return Dataset(given.settings, corpus, record.get("transform_code", ""))
+
+
+def _on_own_audio(model: Bundle, own: Dataset) -> EvaluationData:
     held_out, split = _held_out(own.corpus, own.corpus.part("valid"), "validation")
     trained_on = own.corpus.part("train")
     return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, own))
 
 
-def _on_given_audio(model: Bundle, given: Sequence[str]) -> EvaluationData:
-    dataset = _given_dataset(model, given)
+def _on_given_audio(model: Bundle, dataset: Dataset) -> EvaluationData:
     corpus = dataset.corpus
     own = _own_dataset_if_useful(model)
     held_out, split = _held_out(corpus, corpus.clips, "given")

@@ -28,10 +28,13 @@ from audiotrain.jobs.callbacks import make_callbacks, make_loggers
 from audiotrain.jobs.disk import disk_plan
 from audiotrain.jobs.loading import bundle_from_checkpoint
 from audiotrain.jobs.other_ranks import RankOrders
+from audiotrain.jobs.own_labels import labelled_sources
 from audiotrain.jobs.run import Run
 from audiotrain.jobs.run_data import Change, RunData, data_record, read_run_data
 from audiotrain.jobs.source_files import source_folders
 from audiotrain.jobs.sources import limits_of
+from audiotrain.runs import history
+from audiotrain.runs.checkpoints import read_checkpoint
 from audiotrain.runs.clip_lists import encode_clip_list
 from audiotrain.runs.folder import Resume, RunFolder
 from audiotrain.tasks import TASKS
@@ -46,6 +49,8 @@ from audiotrain.training.optimizers import OptimizerConfig
 from audiotrain.training.solver import Solver
 from audiotrain.training.stored_state import check_training_state
 from audiotrain.training.trainer import ManagedTrainer
+
+TRAINED_STATE = ("state_dict", "ema", "ema_at_last_update", "optimizer_states")  # Parts of a checkpoint.
 
 
 class Job:
@@ -85,6 +90,7 @@ class Job:
         self._data_change: Change | None = None
         self._stored = resume.checkpoint["audiotrain"] if resume else None
         self._resume = resume
+        self._best_state: dict[str, Any] = {}
         self._defaults = defaults
         self._added_callbacks = callbacks
         self._has_trained = False
@@ -105,7 +111,9 @@ class Job:
             raise UserError(refusal)
 
         if self.checkpoint and data.change and not self.config.datasource.allow_change:
-            raise data.change.refusal(self.checkpoint)
+            tables = labelled_sources(self.config).values()
+            keeping = [f"A new run has your corrections only with dset={folder}." for folder in tables]
+            raise UserError(*data.change.refusal(self.checkpoint).args, *keeping)
         self._data_change = data.change
         self._run_start.restarts_validation |= bool(data.change) or data.was_read_otherwise
         return corpus
@@ -118,6 +126,7 @@ class Job:
     def model(self) -> Bundle:
         clips = self.corpus.part("train")
         if self._resume:
+            self._go_back_to_best_weights(self._resume)
             model = bundle_from_checkpoint(self._resume.path, self._resume.checkpoint, weights="raw")
         elif self.config.init_from:
             model = finetuning.inherited_model(self.config, clips)
@@ -135,6 +144,19 @@ class Job:
         if self._data_change:
             briefing.note_unknown_to(model, self.config, clips)
         return model.train()
+
+    def _go_back_to_best_weights(self, resume: Resume) -> None:
+        """A new schedule for new data starts from the run's best weights, since its last may have overfitted."""
+        if not self._data_change or self.config.schedule.cosine.start != self.step:
+            return
+        records = history.up_to(self.folder.records(), self.step)
+        best = history.best_step(history.validation_losses(records), self.folder.steps())
+        if best is None or best == self.step:
+            return
+        stored = read_checkpoint(self.folder.checkpoint(best))
+        self._best_state = {part: stored.get(part, {}) for part in TRAINED_STATE}
+        resume.checkpoint.update(self._best_state)
+        self._changes.append(f"weights: back to those of step {best:,}, the best in validation")
 
     def _take_up(self, model: Bundle, resume: Resume, clips: Sequence[Clip]) -> None:
         with opening(resume.path):
@@ -205,6 +227,7 @@ class Job:
         solver = Solver(
             self.model, self.datamodule, self._optimizer, self.folder, provenance, ctc_weight, self._bfloat16_base
         )
+        solver.replaced_state = self._best_state
         self.corpus.release()
         return solver
 

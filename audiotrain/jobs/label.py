@@ -20,7 +20,7 @@ from audiotrain.labelling.music.captions import label_music
 from audiotrain.labelling.recordings import recordings_at
 from audiotrain.labelling.rows import LeftOut
 from audiotrain.labelling.speech.activity import is_mostly_speech
-from audiotrain.labelling.speech.clips import ScriptFile, label_speech
+from audiotrain.labelling.speech.clips import OTHER_LANGUAGE, ScriptFile, label_speech
 from audiotrain.labelling.speech.recogniser import Recogniser
 from audiotrain.labelling.table import LabelTable, Merge
 from audiotrain.labelling.tracks import TrackChoice
@@ -128,7 +128,8 @@ def _note_unused_script(recordings: Sequence[Clip]) -> None:
         console.note(f"{text} is not used. If it is what was read, give it as --script, or as datasource.label.script.")
     elif all(recording.text for recording in recordings):
         console.note(
-            "these recordings have text already, which is not used. If it is their words, they train as they are."
+            "these recordings have text already, which is not used. If it is their words, short clips train as they "
+            "are. For a long recording, save the words in a text file and give that as --script."
         )
 
 
@@ -145,6 +146,8 @@ def _report_left_out(left_out: Sequence[LeftOut], log: Path) -> None:
     console.say(f"Left out, as listed in {log}:")
     for reason, seconds in lengths.items():
         console.say(f"  {reason}: {len(seconds):,}, {console.span(sum(seconds))}")
+    if OTHER_LANGUAGE in lengths:
+        console.say("  If all of it is in one language, `label --no-language-check` keeps it.")
 
 
 def _report(table: Path, merge: Merge) -> None:

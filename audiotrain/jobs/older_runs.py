@@ -26,10 +26,15 @@ DIGEST_BYTES = 16
 
 def earlier_readings(settings: Settings) -> Iterator[Corpus]:
     """The data as the second release split it, and then as the first release read and split it."""
-    for first_rules in (False, True):
+    guess = settings.datasource.guess.model_copy(update={"speakers": False})
+    one_voice = settings.model_copy(update={"datasource": settings.datasource.model_copy(update={"guess": guess})})
+    readings = [(settings, False), (settings, True)]
+    if len(settings.datasource.paths("train")) > 1:  # Those releases took no speakers from the sources' names.
+        readings.insert(1, (one_voice, False))
+    for read_as, first_rules in readings:
         try:
             with console.muted():
-                corpus = unsplit_corpus(settings, first_rules=first_rules)
+                corpus = unsplit_corpus(read_as, first_rules=first_rules)
                 corpus = replace(corpus, clips=list(corpus.clips))
                 _split(corpus.clips, settings.datasource.valid_fraction, may_divide=not first_rules)
                 corpus = TASKS[settings.task].review(settings, corpus, old_run=True)

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from audiotrain.errors import UserError, without_credentials
-from audiotrain.files import StrPath, write_text
+from audiotrain.files import StrPath, write_bytes
 from audiotrain.files.destinations import check_file
-from audiotrain.files.ours import is_report
+from audiotrain.files.ours import is_report, with_checksum
 from audiotrain.report.page import render
 from audiotrain.runs.checkpoints import Which
 from audiotrain.runs.folder import RunFolder
@@ -15,7 +15,7 @@ def report(run: StrPath, out: StrPath | None = None, *, checkpoint: Which = None
     """Write one self-contained HTML page about a run, finished or not, and return its path.
 
     The page goes into the run's folder unless `out` names a file. With `checkpoint` ("best", "last" or a step), it
-    shows the run as of that checkpoint. A file other than an earlier report is replaced only with `overwrite`.
+    shows the run as of that checkpoint. A file other than an unedited report is replaced only with `overwrite`.
     """
     folder = RunFolder.existing(Path(run).expanduser())
     target = Path(out).expanduser() if out else folder.report
@@ -27,5 +27,5 @@ def report(run: StrPath, out: StrPath | None = None, *, checkpoint: Which = None
     step = None if checkpoint is None else folder.choose_step(checkpoint)
     settings = without_credentials(folder.config_file.read_text(encoding="utf-8", errors="replace"))
     page = render(folder.path, list(folder.records()), settings, step)
-    write_text(target, page)
+    write_bytes(target, with_checksum(f"{page}\n".encode(errors="backslashreplace")))
     return target

@@ -1,5 +1,7 @@
 """Whether a job may continue a run, given how it differs from the one that made the checkpoint."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from audiotrain.config.inherited import INHERITED
@@ -82,6 +84,9 @@ def _comparable(stored: dict[str, Any], config: Config) -> tuple[Config, Config]
     old = _without_import_paths(flatten(public_addresses(stored["config"])))
     new = _without_import_paths(flatten(config))
     old = BEFORE_THEY_WERE_KEYS | old
+    bases = [(stored["folder"], old["init_from"]), (".", new["init_from"])]
+    if len({Path(folder, os.path.expanduser(str(base))).resolve() for folder, base in bases}) == 1:
+        old["init_from"] = new["init_from"]  # One folder, written in two ways.
     for key in ("channels", "conditioners.melody.use", "conditioners.melody.place"):
         if config["init_from"] and _is_as_trained(key, new[key], stored["model"]):
             old[key] = new[key]

@@ -31,7 +31,7 @@ TAKE_UP = "To train on the data as it is now, add datasource.allow_change=true."
 # The `datasource` keys that have no bearing on which clips some files give.
 NOT_FOR_READING = ("train", "valid", "evaluate", "generate", "weights", "allow_change", "minutes", "max_dropped")
 ASPECTS: dict[str, Callable[[Clip], Any]] = {
-    "other audio": lambda clip: clip.digest,
+    "other content": lambda clip: clip.digest,
     "another text": lambda clip: clip.text,
     "another speaker": lambda clip: clip.speaker,
     "other tags": lambda clip: dict(clip.tags),
@@ -215,6 +215,10 @@ def _change_from(
     clips: Sequence[Clip], today: Corpus, record: dict[str, Any], folders: Sequence[str], splits_count: bool = True
 ) -> Change:
     old, new = _by_file(clips), _by_file(today.clips)
+    gone = {old[path][0].digest: path for path in old if path not in new}
+    for path in [path for path in new if path not in old]:
+        if new[path][0].digest in gone:  # It was renamed, which is no change.
+            old[path] = old.pop(gone.pop(new[path][0].digest))
     changed = {
         "added": [path for path in new if path not in old],
         "removed or left out": [path for path in old if path not in new],

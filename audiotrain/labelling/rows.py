@@ -1,8 +1,14 @@
-"""What labelling gives: rows for a table, and the stretches that it left out."""
+"""What labelling gives: rows for a table, their speakers' names, and the stretches that it left out."""
 
+import itertools
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from audiotrain.corpus.clip import LABELLED_BY, MODEL_LABELLED, Clip
+
+MAIN_SPEAKER = "main"
+SECOND_SPEAKER = "second speaker"  # The flag of every other speaker's rows.
 
 
 class Row(NamedTuple):
@@ -21,3 +27,35 @@ class LeftOut(NamedTuple):
 def model_labelled(maker: str) -> dict[str, str]:
     """The field by which a table, and then a model card, say where the labels came from."""
     return {LABELLED_BY: f"{MODEL_LABELLED} by {maker}"}
+
+
+class Speaker(NamedTuple):
+    name: str
+    flag: str
+
+
+def other_speaker_names() -> Iterator[str]:
+    return itertools.chain(["other"], (f"other {number}" for number in itertools.count(2)))
+
+
+def keep_speaker_names(rows: list[dict[str, str]], shared_seconds: Counter[tuple[str, Speaker]]) -> None:
+    """Give each voice in these new rows the name that the table has for it, even if another voice now speaks most.
+
+    `shared_seconds` is by a speaker of the new rows and a speaker of the table.
+    """
+    voices = dict.fromkeys(row["speaker"] for row in rows)
+    kept: dict[str, Speaker] = {}
+    taken = set()
+    for (voice, speaker), _ in shared_seconds.most_common():
+        name = speaker.name or (MAIN_SPEAKER if voice else "")  # A table of one voice names no speaker.
+        if voice not in kept and name not in taken:
+            kept[voice] = speaker._replace(name=name)
+            taken.add(name)
+    if not kept:
+        return
+    taken |= {speaker.name for _, speaker in shared_seconds}
+    free_names = (name for name in other_speaker_names() if name not in taken)
+    kept |= {voice: Speaker(next(free_names), SECOND_SPEAKER) for voice in voices if voice not in kept}
+    for row in rows:
+        speaker = kept[row["speaker"]]
+        row["speaker"], row["flag"] = speaker.name, speaker.flag if speaker.flag == SECOND_SPEAKER else ""

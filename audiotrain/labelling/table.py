@@ -6,7 +6,7 @@ that is gone was removed by them. Labelling again keeps both kinds of change, an
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import accumulate
@@ -23,7 +23,7 @@ from audiotrain.corpus.label_record import Fields, LabelRecord, identities_of, r
 from audiotrain.errors import UserError, listing
 from audiotrain.files import append_text, write_text
 from audiotrain.files.ours import LABELS_RECORD, LABELS_TABLE
-from audiotrain.labelling.rows import Row
+from audiotrain.labelling.rows import Row, Speaker, keep_speaker_names
 from audiotrain.labelling.sheet import FILE, Sheet, names_a_file
 
 NOT_CORRECTIONS = ("confidence", LABELLED_BY)
@@ -128,6 +128,9 @@ class LabelTable:
         removed, forgotten = _follow_edits(removed, made, changed, record, final)
         self._report_unplaced(unplaced, forgotten)
 
+        unmoved = [row for row in existing if _meaning(row) in as_written and row[FILE] not in changed]
+        unnamed = [new for new, row in zip(made, rows, strict=True) if "speaker" in new and _is_unnamed(row)]
+        keep_speaker_names(unnamed, _shared_seconds(unnamed, unmoved + corrected + removed))
         if not any(row.get("speaker") for row in existing):
             _name_speakers(corrected, made)
         earlier = {_place(row): row for row in existing if _meaning(row) in as_written}
@@ -267,6 +270,25 @@ def _follow_edits(
             row |= {column: f"{max(time + shift, 0):.2f}" for column, time in times.items() if row.get(column)}
         (lost if shift is None else found).append(row)
     return found, lost
+
+
+def _is_unnamed(row: Row) -> bool:
+    """Whether labelling chose the row's speaker, and no folder or sidecar did."""
+    return not row.recording.speaker or row.fields["speaker"] != row.recording.speaker
+
+
+def _shared_seconds(made: list[Fields], earlier: list[Fields]) -> Counter[tuple[str, Speaker]]:
+    """How much audio each speaker of the new rows shares with each speaker of the earlier rows."""
+    by_file = defaultdict(list)
+    for row in earlier:
+        by_file[row[FILE]].append((*span_of(row), Speaker(row.get("speaker", ""), row.get("flag", ""))))
+    seconds: Counter[tuple[str, Speaker]] = Counter()
+    for row in made:
+        start, end = span_of(row)
+        for first, stop, speaker in by_file[row[FILE]]:
+            if first < end and start < stop:
+                seconds[row["speaker"], speaker] += round(min(end, stop) - max(start, first))
+    return +seconds
 
 
 def _name_speakers(corrected: list[Fields], made: list[Fields]) -> None:

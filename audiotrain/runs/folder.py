@@ -230,11 +230,11 @@ class RunFolder:
         return choose_step(self.checkpoints, which)
 
     def prune(self, keep_last: int) -> None:
-        """Delete all checkpoints but the newest `keep_last` and the best."""
-        best = self.best()
+        """Delete all checkpoints but the newest `keep_last`, and the best for each validation set of the run."""
         saved = checkpoints_in(self.checkpoints)
+        best = history.best_steps(list(self.records()), saved)
         for step in list(saved)[:-keep_last]:
-            if step != best:
+            if step not in best:
                 files.delete(saved[step])
 
     # Resuming.

@@ -12,9 +12,8 @@ from audiotrain.files import append_text, write_text
 
 TRAINING_LOSS = "train/ce"
 VALIDATION_LOSS = "valid/ce"
-VALIDATION_ERROR = (
-    "valid/error"  # A tts/voice grows overconfident as it improves, so this judges it in the loss's place.
-)
+# A tts/voice grows overconfident as it improves, so this judges it in the loss's place.
+VALIDATION_ERROR = "valid/error"
 VOICE_LOSS = "train/duration"  # Only a tts/voice logs it.
 RESTART = "validation_restarts"  # Marks the first step whose validation audio differs from the earlier steps'.
 CLEAR_DIFFERENCE = 0.02  # Nats per token. Validation losses that are closer count as level.
@@ -81,6 +80,12 @@ def validation_losses(records: Iterable[Record]) -> dict[int, float]:
     """By step, the figures by which the best checkpoint is chosen. A voice of an earlier release logged none."""
     records = since_restart(records)
     return by_step(records, validation_metric(records))
+
+
+def best_steps(records: list[Record], among: Collection[int]) -> set[int | None]:
+    """The best of those steps for each validation set that a run has had."""
+    ends = [step - 1 for step in by_step(records, RESTART)]
+    return {best_step(validation_losses(up_to(records, end)), among) for end in (*ends, None)}
 
 
 def validation_metric(records: Iterable[Record]) -> str:

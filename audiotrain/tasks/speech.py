@@ -266,6 +266,12 @@ def _refuse_other_language(settings: Settings, clips: Sequence[Clip], language: 
         return
     found = _other_language(clips, language)
     if found is None:
+        second = None if is_stated else _second_language(clips, language)
+        if second:
+            raise UserError(
+                f"Many transcripts {second}, but the voice's one language is {language}, so they would be "
+                f"mispronounced. Move those clips out, or set speech.language={language} to read them all that way."
+            )
         return
     if settings.speech.language:
         origin = "speech.language is"
@@ -303,6 +309,14 @@ def _other_language(clips: Sequence[Clip], language: str) -> dict[str, str] | No
 
     found = other_language(_sampled_texts(clips), language)
     return found._asdict() if found else None
+
+
+@remembered
+def _second_language(clips: Sequence[Clip], language: str) -> str:
+    from audiotrain.text.language_id import second_language
+
+    found = second_language(_sampled_texts(clips), language)
+    return found.evidence if found else ""
 
 
 @remembered

@@ -1,7 +1,7 @@
 """Checking a language against transcripts: by their script, and then by py3langid's model of byte n-grams."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -20,6 +20,9 @@ PASSAGE_WORDS = 40
 MAX_PROBABILITY = 1e-4
 CONTRADICTING_SHARE = 0.75  # Of the passages.
 SURE = 0.99  # For Latin letters, where the language has another script and may only be romanised.
+MIN_TEXT_WORDS = 4  # For the language of a single text to be judged.
+MIN_FOREIGN_TEXTS = 5
+MIN_FOREIGN_SHARE = 0.1  # Of the texts that are judged.
 READ_FROM_STANDARD_CHINESE = ("yue", "wuu")
 NO_LANGUAGE = "zxx"
 MODEL_CODES = {"nb": "no", "fil": "tl", "kok": "gom", "gn": "gug", "ki": "kik"}  # Where they differ from CLDR's.
@@ -60,6 +63,21 @@ def other_language(texts: Sequence[str], language: str) -> Mismatch | None:
     if not likeliest:
         return Mismatch("look like another language", "")
     return Mismatch(f"look like {Locale('en').languages.get(likeliest, likeliest)}", likeliest)
+
+
+def second_language(texts: Sequence[str], language: str) -> Mismatch | None:
+    """Another language that many of the texts are surely in, though most are not."""
+    code = language_named(language).code
+    judged = [text for text in dict.fromkeys(texts) if len(WORD.findall(text)) >= MIN_TEXT_WORDS and not is_ipa(text)]
+    foreign = defaultdict(list)
+    for text in judged:
+        ranking = _identifier().rank(text.lower())
+        if dict(ranking).get(MODEL_CODES.get(code, code), 1) < MAX_PROBABILITY:
+            foreign[ranking[0][0]].append(text)
+    other, its_texts = max(foreign.items(), key=lambda item: len(item[1]), default=("", []))
+    if other == NO_LANGUAGE or len(its_texts) < max(MIN_FOREIGN_TEXTS, MIN_FOREIGN_SHARE * len(judged)):
+        return None
+    return Mismatch(f"look like {Locale('en').languages.get(other, other)}, such as {its_texts[0]!r}", other)
 
 
 def _passages(texts: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Writing text as it is said: numbers, symbols and abbreviations in words, in lower case."""
 
+import string
 import unicodedata
 from functools import cache
 
@@ -7,9 +8,11 @@ from audiotrain import console
 from audiotrain.text import abbreviations, addresses, dates, money, numbers, units
 from audiotrain.text.language import Language, language_named
 
+FULL_WIDTH_OFFSET = 0xFEE0  # From ASCII to the letters that East Asian keyboards type.
 TYPOGRAPHY = str.maketrans(
     {"‘": "'", "’": "'", "“": '"', "”": '"', "„": '"', "…": "...", "‑": "-", "％": "%", "￥": "¥", "～": "~"}
     | dict.fromkeys("\xad\u200b\ufeff")  # Soft hyphens and spaces of no width.
+    | {chr(ord(letter) + FULL_WIDTH_OFFSET): letter for letter in string.ascii_letters}
 )
 SYMBOLS_IN_PROSE = r"[&@+=×÷±%]+"  # The others, such as "." and "/", are only said in an address.
 

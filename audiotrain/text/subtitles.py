@@ -9,7 +9,7 @@ from pathlib import Path
 from audiotrain.errors import UserError
 from audiotrain.files import write_bytes
 from audiotrain.files.destinations import check_file
-from audiotrain.files.ours import is_generated_subtitles, with_checksum
+from audiotrain.files.ours import has_checksum, with_checksum
 
 LINE_CHARACTERS = 42
 OPENINGS = {".srt": "", ".vtt": "WEBVTT\n\n"}
@@ -20,7 +20,7 @@ Cue = tuple[float, float, str]  # Its start and end in seconds, and its text.
 def check_destination(path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
     if path.suffix.lower() not in OPENINGS:
         raise UserError(f"Cannot write subtitles to {path}: its name must end in .srt or .vtt.")
-    check_file(path, is_generated_subtitles, overwrite, inputs)
+    check_file(path, has_checksum, overwrite, inputs)
 
 
 def write_subtitles(path: Path, cues: Iterable[Cue]) -> None:

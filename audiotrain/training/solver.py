@@ -61,6 +61,7 @@ class Solver(LightningModule):
         self.latest: dict[str, float] = {}  # The losses of the last step, for the model card.
         self.idle_since = 0.0  # When the last batch was done with, and the wait for the next began.
         self.writes_to_loggers = False  # Whether `record` does that for our metrics, in place of Lightning.
+        self.replaced_state: dict[str, Any] = {}  # Parts to use in place of the next loaded checkpoint's own.
         self._loss_names: list[str] = []
         self._validating = ExitStack()
 
@@ -223,6 +224,8 @@ class Solver(LightningModule):
         updates.ready = step
         updates.completed = step
         loop._batches_that_stepped = step  # What Lightning gives its loggers.
+        checkpoint.update(self.replaced_state)
+        self.replaced_state.clear()
         self._keep_grown_tables(checkpoint)
 
     def _keep_grown_tables(self, checkpoint: dict[str, Any]) -> None:

@@ -258,3 +258,33 @@ def test_a_recognisers_line_with_a_broken_time_is_a_bad_row():
     write("talk.txt", "[00:00.000 --> 00:01.500]\u00a0The kettle is on.\n[00:02.0OO --> 00:03.500] Rain fell.\n")
     corpus = corpus_at("set", SPEECH)
     assert (spoken(corpus), reasons(corpus)) == (LINES[:1], {"talk.txt": "bad row"})
+
+
+def test_a_header_with_text_and_speaker_swapped_is_refused():
+    table(lambda number, line: f"u{number}.wav,{line},anna", "file_name,speaker,text\n")
+    with pytest.raises(UserError, match="Swap the two names"):
+        audiotrain.check("set", "tts/mini")
+
+
+@pytest.mark.parametrize(("tag", "values"), [("date", ["2024-03-01", "2024-03-02"]), ("style", ["happy", "Sad"])])
+def test_dates_and_moods_are_no_speakers(tag, values):
+    table(lambda number, line: f"u{number}.wav|{line}|{values[number % 2]}")
+    clips = audiotrain.check("set", "tts/mini").clips
+    assert {(clip.speaker, clip.tags[tag]) for clip in clips} == {("", value) for value in values}
+
+
+@pytest.mark.parametrize(
+    ("folders", "as_sources", "speakers"),
+    [
+        (["anna/recordings", "petr/recordings"], True, {"anna", "petr"}),
+        (["day1", "day2"], True, {""}),
+        (["anna_2024-03-01", "anna_2024-03-02", "petr_2024-03-02"], False, {"anna", "petr"}),
+        (["2024-03-01", "2024-03-02"], False, {""}),
+    ],
+)
+def test_people_in_folders_of_their_own_are_not_one_voice(folders, as_sources, speakers):
+    for folder, line in zip(folders, LINES, strict=False):
+        tone(f"set/{folder}/a.wav", seconds=1.5)
+        write(f"{folder}/a.txt", line)
+    sources = [f"set/{folder}" for folder in folders] if as_sources else "set"
+    assert {clip.speaker for clip in audiotrain.check(sources, "tts/mini").clips} == speakers

@@ -273,3 +273,7 @@ def test_a_hugging_face_dataset_is_read_by_its_address(site, address, monkeypatc
     site.sent = 0
     assert "6 usable" in finish(launch("check", address))
     assert site.sent == 0
+
+
+def test_an_address_that_was_typed_without_its_scheme_shows_no_token(cli):
+    assert "SECRET" not in cli("check", "127.0.0.1:9/songs.tar?sig=SECRET", code=2)

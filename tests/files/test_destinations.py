@@ -11,6 +11,7 @@ import pysubs2
 import pytest
 import soundfile
 from helpers import ROOT, metrics, tone
+from tinytag import TinyTag
 
 from audiotrain import UserError, audio
 from audiotrain.audio.loudness import write_normalised
@@ -71,9 +72,9 @@ def test_a_report_replaces_nothing_but_a_report(cli, run, out):
 
 def test_a_report_replaces_an_earlier_one(cli, run):
     cli("report", run, "--out", "page.html")
-    Path("page.html").write_text(Path("page.html").read_text() + "stale")
-    cli("report", run, "--out", "page.html")
-    assert not Path("page.html").read_text().endswith("stale")
+    earlier = Path("page.html").read_text()
+    cli("report", run, "--out", "page.html", "--checkpoint", "last")
+    assert Path("page.html").read_text() != earlier
 
 
 @pytest.mark.parametrize("name", ["v1/tokens/mine/notes.txt", "v1/audit/2025.csv", "v1/demo/song.flac"])
@@ -126,6 +127,20 @@ def test_a_long_generated_file_is_recognised_and_replaced(cli, kind):
     write_normalised(Path(f"a.{kind}"), np.split(noise, 20), 32000, None)
     cli("generate", EXPORT, "--duration", "0.2", "--out", f"a.{kind}")
     assert soundfile.info(f"a.{kind}").duration == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_generated_file_that_was_edited_is_kept_although_its_tag_is(cli, kind):
+    generate = ["generate", EXPORT, "--duration", "0.2", "--out", f"a.{kind}"]
+    cli(*generate)
+    samples, rate = soundfile.read(f"a.{kind}")
+    comment = TinyTag.get(f"a.{kind}").comment
+    with soundfile.SoundFile(f"a.{kind}", "w", rate, 1) as file:
+        file.comment = comment
+        file.write(samples[::-1])
+    assert is_generated_audio(f"a.{kind}")
+    with nothing_changes():
+        assert "edited since" in cli(*generate, code=2)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -142,3 +142,13 @@ def test_a_file_system_without_locks_is_written_to_and_keeps_others_partial_file
     files.write_text(Path("notes.txt"), "words")
     writer.communicate()
     assert sorted(os.listdir()) == ["book.mp3", "model", "notes.txt"]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_printing_to_a_full_disk_stops_with_one_line(songs, options):
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "audiotrain", "check", songs, *options]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "Cannot write to standard output" in result.stderr

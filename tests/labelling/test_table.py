@@ -249,3 +249,30 @@ def test_a_table_of_speech_is_not_filled_with_music():
     label(FIRST)
     with pytest.raises(UserError, match="does not hold labels of music"):
         LabelTable(Path("out").absolute()).claim("music")
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"),
+    [
+        (["main", "other", "main"], ["main", "other", "main", "other", "other 2"]),
+        (["", "", ""], ["main", "main", "main", "other", "other 2"]),
+    ],
+)
+def test_a_voice_keeps_its_name_when_another_comes_to_speak_most(first, expected):
+    def label_as(speakers_by_file):
+        recordings = corpus_at("audio").clips
+        rows = [
+            Row(clip, {"start": f"{3 * n}", "end": f"{3 * n + 2}", "text": f"Line {n}", "speaker": speaker, "flag": ""})
+            for clip, speakers in zip(recordings, speakers_by_file, strict=True)
+            for n, speaker in enumerate(speakers)
+        ]
+        table = LabelTable(Path("out").absolute())
+        table.claim()
+        return [row["speaker"] for row in table.update(recordings, rows).rows]
+
+    record("audio/a.wav")
+    label_as([first])
+    edit("Line 0", "Corrected")
+    record("audio/b.wav", seed=1)
+    swapped = ["main" if speaker == "other" else "other" for speaker in first]
+    assert label_as([swapped, ["main", "other 2"]]) == expected

@@ -132,3 +132,13 @@ def test_a_report_names_no_folder_of_this_machine(train, cli, songs):
     page = Path("run/report.html").read_text()
     assert "train: songs" in page
     assert str(songs.parent) not in page
+
+
+def test_a_report_with_notes_of_ones_own_is_replaced_only_with_overwrite(cli, trained):
+    command = ["report", trained, "--out", "r.html"]
+    cli(*command)
+    cli(*command)
+    Path("r.html").write_bytes(Path("r.html").read_bytes().replace(b"</h1>", b"</h1><p>My notes</p>"))
+    cli(*command, code=2)
+    assert "My notes" in Path("r.html").read_text()
+    cli(*command, "--overwrite")

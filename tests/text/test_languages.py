@@ -10,6 +10,7 @@ from helpers import tone
 import audiotrain
 from audiotrain import UserError
 from audiotrain.bundle.pace import SpeechProfile
+from audiotrain.text.language_id import second_language
 from audiotrain.text.phones import sounds_in
 from audiotrain.text.transcripts import to_symbols
 
@@ -187,3 +188,19 @@ def test_a_japanese_voice_refuses_kanji(small_voice):
     assert voice.generate("あめ").any()
     with pytest.raises(UserError, match="in kana"):
         voice.generate("雨です")
+
+
+def test_full_width_letters_are_read_as_letters():
+    assert audiotrain.spell_out("Ｈｅｌｌｏ.", "en") == "hello."
+
+
+def test_many_transcripts_in_a_second_language_stop_the_default_one(data):
+    english, czech = (
+        [clip.text for clip in audiotrain.check(data / name).clips if 30 < len(clip.text) < 60]
+        for name in ("asterisk-en", "fillets-cs")
+    )
+    assert second_language(english, "en") is second_language(czech, "cs") is None
+    corpus(english[:16] + czech[:12])
+    with pytest.raises(UserError, match="Many transcripts look like Czech"):
+        audiotrain.check("set", "tts/mini")
+    assert len(audiotrain.check("set", "tts/mini", {"speech.language": "en"}).clips) == 28

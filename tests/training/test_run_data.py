@@ -86,7 +86,7 @@ def test_the_changed_files_are_named(train):
     Path("album/b.txt").write_text("a wild tone")
     tone("album/c.wav", 11, rate=4000)
     printed = train(dset="album", code=2)
-    for line in ("added: e.wav", "left out: a.wav", "another text: b.wav", "other audio: c.wav", ALLOW):
+    for line in ("added: e.wav", "left out: a.wav", "another text: b.wav", "other content: c.wav", ALLOW):
         assert line in printed
     assert "d.wav" not in printed
 
@@ -243,3 +243,59 @@ class TestRunsOfTheSecondRelease:
         torch.save(saved, path)
         change_the_reader()
         assert "resuming from step 3" in cli(*self.commands["four"])
+
+
+def test_added_recordings_are_learnt_from_the_best_weights_whose_checkpoint_is_kept(train, songs):
+    shutil.copytree(songs, "songs")
+    overfits = ("optim.steps=80", "optim.lr=5e-2", "valid.every_steps=5", "checkpoint.keep_last=1")
+    train(*overfits, dset="songs")
+    best = audiotrain.load("run").origin["step"]
+    assert best < 80
+    album("songs")
+    still = ("optim.lr=1e-9", "trainer.max_steps=82", "checkpoint.every_steps=1", "optim.steps=4")
+    assert f"those of step {best}" in train(*overfits, *still, ALLOW, dset="songs")
+    name = "lm.transformer.blocks.0.up.weight"
+    before, after = checkpoint("run", best), checkpoint("run", 82)
+    torch.testing.assert_close(after["state_dict"][f"model.{name}"], before["state_dict"][f"model.{name}"])
+    torch.testing.assert_close(after["ema"][name], before["ema"][name], atol=0.05, rtol=0)
+
+
+def test_a_renamed_file_is_not_told_of_as_added(train):
+    train(dset=album())
+    for suffix in ("wav", "txt"):
+        Path(f"album/a.{suffix}").rename(f"album/z.{suffix}")
+    album(names="e")
+    printed = train(dset="album", code=2)
+    assert "1 file added: e.wav" in printed
+    assert "removed" not in printed
+
+
+def test_evaluating_on_the_runs_data_in_a_new_place_uses_the_runs_split(train):
+    train(dset=album())
+    before = audiotrain.evaluate("run", scorer="none")
+    Path("album").rename("moved")
+    assert audiotrain.evaluate("run", "moved", scorer="none")["real"] == before["real"]
+
+
+def test_one_shared_song_does_not_put_two_albums_into_one_run(cli):
+    album("alice/tracks", "ab")
+    album("bob/tracks", "cd")
+    shutil.copy("alice/tracks/a.wav", "bob/tracks")
+    for owner in ("alice", "bob"):
+        cli(*SMALLEST, f"dset={owner}/tracks")
+    assert sorted(os.listdir("runs")) == ["musicgen-mini-bob-tracks", "musicgen-mini-tracks"]
+
+
+def test_a_run_folder_that_is_named_by_the_overrides_has_only_the_typed_ones(cli):
+    Path("mine").mkdir()
+    excluded = ",".join(setting.partition("=")[0] for setting in SMALLEST)
+    naming = [f"hydra.job.config.override_dirname.exclude_keys=[{excluded}]"]
+    cli(*SMALLEST, f"dset={album()}", *naming, "hydra.run.dir=mine/${hydra.job.override_dirname}")
+    assert os.listdir("mine") == ["dset=album"]
+    assert list(Path("mine/dset=album/checkpoints").iterdir())
+
+
+def test_a_base_may_be_written_another_way_on_resuming(cli, songs, trained):
+    tune = ["solver=musicgen/mini", f"dset={songs}", "dataset.segment_duration=1", "generate.every_steps=0"]
+    cli(*tune, f"init_from={trained}", "optim.steps=1")
+    assert "resuming" in cli(*tune, f"init_from={os.path.relpath(trained)}", "optim.steps=2")

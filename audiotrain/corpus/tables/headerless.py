@@ -128,8 +128,9 @@ def _checked_role(name: str, values: list[str]) -> str:
         return name
     if all(value.lower() in SPLITS for value in values):
         return "split"
-    if all(map(COMMON_LANGUAGE.fullmatch, values)):
-        return "language"
+    for tag, pattern in {"language": COMMON_LANGUAGE, "date": roles.DATE, "style": roles.MOOD}.items():
+        if all(map(pattern.fullmatch, values)):
+            return tag
     are_ids = roles.never_repeat(values) and not roles.are_text(values)
     return name if roles.may_be_speakers(values) and not are_ids else ""
 

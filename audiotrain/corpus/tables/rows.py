@@ -118,6 +118,7 @@ def _shape(path: str, lines: list[str], finder: Finder, reading: Reading) -> Sha
     columns = [column_of(first_rows, index) for index in range(len(shape.names))]
     if given and (contradiction := _contradiction(shape, first_rows, columns, names_audio)):
         raise UserError(f"{path}: datasource.columns=[{','.join(given)}] does not fit: {contradiction}.")
+    _check_text_and_speaker(path, dict(zip(shape.names, columns, strict=True)))
 
     names = [
         f"{name}_ids" if name in LIST_FIELDS and are_lists_of_ids(values) else name
@@ -127,6 +128,16 @@ def _shape(path: str, lines: list[str], finder: Finder, reading: Reading) -> Sha
         {name: columns[index] for index, name in enumerate(names) if index != shape.file_column}
     )
     return replace(shape, names=[renamed.get(name, name) for name in names])
+
+
+def _check_text_and_speaker(path: str, columns: dict[str, list[str]]) -> None:
+    """Refuse a header that has the two the wrong way round."""
+    text, speaker = (next(filter(columns.get, names), "") for names in (TEXT_FIELDS, SPEAKER_FIELDS))
+    if text and speaker and roles.are_swapped(columns[text], columns[speaker]):
+        raise UserError(
+            f"{path}: the column {speaker} holds sentences, such as {columns[speaker][0]!r}, and the column {text} "
+            f"holds names, such as {columns[text][0]!r}. Swap the two names in the header."
+        )
 
 
 def _contradiction(shape: Shape, rows: list[list[str]], columns: list[list[str]], names_audio: AudioTest) -> str:

@@ -13,7 +13,7 @@ import torch
 from audiotrain import console
 from audiotrain.corpus.clip import Clip
 from audiotrain.errors import UserError
-from audiotrain.labelling.rows import LeftOut, Row, model_labelled
+from audiotrain.labelling.rows import MAIN_SPEAKER, SECOND_SPEAKER, LeftOut, Row, model_labelled, other_speaker_names
 from audiotrain.labelling.speech import cutting
 from audiotrain.labelling.speech.languages import check_language, detect_language, other_languages
 from audiotrain.labelling.speech.matching import match_to_script
@@ -28,7 +28,6 @@ MIN_SHARE_IN_SCRIPT = 0.2
 PAUSE_WEIGHT = 0.2  # Between two cuts that the text likes equally, the longer pause wins.
 TOO_SHORT = "too short, with no speech beside it"
 OTHER_LANGUAGE = "in another language"
-SECOND_SPEAKER = "second speaker"
 
 Voice = tuple[str, int]  # A recording's `speaker`, and a piece's `voice`.
 
@@ -180,7 +179,7 @@ def _other_speakers(clips: Sequence[Piece]) -> dict[Voice, str]:
     voices = sorted(seconds, key=seconds.__getitem__, reverse=True)
     main_voices = dict(reversed(voices))
     others = [(speaker, voice) for speaker, voice in voices if voice != main_voices[speaker]]
-    return {voice: f"other {number}" if number > 1 else "other" for number, voice in enumerate(others, 1)}
+    return dict(zip(others, other_speaker_names(), strict=False))
 
 
 def _fields(clip: Piece, other_speakers: dict[Voice, str]) -> dict[str, str]:
@@ -192,5 +191,5 @@ def _fields(clip: Piece, other_speakers: dict[Voice, str]) -> dict[str, str]:
         "text": clip.text,
         "confidence": f"{clip.confidence:.2f}",
         "flag": SECOND_SPEAKER if other else "",
-        "speaker": other or clip.recording.speaker or ("main" if other_speakers else ""),
+        "speaker": other or clip.recording.speaker or (MAIN_SPEAKER if other_speakers else ""),
     }
