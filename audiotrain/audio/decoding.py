@@ -274,8 +274,7 @@ def _open_with_ffmpeg(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decode
     source = raw if isinstance(path, Member) else os.path.abspath(path)
     options = {"protocol_whitelist": "none" if isinstance(path, Member) else "file"}
     container = stack.enter_context(av.open(source, "r", options=options, **ANY_TAG_ENCODING))
-    # A phone's spatial recording has a track that FFmpeg cannot decode, beside an ordinary track.
-    tracks = [track for track in container.streams.audio if track.codec_context and track.rate and track.channels]
+    tracks = decodable_tracks(container)
     if not tracks:
         raise AudioError(path, "it holds no audio")
     track = tracks[0]
@@ -316,6 +315,11 @@ def _as_float(frames: Iterator[av.AudioFrame], layout: str, rate: int) -> Iterat
 
 def _format_of(frame: av.AudioFrame) -> tuple[str, str, int]:
     return frame.format.name, frame.layout.name, frame.rate
+
+
+def decodable_tracks(container: av.container.InputContainer) -> list[av.AudioStream]:
+    """A phone's spatial recording has a track that FFmpeg cannot decode, beside an ordinary track."""
+    return [track for track in container.streams.audio if track.codec_context and track.rate and track.channels]
 
 
 def _promised_frames(container: str, track: av.AudioStream, mp3_frames: int) -> int:

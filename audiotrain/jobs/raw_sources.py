@@ -68,9 +68,7 @@ def note_unused_recogniser(settings: Settings) -> None:
 def _needs_labels(source: str, folder: Path, settings: Settings) -> bool:
     if not (folder / LABELS_TABLE).is_file():
         return _is_raw(source, settings)
-    if not (
-        folder / LABELS_RECORD
-    ).is_file():  # The table was copied without its hidden record, so it is read as it is.
+    if not (folder / LABELS_RECORD).is_file():  # A table that was copied without its record is read as it is.
         return False
     recordings = recordings_of(source, settings)
     return bool(recordings) and not LabelTable(folder, cache_folder(settings.cache.path)).is_up_to_date(recordings)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import av
 
-from audiotrain.audio.decoding import ANY_TAG_ENCODING, failures_named
+from audiotrain.audio.decoding import ANY_TAG_ENCODING, decodable_tracks, failures_named
 from audiotrain.cache_store import key_of
 from audiotrain.corpus.audit import Limits, audit
 from audiotrain.corpus.clip import Clip
@@ -62,7 +62,7 @@ class TrackChoice:
     def _copied(self, recording: Clip, cache: Path) -> Clip:
         copy = self._copy_of(recording.path)
         with atomic(copy) as partial, failures_named(recording.path), _open(recording.path) as source:
-            track = _decodable(source)[(self.number or 1) - 1]
+            track = decodable_tracks(source)[(self.number or 1) - 1]
             with av.open(str(partial), "w", "matroska", container_options={"fflags": "+bitexact"}) as target:
                 stream = target.add_stream_from_template(track)
                 for packet in source.demux(track):
@@ -85,18 +85,13 @@ def _tracks_of(path: str) -> list[str]:
         return []
     try:
         with _open(path) as container:
-            return list(map(_description, _decodable(container)))
+            return list(map(_description, decodable_tracks(container)))
     except av.FFmpegError:  # Only libsndfile reads the file.
         return []
 
 
 def _open(path: str) -> av.container.InputContainer:
     return av.open(path, "r", options={"protocol_whitelist": "file"}, **ANY_TAG_ENCODING)
-
-
-def _decodable(container: av.container.InputContainer) -> list[av.AudioStream]:
-    """A phone's spatial recording has a track that FFmpeg cannot decode, which is no choice."""
-    return [track for track in container.streams.audio if track.codec_context and track.rate and track.channels]
 
 
 def _description(track: av.AudioStream) -> str:

@@ -59,10 +59,8 @@ class AlignedSpeech(Speech["Voice"]):
         from audiotrain.text.phonemes import PUNCTUATION_RULES, RULES
         from audiotrain.text.phones import sounds_in
 
+        corpus = replace(corpus, clips=list(corpus.clips), problems=list(corpus.problems))  # All are aligned at once.
         # A test set is left whole, or a model would be judged only on what its aligner likes.
-        corpus = replace(
-            corpus, clips=list(corpus.clips), problems=list(corpus.problems)
-        )  # It aligns them all at once.
         clips = [clip for clip in corpus.clips if clip.split != "test"]
         if not clips:
             return corpus

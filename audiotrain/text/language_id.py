@@ -44,8 +44,7 @@ def other_language(texts: Sequence[str], language: str) -> Mismatch | None:
     if not is_written_in(language, script):
         return Mismatch(f"are in {script.name} script", likeliest or script.language or "")
 
-    code = language_named(language).code
-    code = MODEL_CODES.get(code, code)
+    code = _model_code(language)
     if not rankings or code in READ_FROM_STANDARD_CHINESE or code not in _identifier().labels:
         return None
     is_usual_script = not set(scripts_of_language(language)[:1]).isdisjoint(script.codes)
@@ -62,22 +61,31 @@ def other_language(texts: Sequence[str], language: str) -> Mismatch | None:
         return None
     if not likeliest:
         return Mismatch("look like another language", "")
-    return Mismatch(f"look like {Locale('en').languages.get(likeliest, likeliest)}", likeliest)
+    return Mismatch(f"look like {_english_name(likeliest)}", likeliest)
 
 
 def second_language(texts: Sequence[str], language: str) -> Mismatch | None:
     """Another language that many of the texts are surely in, though most are not."""
-    code = language_named(language).code
+    code = _model_code(language)
     judged = [text for text in dict.fromkeys(texts) if len(WORD.findall(text)) >= MIN_TEXT_WORDS and not is_ipa(text)]
     foreign = defaultdict(list)
     for text in judged:
         ranking = _identifier().rank(text.lower())
-        if dict(ranking).get(MODEL_CODES.get(code, code), 1) < MAX_PROBABILITY:
+        if dict(ranking).get(code, 1) < MAX_PROBABILITY:
             foreign[ranking[0][0]].append(text)
     other, its_texts = max(foreign.items(), key=lambda item: len(item[1]), default=("", []))
     if other == NO_LANGUAGE or len(its_texts) < max(MIN_FOREIGN_TEXTS, MIN_FOREIGN_SHARE * len(judged)):
         return None
-    return Mismatch(f"look like {Locale('en').languages.get(other, other)}, such as {its_texts[0]!r}", other)
+    return Mismatch(f"look like {_english_name(other)}, such as {its_texts[0]!r}", other)
+
+
+def _model_code(language: str) -> str:
+    code = language_named(language).code
+    return MODEL_CODES.get(code, code)
+
+
+def _english_name(code: str) -> str:
+    return Locale("en").languages.get(code, code)
 
 
 def _passages(texts: Sequence[str]) -> list[str]:
