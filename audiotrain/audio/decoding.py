@@ -5,6 +5,8 @@ import itertools
 import math
 import os
 import re
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -309,8 +311,28 @@ def _as_float(frames: Iterator[av.AudioFrame], layout: str, rate: int) -> Iterat
         converter = av.AudioResampler("flt", layout, rate, BLOCK_FRAMES)
         for frame in alike:
             frame.pts = None
-            yield from converter.resample(frame)
-        yield from converter.resample(None)
+            with deferred_interrupts():
+                converted = converter.resample(frame)
+            yield from converted
+        with deferred_interrupts():
+            converted = converter.resample(None)
+        yield from converted
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[None]:
+    """Handle Ctrl-C and SIGTERM after the block. PyAV discards a KeyboardInterrupt raised inside its filters."""
+    if threading.current_thread() is not threading.main_thread():  # Signal handlers run only in the main thread.
+        yield
+        return
+    received: list[int] = []
+    with ExitStack() as undo:
+        undo.callback(lambda: [signal.raise_signal(number) for number in received])
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(handler := signal.getsignal(number)):
+                undo.callback(signal.signal, number, handler)
+                signal.signal(number, lambda number, _: received.append(number))
+        yield
 
 
 def _format_of(frame: av.AudioFrame) -> tuple[str, str, int]:

@@ -9,6 +9,8 @@ import av
 import numpy as np
 import soxr
 
+from audiotrain.audio.decoding import deferred_interrupts
+
 PCM_RATE = 24000  # Raw samples say nothing of their rate, and this is what OpenAI's clients assume.
 UNKNOWN_SIZE = 0xFFFFFFFF
 BITS_PER_SECOND = 96_000  # For each channel.
@@ -64,8 +66,9 @@ class Encoder:
     def finish(self) -> bytes:
         self._encode(np.zeros((self._channels, 0), np.float32), is_last=True)
         if self._container:
-            self._container.mux(self._stream.encode(None))
-            self._container.close()
+            with deferred_interrupts():
+                self._container.mux(self._stream.encode(None))
+                self._container.close()
         elif self._is_wav and self._is_whole:
             self._buffer.seek(0)
             self._buffer.write(self._wav_header(self._samples_done * self._channels * SAMPLE_BYTES))
@@ -86,8 +89,7 @@ class Encoder:
     def _open_container(self) -> None:
         # By default every format holds back a buffer's worth.
         options = {"flush_packets": "1", **CONTAINER_OPTIONS.get(self._format.container, {})}
-        # A stream has no `seek`, so FFmpeg never goes back to what has been sent. Its `write` is BytesIO's own, in C:
-        # PyAV would drop a Ctrl-C that arrived while a method written in Python was running.
+        # A stream has no `seek`, so FFmpeg never goes back to what has been sent.
         file = self._buffer if self._is_whole else SimpleNamespace(write=self._buffer.write)
         self._container = av.open(file, "w", format=self._format.container, container_options=options)
         if self._comment:
@@ -107,7 +109,8 @@ class Encoder:
             frame = av.AudioFrame.from_ndarray(interleaved.reshape(1, -1), format="s16", layout=self._layout)
             frame.sample_rate = self.rate
             frame.pts = self._samples_done
-            self._container.mux(self._stream.encode(frame))
+            with deferred_interrupts():
+                self._container.mux(self._stream.encode(frame))
         self._samples_done += len(frames)
 
     def _wav_header(self, size: int) -> bytes:

@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -94,18 +95,27 @@ def test_a_write_error_on_standard_output_stops_the_command(capsys, monkeypatch,
 
 @pytest.mark.parametrize("kind", ["mp3", "opus", "flac"])
 def test_ctrl_c_while_encoding_for_a_pipe_is_never_lost(kind):
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    """Short blocks spend most of their time in PyAV's filters, which lose about one interrupt in five."""
+    is_pressed = threading.Event()
+
+    def press():
+        os.kill(os.getpid(), signal.SIGINT)
+        is_pressed.set()
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        for _ in range(10):
-            encoder = Encoder(kind, 48000, 1)
+        for _ in range(60):
+            is_pressed.clear()
+            encoder, timer = Encoder(kind, 48000, 1), threading.Timer(0.001, press)
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 0.02)
-                for _ in range(1000):
-                    encoder.add(NOISE)
+                timer.start()
+                while not is_pressed.is_set():
+                    encoder.add(NOISE[:500])
+                timer.join()
+            timer.join()
             encoder.close()
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
+        signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture
