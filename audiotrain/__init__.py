@@ -11,7 +11,6 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from audiotrain import compat
 from audiotrain.errors import UserError
 from audiotrain.registry import register
 
@@ -78,7 +77,6 @@ _MODULE_OF = {
     "train": "jobs.training",
 }
 
-compat.install()
 
 
 def __getattr__(name: str) -> Any:
