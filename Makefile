@@ -14,14 +14,18 @@ EXTRAS_PYTHON ?= 3.14
 VERSIONS ?= .venv-versions
 EXTRAS := encodec,music,parquet,phonemes,serve,sweeps,voice
 
-.PHONY: demo test test-peers test-versions test-lowest test-newest lint bench test-gpu bench-gpu
+.PHONY: demo test test-slow test-peers test-versions test-lowest test-newest lint bench test-gpu bench-gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m audiotrain solver=musicgen/mini dset=demo
 	$(BIN)/python -m audiotrain generate runs/musicgen-mini-demo --text "flute, D major, 120 bpm" --seed 0 --out demo.wav
 
 test: .venv/.ready
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not gpu"
+
+# Several ranks, kills, the browser, Whisper, real recordings, the notebooks and the recipes.
+test-slow: .venv/.ready
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
 # Exports, in AudioCraft's and Parler-TTS's own packages.
 test-peers: .venv/.ready .venv-peers/.ready .venv-parler/.ready

@@ -11,26 +11,26 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from audiotrain.errors import UserError
-from audiotrain.registry import register
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.registry import register
 
 if TYPE_CHECKING:
+    from audiotrain.checkpoints.loading import load
+    from audiotrain.checkpoints.run import Run
     from audiotrain.codec.base import Codec
+    from audiotrain.commands.check import check
+    from audiotrain.commands.compare import compare
+    from audiotrain.commands.doctor.examination import doctor
+    from audiotrain.commands.evaluate import evaluate
+    from audiotrain.commands.export import export
+    from audiotrain.commands.label import label
     from audiotrain.corpus.clip import Clip
     from audiotrain.corpus.layouts import Layout
-    from audiotrain.jobs.check import check
-    from audiotrain.jobs.compare import compare
-    from audiotrain.jobs.doctor.examination import doctor
-    from audiotrain.jobs.evaluate import evaluate
-    from audiotrain.jobs.export import export
-    from audiotrain.jobs.job import Job
-    from audiotrain.jobs.label import label
-    from audiotrain.jobs.loading import load
-    from audiotrain.jobs.run import Run
-    from audiotrain.jobs.training import build, train
     from audiotrain.metrics.base import Metric
-    from audiotrain.model.conditioners.text_encoder import TextEncoder
+    from audiotrain.nn.conditioners.text_encoder import TextEncoder
     from audiotrain.text.transcripts import spell_out
+    from audiotrain.training.build import build, train
+    from audiotrain.training.job import Job
 
 __version__ = "0.1.0"
 __all__ = [
@@ -60,23 +60,22 @@ __all__ = [
 _MODULE_OF = {
     "Clip": "corpus.clip",
     "Codec": "codec.base",
-    "Job": "jobs.job",
+    "Job": "training.job",
     "Layout": "corpus.layouts",
     "Metric": "metrics.base",
-    "Run": "jobs.run",
-    "TextEncoder": "model.conditioners.text_encoder",
-    "build": "jobs.training",
-    "check": "jobs.check",
-    "compare": "jobs.compare",
-    "doctor": "jobs.doctor.examination",
-    "evaluate": "jobs.evaluate",
-    "export": "jobs.export",
-    "label": "jobs.label",
-    "load": "jobs.loading",
+    "Run": "checkpoints.run",
+    "TextEncoder": "nn.conditioners.text_encoder",
+    "build": "training.build",
+    "check": "commands.check",
+    "compare": "commands.compare",
+    "doctor": "commands.doctor.examination",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
+    "label": "commands.label",
+    "load": "checkpoints.loading",
     "spell_out": "text.transcripts",
-    "train": "jobs.training",
+    "train": "training.build",
 }
-
 
 
 def __getattr__(name: str) -> Any:

@@ -89,8 +89,8 @@ def write_recording(folder: Path, hours: int) -> None:
 
 def fill_audit_cache(data: Path, cache: Path) -> None:
     """Store made-up facts for every file, so that none is decoded."""
-    from audiotrain.cache_store import Store, cache_folder
-    from audiotrain.corpus.facts import Facts, stamp_of
+    from audiotrain.corpus.facts import AudioInfo, stamp_of
+    from audiotrain.utils.cache_store import Store, cache_folder
 
     folders = sorted(path for path in data.iterdir() if path.is_dir())
     with Store(cache_folder(cache) / "audit").appending() as put:
@@ -99,19 +99,21 @@ def fill_audit_cache(data: Path, cache: Path) -> None:
             for file in os.scandir(folder):
                 stamp = stamp_of(file.path)
                 digest = stamp.hex()  # Each file needs its own, or it would count as a duplicate.
-                facts = Facts(digest=digest, sound=digest, frames=CLIP_SAMPLES, rate=CLIP_RATE, peak=PEAK, swing=PEAK)
+                facts = AudioInfo(
+                    digest=digest, sound=digest, frames=CLIP_SAMPLES, rate=CLIP_RATE, peak=PEAK, swing=PEAK
+                )
                 entries[stamp] = json.dumps(facts).encode()
             put(entries)
 
 
 def fill_token_cache(data: Path, cache: Path) -> None:
     """Store made-up tokens of the right size for every clip, so that none is encoded."""
-    from audiotrain.cache_store import cache_folder
     from audiotrain.config.compose import compose_settings
     from audiotrain.data.cache import CacheEntries
-    from audiotrain.jobs.batches import make_augmentation
-    from audiotrain.jobs.models import new_model
-    from audiotrain.jobs.sources import corpus_of
+    from audiotrain.training.batches import make_augmentation
+    from audiotrain.training.models import new_model
+    from audiotrain.training.sources import corpus_of
+    from audiotrain.utils.cache_store import cache_folder
 
     settings = compose_settings([*ONE_STEP, f"dset={data}", f"cache.path={cache}"])
     corpus = corpus_of(settings)

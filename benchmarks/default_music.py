@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import audiotrain
-from audiotrain import console
+from audiotrain.utils import console
 
 CLIPS = 24
 CLIP_SECONDS = 12  # Three times the window of musicgen/mini.

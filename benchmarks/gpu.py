@@ -19,9 +19,9 @@ from transformers import DynamicCache, EncoderDecoderCache, MusicgenDecoderConfi
 
 import audiotrain
 from audiotrain import audio
+from audiotrain.checkpoints.musicgen_weights import decoder_state
 from audiotrain.corpus import demo
-from audiotrain.formats.musicgen_weights import decoder_state
-from audiotrain.model.lm import LanguageModel
+from audiotrain.nn.lm import LanguageModel
 
 # Dense bfloat16 FLOP/s. The first name that is part of the device's counts.
 RATED_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}

@@ -10,13 +10,13 @@ from pathlib import Path
 import torch
 
 import audiotrain
-from audiotrain import console
+from audiotrain.checkpoints.folder import Resume
+from audiotrain.checkpoints.reading import find_checkpoint
 from audiotrain.config.settings import Settings
-from audiotrain.jobs.job import Job
-from audiotrain.model.kernels import linear
-from audiotrain.runs.checkpoints import find_checkpoint
-from audiotrain.runs.folder import Resume
-from audiotrain.training.global_state import borrowed_process
+from audiotrain.nn.kernels import linear
+from audiotrain.training.global_state import restore_global_state
+from audiotrain.training.job import Job
+from audiotrain.utils import console
 
 PRECISIONS = ("float32", "int8")
 
@@ -25,7 +25,7 @@ PRECISIONS = ("float32", "int8")
 def main(run: str) -> None:
     resume = Resume(*find_checkpoint(Path(run), "last"))
     settings = Settings.from_stored(resume.checkpoint["audiotrain"]["config"])
-    with console.muted(), borrowed_process():
+    with console.muted(), restore_global_state():
         validation = Job(settings, resume, {}).datamodule.validation
     models = {precision: audiotrain.load(run, device="cpu", precision=precision) for precision in PRECISIONS}
     linear.MAX_INT8_ROWS = sys.maxsize  # So that whole segments go through the kernel that decoding uses.

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 import audiotrain
-from audiotrain import audio, console
+from audiotrain import audio
 from audiotrain.labelling.recordings import recordings_at
 from audiotrain.labelling.speech.activity import RATE
 from audiotrain.labelling.speech.clips import pieces_of
 from audiotrain.labelling.speech.cutting import SHORTEST_SECONDS
+from audiotrain.utils import console
 
 CORPORA = ("asterisk-en", "fillets-cs", "fsdd")
 TURNS = 40  # Of each voice.

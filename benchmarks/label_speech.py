@@ -18,13 +18,13 @@ import torch
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.cache_store import cache_folder
 from audiotrain.corpus.clip import Clip
 from audiotrain.labelling.alignments import align_corpus
 from audiotrain.labelling.speech.recogniser import fastest_dtype
 from audiotrain.metrics.intelligibility import Listener, error_rates
 from audiotrain.text.phones import GAP
 from audiotrain.text.transcripts import language_of, to_symbols
+from audiotrain.utils.cache_store import cache_folder
 
 RATE = 16000
 CPU = torch.device("cpu")

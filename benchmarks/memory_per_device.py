@@ -11,9 +11,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 
 from audiotrain.config.compose import compose_settings
-from audiotrain.jobs.models import transformer_config
-from audiotrain.model.context import Context
-from audiotrain.model.lm import LanguageModel
+from audiotrain.nn.context import Context
+from audiotrain.nn.lm import LanguageModel
+from audiotrain.training.models import transformer_config
 
 SIZES = ("tiny", "small", "medium", "large")
 FLOAT32_BYTES = 4

@@ -16,10 +16,10 @@ from sklearn.mixture import GaussianMixture
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.bundle.voice import Voice
-from audiotrain.cache_store import cache_folder
 from audiotrain.corpus.load import load_corpus
 from audiotrain.metrics.intelligibility import Listener, error_rates
+from audiotrain.models.voice import TTSModel
+from audiotrain.utils.cache_store import cache_folder
 
 RECIPE_CONFIGS = Path(__file__).parent.parent / "egs/fsdd/conf"
 RATE = 8000
@@ -62,7 +62,7 @@ def speaker_features(waveform: np.ndarray) -> np.ndarray:
     return mfcc[1:, levels > np.median(levels)].T
 
 
-def fit_speaker_mixture(clips: list[audiotrain.Clip], model: Voice) -> GaussianMixture:
+def fit_speaker_mixture(clips: list[audiotrain.Clip], model: TTSModel) -> GaussianMixture:
     """Round trips are included so that the codec's own sound tells nothing of the speaker."""
     features = []
     for clip in clips:
@@ -79,7 +79,7 @@ def identify_speaker(waveform: np.ndarray, mixtures: dict[str, GaussianMixture])
     return max(mixtures, key=lambda speaker: mixtures[speaker].score(features))
 
 
-def say_with_each_voice_in_turn(model: Voice, texts: list[str]) -> list[np.ndarray]:
+def say_with_each_voice_in_turn(model: TTSModel, texts: list[str]) -> list[np.ndarray]:
     waveforms = []
     for number, text in enumerate(texts):
         speaker = model.speakers[number % len(model.speakers)]

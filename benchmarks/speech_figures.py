@@ -14,10 +14,10 @@ import numpy as np
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.bundle.voice import Voice
+from audiotrain.commands.held_out import evaluation_data
 from audiotrain.data.sampler import BucketSampler, Sampler
-from audiotrain.jobs.held_out import evaluation_data
 from audiotrain.metrics.intelligibility import Listener, error_rates
+from audiotrain.models.voice import TTSModel
 
 TIMED_RUN_STEPS = 30
 WARM_UP_STEPS = 5
@@ -70,7 +70,7 @@ def padding_share(clips: Sequence[audiotrain.Clip]) -> float:
     return 1 - lengths.mean() / padded_lengths.mean()
 
 
-def print_codec_errors(model: Voice, held_out: Sequence[audiotrain.Clip]) -> None:
+def print_codec_errors(model: TTSModel, held_out: Sequence[audiotrain.Clip]) -> None:
     language = model.speaking.language
     listener = Listener("openai/whisper-base", language, model.device)
     texts = [clip.text for clip in held_out]

@@ -16,11 +16,11 @@ import torch
 
 import audiotrain
 from audiotrain.audio.pitch import track_pitch
-from audiotrain.cache_store import cache_folder
 from audiotrain.corpus.load import load_corpus
 from audiotrain.labelling.alignments import align_corpus
 from audiotrain.metrics.intelligibility import Listener, comparable, error_rates
 from audiotrain.text.transcripts import language_of, to_symbols
+from audiotrain.utils.cache_store import cache_folder
 
 SENTENCES = (Path(__file__).parents[1] / "egs/voice/test.txt").read_text(encoding="utf-8").splitlines()
 PAGE_SENTENCES = 50

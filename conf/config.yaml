@@ -100,8 +100,20 @@ augment:
     noise: {_target_: audiotrain.data.augment.Noise, p: 0.0, min_snr_db: 35.0, max_snr_db: 50.0}
     filter: {_target_: audiotrain.data.augment.Filter, p: 0.0, max_highpass_hz: 120.0, min_lowpass_hz: 6000.0}
 
+model:  # Your own subclasses of audiotrain.nn's classes. Keys beside a _target_ are its constructor's arguments.
+  _target_: null  # A LanguageModel. By default the model family's own.
+  block: {_target_: null}
+  attention: {_target_: null}  # The self-attention.
+
+losses: {}  # losses.NAME._target_ is an audiotrain.Loss, which is logged as train/NAME and scaled by losses.NAME.weight.
+
+codebooks_pattern:
+  modeling: null  # delay or parallel. By default delay, unless the codec's codebooks are independent.
+  delay:
+    delays: null  # The delay of each stream, in steps. By default codebook k runs k steps late.
+
 transformer_lm:  # The model group sets dim, num_layers and num_heads.
-  _target_: audiotrain.model.config.TransformerConfig
+  _target_: audiotrain.nn.config.TransformerConfig
   hidden_scale: 4
   dropout: 0.0
   checkpointing: false  # Compute activations again in the backward pass: a third more time, far less memory.
@@ -112,23 +124,23 @@ conditioners:
   description:
     model: t5  # t5, builtin or a plug-in's kind for captions, transcript or phones for speech, or null to ignore text.
     t5:
-      _target_: audiotrain.model.conditioners.t5.T5Encoder.for_captions
+      _target_: audiotrain.nn.conditioners.t5.T5Encoder.for_captions
       name: google-t5/t5-base
       word_dropout: 0.3
     builtin:
-      _target_: audiotrain.model.conditioners.trained.BuiltinEncoder.for_captions
+      _target_: audiotrain.nn.conditioners.trained.BuiltinEncoder.for_captions
       dim: 128
       num_layers: 1
       num_heads: 4
       max_words: 8192
       word_dropout: 0.0
     transcript:
-      _target_: audiotrain.model.conditioners.trained.TranscriptEncoder.for_captions
+      _target_: audiotrain.nn.conditioners.trained.TranscriptEncoder.for_captions
       dim: 256
       num_layers: 4
       num_heads: 4
     phones:
-      _target_: audiotrain.model.conditioners.phones.PhoneEncoder.for_captions
+      _target_: audiotrain.nn.conditioners.phones.PhoneEncoder.for_captions
       dim: 128
       num_layers: 3
       dropout: 0.2

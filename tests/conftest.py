@@ -10,8 +10,8 @@ import torch
 from helpers import ROOT, make_songs, make_speech, save_clap, save_encodec, save_musicgen, speech_command, train_command
 from hypothesis import settings
 
-from audiotrain import registry
 from audiotrain.cli.main import main
+from audiotrain.utils import registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -29,8 +29,12 @@ def pytest_configure(config):
         raise pytest.UsageError("These tests need a CUDA device, and torch sees none.")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The slowest go first, so that neither worker is left with one while the other has finished."""
+    for item in items:
+        if "data" in item.fixturenames:  # Real recordings.
+            item.add_marker(pytest.mark.slow)
+    # The longest tests go first, so that neither worker is left with one after the other has finished.
     items.sort(key=lambda item: item.path.parent.name != "training")
 
 

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 
-from audiotrain.errors import UserError
 from audiotrain.training.callbacks.precision import Precision
+from audiotrain.utils.errors import UserError
 
 
 class Poison(Callback):

@@ -16,14 +16,14 @@ import soundfile
 import torch
 
 import audiotrain
-from audiotrain.cache_store import cache_folder
 from audiotrain.cli.main import main
 from audiotrain.corpus import demo
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import ReadOptions
-from audiotrain.model.conditioners.melody import MelodyPrompt
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.melody import MelodyPrompt
+from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.utils.cache_store import cache_folder
 
 ROOT = Path(__file__).parent.parent
 RELEASE = ROOT / "tests/stored/release_88bb2c5"

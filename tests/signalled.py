@@ -6,16 +6,16 @@ import signal
 import torch
 from lightning.pytorch import Callback
 
-from audiotrain.bundle.composer import Composer
 from audiotrain.codec.spectral import Spectral
 from audiotrain.data import cache
+from audiotrain.models.composer import MusicModel
 from audiotrain.training.solver import Solver
 
 MOMENTS = {
     "cache": (Spectral, "encode"),
     "step": (Solver, "training_step"),
     "validation": (Solver, "validation_step"),
-    "sampling": (Composer, "demonstrate"),
+    "sampling": (MusicModel, "demonstrate"),
     "save": (torch, "save"),
 }
 

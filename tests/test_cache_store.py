@@ -3,7 +3,7 @@ from pathlib import Path
 
 import psutil
 
-from audiotrain.cache_store import DAMAGED, MISSING, Store, key_of, locked
+from audiotrain.utils.cache_store import DAMAGED, MISSING, Store, key_of, locked
 
 KEYS = [key_of("first"), key_of("second")]
 

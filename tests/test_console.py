@@ -1,6 +1,6 @@
 import pytest
 
-from audiotrain import console
+from audiotrain.utils import console
 
 
 @pytest.mark.parametrize(("seconds", "said"), [(0.26, "0.3 s"), (99, "99 s"), (150, "2.5 min"), (9000, "2.5 h")])
@@ -27,7 +27,7 @@ def test_progress_on_a_terminal_is_a_bar(monkeypatch, capsys):
 
 def test_muting_lasts_only_for_its_block(capsys):
     with console.muted():
-        console.say("hidden")
-        console.note("hidden")
-    console.say("shown")
+        console.info("hidden")
+        console.warn("hidden")
+    console.info("shown")
     assert tuple(capsys.readouterr()) == ("shown\n", "")

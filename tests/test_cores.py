@@ -11,8 +11,8 @@ import pytest
 import torch
 from helpers import finish, train_command
 
-from audiotrain import cores
-from audiotrain.cores import sharing_cores, usable_cores, usable_memory
+from audiotrain.utils import cores
+from audiotrain.utils.cores import sharing_cores, usable_cores, usable_memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, reason="it needs Linux and two cores")
 # In a mount namespace of its own, so that nothing else sees the quota.

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from audiotrain import console
-from audiotrain.devices import check_runs, unused_gpu
-from audiotrain.errors import UserError
+from audiotrain.utils import console
+from audiotrain.utils.devices import check_runs, unused_gpu
+from audiotrain.utils.errors import UserError
 
 CARD = "echo 'NVIDIA GeForce RTX 3090, 470.82.01'"
 
@@ -22,7 +22,7 @@ def nvidia_smi(monkeypatch):
         path.chmod(0o755)
         monkeypatch.setenv("PATH", f"{path.parent}{os.pathsep}{os.environ['PATH']}")
 
-    console.note_once.cache_clear()
+    console.warn_once.cache_clear()
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)

@@ -3,8 +3,8 @@ from huggingface_hub import utils as hub
 from transformers import EncodecModel
 from transformers.utils import logging
 
-from audiotrain.errors import UserError
-from audiotrain.pretrained import load_pretrained, transformers_quieted
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.pretrained import load_pretrained, transformers_quieted
 
 
 def output_settings():

@@ -8,7 +8,7 @@ from audiotrain.audio.forward import reading_forward
 from audiotrain.audio.members import AudioRef, Member
 from audiotrain.audio.reading import channels_of, in_pieces, mixed_down, read, silence, stream, to_mono
 from audiotrain.audio.writing import WRITABLE, output_format, within_full_scale, write, write_blocks
-from audiotrain.files import StrPath
+from audiotrain.utils.files import StrPath
 
 __all__ = [
     "BLOCK_FRAMES",

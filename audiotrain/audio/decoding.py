@@ -19,7 +19,7 @@ import soundfile
 
 from audiotrain.audio.headers import WavPart, mp3_stated_frames, wav_parts
 from audiotrain.audio.members import AudioRef, Member
-from audiotrain.errors import UserError, first_line
+from audiotrain.utils.errors import UserError, first_line
 
 # The usual ones first: where files differ only in their extension, the earlier is preferred.
 EXTENSIONS = (
@@ -326,13 +326,16 @@ def deferred_interrupts() -> Iterator[None]:
         yield
         return
     received: list[int] = []
-    with ExitStack() as undo:
-        undo.callback(lambda: [signal.raise_signal(number) for number in received])
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if callable(handler := signal.getsignal(number)):
-                undo.callback(signal.signal, number, handler)
-                signal.signal(number, lambda number, _: received.append(number))
-        yield
+    try:
+        with ExitStack() as undo:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if callable(handler := signal.getsignal(number)):
+                    undo.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda number, _: received.append(number))
+            yield
+    finally:
+        for caught in received:
+            signal.raise_signal(caught)
 
 
 def _format_of(frame: av.AudioFrame) -> tuple[str, str, int]:

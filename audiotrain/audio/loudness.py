@@ -11,8 +11,8 @@ import numpy as np
 from audiotrain.audio.decoding import BLOCK_FRAMES
 from audiotrain.audio.reading import channels_of
 from audiotrain.audio.writing import peak_of, write_blocks
-from audiotrain.files import writing
-from audiotrain.files.ours import AUDIO_COMMENT
+from audiotrain.utils.files import writing
+from audiotrain.utils.ours import AUDIO_COMMENT
 
 CEILING = 10 ** (-1 / 20)  # Lossy formats overshoot a little.
 MAX_GAIN = 10 ** (30 / 20)  # More would turn near silence into hiss.

@@ -5,8 +5,8 @@ import threading
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from audiotrain.errors import UserError, first_line
-from audiotrain.files import StrPath
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.files import StrPath
 
 ROW_GROUPS_KEPT = 3  # Reader threads work on neighbouring ones.
 _parquet_lock = threading.Lock()  # So that threads which want one row group read it once.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import soxr
 
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 LOWEST_HZ = 50.0
 HIGHEST_HZ = 800.0

@@ -11,10 +11,10 @@ import soundfile
 
 from audiotrain.audio.decoding import BLOCK_FRAMES
 from audiotrain.audio.reading import channels_of
-from audiotrain.errors import UserError
-from audiotrain.files import StrPath, atomic
-from audiotrain.files.destinations import check_file
-from audiotrain.files.ours import AUDIO_COMMENT, BEFORE_CHECKSUM, BYTES_READ, checksum_from, is_unedited_audio
+from audiotrain.utils.destinations import check_file
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import StrPath, atomic
+from audiotrain.utils.ours import AUDIO_COMMENT, BEFORE_CHECKSUM, BYTES_READ, checksum_from, is_unedited_audio
 
 WRITABLE = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 MAX_PEAK = 0.99

@@ -2,24 +2,24 @@
 
 import argparse
 
-from audiotrain import console
+from audiotrain.utils import console
 
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_intermixed_args(argv)
-    from audiotrain.jobs.cache import clear_cache, list_cache
+    from audiotrain.commands.cache import clear_cache, list_cache
 
     job = clear_cache if args.action == "clear" else list_cache
     listing = job(args.names, args.path)
 
-    console.say(f"Cache {listing.folder}" if listing.parts else f"Cache {listing.folder} is empty.")
+    console.info(f"Cache {listing.folder}" if listing.parts else f"Cache {listing.folder} is empty.")
     for part in listing.parts:
         line = f"{part.size / 1e6:10,.1f} MB  {part.name}"
         if part.entry_noun:
             line += f"  ({part.entry_noun}: {part.entries:,})"
         if args.action == "clear":
             line += "  cleared"
-        console.say(line)
+        console.info(line)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,8 +4,8 @@ import argparse
 import json
 import os
 
-from audiotrain import console
-from audiotrain.errors import UserError
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
 
 
 def main(argv: list[str]) -> None:
@@ -14,24 +14,24 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--all", action="store_true", help="list every problem, and not the first of each kind")
     args = parse_data_arguments(parser, argv)
 
-    from audiotrain.jobs.check import audit
+    from audiotrain.commands.check import audit
 
     result = audit(args.path, overrides=args.overrides, layout=args.layout, config_dir=args.config_dir)
     if args.json:
         console.write(json.dumps(result.as_json()) + "\n")
     else:
-        console.say_lines(result.describe(problems_of_each_kind=None) if args.all else str(result))
+        console.info_lines(result.describe(problems_of_each_kind=None) if args.all else str(result))
     if result.awaits_labels:
         dropped = {problem.reason for problem in result.problems if problem.dropped}
         cause = "are too long to train on whole" if dropped == {"too long"} else "have no transcripts"
-        console.note(
+        console.warn(
             f"these recordings {cause}, so training will cut and transcribe them first. To check their words and "
             "sounds now, run `python -m audiotrain label PATH OUT`, and then check OUT."
         )
     elif not result.clips:
         raise UserError(result.refusal)
     if result.refusal:
-        console.note(f"training would stop here. {result.refusal}")
+        console.warn(f"training would stop here. {result.refusal}")
 
 
 def data_parser(command: str, description: str, out: str | None = None) -> argparse.ArgumentParser:

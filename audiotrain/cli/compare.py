@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from audiotrain import console
+from audiotrain.utils import console
 
 
 def main(argv: list[str]) -> None:
@@ -16,7 +16,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.parse_intermixed_args(argv)
 
-    from audiotrain.jobs.compare import compare
+    from audiotrain.commands.compare import compare
 
     comparison = compare(args.runs, checkpoint=args.checkpoint)
-    console.say_lines(json.dumps(comparison.to_dict()) if args.json else str(comparison))
+    console.info_lines(json.dumps(comparison.to_dict()) if args.json else str(comparison))

@@ -4,18 +4,18 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
-from audiotrain import console
 from audiotrain.cli.starting import importing_torch, sigterm_as_ctrl_c
-from audiotrain.errors import UserError, listing
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError, listing
 
 if TYPE_CHECKING:
-    from audiotrain.jobs.doctor.findings import Finding
+    from audiotrain.commands.doctor.findings import Finding
 
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_intermixed_args(argv)
     with importing_torch():
-        from audiotrain.jobs.doctor.examination import doctor
+        from audiotrain.commands.doctor.examination import doctor
         from audiotrain.training.host import keep_freed_memory
 
     keep_freed_memory()  # As training does, or its steps would be timed too slow.
@@ -30,14 +30,14 @@ def main(argv: list[str]) -> None:
     if args.json:
         console.write(json.dumps(diagnosis.as_json()) + "\n")
     elif diagnosis.estimate:
-        console.say_lines(f"\n{diagnosis.estimate}")
+        console.info_lines(f"\n{diagnosis.estimate}")
     if not diagnosis.ok:
         failed = dict.fromkeys(finding.name for finding in diagnosis.failures)
         raise UserError(f"The job is not ready. What failed: {listing(failed)}.")
 
 
 def _say(finding: "Finding") -> None:
-    console.say_lines(str(finding))
+    console.info_lines(str(finding))
 
 
 def _parser() -> argparse.ArgumentParser:

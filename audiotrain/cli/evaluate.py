@@ -2,9 +2,9 @@
 
 import json
 
-from audiotrain import console
 from audiotrain.cli.options import model_parser
 from audiotrain.cli.starting import importing_torch
+from audiotrain.utils import console
 
 
 def main(argv: list[str]) -> None:
@@ -24,7 +24,7 @@ def main(argv: list[str]) -> None:
     as_json = options.pop("json")
 
     with importing_torch():
-        from audiotrain.jobs.evaluate import evaluate
+        from audiotrain.commands.evaluate import evaluate
 
     results = evaluate(**options)
-    console.say_lines(json.dumps(results) if as_json else str(results))
+    console.info_lines(json.dumps(results) if as_json else str(results))

@@ -2,16 +2,16 @@
 
 import argparse
 
-from audiotrain import console
 from audiotrain.cli.options import model_parser
 from audiotrain.cli.starting import importing_torch, sigterm_as_ctrl_c
-from audiotrain.escaping import as_argument
+from audiotrain.utils import console
+from audiotrain.utils.escaping import as_argument
 
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
     with importing_torch():
-        from audiotrain.jobs.export import export
+        from audiotrain.commands.export import export
 
     with sigterm_as_ctrl_c():
         exported = export(
@@ -25,10 +25,10 @@ def main(argv: list[str]) -> None:
         )
 
     of_step = "" if exported.step is None else f" of step {exported.step:,}"
-    console.say(f"Wrote {args.out} with the {exported.weights} weights{of_step}.")
+    console.info(f"Wrote {args.out} with the {exported.weights} weights{of_step}.")
     if exported.base:
-        console.say(f"The adapter loads its base from {exported.base}, or from where --base says.")
-    console.say_next("generate", as_argument(args.out), "--text", "TEXT", "--out", "a.wav")
+        console.info(f"The adapter loads its base from {exported.base}, or from where --base says.")
+    console.print_next_command("generate", as_argument(args.out), "--text", "TEXT", "--out", "a.wav")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,13 +4,13 @@ import argparse
 import re
 from typing import TYPE_CHECKING, Any
 
-from audiotrain import console
 from audiotrain.cli.options import model_parser
 from audiotrain.cli.starting import importing_torch, sigterm_as_ctrl_c
-from audiotrain.errors import UserError
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from audiotrain.jobs.generate import GeneratedFile
+    from audiotrain.commands.generate import GeneratedFile
 
 LUFS = re.compile(r"-[1-6]?\d(\.\d*)?")  # Above -70, where BS.1770 hears silence.
 
@@ -23,8 +23,8 @@ def main(argv: list[str]) -> None:
     if is_streamed and args.text_file:
         raise UserError("--text-file makes a folder of files. For one recording of a file's text, use --document.")
     with importing_torch():
-        from audiotrain.cores import sharing_cores
-        from audiotrain.jobs.generate import generate_files
+        from audiotrain.commands.generate import generate_files
+        from audiotrain.utils.cores import sharing_cores
 
     options: dict[str, Any] = {
         "format": args.format,
@@ -61,17 +61,17 @@ def main(argv: list[str]) -> None:
 
 
 def _stream(args: argparse.Namespace, text: str, options: dict[str, Any]) -> None:
-    from audiotrain.jobs.documents import stream_to
+    from audiotrain.commands.documents import stream_to
 
     written = stream_to(args.model, args.out, document=args.document, text=text, subtitles=args.subtitles, **options)
     if args.out == "-":
-        console.note(f"wrote {written.seconds:.1f} s to the pipe, with seed {written.seed}.")
+        console.warn(f"wrote {written.seconds:.1f} s to the pipe, with seed {written.seed}.")
     else:
         _print_file(written)
 
 
 def _print_file(file: "GeneratedFile") -> None:
-    console.say(f"Wrote {file.path} ({file.seconds:.1f} s, seed {file.seed})")
+    console.info(f"Wrote {file.path} ({file.seconds:.1f} s, seed {file.seed})")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from audiotrain import console
 from audiotrain.cli.starting import importing_torch
+from audiotrain.utils import console
 
 SOLVERS = {"speech": "tts/voice", "music": "musicgen/mini"}
 
@@ -11,10 +11,10 @@ SOLVERS = {"speech": "tts/voice", "music": "musicgen/mini"}
 def main(argv: list[str]) -> None:
     options = vars(_parser().parse_args(argv))
     with importing_torch():
-        from audiotrain.jobs.label import label
+        from audiotrain.commands.label import label
 
     labels = label(**options)
-    console.say_next(f"solver={SOLVERS[labels.task]}", f"dset={options['out']}")
+    console.print_next_command(f"solver={SOLVERS[labels.task]}", f"dset={options['out']}")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,8 +4,8 @@ import importlib
 import os
 import sys
 
-from audiotrain import console
-from audiotrain.errors import UserError, suggest
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError, suggest
 
 COMMANDS = (
     "train",
@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
         command, arguments = _split_command(argv or ["--help"])
         return importlib.import_module(f"audiotrain.cli.{command}").main(arguments) or 0
     except UserError as error:
-        console.say_error(error)
+        console.print_error(error)
         _drop_unwritten_output()
         return MISTAKE
     except KeyboardInterrupt:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from audiotrain import console
 from audiotrain.cli.starting import importing_torch
+from audiotrain.utils import console
 
 
 def main(argv: list[str]) -> None:
@@ -16,7 +16,7 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
 
     with importing_torch():
-        from audiotrain.jobs.report import report
+        from audiotrain.commands.report import report
 
     page = report(args.run, args.out, checkpoint=args.checkpoint, overwrite=args.overwrite)
-    console.say(f"Wrote {page} ({page.stat().st_size / 1e6:.1f} MB)")
+    console.info(f"Wrote {page} ({page.stat().st_size / 1e6:.1f} MB)")

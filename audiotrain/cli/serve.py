@@ -6,8 +6,8 @@ import os
 
 from audiotrain.cli.options import add_loading_arguments
 from audiotrain.cli.starting import importing_torch
-from audiotrain.errors import UserError
 from audiotrain.serve.options import API_KEY_VARIABLE, ServerOptions
+from audiotrain.utils.errors import UserError
 
 
 def main(argv: list[str]) -> None:

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from audiotrain.garbage_collection import importing_libraries
+from audiotrain.utils.garbage_collection import importing_libraries
 
 
 @contextmanager
@@ -12,7 +12,7 @@ def importing_torch() -> Iterator[None]:
     """Import it quickly, and then keep its threads to the cores that this process may use."""
     with importing_libraries():
         yield
-        from audiotrain.cores import keep_to_quota
+        from audiotrain.utils.cores import keep_to_quota
 
     keep_to_quota()
 

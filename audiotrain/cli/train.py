@@ -3,11 +3,12 @@
 import argparse
 from pathlib import Path
 
-from audiotrain import __version__, console
+from audiotrain import __version__
 from audiotrain.cli.main import COMMANDS
 from audiotrain.config import CONF
-from audiotrain.errors import UserError
-from audiotrain.garbage_collection import importing_libraries
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.garbage_collection import importing_libraries
 
 USAGE = """\
 python -m audiotrain solver=NAME dset=PATH [KEY=VALUE ...]
@@ -55,7 +56,7 @@ def main(argv: list[str]) -> int:
         console.write(_sweep_description(args) if args.multirun else _description(args, args.overrides))
         return 0
     if args.multirun:
-        from audiotrain.jobs.sweep import run_sweep
+        from audiotrain.commands.sweep import run_sweep
 
         return run_sweep(args.overrides, args.config_dir, args.config_name)
     _train(args)
@@ -67,7 +68,7 @@ def _train(args: argparse.Namespace) -> None:
         from audiotrain.config.request import Request
 
         request = Request(args.overrides, args.config_dir, args.config_name)  # First, so that a typo is told at once.
-        from audiotrain.jobs.training import job_for
+        from audiotrain.training.build import job_for
         from audiotrain.training.host import keep_freed_memory
 
     keep_freed_memory()

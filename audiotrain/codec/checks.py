@@ -9,7 +9,7 @@ from torch import Tensor
 
 from audiotrain.codec.base import Codec
 from audiotrain.codec.rebuildable import check_settings, load_weights
-from audiotrain.errors import UserError, first_line
+from audiotrain.utils.errors import UserError, first_line
 
 MAX_CODEBOOK_SIZE = 65_535  # The token cache holds 16 bits.
 MINIMUM_SIZES = {"sample_rate": 1, "hop": 1, "codebooks": 1, "codebook_size": 1, "context": 0}

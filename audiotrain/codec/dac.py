@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from audiotrain.codec.base import Codec, convolution_batches
-from audiotrain.errors import UserError
-from audiotrain.pretrained import AUDIOCRAFT_DACS, load_pretrained, transformers_quieted
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.pretrained import AUDIOCRAFT_DACS, load_pretrained, transformers_quieted
 
 # Only these pass from a stored model to transformers, whose other options can fetch code.
 ARCHITECTURE = (

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from audiotrain.codec.base import Codec, convolution_batches
-from audiotrain.errors import UserError
-from audiotrain.pretrained import load_pretrained, transformers_quieted
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.pretrained import load_pretrained, transformers_quieted
 
 # Only these pass from a stored model to transformers, whose other options can fetch code.
 ARCHITECTURE = (

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from audiotrain.codec.base import Codec, convolution_batches
-from audiotrain.errors import UserError, first_line
-from audiotrain.pretrained import import_without
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.pretrained import import_without
 
 DOWNLOAD = "encodec_24khz"  # The checkpoint's name that asks for the package's own download.
 BITS_PER_TOKEN = 10

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 PLAIN_TYPES = "numbers, strings, booleans, None, and lists and dictionaries of those"
 

@@ -11,19 +11,19 @@ from audiotrain.config.values import (
     EmaDevice,
     Flag,
     NonNegative,
+    NonNegativeInt,
     Number,
     Positive,
+    PositiveInt,
+    Probability,
     Scheduler,
     Seed,
-    Share,
     Text,
     TextList,
-    WholeFrom0,
-    WholeFrom1,
     WholeFrom2,
     must_be,
 )
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 Decibels = Annotated[Number, Field(ge=-200, le=200), must_be("a number of decibels from -200 to 200")]
 
@@ -45,22 +45,22 @@ CALLBACKS: dict[str, Any] = {
     "dtype": AutocastDtype,
     "duration": Positive | None,
     "every_minutes": NonNegative,
-    "every_steps": WholeFrom0,
-    "keep_last": WholeFrom1 | None,
+    "every_steps": NonNegativeInt,
+    "keep_last": PositiveInt | None,
     "lr": Positive,
-    "lr_min_ratio": Share,
+    "lr_min_ratio": Probability,
     "max_norm": NonNegative | None,
-    "max_skipped": WholeFrom1,
+    "max_skipped": PositiveInt,
     "metrics": TextList | None,
     "scheduler": Scheduler | None,
     "scorer": Text,
     "seed": Seed,
-    "start": WholeFrom0,
+    "start": NonNegativeInt,
     "timeout": Positive,
-    "updates": WholeFrom1,
+    "updates": PositiveInt,
     "use": Flag,
-    "validations": WholeFrom0 | None,
-    "warmup": WholeFrom0 | None,
+    "validations": NonNegativeInt | None,
+    "warmup": NonNegativeInt | None,
 }
 
 

@@ -8,7 +8,6 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationToMissingValueError, MissingMandatoryValue
 
-from audiotrain import console
 from audiotrain.config import files
 from audiotrain.config.audiocraft_keys import translated
 from audiotrain.config.checks import known_keys
@@ -16,6 +15,7 @@ from audiotrain.config.keys import Config, set_key
 from audiotrain.config.loader import private_hydra
 from audiotrain.config.overrides import TEXT_KEYS, Override, escaped
 from audiotrain.config.primary import BUILT_IN, Primary
+from audiotrain.utils import console
 
 
 class Translation(NamedTuple):
@@ -37,7 +37,7 @@ def translate(folder: Path, overrides: Sequence[Override]) -> Translation:
     flat = dict(_leaves(theirs.datasource, "datasource."))
     if has_solver:
         flat = translated(dict(_leaves(theirs)))
-        console.note_once("AudioCraft's settings for Dora, SLURM, logging and its metrics have no effect here.")
+        console.warn_once("AudioCraft's settings for Dora, SLURM, logging and its metrics have no effect here.")
     content: Config = {"defaults": [BUILT_IN, "_self_"]}
     for key, value in flat.items():
         set_key(content, key, escaped(value))

@@ -5,7 +5,7 @@ from typing import Any
 
 from audiotrain.config.checks import known_keys
 from audiotrain.config.keys import Config, is_within
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 EXAMPLE = "such as solver=musicgen/musicgen_base_32khz"
 _CAPTIONS = {"merge_text_p": 0.25, "drop_desc_p": 0.5, "drop_other_p": 0.5, "other_p_keeps": True}

@@ -11,17 +11,17 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from audiotrain import registry
 from audiotrain.config.conflicts import conflicts
 from audiotrain.config.files import GROUPS
 from audiotrain.config.keys import Config, flatten, is_within
 from audiotrain.config.sections import CODEC_ARGUMENTS, Section
 from audiotrain.config.settings import Settings, is_built_in_codec
 from audiotrain.config.values import REQUIREMENT
-from audiotrain.errors import UserError
+from audiotrain.utils import registry
+from audiotrain.utils.errors import UserError
 
 # These hold arguments of other classes, and are checked against their signatures.
-OPEN_SECTIONS = ("trainer.", "callbacks.", "loggers.", "augment.transforms.")
+OPEN_SECTIONS = ("model.", "losses.", "trainer.", "callbacks.", "loggers.", "augment.transforms.")
 # How alike two names are, by difflib's ratio, when one is taken as a misspelling of the other.
 NEAR_MISS = 0.8
 NUMBER_OR_FLAG = re.compile(r"[-+]?\.?\d[\d._]*(e[-+]?\d+)?|true|false|yes|no|null", re.IGNORECASE)
@@ -94,7 +94,9 @@ def _belongs_to_plug_in(key: str, config: Config) -> bool:
     if key.startswith("codec."):
         return not is_built_in_codec(config["codec"])
     if not key.startswith("conditioners.description."):
-        return False
+        section, name, *_ = [*key.split("."), ""]
+        node = config["conditioners"][name] if section == "conditioners" else None
+        return isinstance(node, dict) and "_target_" in node
     kinds = registry.plug_in_kinds("text_encoder")
     chosen = config["conditioners"]["description"].get("model")
     if chosen not in registry.kinds("text_encoder"):

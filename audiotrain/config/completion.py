@@ -7,10 +7,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from audiotrain import registry
 from audiotrain.config import files
 from audiotrain.config.checks import known_keys
-from audiotrain.errors import UserError
+from audiotrain.utils import registry
+from audiotrain.utils.errors import UserError
 
 INSTALL = """\
 _audiotrain_complete() {

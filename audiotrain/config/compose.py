@@ -19,7 +19,6 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from audiotrain import registry
 from audiotrain.config import files, hydra_keys
 from audiotrain.config.audiocraft_folder import Translation, translate
 from audiotrain.config.audiocraft_keys import CONDITIONERS
@@ -31,9 +30,10 @@ from audiotrain.config.loader import private_hydra
 from audiotrain.config.overrides import TEXT_KEYS, Override, escaped, text_value
 from audiotrain.config.primary import BUILT_IN, read_primary
 from audiotrain.config.settings import Settings
-from audiotrain.errors import UserError, first_line, suggest, without_credentials
-from audiotrain.files import StrPath
-from audiotrain.pretrained import AUDIOCRAFT_DACS
+from audiotrain.utils import registry
+from audiotrain.utils.errors import UserError, first_line, suggest, without_credentials
+from audiotrain.utils.files import StrPath
+from audiotrain.utils.pretrained import AUDIOCRAFT_DACS
 
 USER_PRIMARY = "your_config"  # Its name in Hydra. Its own may be `config`, like the built-in one's.
 CONDITIONER = "conditioner"

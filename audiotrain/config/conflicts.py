@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from audiotrain import registry
 from audiotrain.config.keys import is_speech
 from audiotrain.config.settings import Settings, is_built_in_codec
-from audiotrain.errors import listing, suggest
+from audiotrain.utils import registry
+from audiotrain.utils.errors import listing, suggest
 
 DEFAULT_CODEC_CHECKPOINT = "facebook/encodec_32khz"
 # D-Adaptation multiplies the rate that it finds by optim.lr.

@@ -13,8 +13,8 @@ from omegaconf import OmegaConf
 from audiotrain.config import CONF
 from audiotrain.config.files import read_config, yaml_files
 from audiotrain.config.keys import Config, flatten, remove_key, set_key
-from audiotrain.errors import UserError
-from audiotrain.files import write_text
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import write_text
 
 # For each built-in file, such as "solver/tts", its values by their dotted keys from the top of the config.
 Defaults = dict[str, Config]

@@ -8,14 +8,14 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from audiotrain import console, registry
 from audiotrain.config import CONF
 from audiotrain.config.keys import flatten
 from audiotrain.config.yaml_source import parse_config
 from audiotrain.corpus.addresses import is_address, local_paths
 from audiotrain.corpus.textfiles import read_text_noting_guess
-from audiotrain.errors import UserError, suggest
-from audiotrain.files import StrPath
+from audiotrain.utils import console, registry
+from audiotrain.utils.errors import UserError, suggest
+from audiotrain.utils.files import StrPath
 
 GROUPS = ("solver", "dset", "model", "codec", "logger")
 MODEL_SCALE = "model/lm/model_scale"  # AudioCraft's name for `model`.
@@ -47,7 +47,7 @@ def config_folders(config_dir: StrPath | None) -> list[Path]:
     if not folder.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
     if audiocraft_folder(folder / "config"):
-        console.note_once(f"AudioCraft's configs are not used. For those, give --config-dir {folder / 'config'}.")
+        console.warn_once(f"AudioCraft's configs are not used. For those, give --config-dir {folder / 'config'}.")
     for builtin in yaml_files(CONF):
         twin = folder / builtin.relative_to(CONF)
         if twin.exists() and twin.parent != folder and twin.read_bytes() != builtin.read_bytes():

@@ -19,7 +19,7 @@ from audiotrain.config.loader import private_hydra
 from audiotrain.config.overrides import Override
 from audiotrain.corpus.addresses import public_addresses
 from audiotrain.corpus.walking import is_audio, walk
-from audiotrain.errors import UserError, without_credentials
+from audiotrain.utils.errors import UserError, without_credentials
 
 SWEEP_KEYS = ("hydra.sweep.dir", "hydra.sweep.subdir", "hydra.launcher", "hydra/launcher")
 SUPPORTED_KEYS = ("hydra.run.dir", "hydra.job.name", "hydra.job.config", *SWEEP_KEYS)

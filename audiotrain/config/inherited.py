@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from audiotrain import registry
 from audiotrain.config.keys import Config, flatten, is_speech
+from audiotrain.utils import registry
 
 INHERITED = "inherited"
 TEXT_ENCODER = "conditioners.description.model"

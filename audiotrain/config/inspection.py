@@ -9,8 +9,8 @@ from typing import Any
 from audiotrain.config.compose import Composition, composing, to_yaml
 from audiotrain.config.keys import Config, flatten
 from audiotrain.config.settings import Settings
-from audiotrain.errors import UserError, suggest
-from audiotrain.files import StrPath
+from audiotrain.utils.errors import UserError, suggest
+from audiotrain.utils.files import StrPath
 
 # The topics of `--info` that end with the config. Hydra's own would lack the paths, which go round its grammar.
 BEFORE_THE_CONFIG = {

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from audiotrain.config.keys import Config
 from audiotrain.config.loader import private_hydra
 from audiotrain.config.overrides import as_overrides, escaped
-from audiotrain.errors import UserError, first_line
+from audiotrain.utils.errors import UserError, first_line
 
 
 def is_basic(launcher: Config) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from audiotrain.errors import UserError
-from audiotrain.escaping import shell_command
-from audiotrain.files import StrPath
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.escaping import shell_command
+from audiotrain.utils.files import StrPath
 
 # Paths and prompts are taken as typed, where other values go through Hydra's grammar.
 TEXT_KEYS = frozenset(

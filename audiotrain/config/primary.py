@@ -9,7 +9,7 @@ from audiotrain.config.files import GROUPS, read_config, yaml_files
 from audiotrain.config.inherited import INHERITED, demanded
 from audiotrain.config.keys import Config, flatten, remove_key
 from audiotrain.config.overrides import escaped
-from audiotrain.errors import UserError, listing, suggest
+from audiotrain.utils.errors import UserError, listing, suggest
 
 BUILT_IN = "config"
 # A run's config.yaml has every key, and so these too. A file written by hand has a defaults list, or few keys.

@@ -7,7 +7,7 @@ from audiotrain.config import defaults
 from audiotrain.config.compose import compose_settings
 from audiotrain.config.overrides import as_overrides
 from audiotrain.config.settings import Settings
-from audiotrain.files import StrPath
+from audiotrain.utils.files import StrPath
 
 
 class Request:

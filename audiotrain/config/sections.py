@@ -13,17 +13,17 @@ from audiotrain.config.values import (
     Flag,
     MelodyPlace,
     NonNegative,
+    NonNegativeInt,
     Positive,
+    PositiveInt,
+    Probability,
     Scheduler,
-    Share,
     Speeds,
     Text,
     TextList,
     Texts,
     Variants,
     Weights,
-    WholeFrom0,
-    WholeFrom1,
     WholeFrom2,
     WholeFrom4,
     must_be,
@@ -77,19 +77,19 @@ CODEC_ARGUMENTS: dict[str, Any] = {
     "hop": WholeFrom2,
     "window": whole_between(16, 262_144),
     "mels": whole_between(1, 16_384),
-    "dimensions": WholeFrom1,
+    "dimensions": PositiveInt,
     "codebooks": whole_between(1, 1024),
     "codebook_size": whole_between(2, 65535),
     "bandwidth": Positive,
     "formant_emphasis": NonNegative,
 }
-TrainerArguments = Annotated[Config, checked_arguments({"max_steps": WholeFrom1 | None})]
+TrainerArguments = Annotated[Config, checked_arguments({"max_steps": PositiveInt | None})]
 Node = Annotated[Config, must_be("a section with a _target_, or null to leave it out")]
-Transform = Annotated[Config, checked_arguments({"p": Share})]
+Transform = Annotated[Config, checked_arguments({"p": Probability})]
 
 
 class Lora(Section):
-    rank: WholeFrom0
+    rank: NonNegativeInt
     alpha: Positive | None
     base_dtype: Annotated[Literal["float32", "bfloat16"], must_be("float32 or bfloat16")]
 
@@ -125,11 +125,11 @@ class Datasource(Section):
     trim_silence: Flag
     min_duration: NonNegative
     max_duration: Positive | None
-    max_dropped: Share
+    max_dropped: Probability
     allow_change: Flag
     minutes: Positive | None
-    max_sample_rate: WholeFrom1 | None
-    max_channels: WholeFrom1 | None
+    max_sample_rate: PositiveInt | None
+    max_channels: PositiveInt | None
 
     def paths(self, split: str) -> list[str]:
         """The sources of train, valid, evaluate or generate, as a list however they were given."""
@@ -140,25 +140,25 @@ class Datasource(Section):
 
 
 class TrainingCaptions(Section):
-    merge_text_p: Share
-    drop_desc_p: Share
-    drop_other_p: Share
+    merge_text_p: Probability
+    drop_desc_p: Probability
+    drop_other_p: Probability
     other_p_keeps: Flag
 
 
 class ValidationSet(Section):
-    num_samples: WholeFrom1 | None
+    num_samples: PositiveInt | None
 
 
 class SampleSet(Section):
-    num_samples: WholeFrom0
+    num_samples: NonNegativeInt
 
 
 class Dataset(Section):
-    batch_size: WholeFrom1
-    micro_batch_size: Annotated[WholeFrom1 | Literal["auto"], must_be("a whole number from 1 up, or auto")]
+    batch_size: PositiveInt
+    micro_batch_size: Annotated[PositiveInt | Literal["auto"], must_be("a whole number from 1 up, or auto")]
     segment_duration: Positive
-    num_workers: WholeFrom0 | None
+    num_workers: NonNegativeInt | None
     sample_on_duration: Flag
     sample_on_weight: Flag
     train: TrainingCaptions
@@ -180,16 +180,25 @@ class Augment(Section):
 class TransformerSize(Section):
     target: Text = Field(alias="_target_")
     dim: WholeFrom4
-    num_layers: WholeFrom1
-    num_heads: WholeFrom1
+    num_layers: PositiveInt
+    num_heads: PositiveInt
 
 
 class TransformerLM(TransformerSize):
-    hidden_scale: WholeFrom1
+    hidden_scale: PositiveInt
     dropout: BelowOne
     checkpointing: Annotated[bool | Literal["none", "torch"], must_be("true or false, or one of none, torch")]
     rotary: Flag
     progress: Flag
+
+
+class Delay(Section):
+    delays: Annotated[list[NonNegativeInt], must_be("a list [a,b] with each a whole number from 0 up")] | None
+
+
+class CodebooksPattern(Section):
+    modeling: Annotated[Literal["delay", "parallel"], must_be("delay or parallel")] | None
+    delay: Delay
 
 
 class T5(Section):
@@ -199,14 +208,14 @@ class T5(Section):
 
 
 class BuiltinEncoder(TransformerSize):
-    max_words: WholeFrom0
+    max_words: NonNegativeInt
     word_dropout: BelowOne
 
 
 class PhoneEncoder(Section):
     target: Text = Field(alias="_target_")
     dim: WholeFrom4
-    num_layers: WholeFrom1
+    num_layers: PositiveInt
     dropout: BelowOne
 
 
@@ -240,7 +249,7 @@ class Speech(Section):
     phonemes: Flag
     lexicon: Text | None
     end_token: Flag
-    length_jitter: Share
+    length_jitter: Probability
     ctc_weight: NonNegative
     input_noise: NonNegative
 
@@ -259,28 +268,28 @@ class Adam(Section):
 class Ema(Section):
     use: Flag
     decay: BelowOne | None
-    updates: WholeFrom1
+    updates: PositiveInt
     device: EmaDevice
 
 
 class Optim(Section):
-    steps: WholeFrom1 | None
-    epochs: WholeFrom1
-    updates_per_epoch: WholeFrom1
-    patience: WholeFrom1 | None
+    steps: PositiveInt | None
+    epochs: PositiveInt
+    updates_per_epoch: PositiveInt
+    patience: PositiveInt | None
     optimizer: Annotated[Literal["adamw", "dadam", "muon"], must_be("one of adamw, dadam, muon")]
     lr: Positive
     max_norm: NonNegative | None
-    max_skipped: WholeFrom1
+    max_skipped: PositiveInt
     adam: Adam
     ema: Ema
 
 
 class Cosine(Section):
-    warmup: WholeFrom0 | None
-    lr_min_ratio: Share
+    warmup: NonNegativeInt | None
+    lr_min_ratio: Probability
     cycle_length: Positive
-    start: WholeFrom0
+    start: NonNegativeInt
 
 
 class Schedule(Section):
@@ -289,12 +298,12 @@ class Schedule(Section):
 
 
 class Periodic(Section):
-    every_steps: WholeFrom0
+    every_steps: NonNegativeInt
 
 
 class Checkpoint(Periodic):
     every_minutes: NonNegative
-    keep_last: WholeFrom1 | None
+    keep_last: PositiveInt | None
     check_disk: Flag
 
 
@@ -312,8 +321,8 @@ class Evaluate(Periodic):
 class Sampling(Section):
     use_sampling: Flag
     temp: NonNegative
-    top_k: WholeFrom0
-    top_p: Share
+    top_k: NonNegativeInt
+    top_p: Probability
     gen_duration: Positive | None
 
 

@@ -9,9 +9,9 @@ from pydantic import PrivateAttr, ValidationError, WrapValidator
 from audiotrain.config import inherited, keys, sections
 from audiotrain.config.keys import Config, flatten, remove_key, set_key
 from audiotrain.config.sections import Section
-from audiotrain.config.values import AutocastDtype, Channels, CheckpointChoice, Flag, Seed, Text, Texts, WholeFrom1
+from audiotrain.config.values import AutocastDtype, Channels, CheckpointChoice, Flag, PositiveInt, Seed, Text, Texts
 from audiotrain.corpus.addresses import public_addresses
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 
 def is_built_in_codec(codec: Config) -> bool:
@@ -47,7 +47,7 @@ class Settings(Section):
     freeze: Texts | None
     start_from_codes: Flag
     compression_model_checkpoint: Text
-    sample_rate: WholeFrom1 | None
+    sample_rate: PositiveInt | None
     channels: Channels
     autocast: Flag
     autocast_dtype: AutocastDtype
@@ -57,6 +57,9 @@ class Settings(Section):
     dataset: sections.Dataset
     cache: sections.Cache
     augment: sections.Augment
+    model: dict[str, Any]
+    losses: dict[str, sections.Node | None]
+    codebooks_pattern: sections.CodebooksPattern
     transformer_lm: sections.TransformerLM
     conditioners: sections.Conditioners
     speech: sections.Speech

@@ -14,8 +14,8 @@ from audiotrain.config.hydra_keys import is_hydra_key, is_sweep_key, same_folder
 from audiotrain.config.keys import Config
 from audiotrain.config.overrides import TEXT_KEYS, Override, as_overrides, escaped, text_value
 from audiotrain.config.settings import Settings
-from audiotrain.errors import UserError, first_line, without_credentials
-from audiotrain.files import StrPath
+from audiotrain.utils.errors import UserError, first_line, without_credentials
+from audiotrain.utils.files import StrPath
 
 # A comma in one of these is part of the text.
 NEVER_SWEPT = ("run_dir", "cache.path", "generate.prompts")

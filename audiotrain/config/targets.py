@@ -5,8 +5,9 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+from audiotrain import migrate
 from audiotrain.config.keys import Config
-from audiotrain.errors import UserError, first_line, listing, suggest
+from audiotrain.utils.errors import UserError, first_line, listing, suggest
 
 
 def build(key: str, node: Any, **extra: Any) -> Any:
@@ -51,7 +52,7 @@ def _argument(key: str, value: Any) -> Any:
 
 def resolve(key: str, path: Any) -> Callable[..., Any]:
     try:
-        target = pkgutil.resolve_name(str(path))
+        target = pkgutil.resolve_name(migrate.current_target(str(path)))
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
             f"{key}._target_ cannot be imported from {path}: {first_line(error)}. Is its package installed?"

@@ -59,11 +59,11 @@ Encoding = Annotated[str, AfterValidator(_known_encoding), must_be("an encoding 
 
 Positive = Annotated[Number, Field(gt=0), must_be("a number above 0")]
 NonNegative = Annotated[Number, Field(ge=0), must_be("a number from 0 up")]
-Share = Annotated[Number, Field(ge=0, le=1), must_be("a number from 0 to 1")]
+Probability = Annotated[Number, Field(ge=0, le=1), must_be("a number from 0 to 1")]
 BelowOne = Annotated[Number, Field(ge=0, lt=1), must_be("a number from 0 to just under 1")]
 
-WholeFrom0 = Annotated[Whole, Field(ge=0), must_be("a whole number from 0 up")]
-WholeFrom1 = Annotated[Whole, Field(ge=1), must_be("a whole number from 1 up")]
+NonNegativeInt = Annotated[Whole, Field(ge=0), must_be("a whole number from 0 up")]
+PositiveInt = Annotated[Whole, Field(ge=1), must_be("a whole number from 1 up")]
 WholeFrom2 = Annotated[Whole, Field(ge=2), must_be("a whole number from 2 up")]
 WholeFrom4 = Annotated[Whole, Field(ge=4), must_be("a whole number from 4 up")]
 
@@ -71,7 +71,7 @@ Seed = Annotated[Whole, Field(ge=0, lt=2**32), must_be(f"a whole number from 0 t
 Variants = Annotated[Whole, Field(ge=1, le=10_000), must_be("a whole number from 1 to 10000")]
 Channels = Annotated[Whole, Field(ge=1, le=2), must_be("1 for a mono model or 2 for a stereo one")]
 MelodyPlace = Annotated[Literal["auto", "prefix", "sum"], must_be("one of auto, prefix, sum")]
-CheckpointChoice = Annotated[Literal["best", "last"] | WholeFrom0, must_be("best, last or a step")]
+CheckpointChoice = Annotated[Literal["best", "last"] | NonNegativeInt, must_be("best, last or a step")]
 AutocastDtype = Annotated[
     Literal["auto", "bfloat16", "float16", "float32"], must_be("one of auto, bfloat16, float16, float32")
 ]

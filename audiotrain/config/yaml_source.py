@@ -10,7 +10,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from audiotrain.corpus.textfiles import read_text_noting_guess
-from audiotrain.errors import UserError, first_line
+from audiotrain.utils.errors import UserError, first_line
 
 SCHEME = "audiotrain"
 LINES_BEFORE_KEYS = re.compile(r"([ \t]*(#.*|---.*|%.*)?\n)*")

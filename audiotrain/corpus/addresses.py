@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from audiotrain.errors import without_credentials
+from audiotrain.utils.errors import without_credentials
 
 ADDRESS = re.compile(r"[a-z][a-z\d+]+://", re.IGNORECASE)
 NUMBER_RANGE = re.compile(r"\{(\d{1,6})\.\.(\d{1,6})\}")

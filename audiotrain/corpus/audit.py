@@ -10,16 +10,16 @@ from operator import attrgetter
 from pathlib import Path
 from textwrap import shorten
 
-from audiotrain.cache_store import key_of
 from audiotrain.corpus import first_rules
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Problem
-from audiotrain.corpus.facts import Facts, facts_of
+from audiotrain.corpus.facts import AudioInfo, facts_of
 from audiotrain.corpus.fields import tags_from
 from audiotrain.corpus.label_record import stale_labels
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.timed.cues import without_annotations
 from audiotrain.corpus.times import SLACK_SECONDS, settle_times, silence_at_ends
-from audiotrain.errors import listing
+from audiotrain.utils.cache_store import key_of
+from audiotrain.utils.errors import listing
 
 SILENT_PEAK = 1e-3  # -60 dB.
 QUIET_PEAK = 1e-2  # -40 dB.
@@ -100,7 +100,7 @@ def audit_in_order(
     return kept, problems + misfits
 
 
-def _with_facts(clips: list[Clip], cache: Path) -> Iterator[tuple[Clip, bytes, Facts]]:
+def _with_facts(clips: list[Clip], cache: Path) -> Iterator[tuple[Clip, bytes, AudioInfo]]:
     """Each clip, with its file's stamp and facts."""
     files = facts_of([ref for ref, _ in groupby(clips, attrgetter("ref"))], cache)
     for (_, its_clips), (stamp, facts) in zip(groupby(clips, attrgetter("ref")), files, strict=True):
@@ -122,7 +122,7 @@ def _keep_spoken_words(clip: Clip, reading: Reading) -> str:
     return f"its transcript names {len(speakers)} speakers ({listing(speakers)}). Cut it with `label`"
 
 
-def _flaws_of_sound(facts: Facts) -> dict[str, str]:
+def _flaws_of_sound(facts: AudioInfo) -> dict[str, str]:
     """The detail of each, by its reason."""
     flaws = {}
     if facts.clipped > CLIPPED_SHARE:
@@ -161,7 +161,7 @@ def _ends_past(clip: Clip, file_seconds: float) -> bool:
     return clip.end is not None and clip.end > file_seconds + SLACK_SECONDS
 
 
-def _fill_in(clip: Clip, file_seconds: float, facts: Facts, stamp: bytes, reading: Reading) -> None:
+def _fill_in(clip: Clip, file_seconds: float, facts: AudioInfo, stamp: bytes, reading: Reading) -> None:
     end = file_seconds if clip.end is None else min(clip.end, file_seconds)
     clip.duration = end - clip.start
     clip.sample_rate = facts.rate
@@ -187,7 +187,7 @@ def _add_embedded_tags(clip: Clip, tags: dict[str, str], reading: Reading) -> No
         reading.note(f"captions come from the tags inside audio files, such as {example}", topic="embedded tags")
 
 
-def _fault(clip: Clip, file_seconds: float, facts: Facts, limits: Limits) -> Problem | None:
+def _fault(clip: Clip, file_seconds: float, facts: AudioInfo, limits: Limits) -> Problem | None:
     """Why a clip of a sound file must be dropped, if it must."""
     if clip.duration <= 0 or (limits.transcripts and _ends_past(clip, file_seconds)):
         end = "its end" if clip.end is None else f"{clip.end:g} s"

@@ -8,8 +8,8 @@ import numpy as np
 
 from audiotrain import audio
 from audiotrain.corpus.index.arrays import Mapped
-from audiotrain.corpus.index.remembering import remembered
-from audiotrain.errors import without_credentials
+from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.utils.errors import without_credentials
 
 CAPTION_TAGS = ("genre", "instrument", "key", "bpm", "moods", "keywords")
 SPLIT_NAMES = ("train", "valid", "test")
@@ -126,6 +126,6 @@ class Corpus:
         return replace(self, problems=problems + more)
 
 
-@remembered
+@disk_cached
 def _rows_of_split(clips: Sequence[Clip], split: str) -> np.ndarray:
     return np.flatnonzero([clip.split == split for clip in clips])

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from audiotrain import audio, console
-from audiotrain.files import write_text
-from audiotrain.files.destinations import check_cache_part
+from audiotrain import audio
+from audiotrain.utils import console
+from audiotrain.utils.destinations import check_cache_part
+from audiotrain.utils.files import write_text
 
 
 class Instrument(NamedTuple):

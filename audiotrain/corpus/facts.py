@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from tinytag import TinyTag, TinyTagException
 
-from audiotrain import audio, console
-from audiotrain.cache_store import Store, key_of
+from audiotrain import audio
 from audiotrain.corpus.fields import clean, field_name
 from audiotrain.corpus.levels import Levels
-from audiotrain.garbage_collection import collecting
+from audiotrain.utils import console
+from audiotrain.utils.cache_store import Store, key_of
+from audiotrain.utils.garbage_collection import collecting
 
 METHOD = 3  # Raise it when `inspect` changes, so that files are read again.
 FILES_AT_ONCE = 256
@@ -43,7 +44,7 @@ ADVERT = re.compile(
 )
 
 
-class Facts(NamedTuple):
+class AudioInfo(NamedTuple):
     """The cache holds these as a JSON list, so their order is fixed."""
 
     fault: str = ""  # Why the file cannot be used: a problem's reason, or empty.
@@ -75,25 +76,25 @@ def stamp_of(path: audio.AudioRef) -> bytes:
     return key_of(METHOD, os.fspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
-def facts_of(paths: Sequence[audio.AudioRef], cache: Path) -> Iterator[tuple[bytes, Facts]]:
+def facts_of(paths: Sequence[audio.AudioRef], cache: Path) -> Iterator[tuple[bytes, AudioInfo]]:
     """Each file's stamp and facts, in order. Only files that the cache does not know are decoded."""
     store = Store(cache / "audit")
     stamps = [stamp_of(path) for path in paths]
     places = store.locate(stamps)
     unknown_rows = np.flatnonzero(places["shard"] < 0)
-    faulty: dict[int, Facts] = {}
+    faulty: dict[int, AudioInfo] = {}
     if len(unknown_rows):
         faulty = _inspect_into(store, unknown_rows, paths, stamps)
         places = store.locate(stamps)
     for start in range(0, len(stamps), FILES_AT_ONCE):
         stored = _read_stored(store, places[start : start + FILES_AT_ONCE])
         for row, fields in enumerate(stored, start):
-            yield stamps[row], faulty.get(row) or Facts(*fields)
+            yield stamps[row], faulty.get(row) or AudioInfo(*fields)
 
 
 def _inspect_into(
     store: Store, rows: np.ndarray, paths: Sequence[audio.AudioRef], stamps: list[bytes]
-) -> dict[int, Facts]:
+) -> dict[int, AudioInfo]:
     """Store the facts of the sound files among `rows`, and return those of the faulty ones, by row.
 
     A fault is never stored, since it may be a passing one, such as a share that was not mounted.
@@ -126,13 +127,13 @@ def _read_stored(store: Store, places: np.ndarray) -> list[list[Any]]:
     return json.loads(b"[" + b",".join(values) + b"]")
 
 
-def inspect(path: audio.AudioRef) -> Facts:
+def inspect(path: audio.AudioRef) -> AudioInfo:
     """Decode a whole file. What is wrong with it is returned as a `fault`, and not raised."""
     file = path.shard if isinstance(path, audio.Member) else path
     if not os.path.isfile(file):
-        return Facts("missing", "it is not there, or is a link to nothing")
+        return AudioInfo("missing", "it is not there, or is a link to nothing")
     if not os.path.getsize(file):
-        return Facts("empty", "it has no bytes")
+        return AudioInfo("empty", "it has no bytes")
 
     facts = _measure(path, channel=None)
     if facts.channel is None:
@@ -140,7 +141,7 @@ def inspect(path: audio.AudioRef) -> Facts:
     return _measure(path, facts.channel)._replace(peak=facts.peak, channel=facts.channel)
 
 
-def _measure(path: audio.AudioRef, channel: int | None) -> Facts:
+def _measure(path: audio.AudioRef, channel: int | None) -> AudioInfo:
     levels = None
     try:
         with audio.decode(path) as source:
@@ -148,21 +149,21 @@ def _measure(path: audio.AudioRef, channel: int | None) -> Facts:
             for block in source.blocks:
                 if not np.isfinite(block).all():
                     seconds = levels.frames / source.rate
-                    return Facts("not finite", f"it has NaN or infinite samples from {seconds:.0f} s on")
+                    return AudioInfo("not finite", f"it has NaN or infinite samples from {seconds:.0f} s on")
                 levels.add(block)
             with audio.open_bytes(path) as file:
                 file_hash = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
     except audio.AudioError as error:
         broke_off = bool(levels and levels.frames) or "lost sync" in error.cause
-        return Facts("truncated" if broke_off else "unreadable", error.cause)
+        return AudioInfo("truncated" if broke_off else "unreadable", error.cause)
 
     truncation = _truncation(source, levels.frames)
     if truncation:
-        return Facts("truncated", truncation)
+        return AudioInfo("truncated", truncation)
     if not levels.frames:
-        return Facts("empty", "it has no samples")
+        return AudioInfo("empty", "it has no samples")
     silence_before, silence_after = levels.silence_at_ends()
-    return Facts(
+    return AudioInfo(
         digest=file_hash.hexdigest()[:DIGEST_CHARACTERS],
         sound=levels.samples_hash.hexdigest()[:DIGEST_CHARACTERS],
         frames=levels.frames,

@@ -4,7 +4,7 @@ import os
 
 from audiotrain.audio import EXTENSIONS
 from audiotrain.audio.decoding import PIPED_SIZES
-from audiotrain.corpus.facts import Facts
+from audiotrain.corpus.facts import AudioInfo
 from audiotrain.corpus.walking import Tree, is_audio
 
 FIRST_EXTENSIONS = EXTENSIONS[: EXTENSIONS.index(".m4b") + 1]
@@ -17,10 +17,10 @@ def visible(tree: Tree, root: str) -> Tree:
     return [(folder, [name for name in names if _is_visible(name)]) for folder, names in folders]
 
 
-def facts_then(path: str, facts: Facts) -> Facts:
+def facts_then(path: str, facts: AudioInfo) -> AudioInfo:
     """It heard only the mix of the channels, and trusted most of a WAV header's sizes."""
     if not facts.fault and _has_placeholder_size(path):
-        return Facts("truncated", "its header gives another size")
+        return AudioInfo("truncated", "its header gives another size")
     return facts._replace(channel=None, swing=facts.peak, silence_before=0.0, silence_after=0.0)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from audiotrain.corpus.textfiles import BadText, split_lines
-from audiotrain.errors import first_line
+from audiotrain.utils.errors import first_line
 
 MAX_NESTING = 64
 STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')

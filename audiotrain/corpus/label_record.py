@@ -9,11 +9,11 @@ from pathlib import Path
 from pydantic import Field
 
 from audiotrain.corpus.clip import Clip, Problem
-from audiotrain.corpus.facts import Facts
+from audiotrain.corpus.facts import AudioInfo
 from audiotrain.corpus.reading import Reading
-from audiotrain.errors import UserError, first_line
-from audiotrain.files.ours import LABELS_RECORD
-from audiotrain.schemas import Schema
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.ours import LABELS_RECORD
+from audiotrain.utils.schemas import Schema
 
 CHANGED = "changed since it was labelled"
 LABEL_AGAIN = "its labels are for other audio. Run `label` again, which keeps your corrections"
@@ -47,12 +47,12 @@ def read_record(folder: Path) -> LabelRecord:
         ) from error
 
 
-def identities_of(clip: Clip, facts: Facts) -> set[str]:
+def identities_of(clip: Clip, facts: AudioInfo) -> set[str]:
     """The bytes count as well as the samples, because decoders on two machines may round an MP3 differently."""
     return {clip.digest.hex(), facts.digest, sound_of(facts)}
 
 
-def sound_of(facts: Facts) -> str:
+def sound_of(facts: AudioInfo) -> str:
     """A hexadecimal digest of a file's samples and their rate."""
     return f"{facts.sound}{facts.rate:08x}"
 
@@ -70,7 +70,7 @@ def labelled_audio(table: str, reading: Reading) -> dict[str, set[str]]:
     return {name: record.identities(name) for name in record.digests}
 
 
-def stale_labels(clip: Clip, facts: Facts, labelled: list[set[str]]) -> Problem | None:
+def stale_labels(clip: Clip, facts: AudioInfo, labelled: list[set[str]]) -> Problem | None:
     """The problem of an audited clip whose audio is not what its labels were made from."""
     if any(identities.isdisjoint(identities_of(clip, facts)) for identities in labelled):
         return Problem(clip.path, CHANGED, LABEL_AGAIN)

@@ -17,8 +17,8 @@ from audiotrain.corpus.remote.mirror import fetch, mirrored_folder
 from audiotrain.corpus.speakers import speakers_from_folders
 from audiotrain.corpus.splits import assign_splits
 from audiotrain.corpus.walking import IS_GENERATED, is_audio
-from audiotrain.files.ours import is_generated_audio
-from audiotrain.garbage_collection import collecting
+from audiotrain.utils.garbage_collection import collecting
+from audiotrain.utils.ours import is_generated_audio
 
 DEMO = "//demo"
 

@@ -7,11 +7,12 @@ is never written to, so a clip that needs such a file is linked into the output,
 import json
 from pathlib import Path
 
-from audiotrain import audio, console
+from audiotrain import audio
 from audiotrain.corpus.clip import CAPTION_TAGS, SPLIT_NAMES, Clip, Corpus
 from audiotrain.corpus.fields import TIME_NAME
-from audiotrain.files import link, write_text, writing
-from audiotrain.files.destinations import check_new_folder
+from audiotrain.utils import console
+from audiotrain.utils.destinations import check_new_folder
+from audiotrain.utils.files import link, write_text, writing
 
 REQUIRED_BY_AUDIOCRAFT = ("title", "artist", "name", *CAPTION_TAGS)
 MAX_NAME_CHARACTERS = 100

@@ -9,7 +9,7 @@ from audiotrain.corpus import roles
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import clean, split_of
 from audiotrain.corpus.reading import Reading
-from audiotrain.errors import listing
+from audiotrain.utils.errors import listing
 
 NAMES_LISTED = 4
 CONTAINER = re.compile(r"wavs?\d*|audios?|clips?|flac|mp3s?|data|dataset|recordings?|raw|sliced|output", re.IGNORECASE)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from audiotrain.console import count, span
 from audiotrain.corpus.clip import Clip
+from audiotrain.utils.console import count, span
 
 FEWEST_TO_SPARE_ONE = 5  # Recordings of a corpus, or segments of a recording.
 TOLERANCE = 2  # Whole recordings may add up to this many times more or less than the share that was asked for.

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from audiotrain.audio import EXTENSIONS
-from audiotrain.console import count, span
 from audiotrain.corpus.accounting import account_of
 from audiotrain.corpus.aggregates import seconds_of
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import SPLIT_NAMES, Clip, Corpus, Problem
-from audiotrain.corpus.index.remembering import remembered
-from audiotrain.errors import listing
+from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.utils.console import count, span
+from audiotrain.utils.errors import listing
 
 HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 20, 30, 60, 180, 600, np.inf)  # Seconds.
 HISTOGRAM_WIDTH = 40
@@ -33,7 +33,7 @@ def size(clips: Sequence[Clip]) -> str:
     return f"{count(len(clips), 'clip')}, {span(seconds_of(clips))}"
 
 
-@remembered
+@disk_cached
 def overview(corpus: Corpus) -> list[str]:
     """The lines with which `check` describes a corpus."""
     lines = [f"Layout    {corpus.layout}"]
@@ -93,7 +93,7 @@ def _histogram(durations: list[float]) -> list[str]:
     return lines
 
 
-@remembered
+@disk_cached
 def problem_lines(problems: Sequence[Problem], limit: int | None) -> list[str]:
     """Problems by reason, dropped ones first, with at most `limit` of each in full."""
     dropped_first = sorted(problems, key=lambda problem: not problem.dropped)
@@ -125,7 +125,7 @@ def _details(problems: Sequence[Problem]) -> list[str]:
     return lines
 
 
-@remembered
+@disk_cached
 def refusal(corpus: Corpus, limits: Limits) -> str | None:
     """Why training on this corpus must not start, if it must not."""
     by_reason = Counter(problem.reason for problem in corpus.problems if problem.dropped)

@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from audiotrain import console
-from audiotrain.errors import UserError, first_line
-from audiotrain.files import StrPath
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.files import StrPath
 
 MAX_LINE = 1 << 22  # Characters.
 MAX_BYTES = 1 << 31
@@ -61,7 +61,7 @@ def read_text_noting_guess(path: StrPath) -> str:
     """For a file that is no part of a corpus, such as prompts, a lexicon or a config."""
 
     def note_guess(guess: str) -> None:
-        console.note_once(f"{path} is {guess}. If that is wrong, save it as UTF-8.")
+        console.warn_once(f"{path} is {guess}. If that is wrong, save it as UTF-8.")
 
     return read_text(os.path.expanduser(path), None, note_guess)
 

@@ -3,7 +3,7 @@
 import os
 
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.facts import Facts
+from audiotrain.corpus.facts import AudioInfo
 from audiotrain.corpus.fields import FROM_THE_START, times_in
 from audiotrain.corpus.reading import Reading
 
@@ -35,7 +35,7 @@ def settle_times(clip: Clip, file_seconds: float, reading: Reading) -> None:
         reading.note(f"files that end before their times are taken as already cut, such as {name}", topic="cut")
 
 
-def silence_at_ends(clip: Clip, facts: Facts, trim: bool) -> str:
+def silence_at_ends(clip: Clip, facts: AudioInfo, trim: bool) -> str:
     """Describe a long silence round a whole file's speech, if there is one. With `trim`, the clip leaves it out."""
     before = facts.silence_before
     after = facts.silence_after

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from audiotrain.audio import EXTENSIONS
-from audiotrain.files import ours
+from audiotrain.utils import ours
 
 SYSTEM_FOLDERS = ("__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information", "@eaDir")
 # As programs name what they hide. "...And Then" and ".38 Live" are titles.

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from audiotrain.data.batches import Batch, BatchSource
 from audiotrain.data.variants import Segment, Variant
 from audiotrain.labelling.alignments import Alignment
-from audiotrain.model.conditioners.prompts import ABSENT, Prompt, Prosody
+from audiotrain.nn.conditioners.prompts import ABSENT, Prompt, Prosody
 
 CONTEXT_PHONES = 6  # To either side of a crop: as far as the encoder and the predictor look.
 

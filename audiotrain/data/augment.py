@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from audiotrain.cache_store import plug_in_code
 from audiotrain.corpus.clip import Clip
-from audiotrain.errors import UserError
 from audiotrain.text.captions import states_key_or_tempo
+from audiotrain.utils.cache_store import plug_in_code
+from audiotrain.utils.errors import UserError
 
 # What cache keys put before the kind of a built-in transform. It is stored, so it stays when the classes move.
 BUILT_IN_PREFIX = "audiotrain.data.augment."

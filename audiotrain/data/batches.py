@@ -11,15 +11,15 @@ from torch import Tensor
 
 from audiotrain.corpus.aggregates import numbers_of
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.remembering import remembered
+from audiotrain.corpus.index.remembering import disk_cached
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.cache import CachedTokens
 from audiotrain.data.prompts import ConditionDropout, full_prompt
 from audiotrain.data.sampler import BucketSampler, Sampler, evenly
 from audiotrain.data.variants import Segment, Variant, variant_of
 from audiotrain.data.windows import Framing, Window
-from audiotrain.errors import UserError
-from audiotrain.model.conditioners.prompts import Conditions, Prompt, PromptEncoder, Prosody
+from audiotrain.nn.conditioners.prompts import Conditions, Prompt, PromptEncoder, Prosody
+from audiotrain.utils.errors import UserError
 
 # A step's separate streams of random numbers.
 SEGMENT_STREAM = 1
@@ -227,7 +227,7 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
         return np.random.default_rng([self.sampler.seed, step, *stream])
 
 
-@remembered
+@disk_cached
 def _frames_of(
     clips: Sequence[Clip], variants: int, is_cached: bool, framing: Framing, augmentation: Augmentation
 ) -> np.ndarray:

@@ -10,19 +10,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from audiotrain import console
-from audiotrain.cache_store import DAMAGED, Store, key_of, locked, plug_in_code
 from audiotrain.codec.base import Codec
-from audiotrain.cores import usable_cores
 from audiotrain.corpus.aggregates import numbers_of
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.remembering import remembered
+from audiotrain.corpus.index.remembering import disk_cached
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.chunks import KeyedWindow, batched, chunks_of_file, read_ahead
 from audiotrain.data.encoding import EncodingWithinMemory
 from audiotrain.data.places import checked_places
 from audiotrain.data.variants import Variant, variant_of
 from audiotrain.data.windows import Framing
+from audiotrain.utils import console
+from audiotrain.utils.cache_store import DAMAGED, Store, key_of, locked, plug_in_code
+from audiotrain.utils.cores import usable_cores
 
 METHOD = 1  # Raise it when decoding, resampling, chunking or a built-in transform changes its output.
 CHUNK_SECONDS = 30
@@ -112,7 +112,7 @@ class CacheEntries:
         return parts
 
 
-@remembered
+@disk_cached
 def _keys(clips: Sequence[Clip], variants: int, augmentation: Augmentation, channels: int) -> np.ndarray:
     transforms_key = key_of(augmentation.identity)
     all_variants = (variant_of(clip, number, augmentation) for clip in clips for number in range(variants))
@@ -149,7 +149,7 @@ def cached_tokens(
     tokens = entries.tokens()
     damaged = int((tokens.places["shard"] == DAMAGED).sum())
     if damaged:
-        console.note(f"damaged entries in {entries.store.folder} are encoded again: {damaged:,}.")
+        console.warn(f"damaged entries in {entries.store.folder} are encoded again: {damaged:,}.")
     if tokens.is_stored.all():
         return tokens
 

@@ -10,8 +10,8 @@ from audiotrain.corpus.fields import first_value
 from audiotrain.data.batches import BatchSource
 from audiotrain.data.prompts import ConditionDropout
 from audiotrain.data.variants import Segment
-from audiotrain.model.conditioners.described import DESCRIPTION
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.described import DESCRIPTION
+from audiotrain.nn.conditioners.prompts import Prompt
 
 DESCRIPTION_COLUMNS = ("description", "text_description", "voice_description")
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from audiotrain import console
 from audiotrain.codec.base import Codec
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.windows import Window, encode
-from audiotrain.devices import is_out_of_memory
-from audiotrain.errors import UserError
+from audiotrain.utils import console
+from audiotrain.utils.devices import is_out_of_memory
+from audiotrain.utils.errors import UserError
 
 
 class EncodingWithinMemory:
@@ -48,6 +48,6 @@ class EncodingWithinMemory:
                 f"Out of memory on {self._device} while encoding only {seconds:.0f} s of audio. Close other programs "
                 "that use it, or build the cache with trainer.accelerator=cpu. What is already encoded is kept."
             )
-        console.note(f"{seconds:.0f} s of audio do not fit on {self._device} at once, so less is encoded at a time.")
+        console.warn(f"{seconds:.0f} s of audio do not fit on {self._device} at once, so less is encoded at a time.")
         self._too_many_frames = frames
         torch.cuda.empty_cache()

@@ -9,14 +9,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from audiotrain import audio, console
-from audiotrain.cache_store import Store, key_of, locked, plug_in_code
+from audiotrain import audio
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.remembering import remembered
+from audiotrain.corpus.index.remembering import disk_cached
 from audiotrain.data.augment import seeded_globally
 from audiotrain.data.variants import Variant
 from audiotrain.data.windows import Framing
+from audiotrain.utils import console
+from audiotrain.utils.cache_store import Store, key_of, locked, plug_in_code
 
 METHOD = 1  # Raise it when fitting changes its result.
 TOTAL_FRAMES = 60_000  # 20 minutes at 50 Hz. More does not improve a few thousand codes.
@@ -60,7 +61,7 @@ def fit_codec(
             put({key: safetensors.torch.save(weights)})
 
 
-@remembered
+@disk_cached
 def _rows_to_fit_on(clips: Sequence[Clip]) -> list[int]:
     """By content, so that neither names nor order matter."""
     contents = [(clip.digest, clip.start) for clip in clips]

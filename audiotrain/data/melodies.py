@@ -7,19 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from audiotrain import audio, console
-from audiotrain.cache_store import Store, key_of, locked
+from audiotrain import audio
 from audiotrain.codec import chroma
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.remembering import remembered
+from audiotrain.corpus.index.remembering import disk_cached
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.batches import BatchSource
 from audiotrain.data.places import checked_places
 from audiotrain.data.prompts import ConditionDropout
 from audiotrain.data.variants import Segment, variant_of
 from audiotrain.data.windows import Framing, check_unchanged
-from audiotrain.model.conditioners.melody import MelodyPrompt
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.melody import MelodyPrompt
+from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.utils import console
+from audiotrain.utils.cache_store import Store, key_of, locked
 
 METHOD = 1  # Raise it when `chroma_of` changes its output.
 
@@ -103,7 +104,7 @@ def _store_chroma(
             advance(1)
 
 
-@remembered
+@disk_cached
 def _keys(clips: Sequence[Clip], variants: int, framing: Framing, augmentation: Augmentation) -> np.ndarray:
     keys = []
     for clip in clips:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from audiotrain.cache_store import PLACE, Store, key_of, only_to_save_time
 from audiotrain.corpus.facts import stamp_of
-from audiotrain.files import write_bytes
+from audiotrain.utils.cache_store import PLACE, Store, ignore_cache_errors, key_of
+from audiotrain.utils.files import write_bytes
 
 
 def checked_places(store: Store, keys: np.ndarray) -> np.ndarray:
@@ -25,7 +25,7 @@ def checked_places(store: Store, keys: np.ndarray) -> np.ndarray:
         used = set(np.unique(places["shard"]).tolist())
         shards = {shard.name: stamps.get(shard) if n in used else "" for n, shard in enumerate(store.shards)}
         header = json.dumps({"shards": shards, "crc": zlib.crc32(places.data)})
-        with only_to_save_time():
+        with ignore_cache_errors():
             write_bytes(record, header.encode() + b"\n" + places.tobytes())
     return places
 

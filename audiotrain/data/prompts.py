@@ -8,7 +8,7 @@ import numpy as np
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.variants import Segment
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.prompts import Prompt
 from audiotrain.text.captions import CaptionDropout, caption
 
 

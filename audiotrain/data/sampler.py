@@ -7,7 +7,7 @@ import numpy as np
 
 from audiotrain.corpus.aggregates import numbers_of
 from audiotrain.corpus.clip import Clip
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 BUCKET_RATIO = 1.12  # Of the longest to the shortest in a bucket, which pads about 5%.
 

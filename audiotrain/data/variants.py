@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from audiotrain.cache_store import key_of
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.augment import Augmentation
+from audiotrain.utils.cache_store import key_of
 
 SEED_BYTES = 7  # So that a seed fits a signed 64-bit integer.
 

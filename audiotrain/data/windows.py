@@ -18,7 +18,7 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.facts import stamp_of
 from audiotrain.data.augment import Augmentation, stretch
 from audiotrain.data.variants import Variant
-from audiotrain.threads import in_threads
+from audiotrain.utils.threads import in_threads
 
 
 @dataclass

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from audiotrain import audio, console
+from audiotrain import audio
 from audiotrain.audio.pitch import track_pitch
-from audiotrain.cache_store import Store, key_of, locked
 from audiotrain.corpus.clip import Clip
 from audiotrain.labelling.cepstra import FRAMES_PER_SECOND, RATE, STEP, cepstra_of
 from audiotrain.text.phones import COMMA, GAP, Phone, phones_of
+from audiotrain.utils import console
+from audiotrain.utils.cache_store import Store, key_of, locked
 
 METHOD = 1  # Raise it when aligning changes its result.
 FITTED_SECONDS = 3600  # More does not improve a few hundred Gaussians.

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from audiotrain.cache_store import Store, key_of
 from audiotrain.corpus.facts import stamp_of
+from audiotrain.utils.cache_store import Store, key_of
 
 METHOD = 2  # Raise it when labelling changes any result.
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from audiotrain import console
 from audiotrain.corpus import summary
 from audiotrain.corpus.addresses import is_address
 from audiotrain.corpus.audit import Limits
@@ -12,8 +11,9 @@ from audiotrain.corpus.facts import facts_of
 from audiotrain.corpus.label_record import sound_of
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import ReadOptions
-from audiotrain.errors import UserError
 from audiotrain.labelling.tracks import TrackChoice
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
 
 PROBLEMS_SHOWN_OF_EACH_KIND = 5
 WHOLE_FILES = ReadOptions(whole_files=True)
@@ -29,11 +29,11 @@ def recordings_at(path: str, cache: Path, track: TrackChoice | None = None) -> l
         recordings = track.apply(recordings, [problem.path for problem in lost if problem.reason == "silent"], cache)
         lost = [problem for problem in lost if problem.path not in track.copied]
     for line in summary.problem_lines(lost, PROBLEMS_SHOWN_OF_EACH_KIND):
-        console.say(line)
+        console.info(line)
     if not recordings:
         raise UserError(f"{path}: {summary.refusal(corpus, Limits())}")
     if is_address(path):
-        console.note(f"the rows will point into the cache's copy of {path}, which `cache clear` removes.")
+        console.warn(f"the rows will point into the cache's copy of {path}, which `cache clear` removes.")
 
     for clip, (_, facts) in zip(recordings, facts_of([clip.ref for clip in recordings], cache), strict=True):
         clip.recording = bytes.fromhex(sound_of(facts))  # Results are cached under this, so retagging costs no work.
@@ -44,7 +44,7 @@ def _listed_whole(path: str, cache: Path) -> dict[str, Clip]:
     try:
         corpus = load_corpus({"train": [path]}, cache, WHOLE_FILES, valid_fraction=0)
     except UserError as error:
-        console.note(f"a table among the recordings cannot be read, so it adds nothing to their labels. {error}")
+        console.warn(f"a table among the recordings cannot be read, so it adds nothing to their labels. {error}")
         return {}
     return {clip.path: clip for clip in corpus.clips if not clip.is_segment}
 

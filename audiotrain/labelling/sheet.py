@@ -12,8 +12,8 @@ from audiotrain.corpus.tables.columns import shape_of
 from audiotrain.corpus.tables.debris import GUARDS, guarded, unguarded
 from audiotrain.corpus.textfiles import encoding_of, read_text
 from audiotrain.corpus.walking import is_audio
-from audiotrain.errors import UserError
-from audiotrain.files import write_bytes
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import write_bytes
 
 FILE = "file_name"
 ALWAYS_WRITTEN = (FILE, "text", "flag")

@@ -13,18 +13,18 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from audiotrain import console
-from audiotrain.cache_store import cache_folder, locked
 from audiotrain.corpus.audit import Limits, audit
 from audiotrain.corpus.clip import LABELLED_BY, Clip
 from audiotrain.corpus.facts import facts_of, stamp_of
 from audiotrain.corpus.fields import BadField, clean, parse_number
 from audiotrain.corpus.label_record import Fields, LabelRecord, identities_of, read_record, sound_of
-from audiotrain.errors import UserError, listing
-from audiotrain.files import append_text, write_text
-from audiotrain.files.ours import LABELS_RECORD, LABELS_TABLE
 from audiotrain.labelling.rows import Row, Speaker, keep_speaker_names
 from audiotrain.labelling.sheet import FILE, Sheet, names_a_file
+from audiotrain.utils import console
+from audiotrain.utils.cache_store import cache_folder, locked
+from audiotrain.utils.errors import UserError, listing
+from audiotrain.utils.files import append_text, write_text
+from audiotrain.utils.ours import LABELS_RECORD, LABELS_TABLE
 
 NOT_CORRECTIONS = ("confidence", LABELLED_BY)
 OVERLAP_SECONDS = 0.25  # Neighbours may share a little silence.
@@ -56,7 +56,7 @@ class LabelTable:
             raise UserError(f"{self.path} does not hold labels of {task}. Choose another folder, or another --task.")
         if not self._record_path.exists():
             if rows:
-                console.note(
+                console.warn(
                     f"{self._record_path} is gone, so every row of the table is kept as if you had corrected it."
                 )
             self._write_record(LabelRecord())
@@ -180,26 +180,26 @@ class LabelTable:
         if corrected:
             log = self.folder / UNPLACED_FILE
             append_text(log, "".join("\t".join(map(clean, row.values())) + "\n" for row in corrected))
-            console.note(
+            console.warn(
                 f"the audio of {console.count(len(corrected), 'row')} that you corrected was cut or changed in "
                 f"{listing(sorted({row[FILE] for row in corrected}))}. The table has the model's labels for what is "
                 f"there, and your rows are saved in {log}."
             )
         for row in removed:
-            console.note(
+            console.warn(
                 f"the audio of a row that you deleted was cut or changed in {row[FILE]}. If the row is back in the "
                 f"table, delete it again: {row.get('text') or 'it had no text.'}"
             )
 
     def _note_missing(self, rows: list[Fields], gone: set[str]) -> None:
         if gone:
-            console.note(
+            console.warn(
                 f"the rows of recordings that are gone have left the table: {listing(sorted(gone))}. If a recording "
                 "comes back, `label` restores its rows with your corrections."
             )
         unknown = [name for name in {row[FILE] for row in filter(names_a_file, rows)} if not self._exists(name)]
         if unknown:
-            console.note(f"the table keeps your rows for recordings that are not there: {listing(sorted(unknown))}.")
+            console.warn(f"the table keeps your rows for recordings that are not there: {listing(sorted(unknown))}.")
 
     def _name_of(self, path: str) -> str:
         with suppress(ValueError):  # It is on another drive.

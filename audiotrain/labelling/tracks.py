@@ -11,12 +11,12 @@ from pathlib import Path
 import av
 
 from audiotrain.audio.decoding import ANY_TAG_ENCODING, decodable_tracks, failures_named
-from audiotrain.cache_store import key_of
 from audiotrain.corpus.audit import Limits, audit
 from audiotrain.corpus.clip import Clip
-from audiotrain.errors import UserError
-from audiotrain.files import atomic, delete
 from audiotrain.labelling.table import LabelTable
+from audiotrain.utils.cache_store import key_of
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import atomic, delete
 
 TRACKS_FOLDER = "tracks"
 WITH_ONE_TRACK = (".wav", ".flac", ".mp3", ".aif", ".aiff")

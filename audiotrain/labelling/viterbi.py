@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 try:
     import numba

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from audiotrain import registry
-from audiotrain.errors import UserError, listing
 from audiotrain.metrics.results import MEASURES
+from audiotrain.utils import registry
+from audiotrain.utils.errors import UserError, listing
 
 # A plug-in may be older than these built-in measures, and takes their place.
 REPLACEABLE = ("mos", "speaker_similarity", "melody", "other_melody")

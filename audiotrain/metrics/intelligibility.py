@@ -10,11 +10,11 @@ import numpy as np
 import soxr
 import torch
 
-from audiotrain import console
 from audiotrain.labelling.speech.whisper import MAX_TOKENS, RATE, SPARE_TOKENS, Whisper, repeats_itself
-from audiotrain.pretrained import transformers_quieted
-from audiotrain.randomness import seeded
 from audiotrain.text.spelling import spell_out
+from audiotrain.utils import console
+from audiotrain.utils.pretrained import transformers_quieted
+from audiotrain.utils.randomness import seeded
 
 BATCH_SIZE = 8
 TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)

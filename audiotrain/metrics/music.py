@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from audiotrain import console
 from audiotrain.audio import mixed_down
-from audiotrain.bundle.base import Bundle
-from audiotrain.bundle.melody_composer import MelodyComposer
 from audiotrain.codec.chroma import agreement
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.batches import full_prompt
 from audiotrain.data.sampler import evenly
-from audiotrain.errors import UserError
 from audiotrain.metrics import musical
 from audiotrain.metrics.base import Metric, plug_in_scores
 from audiotrain.metrics.copying import copied_shares
 from audiotrain.metrics.embeddings import Scorer, frechet, similarity
-from audiotrain.model.conditioners.prompts import Prompt
-from audiotrain.randomness import random_state_kept
+from audiotrain.models.base import AudioLM
+from audiotrain.models.melody_composer import MelodyModel
+from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.randomness import random_state_kept
 
 LONGEST_SECONDS = 10
 BATCH_SIZE = 16
@@ -34,7 +34,7 @@ Scores = Mapping[str, Mapping[str, Any]]
 
 
 def evaluate(
-    model: Bundle,
+    model: AudioLM,
     held_out: Sequence[Clip],
     trained_on: Sequence[Clip],
     training_tokens: Iterable[np.ndarray] | None,
@@ -65,7 +65,7 @@ def evaluate(
             results["stereo"] = True
 
         _add_key_and_tempo(results, sounds, captions, rate)
-        if isinstance(model, MelodyComposer):
+        if isinstance(model, MelodyModel):
             _add(results, _melody_scores(model, sounds))
         if not trained_on:
             results["not_measured"].append("Copying and distance need the training audio, which was not given.")
@@ -83,7 +83,7 @@ def evaluate(
 
 
 @torch.no_grad()
-def perplexity(model: Bundle, rows: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[float]:
+def perplexity(model: AudioLM, rows: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[float]:
     """For each codebook, over all the [K, T] rows."""
     summed_losses = []
     for tokens, prompt in zip(rows, prompts, strict=True):
@@ -108,12 +108,12 @@ def _excerpts(places: list[tuple[Clip, float]], seconds: float, rate: int, chann
     return [clip.read(rate, offset, round(min(seconds, clip.duration) * rate), channels) for clip, offset in places]
 
 
-def _prompt_at(model: Bundle, clip: Clip, offset: float) -> Prompt:
+def _prompt_at(model: AudioLM, clip: Clip, offset: float) -> Prompt:
     prompt = full_prompt(clip, list(model.labels), default_caption=model.default_caption)
     return model.prompt_for(prompt, clip, offset)
 
 
-def _three_rows(model: Bundle, real: list[np.ndarray], prompts: list[Prompt], seed: int) -> tuple[Sounds, Tokens]:
+def _three_rows(model: AudioLM, real: list[np.ndarray], prompts: list[Prompt], seed: int) -> tuple[Sounds, Tokens]:
     real_tokens = [model.to_tokens(sound) for sound in real]
     round_trips = [model.to_audio(tokens) for tokens in real_tokens]
     round_trip_tokens = [model.to_tokens(sound) for sound in round_trips]
@@ -125,14 +125,14 @@ def _three_rows(model: Bundle, real: list[np.ndarray], prompts: list[Prompt], se
     return mono, {"real": real_tokens, "codec": round_trip_tokens, "model": generated_tokens}
 
 
-def _generate(model: Bundle, prompts: list[Prompt], lengths: list[int], seed: int) -> list[Tensor]:
+def _generate(model: AudioLM, prompts: list[Prompt], lengths: list[int], seed: int) -> list[Tensor]:
     """[K, T] tokens for each prompt, of its length in frames."""
     generated = []
     with console.progress("Generating", len(prompts)) as advance:
         for start in range(0, len(prompts), BATCH_SIZE):
             batch = slice(start, start + BATCH_SIZE)
             seconds = max(lengths[batch]) / model.codec.frame_rate
-            samples = model.demonstrate(prompts[batch], seconds, seed + start)
+            samples = model.sample_previews(prompts[batch], seconds, seed + start)
             generated += [tokens[:, :length] for tokens, length in zip(samples, lengths[batch], strict=True)]
             advance(len(samples))
     return generated
@@ -156,7 +156,7 @@ def _add_key_and_tempo(results: dict[str, Any], sounds: Sounds, captions: list[s
         results["not_measured"].append(f"{' or '.join(missing).capitalize()} needs {needs}.")
 
 
-def _melody_scores(model: MelodyComposer, sounds: Sounds) -> Scores:
+def _melody_scores(model: MelodyModel, sounds: Sounds) -> Scores:
     """How well each row follows the real audio's tunes, and for chance, those of excerpts half the set away."""
     tunes = [model.tune_in(sound) for sound in sounds["real"]]
     half = len(tunes) // 2

@@ -8,9 +8,9 @@ import numpy as np
 import soxr
 import torch
 
-from audiotrain.errors import UserError, first_line
-from audiotrain.pretrained import import_without
-from audiotrain.randomness import random_state_kept
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.pretrained import import_without
+from audiotrain.utils.randomness import random_state_kept
 
 RATE = 16000
 # It scores a window for each second of a clip, all in one batch, which for a minute would take gigabytes.

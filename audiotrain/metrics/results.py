@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from audiotrain.console import count
-from audiotrain.escaping import printable
-from audiotrain.runs.scores import ROWS
+from audiotrain.checkpoints.scores import ROWS
+from audiotrain.utils.console import count
+from audiotrain.utils.escaping import printable
 
 TITLE_WIDTH = 26
 CELL_WIDTH = 18

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from audiotrain import console, registry
-from audiotrain.bundle.voice import Voice
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.sampler import evenly
-from audiotrain.errors import UserError, listing
 from audiotrain.metrics.base import Metric, plug_in_scores
 from audiotrain.metrics.intelligibility import Listener, error_rates
 from audiotrain.metrics.naturalness import MosPredictor
 from audiotrain.metrics.speakers import References, SpeakerEncoder
-from audiotrain.randomness import random_state_kept
+from audiotrain.models.voice import TTSModel
+from audiotrain.utils import console, registry
+from audiotrain.utils.errors import UserError, listing
+from audiotrain.utils.randomness import random_state_kept
 
 DIGEST_LENGTH = 8
 
@@ -46,7 +46,7 @@ Rows = dict[str, list[Utterance]]  # By row: real, codec and model.
 
 
 def evaluate(
-    model: Voice,
+    model: TTSModel,
     held_out: Sequence[Clip],
     listener: Listener,
     limit: int,
@@ -97,14 +97,14 @@ def _with_words(held_out: Sequence[Clip]) -> list[Clip]:
     if not clips:
         raise UserError("There is no held-out clip with a transcript. Give some with --dset PATH.")
     if len(clips) < len(held_out):
-        console.note(f"clips without words are left out: {len(held_out) - len(clips)}.")
+        console.warn(f"clips without words are left out: {len(held_out) - len(clips)}.")
     return clips
 
 
 # Making the sounds.
 
 
-def _three_rows(model: Voice, clips: list[Clip], lines: list[str], seed: int) -> Rows:
+def _three_rows(model: TTSModel, clips: list[Clip], lines: list[str], seed: int) -> Rows:
     rate = model.sample_rate
     rows: Rows = {"real": [], "codec": []}
     for clip in clips:
@@ -131,11 +131,11 @@ def _share_out(speakers: list[str], lines: int) -> list[str]:
     return [in_order[int((line + 0.5) * len(in_order) / lines)] for line in range(lines)]
 
 
-def _speak(model: Voice, texts: list[str], speakers: list[str], seed: int) -> list[np.ndarray]:
+def _speak(model: TTSModel, texts: list[str], speakers: list[str], seed: int) -> list[np.ndarray]:
     """Each text, in its speaker's voice where the model has that voice."""
     strangers = sorted(set(speakers) - {"", *model.speakers})
     if strangers and model.speakers:
-        console.note(f"the model has no voice for {listing(strangers)}, and says their texts in its default one.")
+        console.warn(f"the model has no voice for {listing(strangers)}, and says their texts in its default one.")
     indices_by_voice: dict[str | None, list[int]] = defaultdict(list)
     for index, speaker in enumerate(speakers):
         voice = speaker if speaker in model.speakers else None
@@ -157,7 +157,7 @@ def _listen(listener: Listener, utterances: list[Utterance], rate: int, row: str
         utterance.heard = transcript
 
 
-def _add_mos(model: Voice, rows: Rows) -> list[str]:
+def _add_mos(model: TTSModel, rows: Rows) -> list[str]:
     try:
         predictor = MosPredictor(model.device)
     except UserError as error:  # It is not installed.
@@ -166,7 +166,7 @@ def _add_mos(model: Voice, rows: Rows) -> list[str]:
     return []
 
 
-def _add_speaker_similarity(model: Voice, rows: Rows, real_clips: list[Clip]) -> list[str]:
+def _add_speaker_similarity(model: TTSModel, rows: Rows, real_clips: list[Clip]) -> list[str]:
     try:
         references = References(SpeakerEncoder(model.device), real_clips)
     except UserError as error:  # Its weights cannot be downloaded.

@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from audiotrain.escaping import printable
 from audiotrain.metrics.results import MEASURES, Measure
+from audiotrain.utils.escaping import printable
 
 PAGE_WIDTH = 120
 GAP = "  "

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from audiotrain.runs import history
-from audiotrain.runs.history import CLEAR_DIFFERENCE
+from audiotrain.checkpoints import history
+from audiotrain.checkpoints.history import CLEAR_DIFFERENCE
 
 WIDTH = 800
 HEIGHT = 260

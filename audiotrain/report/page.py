@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from audiotrain.escaping import printable, without_local_paths
+from audiotrain.checkpoints import history
+from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.metrics import results
 from audiotrain.report import curves
 from audiotrain.report.players import prompt_rows
-from audiotrain.runs import history
-from audiotrain.runs.folder import RunFolder
+from audiotrain.utils.escaping import printable, without_local_paths
 
 PHASES = {
     "time/data_wait": "waiting for data",

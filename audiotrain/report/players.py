@@ -10,10 +10,11 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from audiotrain import audio, console
+from audiotrain import audio
+from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.checkpoints.samples import Reference, Sample
 from audiotrain.report import pictures
-from audiotrain.runs.folder import RunFolder
-from audiotrain.runs.samples import Reference, Sample
+from audiotrain.utils import console
 
 # These keep the page small enough to send.
 MAX_STEPS = 5

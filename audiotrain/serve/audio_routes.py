@@ -9,20 +9,21 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter
 from pydantic import AfterValidator, AliasChoices, Base64Bytes, BaseModel, ConfigDict, Field
 
-from audiotrain import audio, console
+from audiotrain import audio
 from audiotrain.audio.encoding import FORMATS, encoded
-from audiotrain.bundle.base import Bundle
-from audiotrain.bundle.takes import Take
-from audiotrain.bundle.voice import Voice
 from audiotrain.codec import chroma
-from audiotrain.errors import UserError, listing, suggest
-from audiotrain.files import write_bytes
-from audiotrain.jobs.generate import SEED_LIMIT
+from audiotrain.commands.generate import SEED_LIMIT
+from audiotrain.models.base import AudioLM
+from audiotrain.models.takes import Take
+from audiotrain.models.voice import TTSModel
 from audiotrain.serve.options import MAX_CHARACTERS, MAX_MELODY_BYTES, ServerOptions
 from audiotrain.serve.refusals import ErrorBody, Refusal
 from audiotrain.serve.responses import AudioResponse, EventsResponse
 from audiotrain.serve.scheduler import Scheduler
-from audiotrain.serve.shelf import Shelf, named
+from audiotrain.serve.shelf import ModelRegistry, named
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError, listing, suggest
+from audiotrain.utils.files import write_bytes
 
 STOCK_VOICES = (
     "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse",
@@ -84,7 +85,7 @@ class MusicRequest(_Request):
     melody: Base64Bytes | None = Field(None, description="An audio file's content, in base64.")
 
 
-def audio_routes(shelf: Shelf, scheduler: Scheduler, server: ServerOptions) -> APIRouter:
+def audio_routes(shelf: ModelRegistry, scheduler: Scheduler, server: ServerOptions) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     @router.get("/models")
@@ -99,7 +100,7 @@ def audio_routes(shelf: Shelf, scheduler: Scheduler, server: ServerOptions) -> A
     def make_speech(request: SpeechRequest) -> AudioResponse:
         scheduler.check_room()
         voice = shelf.model(request.model, "speech")
-        assert isinstance(voice, Voice)
+        assert isinstance(voice, TTSModel)
         options = _speech_options(request, voice)
         arguments = (scheduler, voice, partial(_take_speech, voice, request, options), request.response_format)
         if request.stream_format == "sse":
@@ -125,7 +126,7 @@ def audio_routes(shelf: Shelf, scheduler: Scheduler, server: ServerOptions) -> A
     return router
 
 
-def _describe(name: str, model: Bundle, shelf: Shelf) -> dict[str, Any]:
+def _describe(name: str, model: AudioLM, shelf: ModelRegistry) -> dict[str, Any]:
     """OpenAI's fields, and then what a page needs to offer this model's own controls."""
     controls = [control for control in CONTROLS if control in model.option_names()]
     if "description" in controls:
@@ -140,7 +141,7 @@ def _describe(name: str, model: Bundle, shelf: Shelf) -> dict[str, Any]:
         "channels": model.channels,
         "window": model.window / model.codec.frame_rate,
         "controls": controls,
-        "voices": model.speakers if isinstance(model, Voice) else [],
+        "voices": model.speakers if isinstance(model, TTSModel) else [],
         "labels": {label: values for label, values in model.labels.items() if label != "speaker"},
         "default_caption": model.default_caption,
         "step": model.origin.get("step"),
@@ -153,7 +154,7 @@ def _with_seed(response: AudioResponse, options: dict[str, Any]) -> AudioRespons
     return response
 
 
-def _speech_options(request: SpeechRequest, voice: Voice) -> dict[str, Any]:
+def _speech_options(request: SpeechRequest, voice: TTSModel) -> dict[str, Any]:
     options = request.options("speed")
     if request.pitch:
         if "pitch" not in voice.option_names():
@@ -171,13 +172,13 @@ def _speech_options(request: SpeechRequest, voice: Voice) -> dict[str, Any]:
     return options
 
 
-def _take_speech(voice: Voice, request: SpeechRequest, options: dict[str, Any]) -> Take:
+def _take_speech(voice: TTSModel, request: SpeechRequest, options: dict[str, Any]) -> Take:
     if request.model_extra:
-        console.note(f"these fields are ignored: {listing(request.model_extra)}.")
+        console.warn(f"these fields are ignored: {listing(request.model_extra)}.")
     return voice.take(request.input, **options)
 
 
-def _read_melody(content: bytes, model: Bundle, duration: float | None, limit: float) -> bytes:
+def _read_melody(content: bytes, model: AudioLM, duration: float | None, limit: float) -> bytes:
     """As a plain WAV file, of no more than is needed, however much a small upload unpacks to."""
     if "melody" not in model.option_names():
         raise Refusal(400, "This model follows no tune. Leave out the melody.", param="melody")
@@ -197,7 +198,7 @@ def _read_melody(content: bytes, model: Bundle, duration: float | None, limit: f
     return encoded(audio.within_full_scale(samples), chroma.RATE, "wav")
 
 
-def _take_with_melody(model: Bundle, text: str, tune: bytes, options: dict[str, Any]) -> Take:
+def _take_with_melody(model: AudioLM, text: str, tune: bytes, options: dict[str, Any]) -> Take:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "melody.wav")
         write_bytes(path, tune)

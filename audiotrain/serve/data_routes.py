@@ -8,10 +8,10 @@ from starlette.responses import Response
 
 from audiotrain import audio
 from audiotrain.audio.encoding import encoded
-from audiotrain.escaping import printable
 from audiotrain.serve.options import MAX_CHARACTERS
 from audiotrain.serve.refusals import Refusal
-from audiotrain.serve.shelf import Shelf, named
+from audiotrain.serve.shelf import ModelRegistry, named
+from audiotrain.utils.escaping import printable
 
 RATE = 32000
 MAX_SECONDS = 60  # Of a clip that is played.
@@ -27,7 +27,7 @@ class Edit(BaseModel):
     left_out: bool | None = None
 
 
-def data_routes(shelf: Shelf) -> APIRouter:
+def data_routes(shelf: ModelRegistry) -> APIRouter:
     router = APIRouter(prefix="/api/data/{name}/clips")
 
     @router.get("")

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from audiotrain.audio import AudioRef
-from audiotrain.cache_store import key_of
+from audiotrain.commands.check import audit
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.facts import stamp_of
 from audiotrain.corpus.fields import BadField, clean, parse_number
 from audiotrain.corpus.label_record import CHANGED, LABEL_AGAIN, Fields
 from audiotrain.corpus.walking import is_audio
-from audiotrain.errors import UserError
-from audiotrain.escaping import printable
-from audiotrain.files.ours import LABELS_RECORD, LABELS_TABLE
-from audiotrain.jobs.check import audit
 from audiotrain.labelling.sheet import FILE, names_a_file
 from audiotrain.labelling.table import LabelTable, span_of
 from audiotrain.serve.refusals import Refusal
 from audiotrain.text.captions import caption
+from audiotrain.utils.cache_store import key_of
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.escaping import printable
+from audiotrain.utils.ours import LABELS_RECORD, LABELS_TABLE
 
 SHOWN_FIELDS = ("speaker", "artist", "genre", "key", "bpm")
 

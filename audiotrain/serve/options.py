@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 API_KEY_VARIABLE = "AUDIOTRAIN_API_KEY"
 MAX_CHARACTERS = 4096  # Of a text, as in OpenAI's own.

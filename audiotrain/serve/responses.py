@@ -10,12 +10,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from audiotrain.audio.encoding import FORMATS, Encoder
-from audiotrain.bundle.base import Bundle
-from audiotrain.bundle.takes import Take
-from audiotrain.escaping import without_local_paths
-from audiotrain.files.ours import AUDIO_COMMENT
+from audiotrain.models.base import AudioLM
+from audiotrain.models.takes import Take
 from audiotrain.serve.refusals import refusal_for
 from audiotrain.serve.scheduler import Listener, Scheduler
+from audiotrain.utils.escaping import without_local_paths
+from audiotrain.utils.ours import AUDIO_COMMENT
 
 MAX_NOTES = 4
 MAX_NOTE_CHARACTERS = 200  # They go in a header.
@@ -24,7 +24,7 @@ MAX_NOTE_CHARACTERS = 200  # They go in a header.
 class AudioResponse(Response):
     """Nothing is sent before the first sound, so that a mistake still gets its own status."""
 
-    def __init__(self, scheduler: Scheduler, model: Bundle, make_take: Callable[[], Take], format: str) -> None:
+    def __init__(self, scheduler: Scheduler, model: AudioLM, make_take: Callable[[], Take], format: str) -> None:
         self.background = None
         self.status_code = 200
         self.init_headers({"Content-Type": FORMATS[format].media_type})

@@ -7,15 +7,15 @@ from typing import Any, Literal
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from audiotrain.checkpoints import history
+from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.report import curves
 from audiotrain.report.players import samples_by_prompt
-from audiotrain.runs import history
-from audiotrain.runs.folder import RunFolder
 from audiotrain.serve.refusals import Refusal
-from audiotrain.serve.shelf import Shelf, named
+from audiotrain.serve.shelf import ModelRegistry, named
 
 
-def run_routes(shelf: Shelf) -> APIRouter:
+def run_routes(shelf: ModelRegistry) -> APIRouter:
     router = APIRouter(prefix="/api/runs/{name}")
 
     @router.get("")

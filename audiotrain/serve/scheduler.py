@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from audiotrain import console
 from audiotrain.audio.encoding import Encoder
-from audiotrain.bundle.base import Bundle
-from audiotrain.bundle.takes import Round, Take
-from audiotrain.errors import UserError
+from audiotrain.models.base import AudioLM
+from audiotrain.models.takes import Round, Take
 from audiotrain.serve.refusals import Refusal
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
 
 GATHERING_SECONDS = 0.01  # How long the first request to an idle server waits for others to batch with.
 PATIENCE_SECONDS = 1.0  # How long one to a busy server waits for the batch in hand to end.
@@ -24,7 +24,7 @@ SIGNAL_SECONDS = 0.5
 class Listener:
     """One request. Its callables run in the scheduler's thread, since neither models nor eSpeak may be shared."""
 
-    model: Bundle
+    model: AudioLM
     make_take: Callable[[], Take]
     encoder: Encoder
     deliver: Callable[[bytes | Exception | None], object]  # None is the end.
@@ -119,7 +119,7 @@ class Scheduler:
 
     def _begin(self, listener: Listener) -> None:
         try:
-            with console.collecting_notes() as listener.notes:
+            with console.collect_warnings() as listener.notes:
                 listener.take = listener.make_take()
         except Exception as error:
             _fail([listener], error)

@@ -14,8 +14,7 @@ from fastapi import FastAPI
 from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
 
-from audiotrain import __version__, console
-from audiotrain.errors import UserError
+from audiotrain import __version__
 from audiotrain.serve.audio_routes import audio_routes
 from audiotrain.serve.data_routes import data_routes
 from audiotrain.serve.guard import Guard, is_loopback
@@ -23,7 +22,9 @@ from audiotrain.serve.options import API_KEY_VARIABLE, MAX_CHARACTERS, MAX_MELOD
 from audiotrain.serve.refusals import PublicJSON, answer_errors
 from audiotrain.serve.run_routes import run_routes
 from audiotrain.serve.scheduler import Scheduler
-from audiotrain.serve.shelf import Shelf
+from audiotrain.serve.shelf import ModelRegistry
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
 
 PAGE = Path(__file__).with_name("page")
 DRAINING_SECONDS = 300  # After a signal. A listener who has stopped reading must not keep it alive for ever.
@@ -32,7 +33,7 @@ DRAINING_SECONDS = 300  # After a signal. A listener who has stopped reading mus
 def serve(sources: Sequence[str], options: ServerOptions, load_options: Mapping[str, Any], solver: str | None) -> None:
     """Until SIGTERM or Ctrl-C, after which it takes no new request and finishes those that it has."""
     with _bound(options) as listening:  # First, since a model may take minutes to load.
-        shelf = Shelf(sources, load_options, solver)
+        shelf = ModelRegistry(sources, load_options, solver)
         scheduler = Scheduler(options.max_requests, options.batch_size)
         app = make_app(shelf, scheduler, options)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAINING_SECONDS, ws="none")
@@ -54,10 +55,10 @@ def _wind_down(server: uvicorn.Server, scheduler: Scheduler, *_: object) -> None
     server.should_exit = True
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if scheduler.requests:
-        console.say(f"Finishing {console.count(scheduler.requests, 'request')}. Ctrl-C now stops at once.")
+        console.info(f"Finishing {console.count(scheduler.requests, 'request')}. Ctrl-C now stops at once.")
 
 
-def make_app(shelf: Shelf, scheduler: Scheduler, options: ServerOptions) -> FastAPI:
+def make_app(shelf: ModelRegistry, scheduler: Scheduler, options: ServerOptions) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from another site.
     app = FastAPI(
         title="audiotrain", version=__version__, docs_url=None, redoc_url=None, default_response_class=PublicJSON
@@ -106,11 +107,11 @@ def _bound(options: ServerOptions) -> socket.socket:
     return listening
 
 
-def _announce(shelf: Shelf, options: ServerOptions, port: int) -> None:
+def _announce(shelf: ModelRegistry, options: ServerOptions, port: int) -> None:
     for name, model in shelf.models().items():
         step = model.origin.get("step")
-        console.say(f"Model  {name}: {model.makes}" + (f", step {step:,}" if step else ""))
+        console.info(f"Model  {name}: {model.makes}" + (f", step {step:,}" if step else ""))
     for name, dataset in shelf.datasets.items():
-        console.say(f"Data   {name}: " + ("labels, which can be corrected" if dataset.is_editable else "read-only"))
+        console.info(f"Data   {name}: " + ("labels, which can be corrected" if dataset.is_editable else "read-only"))
     host = f"[{options.host}]" if ":" in options.host else options.host
-    console.say(f"Serving at http://{host}:{port} (for OpenAI's clients, add /v1). Ctrl-C stops it.")
+    console.info(f"Serving at http://{host}:{port} (for OpenAI's clients, add /v1). Ctrl-C stops it.")

@@ -8,18 +8,18 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from audiotrain import console
-from audiotrain.bundle.aligned_voice import AlignedVoice
-from audiotrain.bundle.base import Bundle
-from audiotrain.errors import listing, suggest
-from audiotrain.escaping import printable
-from audiotrain.files.ours import is_run
-from audiotrain.formats.audiocraft import LM_FILE
-from audiotrain.formats.native import CONFIG_FILE
-from audiotrain.jobs.loading import load
-from audiotrain.runs.folder import RunFolder
+from audiotrain.checkpoints.audiocraft import LM_FILE
+from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.checkpoints.loading import load
+from audiotrain.checkpoints.native import CONFIG_FILE
+from audiotrain.models.aligned_voice import AlignedTTSModel
+from audiotrain.models.base import AudioLM
 from audiotrain.serve.datasets import Dataset, open_dataset
 from audiotrain.serve.refusals import Refusal
+from audiotrain.utils import console
+from audiotrain.utils.errors import listing, suggest
+from audiotrain.utils.escaping import printable
+from audiotrain.utils.ours import is_run
 
 STOCK_MODELS = ("tts-1", "gpt-4o-mini-tts")  # And all that start so.
 OTHER_CHECKPOINTS_KEPT = 3  # In memory, beside each run's own.
@@ -27,19 +27,19 @@ OTHER_CHECKPOINTS_KEPT = 3  # In memory, beside each run's own.
 Item = TypeVar("Item")
 
 
-class Shelf:
+class ModelRegistry:
     def __init__(self, sources: Sequence[str], load_options: Mapping[str, Any], solver: str | None = None) -> None:
         self.runs: dict[str, RunFolder] = {}
         self.datasets: dict[str, Dataset] = {}
         self.opened_at = int(time.time())
-        self._models: dict[str, Bundle] = {}
+        self._models: dict[str, AudioLM] = {}
         self._load_options = dict(load_options)
         self._loading = threading.Lock()
         self._at_step = lru_cache(OTHER_CHECKPOINTS_KEPT)(self._load_step)
         for source in sources:
             self._add(source, solver)
 
-    def models(self) -> dict[str, Bundle]:
+    def models(self) -> dict[str, AudioLM]:
         """In the order given. A run that has only now saved a checkpoint is loaded."""
         for name, run in self.runs.items():
             if name not in self._models and run.steps():
@@ -48,7 +48,7 @@ class Shelf:
                     self._models = self._models | {name: model}  # A new one, since other threads read the old.
         return self._models
 
-    def model(self, name: str | None, makes: str) -> Bundle:
+    def model(self, name: str | None, makes: str) -> AudioLM:
         """`NAME@STEP` is one of a run's checkpoints. No name, or one of OpenAI's, is the first that fits."""
         models = self.models()
         if name not in models and (not name or name.startswith(STOCK_MODELS)):
@@ -61,7 +61,7 @@ class Shelf:
             raise Refusal(400, f"{name} makes {model.makes}. Ask for it at /v1/audio/{model.makes}.", param="model")
         return model
 
-    def _checkpoint(self, name: str) -> Bundle:
+    def _checkpoint(self, name: str) -> AudioLM:
         run_name, _, step = name.rpartition("@")
         if run_name not in self.runs:
             raise not_found("model", name, self._models)
@@ -75,10 +75,10 @@ class Shelf:
         with self._loading:
             return self._at_step(run_name, steps[step], saved_at)
 
-    def _load_step(self, name: str, step: int, saved_at: int) -> Bundle:
+    def _load_step(self, name: str, step: int, saved_at: int) -> AudioLM:
         return self._load(self.runs[name].path, checkpoint=step)
 
-    def _load(self, source: str | Path, **changes: Any) -> Bundle:
+    def _load(self, source: str | Path, **changes: Any) -> AudioLM:
         return load(source, **self._load_options | changes)
 
     def _add(self, source: str, solver: str | None) -> None:
@@ -87,7 +87,7 @@ class Shelf:
         if is_run(path):
             self.runs[name] = RunFolder(path)
             if not self.runs[name].steps():
-                console.note(f"{source} has no checkpoint yet. It can be heard once it has saved one.")
+                console.warn(f"{source} has no checkpoint yet. It can be heard once it has saved one.")
                 return
         elif _is_data(path):
             self.datasets[name] = open_dataset(path, solver)
@@ -120,8 +120,8 @@ def _is_data(path: Path) -> bool:
     return path.is_file() and path.suffix not in (".ckpt", ".bin", ".safetensors")
 
 
-def _warm_up(model: Bundle) -> None:
+def _warm_up(model: AudioLM) -> None:
     """eSpeak and the kernels take a second to start, which the first listener should not wait for."""
-    if isinstance(model, AlignedVoice):
-        with console.collecting_notes():
+    if isinstance(model, AlignedTTSModel):
+        with console.collect_warnings():
             list(model.play(model.take("Hello, 1.")))

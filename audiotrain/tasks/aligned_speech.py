@@ -7,23 +7,23 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from audiotrain.cache_store import cache_folder
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip, Corpus, Problem
-from audiotrain.errors import UserError, listing
 from audiotrain.tasks.speech import Speech, language_for
+from audiotrain.utils.cache_store import cache_folder
+from audiotrain.utils.errors import UserError, listing
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
-    from audiotrain.bundle.voice import Voice
     from audiotrain.codec.base import Codec
     from audiotrain.config.settings import Settings
     from audiotrain.data.batches import Batch, BatchSource
-    from audiotrain.model.conditioners.conditioner import Conditioner
-    from audiotrain.model.conditioners.prompts import Prompt
-    from audiotrain.model.config import TransformerConfig
+    from audiotrain.models.voice import TTSModel
+    from audiotrain.nn.conditioners.conditioner import Conditioner
+    from audiotrain.nn.conditioners.prompts import Prompt
+    from audiotrain.nn.config import TransformerConfig
 
 FEWEST_MINUTES = 10
 LONGEST_SECONDS = 600  # The aligner's memory grows with the square of a clip's length.
@@ -32,7 +32,7 @@ FEEDBACK_PASSES = 3  # Each reads the frames that the last pass predicted, at fa
 MISFIT = "words do not fit the audio"
 
 
-class AlignedSpeech(Speech["Voice"]):
+class AlignedSpeech(Speech["TTSModel"]):
     name = "voice"
     solvers = "solver=tts/voice"
     whole_clips = False
@@ -98,12 +98,12 @@ class AlignedSpeech(Speech["Voice"]):
         size: TransformerConfig,
         clips: Sequence[Clip],
         texts: Iterable[str],
-    ) -> Voice:
-        from audiotrain.bundle.aligned_voice import AlignedVoice
-        from audiotrain.generation.decoding import Sampling
-        from audiotrain.model.code_lm import CodeLanguageModel
-        from audiotrain.model.conditioners.aligned import AlignedConditioner
-        from audiotrain.model.conditioners.phones import PhoneEncoder
+    ) -> TTSModel:
+        from audiotrain.models.aligned_voice import AlignedTTSModel
+        from audiotrain.nn.code_lm import CodeLanguageModel
+        from audiotrain.nn.conditioners.aligned import AlignedConditioner
+        from audiotrain.nn.conditioners.phones import PhoneEncoder
+        from audiotrain.nn.decoding import Sampling
 
         vectors = codec.code_vectors()
         if vectors is None:
@@ -115,16 +115,16 @@ class AlignedSpeech(Speech["Voice"]):
         lm.start_from_codes(vectors)
         assert isinstance(conditioner.text, PhoneEncoder)
         aligned = AlignedConditioner(size.dim, conditioner.text, conditioner.labels)
-        return AlignedVoice(codec, aligned, lm, 1, Sampling(), self.speech_profile(settings, clips, texts))
+        return AlignedTTSModel(codec, aligned, lm, 1, Sampling(), self.speech_profile(settings, clips, texts))
 
-    def adapt_to_text(self, settings: Settings, model: Voice, clips: Sequence[Clip]) -> list[str]:
-        from audiotrain.model.code_lm import CodeLanguageModel
+    def adapt_to_text(self, settings: Settings, model: TTSModel, clips: Sequence[Clip]) -> list[str]:
+        from audiotrain.nn.code_lm import CodeLanguageModel
 
         assert isinstance(model.lm, CodeLanguageModel)
         model.lm.input_noise = settings.speech.input_noise
         return super().adapt_to_text(settings, model, clips)
 
-    def batch_source(self, settings: Settings, model: Voice, corpus: Corpus, source: BatchSource) -> BatchSource:
+    def batch_source(self, settings: Settings, model: TTSModel, corpus: Corpus, source: BatchSource) -> BatchSource:
         import numpy as np
 
         from audiotrain.data.aligned import AlignedSource
@@ -142,8 +142,8 @@ class AlignedSpeech(Speech["Voice"]):
         phone_ids = [np.array(tokenizer.encode_phones(alignment.phones)) for alignment in alignments]
         return AlignedSource(**vars(source), alignments=alignments, phone_ids=phone_ids)
 
-    def losses(self, model: Voice, batch: Batch) -> dict[str, Tensor]:
-        from audiotrain.model.conditioners.aligned import prosody_losses
+    def losses(self, model: TTSModel, batch: Batch) -> dict[str, Tensor]:
+        from audiotrain.nn.conditioners.aligned import prosody_losses
 
         assert batch.prosody is not None
         context, predicted = model.conditioner(batch.conditions, batch.prosody, batch.tokens.shape[2])
@@ -157,7 +157,7 @@ class AlignedSpeech(Speech["Voice"]):
             "pitch": codebooks * pitch,
         }
 
-    def validation_error(self, model: Voice, batch: Batch) -> Tensor:
+    def validation_error(self, model: TTSModel, batch: Batch) -> Tensor:
         """The squared error of the frames that the model predicts from its own frames, summed like the losses.
 
         On minutes of audio the cross-entropy rises early, because the model grows overconfident while its likeliest
@@ -187,7 +187,7 @@ class AlignedSpeech(Speech["Voice"]):
         mean_error = (spectra(predicted) - spectra(batch.tokens)).float().square().mean()
         return mean_error * int(is_real.sum()) * lm.codebooks
 
-    def sample_pictures(self, model: Voice, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
+    def sample_pictures(self, model: TTSModel, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
         return {}  # It has no attention to show.
 
 

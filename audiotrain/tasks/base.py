@@ -8,13 +8,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from audiotrain.errors import listing
+from audiotrain.utils.errors import listing
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
-    from audiotrain.bundle.base import Bundle
     from audiotrain.codec.base import Codec
     from audiotrain.config.settings import Settings
     from audiotrain.corpus.audit import Limits
@@ -22,12 +21,13 @@ if TYPE_CHECKING:
     from audiotrain.data.batches import Batch, BatchSource
     from audiotrain.metrics.base import Metric
     from audiotrain.metrics.speech import TextFile
-    from audiotrain.model.conditioners.conditioner import Conditioner
-    from audiotrain.model.conditioners.prompts import Prompt
-    from audiotrain.model.config import TransformerConfig
+    from audiotrain.models.base import AudioLM
+    from audiotrain.nn.conditioners.conditioner import Conditioner
+    from audiotrain.nn.conditioners.prompts import Prompt
+    from audiotrain.nn.config import TransformerConfig
     from audiotrain.text.coverage import Sound
 
-Model = TypeVar("Model", bound="Bundle")
+Model = TypeVar("Model", bound="AudioLM")
 
 
 class EvaluationData(NamedTuple):
@@ -168,9 +168,9 @@ class Task(ABC, Generic[Model]):
         """Scores for the rows real, codec and model, on at most `limit` clips."""
 
 
-def grow_vocabulary_for(model: Bundle, texts: Iterable[str]) -> list[str]:
+def grow_vocabulary_for(model: AudioLM, texts: Iterable[str]) -> list[str]:
     """The step of `adapt_to_text` that every task takes."""
-    from audiotrain.model.growth import grow_vocabulary
+    from audiotrain.nn.growth import grow_vocabulary
 
     added = grow_vocabulary(model.conditioner, texts)
     if not added:

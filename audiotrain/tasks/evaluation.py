@@ -1,13 +1,13 @@
 """The one way to a model's scores, during a run and after it."""
 
-from audiotrain.bundle.base import Bundle
 from audiotrain.metrics.base import metrics_for
 from audiotrain.metrics.results import Evaluation
+from audiotrain.models.base import AudioLM
 from audiotrain.tasks import TASKS
 from audiotrain.tasks.base import EvaluationData, Judges
 
 
-def evaluate_model(model: Bundle, data: EvaluationData, judges: Judges, limit: int, seed: int) -> Evaluation:
+def evaluate_model(model: AudioLM, data: EvaluationData, judges: Judges, limit: int, seed: int) -> Evaluation:
     """The caller adds which `step` and `weights` the model holds."""
     metrics = metrics_for(model.makes, judges.metrics)
     scores = TASKS[model.task].measure(model, data, judges, metrics, limit, seed)

@@ -7,35 +7,35 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from audiotrain.console import count
 from audiotrain.corpus.aggregates import count_captioned, texts_of
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Corpus, Problem
-from audiotrain.corpus.index.remembering import remembered, remembered_texts
-from audiotrain.errors import UserError
+from audiotrain.corpus.index.remembering import disk_cached, disk_cached_texts
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
 from audiotrain.text.captions import MAX_CAPTION_TOKENS, caption
 from audiotrain.text.tokenizers import words
+from audiotrain.utils.console import count
+from audiotrain.utils.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from audiotrain.bundle.composer import Composer
     from audiotrain.codec.base import Codec
     from audiotrain.config.settings import Settings
     from audiotrain.data.batches import Batch
     from audiotrain.metrics.base import Metric
-    from audiotrain.model.conditioners.conditioner import Conditioner
-    from audiotrain.model.conditioners.fuser import Place
-    from audiotrain.model.conditioners.prompts import Prompt
-    from audiotrain.model.config import TransformerConfig
+    from audiotrain.models.composer import MusicModel
+    from audiotrain.nn.conditioners.conditioner import Conditioner
+    from audiotrain.nn.conditioners.fuser import Place
+    from audiotrain.nn.conditioners.prompts import Prompt
+    from audiotrain.nn.config import TransformerConfig
 
 DEFAULT_SCORER = "laion/clap-htsat-unfused"
 DEFAULT_CAPTION = "my music"
 CAPTIONS_TOKENIZED = 2000  # At a start, to count those that are cut.
 
 
-class Music(Task["Composer"]):
+class Music(Task["MusicModel"]):
     name = "music"
     solvers = "solver=musicgen or solver=musicgen/mini"
     default_label = "artist"
@@ -60,7 +60,7 @@ class Music(Task["Composer"]):
     def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
         return _captions_of(clips, self.default_caption(settings, clips))
 
-    def texts_as_read(self, settings: Settings, model: Composer, clips: Sequence[Clip]) -> Iterable[str]:
+    def texts_as_read(self, settings: Settings, model: MusicModel, clips: Sequence[Clip]) -> Iterable[str]:
         return _captions_of(clips, model.default_caption)
 
     def new_model(
@@ -71,44 +71,44 @@ class Music(Task["Composer"]):
         size: TransformerConfig,
         clips: Sequence[Clip],
         texts: Iterable[str],
-    ) -> Composer:
-        from audiotrain.bundle.composer import Composer
-        from audiotrain.bundle.melody_composer import MelodyComposer
-        from audiotrain.generation.decoding import Sampling
-        from audiotrain.model.delay import DelayPattern
-        from audiotrain.model.lm import LanguageModel
+    ) -> MusicModel:
+        from audiotrain.models.composer import MusicModel
+        from audiotrain.models.melody_composer import MelodyModel
+        from audiotrain.nn.decoding import Sampling
+        from audiotrain.nn.delay import DelayPattern
+        from audiotrain.nn.lm import LanguageModel
 
         place = _melody_place(settings, codec, conditioner)
         conditioned = conditioner.needs_cross_attention and place != "prefix"
         streams = codec.codebooks * settings.channels
         pattern = DelayPattern.staggered(streams, settings.channels)
         lm = LanguageModel(size, streams, codec.codebook_size, conditioned, delay_pattern=pattern)
-        model = Composer(codec, conditioner, lm, window=1, sampling=Sampling())
+        model = MusicModel(codec, conditioner, lm, window=1, sampling=Sampling())
         if conditioner.text is not None:
             model.default_caption = self.default_caption(settings, clips)
-        return MelodyComposer.around(model, place) if place else model
+        return MelodyModel.around(model, place) if place else model
 
-    def fixed_settings(self, model: Composer) -> dict[str, Any]:
+    def fixed_settings(self, model: MusicModel) -> dict[str, Any]:
         return {"speech.phonemes": False, "speech.end_token": model.lm.end_token}
 
-    def extended(self, settings: Settings, model: Composer) -> tuple[Composer, list[str]]:
-        from audiotrain.bundle.melody_composer import MelodyComposer
-        from audiotrain.model.growth import grow_to_stereo
+    def extended(self, settings: Settings, model: MusicModel) -> tuple[MusicModel, list[str]]:
+        from audiotrain.models.melody_composer import MelodyModel
+        from audiotrain.nn.growth import grow_to_stereo
 
         changes = []
         if settings.channels > model.channels:
             grow_to_stereo(model.lm)
             changes.append("grown: to stereo, with a copy of its token tables and heads for each channel")
-        if settings.conditioners.melody.use and not isinstance(model, MelodyComposer):
+        if settings.conditioners.melody.use and not isinstance(model, MelodyModel):
             # A prefix would take the place of the cross-attention that it has learnt.
-            model = MelodyComposer.around(model, "sum")
+            model = MelodyModel.around(model, "sum")
             model.conditioner.ignore_tunes()
             changes.append(
                 "new: the tune, added to each frame, which no export for transformers or AudioCraft can hold"
             )
         return model, changes
 
-    def adapt_to_text(self, settings: Settings, model: Composer, clips: Sequence[Clip]) -> list[str]:
+    def adapt_to_text(self, settings: Settings, model: MusicModel, clips: Sequence[Clip]) -> list[str]:
         if model.conditioner.text is not None:
             # Without a caption a clip would train only the null condition, which guidance steers away from.
             if settings.init_from:
@@ -118,7 +118,7 @@ class Music(Task["Composer"]):
             return ["not used: the captions, because it has no text encoder"]
         return []
 
-    def describe_text(self, model: Composer, clips: Sequence[Clip]) -> str | None:
+    def describe_text(self, model: MusicModel, clips: Sequence[Clip]) -> str | None:
         encoder = model.conditioner.text
         if encoder is None:
             return None
@@ -143,7 +143,7 @@ class Music(Task["Composer"]):
         at_least = "at least " if cut == CAPTIONS_TOKENIZED else ""
         return f"{line}; {at_least}{count(cut, 'caption')} cut at {limit} tokens" if cut else line
 
-    def losses(self, model: Composer, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, model: MusicModel, batch: Batch) -> dict[str, Tensor]:
         context = model.conditioner(batch.conditions)
         return {"ce": model.lm.loss(batch.tokens, context)}
 
@@ -151,7 +151,7 @@ class Music(Task["Composer"]):
         return prompt.text
 
     def measure(
-        self, model: Composer, data: EvaluationData, judges: Judges, metrics: Sequence[Metric], limit: int, seed: int
+        self, model: MusicModel, data: EvaluationData, judges: Judges, metrics: Sequence[Metric], limit: int, seed: int
     ) -> dict[str, Any]:
         from audiotrain.metrics import music
         from audiotrain.metrics.embeddings import Scorer
@@ -189,18 +189,18 @@ def _melody_place(settings: Settings, codec: Codec, conditioner: Conditioner) ->
     return "prefix" if is_musicgen else "sum"
 
 
-@remembered_texts
+@disk_cached_texts
 def _captions_of(clips: Sequence[Clip], default: str) -> Iterator[str]:
     return (caption(clip.text_or(default), clip.tags) for clip in clips)
 
 
-@remembered
+@disk_cached
 def _caption_tags_in(clips: Sequence[Clip]) -> list[str]:
     present = {name for clip in clips for name in clip.tags}
     return [name for name in CAPTION_TAGS if name in present]
 
 
-@remembered
+@disk_cached
 def _overlong(clips: Sequence[Clip]) -> list[list[str]]:
     """Each path and detail. No tokenizer is loaded yet, but none makes fewer tokens than words and marks."""
     lengths = ((clip.path, len(words(text))) for clip, text in _long_captions(clips))
@@ -211,7 +211,7 @@ def _overlong(clips: Sequence[Clip]) -> list[list[str]]:
     ]
 
 
-@remembered
+@disk_cached
 def _longest_captions(clips: Sequence[Clip]) -> list[str]:
     return heapq.nlargest(CAPTIONS_TOKENIZED, (text for _, text in _long_captions(clips)), key=len)
 

@@ -8,23 +8,23 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from audiotrain.config.inherited import TEXT_ENCODER
-from audiotrain.console import count
 from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.index.remembering import remembered
-from audiotrain.errors import UserError
+from audiotrain.corpus.index.remembering import disk_cached
 from audiotrain.tasks.speech import Speech
+from audiotrain.utils.console import count
+from audiotrain.utils.errors import UserError
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
-    from audiotrain.bundle.described_voice import DescribedVoice
     from audiotrain.config.settings import Settings
     from audiotrain.data.batches import BatchSource
-    from audiotrain.model.conditioners.prompts import Prompt
+    from audiotrain.models.described_voice import ParlerTTS
+    from audiotrain.nn.conditioners.prompts import Prompt
 
 
-class Parler(Speech["DescribedVoice"]):
+class Parler(Speech["ParlerTTS"]):
     name = "parler"
     solvers = "solver=tts with init_from a Parler-TTS"
     learns_null_condition = False
@@ -34,10 +34,10 @@ class Parler(Speech["DescribedVoice"]):
     def configured_as(self) -> str:
         return Speech.name
 
-    def fixed_settings(self, model: DescribedVoice) -> dict[str, Any]:
+    def fixed_settings(self, model: ParlerTTS) -> dict[str, Any]:
         return super().fixed_settings(model) | {TEXT_ENCODER: "transcript"}
 
-    def adapt_to_text(self, settings: Settings, model: DescribedVoice, clips: Sequence[Clip]) -> list[str]:
+    def adapt_to_text(self, settings: Settings, model: ParlerTTS, clips: Sequence[Clip]) -> list[str]:
         if settings.speech.ctc_weight or settings.conditioners.labels.names:
             raise UserError(
                 f"{settings.init_from} is a Parler-TTS, which has no place for speech.ctc_weight or "
@@ -49,25 +49,23 @@ class Parler(Speech["DescribedVoice"]):
         _describe_speakers(settings, model, clips)
         return changes
 
-    def describe_text(self, model: DescribedVoice, clips: Sequence[Clip]) -> str | None:
+    def describe_text(self, model: ParlerTTS, clips: Sequence[Clip]) -> str | None:
         described = sum(sum(counts.values()) for counts in _descriptions_by_speaker(clips).values())
         line = f"transcripts, and descriptions on {described:,} of {count(len(clips), 'clip')}"
         if described == len(clips):
             return line
         return f"{line}; the rest have their speaker's commonest, or else {model.default_caption!r}"
 
-    def batch_source(
-        self, settings: Settings, model: DescribedVoice, corpus: Corpus, source: BatchSource
-    ) -> BatchSource:
+    def batch_source(self, settings: Settings, model: ParlerTTS, corpus: Corpus, source: BatchSource) -> BatchSource:
         from audiotrain.data.described import DescribedSource
 
         return DescribedSource(**vars(source), descriptions=model.descriptions)
 
-    def sample_pictures(self, model: DescribedVoice, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
+    def sample_pictures(self, model: ParlerTTS, prompt: Prompt, tokens: Tensor) -> dict[str, np.ndarray]:
         return {}  # Its cross-attention reads the description, so it shows no alignment.
 
 
-def _describe_speakers(settings: Settings, model: DescribedVoice, clips: Sequence[Clip]) -> None:
+def _describe_speakers(settings: Settings, model: ParlerTTS, clips: Sequence[Clip]) -> None:
     """Give the model a default description, and one for each speaker: the commonest that the data has."""
     by_speaker = {speaker: Counter(counts) for speaker, counts in _descriptions_by_speaker(clips).items()}
     given = settings.datasource.default_caption
@@ -88,7 +86,7 @@ def _commonest(counts: Counter[str]) -> str:
     return max(counts, key=lambda description: counts[description], default="")
 
 
-@remembered
+@disk_cached
 def _descriptions_by_speaker(clips: Sequence[Clip]) -> dict[str, dict[str, int]]:
     """How often each speaker has each description."""
     from audiotrain.data.described import own_description

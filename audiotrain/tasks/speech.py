@@ -7,32 +7,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from audiotrain.cache_store import cache_folder
-from audiotrain.console import count
 from audiotrain.corpus.aggregates import seconds_of, texts_of
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.index.remembering import remembered
-from audiotrain.errors import UserError, listing
+from audiotrain.corpus.index.remembering import disk_cached
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
+from audiotrain.utils.cache_store import cache_folder
+from audiotrain.utils.console import count
+from audiotrain.utils.errors import UserError, listing
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
-    from audiotrain.bundle.pace import SpeechProfile
-    from audiotrain.bundle.voice import Voice
     from audiotrain.codec.base import Codec
     from audiotrain.config.settings import Settings
     from audiotrain.data.batches import Batch
     from audiotrain.metrics.base import Metric
-    from audiotrain.model.conditioners.conditioner import Conditioner
-    from audiotrain.model.conditioners.prompts import Prompt
-    from audiotrain.model.config import TransformerConfig
+    from audiotrain.models.pace import SpeechProfile
+    from audiotrain.models.voice import TTSModel
+    from audiotrain.nn.conditioners.conditioner import Conditioner
+    from audiotrain.nn.conditioners.prompts import Prompt
+    from audiotrain.nn.config import TransformerConfig
     from audiotrain.text.coverage import Sound
     from audiotrain.text.scripts import Script
 
-AnyVoice = TypeVar("AnyVoice", bound="Voice")
+AnyVoice = TypeVar("AnyVoice", bound="TTSModel")
 
 DEFAULT_ASR = "openai/whisper-base"
 TEXTS_SAMPLED = 1000
@@ -104,7 +104,7 @@ class Speech(Task[AnyVoice]):
 
     def speech_profile(self, settings: Settings, clips: Sequence[Clip], texts: Iterable[str]) -> SpeechProfile:
         """What a new voice keeps of its data and settings. `texts` is what `training_texts` gave."""
-        from audiotrain.bundle.pace import SpeechProfile
+        from audiotrain.models.pace import SpeechProfile
 
         phonemes = self.reads_phonemes(settings, clips)
         measured = SpeechProfile.measure(
@@ -121,9 +121,9 @@ class Speech(Task[AnyVoice]):
         clips: Sequence[Clip],
         texts: Iterable[str],
     ) -> AnyVoice:
-        from audiotrain.bundle.voice import Voice
-        from audiotrain.generation.decoding import Sampling
-        from audiotrain.model.lm import LanguageModel
+        from audiotrain.models.voice import TTSModel
+        from audiotrain.nn.decoding import Sampling
+        from audiotrain.nn.lm import LanguageModel
 
         speech = settings.speech
         ctc_symbols = _ctc_symbols(settings, conditioner)
@@ -131,13 +131,13 @@ class Speech(Task[AnyVoice]):
             size, codec.codebooks, codec.codebook_size, conditioner.needs_cross_attention, speech.end_token, ctc_symbols
         )
         speaking = self.speech_profile(settings, clips, texts)
-        return cast(AnyVoice, Voice(codec, conditioner, lm, window=1, sampling=Sampling(), speaking=speaking))
+        return cast(AnyVoice, TTSModel(codec, conditioner, lm, window=1, sampling=Sampling(), speaking=speaking))
 
     def fixed_settings(self, model: AnyVoice) -> dict[str, Any]:
         return {"speech.phonemes": model.speaking.phonemes, "speech.end_token": model.lm.end_token}
 
     def adapt_to_text(self, settings: Settings, model: AnyVoice, clips: Sequence[Clip]) -> list[str]:
-        from audiotrain.bundle.pace import SpeechProfile
+        from audiotrain.models.pace import SpeechProfile
         from audiotrain.text.lexicon import merged
         from audiotrain.text.phonemes import RULES
 
@@ -303,7 +303,7 @@ def _review_language_column(settings: Settings, clips: Sequence[Clip], language:
     return [f"a voice has one language, so numbers in the clips in {listing(others)} are spelled out in {language}"]
 
 
-@remembered
+@disk_cached
 def _other_language(clips: Sequence[Clip], language: str) -> dict[str, str] | None:
     from audiotrain.text.language_id import other_language
 
@@ -311,7 +311,7 @@ def _other_language(clips: Sequence[Clip], language: str) -> dict[str, str] | No
     return found._asdict() if found else None
 
 
-@remembered
+@disk_cached
 def _second_language(clips: Sequence[Clip], language: str) -> str:
     from audiotrain.text.language_id import second_language
 
@@ -319,7 +319,7 @@ def _second_language(clips: Sequence[Clip], language: str) -> str:
     return found.evidence if found else ""
 
 
-@remembered
+@disk_cached
 def _tagged_languages(clips: Sequence[Clip]) -> list[str]:
     return sorted({clip.tags["language"].lower() for clip in clips if "language" in clip.tags})
 
@@ -353,8 +353,8 @@ def _ctc_symbols(settings: Settings, conditioner: Conditioner) -> int:
     return len(conditioner.text.tokenizer)  # type: ignore[arg-type]
 
 
-def _adapt_ctc_head(settings: Settings, model: Voice) -> list[str]:
-    from audiotrain.model.growth import resize_ctc
+def _adapt_ctc_head(settings: Settings, model: TTSModel) -> list[str]:
+    from audiotrain.nn.growth import resize_ctc
 
     before = model.lm.ctc_symbols
     after = _ctc_symbols(settings, model.conditioner)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from babel.dates import get_day_names, get_month_names
 
-from audiotrain import console
 from audiotrain.text.language import Language, any_of, language_named
 from audiotrain.text.numbers import in_words
 from audiotrain.text.phonemes import phones_of_word
+from audiotrain.utils import console
 
 ENOUGH = 5  # A sound that is heard fewer times is rare.
 MIN_WORDS = 3  # A sound in fewer of CLDR's words may belong only to a foreign name.
@@ -26,7 +26,7 @@ def rare_sounds(transcripts: Sequence[str], language: str) -> list[Sound] | None
     """The language's sounds that these phonemes have too few times, the rarest first. None if they are not known."""
     examples = inventory(language)
     if not examples:
-        console.note(f"there is no list of words in language {language}, so its sounds are not checked.")
+        console.warn(f"there is no list of words in language {language}, so its sounds are not checked.")
         return None
     phone = re.compile(any_of(examples))
     counts: Counter[str] = Counter()

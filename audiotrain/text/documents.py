@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from markdown_it import MarkdownIt
 
-from audiotrain import console
 from audiotrain.text.spelling import spell_out
 from audiotrain.text.transcripts import split_text
+from audiotrain.utils import console
 
 # In seconds, beside the silence that a voice leaves round a sentence.
 SENTENCE_PAUSE = 0.15
@@ -71,7 +71,7 @@ def _markdown_blocks(document: str) -> Iterator[Passage]:
             advice = (
                 "" if token.type == "fence" else " In Markdown an indented paragraph is one; in a .txt file it is not."
             )
-            console.note_once(f"blocks of code are not read.{advice}")
+            console.warn_once(f"blocks of code are not read.{advice}")
         elif token.type == "html_block":
             yield Passage(html.unescape(HTML.sub(" ", token.content)), PARAGRAPH_PAUSE)
         elif token.type == "inline":

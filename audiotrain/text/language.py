@@ -11,7 +11,7 @@ from pathlib import Path
 from babel import Locale, UnknownLocaleError
 from unicode_rbnf import RbnfEngine
 
-from audiotrain.errors import UserError, suggest
+from audiotrain.utils.errors import UserError, suggest
 
 # Codes of eSpeak and of data sets that CLDR files under another.
 ALIASES = {"cmn": "zh", "jp": "ja", "cz": "cs"}

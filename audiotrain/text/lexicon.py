@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
-from audiotrain.errors import UserError, listing
 from audiotrain.text.language import Language, language_named
 from audiotrain.text.spelling import TYPOGRAPHY, spell_out
+from audiotrain.utils.errors import UserError, listing
 
 Lexicon = dict[str, str]
 

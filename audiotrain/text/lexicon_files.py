@@ -11,9 +11,9 @@ from xml.etree import ElementTree
 
 from audiotrain.corpus.tables.delimited import split_cells
 from audiotrain.corpus.textfiles import read_text_noting_guess
-from audiotrain.errors import UserError, first_line
-from audiotrain.files import StrPath
 from audiotrain.text.lexicon import IPA_ONLY, Lexicon
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.files import StrPath
 
 LexiconSource = StrPath | Mapping[str, str]
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from audiotrain import console
-from audiotrain.cache_store import Store, key_of
-from audiotrain.errors import UserError, listing, suggest
 from audiotrain.text.language import check_language, language_named
 from audiotrain.text.scripts import foreign_letters, non_latin_words
+from audiotrain.utils import console
+from audiotrain.utils.cache_store import Store, key_of
+from audiotrain.utils.errors import UserError, listing, suggest
 
 USUAL_VARIETY = {"en": "en-us", "fr": "fr-fr", "zh": "cmn", "no": "nb"}
 # A voice stores the version of the rules that it was trained with. Add a version when a text would get other symbols.

@@ -4,9 +4,9 @@ import string
 import unicodedata
 from functools import cache
 
-from audiotrain import console
 from audiotrain.text import abbreviations, addresses, dates, money, numbers, units
 from audiotrain.text.language import Language, language_named
+from audiotrain.utils import console
 
 FULL_WIDTH_OFFSET = 0xFEE0  # From ASCII to the letters that East Asian keyboards type.
 TYPOGRAPHY = str.maketrans(
@@ -69,4 +69,4 @@ def _say_symbols(symbols: str, language: Language) -> str:
 
 @cache
 def _note_no_rules(code: str) -> None:
-    console.note(f"there are no rules for numbers in language {code}, so digits stay as they are.")
+    console.warn(f"there are no rules for numbers in language {code}, so digits stay as they are.")

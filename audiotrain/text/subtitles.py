@@ -6,10 +6,10 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
-from audiotrain.errors import UserError
-from audiotrain.files import write_bytes
-from audiotrain.files.destinations import check_file
-from audiotrain.files.ours import has_checksum, with_checksum
+from audiotrain.utils.destinations import check_file
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import write_bytes
+from audiotrain.utils.ours import has_checksum, with_checksum
 
 LINE_CHARACTERS = 42
 OPENINGS = {".srt": "", ".vtt": "WEBVTT\n\n"}

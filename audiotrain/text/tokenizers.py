@@ -9,7 +9,7 @@ from typing import Protocol
 
 import tokenizers
 
-from audiotrain.corpus.index.remembering import remembered
+from audiotrain.corpus.index.remembering import disk_cached
 
 BYTES = 256  # The first ids are the bytes of UTF-8, and a vocabulary's follow them.
 TEXTS_AT_ONCE = 10_000
@@ -102,7 +102,7 @@ class SubwordTokenizer:
         return [word for word in distinct if unknown_id in self.encode(word)]
 
 
-@remembered
+@disk_cached
 def _commonest_words(texts: Iterable[str], most: int) -> list[str]:
     counts: Counter[str] = Counter()
     for batch in _batches(texts):  # Many at once is several times as fast.

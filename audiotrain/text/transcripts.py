@@ -9,12 +9,12 @@ from itertools import pairwise
 from pathlib import Path
 
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.remembering import remembered, remembered_texts
-from audiotrain.errors import UserError
+from audiotrain.corpus.index.remembering import disk_cached, disk_cached_texts
 from audiotrain.text.language import language_named
 from audiotrain.text.lexicon import Speller, Spoken, refuse_ipa
 from audiotrain.text.lexicon_files import LexiconSource, read_lexicon
 from audiotrain.text.phonemes import RULES, VOWELS, as_espeak_writes, is_ipa, phonemize, tidy_ipa, unreadable_words
+from audiotrain.utils.errors import UserError
 
 # Where a long text may be cut, best first: sentences, clauses, words, and at last anywhere but before a mark.
 BREAKS = [
@@ -25,7 +25,7 @@ BREAKS = [
 ]
 
 
-@remembered
+@disk_cached
 def language_of(clips: Sequence[Clip], otherwise: str = "en") -> str:
     """The commonest value of the clips' language or locale column."""
     stated = (clip.tags.get("language") or clip.tags.get("locale") for clip in clips)
@@ -44,7 +44,7 @@ def spell_out(text: str, language: str = "en", lexicon: LexiconSource | None = N
     return "".join(f"/{stretch.text}/" if stretch.is_ipa else stretch.text for stretch in stretches)
 
 
-@remembered_texts
+@disk_cached_texts
 def to_symbols(
     texts: Sequence[str],
     language: str,
@@ -78,7 +78,7 @@ def words_without_phonemes(texts: Iterable[str], language: str, lexicon: Mapping
     return [unreadable_words(" ".join(part.text for part in parts if not part.is_ipa), language) for parts in spelled]
 
 
-@remembered_texts
+@disk_cached_texts
 def as_prose(texts: Sequence[str], language: str, lexicon: Mapping[str, str]) -> list[str]:
     """Each text spelled out, with its capitals, for a model that has read books."""
     refuse_ipa(lexicon, language)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from audiotrain.bundle.base import Bundle
-from audiotrain.bundle.description import describe
-from audiotrain.cores import usable_memory
-from audiotrain.model.lm import LanguageModel
-from audiotrain.model.lora import LoraLinear
+from audiotrain.models.base import AudioLM
+from audiotrain.models.description import describe
+from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.lora import LoraLinear
+from audiotrain.utils.cores import usable_memory
 
 FLOAT32 = 4  # Bytes.
 HALF = 2
@@ -27,7 +27,7 @@ SAVING_MEMORY = (
 class Footprint:
     """Every figure is in bytes."""
 
-    model: Bundle
+    model: AudioLM
     optimizer: str
     average: str | None  # Where the average of the weights is kept: "cpu", "device" or nowhere.
     dtype: str = "float32"  # Of the forward pass.

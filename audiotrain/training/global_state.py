@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 
-from audiotrain.cores import keep_to_quota
 from audiotrain.training.host import STOP_SIGNALS
+from audiotrain.utils.cores import keep_to_quota
 
 LIGHTNING_LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric")
 # Each is advice that does not apply here.
@@ -33,7 +33,7 @@ NEEDLESS_WARNINGS = (
 
 
 @contextmanager
-def borrowed_process() -> Iterator[None]:
+def restore_global_state() -> Iterator[None]:
     """Quiet Lightning's chatter, and afterwards put back all that it, torch and we set for the whole process."""
     with ExitStack() as undo:
         undo.callback(_restore_environment, dict(os.environ))

@@ -20,10 +20,10 @@ import cloudpickle
 import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
 
-from audiotrain import console
-from audiotrain.errors import UserError, first_line
-from audiotrain.files import write_bytes, write_text
 from audiotrain.training import host
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.files import write_bytes, write_text
 
 MEETING_FOLDER = "AUDIOTRAIN_RANKS_FOLDER"  # It holds the work, and what each rank has to say to the first.
 RANK_DIED = "Another rank has died. The same command continues the run."

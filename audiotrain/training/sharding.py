@@ -14,8 +14,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
-from audiotrain.bundle.base import Bundle
-from audiotrain.model.block import Block
+from audiotrain.models.base import AudioLM
+from audiotrain.nn.block import Block
 
 # Gradients are still summed in float32, and the residual stream stays so, as on one device.
 GATHER_IN_BFLOAT16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -80,7 +80,7 @@ class ShardedStrategy(ModelParallelStrategy):
         self._data_parallel_size = self.world_size
         super().setup_environment()
 
-    def shard(self, model: Bundle) -> None:
+    def shard(self, model: AudioLM) -> None:
         """The codec and a frozen text encoder stay whole on every device."""
         mesh = self.device_mesh["data_parallel"]
         is_mixed = self.precision_plugin.precision == "bf16-mixed"

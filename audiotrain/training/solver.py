@@ -10,18 +10,18 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from audiotrain import console
-from audiotrain.bundle.base import Bundle
-from audiotrain.bundle.description import describe
+from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.data.batches import Batch
 from audiotrain.data.windows import encode
-from audiotrain.errors import UserError
-from audiotrain.model.conditioners.prompts import on_device
-from audiotrain.model.lora import narrow_lora_base
-from audiotrain.runs.folder import RunFolder
+from audiotrain.models.base import AudioLM
+from audiotrain.models.description import describe
+from audiotrain.nn.conditioners.prompts import on_device
+from audiotrain.nn.lora import narrow_lora_base
 from audiotrain.tasks import TASKS
 from audiotrain.training.datamodule import DataModule
 from audiotrain.training.sharding import ShardedStrategy, unsharded
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
 
 # What the command decides, even when an optimizer's state comes from a checkpoint.
 OPTIMIZER_SETTINGS = ("betas", "eps", "weight_decay", "momentum", "fused", "foreach")
@@ -36,7 +36,7 @@ class Solver(LightningModule):
 
     def __init__(
         self,
-        model: Bundle,
+        model: AudioLM,
         data: DataModule,
         make_optimizer: Callable[[dict[str, nn.Parameter], bool], torch.optim.Optimizer],
         run: RunFolder,
@@ -196,7 +196,7 @@ class Solver(LightningModule):
 
     def record(self, step: int, metrics: dict[str, float], foreign: Mapping[str, float] | None = None) -> None:
         """Write a row to metrics.jsonl and the loggers. `foreign` metrics reach the loggers through Lightning."""
-        with console.not_worth_a_run(f"step {step} could not be logged"):
+        with console.log_errors(f"step {step} could not be logged"):
             self.run.log({"step": step} | _finite(foreign or {}) | _finite(metrics))
             for logger in self.trainer.loggers:
                 logger.log_metrics(_finite(metrics), step)

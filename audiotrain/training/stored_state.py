@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
-from audiotrain.schemas import Schema
+from audiotrain.utils.schemas import Schema
 
 # What each of AdamW, Muon and D-Adaptation keeps for a weight.
 STATES = ({"step", "exp_avg", "exp_avg_sq"}, {"step", "velocity"}, {"step", "s", "exp_avg", "exp_avg_sq"})

@@ -16,10 +16,6 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
-from audiotrain import console
-from audiotrain.devices import check_runs, has_cuda, is_out_of_memory, unused_gpu, usable_device
-from audiotrain.errors import UserError, first_line
-from audiotrain.files import atomic
 from audiotrain.training import host, ranks
 from audiotrain.training.callbacks.base import find_callback
 from audiotrain.training.callbacks.checkpoints import Checkpoints
@@ -31,6 +27,10 @@ from audiotrain.training.footprint import SAVING_MEMORY
 from audiotrain.training.sharding import ShardedStrategy
 from audiotrain.training.solver import Solver
 from audiotrain.training.trainer_options import check_trainer_options
+from audiotrain.utils import console
+from audiotrain.utils.devices import check_runs, has_cuda, is_out_of_memory, unused_gpu, usable_device
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.files import atomic
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -68,7 +68,7 @@ class ManagedTrainer:
             self._plan_for_several_devices(trainer, fsdp)
             trainer = self._make_trainer()
         elif fsdp:
-            console.note("fsdp.use=true needs several devices, so the model stays whole.")
+            console.warn("fsdp.use=true needs several devices, so the model stays whole.")
         self.rank = trainer.global_rank
         self.ranks = trainer.world_size
         self.ranks_on_this_node = trainer.num_devices
@@ -113,7 +113,7 @@ class ManagedTrainer:
         if self.device.type == "cuda":
             torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32.
         if host.may_lack_srun():
-            console.note("waiting for Slurm's other tasks, which start only if srun runs this command.")
+            console.warn("waiting for Slurm's other tasks, which start only if srun runs this command.")
         ranks.say_ready()
         if self._other_ranks:
             self._other_ranks.wait_until_ready()
@@ -134,7 +134,7 @@ class ManagedTrainer:
             return
         gpus = torch.cuda.device_count()
         if gpus > trainer.num_devices:
-            console.note(
+            console.warn(
                 f"each node has {gpus} GPUs, and {trainer.num_devices} of them will train. To use all, start a process "
                 f"for each: --ntasks-per-node={gpus} under Slurm, or --nproc-per-node {gpus} under torchrun."
             )
@@ -210,7 +210,7 @@ class ManagedTrainer:
 
 def _tensorboard(folder: Path, step: int) -> list[TensorBoardLogger]:
     if re.search("[\ud800-\udfff]", str(folder)):  # These stand for bytes that are not UTF-8.
-        console.note(f"TensorBoard cannot write to {folder}, whose name is not UTF-8. metrics.jsonl has the figures.")
+        console.warn(f"TensorBoard cannot write to {folder}, whose name is not UTF-8. metrics.jsonl has the figures.")
         return []
     # Purging hides what an interrupted run logged after its checkpoint.
     purge_step = step + 1 if step else None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from lightning.pytorch import Trainer
 
-from audiotrain.errors import UserError, suggest
+from audiotrain.utils.errors import UserError, suggest
 
 # Options whose job one of our keys does.
 INSTEAD = {

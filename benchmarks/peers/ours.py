@@ -29,7 +29,7 @@ from audiotrain import audio
 from audiotrain.corpus.load import load_corpus
 from audiotrain.metrics.intelligibility import Listener, error_rates
 from audiotrain.metrics.naturalness import MosPredictor
-from audiotrain.model.context import Context
+from audiotrain.nn.context import Context
 from audiotrain.training.callbacks.timing import matmul_peak
 
 TESTS = Path(__file__).parents[2] / "tests"

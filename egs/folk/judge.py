@@ -21,8 +21,8 @@ from sklearn.preprocessing import StandardScaler
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.bundle.base import Bundle
 from audiotrain.metrics import musical
+from audiotrain.models.base import AudioLM
 
 CLASSIFIER_CLIPS = 120
 SHUFFLES = 20
@@ -59,7 +59,7 @@ def read_clips(folder: Path, split: str) -> list[Clip]:
     return clips
 
 
-def round_trips(model: Bundle, waveforms: list[np.ndarray]) -> list[np.ndarray]:
+def round_trips(model: AudioLM, waveforms: list[np.ndarray]) -> list[np.ndarray]:
     return [model.to_audio(model.to_tokens(waveform)) for waveform in waveforms]
 
 
@@ -70,7 +70,7 @@ def timbre_features(waveform: np.ndarray) -> np.ndarray:
     return np.concatenate([mfcc.mean(axis=1), mfcc.std(axis=1), changes.mean(axis=1)])
 
 
-def fit_instrument_classifier(model: Bundle, training_clips: list[Clip]) -> Pipeline:
+def fit_instrument_classifier(model: AudioLM, training_clips: list[Clip]) -> Pipeline:
     stride = max(1, len(training_clips) // CLASSIFIER_CLIPS)
     clips = training_clips[::stride]
     real = [audio.read(clip.path, RATE) for clip in clips]

@@ -14,7 +14,7 @@ from helpers import beeps, checkpoint, read_beeps
 
 import audiotrain
 from audiotrain.codec.encodec import Encodec
-from audiotrain.generation.streaming import decode_stream
+from audiotrain.codec.streaming import decode_stream
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +168,7 @@ def test_long_music_never_holds_more_than_a_window_or_decodes_more_than_a_piece(
     new_cache, decode = model.lm.transformer.new_cache, model.codec.decode
     model.lm.transformer.new_cache = lambda capacity: caches.append(capacity) or new_cache(capacity)
     model.codec.decode = lambda tokens: decoded.append(tokens.shape[2]) or decode(tokens)
-    monkeypatch.setattr("audiotrain.bundle.base.DECODED_SECONDS", 1)
+    monkeypatch.setattr("audiotrain.models.base.DECODED_SECONDS", 1)
     assert model.generate("flute", duration=6).shape == (6 * 32000,)
     assert max(caches) == 50 + 4
     assert max(decoded) <= 50 + 2 * 8

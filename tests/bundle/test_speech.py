@@ -12,7 +12,7 @@ from helpers import assert_same_weights, beeps, metrics, read_beeps
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import audiotrain
-from audiotrain.bundle.pace import Pace
+from audiotrain.models.pace import Pace
 
 
 @pytest.fixture(scope="module")

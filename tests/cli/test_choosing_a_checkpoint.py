@@ -7,7 +7,7 @@ import pytest
 from helpers import checkpoint
 
 import audiotrain
-from audiotrain.serve.shelf import Shelf
+from audiotrain.serve.shelf import ModelRegistry
 
 
 @pytest.fixture
@@ -38,4 +38,4 @@ def test_the_default_is_the_best_with_a_line_on_how_to_take_the_last(cli, overfi
     printed = cli("export", "run", "export")
     assert "weights of step 2" in printed
     assert printed.count("--checkpoint last") == 1
-    assert Shelf(["run"], {}).model("run", "music").origin["step"] == 2
+    assert ModelRegistry(["run"], {}).model("run", "music").origin["step"] == 2

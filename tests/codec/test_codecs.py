@@ -15,7 +15,7 @@ from audiotrain.codec.encodec import Encodec
 from audiotrain.codec.encodec_package import PackagedEncodec
 from audiotrain.codec.spectral import Spectral
 from audiotrain.corpus import demo
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 
 def spectrum(samples):

@@ -11,7 +11,7 @@ from helpers import SPEECH, make_speech
 import audiotrain
 from audiotrain import UserError, audio
 from audiotrain.codec.mimi import Mimi
-from audiotrain.generation.streaming import decode_stream
+from audiotrain.codec.streaming import decode_stream
 
 RATE = 24000
 HOP = 1920

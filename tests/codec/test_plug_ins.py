@@ -12,7 +12,7 @@ import torch
 from audiotrain.codec.base import Codec
 from audiotrain.codec.checks import check_codec
 from audiotrain.codec.spectral import Spectral
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 
 class Pcm(Codec):

@@ -7,7 +7,7 @@ from helpers import ROOT, save_dac, small
 
 import audiotrain
 from audiotrain.config.compose import compose_settings
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 BASE = "solver=musicgen/musicgen_base_32khz"
 SKETCH = {

@@ -11,7 +11,7 @@ from audiotrain.config import CONF
 from audiotrain.config.checks import known_keys
 from audiotrain.config.compose import compose_settings
 from audiotrain.config.keys import flatten
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 ODD_NAMES = ["a,b", "it's", "#1 = (live) [2020] & more!", "歌曲", "${HOME}", "a\\${b}", "1e3", "true", "null"]
 

@@ -7,7 +7,7 @@ from helpers import assert_same_weights
 import audiotrain
 from audiotrain.config import CONF, defaults, files
 from audiotrain.config.compose import compose_settings
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 
 @pytest.fixture

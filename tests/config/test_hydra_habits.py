@@ -14,7 +14,7 @@ from hydra.core.global_hydra import GlobalHydra
 
 from audiotrain.config.completion import completions
 from audiotrain.config.compose import compose_settings
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 
 def test_composing_leaves_a_callers_own_hydra_as_it_was(user_file, monkeypatch):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from audiotrain.config.compose import compose_settings
 from audiotrain.config.overrides import as_overrides
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 PIECES = [*",'\"\\[]{}=:#~!&*$ \n\t歌é😀a1", "${", "${seed}", "null", "true", "1e3", "???", "\x85"]
 TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join)

@@ -3,7 +3,7 @@
 import pytest
 
 from audiotrain.config.compose import compose_settings
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 SOLVER = (
     "# @package _global_\ndefaults: [musicgen/mini, _self_]\noptim: {lr: 1e-3}\ngenerate: {prompts: [très calme]}\n"

@@ -4,13 +4,13 @@ from fractions import Fraction
 
 import pytest
 
-from audiotrain import registry
 from audiotrain.codec.spectral import Spectral
 from audiotrain.config import targets
 from audiotrain.config.compose import compose_settings, to_yaml
 from audiotrain.config.keys import flatten
 from audiotrain.config.settings import Settings
-from audiotrain.errors import UserError
+from audiotrain.utils import registry
+from audiotrain.utils.errors import UserError
 
 
 @pytest.fixture

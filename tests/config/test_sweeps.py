@@ -8,7 +8,7 @@ from helpers import SMALLEST, finish, launch, metrics, train_command, wait_for
 
 from audiotrain.config.compose import compose_settings
 from audiotrain.config.sweeps import plan_sweep
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 
 def test_a_sweep_on_two_devices_gives_each_job_its_own_folder_and_compares_them(cli, songs):

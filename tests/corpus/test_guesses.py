@@ -10,7 +10,7 @@ from helpers import corpus_at, reasons, texts, tone
 
 import audiotrain
 from audiotrain.corpus.audit import Limits
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 LINES = [
     "The kettle is on.",

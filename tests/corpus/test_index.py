@@ -8,11 +8,11 @@ from helpers import assert_same_weights, checkpoint, make_songs, make_speech, sm
 from helpers import wav_bytes as wav
 
 import audiotrain
-from audiotrain import cache_store
-from audiotrain.cache_store import cache_folder
 from audiotrain.corpus import load
 from audiotrain.corpus.index import freshness, storing
 from audiotrain.corpus.index.arrays import Mapped
+from audiotrain.utils import cache_store
+from audiotrain.utils.cache_store import cache_folder
 
 
 @pytest.fixture(autouse=True)

@@ -9,11 +9,11 @@ import pytest
 from helpers import ROOT, corpus_at, reasons, texts, tone
 
 import audiotrain
-from audiotrain import registry
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.layouts import LAYOUTS, Layout
 from audiotrain.corpus.layouts.table import Table
-from audiotrain.errors import UserError
+from audiotrain.utils import registry
+from audiotrain.utils.errors import UserError
 
 
 @pytest.fixture(autouse=True)

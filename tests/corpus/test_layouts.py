@@ -7,8 +7,8 @@ import pytest
 import soundfile
 from helpers import corpus_at, reasons, texts, tone
 
-from audiotrain.errors import UserError
 from audiotrain.text.captions import caption
+from audiotrain.utils.errors import UserError
 
 
 def write(path, text):

@@ -6,7 +6,7 @@ import openpyxl
 import pytest
 from helpers import corpus_at, tone
 
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 
 def manifest(*rows):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import audiotrain
 from audiotrain.corpus.accounting import account_of
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 
 def write(name, *lines):

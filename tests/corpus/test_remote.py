@@ -12,7 +12,7 @@ from helpers import SMALLEST, corpus_at, finish, launch, tone, wav_bytes, write_
 
 import audiotrain
 from audiotrain.corpus.remote import server as remote
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 
 class Handler(SimpleHTTPRequestHandler):

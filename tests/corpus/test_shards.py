@@ -11,7 +11,7 @@ from helpers import assert_same_weights, corpus_at, reasons, small, tone, wav_by
 import audiotrain
 from audiotrain import audio
 from audiotrain.audio import members
-from audiotrain.cache_store import cache_folder
+from audiotrain.utils.cache_store import cache_folder
 
 
 def samples(count, first=0):

@@ -7,7 +7,7 @@ import pytest
 from helpers import metrics, tone
 
 import audiotrain
-from audiotrain.jobs.check import prepare
+from audiotrain.commands.check import prepare
 
 
 def valid_share(corpus):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from audiotrain.corpus.fields import clean
 from audiotrain.corpus.layouts import read_layout
 from audiotrain.corpus.reading import Reading
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 CLEAN = {"a.wav": "Café, très calme.", "b.1.wav": "Deux; trois."}
 

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.augment import Augmentation, Filter, Gain, Noise, Shift, stretch
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 RATE = 32000
 TRANSFORMS = [Shift(), Gain(), Noise(), Filter()]

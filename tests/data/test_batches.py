@@ -4,7 +4,7 @@ import pytest
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.sampler import Sampler
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 CLIPS = [Clip("a", duration=1), Clip("b", duration=3), Clip("c", duration=1, weight=4, source=1)]
 

@@ -14,7 +14,6 @@ from helpers import corpus_at, finish, launch, tone, train_command
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.cache_store import RECORD, Store, key_of, locked
 from audiotrain.cli.main import main
 from audiotrain.codec.encodec import Encodec
 from audiotrain.codec.spectral import Spectral
@@ -22,7 +21,8 @@ from audiotrain.corpus import demo
 from audiotrain.data import cache
 from audiotrain.data.augment import Augmentation, Gain, Shift
 from audiotrain.data.fitting import fit_codec
-from audiotrain.errors import UserError
+from audiotrain.utils.cache_store import RECORD, Store, key_of, locked
+from audiotrain.utils.errors import UserError
 
 CLEAN = Augmentation()
 

@@ -15,9 +15,10 @@ import pytest
 from helpers import ROOT
 
 import audiotrain
-from audiotrain import UserError, audio, files
+from audiotrain import UserError, audio
 from audiotrain.audio.encoding import Encoder
 from audiotrain.cli.main import main
+from audiotrain.utils import files
 
 EXPORT = ROOT / "tests/stored/format_1/export"
 VOICE = ROOT / "tests/stored/format_1/voice"

@@ -18,10 +18,10 @@ OPENERS = {"open", "SoundFile"}
 SCRATCH = {"atomic", "staged_folder", "TemporaryDirectory"}
 # Libraries that write by themselves, to a place that their caller took from the gate.
 INSIDE_THE_GATE = {
-    ("formats/musicgen.py", "musicgen.save_pretrained"),  # The export's staged folder.
-    ("formats/musicgen.py", "transformers.MusicgenProcessor(extractor, tokenizer).save_pretrained"),
-    ("formats/musicgen.py", "tokenizer.save_pretrained"),
-    ("formats/parler.py", "safetensors.torch.save_file"),
+    ("checkpoints/musicgen.py", "musicgen.save_pretrained"),  # The export's staged folder.
+    ("checkpoints/musicgen.py", "transformers.MusicgenProcessor(extractor, tokenizer).save_pretrained"),
+    ("checkpoints/musicgen.py", "tokenizer.save_pretrained"),
+    ("checkpoints/parler.py", "safetensors.torch.save_file"),
     ("audio/encoding.py", "av.open"),  # Memory.
     ("report/players.py", "soundfile.write"),  # Memory.
     ("training/callbacks/checkpoints.py", "self.trainer.save_checkpoint"),  # Through AtomicCheckpointIO.
@@ -58,7 +58,7 @@ def test_only_the_gate_writes():
     found = {
         (path.relative_to(package).as_posix(), call)
         for path in package.rglob("*.py")
-        if path.parent.name != "files"
+        if path.name not in ("files.py", "destinations.py", "ours.py")
         for call in writes_in(ast.parse(path.read_bytes()))
     }
     assert found == INSIDE_THE_GATE

@@ -11,8 +11,8 @@ from helpers import ROOT, save_musicgen, skip_unless_on_the_hub
 import audiotrain
 from audiotrain import audio
 from audiotrain.corpus import demo
-from audiotrain.model.conditioners.melody import MelodyPrompt
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.melody import MelodyPrompt
+from audiotrain.nn.conditioners.prompts import Prompt
 
 BRIEF = ("dataset.batch_size=2", "optim.steps=3", "generate.every_steps=0", "run_dir=run")
 

@@ -13,8 +13,8 @@ import audiotrain
 from audiotrain import audio
 from audiotrain.codec import chroma
 from audiotrain.corpus import demo
-from audiotrain.model.conditioners.melody import MelodyPrompt
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.melody import MelodyPrompt
+from audiotrain.nn.conditioners.prompts import Prompt
 
 PROMPTS = ["calm piano", "a much longer prompt about loud guitars and drums"]
 AUDIOCRAFT = ROOT / "tests/stored/audiocraft"

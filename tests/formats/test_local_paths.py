@@ -9,10 +9,10 @@ import transformers
 from helpers import ROOT, save_musicgen
 
 import audiotrain
+from audiotrain.checkpoints import exporting
+from audiotrain.checkpoints.loading import open_model
 from audiotrain.cli.main import main
 from audiotrain.codec.spectral import Spectral
-from audiotrain.formats import exporting
-from audiotrain.jobs.loading import open_model
 
 PRIVATE = "private folder"
 BRIEFLY = ("dataset.batch_size=2", "dataset.segment_duration=1", "optim.steps=1", "generate.every_steps=0")

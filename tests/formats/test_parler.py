@@ -10,8 +10,8 @@ import torch
 from helpers import ROOT, assert_same_weights, skip_unless_on_the_hub
 
 import audiotrain
-from audiotrain.errors import UserError
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.utils.errors import UserError
 
 PARLER = ROOT / "tests/stored/parler"
 WORDS, DESCRIPTION = "Good morning to you.", "A calm voice."

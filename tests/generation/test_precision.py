@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import audiotrain
-from audiotrain.generation.precision import Int8Linear
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.quantization import Int8Linear
 
 
 @pytest.mark.parametrize("rows", [2, 40])

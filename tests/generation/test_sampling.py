@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from audiotrain.errors import UserError
-from audiotrain.generation.sampling import Sampling, sample
+from audiotrain.nn.sampling import Sampling, sample
+from audiotrain.utils.errors import UserError
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,14 @@
 import pytest
 import torch
 
-from audiotrain.generation import graph_step
-from audiotrain.generation.cpu_step import CpuStep
-from audiotrain.generation.graph_step import GraphStep
-from audiotrain.generation.stepper import Stepper
-from audiotrain.model.code_lm import CodeLanguageModel
-from audiotrain.model.conditioners.fuser import Condition, fuse
-from audiotrain.model.config import TransformerConfig
-from audiotrain.model.context import Context
-from audiotrain.model.lm import LanguageModel
+from audiotrain.nn import fast_decoding
+from audiotrain.nn.code_lm import CodeLanguageModel
+from audiotrain.nn.conditioners.fuser import Condition, fuse
+from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.context import Context
+from audiotrain.nn.decoding import Stepper
+from audiotrain.nn.fast_decoding import CpuStep, GraphStep
+from audiotrain.nn.lm import LanguageModel
 
 SIZE = 24
 STEP_SIZES = [4, 1, 1, 1, 1, 1]
@@ -38,7 +37,7 @@ def test_a_step_that_cannot_be_captured_runs_plainly_with_a_note(monkeypatch, ca
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr(torch.cuda, "device", refuse)
-    run = graph_step._graphed_if_possible(lambda: torch.ones(1), torch.device("cuda"))
+    run = fast_decoding._graphed_if_possible(lambda: torch.ones(1), torch.device("cuda"))
     assert run() == 1
     assert "cannot run as a CUDA graph here: operation not permitted" in capfd.readouterr().err
 

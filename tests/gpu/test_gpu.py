@@ -6,10 +6,10 @@ from helpers import finish, launch, metrics, train_command
 
 import audiotrain
 from audiotrain.codec.encodec import Encodec
-from audiotrain.generation.stepper import Stepper
-from audiotrain.model.conditioners.prompts import Prompt
-from audiotrain.model.config import TransformerConfig
-from audiotrain.model.lm import LanguageModel
+from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.decoding import Stepper
+from audiotrain.nn.lm import LanguageModel
 
 pytestmark = pytest.mark.gpu
 PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=6")

@@ -6,9 +6,9 @@ import yaml
 from helpers import RELEASE
 
 from audiotrain import UserError
-from audiotrain.jobs.compare import compare
-from audiotrain.jobs.run import Run
-from audiotrain.runs.folder import RunFolder
+from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.checkpoints.run import Run
+from audiotrain.commands.compare import compare
 
 RELEASED = RunFolder(RELEASE / "music")
 

@@ -11,8 +11,8 @@ import torch
 from helpers import finish, launch, speech_command, train_command, wait_for
 
 import audiotrain
-from audiotrain.generation.cpu_step import CpuStep
-from audiotrain.model.kernels import attention, cross_entropy
+from audiotrain.nn.fast_decoding import CpuStep
+from audiotrain.nn.kernels import attention, cross_entropy
 
 
 def everything(folder="."):
@@ -92,7 +92,7 @@ def test_a_disk_that_is_too_small_fails(songs, monkeypatch):
 
 
 def test_a_model_that_would_be_killed_for_memory_is_not_tried(songs, monkeypatch):
-    monkeypatch.setattr("audiotrain.jobs.doctor.trial.memory_of", lambda device: 1000)
+    monkeypatch.setattr("audiotrain.commands.doctor.trial.memory_of", lambda device: 1000)
     diagnosis = audiotrain.doctor(overrides=train_command(songs, "run"))
     assert "dataset.micro_batch_size=auto" in diagnosis.failures[0].fix
     assert "training" not in statuses(diagnosis)
@@ -122,7 +122,7 @@ def test_a_lora_of_musicgen_in_bfloat16_on_two_ranks_passes(songs, musicgen_fold
 
 
 def test_one_long_recording_is_tried_on_an_excerpt(data, monkeypatch):
-    monkeypatch.setattr("audiotrain.jobs.doctor.raw_recordings.EXCERPT_SECONDS", 20)
+    monkeypatch.setattr("audiotrain.commands.doctor.raw_recordings.EXCERPT_SECONDS", 20)
     paths = sorted((data / "asterisk-en/audio").glob("conf-*.flac"))[5:25]
     sounds = [np.pad(soundfile.read(path)[0], (0, 12000)) for path in paths]
     Path("talk").mkdir()

@@ -9,7 +9,7 @@ from helpers import assert_same_weights, checkpoint, make_speech, metrics, tone
 import audiotrain
 from audiotrain.config.compose import compose_settings
 from audiotrain.metrics.music import perplexity
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.prompts import Prompt
 
 STILL = ("optim.steps=1", "optim.lr=1e-20")  # The weights stay as they were before the first update.
 
@@ -161,7 +161,7 @@ def test_a_lora_run_keeps_its_base_once_and_resumes_exactly(tune, trained):
 
 
 def test_an_adapter_alone_is_small_and_equals_the_merged_model(cli, tune, trained):
-    from audiotrain.jobs.loading import open_model
+    from audiotrain.checkpoints.loading import open_model
 
     cli("export", trained, "base")
     tune("lora.rank=2", "optim.steps=20", base="base")
@@ -190,7 +190,7 @@ def test_an_adapter_loads_after_its_base_run_and_its_own_run_are_deleted(cli, tu
 
 
 def test_a_model_card_gives_data_metrics_weights_and_inherited_licences(cli, songs, encodec_folder):
-    from audiotrain.bundle.card import model_card
+    from audiotrain.models.card import model_card
 
     chosen = (f"compression_model_checkpoint={encodec_folder}", "conditioners.description.t5.name=t5-small")
     cli("model=mini", f"dset={songs}", "run_dir=run", *chosen, "optim.steps=1", "dataset.segment_duration=0.2")

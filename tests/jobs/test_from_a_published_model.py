@@ -15,8 +15,8 @@ import torch
 from helpers import save_clap, small, tone
 
 import audiotrain
-from audiotrain.errors import UserError
 from audiotrain.metrics.embeddings import Scorer
+from audiotrain.utils.errors import UserError
 
 BRIEF = (
     "dataset.segment_duration=0.4",

@@ -9,8 +9,8 @@ import torch
 from helpers import SMALLEST, assert_same_weights, checkpoint
 
 import audiotrain
-from audiotrain import registry
 from audiotrain.codec.spectral import Spectral
+from audiotrain.utils import registry
 
 pytestmark = pytest.mark.usefixtures("own_registry")
 NO_CODEC = [setting for setting in SMALLEST if not setting.startswith(("codec.", "conditioners.", "dataset.segment"))]

@@ -10,8 +10,8 @@ from helpers import checkpoint, metrics, tone
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.errors import UserError
-from audiotrain.runs.clip_lists import read_clip_list
+from audiotrain.checkpoints.clip_lists import read_clip_list
+from audiotrain.utils.errors import UserError
 
 VOICE = ("solver=tts/voice", "dset=talk", "datasource.label.asr=openai/whisper-tiny")
 
@@ -63,7 +63,7 @@ def test_a_recording_that_is_too_long_for_its_transcript_is_said_to_be_so_and_is
     def stop(*arguments, script, **options):
         raise UserError(f"Labelling with the script {Path(script).name}.")
 
-    monkeypatch.setattr("audiotrain.jobs.label.label", stop)
+    monkeypatch.setattr("audiotrain.commands.label.label", stop)
     assert "with the script all.txt" in cli(*VOICE, code=2)
 
 

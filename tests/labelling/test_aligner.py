@@ -4,10 +4,10 @@ import numpy as np
 import soundfile
 from helpers import corpus_at
 
-from audiotrain.cache_store import cache_folder
 from audiotrain.labelling.alignments import align_corpus
 from audiotrain.labelling.viterbi import BEAM, best_path
 from audiotrain.text.transcripts import to_symbols
+from audiotrain.utils.cache_store import cache_folder
 
 PITCHES = {"a": 300, "b": 700, "c": 1500, " ": 0}
 

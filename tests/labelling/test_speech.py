@@ -14,10 +14,10 @@ from helpers import launch, tone, wait_for
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.errors import UserError
 from audiotrain.labelling.speech import activity, recogniser, whisper
 from audiotrain.labelling.speech.voices import SpeakerEncoder, speakers_of
 from audiotrain.metrics.intelligibility import Listener, error_rates
+from audiotrain.utils.errors import UserError
 
 RATE = 16000
 ASR = "openai/whisper-tiny"

@@ -8,11 +8,11 @@ import pytest
 import soundfile
 from helpers import corpus_at
 
-from audiotrain.errors import UserError
-from audiotrain.files.destinations import check_labels_folder
 from audiotrain.labelling.rows import Row, model_labelled
 from audiotrain.labelling.sheet import Sheet
 from audiotrain.labelling.table import LabelTable
+from audiotrain.utils.destinations import check_labels_folder
+from audiotrain.utils.errors import UserError
 
 TABLE = Path("out/metadata.csv")
 FIRST = ["Één", "=SUM(A1)", "Three", "Four"]

@@ -11,7 +11,7 @@ from lightning_utilities.core.imports import RequirementCache
 import audiotrain
 from audiotrain.corpus import demo
 from audiotrain.metrics.music import perplexity
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.prompts import Prompt
 
 
 def test_perplexity_for_each_codebook_adds_up_to_the_loss(trained):

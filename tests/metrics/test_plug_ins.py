@@ -8,12 +8,13 @@ from helpers import RELEASE, corpus_at
 from transformers.utils import logging
 
 import audiotrain
-from audiotrain import UserError, registry
+from audiotrain import UserError
+from audiotrain.checkpoints.scores import flat_scores
 from audiotrain.metrics import intelligibility, music, speech
 from audiotrain.metrics.base import Metric, metrics_for, plug_in_scores
 from audiotrain.metrics.embeddings import Scorer
 from audiotrain.metrics.results import Evaluation
-from audiotrain.runs.scores import flat_scores
+from audiotrain.utils import registry
 
 CPU = torch.device("cpu")
 ROWS = ("real", "codec", "model")

@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from audiotrain.model.code_lm import CodeLanguageModel
-from audiotrain.model.conditioners.aligned import AlignedConditioner
-from audiotrain.model.conditioners.phones import PhoneEncoder
-from audiotrain.model.conditioners.prompts import Prompt, Prosody
-from audiotrain.model.config import TransformerConfig
-from audiotrain.model.kernels.code_entropy import code_cross_entropy
-from audiotrain.model.kernels.cross_entropy import UNSCORED
+from audiotrain.nn.code_lm import CodeLanguageModel
+from audiotrain.nn.conditioners.aligned import AlignedConditioner
+from audiotrain.nn.conditioners.phones import PhoneEncoder
+from audiotrain.nn.conditioners.prompts import Prompt, Prosody
+from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.kernels.code_entropy import code_cross_entropy
+from audiotrain.nn.kernels.cross_entropy import UNSCORED
 
 
 @pytest.fixture

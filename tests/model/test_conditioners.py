@@ -3,15 +3,15 @@ import pickle
 import pytest
 import torch
 
-from audiotrain.errors import UserError
-from audiotrain.model.conditioners.conditioner import Conditioner
-from audiotrain.model.conditioners.prompts import Prompt
-from audiotrain.model.conditioners.t5 import T5Encoder
-from audiotrain.model.conditioners.text_encoder import TextEncoder
-from audiotrain.model.conditioners.trained import BuiltinEncoder, TranscriptEncoder
-from audiotrain.model.config import TransformerConfig
-from audiotrain.model.growth import grow_vocabulary
-from audiotrain.model.lm import LanguageModel
+from audiotrain.nn.conditioners.conditioner import Conditioner
+from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.t5 import T5Encoder
+from audiotrain.nn.conditioners.text_encoder import TextEncoder
+from audiotrain.nn.conditioners.trained import BuiltinEncoder, TranscriptEncoder
+from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.growth import grow_vocabulary
+from audiotrain.nn.lm import LanguageModel
+from audiotrain.utils.errors import UserError
 
 TOKENS = torch.arange(20).view(1, 4, 5)
 

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from audiotrain.errors import UserError
-from audiotrain.generation.decoding import continue_tokens
-from audiotrain.generation.sampling import Sampling
-from audiotrain.model.config import TransformerConfig
-from audiotrain.model.delay import DelayPattern
-from audiotrain.model.lm import LanguageModel
+from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.decoding import continue_tokens
+from audiotrain.nn.delay import DelayPattern
+from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.sampling import Sampling
+from audiotrain.utils.errors import UserError
 
 SIZE = 24
 GREEDY = Sampling(temperature=0)

@@ -9,21 +9,20 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from audiotrain.codec.spectral import Spectral
-from audiotrain.errors import UserError
-from audiotrain.generation.decoding import next_frames
-from audiotrain.generation.precision import set_precision
-from audiotrain.generation.sampling import Sampling
-from audiotrain.generation.stepper import Stepper
-from audiotrain.model.code_lm import CodeLanguageModel
-from audiotrain.model.conditioners.aligned import AlignedConditioner, prosody_losses
-from audiotrain.model.conditioners.conditioner import Conditioner
-from audiotrain.model.conditioners.fuser import Condition, fuse
-from audiotrain.model.conditioners.phones import PhoneEncoder
-from audiotrain.model.conditioners.prompts import Conditions, Prosody
-from audiotrain.model.conditioners.trained import BuiltinEncoder, TranscriptEncoder
-from audiotrain.model.config import TransformerConfig
-from audiotrain.model.lm import LanguageModel
-from audiotrain.model.lora import add_lora
+from audiotrain.nn.code_lm import CodeLanguageModel
+from audiotrain.nn.conditioners.aligned import AlignedConditioner, prosody_losses
+from audiotrain.nn.conditioners.conditioner import Conditioner
+from audiotrain.nn.conditioners.fuser import Condition, fuse
+from audiotrain.nn.conditioners.phones import PhoneEncoder
+from audiotrain.nn.conditioners.prompts import Conditions, Prosody
+from audiotrain.nn.conditioners.trained import BuiltinEncoder, TranscriptEncoder
+from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.decoding import Stepper, next_frames
+from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.lora import add_lora
+from audiotrain.nn.quantization import set_precision
+from audiotrain.nn.sampling import Sampling
+from audiotrain.utils.errors import UserError
 
 GPU = torch.device("cuda:1")
 

@@ -4,12 +4,12 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from audiotrain.model.config import TransformerConfig
-from audiotrain.model.context import Context
-from audiotrain.model.kernels import attention
-from audiotrain.model.kernels.cross_entropy import UNSCORED, cross_entropy
-from audiotrain.model.kernels.linear import small_batch_linear
-from audiotrain.model.lm import LanguageModel
+from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.context import Context
+from audiotrain.nn.kernels import attention
+from audiotrain.nn.kernels.cross_entropy import UNSCORED, cross_entropy
+from audiotrain.nn.kernels.linear import small_batch_linear
+from audiotrain.nn.lm import LanguageModel
 
 SIZE = 24
 
@@ -60,7 +60,7 @@ def test_cpu_attention_equals_the_fused_kernels_in_value_and_gradient_with_less_
 @pytest.mark.parametrize("outputs", [48, 7])
 @pytest.mark.parametrize("is_amd", [False, True])
 def test_the_small_batch_product_equals_the_layer(monkeypatch, rows, outputs, is_amd):
-    monkeypatch.setattr("audiotrain.model.kernels.linear.is_amd", lambda: is_amd)
+    monkeypatch.setattr("audiotrain.nn.kernels.linear.is_amd", lambda: is_amd)
     layer = torch.nn.Linear(32, outputs, bias=False)
     x = torch.randn(rows, 32)
     torch.testing.assert_close(small_batch_linear(layer)(x), layer(x))

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from audiotrain.model.conditioners import known_states
-from audiotrain.model.conditioners.t5 import T5Encoder
+from audiotrain.nn.conditioners import known_states
+from audiotrain.nn.conditioners.t5 import T5Encoder
 
 
 @pytest.fixture

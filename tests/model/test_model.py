@@ -3,11 +3,11 @@ import torch
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from audiotrain.formats.musicgen import load_musicgen_decoder
-from audiotrain.model.config import TransformerConfig
-from audiotrain.model.context import Context
-from audiotrain.model.flops import forward_flops
-from audiotrain.model.lm import LanguageModel
+from audiotrain.checkpoints.musicgen import load_musicgen_decoder
+from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.context import Context
+from audiotrain.nn.flops import forward_flops
+from audiotrain.nn.lm import LanguageModel
 
 SIZE = 24
 

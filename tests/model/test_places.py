@@ -3,16 +3,15 @@
 import pytest
 import torch
 
-from audiotrain.generation.decoding import continue_tokens
-from audiotrain.generation.graph_step import GraphStep
-from audiotrain.generation.sampling import Sampling
-from audiotrain.generation.stepper import Stepper
-from audiotrain.model.conditioners.conditioner import Conditioner
-from audiotrain.model.conditioners.fuser import Condition, fuse
-from audiotrain.model.conditioners.prompts import Prompt
-from audiotrain.model.conditioners.text_encoder import TextEncoder
-from audiotrain.model.config import TransformerConfig
-from audiotrain.model.lm import LanguageModel
+from audiotrain.nn.conditioners.conditioner import Conditioner
+from audiotrain.nn.conditioners.fuser import Condition, fuse
+from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.text_encoder import TextEncoder
+from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.decoding import Stepper, continue_tokens
+from audiotrain.nn.fast_decoding import GraphStep
+from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.sampling import Sampling
 
 SIZE = 24
 PROMPTS = [Prompt("abcde", {"artist": "Ana"}, 9), Prompt("x", {}, 9), Prompt("", {"artist": "Bo"}, 9)]

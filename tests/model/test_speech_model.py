@@ -8,12 +8,12 @@ from torch.nn.functional import pad
 
 from audiotrain.corpus.audit import Limits
 from audiotrain.data.sampler import BucketSampler, Sampler
-from audiotrain.generation.decoding import continue_tokens
-from audiotrain.generation.sampling import Sampling
-from audiotrain.model.config import TransformerConfig
-from audiotrain.model.context import Context
-from audiotrain.model.lm import LanguageModel
-from audiotrain.model.positions import rotate, rotations_at
+from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.context import Context
+from audiotrain.nn.decoding import continue_tokens
+from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.positions import rotate, rotations_at
+from audiotrain.nn.sampling import Sampling
 
 SIZE = 12
 SYMBOLS = 3

@@ -11,10 +11,10 @@ import yaml
 from helpers import RELEASE, ROOT, SMALLEST, flatten, parse_only
 
 import audiotrain
+from audiotrain import migrate
 from audiotrain.cli.main import main
 
 FLAGS, CONFIGS, DOCS = (json.loads((RELEASE / f"{name}.json").read_text()) for name in ("flags", "configs", "docs"))
-pytestmark = pytest.mark.filterwarnings("ignore:audiotrain:DeprecationWarning")
 
 
 @pytest.mark.parametrize("command", FLAGS)
@@ -47,7 +47,7 @@ def test_every_config_key_keeps_its_value(cli, command, monkeypatch):
         if (key, released, config[key]) == ("dataset.micro_batch_size", 1, "auto"):  # It changes only memory.
             continue
         if key.endswith("._target_") and config[key] != released:
-            assert pkgutil.resolve_name(config[key]) == pkgutil.resolve_name(released), key
+            assert pkgutil.resolve_name(config[key]) == pkgutil.resolve_name(migrate.current_target(released)), key
         else:
             assert config[key] == released, key
 

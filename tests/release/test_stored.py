@@ -8,7 +8,7 @@ import torch
 from helpers import ROOT, SMALL_CODEC, STEREO_MELODY, checkpoint, stored_logits
 
 import audiotrain
-from audiotrain.bundle.description import FORMAT
+from audiotrain.models.description import FORMAT
 
 FOLDERS = [ROOT / f"tests/stored/format_{number}" for number in range(1, FORMAT + 1)]
 

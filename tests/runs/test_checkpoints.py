@@ -5,8 +5,8 @@ import torch
 from helpers import RELEASE
 
 from audiotrain import UserError
-from audiotrain.runs.checkpoints import find_checkpoint, read_checkpoint
-from audiotrain.runs.folder import RunFolder
+from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.checkpoints.reading import find_checkpoint, read_checkpoint
 
 STORED = RELEASE / "music/checkpoints/step_000003.ckpt"
 

@@ -11,7 +11,7 @@ from helpers import RELEASE, assert_same_weights, checkpoint, small, tone
 from lightning import Callback
 
 import audiotrain
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
-from audiotrain.runs.folder import RunFolder
+from audiotrain.checkpoints.folder import RunFolder
 
 
 def test_a_quick_evaluation_does_not_replace_a_fuller_one(cli, trained, songs):

@@ -9,9 +9,9 @@ import pytest
 from helpers import RELEASE
 
 from audiotrain import UserError
-from audiotrain.jobs.run import Run
-from audiotrain.runs import folder
-from audiotrain.runs.folder import RunFolder, find_base, is_run
+from audiotrain.checkpoints import folder
+from audiotrain.checkpoints.folder import RunFolder, find_base, is_run
+from audiotrain.checkpoints.run import Run
 
 RATE = 8000
 
@@ -36,7 +36,7 @@ def reference_at(run, step):
 
 
 def test_looking_at_runs_imports_no_torch():
-    code = "import sys, audiotrain.jobs.run, audiotrain.jobs.compare, audiotrain.metrics.base"
+    code = "import sys, audiotrain.checkpoints.run, audiotrain.commands.compare, audiotrain.metrics.base"
     subprocess.run([sys.executable, "-c", f"{code}; sys.exit('torch' in sys.modules)"], check=True)
 
 

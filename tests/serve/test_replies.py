@@ -11,9 +11,9 @@ from helpers import tone
 from serving import serving, write_labels
 
 from audiotrain import UserError
-from audiotrain.escaping import without_local_paths
 from audiotrain.serve import server
 from audiotrain.serve.options import ServerOptions
+from audiotrain.utils.escaping import without_local_paths
 
 SPOKEN_PATH = "Type /usr/bin/env and press Enter."
 

@@ -13,9 +13,9 @@ from audiotrain.cli.main import main
 from audiotrain.codec import chroma
 from audiotrain.corpus import demo
 from audiotrain.data import melodies
-from audiotrain.model.conditioners.melody import MelodyPrompt
-from audiotrain.model.conditioners.prompts import Prompt
-from audiotrain.pretrained import import_without
+from audiotrain.nn.conditioners.melody import MelodyPrompt
+from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.utils.pretrained import import_without
 
 MELODY = "conditioners.melody.use=true"
 C, E, G, A = 0, 4, 7, 9

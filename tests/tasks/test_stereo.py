@@ -10,8 +10,8 @@ import audiotrain
 from audiotrain import audio
 from audiotrain.cli.main import main
 from audiotrain.corpus import demo
-from audiotrain.model.conditioners.prompts import Prompt
-from audiotrain.model.growth import grow_to_stereo
+from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.growth import grow_to_stereo
 
 GAINS = {"left": [1, 0.1], "right": [0.1, 1]}
 

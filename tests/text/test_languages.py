@@ -9,7 +9,7 @@ from helpers import tone
 
 import audiotrain
 from audiotrain import UserError
-from audiotrain.bundle.pace import SpeechProfile
+from audiotrain.models.pace import SpeechProfile
 from audiotrain.text.language_id import second_language
 from audiotrain.text.phones import sounds_in
 from audiotrain.text.transcripts import to_symbols

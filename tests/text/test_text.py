@@ -6,7 +6,7 @@ import pytest
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.prompts import ConditionDropout
 from audiotrain.data.variants import Segment, Variant
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.prompts import Prompt
 from audiotrain.text.captions import CaptionDropout, caption, states_key_or_tempo
 from audiotrain.text.tokenizers import WordTokenizer
 

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from audiotrain.bundle.pace import SpeechProfile
-from audiotrain.errors import UserError
 from audiotrain.metrics.intelligibility import error_rates
+from audiotrain.models.pace import SpeechProfile
 from audiotrain.text import phonemes
 from audiotrain.text.tokenizers import BYTES, CharacterTokenizer
 from audiotrain.text.transcripts import split_text, to_symbols
+from audiotrain.utils.errors import UserError
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"]), max_size=30))

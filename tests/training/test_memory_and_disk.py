@@ -7,13 +7,13 @@ from helpers import assert_same_weights, checkpoint, finish, launch, metrics, sm
 from torch.autograd.graph import saved_tensors_hooks
 
 import audiotrain
+from audiotrain.checkpoints.native import read_tensors
 from audiotrain.codec.spectral import Spectral
 from audiotrain.config.compose import compose_settings
 from audiotrain.config.defaults import released_defaults
-from audiotrain.formats.native import read_tensors
-from audiotrain.model.config import TransformerConfig
-from audiotrain.model.context import Context
-from audiotrain.model.lm import LanguageModel
+from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.context import Context
+from audiotrain.nn.lm import LanguageModel
 from audiotrain.training import footprint
 
 PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3", "dataset.batch_size=8")

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.generation import stepper
+from audiotrain.nn import decoding as stepper
 from audiotrain.training import host
 from audiotrain.training.ddp import tuned_strategy
 

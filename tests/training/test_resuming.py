@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import assert_same_weights, checkpoint, finish, launch, metrics, tone, train_command, wait_for
 
-from audiotrain.runs.folder import RunFolder
+from audiotrain.checkpoints.folder import RunFolder
 
 HARD = ("optim.steps=10", "transformer_lm.dropout=0.1", "dataset.micro_batch_size=2", "optim.ema.updates=3")
 EVERY = ("checkpoint.every_steps=2", "checkpoint.keep_last=null")

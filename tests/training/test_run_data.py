@@ -12,7 +12,7 @@ from helpers import ROOT, SMALLEST, assert_same_weights, checkpoint, metrics, to
 
 import audiotrain
 from audiotrain.corpus import load
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 SECOND_RELEASE = ROOT / "tests/stored/release_10f4733"
 ALLOW = "datasource.allow_change=true"

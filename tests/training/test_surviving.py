@@ -10,8 +10,8 @@ import torch
 from helpers import ROOT, assert_same_weights, checkpoint, finish, launch, metrics, train_command, wait_for
 
 import audiotrain
-from audiotrain.cache_store import RECORD
 from audiotrain.data import cache
+from audiotrain.utils.cache_store import RECORD
 
 HARD = (
     *("optim.steps=12", "transformer_lm.dropout=0.1", "dataset.micro_batch_size=1", "dataset.num_workers=1"),

@@ -11,7 +11,7 @@ from helpers import assert_same_weights, checkpoint, finish, launch, make_songs,
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import audiotrain
-from audiotrain.model.attention import SelfAttention
+from audiotrain.nn.attention import SelfAttention
 from audiotrain.training.callbacks.schedule import CosineSchedule
 from audiotrain.training.optimizers import orthogonalise
 

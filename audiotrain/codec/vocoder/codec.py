@@ -13,7 +13,7 @@ from audiotrain.codec.vocoder.analysis import APERIODICITY_POINTS, ENVELOPE_POIN
 from audiotrain.codec.vocoder.bands import MEL_BREAK_HZ, occupied_band
 from audiotrain.codec.vocoder.quantiser import ProductQuantiser
 from audiotrain.codec.vocoder.synthesis import synthesise
-from audiotrain.threads import in_threads
+from audiotrain.utils.threads import in_threads
 
 STEPS_PER_FRAME = 2
 APERIODICITY_WIDTHS = (6,)

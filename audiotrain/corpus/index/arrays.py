@@ -10,9 +10,9 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 import numpy as np
 
-from audiotrain.cache_store import Store, key_of
-from audiotrain.errors import UserError
-from audiotrain.garbage_collection import collecting
+from audiotrain.utils.cache_store import Store, key_of
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.garbage_collection import collecting
 
 ITEMS_AT_ONCE = 4096
 OFFSET = np.dtype("<i8")
@@ -42,7 +42,7 @@ def packed(records: Iterable[Any]) -> bytearray:
 class Mapped(Sequence[Item], Generic[Item]):
     """The records that are `packed` under a key, or those `rows` of them, and then the items of `tail`."""
 
-    folder: Path  # Of the store, which also keeps what is `remembered` of it.
+    folder: Path  # Of the store, which also keeps what is `disk_cached` of it.
     key: bytes
     item_from: Callable[[Any], Item]
     identity: bytes  # Equal identities mean equal items.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from audiotrain.corpus.clip import Corpus
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.walking import walk
-from audiotrain.files import ours
+from audiotrain.utils import ours
 
 # These change all the time, beside the data, and are never read.
 LOG_ENDINGS = (".log", ".out", ".err", ".DS_Store")

@@ -7,9 +7,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from audiotrain.cache_store import Store, key_of
 from audiotrain.corpus.index.arrays import Mapped, packed
-from audiotrain.garbage_collection import collecting
+from audiotrain.utils.cache_store import Store, key_of
+from audiotrain.utils.garbage_collection import collecting
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 DESCRIPTION_BYTES = 128
 
 
-def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def disk_cached(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """For a function of some clips, or of a corpus, that returns an array or what JSON gives back unchanged.
 
     It must depend on nothing but its arguments, and the others among those must be told apart by their `repr`. With
@@ -26,8 +26,8 @@ def remembered(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     return _kept(function, _encoded, lambda store, key, content: _decoded(content))
 
 
-def remembered_texts(function: Callable[Arguments, Iterable[str]]) -> Callable[Arguments, Sequence[str]]:
-    """As `remembered`, for a text of each clip. The result is mapped too, and can be remembered of in its turn."""
+def disk_cached_texts(function: Callable[Arguments, Iterable[str]]) -> Callable[Arguments, Sequence[str]]:
+    """As `disk_cached`, for a text of each clip. The result is mapped too, and can be remembered of in its turn."""
 
     @functools.wraps(function)
     def listed(*arguments: Arguments.args, **options: Arguments.kwargs) -> Sequence[str]:

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from audiotrain import audio, registry
-from audiotrain.cache_store import Store, empty, key_of, locked, only_to_save_time
+from audiotrain import audio
 from audiotrain.corpus.clip import Clip, Corpus, Problem
 from audiotrain.corpus.facts import inspect
 from audiotrain.corpus.index.arrays import Mapped, packed
 from audiotrain.corpus.index.freshness import Fingerprint, fingerprint_of, folders_behind, last_listing_change
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.walking import is_audio
+from audiotrain.utils import registry
+from audiotrain.utils.cache_store import Store, empty, ignore_cache_errors, key_of, locked
 
 FEWEST_CLIPS = 5000  # Fewer are read again in well under a second.
 HEADER = key_of("header")
@@ -65,7 +66,7 @@ class Index:
             "notes": corpus.notes,
             "began": began,
         }
-        with only_to_save_time():
+        with ignore_cache_errors():
             with locked(self.folder):
                 made_meanwhile = self.open()  # By another rank.
                 if made_meanwhile:

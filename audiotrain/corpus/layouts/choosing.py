@@ -3,7 +3,6 @@
 import os
 from typing import NamedTuple
 
-from audiotrain import registry
 from audiotrain.corpus import first_rules
 from audiotrain.corpus.accounting import UNLISTED
 from audiotrain.corpus.clip import Clip
@@ -24,7 +23,8 @@ from audiotrain.corpus.layouts.table import Table, read_table, refuse_conflicts
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.speakers import speakers_from_folders
 from audiotrain.corpus.walking import Tree, audio_in, is_audio, list_folder, survey, without_generated_audio
-from audiotrain.errors import UserError, listing, suggest
+from audiotrain.utils import registry
+from audiotrain.utils.errors import UserError, listing, suggest
 
 WITHOUT_MANIFESTS = (Folder.kind, Shards.kind)
 # The built-in layouts that have manifests, in the order that they are tried.

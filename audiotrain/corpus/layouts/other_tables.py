@@ -10,8 +10,8 @@ from audiotrain.corpus.layouts.table import read_table
 from audiotrain.corpus.names import stem_of
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.walking import Tree, audio_in, first_bytes, is_audio, walk
-from audiotrain.errors import UserError, listing
-from audiotrain.files import ours
+from audiotrain.utils import ours
+from audiotrain.utils.errors import UserError, listing
 
 TABLE_EXTENSIONS = (".csv", ".tsv", ".list", ".jsonl", ".parquet", ".xlsx", ".ods")
 # Most such files are no tables, so only these names are tried.

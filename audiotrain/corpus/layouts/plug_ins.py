@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
-from audiotrain import registry
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import BadField, clean, clean_record, parse_number, parse_split
 from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.reading import Reading
-from audiotrain.errors import UserError
+from audiotrain.utils import registry
+from audiotrain.utils.errors import UserError
 
 
 class PlugIn(Layout):

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 
-from audiotrain import console
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.layouts.folder import split_named_by
@@ -14,6 +13,7 @@ from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.shards.parquet import is_shard, read_parquet
 from audiotrain.corpus.shards.tars import read_tar
 from audiotrain.corpus.walking import Tree
+from audiotrain.utils import console
 
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 ONE_OF_A_SET = re.compile(r"(.*)-\d+-of-(\d+)(?:-\w+)?\.\w+")

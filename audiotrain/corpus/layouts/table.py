@@ -8,7 +8,7 @@ from audiotrain.corpus.label_record import labelled_audio
 from audiotrain.corpus.layouts.base import Layout
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.tables.rows import read_rows, with_one_text_column
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 # Where a folder has several, the first listed is read.
 NAMES = tuple(f"metadata.{kind}" for kind in ("csv", "jsonl", "parquet", "tsv", "txt", "csv.gz", "xlsx"))

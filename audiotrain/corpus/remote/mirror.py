@@ -8,17 +8,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qsl, quote
 
-from audiotrain import console
-from audiotrain.cache_store import key_of, locked
 from audiotrain.corpus.addresses import public_addresses
 from audiotrain.corpus.finder import Finder
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.remote.server import Refused, RemoteError, RemoteFile, Server
 from audiotrain.corpus.tables.rows import read_rows
 from audiotrain.corpus.walking import is_audio
-from audiotrain.errors import UserError
-from audiotrain.files import append_text, delete, move, write_at, write_text
-from audiotrain.files.ours import MIRROR_MARK
+from audiotrain.utils import console
+from audiotrain.utils.cache_store import key_of, locked
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import append_text, delete, move, write_at, write_text
+from audiotrain.utils.ours import MIRROR_MARK
 
 TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".json", ".list", ".txt", ".xlsx")
 # Those of S3, Google Cloud Storage, CloudFront, Azure and most other servers.
@@ -39,7 +39,7 @@ def fetch(address: str, cache: Path, reading: Reading) -> list[str]:
             paths = [] if isinstance(error, Refused) else mirror.last_whole_copy()
             if not paths:
                 raise
-            console.note_once(f"{server.address} cannot be reached, so the copy from last time is used.")
+            console.warn_once(f"{server.address} cannot be reached, so the copy from last time is used.")
     reading.note(f"{server.address} is kept in {mirror.folder}")
     return paths
 

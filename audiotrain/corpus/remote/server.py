@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from audiotrain.corpus.addresses import public_addresses, with_ranges_expanded
-from audiotrain.errors import UserError, first_line
+from audiotrain.utils.errors import UserError, first_line
 
 HUB_PAGE = re.compile(r"https://(?:huggingface\.co|hf\.co)/datasets/([^/]+/[^/?#]+)(?:/(?:tree|blob|resolve)/([^/]+))?")
 VERSION_FIELDS = ("blob_id", "ETag", "etag", "md5Hash", "Last-Modified", "LastModified", "mtime", "modify", "created")

@@ -10,7 +10,7 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import clean, clean_record, field_name
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.tables.rows import check_text_column, tidied, with_one_text_column
-from audiotrain.errors import first_line
+from audiotrain.utils.errors import first_line
 
 NOT_AUDIO = ("image", "picture", "cover", "video", "midi")
 

@@ -14,7 +14,7 @@ from audiotrain.corpus.tables.delimited import SEPARATORS, split_cells, written_
 from audiotrain.corpus.tables.file_column import file_column_of
 from audiotrain.corpus.tables.headerless import LINES_SAMPLED, AudioTest
 from audiotrain.corpus.walking import is_audio
-from audiotrain.errors import UserError, listing
+from audiotrain.utils.errors import UserError, listing
 
 HEADER_WORDS = {*KNOWN_FIELDS, *CAPTION_TAGS, "artist", "title", "album"}
 OWNERS = ("artist", "album", "speaker")  # Groups of columns that describe something other than the clip.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from audiotrain.corpus.fields import FILE_FIELDS, SPEAKER_FIELDS, TEXT_FIELDS
 from audiotrain.corpus.tables.headerless import AudioTest, NoFileColumn
 from audiotrain.corpus.walking import is_audio
-from audiotrain.errors import UserError, listing
+from audiotrain.utils.errors import UserError, listing
 
 NEVER_FILES = {*TEXT_FIELDS, *SPEAKER_FIELDS, "", "start", "end", "duration", "weight", "bpm", "index", "unnamed_0"}
 

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from audiotrain.corpus import roles
 from audiotrain.corpus.fields import SPLITS
 from audiotrain.corpus.tables.delimited import split_cells
-from audiotrain.errors import UserError
+from audiotrain.utils.errors import UserError
 
 LINES_SAMPLED = 200  # From the top, for the header or the separator.
 ROWS_SAMPLED = 1000  # From all over, for the columns.

@@ -31,7 +31,7 @@ from audiotrain.corpus.tables.debris import GUARDS, LIST_FIELDS, are_lists_of_id
 from audiotrain.corpus.tables.file_column import file_column_of
 from audiotrain.corpus.tables.headerless import LINES_SAMPLED, AudioTest, NoFileColumn, column_of
 from audiotrain.corpus.walking import is_audio
-from audiotrain.errors import UserError, first_line, listing, suggest
+from audiotrain.utils.errors import UserError, first_line, listing, suggest
 
 SEPARATOR_NAMES = {"|": "pipes", "\t": "tabs", ";": "semicolons", ",": "commas"}
 FESTIVAL_PROMPT = re.compile(r'\(\s*(\S+)\s+"(.*)"\s*\)')  # As in CMU ARCTIC: ( arctic_a0001 "Some text." )

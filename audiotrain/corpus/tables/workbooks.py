@@ -10,7 +10,7 @@ from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.tables.headerless import LINES_SAMPLED
 from audiotrain.corpus.textfiles import MAX_BYTES, BadText
 from audiotrain.corpus.walking import is_audio
-from audiotrain.errors import first_line
+from audiotrain.utils.errors import first_line
 
 EXTENSIONS = (".xlsx", ".xlsm")
 MAX_COLUMNS = 256  # A stray format can make a sheet claim all 16,384.

@@ -16,7 +16,7 @@ from audiotrain.corpus.timed.subtitles import read_subtitles
 from audiotrain.corpus.timed.textgrids import read_textgrid
 from audiotrain.corpus.timed.transcripts import holds_times, read_segments, read_timed_lines
 from audiotrain.corpus.walking import is_audio
-from audiotrain.errors import listing
+from audiotrain.utils.errors import listing
 
 # Where a recording has several, the first listed wins.
 READERS = {

@@ -5,7 +5,7 @@ import re
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.textfiles import BadText
 from audiotrain.corpus.timed.cues import Cue, as_phrases
-from audiotrain.errors import first_line, listing
+from audiotrain.utils.errors import first_line, listing
 
 # A tier's name may start with its speaker's, as in "Ana - words". A tier of any other name is a speaker's sentences.
 TIER_NAME = re.compile(r"(?:(.*?)(?: - |[-_@ ]))??([a-z]+?)s?", re.IGNORECASE)

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from audiotrain import console
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip
-from audiotrain.errors import UserError
 from audiotrain.labelling.memory import identity_of_model, once_each
 from audiotrain.labelling.music.measuring import Measures, import_librosa, measure
 from audiotrain.labelling.music.tagging import SINGING, Tagger
 from audiotrain.labelling.rows import Row, model_labelled
-from audiotrain.pretrained import public_name
 from audiotrain.text.captions import caption
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.pretrained import public_name
 
 DEFAULT_CLAP = "laion/clap-htsat-unfused"
 ESTIMATORS = "audiotrain's signal analysis and Silero VAD"
@@ -39,11 +39,11 @@ def label_music(tracks: Sequence[Clip], clap: str | None, device: torch.device, 
     for name, noun in (("key", "key"), ("bpm", "tempo")):
         in_doubt = sum(not row.fields[name] for row in rows)
         if in_doubt:
-            console.say(
+            console.info(
                 f"The {noun} is in doubt, and left out, for {in_doubt:,} of {console.count(len(rows), 'track')}."
             )
     fullest = max((caption(row.fields["text"], row.fields) for row in rows), key=len)
-    console.say(f"The columns make captions such as: {fullest}")
+    console.info(f"The columns make captions such as: {fullest}")
     return rows
 
 
@@ -55,7 +55,7 @@ def _tagger(name: str | None, device: torch.device) -> Tagger | None:
     except UserError as error:
         if name:
             raise
-        console.note(f"genre, instrument and mood come only from the files' own tags. {error}")
+        console.warn(f"genre, instrument and mood come only from the files' own tags. {error}")
         return None
 
 

@@ -11,9 +11,9 @@ import soxr
 
 from audiotrain import audio
 from audiotrain.corpus.clip import Clip
-from audiotrain.errors import UserError
 from audiotrain.labelling.music import keys, tempo
 from audiotrain.labelling.speech import activity
+from audiotrain.utils.errors import UserError
 
 RATE = 24000
 WINDOW_SECONDS = 30

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from audiotrain.errors import UserError, first_line
-from audiotrain.pretrained import load_pretrained, transformers_quieted
-from audiotrain.randomness import random_state_kept
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.pretrained import load_pretrained, transformers_quieted
+from audiotrain.utils.randomness import random_state_kept
 
 ADVICE = (
     "Give the scorer as a CLAP or an audio encoder, by hub name or folder, such as openai/whisper-tiny; or as none."

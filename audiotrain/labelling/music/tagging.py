@@ -8,8 +8,8 @@ from torch.nn.functional import normalize
 
 from audiotrain import audio
 from audiotrain.corpus.clip import Clip
-from audiotrain.errors import UserError
 from audiotrain.labelling.music.scorer import CLAP_SECONDS, Scorer
+from audiotrain.utils.errors import UserError
 
 RATE = 48000
 EXCERPTS = 6

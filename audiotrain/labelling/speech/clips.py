@@ -10,26 +10,26 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from audiotrain import console
 from audiotrain.corpus.clip import Clip
-from audiotrain.errors import UserError
 from audiotrain.labelling.rows import MAIN_SPEAKER, SECOND_SPEAKER, LeftOut, Row, model_labelled, other_speaker_names
 from audiotrain.labelling.speech import cutting
 from audiotrain.labelling.speech.languages import check_language, detect_language, other_languages
 from audiotrain.labelling.speech.matching import match_to_script
-from audiotrain.labelling.speech.pieces import Piece, find_phrases, transcribe, voices_of
+from audiotrain.labelling.speech.pieces import TextChunk, find_phrases, transcribe, voices_of
 from audiotrain.labelling.speech.recogniser import NOT_SPEECH, Recogniser
 from audiotrain.labelling.speech.script import UNSPACED_END, Script, finality_of
 from audiotrain.labelling.speech.voices import speakers_of
 from audiotrain.labelling.speech.whisper import standard_code
-from audiotrain.pretrained import public_name
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.pretrained import public_name
 
 MIN_SHARE_IN_SCRIPT = 0.2
 PAUSE_WEIGHT = 0.2  # Between two cuts that the text likes equally, the longer pause wins.
 TOO_SHORT = "too short, with no speech beside it"
 OTHER_LANGUAGE = "in another language"
 
-Voice = tuple[str, int]  # A recording's `speaker`, and a piece's `voice`.
+TTSModel = tuple[str, int]  # A recording's `speaker`, and a piece's `voice`.
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,12 @@ def label_speech(
 
 def pieces_of(
     recordings: Sequence[Clip], shortest: float, device: torch.device, cache: Path
-) -> tuple[list[Piece], list[LeftOut]]:
+) -> tuple[list[TextChunk], list[LeftOut]]:
     """Voices are compared before short utterances are joined, so that a short answer is not joined to its question."""
     utterances = []
     left_out = []
     for recording, (phrases, other_sounds) in zip(recordings, find_phrases(recordings, cache), strict=True):
-        utterances += [Piece(recording, phrase) for phrase in cutting.cut_at_long_pauses(phrases, 0.0)]
+        utterances += [TextChunk(recording, phrase) for phrase in cutting.cut_at_long_pauses(phrases, 0.0)]
         left_out += [LeftOut(recording.path, start, end, NOT_SPEECH) for start, end in other_sounds]
     embeddings = voices_of(utterances, device, cache)
     # Where folders or sidecars name the speakers, each speaker's recordings are judged by themselves.
@@ -99,7 +99,7 @@ def pieces_of(
     for (_, voice), group in groupby(utterances, lambda utterance: (utterance.recording.path, utterance.voice)):
         turn = list(group)
         phrases = cutting.cut_at_long_pauses([utterance.phrase for utterance in turn], shortest)
-        pieces += [Piece(turn[0].recording, phrase, voice=voice) for phrase in phrases]
+        pieces += [TextChunk(turn[0].recording, phrase, voice=voice) for phrase in phrases]
     return pieces, left_out
 
 
@@ -113,14 +113,14 @@ def _language_for_rows(language: str | None, code: str) -> str:
     return standard if len(standard) <= 3 else code  # Anything longer is a language's name.
 
 
-def _by_recording(pieces: Sequence[Piece]) -> list[list[Piece]]:
+def _by_recording(pieces: Sequence[TextChunk]) -> list[list[TextChunk]]:
     groups = defaultdict(list)
     for piece in pieces:
         groups[piece.recording.path].append(piece)
     return list(groups.values())
 
 
-def _take_words_from(file: ScriptFile, pieces: Sequence[Piece], code: str) -> None:
+def _take_words_from(file: ScriptFile, pieces: Sequence[TextChunk], code: str) -> None:
     script = Script(file.text, code)
     read: set[int] = set()
     for its_pieces in _by_recording(pieces):
@@ -139,10 +139,10 @@ def _take_words_from(file: ScriptFile, pieces: Sequence[Piece], code: str) -> No
             f"Only {share:.0%} of the speech is found in {file.path}. Give the text that was read, check that its "
             f"language is {code}, or leave out the script."
         )
-    console.say(f"Found {len(read):,} of the {console.count(len(script), 'word')} of {os.path.basename(file.path)}.")
+    console.info(f"Found {len(read):,} of the {console.count(len(script), 'word')} of {os.path.basename(file.path)}.")
 
 
-def _clips(pieces: list[Piece]) -> Iterator[Piece]:
+def _clips(pieces: list[TextChunk]) -> Iterator[TextChunk]:
     """One recording's pieces, joined so that the cuts fall at the ends of sentences where they can."""
     phrases = []
     for piece, following in zip(pieces, [*pieces[1:], pieces[-1]], strict=True):
@@ -160,7 +160,7 @@ def _clips(pieces: list[Piece]) -> Iterator[Piece]:
         yield clip
 
 
-def _joined(pieces: list[Piece], previous_end: float) -> Piece:
+def _joined(pieces: list[TextChunk], previous_end: float) -> TextChunk:
     first = pieces[0]
     if first.fault:
         return first
@@ -168,12 +168,12 @@ def _joined(pieces: list[Piece], previous_end: float) -> Piece:
     phrase = cutting.padded(phrase._replace(earliest=max(phrase.earliest, previous_end)))
     text = "".join(piece.text if UNSPACED_END.search(piece.text) else piece.text + " " for piece in pieces).strip()
     confidence = np.average([piece.confidence for piece in pieces], weights=[piece.seconds for piece in pieces])
-    return Piece(first.recording, phrase, text, float(confidence), voice=first.voice)
+    return TextChunk(first.recording, phrase, text, float(confidence), voice=first.voice)
 
 
-def _other_speakers(clips: Sequence[Piece]) -> dict[Voice, str]:
+def _other_speakers(clips: Sequence[TextChunk]) -> dict[TTSModel, str]:
     """A name for each voice that is not the main one of its recordings, which is the voice that speaks most."""
-    seconds: dict[Voice, float] = defaultdict(float)
+    seconds: dict[TTSModel, float] = defaultdict(float)
     for clip in clips:
         seconds[clip.recording.speaker, clip.voice] += clip.seconds
     voices = sorted(seconds, key=seconds.__getitem__, reverse=True)
@@ -182,7 +182,7 @@ def _other_speakers(clips: Sequence[Piece]) -> dict[Voice, str]:
     return dict(zip(others, other_speaker_names(), strict=False))
 
 
-def _fields(clip: Piece, other_speakers: dict[Voice, str]) -> dict[str, str]:
+def _fields(clip: TextChunk, other_speakers: dict[TTSModel, str]) -> dict[str, str]:
     """Another voice is also another speaker, so that the main one does not learn from it."""
     other = other_speakers.get((clip.recording.speaker, clip.voice))
     return {

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from audiotrain import console
-from audiotrain.errors import UserError
-from audiotrain.labelling.speech.pieces import Piece, languages_of, transcribe
+from audiotrain.labelling.speech.pieces import TextChunk, languages_of, transcribe
 from audiotrain.labelling.speech.recogniser import LOOP, NOT_SPEECH, Recogniser, Transcript
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
 
 NAMING_A_LANGUAGE = "--language overrides that, or in training speech.language."
 PIECES_SAMPLED = 8
@@ -28,7 +28,7 @@ CLOSE_LANGUAGES = (
 )  # fmt: skip
 
 
-def detect_language(pieces: Sequence[Piece], recogniser: Recogniser, cache: Path) -> str:
+def detect_language(pieces: Sequence[TextChunk], recogniser: Recogniser, cache: Path) -> str:
     sample = _sample_of(pieces)
     totals: dict[str, float] = defaultdict(float)
     for probabilities in languages_of(sample, recogniser, cache):
@@ -36,13 +36,13 @@ def detect_language(pieces: Sequence[Piece], recogniser: Recogniser, cache: Path
             totals[code] += probability / len(sample)
     code = _likeliest(totals)
     if totals[code] < SURE_OF_LANGUAGE:
-        console.note(f"the language is taken as {code}, but only at {totals[code]:.0%}. {NAMING_A_LANGUAGE}")
+        console.warn(f"the language is taken as {code}, but only at {totals[code]:.0%}. {NAMING_A_LANGUAGE}")
     else:
-        console.say(f"The language is detected as {code}. {NAMING_A_LANGUAGE}")
+        console.info(f"The language is detected as {code}. {NAMING_A_LANGUAGE}")
     return code
 
 
-def check_language(pieces: Sequence[Piece], recogniser: Recogniser, code: str, cache: Path) -> None:
+def check_language(pieces: Sequence[TextChunk], recogniser: Recogniser, code: str, cache: Path) -> None:
     """Refuse a language that no piece of a sample is surely in, if at least half of the sample is in others."""
     sample = _sample_of(pieces)
     if any(_probability_of(code, found) >= SURE_OF_LANGUAGE for found in languages_of(sample, recogniser, cache)):
@@ -60,7 +60,7 @@ def check_language(pieces: Sequence[Piece], recogniser: Recogniser, code: str, c
 
 
 def other_languages(
-    pieces: Sequence[Piece], transcripts: Sequence[Transcript], recogniser: Recogniser, code: str, cache: Path
+    pieces: Sequence[TextChunk], transcripts: Sequence[Transcript], recogniser: Recogniser, code: str, cache: Path
 ) -> dict[int, tuple[str, str]]:
     """By index, the language and the words of each piece that is not in the language of `transcripts`."""
     suspects = defaultdict(list)
@@ -78,7 +78,7 @@ def other_languages(
     return others
 
 
-def _sample_of(pieces: Sequence[Piece]) -> list[Piece]:
+def _sample_of(pieces: Sequence[TextChunk]) -> list[TextChunk]:
     """The longest piece in each of several parts of the audio."""
     parts = np.array_split(np.arange(len(pieces)), min(PIECES_SAMPLED, len(pieces)))
     return [max((pieces[index] for index in part), key=lambda piece: piece.seconds) for part in parts]

@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from audiotrain import audio, console
+from audiotrain import audio
 from audiotrain.corpus.clip import Clip
 from audiotrain.labelling.memory import identity_of_model, once_each
 from audiotrain.labelling.speech.activity import RATE, activity_of
 from audiotrain.labelling.speech.phrases import Phrase, Stretch, phrases_of
 from audiotrain.labelling.speech.recogniser import Recogniser, Transcript
 from audiotrain.labelling.speech.voices import SpeakerEncoder
+from audiotrain.utils import console
 
 TRANSCRIBING = "Transcribing"
 EMBEDDINGS_CACHED_TOGETHER = 32
 
 
 @dataclass
-class Piece:
+class TextChunk:
     """A stretch of speech that is transcribed by itself. A clip is one piece, or several in a row."""
 
     recording: Clip
@@ -57,10 +58,10 @@ def find_phrases(recordings: Sequence[Clip], cache: Path) -> list[tuple[list[Phr
     return [([Phrase(*fields) for fields in phrases], other_sounds) for phrases, other_sounds in results]
 
 
-def languages_of(pieces: Sequence[Piece], recogniser: Recogniser, cache: Path) -> list[dict[str, float]]:
+def languages_of(pieces: Sequence[TextChunk], recogniser: Recogniser, cache: Path) -> list[dict[str, float]]:
     """For each piece, the probabilities of the likeliest languages."""
 
-    def work(missing: list[Piece]) -> Iterator[list[dict[str, float]]]:
+    def work(missing: list[TextChunk]) -> Iterator[list[dict[str, float]]]:
         with audio.reading_forward():
             yield recogniser.languages_of([piece.samples() for piece in missing])
 
@@ -69,11 +70,11 @@ def languages_of(pieces: Sequence[Piece], recogniser: Recogniser, cache: Path) -
 
 
 def transcribe(
-    pieces: Sequence[Piece], recogniser: Recogniser, code: str, cache: Path, title: str = TRANSCRIBING
+    pieces: Sequence[TextChunk], recogniser: Recogniser, code: str, cache: Path, title: str = TRANSCRIBING
 ) -> list[Transcript]:
-    def work(missing: list[Piece]) -> Iterator[list[Transcript]]:
+    def work(missing: list[TextChunk]) -> Iterator[list[Transcript]]:
         if len(missing) < len(pieces) and title == TRANSCRIBING:
-            console.say(f"Carrying on: {len(pieces) - len(missing):,} of {len(pieces):,} pieces are transcribed.")
+            console.info(f"Carrying on: {len(pieces) - len(missing):,} of {len(pieces):,} pieces are transcribed.")
         for batch in _batches(missing, recogniser.batch_size, title):
             yield recogniser.transcribe([piece.samples() for piece in batch], code)
 
@@ -82,10 +83,10 @@ def transcribe(
     return [Transcript(*fields) for fields in results]
 
 
-def voices_of(pieces: Sequence[Piece], device: torch.device, cache: Path) -> list[list[float]]:
+def voices_of(pieces: Sequence[TextChunk], device: torch.device, cache: Path) -> list[list[float]]:
     """Each piece's speaker embedding."""
 
-    def work(missing: list[Piece]) -> Iterator[list[list[float]]]:
+    def work(missing: list[TextChunk]) -> Iterator[list[list[float]]]:
         encoder = SpeakerEncoder(device)
         for batch in _batches(missing, EMBEDDINGS_CACHED_TOGETHER, "Comparing voices"):
             yield [encoder(piece.samples(), RATE).astype(float).round(3).tolist() for piece in batch]
@@ -93,7 +94,7 @@ def voices_of(pieces: Sequence[Piece], device: torch.device, cache: Path) -> lis
     return once_each(pieces, lambda piece: ("voice", piece.identity), work, cache)
 
 
-def _batches(pieces: list[Piece], size: int, title: str) -> Iterator[list[Piece]]:
+def _batches(pieces: list[TextChunk], size: int, title: str) -> Iterator[list[TextChunk]]:
     waiting = iter(pieces)
     with console.progress(title, len(pieces)) as advance, audio.reading_forward():
         for _ in range(0, len(pieces), size):

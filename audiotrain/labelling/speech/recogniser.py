@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from audiotrain.corpus.fields import clean
-from audiotrain.devices import without_cudnn_attention
 from audiotrain.labelling.speech.whisper import MAX_TOKENS, RATE, SPARE_TOKENS, Whisper, repeats_itself
+from audiotrain.utils.devices import without_cudnn_attention
 
 LOOP_PACE = 2.5  # Times the tokens of fast speech. Whisper can repeat itself without end.
 # Whisper's own marks of a failure.

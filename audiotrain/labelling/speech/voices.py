@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from audiotrain.downloads import file_from_wheel
-from audiotrain.randomness import random_state_kept
+from audiotrain.utils.downloads import file_from_wheel
+from audiotrain.utils.randomness import random_state_kept
 
 # Resemblyzer cannot be installed without a compiler, so only its weights are taken.
 WEIGHTS = ("resemblyzer", "0.1.4", "resemblyzer/pretrained.pt")

@@ -12,11 +12,11 @@ import torch
 from babel import Locale, localedata
 from babel.core import get_global
 
-from audiotrain import console
-from audiotrain.devices import is_out_of_memory
-from audiotrain.errors import UserError, suggest
-from audiotrain.pretrained import explaining_failure, load_pretrained, transformers_quieted
-from audiotrain.randomness import random_state_kept
+from audiotrain.utils import console
+from audiotrain.utils.devices import is_out_of_memory
+from audiotrain.utils.errors import UserError, suggest
+from audiotrain.utils.pretrained import explaining_failure, load_pretrained, transformers_quieted
+from audiotrain.utils.randomness import random_state_kept
 
 RATE = 16000
 ADVICE = "Give --asr a Whisper by hub name or folder, such as openai/whisper-base."
@@ -119,7 +119,7 @@ class Whisper:
                         "openai/whisper-base, or another --device."
                     ) from error
                 self.batch_size = len(batch) // 2
-                console.say(f"{self.device} ran out of memory, so the batch size is lowered to {self.batch_size}.")
+                console.info(f"{self.device} ran out of memory, so the batch size is lowered to {self.batch_size}.")
         return results
 
     def _complete_generation_config(self, model: Any) -> None:

@@ -8,7 +8,7 @@ from types import FrameType
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from audiotrain.runs import history
+from audiotrain.checkpoints import history
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.host import STOP_SIGNALS
 

@@ -8,10 +8,10 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from audiotrain import console
-from audiotrain.errors import UserError, listing
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.sharding import ShardedStrategy, local_shard
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError, listing
 
 MAX_CLIPS_NAMED = 64
 
@@ -57,7 +57,7 @@ class Clipping(StepCallback):
         steps_done = self.trainer.global_step
         paths = dict.fromkeys(segment.audio.clip.path for segment in self.solver.data.batches.segments(steps_done))
         clips = listing(paths, MAX_CLIPS_NAMED)
-        console.note(f"step {steps_done + 1} is skipped: its loss or gradient is not finite. Clips: {clips}")
+        console.warn(f"step {steps_done + 1} is skipped: its loss or gradient is not finite. Clips: {clips}")
         if self.in_a_row >= self.max_skipped:
             raise UserError(
                 f"{self.in_a_row} steps in a row were not finite, so training has stopped. The checkpoints are "

@@ -8,9 +8,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from audiotrain import console
 from audiotrain.training.callbacks.base import StepCallback, find_callback
 from audiotrain.training.sharding import ShardedStrategy, from_local_shard, gathered, local_shard, shard_like
+from audiotrain.utils import console
 
 WARMUP_UPDATES = 9  # The decay reaches a half after this many updates of the average.
 
@@ -32,7 +32,7 @@ class EMA(StepCallback):
         if not self.use:
             return
         if self.device == "cuda" and pl_module.device.type != "cuda":
-            console.note("optim.ema.device=cuda needs a GPU, so the average is kept on the CPU.")
+            console.warn("optim.ema.device=cuda needs a GPU, so the average is kept on the CPU.")
         device = "cpu" if self.device == "cpu" else pl_module.device
         self._fall_back()
         stored = self.average

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from lightning.pytorch import LightningModule, Trainer
 
-from audiotrain import console
-from audiotrain.errors import UserError
+from audiotrain.checkpoints.scores import flat_scores
 from audiotrain.metrics.base import metrics_for
 from audiotrain.metrics.results import table
-from audiotrain.runs.scores import flat_scores
 from audiotrain.tasks.base import EvaluationData, Judges
 from audiotrain.tasks.evaluation import evaluate_model
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.callbacks.ema import average_of, evaluating
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
 
 
 class Evaluation(StepCallback):
@@ -34,7 +34,7 @@ class Evaluation(StepCallback):
     def after_step(self, step: int) -> None:
         if not self.due(self.every_steps) or self.trainer.should_stop:
             return
-        with evaluating(self), console.not_worth_a_run(f"no evaluation at step {step}"):
+        with evaluating(self), console.log_errors(f"no evaluation at step {step}"):
             if self.trainer.is_global_zero:
                 self._evaluate(step)
         self.trainer.strategy.barrier()
@@ -53,4 +53,4 @@ class Evaluation(StepCallback):
         self.solver.run.keep_evaluation(results)
         self.solver.record(step, {f"evaluate/{name}": value for name, value in flat_scores(results).items()})
         measures = [f"{row[0]} {row[-1]}" for row in table(results)[1:]]
-        console.say(f"Step {step:,}: {'; '.join(measures)}")
+        console.info(f"Step {step:,}: {'; '.join(measures)}")

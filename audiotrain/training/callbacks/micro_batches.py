@@ -3,13 +3,13 @@
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from audiotrain import console
 from audiotrain.data.batches import RankShare
-from audiotrain.devices import is_out_of_memory
-from audiotrain.errors import UserError
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.footprint import SAVING_MEMORY, Footprint
 from audiotrain.training.sharding import ShardedStrategy
+from audiotrain.utils import console
+from audiotrain.utils.devices import is_out_of_memory
+from audiotrain.utils.errors import UserError
 
 SPARE_SHARE = 0.15  # Of the activations, for slower variants, longer captions and the allocator's slack.
 
@@ -36,7 +36,9 @@ class MicroBatchTrial(StepCallback):
 
         batches.share = RankShare.fitting(batches.sampler.batch_size, rows, trainer.global_rank, trainer.world_size)
         trainer.accumulate_grad_batches = batches.share.micro_batches
-        console.say(f"A device takes {console.count(batches.rows, 'segment')} at once (dataset.micro_batch_size=auto).")
+        console.info(
+            f"A device takes {console.count(batches.rows, 'segment')} at once (dataset.micro_batch_size=auto)."
+        )
 
     def _fits(self, rows: int) -> bool:
         try:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from lightning.pytorch import Callback
 
-from audiotrain.errors import UserError
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.callbacks.checkpoints import Checkpoints
 from audiotrain.training.callbacks.reporting import Reporting
+from audiotrain.utils.errors import UserError
 
 
 def in_running_order(callbacks: Sequence[Callback]) -> list[Callback]:

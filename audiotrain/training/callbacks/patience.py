@@ -2,9 +2,9 @@
 
 from lightning.pytorch import LightningModule, Trainer
 
-from audiotrain import console
-from audiotrain.runs.folder import RunFolder
+from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.training.callbacks.base import StepCallback
+from audiotrain.utils import console
 
 
 class Patience(StepCallback):
@@ -24,7 +24,7 @@ class Patience(StepCallback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.validations and self.solver.data.validation is None:
-            console.note("optim.patience has no effect, because there are no validation clips.")
+            console.warn("optim.patience has no effect, because there are no validation clips.")
 
     def after_step(self, step: int) -> None:
         if not self.validations or not self.trainer.validating:
@@ -33,4 +33,4 @@ class Patience(StepCallback):
         if self.trainer.strategy.broadcast(has_run_out):
             self.trainer.should_stop = True
             validations = console.count(self.validations, "validation")
-            console.say(f"Step {step:,}: stopping, after {validations} without a new best (optim.patience).")
+            console.info(f"Step {step:,}: stopping, after {validations} without a new best (optim.patience).")

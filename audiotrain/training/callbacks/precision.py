@@ -4,8 +4,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 
-from audiotrain import console
-from audiotrain.errors import UserError
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError
 
 LIGHTNING_NAMES = {"float32": "32-true", "bfloat16": "bf16-mixed", "float16": "16-mixed"}
 
@@ -48,12 +48,12 @@ class Precision(Callback):
 def _possible_dtype(wanted: str, device: torch.device) -> str:
     if device.type != "cuda":
         if wanted == "float16":
-            console.note("autocast_dtype=float16 needs a GPU, so training is in float32.")
+            console.warn("autocast_dtype=float16 needs a GPU, so training is in float32.")
         return "bfloat16" if wanted == "bfloat16" else "float32"
     if wanted in ("float32", "float16"):
         return wanted
     if torch.cuda.is_bf16_supported(including_emulation=False):
         return "bfloat16"
     if wanted == "bfloat16":
-        console.note("this GPU has no bfloat16, so training is in float16.")
+        console.warn("this GPU has no bfloat16, so training is in float16.")
     return "float16"

@@ -3,9 +3,9 @@
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from audiotrain import console
-from audiotrain.files import atomic
 from audiotrain.training.callbacks.base import StepCallback
+from audiotrain.utils import console
+from audiotrain.utils.files import atomic
 
 WARM_STEPS = 3
 TRACED_STEPS = 3
@@ -49,4 +49,4 @@ class Profiling(StepCallback):
         path = self.solver.run.trace
         with atomic(path) as partial:
             profiler.export_chrome_trace(str(partial))
-        console.say(f"Wrote the profiler's trace to {path}. Perfetto and chrome://tracing open it.")
+        console.info(f"Wrote the profiler's trace to {path}. Perfetto and chrome://tracing open it.")

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from audiotrain import console
 from audiotrain.training.callbacks.base import StepCallback
+from audiotrain.utils import console
 
 
 class Reporting(StepCallback):
@@ -38,9 +38,9 @@ class Reporting(StepCallback):
         if not self.trainer.is_global_zero:
             return
         if "valid/error" in metrics:
-            console.say(f"Step {step:,}: validation error {metrics['valid/error']:.3f}")
+            console.info(f"Step {step:,}: validation error {metrics['valid/error']:.3f}")
         elif "valid/ce" in metrics:
-            console.say(f"Step {step:,}: validation loss {metrics['valid/ce']:.3f}")
+            console.info(f"Step {step:,}: validation loss {metrics['valid/ce']:.3f}")
         is_eventful = "valid/ce" in metrics or "skipped" in metrics or self.trainer.should_stop
         if self.due(self.every_steps) or is_eventful:
             foreign = {name: float(value) for name, value in logged.items() if name not in metrics}

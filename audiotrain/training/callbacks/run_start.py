@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from audiotrain.errors import UserError
-from audiotrain.formats.native import write_tensors
-from audiotrain.runs.folder import RunFolder
+from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.checkpoints.native import write_tensors
 from audiotrain.training.callbacks.base import StepCallback
+from audiotrain.utils.errors import UserError
 
 
 class RunStart(StepCallback):

@@ -7,14 +7,15 @@ import numpy as np
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
-from audiotrain import audio, console
+from audiotrain import audio
 from audiotrain.corpus.clip import Clip
-from audiotrain.escaping import markdown
-from audiotrain.model.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners.prompts import Prompt
 from audiotrain.report import pictures
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.callbacks.ema import evaluating
 from audiotrain.training.datamodule import Example
+from audiotrain.utils import console
+from audiotrain.utils.escaping import markdown
 
 
 class Samples(StepCallback):
@@ -29,7 +30,7 @@ class Samples(StepCallback):
     def after_step(self, step: int) -> None:
         if not self.due(self.every_steps) or not self.solver.data.examples or self.trainer.should_stop:
             return
-        with evaluating(self), console.not_worth_a_run(f"no samples at step {step}"):
+        with evaluating(self), console.log_errors(f"no samples at step {step}"):
             if self.trainer.is_global_zero:
                 self._write_all(step)
         self.trainer.strategy.barrier()
@@ -40,7 +41,7 @@ class Samples(StepCallback):
         model = self.solver.model
         duration = self.duration or self.solver.data.batches.window / model.codec.frame_rate
         with self.trainer.precision_plugin.forward_context():
-            generated = model.demonstrate(prompts, duration, self.seed)
+            generated = model.sample_previews(prompts, duration, self.seed)
         for number, example in enumerate(examples):
             self._write_one(step, number, example, generated[number])
         self._wrote_references = True

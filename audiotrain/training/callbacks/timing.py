@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from audiotrain import console
 from audiotrain.data.batches import Batch
-from audiotrain.model.flops import forward_flops
+from audiotrain.nn.flops import forward_flops
 from audiotrain.training.callbacks.base import StepCallback
+from audiotrain.utils import console
 
 # A run is starved if it waits for data for over this share of a step, in most of this many steps.
 STARVED_SHARE = 0.2
@@ -142,5 +142,5 @@ class Timing(StepCallback):
             remedy = "Set cache.use=true, so that audio is read and encoded once and not in every step."
         else:
             remedy = f"Raise dataset.num_workers from {data.workers}, and keep cache.path on a local disk."
-        console.note(f"{share:.0%} of each step is spent waiting for data. {remedy}")
+        console.warn(f"{share:.0%} of each step is spent waiting for data. {remedy}")
         self._warned = True

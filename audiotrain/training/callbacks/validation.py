@@ -4,8 +4,8 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from audiotrain import console
 from audiotrain.training.callbacks.base import StepCallback, ends_an_update
+from audiotrain.utils import console
 
 
 class Validation(StepCallback):
@@ -32,7 +32,7 @@ class Validation(StepCallback):
             return
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if getattr(callback, "monitor", None) == "valid/ce":
-                console.note(f"{type(callback).__name__} has no effect: it watches valid/ce, and validation is off.")
+                console.warn(f"{type(callback).__name__} has no effect: it watches valid/ce, and validation is off.")
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

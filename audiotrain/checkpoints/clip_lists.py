@@ -1,0 +1,147 @@
+"""A run's record of its data: every clip with its text, its split and the digest of its file.
+
+The file is gzipped JSON Lines. The first line has the format's version and the folders that the data was read from,
+and each other line is a clip, without the fields that have their default.
+"""
+
+import gzip
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields, replace
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from audiotrain import audio
+from audiotrain.checkpoints import names
+from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.corpus.facts import facts_of
+from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.utils import console
+from audiotrain.utils.errors import first_line
+
+FORMAT = 1
+NAME_CHARACTERS = 16
+DEFAULTS = {field.name: getattr(Clip(""), field.name) for field in fields(Clip) if field.name != "stamp"}
+DIGEST_FIELDS = ("digest", "recording")
+
+
+class ClipList(NamedTuple):
+    layout: str
+    folders: list[str]  # Of the sources, when the list was written.
+    clips: list[Clip]
+    rejected: list[Clip]  # A voice's aligner was fitted on these too, and found that their words do not fit.
+    file_digests: dict[str, str]  # By each clip's path.
+
+    def moved_to(self, folders: Sequence[str]) -> "ClipList":
+        """The same list for sources that now lie in these folders."""
+        moves = [(old, new) for old, new in zip(self.folders, folders, strict=False) if old != new]
+        if not moves:
+            return self
+        clips = [_moved(clip, moves) for clip in self.clips]
+        rejected = [_moved(clip, moves) for clip in self.rejected]
+        pairs = zip(self.clips + self.rejected, clips + rejected, strict=True)
+        file_digests = {new.path: self.file_digests[old.path] for old, new in pairs}
+        return ClipList(self.layout, list(folders), clips, rejected, file_digests)
+
+    def as_corpus(self, cache: Path) -> Corpus | None:
+        """The clips, ready to train on. None if any of their files is gone or has other content."""
+        for clip, stamp, file_digest in _with_file_digests(self.clips + self.rejected, cache):
+            if file_digest != self.file_digests[clip.path]:
+                return None
+            clip.stamp = stamp
+        reviewed = [clip for clip in self.clips if clip.split != "test"] + self.rejected
+        return Corpus(self.layout, self.clips, [], reviewed=reviewed)
+
+
+def clip_list_path(run: Path, data_digest: str) -> Path:
+    """Each checkpoint names its list by that digest, so a run that was given new data has several."""
+    return run / names.CLIP_LISTS / f"{data_digest[:NAME_CHARACTERS]}.jsonl.gz"
+
+
+def encode_clip_list(corpus: Corpus, folders: Sequence[str], cache: Path) -> bytes:
+    return _encoded(corpus, _rejected(corpus), list(folders), cache).tobytes()
+
+
+def read_clip_list(checkpoint: Path, data_digest: str) -> ClipList | None:
+    """The list of a checkpoint that lies in a run's folder or was set aside there. None if there is no such list."""
+    candidates = [clip_list_path(folder, data_digest) for folder in checkpoint.absolute().parents[:3]]
+    path = next(filter(Path.is_file, candidates), None)
+    if path is None:
+        return None
+    try:
+        with gzip.open(path) as lines:
+            return _decoded(map(json.loads, lines))
+    except (OSError, EOFError, ValueError, LookupError, TypeError) as error:
+        console.warn(f"{path} cannot be read ({first_line(error)}), and is passed over.")
+        return None
+
+
+def _rejected(corpus: Corpus) -> list[Clip]:
+    if not corpus.reviewed:
+        return []
+    kept = set(map(id, corpus.clips))
+    return [clip for clip in corpus.reviewed if id(clip) not in kept]
+
+
+@disk_cached
+def _encoded(corpus: Corpus, rejected: list[Clip], folders: list[str], cache: Path) -> np.ndarray:
+    """The file's bytes, as an array, which a large corpus's index can keep."""
+    content = io.BytesIO()
+    with gzip.GzipFile(fileobj=content, mode="wb", compresslevel=1, mtime=0) as archive:
+        with io.TextIOWrapper(archive, encoding="ascii") as lines:
+            print(json.dumps({"format": FORMAT, "layout": corpus.layout, "folders": folders}), file=lines)
+            for clips, marks in ((corpus.clips, {}), (rejected, {"rejected": True})):
+                for clip, _, file_digest in _with_file_digests(clips, cache):
+                    print(json.dumps(_row(clip, file_digest) | marks), file=lines)
+    return np.frombuffer(content.getvalue(), np.uint8)
+
+
+def _row(clip: Clip, file_digest: str) -> dict[str, Any]:
+    row = {name: getattr(clip, name) for name, default in DEFAULTS.items() if getattr(clip, name) != default}
+    for name in DIGEST_FIELDS:
+        digest = row.pop(name).hex()
+        if digest != file_digest:
+            row[name] = digest
+    return row | {"file_digest": file_digest}
+
+
+def _decoded(rows: Iterator[dict[str, Any]]) -> ClipList:
+    header = next(rows, {})
+    if header["format"] > FORMAT:
+        raise ValueError("a newer audiotrain wrote it")
+    stored = ClipList(header["layout"], header["folders"], [], [], {})
+    for row in rows:
+        file_digest = stored.file_digests[row["path"]] = row.pop("file_digest")
+        clips = stored.rejected if row.pop("rejected", False) else stored.clips
+        row |= {name: bytes.fromhex(row.get(name, file_digest)) for name in DIGEST_FIELDS}
+        if "member" in row:
+            row["member"] = audio.Member(*row["member"])
+        clips.append(Clip(**row))
+    return stored
+
+
+def _with_file_digests(clips: Iterable[Clip], cache: Path) -> Iterator[tuple[Clip, bytes, str]]:
+    """Each clip with its file's stamp and digest. A file that cannot be read has an empty digest."""
+    by_file = [(file, list(its_clips)) for file, its_clips in groupby(clips, attrgetter("ref"))]
+    for (_, its_clips), (stamp, facts) in zip(by_file, facts_of([file for file, _ in by_file], cache), strict=True):
+        for clip in its_clips:
+            yield clip, stamp, facts.digest
+
+
+def _moved(clip: Clip, moves: Sequence[tuple[str, str]]) -> Clip:
+    """A table's audio may lie outside the table's folder, and may have moved with the table or stayed behind."""
+    file = clip.member.shard if clip.member else clip.path
+    inside = [(old, new) for old, new in moves if file.startswith(os.path.join(old, ""))]
+    candidates = [os.path.normpath(os.path.join(new, os.path.relpath(file, old))) for old, new in inside or moves]
+    fallback = candidates[0] if inside else file
+    moved = next(filter(os.path.exists, candidates), fallback)
+    if not clip.member:
+        return replace(clip, path=moved)
+    member = clip.member._replace(shard=moved)
+    return replace(clip, path=str(member), member=member)

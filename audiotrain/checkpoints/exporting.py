@@ -1,0 +1,58 @@
+"""Writing a model, with its card, to a folder that appears whole or not at all."""
+
+from pathlib import Path
+
+import safetensors
+
+from audiotrain.checkpoints.audiocraft import LM_FILE
+from audiotrain.checkpoints.musicgen import to_transformers
+from audiotrain.checkpoints.native import BASE_FILE, CONFIG_FILE, to_native
+from audiotrain.checkpoints.parler import to_parler
+from audiotrain.checkpoints.to_audiocraft import to_audiocraft
+from audiotrain.models.base import AudioLM, merged
+from audiotrain.models.card import model_card
+from audiotrain.models.described_voice import ParlerTTS
+from audiotrain.utils.destinations import check_new_folder
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.escaping import without_local_paths
+from audiotrain.utils.files import staged_folder, write_text
+from audiotrain.utils.pretrained import HUB_NAME
+
+CARD_FILE = "README.md"
+
+
+def _for_transformers(bundle: AudioLM, folder: Path) -> None:
+    if isinstance(bundle, ParlerTTS):
+        to_parler(bundle, folder)
+    else:
+        to_transformers(bundle, folder)
+
+
+WRITERS = {"audiotrain": to_native, "transformers": _for_transformers, "audiocraft": to_audiocraft}  # By format.
+
+
+def export(bundle: AudioLM, folder: Path, kind: str = "audiotrain") -> None:
+    """`kind` is a format, or "adapter" for a LoRA alone. For a format, any LoRA in `bundle` is merged in place."""
+    check_new_folder(folder)
+    if kind == "adapter" and not bundle.adapter:
+        raise UserError("This model was not trained with lora.rank, so it has no adapter. Leave out --adapter.")
+    _forget_local_paths(bundle)
+    card = model_card(bundle, folder.absolute().name, kind)  # Before merging, after which no LoRA shows.
+    needed_to_load = LM_FILE if kind == "audiocraft" else CONFIG_FILE
+    try:
+        with staged_folder(folder, last=needed_to_load) as staged:
+            if kind == "adapter":
+                to_native(bundle, staged)
+            else:
+                WRITERS[kind](merged(bundle), staged)
+            write_text(staged / CARD_FILE, card)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"Cannot write {folder}: {first_line(error)}. Free some space.") from error
+
+
+def _forget_local_paths(bundle: AudioLM) -> None:
+    """An export may be published and must load elsewhere, so an adapter includes any base that is not on the hub."""
+    bundle.origin = without_local_paths({name: value for name, value in bundle.origin.items() if name != "source"})
+    bundle.sources = without_local_paths(bundle.sources)
+    if bundle.adapter and not HUB_NAME.fullmatch(bundle.adapter["source"]):
+        bundle.adapter = bundle.adapter | {"source": BASE_FILE}

@@ -1,0 +1,190 @@
+"""Opening a model, whatever holds it: a run, a checkpoint, an export, a MusicGen or a Parler-TTS."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor
+
+from audiotrain.checkpoints.audiocraft import LM_FILE, from_audiocraft
+from audiotrain.checkpoints.folder import RunFolder, find_base, is_run
+from audiotrain.checkpoints.musicgen import ADVICE, MELODY_TYPE, from_transformers
+from audiotrain.checkpoints.names import BASE_FILE
+from audiotrain.checkpoints.native import CONFIG_FILE, from_native, is_native, read_tensors
+from audiotrain.checkpoints.parler import PARLER_TYPE, from_parler
+from audiotrain.checkpoints.reading import Checkpoint, Which, find_checkpoint, refuse_choice
+from audiotrain.codec.base import fingerprint_of
+from audiotrain.models.base import AudioLM, merged
+from audiotrain.models.description import Description, check_format, check_kinds, opening, rebuild
+from audiotrain.models.schema import Origin
+from audiotrain.models.weights import check_finite
+from audiotrain.nn.quantization import set_precision
+from audiotrain.utils.devices import usable_device
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.files import StrPath
+from audiotrain.utils.pretrained import read_config
+
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+AUDIOCRAFT_HUB_PREFIX = "//pretrained/"
+PUBLISHERS = ("facebook", "parler-tts")
+
+
+def load(
+    model: StrPath,
+    *,
+    checkpoint: Which = None,
+    device: str = "auto",
+    weights: str | None = None,
+    precision: str = "float32",
+    base: StrPath | None = None,
+) -> AudioLM:
+    """Open a run folder, a checkpoint, an export, a MusicGen or a Parler-TTS, ready to `generate`.
+
+    - `checkpoint`: of a run, "last", "best" or a step. By default the best, or the last if none was validated.
+    - `weights`: "ema" or "raw". By default the average, where the run kept one.
+    - `precision`: "bfloat16" is faster on a GPU, and "int8" on a CPU.
+    - `base`: where a LoRA's base model has moved to.
+    """
+    target = usable_device(device)
+    bundle = merged(open_model(model, weights, base, checkpoint))
+    bundle.to(target).eval()
+    set_precision(bundle.lm, precision)
+    bundle.fast = True
+    return bundle
+
+
+def open_model(
+    model: StrPath, weights: str | None = None, base: StrPath | None = None, checkpoint: Which = None
+) -> AudioLM:
+    """As `load`, but on the CPU and with any LoRA still apart. `origin["source"]` names exactly what was read."""
+    if weights not in (None, "ema", "raw"):
+        raise UserError(f"weights must be ema or raw, not {weights}.")
+    if not isinstance(model, str | os.PathLike):
+        raise UserError(f"The model must be a path or a name on the hub, not a {type(model).__name__}.")
+    name = os.fspath(model).removeprefix(AUDIOCRAFT_HUB_PREFIX)
+    # Building a module draws random weights, which must not move the caller's random numbers.
+    with torch.random.fork_rng(devices=[]):
+        bundle, source = _read(name, weights, base, checkpoint)
+    with opening(Path(source)):
+        check_finite(bundle)
+
+    stored_weights = bundle.origin.setdefault("weights", "published")
+    if weights not in (None, stored_weights):
+        raise UserError(f"{name} holds only {stored_weights} weights. Take {weights} ones from the run that made it.")
+    bundle.origin["source"] = source
+    return bundle
+
+
+def model_from_checkpoint(
+    path: Path, checkpoint: Checkpoint, weights: str | None, base: StrPath | None = None
+) -> AudioLM:
+    """The model in a checkpoint that was read from `path`."""
+    average = checkpoint.get("ema", {})
+    if weights is None:
+        weights = "ema" if average else "raw"
+    if weights == "ema" and not average:
+        raise UserError(f"{path} was trained with optim.ema.use=false, so it has only raw weights.")
+
+    with opening(path):
+        stored = checkpoint["audiotrain"]
+        state = {name.removeprefix("model."): tensor for name, tensor in checkpoint["state_dict"].items()}
+        state |= _base_weights(stored["model"], path, base or find_base(path))
+        if weights == "ema":
+            state |= average
+        bundle = rebuild(stored["model"], state)
+        bundle.origin = {
+            "step": checkpoint["global_step"],
+            "weights": weights,
+            "metrics": stored["metrics"],
+            "data": {name: stored["data"][name] for name in ("train", "valid", "labels") if name in stored["data"]},
+        }
+    return bundle
+
+
+def _read(name: str, weights: str | None, base: StrPath | None, which: Which) -> tuple[AudioLM, str]:
+    """The model, and its source: an absolute path, or a name on the hub."""
+    path = Path(name).expanduser()
+    if _is_on_the_hub(name):
+        if which is not None:
+            raise UserError(f"There is no run folder {name} to take the checkpoint {which} from. Only runs have them.")
+        return _read_published(name, read_config(name, ADVICE).get("model_type")), name
+
+    if (path / CONFIG_FILE).is_file() and not RunFolder(path).checkpoints.is_dir():
+        refuse_choice(path, which)
+        return _read_folder(path, base), str(path.absolute())
+
+    audiocraft_file = path / LM_FILE if path.is_dir() else path
+    if audiocraft_file.is_file() and audiocraft_file.suffix == ".bin":
+        refuse_choice(path, which)
+        return from_audiocraft(audiocraft_file), str(path.absolute())
+
+    file, checkpoint = find_checkpoint(path, which)
+    return model_from_checkpoint(file, checkpoint, weights, base), str(file.absolute())
+
+
+def _read_folder(folder: Path, base: StrPath | None) -> AudioLM:
+    """Our export or transformers' MusicGen. Their configs have the same name."""
+    with opening(folder / CONFIG_FILE):
+        config = json.loads((folder / CONFIG_FILE).read_bytes())
+        if not isinstance(config, dict):
+            raise TypeError("it is not a JSON object")
+    if is_native(config):
+        with opening(folder / CONFIG_FILE):
+            check_format(config, folder)
+            Origin.check(config.get("origin"), within="origin")
+        with opening(folder):
+            own_base = folder / BASE_FILE if (folder / BASE_FILE).is_file() else None
+            return from_native(folder, config, _base_weights(config, folder, base or own_base))
+
+    model_type = config.get("model_type")
+    if not model_type:
+        raise UserError(f"{folder} holds another program's model. Give a run folder, a checkpoint or an export.")
+    return _read_published(str(folder), model_type)
+
+
+def _read_published(name: str, model_type: object) -> AudioLM:
+    if model_type == PARLER_TYPE:
+        return from_parler(name)
+    if model_type not in ("musicgen", MELODY_TYPE):
+        raise UserError(
+            f"{name} holds a transformers model of type {model_type}, and only MusicGen and Parler-TTS can be used."
+        )
+    return from_transformers(name, str(model_type))
+
+
+def _is_on_the_hub(name: str) -> bool:
+    """A folder may well be called facebook. But where it holds runs, the name is a slip for one of them."""
+    if not HUB_NAME.fullmatch(name) or os.path.lexists(name):
+        return False
+    parent = Path(name).parent
+    if not parent.is_dir() or parent.name in PUBLISHERS:
+        return True
+    return parent.name != "runs" and not any(map(is_run, parent.iterdir()))
+
+
+def _base_weights(description: Description, path: Path, base: StrPath | None) -> dict[str, Tensor]:
+    """What a LoRA leaves out, from `base` or else from the model that it started from. Other models leave out none."""
+    adapter = description["adapter"]
+    if not adapter:
+        return {}
+    check_kinds(description)  # Or a missing plug-in would be blamed on the base.
+    source = os.fspath(base or adapter["source"])
+    advice = f"Name that model, or the {BASE_FILE} in the LoRA's run folder, with --base."
+    try:
+        state = _state_dict_at(source)
+    except (UserError, OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"{path} is a LoRA, and needs its base {source}: {first_line(error)}. {advice}") from error
+
+    frozen = {name: state[name] for name in adapter["frozen"] if name in state}
+    if fingerprint_of(frozen) != adapter["fingerprint"]:
+        raise UserError(f"{path} was trained on {adapter['source']}, and {source} now has other weights. {advice}")
+    return frozen
+
+
+def _state_dict_at(source: str) -> dict[str, Tensor]:
+    if source.endswith(".safetensors"):
+        return read_tensors(Path(source))
+    return merged(open_model(source)).state_dict()

@@ -1,0 +1,207 @@
+"""To and from transformers' MusicGen. transformers is slow to import, so each function imports it for itself."""
+
+import json
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from audiotrain.checkpoints.extras import EXTRAS, extras_of, restore_extras
+from audiotrain.checkpoints.musicgen_weights import decoder_size, decoder_state, load_musicgen_decoder
+from audiotrain.checkpoints.obstacles import musicgen_obstacles, refuse_obstacles
+from audiotrain.codec import chroma
+from audiotrain.codec.encodec import ARCHITECTURE, Encodec
+from audiotrain.models.base import AudioLM
+from audiotrain.models.composer import MusicModel
+from audiotrain.models.melody_composer import MelodyModel
+from audiotrain.nn.conditioners.conditioner import Conditioner
+from audiotrain.nn.conditioners.t5 import T5_ARCHITECTURE, T5Encoder
+from audiotrain.nn.delay import DelayPattern
+from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.sampling import Sampling
+from audiotrain.text.captions import MAX_CAPTION_TOKENS
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import write_text
+from audiotrain.utils.pretrained import load_pretrained, public_name, transformers_quieted
+
+SECONDS = 30  # What the published models were trained on.
+MIN_POSITIONS = 2048  # What the published models have.
+ADVICE = "A model is a run folder, a checkpoint, an export, or a MusicGen or Parler-TTS by its folder or its hub name."
+MELODY_TYPE = "musicgen_melody"
+
+
+def from_transformers(name: str, model_type: str = "musicgen") -> MusicModel:
+    """A MusicGen by its name on the hub, or from a folder. `model_type` is as in its config."""
+    has_melody = model_type == MELODY_TYPE
+    check = partial(_check_usable, name)
+    musicgen = load_pretrained(_classes(has_melody).model, name, advice=ADVICE, check=check)
+    decoder = musicgen.config.decoder
+    codec = Encodec(musicgen.audio_encoder)
+    streams = codec.codebooks * decoder.audio_channels
+    if streams != decoder.num_codebooks or codec.codebook_size != decoder.vocab_size:
+        raise UserError(f"{name} is a MusicGen whose decoder and codec differ in their codebooks. {ADVICE}")
+
+    size = decoder_size(decoder.to_dict())
+    conditioner = Conditioner(size.dim, T5Encoder.around(musicgen.text_encoder, name), labels={})
+    if conditioner.projected:
+        conditioner.project.load_state_dict(musicgen.enc_to_dec_proj.state_dict())
+    pattern = DelayPattern.staggered(streams, decoder.audio_channels)
+    with torch.device("meta"):
+        lm = LanguageModel(size, streams, codec.codebook_size, conditioned=not has_melody, delay_pattern=pattern)
+    load_musicgen_decoder(lm, musicgen.decoder.state_dict())
+
+    bundle = MusicModel(codec, conditioner, lm, round(SECONDS * codec.frame_rate), Sampling())
+    bundle.sources = dict.fromkeys(["language model", "codec", "text encoder"], public_name(name))
+    restore_extras(bundle, getattr(musicgen.config, EXTRAS, None), name)
+    if not has_melody:
+        return bundle
+    steps = musicgen.config.chroma_length
+    frames_with_a_tune = math.ceil(steps * codec.frame_rate / chroma.STEPS_PER_SECOND) - 1
+    bundle.window = min(bundle.window, frames_with_a_tune)
+    with_melody = MelodyModel.around(bundle, "prefix")
+    with_melody.conditioner.steps = steps
+    with_melody.conditioner.chroma.load_state_dict(musicgen.audio_enc_to_dec_proj.state_dict())
+    return with_melody
+
+
+class _Classes(NamedTuple):
+    model: Any
+    config: Any
+    decoder_config: Any
+
+
+def _classes(has_melody: bool) -> _Classes:
+    import transformers as hf
+
+    if has_melody:
+        return _Classes(
+            hf.MusicgenMelodyForConditionalGeneration, hf.MusicgenMelodyConfig, hf.MusicgenMelodyDecoderConfig
+        )
+    return _Classes(hf.MusicgenForConditionalGeneration, hf.MusicgenConfig, hf.MusicgenDecoderConfig)
+
+
+def _check_usable(name: str, config: dict[str, Any]) -> None:
+    """Refuse from the config alone, before gigabytes are downloaded."""
+    variant = _unusable_variant(config)
+    if variant:
+        raise UserError(f"{name} is {variant}. {ADVICE}")
+
+
+def _unusable_variant(config: dict[str, Any]) -> str | None:
+    if config.get("model_type") not in ("musicgen", MELODY_TYPE):
+        return None  # `load_pretrained` names what it is.
+
+    decoder = config["decoder"]
+    codec = config["audio_encoder"]
+    if config.get("num_chroma", chroma.PITCH_CLASSES) != chroma.PITCH_CLASSES:
+        return f"a melody MusicGen with other than {chroma.PITCH_CLASSES} pitch classes"
+    if config["text_encoder"].get("model_type") != "t5":
+        return "a MusicGen whose text encoder is not T5"
+    if codec.get("model_type") != "encodec" or codec.get("normalize") or codec.get("audio_channels", 1) != 1:
+        return "a MusicGen whose codec is not a plain EnCodec"
+    has_whole_scale = decoder.get("ffn_dim", 4096) % decoder.get("hidden_size", 1024) == 0
+    if decoder.get("activation_function", "gelu") != "gelu" or not has_whole_scale:
+        return "a MusicGen with an altered decoder"
+    return None
+
+
+def to_transformers(bundle: AudioLM, folder: Path) -> None:
+    """Write what `from_pretrained` and the text-to-audio pipeline read. Raises if MusicGen cannot express the model."""
+    text_encoder = bundle.conditioner.text
+    obstacles = musicgen_obstacles(bundle)
+    if text_encoder is not None and bundle.conditioner.projected and text_encoder.dim == bundle.lm.config.dim:
+        obstacles.append("it projects the text although transformer_lm.dim equals T5's width")
+    refuse_obstacles("transformers", obstacles)
+    assert isinstance(text_encoder, T5Encoder)
+    with transformers_quieted():
+        config = _musicgen_config(bundle, text_encoder)
+        setattr(config, EXTRAS, extras_of(bundle))
+        with torch.device("meta"):
+            musicgen = _classes(isinstance(bundle, MelodyModel)).model(config)
+        musicgen.load_state_dict(_musicgen_state(bundle, text_encoder), assign=True)
+        musicgen.generation_config = _generation_config(bundle)
+        musicgen.save_pretrained(folder)
+        _save_processor(bundle, text_encoder, folder)
+
+
+def _musicgen_config(bundle: AudioLM, text_encoder: T5Encoder) -> Any:
+    import transformers
+
+    lm = bundle.lm
+    size = lm.config
+    t5_settings = text_encoder.settings()
+    codec_settings = bundle.codec.settings()
+    melody = {"chroma_length": bundle.conditioner.steps} if isinstance(bundle, MelodyModel) else {}
+    classes = _classes(bool(melody))
+    prefix = melody["chroma_length"] + MAX_CAPTION_TOKENS if melody else 0
+    return classes.config(
+        **melody,
+        text_encoder=transformers.T5Config(**{key: t5_settings[key] for key in T5_ARCHITECTURE}),
+        audio_encoder=transformers.EncodecConfig(**{key: codec_settings[key] for key in ARCHITECTURE}),
+        decoder=classes.decoder_config(
+            audio_channels=bundle.channels,
+            vocab_size=lm.codebook_size,
+            num_codebooks=lm.codebooks,
+            hidden_size=size.dim,
+            num_hidden_layers=size.num_layers,
+            num_attention_heads=size.num_heads,
+            ffn_dim=size.hidden_scale * size.dim,
+            max_position_embeddings=max(MIN_POSITIONS, prefix + bundle.window + lm.codebooks),
+            dropout=size.dropout,
+            pad_token_id=lm.padding_token,
+            bos_token_id=lm.padding_token,
+        ),
+    )
+
+
+def _musicgen_state(bundle: AudioLM, text_encoder: T5Encoder) -> dict[str, Tensor]:
+    assert isinstance(bundle.codec, Encodec)
+    state = {f"decoder.{name}": tensor for name, tensor in decoder_state(bundle.lm).items()}
+    state |= text_encoder.published_state("text_encoder.")
+    state |= bundle.codec.model.state_dict(prefix="audio_encoder.")
+    state |= bundle.conditioner.project.state_dict(prefix="enc_to_dec_proj.")
+    if isinstance(bundle, MelodyModel):
+        state |= bundle.conditioner.chroma.state_dict(prefix="audio_enc_to_dec_proj.")
+    return state
+
+
+def _generation_config(bundle: AudioLM) -> Any:
+    import transformers
+
+    sampling = bundle.sampling
+    padding_token = bundle.lm.padding_token
+    options: dict[str, Any] = {}  # transformers is greedy by default, and refuses a temperature of 0.
+    if sampling.temperature:
+        options = {
+            "do_sample": True,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p or 1.0,
+            "temperature": sampling.temperature,
+        }
+    return transformers.GenerationConfig(
+        pad_token_id=padding_token,
+        bos_token_id=padding_token,
+        decoder_start_token_id=padding_token,
+        guidance_scale=sampling.guidance,
+        max_length=bundle.window + bundle.codec.codebooks,
+        **options,
+    )
+
+
+def _save_processor(bundle: AudioLM, text_encoder: T5Encoder, folder: Path) -> None:
+    import transformers
+
+    write_text(folder / "tokenizer.json", text_encoder.settings()["tokenizer"])
+    tokenizer = transformers.T5Tokenizer.from_pretrained(folder)
+    if not isinstance(bundle, MelodyModel):
+        extractor = transformers.EncodecFeatureExtractor(bundle.channels, bundle.sample_rate)
+        transformers.MusicgenProcessor(extractor, tokenizer).save_pretrained(folder)
+        return
+    # Its processor cannot be built without torchaudio. Its defaults are the chroma that we use.
+    tokenizer.save_pretrained(folder)
+    classes = {"feature_extractor_type": "MusicgenMelodyFeatureExtractor", "processor_class": "MusicgenMelodyProcessor"}
+    seconds = math.ceil(bundle.window / bundle.codec.frame_rate)
+    write_text(folder / "preprocessor_config.json", json.dumps(classes | {"chunk_length": seconds}, indent=2))

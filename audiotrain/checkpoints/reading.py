@@ -1,0 +1,198 @@
+"""Finding and reading checkpoints, without running any of their content."""
+
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from audiotrain.checkpoints import history, names
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError, listing, suggest
+from audiotrain.utils.escaping import is_utf8
+
+EXPORT_FILE = "config.json"  # Every export has one.
+MAX_LISTED_STEPS = 40
+
+Checkpoint = dict[str, Any]
+Which = int | str | None  # One of a run's checkpoints: a step, "best" or "last".
+
+
+class DamagedFile(UserError):
+    """A checkpoint that cannot be read at all."""
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """A folder's checkpoints by step, oldest first."""
+    paths = [path for path in folder.glob("step_*.ckpt") if re.fullmatch(r"step_\d+", path.stem)]
+    return {names.step_of(path): path for path in sorted(paths, key=names.step_of)}
+
+
+def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
+    """A checkpoint with its tensors mapped from disk, so that only those used take memory."""
+    import torch
+
+    from audiotrain.checkpoints.contents import check_contents
+
+    if path.suffix == ".safetensors" or path.name == EXPORT_FILE:
+        raise UserError(f"{path} is not a checkpoint. If it is part of an export, give the export's folder.")
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch checks no checksum, and would load damaged numbers.
+            if verify and archive.testzip():
+                raise zipfile.BadZipFile
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=is_utf8(path))
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} holds Python objects, which are never loaded: it is not an audiotrain checkpoint. "
+            "If it is AudioCraft's, export it there with audiocraft.utils.export."
+        ) from error
+    except Exception as error:  # Damage shows as any of a dozen kinds.
+        raise DamagedFile(
+            f"{path} is damaged, or is not an audiotrain checkpoint. Copy it again, or use an earlier one."
+        ) from error
+    if not isinstance(checkpoint, dict) or "audiotrain" not in checkpoint:
+        raise UserError(f"{path} is a PyTorch file from another program, not an audiotrain checkpoint.")
+    check_contents(checkpoint, path)
+    return checkpoint
+
+
+def newest_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
+    """The newest checkpoint of a folder that can be read, or None if the folder has none at all."""
+    saved = checkpoints_in(folder)
+    if not saved:
+        return None
+    for named_step, path in reversed(saved.items()):
+        try:
+            checkpoint = _read_step(path)
+        except DamagedFile:
+            console.warn(f"{path} is damaged, and is passed over.")
+            continue
+        if not any(checkpoint["global_step"] <= step < named_step for step in saved):
+            return path, checkpoint
+    raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or train again in a new run_dir.")
+
+
+def find_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
+    """The checkpoint that a file, a run folder or its `checkpoints` folder stands for.
+
+    `which` is "last", "best" (in validation loss) or a step. None gives the best, or the last where no saved step was
+    validated.
+    """
+    if which is not None or not path.is_dir():
+        return select_checkpoint(path, which)
+    folder = _checkpoint_folder(path, which)
+    saved = checkpoints_in(folder)
+    losses = _validation_losses(folder)
+    for step in sorted((step for step in losses if step in saved), key=losses.__getitem__):
+        try:
+            checkpoint = _read_step(saved[step])
+        except DamagedFile:
+            console.warn(f"{saved[step]} is damaged, and is passed over.")
+            continue
+        if step != max(saved):
+            console.warn(f"using step {step:,}, the best in validation. --checkpoint last takes step {max(saved):,}.")
+        return saved[step], checkpoint
+    return select_checkpoint(path)
+
+
+def select_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
+    """As `find_checkpoint`, but None gives the last, from which training goes on."""
+    which = parse_which(which)
+    if not path.exists():
+        nearest = suggest(path.name, [other.name for other in path.parent.glob("*") if other.is_dir()])
+        raise UserError(f"{path} does not exist.{nearest} Give the path of a run folder, a checkpoint or an export.")
+    if path.is_file():
+        refuse_choice(path, which)
+        return path, read_checkpoint(path)
+
+    folder = _checkpoint_folder(path, which)
+    if which in (None, "last"):
+        newest = newest_checkpoint(folder)
+        assert newest is not None
+        return newest
+    file = checkpoints_in(folder)[choose_step(folder, which)]
+    return file, _read_step(file)
+
+
+def _read_step(path: Path) -> Checkpoint:
+    """A checkpoint that was chosen by the step in its name."""
+    checkpoint = read_checkpoint(path)
+    if checkpoint["global_step"] != names.step_of(path):
+        console.warn(f"{path} holds step {checkpoint['global_step']:,}, whatever its name says, and counts as that.")
+    return checkpoint
+
+
+def parse_which(which: Which) -> Which:
+    """Check a choice of checkpoint. Digits, as the command line gives them, become a step."""
+    if which in (None, "best", "last"):
+        return which
+    if re.fullmatch(r"[0-9]+", str(which)):
+        return int(str(which))
+    raise UserError(f"The checkpoint must be best, last or a step such as 1500, not {which!r}.")
+
+
+def refuse_choice(model: Path | str, which: Which) -> None:
+    """For a model that is no run, such as an export: raise if a checkpoint of it is asked for."""
+    if which is not None:
+        raise UserError(
+            f"{model} is a single model, so there is no checkpoint {which} to choose. "
+            "Give a run folder, or leave the checkpoint out."
+        )
+
+
+def choose_step(folder: Path, which: Which) -> int:
+    """The step that `which` stands for among a folder's checkpoints. None of them is opened."""
+    which = parse_which(which)
+    steps = list(checkpoints_in(folder))
+    if not steps:
+        raise _no_checkpoint_yet(folder.parent)
+    if which in (None, "last"):
+        return steps[-1]
+
+    saved = listing(map(str, steps), MAX_LISTED_STEPS)
+    if which == "best":
+        best = history.best_step(_validation_losses(folder), steps)
+        if best is None and _was_validated(folder):  # By figures that cannot be compared, so the last is the default.
+            return steps[-1]
+        if best is None:
+            raise UserError(
+                f"No checkpoint in {folder} has a validation loss, so none is the best. "
+                f"Choose last or a step ({saved}), or train with validation clips and valid.every_steps."
+            )
+        return best
+    if which not in steps:
+        raise UserError(f"{folder} has no checkpoint of step {which}. Choose best, last or a saved step: {saved}.")
+    return int(which)
+
+
+def _checkpoint_folder(path: Path, which: Which) -> Path:
+    """Where the checkpoints of `path` lie. Where it has none, the error says what it is instead."""
+    for folder in (path / names.CHECKPOINTS, path):
+        if checkpoints_in(folder):
+            return folder
+    if (path / EXPORT_FILE).is_file():
+        refuse_choice(path, which)
+        raise UserError(f"{path} is an export, which has no optimizer state. To train from it, use init_from.")
+    if (path / names.CONFIG_FILE).is_file():
+        raise _no_checkpoint_yet(path)
+    raise UserError(f"{path} holds no model. Give a run folder, a checkpoint or an export.")
+
+
+def _no_checkpoint_yet(run: Path) -> UserError:
+    return UserError(f"The run {run} has no checkpoint yet. Let it train until it saves one.")
+
+
+def _validation_losses(folder: Path) -> dict[int, float]:
+    return history.validation_losses(_records(folder))
+
+
+def _was_validated(folder: Path) -> bool:
+    return not history.by_step(_records(folder), history.VALIDATION_LOSS).keys().isdisjoint(checkpoints_in(folder))
+
+
+def _records(folder: Path) -> list[history.Record]:
+    """The metrics of the run whose `checkpoints` folder this is. Any other folder has none."""
+    folder = folder.absolute()
+    if folder.name != names.CHECKPOINTS:
+        return []
+    return list(history.read_records(folder.parent / names.METRICS_FILE))

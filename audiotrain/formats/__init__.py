@@ -1,1 +1,0 @@
-"""Models as folders on disk: our own export, transformers' and AudioCraft's."""

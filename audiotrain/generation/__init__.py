@@ -1,1 +1,0 @@
-"""From a language model to tokens, and from tokens to sound as they come."""

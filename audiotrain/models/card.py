@@ -1,0 +1,117 @@
+"""The model card that goes with every export."""
+
+import re
+
+from audiotrain.models.base import MAX_LISTED_VALUES, AudioLM
+from audiotrain.models.described_voice import ParlerTTS
+from audiotrain.utils.console import count
+from audiotrain.utils.errors import listing
+from audiotrain.utils.escaping import markdown, markdown_code, python_string
+
+NON_COMMERCIAL = "CC BY-NC 4.0: **non-commercial use only**"
+# By a pattern for the published model's name.
+LICENCES = {
+    r"facebook/(musicgen|encodec).*|encodec_24khz": NON_COMMERCIAL,
+    r"(google-t5/|google/flan-)?t5-\w+": "Apache 2.0",
+    r"descript/dac_\w+": "MIT",
+    r"parler-tts/parler-tts-\w+-v1": "Apache 2.0",
+    r"kyutai/mimi": "CC BY 4.0, which permits commercial use, with credit to Kyutai",
+}
+UNKNOWN = "not known here. Meta's MusicGen and EnCodec, and all that is made from them, are non-commercial."
+WEIGHTS = {"ema": "the moving average (EMA) of the weights", "raw": "the raw weights"}
+USAGE = {
+    "transformers": 'from transformers import pipeline\n\nsound = pipeline("text-to-audio", {name})("calm piano")',
+    "audiocraft": "from audiocraft.models import MusicGen\n\nmodel = MusicGen.get_pretrained({name})",
+    "parler-tts": (
+        "from parler_tts import ParlerTTSForConditionalGeneration\n\n"
+        "model = ParlerTTSForConditionalGeneration.from_pretrained({name})"
+    ),
+    "audiotrain": 'import audiotrain\n\nsamples = audiotrain.load({name}).generate("your text")',
+}
+
+
+def model_card(bundle: AudioLM, name: str, kind: str) -> str:
+    """The README.md of an export. `kind` is a format, or adapter."""
+    library = "audiotrain" if kind == "adapter" else kind
+    if (kind, bundle.task) == ("transformers", "parler"):
+        library = "parler-tts"
+    paragraphs = [
+        _front_matter(bundle, library),
+        [f"# {markdown(name)}"],
+        _summary(bundle, kind),
+        ["```python", USAGE[library].format(name=python_string(name)), "```"],
+        ["## Data"],
+        _data(bundle),
+        ["## Metrics"],
+        _metrics(bundle),
+        ["## Licences"],
+        _licences(bundle),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in paragraphs) + "\n"
+
+
+def _front_matter(bundle: AudioLM, library: str) -> list[str]:
+    """What the Hugging Face hub reads."""
+    fields = [f"library_name: {library}", f"pipeline_tag: {bundle.pipeline_tag}"]
+    if any(_licence_of(source) == NON_COMMERCIAL for source in bundle.sources.values()):
+        fields.append("license: cc-by-nc-4.0")
+    return ["---", *fields, "---"]
+
+
+def _summary(bundle: AudioLM, kind: str) -> list[str]:
+    size = bundle.lm.config
+    weights = WEIGHTS.get(bundle.origin.get("weights", ""), "its source's weights")
+    if "step" in bundle.origin:
+        weights += f" at step {bundle.origin['step']:,}"
+    layout = "mono" if bundle.channels == 1 else "stereo"
+    lines = [
+        f"A text-to-{bundle.makes} model of width {size.dim} with {count(size.num_layers, 'layer')}, over "
+        f"the {bundle.codec.kind} codec, {layout} at {bundle.sample_rate:,} Hz. It holds {weights}."
+    ]
+    if bundle.adapter:
+        state = "merged into its base"
+        if kind == "adapter":
+            state = f"kept apart from its base, {markdown_code(bundle.adapter['source'])}"
+        lines.append(f"It is a LoRA of rank {bundle.adapter['rank']}, {state}.")
+    return lines
+
+
+def _data(bundle: AudioLM) -> list[str]:
+    data = bundle.origin.get("data")
+    sizes = f"Trained on {data['train']}; validated on {data['valid']}." if data else "Not recorded."
+    lines = [f"- {markdown(sizes)}"]
+    for maker, clips in ((data or {}).get("labels") or {}).items():
+        lines.append(f"- The labels of {count(clips, 'clip')} are {markdown(maker)}, apart from any corrections.")
+    if bundle.default_caption:
+        lines.append(f"- Its default prompt is {markdown_code(bundle.default_caption)}.")
+    if isinstance(bundle, ParlerTTS):
+        lines += [
+            f"- {markdown(name)} is described as {markdown_code(text)}." for name, text in bundle.descriptions.items()
+        ]
+    for label, values in bundle.labels.items():
+        lines.append(f"- Label {markdown_code(label)}: {markdown(listing(values, MAX_LISTED_VALUES))}.")
+    return lines
+
+
+def _metrics(bundle: AudioLM) -> list[str]:
+    metrics = bundle.origin.get("metrics")
+    if not metrics:
+        return ["None recorded."]
+    return [f"- {markdown_code(name)}: {value:.4g}" for name, value in metrics.items()]
+
+
+def _licences(bundle: AudioLM) -> list[str]:
+    lines = []
+    for part, source in bundle.sources.items():
+        lines.append(f"- The {markdown(part)} comes from {markdown_code(source)}. Licence: {_licence_of(source)}")
+    if not bundle.sources:
+        lines.append("- It holds no one else's weights.")
+    lines.append("- The terms of the training audio apply as well.")
+    return lines
+
+
+def _licence_of(source: str) -> str:
+    for pattern, licence in LICENCES.items():
+        if re.fullmatch(pattern, source):
+            return licence
+    return UNKNOWN

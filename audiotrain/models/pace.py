@@ -1,0 +1,121 @@
+"""How long a text takes to say. Progress positions follow this plan closely, so a poor one drops or repeats words."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.text.lexicon_files import read_lexicon
+from audiotrain.text.phonemes import PUNCTUATION_RULES, RAW_RULES, RULES
+
+ANYONE = ""  # The name of the pace of all speakers together.
+MAX_CLIPS = 5000  # Of each speaker, to fit on.
+MAX_SYMBOLS = 200  # The commonest, which get lengths of their own.
+MIN_LENGTHS_FOR_A_LINE = 5
+SHRINKAGE = 20.0  # A symbol needs about this many sightings to have a length of its own.
+USUAL_LENGTH_PERCENTILE = 95
+
+
+@dataclass(frozen=True)
+class Pace:
+    """One speaker's timing, in seconds."""
+
+    start: float  # The silence round a clip.
+    each: float  # Every symbol.
+    extra: dict[str, float]  # More or less than that, for particular symbols.
+
+    @classmethod
+    def fit(cls, texts: Sequence[str], seconds: np.ndarray) -> Self:
+        lengths = np.array([max(len(text), 1) for text in texts])
+        start, each = _fit_line(lengths, seconds)
+        residuals = seconds - start - each * lengths
+        return cls(start, each, _fit_symbols(texts, residuals))
+
+    def seconds(self, text: str) -> float:
+        by_length = self.start + self.each * len(text)
+        by_symbols = by_length + sum(self.extra.get(symbol, 0) for symbol in text)
+        # Bounded, for a text unlike any that was measured.
+        return float(np.clip(by_symbols, by_length / 2, by_length * 2))
+
+
+def _fit_line(lengths: np.ndarray, seconds: np.ndarray) -> tuple[float, float]:
+    """The intercept and slope. Where the data cannot show both to be positive, the line goes through the origin."""
+    if len(set(lengths)) >= MIN_LENGTHS_FOR_A_LINE:
+        slope, intercept = np.polyfit(lengths, seconds, 1)
+        if slope > 0 and intercept > 0:
+            return float(intercept), float(slope)
+    return 0.0, float(seconds.sum() / lengths.sum())
+
+
+def _fit_symbols(texts: Sequence[str], residuals: np.ndarray) -> dict[str, float]:
+    """Ridge regression of the residual seconds on how often each symbol occurs."""
+    symbols = [symbol for symbol, _ in Counter("".join(texts)).most_common(MAX_SYMBOLS)]
+    counts = np.array([[text.count(symbol) for symbol in symbols] for text in texts], float)
+    gram = counts.T @ counts + SHRINKAGE * np.eye(len(symbols))
+    extra_seconds = np.linalg.solve(gram, counts.T @ residuals)
+    return dict(zip(symbols, extra_seconds.round(4).tolist(), strict=True))
+
+
+@dataclass(frozen=True)
+class SpeechProfile:
+    """How the training data was written and spoken."""
+
+    language: str
+    phonemes: bool
+    paces: dict[str, Pace]  # By speaker, commonest first.
+    longest: int  # The most symbols to say in one piece: a length that training saw often.
+    lexicon: dict[str, str] = field(default_factory=dict)  # The user's own pronunciations.
+    phoneme_rules: int = RULES  # The version of the rules that turned its transcripts into phonemes.
+
+    @classmethod
+    def measure(cls, clips: Sequence[Clip], texts: Sequence[str], language: str, phonemes: bool) -> Self:
+        """`texts` are the clips' transcripts, in the model's symbols."""
+        paces = {speaker: Pace(**pace) for speaker, pace in _paces_of(clips, texts).items()}
+        return cls(language, phonemes, paces, _usual_longest(texts))
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+        paces = {speaker: Pace(**pace) for speaker, pace in stored["paces"].items()}
+        lexicon = read_lexicon(dict(stored.get("lexicon", {})))
+        rules = stored.get("phoneme_rules") or (RAW_RULES if stored.get("raw_phonemes", True) else PUNCTUATION_RULES)
+        return cls(stored["language"], stored["phonemes"], paces, stored["longest"], lexicon, rules)
+
+    @property
+    def commonest_speaker(self) -> str:
+        return next(iter(self.paces))
+
+    def seconds(self, text: str, speaker: str = ANYONE) -> float:
+        pace = self.paces.get(speaker, self.paces[ANYONE])
+        return pace.seconds(text)
+
+
+@disk_cached
+def _paces_of(clips: Sequence[Clip], texts: Sequence[str]) -> dict[str, dict[str, Any]]:
+    paces = {}
+    for speaker, rows in _rows_by_speaker(clips).items():
+        measured = rows[:: math.ceil(len(rows) / MAX_CLIPS)]
+        seconds = np.array([clips[row].duration for row in measured])
+        paces[speaker] = asdict(Pace.fit([texts[row] for row in measured], seconds))
+    return paces
+
+
+@disk_cached
+def _usual_longest(texts: Sequence[str]) -> int:
+    return int(np.percentile([len(text) for text in texts], USUAL_LENGTH_PERCENTILE))
+
+
+def _rows_by_speaker(clips: Sequence[Clip]) -> dict[str, Sequence[int]]:
+    """Commonest first, and with every row under ANYONE."""
+    rows = defaultdict(list)
+    for row, clip in enumerate(clips):
+        rows[clip.speaker].append(row)
+    commonest_first = sorted(rows, key=lambda speaker: -len(rows[speaker]))
+    by_speaker: dict[str, Sequence[int]] = {speaker: rows[speaker] for speaker in commonest_first}
+    by_speaker[ANYONE] = range(len(clips))
+    return by_speaker

@@ -1,0 +1,157 @@
+"""`train` and `build`."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from audiotrain.checkpoints.folder import Resume, RunFolder
+from audiotrain.checkpoints.run import Run
+from audiotrain.commands.check import Overrides
+from audiotrain.config import defaults
+from audiotrain.config.keys import total_steps
+from audiotrain.config.overrides import as_overrides
+from audiotrain.config.request import Request
+from audiotrain.config.settings import Settings
+from audiotrain.corpus.addresses import public_addresses
+from audiotrain.corpus.aggregates import seconds_of
+from audiotrain.corpus.clip import Corpus
+from audiotrain.training.global_state import restore_global_state
+from audiotrain.training.host import is_first_rank
+from audiotrain.training.job import Job
+from audiotrain.training.raw_sources import check_may_label, note_unused_recogniser, script_of, unlabelled_sources
+from audiotrain.training.resume_checks import config_changes
+from audiotrain.training.run_data import RunData, read_run_data
+from audiotrain.utils import console
+from audiotrain.utils.cache_store import cache_folder, locked
+from audiotrain.utils.files import StrPath
+
+# After a change of data, a run has at least the steps of a new run times the share of the audio that is new, or this.
+LEAST_SHARE_OF_STEPS = 0.25
+
+
+def train(
+    solver: str | None = None,
+    dset: StrPath | Sequence[StrPath] | None = None,
+    overrides: Overrides = None,
+    *,
+    callbacks: Sequence[Any] = (),
+    config_dir: StrPath | None = None,
+    config_name: str | None = None,
+) -> Run:
+    """Train in this process, as `python -m audiotrain solver=... dset=...` does, and to the same weights.
+
+    `overrides` maps config keys to values, such as {"optim.steps": 300}. `callbacks` are Lightning's.
+    The same call again continues the run. `Job.train` says what signals do.
+    """
+    request = Request(as_overrides(solver, dset, overrides), config_dir, config_name)
+    return job_for(request, callbacks).train()
+
+
+def build(
+    solver: str | None = None,
+    dset: StrPath | Sequence[StrPath] | None = None,
+    overrides: Overrides = None,
+    *,
+    callbacks: Sequence[Any] = (),
+    config_dir: StrPath | None = None,
+    config_name: str | None = None,
+) -> Job:
+    """All that `train` does short of training: read the data, make the model and fill the token cache."""
+    request = Request(as_overrides(solver, dset, overrides), config_dir, config_name)
+    job = job_for(request, callbacks)
+    with restore_global_state():
+        _ = job.solver  # Now, so that any mistake is raised here.
+    return job
+
+
+def job_for(request: Request, callbacks: Sequence[Any] = (), job_class: type[Job] = Job) -> Job:
+    """A new run's job, or the one that continues the run in the request's folder."""
+    settings = request.settings
+    with restore_global_state(), nullcontext() if is_first_rank() else console.muted():
+        run = RunFolder(Path(settings.run_dir).expanduser(), settings.datasource.all_paths())
+        if is_first_rank():  # The others may look while it is being filled.
+            run.check_usable()
+        resume = run.find_resume(settings.resume_from, settings.from_checkpoint)
+        if resume:
+            # A run keeps the defaults that it started with.
+            started_with = resume.checkpoint["audiotrain"].get("defaults") or defaults.released_defaults()
+            settings, data = _continued(request, started_with, run, resume)
+            return job_class(settings, resume, started_with, callbacks, data)
+        _label_if_needed(settings, run, None)
+        data = read_run_data(settings)
+        started_with = defaults.current_defaults()
+        if settings.datasource.minutes is None:
+            settings = request.settings_under(started_with, {"datasource.minutes": _minutes(data.corpus)})
+        return job_class(settings, None, started_with, callbacks, data)
+
+
+def _continued(
+    request: Request, started_with: defaults.Defaults, run: RunFolder, resume: Resume
+) -> tuple[Settings, RunData]:
+    """A resumed run keeps the minutes of audio that set its size. New data gives it the steps to learn that data."""
+    stored = resume.checkpoint["audiotrain"]
+    values = {}
+    if request.settings.datasource.minutes is None and stored["config"]["datasource"].get("minutes"):
+        values["datasource.minutes"] = stored["config"]["datasource"]["minutes"]
+    settings = request.settings_under(started_with, values)
+    _label_if_needed(settings, run, resume)
+    data = read_run_data(settings, resume.path, stored)
+
+    # Where new data once began a schedule of its own, that schedule holds.
+    start = stored["config"]["schedule"]["cosine"].get("start", 0)
+    last_step = max(settings.total_steps, total_steps(stored["config"]) if start else 0)
+    if (settings.optim.steps or 0) > start:
+        last_step = settings.total_steps
+    if data.change and settings.datasource.allow_change and (settings.optim.steps or 0) <= resume.step:
+        as_new = request.settings_under(started_with, {"datasource.minutes": _minutes(data.corpus)})
+        needed = math.ceil(as_new.total_steps * max(data.change.new_share, LEAST_SHARE_OF_STEPS))
+        if last_step - resume.step < needed:
+            start, last_step = resume.step, resume.step + needed
+    if start:
+        settings = request.settings_under(
+            started_with, values | {"schedule.cosine.start": start, "optim.steps": last_step}
+        )
+    return settings, data
+
+
+def _label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) -> None:
+    note_unused_recogniser(settings)
+    options = settings.datasource.label
+    cache = cache_folder(settings.cache.path)
+    unlabelled = unlabelled_sources(settings)
+    for source, folder in unlabelled.items():
+        check_may_label(settings, source, folder, resume)
+    if resume:
+        config_changes(settings.as_dict(), resume)  # Another model is refused before any audio is worked on.
+    for source, folder in unlabelled.items():
+        from audiotrain.commands.label import label
+
+        with locked(cache / "labels"):  # Ranks that a cluster starts together wait for the first.
+            if source in unlabelled_sources(settings):
+                console.info(
+                    f"{public_addresses(source)} is cut and transcribed first. "
+                    "datasource.label.use=false turns that off."
+                )
+                run.claim()
+                device = "cpu" if settings.trainer.get("accelerator") == "cpu" else "auto"
+                label(
+                    source,
+                    folder,
+                    task="speech",
+                    language=settings.speech.language,
+                    asr=options.asr,
+                    script=script_of(source, settings),
+                    device=device,
+                    cache=cache.parent,
+                )
+
+
+def _minutes(corpus: Corpus) -> float:
+    return as_minutes(seconds_of(corpus.part("train")))
+
+
+def as_minutes(seconds: float) -> float:
+    """As `datasource.minutes` holds them."""
+    return max(round(seconds / 60, 1), 0.1)

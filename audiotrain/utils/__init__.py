@@ -1,0 +1,1 @@
+"""Plumbing that every other package uses: errors, the console, files, caches, the hub, the registry and devices."""

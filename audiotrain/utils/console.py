@@ -1,0 +1,197 @@
+"""What a person sees: plain lines, notes and progress bars. Each line is escaped, since any may hold users' text."""
+
+import functools
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.escaping import printable, shell_command
+from audiotrain.utils.files import append_text, writing
+
+SECONDS_BETWEEN_LINES = 10.0
+_muted = False
+_collected_notes: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+
+
+def mute() -> None:
+    """Silence this process, so that several ranks speak with one voice."""
+    global _muted
+    _muted = True
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Silence this process for a while."""
+    global _muted
+    was_muted = _muted
+    _muted = True
+    try:
+        yield
+    finally:
+        _muted = was_muted
+
+
+def info(line: str = "") -> None:
+    """Print a line of ordinary output."""
+    if not _muted:
+        write(printable(line) + "\n")
+
+
+def write(text: str) -> None:
+    """Print text as it is."""
+    with writing("to standard output"):
+        print(text, end="", flush=True)
+
+
+def info_lines(text: str) -> None:
+    """Print what is already laid out in lines, with any users' text in it made `printable`."""
+    for line in text.splitlines():
+        info(line)
+
+
+def print_next_command(*arguments: str) -> None:
+    """Suggest a command, ready to be pasted."""
+    info("Next: " + shell_command(["python", "-m", "audiotrain", *arguments]))
+
+
+def warn(line: str) -> None:
+    """Something was not done as asked, or deserves a look."""
+    collected = _collected_notes.get()
+    if collected is not None:
+        collected.append(printable(line))
+    elif not _muted:
+        print(f"Note: {printable(line)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def collect_warnings() -> Iterator[list[str]]:
+    """For a while this thread's notes go to a list, for someone who does not see the terminal."""
+    notes: list[str] = []
+    token = _collected_notes.set(notes)
+    try:
+        yield notes
+    finally:
+        _collected_notes.reset(token)
+
+
+@functools.cache
+def warn_once(line: str) -> None:
+    """For a fault in a file that is read many times."""
+    warn(line)
+
+
+def print_error(error: UserError) -> None:
+    """Print what ended a command."""
+    lines = [printable(str(line)) for line in error.args]
+    print("Error: " + "\n".join(lines), file=sys.stderr, flush=True)
+
+
+def carry_on(error: BaseException, line: str) -> None:
+    """Note an error that does not end the job. Its traceback goes to the file that AUDIOTRAIN_TRACEBACKS names."""
+    warn(line)
+    path = os.environ.get("AUDIOTRAIN_TRACEBACKS")
+    if path:
+        append_text(Path(path), "".join([f"{line}\n", *traceback.format_exception(error)]))
+
+
+@contextmanager
+def log_errors(failure: str) -> Iterator[None]:
+    """Report any error in a side job, such as logging or sampling, and carry on."""
+    try:
+        yield
+    except Exception as error:
+        carry_on(error, f"{failure}, and training goes on: {first_line(error)}.")
+
+
+def span(seconds: float) -> str:
+    """A length of time in the unit that suits it."""
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    if seconds < 100 * 60:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+def size(number_of_bytes: float) -> str:
+    """Such as "7.4 GB" or "320 MB"."""
+    for unit, bytes_in_it in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        amount = number_of_bytes / bytes_in_it
+        if amount >= 1:
+            return f"{amount:.1f} {unit}" if amount < 100 else f"{amount:.0f} {unit}"
+    return f"{number_of_bytes / 1e3:.0f} kB"
+
+
+def count(number: int, noun: str) -> str:
+    """Such as "1 clip" or "1,200 clips"."""
+    if number == 1:
+        return f"{number:,} {noun}"
+    return f"{number:,} {noun}s"
+
+
+def is_muted() -> bool:
+    return bool(_muted)
+
+
+@contextmanager
+def progress(title: str, total: float, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yield `advance(amount, detail="")`. It draws a bar on a terminal, and prints a line now and then in a log."""
+    from rich.console import Console  # Here, so that `--help` stays quick.
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    meter = _Meter(title, total, done)
+    terminal = Console(stderr=True)
+    if _muted or not terminal.is_terminal:
+        yield meter.advance_in_log
+        return
+
+    bar = Progress(
+        TextColumn(title, markup=False),
+        BarColumn(bar_width=24),
+        TextColumn("{task.fields[status]}", markup=False),
+        console=terminal,
+        refresh_per_second=2,
+        redirect_stdout=sys.stdout.isatty(),
+    )
+    task = bar.add_task(title, total=total, completed=done, status="")
+
+    def advance_on_terminal(amount: int, detail: str = "") -> None:
+        meter.done += amount
+        bar.update(task, completed=meter.done, status=meter.status(detail))
+
+    with bar:
+        yield advance_on_terminal
+
+
+class _Meter:
+    """How much of a job is done, and how long the rest should take."""
+
+    def __init__(self, title: str, total: float, done: int) -> None:
+        self.title = title
+        self.total = total
+        self.done = done
+        self.done_at_start = done
+        self.started_at = time.monotonic()
+        self.printed_at = self.started_at
+
+    def status(self, detail: str) -> str:
+        elapsed = time.monotonic() - self.started_at
+        remaining = max(self.total - self.done, 0)
+        seconds_left = elapsed * remaining / max(self.done - self.done_at_start, 1e-9)
+        share = min(self.done / self.total, 1)
+        parts = [f"{share:4.0%}", detail, f"{span(seconds_left)} left"]
+        return "  ".join(part for part in parts if part)
+
+    def advance_in_log(self, amount: int, detail: str = "") -> None:
+        self.done += amount
+        now = time.monotonic()
+        if now - self.printed_at >= SECONDS_BETWEEN_LINES and not _muted:
+            self.printed_at = now
+            print(f"{self.title} {self.status(detail)}", file=sys.stderr, flush=True)
