@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from audiotrain.commands.doctor.examination import doctor
     from audiotrain.commands.evaluate import evaluate
     from audiotrain.commands.export import export
-    from audiotrain.commands.label import label
     from audiotrain.corpus.clip import Clip
     from audiotrain.corpus.layouts import Layout
+    from audiotrain.labelling.label import label
     from audiotrain.metrics.base import Metric
     from audiotrain.nn.conditioners.text_encoder import TextEncoder
     from audiotrain.text.transcripts import spell_out

@@ -13,10 +13,9 @@ import torch
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.labelling.recordings import recordings_at
-from audiotrain.labelling.speech.activity import RATE
-from audiotrain.labelling.speech.clips import pieces_of
-from audiotrain.labelling.speech.cutting import SHORTEST_SECONDS
+from audiotrain.labelling.recordings import find_recordings
+from audiotrain.labelling.speech import pieces_of
+from audiotrain.labelling.vad import RATE, SHORTEST_SECONDS
 from audiotrain.utils import console
 
 CORPORA = ("asterisk-en", "fillets-cs", "fsdd")
@@ -50,7 +49,7 @@ def seconds_by_label(turns: list[Turn], out: Path, rng: np.random.Generator) -> 
     sounds = [np.pad(sound, (round(rng.uniform(*PAUSE_SECONDS) * RATE), 0)) for _, sound in turns]
     ends = np.cumsum(list(map(len, sounds))) / RATE
     audio.write(out / "talk.wav", np.concatenate(sounds), RATE, overwrite=True)
-    recordings = recordings_at(str(out / "talk.wav"), out / "cache")
+    recordings = find_recordings(str(out / "talk.wav"), out / "cache")
     pieces, _ = pieces_of(recordings, SHORTEST_SECONDS, torch.device("cpu"), out / "cache")
     by_voice: Counter[int] = Counter()
     for piece in pieces:

@@ -20,8 +20,8 @@ import audiotrain
 from audiotrain import audio
 from audiotrain.corpus.clip import Clip
 from audiotrain.labelling.alignments import align_corpus
-from audiotrain.labelling.speech.recogniser import fastest_dtype
-from audiotrain.metrics.intelligibility import Listener, error_rates
+from audiotrain.labelling.asr import fastest_dtype
+from audiotrain.metrics.speech import EvaluationASR, error_rates
 from audiotrain.text.phones import GAP
 from audiotrain.text.transcripts import language_of, to_symbols
 from audiotrain.utils.cache_store import cache_folder
@@ -181,7 +181,7 @@ def main(args: argparse.Namespace) -> None:
     if args.baseline:
         samples = audio.read(recording, RATE)
         true_clips = [samples[round(take.start * RATE) : round(take.end * RATE)] for take in takes]
-        listener = Listener(args.asr, language, CPU)
+        listener = EvaluationASR(args.asr, language, CPU)
         listener.dtype = fastest_dtype(CPU)
         listener.model.to(listener.dtype)  # As the labeller runs it.
         heard = listener(true_clips, RATE)

@@ -17,7 +17,7 @@ from sklearn.mixture import GaussianMixture
 import audiotrain
 from audiotrain import audio
 from audiotrain.corpus.load import load_corpus
-from audiotrain.metrics.intelligibility import Listener, error_rates
+from audiotrain.metrics.speech import EvaluationASR, error_rates
 from audiotrain.models.voice import TTSModel
 from audiotrain.utils.cache_store import cache_folder
 
@@ -103,7 +103,7 @@ def main(strings: Path, folder: Path, speaker: str = "nicolas") -> None:
 
     test_clips = [clip for clip in corpus.part("test") if clip.speaker == speaker][:TEST_CLIPS]
     texts = [clip.text for clip in test_clips]
-    listener = Listener("openai/whisper-base", "en", base.device)
+    listener = EvaluationASR("openai/whisper-base", "en", base.device)
     waveforms_by_title = {
         f"real {speaker}": [audio.read(clip.path, RATE) for clip in test_clips],
         "before: its five voices": say_with_each_voice_in_turn(base, texts),

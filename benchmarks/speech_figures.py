@@ -14,9 +14,9 @@ import numpy as np
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.commands.held_out import evaluation_data
+from audiotrain.commands.evaluate import evaluation_data
 from audiotrain.data.sampler import BucketSampler, Sampler
-from audiotrain.metrics.intelligibility import Listener, error_rates
+from audiotrain.metrics.speech import EvaluationASR, error_rates
 from audiotrain.models.voice import TTSModel
 
 TIMED_RUN_STEPS = 30
@@ -72,7 +72,7 @@ def padding_share(clips: Sequence[audiotrain.Clip]) -> float:
 
 def print_codec_errors(model: TTSModel, held_out: Sequence[audiotrain.Clip]) -> None:
     language = model.speaking.language
-    listener = Listener("openai/whisper-base", language, model.device)
+    listener = EvaluationASR("openai/whisper-base", language, model.device)
     texts = [clip.text for clip in held_out]
     words = sum(len(text.split()) for text in texts)
     print(f"{len(held_out)} prompts that the codec was not fitted on, {words} words")

@@ -18,7 +18,7 @@ import audiotrain
 from audiotrain.audio.pitch import track_pitch
 from audiotrain.corpus.load import load_corpus
 from audiotrain.labelling.alignments import align_corpus
-from audiotrain.metrics.intelligibility import Listener, comparable, error_rates
+from audiotrain.metrics.speech import EvaluationASR, comparable, error_rates
 from audiotrain.text.transcripts import language_of, to_symbols
 from audiotrain.utils.cache_store import cache_folder
 
@@ -84,8 +84,8 @@ def audit(data: str) -> None:
     print(f"found {is_misfit[swapped].sum()} of {len(swapped)} swapped, and dropped {good.sum()} of {len(good)} good")
 
 
-def listener() -> Listener:
-    return Listener("openai/whisper-base", "en", torch.device("cpu"))
+def listener() -> EvaluationASR:
+    return EvaluationASR("openai/whisper-base", "en", torch.device("cpu"))
 
 
 def voiced_hertz(sound: np.ndarray) -> np.ndarray:

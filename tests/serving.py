@@ -9,7 +9,7 @@ from pathlib import Path
 
 from helpers import ROOT, corpus_at, finish, launch, tone
 
-from audiotrain.labelling.rows import Row, model_labelled
+from audiotrain.labelling.base import Row, model_labelled
 from audiotrain.labelling.table import LabelTable
 
 STEREO_MELODY_MODEL = ROOT / "tests/stored/format_2/export"

@@ -11,7 +11,7 @@ SOLVERS = {"speech": "tts/voice", "music": "musicgen/mini"}
 def main(argv: list[str]) -> None:
     options = vars(_parser().parse_args(argv))
     with importing_torch():
-        from audiotrain.commands.label import label
+        from audiotrain.labelling.label import label
 
     labels = label(**options)
     console.print_next_command(f"solver={SOLVERS[labels.task]}", f"dset={options['out']}")

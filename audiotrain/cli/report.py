@@ -16,7 +16,7 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
 
     with importing_torch():
-        from audiotrain.commands.report import report
+        from audiotrain.report.page import report
 
     page = report(args.run, args.out, checkpoint=args.checkpoint, overwrite=args.overwrite)
     console.info(f"Wrote {page} ({page.stat().st_size / 1e6:.1f} MB)")

@@ -3,13 +3,15 @@
 import hashlib
 import json
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from audiotrain.codec.rebuildable import Rebuildable
+from audiotrain.codec.rebuildable import Rebuildable, check_settings, load_weights
+from audiotrain.utils.errors import UserError, first_line
 
 FINGERPRINT_DIGITS = 32
 CPU_BATCH_SAMPLES = 500_000
@@ -114,3 +116,141 @@ def convolution_batches(audio: Tensor) -> tuple[Tensor, ...]:
     if audio.is_cpu:
         rows = max(1, CPU_BATCH_SAMPLES // samples)
     return audio[:, None].split(rows)
+
+
+def encode_channels(codec: Codec, audio: Tensor) -> Tensor:
+    """[B, channels, samples] to [B, K * channels, T]."""
+    tokens = codec.encode(audio.flatten(0, 1))
+    return tokens.unflatten(0, audio.shape[:2]).transpose(1, 2).flatten(1, 2)
+
+
+def decode_channels(codec: Codec, tokens: Tensor) -> Tensor:
+    """One clip's [K * channels, T] tokens to [samples], or to [2, samples]."""
+    by_channel = tokens.unflatten(0, (codec.codebooks, -1)).transpose(0, 1)
+    return codec.decode(by_channel).squeeze(0)
+
+
+MAX_CODEBOOK_SIZE = 65_535  # The token cache holds 16 bits.
+MINIMUM_SIZES = {"sample_rate": 1, "hop": 1, "codebooks": 1, "codebook_size": 1, "context": 0}
+SIGNAL_ROWS = 2
+SIGNAL_FRAMES = 25
+SIGNAL_LEVEL = 0.2
+
+
+@torch.no_grad()
+def check_codec(codec: Codec) -> None:
+    """Raise a `UserError` unless a codec on the CPU keeps the contract of `Codec`, and leave it frozen.
+
+    Call it once the codec has its weights: after `create`, and any `fit`.
+    """
+    check_sizes(codec)
+    codec.freeze()
+    _check_weights(codec)
+    with torch.random.fork_rng(devices=[]):
+        audio = SIGNAL_LEVEL * torch.randn(SIGNAL_ROWS, SIGNAL_FRAMES * codec.hop, generator=_seeded())
+        tokens, decoded = _round_trip(codec, audio)
+        _check_code_vectors(codec)
+        _check_rebuilding(codec, audio, tokens, decoded)
+
+
+def _seeded() -> torch.Generator:
+    """The CPU's global generator, so that a codec that draws random numbers draws the same ones each time."""
+    return torch.default_generator.manual_seed(0)
+
+
+def check_sizes(codec: Codec) -> None:
+    """The part of `check_codec` that a codec must pass before it is fitted."""
+    name = type(codec).__name__
+    for attribute, minimum in MINIMUM_SIZES.items():
+        if not hasattr(codec, attribute):
+            raise UserError(f"The codec {name} has no {attribute}. Set self.{attribute} in its constructor.")
+        value = getattr(codec, attribute)
+        if type(value) is not int or value < minimum:
+            raise UserError(f"The codec {name} has {attribute}={value!r}. It must be an int, {minimum} or more.")
+    if codec.codebook_size > MAX_CODEBOOK_SIZE:
+        raise UserError(
+            f"The codec {name} has codebook_size={codec.codebook_size}, and cached tokens have 16 bits. "
+            f"Use at most {MAX_CODEBOOK_SIZE}, with more codebooks if need be."
+        )
+
+
+def _check_weights(codec: Codec) -> None:
+    for name, tensor in codec.state_dict().items():
+        if tensor.isnan().any():
+            raise UserError(f"The codec {type(codec).__name__} has NaN in {name}. Look for 0 / 0 where that is set.")
+
+
+def _round_trip(codec: Codec, audio: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens of some audio and their decoding, both checked."""
+    name = type(codec).__name__
+    _seeded()
+    with _explaining(f"{name}.encode fails on audio of shape {list(audio.shape)}", "It must take [B, T * hop]."):
+        tokens = codec.encode(audio)
+    token_shape = [SIGNAL_ROWS, codec.codebooks, SIGNAL_FRAMES]
+    _check_tensor(f"{name}.encode", tokens, "[B, codebooks, T]", token_shape, torch.int64)
+    if tokens.min() < 0 or tokens.max() >= codec.codebook_size:
+        raise UserError(
+            f"{name}.encode returns tokens from {int(tokens.min())} to {int(tokens.max())}. "
+            f"With codebook_size={codec.codebook_size} they must be from 0 to {codec.codebook_size - 1}."
+        )
+
+    with _explaining(f"{name}.decode fails on tokens of shape {token_shape}", "It must take [B, codebooks, T]."):
+        decoded = codec.decode(tokens)
+    _check_tensor(f"{name}.decode", decoded, "[B, T * hop]", list(audio.shape), torch.float32)
+    if not decoded.isfinite().all():
+        raise UserError(f"{name}.decode returns samples that are NaN or infinite. They must be finite.")
+    return tokens, decoded
+
+
+def _check_tensor(method: str, result: Any, axes: str, shape: list[int], dtype: torch.dtype) -> None:
+    if not isinstance(result, Tensor):
+        raise UserError(f"{method} returns a value of type {type(result).__name__}. It must return a tensor, {axes}.")
+    if list(result.shape) != shape:
+        raise UserError(f"{method} returns the shape {list(result.shape)}. It must return {axes}, here {shape}.")
+    if result.dtype != dtype:
+        raise UserError(f"{method} returns {result.dtype}. It must return {dtype}.")
+
+
+def _check_code_vectors(codec: Codec) -> None:
+    vectors = codec.code_vectors()
+    if vectors is None:
+        return
+    method = f"{type(codec).__name__}.code_vectors"
+    shape = [codec.codebooks, codec.codebook_size]
+    if not isinstance(vectors, Tensor) or vectors.ndim != 3:
+        raise UserError(f"{method} must return None or a tensor of shape [codebooks, codebook_size, D].")
+    _check_tensor(method, vectors, "[codebooks, codebook_size, D]", [*shape, vectors.shape[2]], torch.float32)
+
+
+def _check_rebuilding(codec: Codec, audio: Tensor, tokens: Tensor, decoded: Tensor) -> None:
+    """Store and load the codec as a model would be, and compare the two."""
+    name = type(codec).__name__
+    settings = codec.settings()
+    check_settings(type(codec), settings)
+    failure = f"{name}(**settings) with the same state_dict does not rebuild the codec"
+    advice = (
+        "settings() must hold all of the constructor's arguments, and weights must be parameters or buffers, "
+        "to which the constructor gives their final shapes."
+    )
+    with _explaining(failure, advice):
+        rebuilt = type(codec)(**settings)
+        load_weights(rebuilt, codec.state_dict())
+
+    for attribute in MINIMUM_SIZES:
+        if getattr(rebuilt, attribute, None) != getattr(codec, attribute):
+            raise UserError(f"{failure}: its {attribute} differs. {advice}")
+    rebuilt_tokens, rebuilt_decoded = _round_trip(rebuilt, audio)
+    if not torch.equal(rebuilt_tokens, tokens):
+        raise UserError(f"{failure}: it gives other tokens. {advice}")
+    if not torch.allclose(rebuilt_decoded, decoded, atol=1e-4):
+        raise UserError(f"{failure}: it decodes to other audio. {advice}")
+
+
+@contextmanager
+def _explaining(failure: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # A plug-in's code may raise anything.
+        raise UserError(f"{failure}: {first_line(error)}. {advice}") from error

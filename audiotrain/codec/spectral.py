@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from audiotrain.codec.base import Codec
-from audiotrain.codec.kmeans import kmeans, nearest
-from audiotrain.codec.spectrograms import griffin_lim, mel_filters, stft, unmel
+from audiotrain.codec.dsp import griffin_lim, kmeans, mel_filters, nearest, stft, unmel
 
 SPECTRA_PER_FRAME = 2
 COMPRESSION = 0.5  # On magnitudes, so 0.25 on power: distances then roughly follow loudness.

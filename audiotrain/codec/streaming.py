@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from audiotrain.codec.base import Codec
-from audiotrain.codec.channels import decode_channels
+from audiotrain.codec.base import Codec, decode_channels
 
 LOOKAHEAD = 8  # Frames. Every built-in codec's decoder looks less far ahead than this.
 

@@ -22,7 +22,7 @@ from audiotrain.utils.escaping import printable
 from audiotrain.utils.files import StrPath
 
 if TYPE_CHECKING:
-    from audiotrain.text.coverage import Sound
+    from audiotrain.text.checks import PhoneCount
 
 PROBLEMS_SHOWN_OF_EACH_KIND = 20
 
@@ -34,7 +34,9 @@ class Audit(Corpus):
     """A corpus's usable `clips` and its `problems`. Its str() is what the command prints."""
 
     refusal: str | None = None  # Why training would not start on it, if it would not.
-    rare_sounds: "list[Sound] | None" = None  # Those that the training clips have too seldom. None without phonemes.
+    rare_sounds: "list[PhoneCount] | None" = (
+        None  # Those that the training clips have too seldom. None without phonemes.
+    )
     awaits_labels: bool = False  # It has no transcripts, and this solver would make them.
 
     def describe(self, problems_of_each_kind: int | None = PROBLEMS_SHOWN_OF_EACH_KIND) -> str:
@@ -55,7 +57,7 @@ class Audit(Corpus):
         return f"<Audit of a {self.layout} layout: {len(self.clips):,} clips, {len(self.problems):,} problems>"
 
 
-def _sound_lines(rare_sounds: "list[Sound] | None") -> list[str]:
+def _sound_lines(rare_sounds: "list[PhoneCount] | None") -> list[str]:
     if rare_sounds is None:
         return []
     if not rare_sounds:

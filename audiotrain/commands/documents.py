@@ -20,8 +20,7 @@ from audiotrain.models.base import AudioLM
 from audiotrain.models.pieces import NothingToSay
 from audiotrain.models.takes import Take
 from audiotrain.models.voice import TTSModel
-from audiotrain.text.documents import Passage, sentences_of
-from audiotrain.text.subtitles import Cue, check_destination, write_subtitles
+from audiotrain.text.documents import Cue, Sentence, check_destination, split_document, write_subtitles
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import StrPath, binary_stdout
@@ -102,11 +101,11 @@ def _read_document(path: StrPath) -> str:
 
 def _spoken(
     voice: TTSModel, content: str, is_markdown: bool, batch_size: int, seed: int, options: dict[str, Any]
-) -> Iterator[tuple[Passage, np.ndarray]]:
+) -> Iterator[tuple[Sentence, np.ndarray]]:
     """Each sentence with its sound. The first is made alone, so that a listener soon hears it."""
     if "duration" in options:
         raise UserError("--duration caps one text, and here each sentence is made apart. Leave it out.")
-    sentences = sentences_of(content, voice.speaking.language, is_markdown)
+    sentences = split_document(content, voice.speaking.language, is_markdown)
     batch = list(islice(sentences, 1))
     if not batch:
         raise UserError("There is nothing to say. Give a text or a document with at least one word.")
@@ -131,7 +130,7 @@ def _spoken(
         raise UserError("The voice can read none of the text. Use a voice of the text's language.")
 
 
-def _take(voice: TTSModel, passage: Passage, seed: int, options: dict[str, Any]) -> Take | None:
+def _take(voice: TTSModel, passage: Sentence, seed: int, options: dict[str, Any]) -> Take | None:
     """One line in a foreign script must not cost the hours of a book."""
     try:
         return voice.take(passage.text, seed=seed, **options)
@@ -157,7 +156,7 @@ def _say_new(notes: list[str], noted: set[str]) -> None:
 
 
 def _with_pauses(
-    spoken: Iterable[tuple[Passage, np.ndarray]],
+    spoken: Iterable[tuple[Sentence, np.ndarray]],
     rate: int,
     loudness: float | None,
     cues: list[Cue],

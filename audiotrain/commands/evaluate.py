@@ -1,25 +1,196 @@
-"""`evaluate`: is a model any good, and is it or its codec the limit?"""
+"""The audio that `evaluate` judges a model on, and the audio that the model was trained on."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import chdir
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from audiotrain.checkpoints.clip_lists import read_clip_list
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.checkpoints.loading import load
+from audiotrain.checkpoints.reading import read_checkpoint
 from audiotrain.commands.generate import read_prompts
-from audiotrain.commands.held_out import evaluation_data
-from audiotrain.config.overrides import as_overrides
-from audiotrain.metrics.results import Evaluation
+from audiotrain.config.compose import compose_settings
+from audiotrain.config.keys import flatten, is_within, set_key
+from audiotrain.config.overrides import Override, as_overrides
+from audiotrain.config.settings import Settings
+from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.data.augment import Augmentation, identity_of
+from audiotrain.data.cache import CacheEntries, cached_tokens
+from audiotrain.metrics.base import Evaluation
 from audiotrain.metrics.speech import TextFile
 from audiotrain.models.base import AudioLM
 from audiotrain.models.voice import TTSModel
-from audiotrain.tasks.base import Judges
+from audiotrain.tasks import TASKS
+from audiotrain.tasks.base import EvaluationData, Judges
 from audiotrain.tasks.evaluation import evaluate_model
+from audiotrain.training.run_data import trained_corpus
+from audiotrain.training.source_files import source_folders
+from audiotrain.training.sources import unsplit_corpus
 from audiotrain.utils import console
-from audiotrain.utils.errors import UserError
+from audiotrain.utils.cache_store import cache_folder
+from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.files import StrPath
+
+READING_KEYS = ("dset", "datasource", "speech.language", "cache.path")
+COLUMN_KEYS = {"datasource.columns", "datasource.text_column"}
+BORROWED_KEYS = (*COLUMN_KEYS, "datasource.encoding", "datasource.guess", "datasource.trim_silence")
+
+
+class Dataset(NamedTuple):
+    settings: Settings
+    corpus: Corpus
+    transform_code: str = ""  # As the run stored it.
+
+
+def evaluation_data(model: AudioLM, given: Sequence[str] = ()) -> EvaluationData:
+    """`given` are the overrides that name other audio, which is all held out unless it has a test split.
+
+    Without them, the run's own held-out audio is used.
+    """
+    checkpoint = _checkpoint_of(model)
+    if given:
+        dataset = _given_dataset(model, given)
+        moved = _moved_dataset(dataset, checkpoint) if checkpoint else None
+        return _on_own_audio(model, moved) if moved else _on_given_audio(model, dataset)
+    if checkpoint is None:
+        source = model.origin.get("source", "This model")
+        raise UserError(f"{source} is no run, and does not know its data. Give some with --dset PATH.")
+    try:
+        own = _own_dataset(model, checkpoint)
+    except UserError as error:
+        raise UserError(f"The run's data cannot be read, so give some with --dset PATH. {error}") from error
+    return _on_own_audio(model, own)
+
+
+def _moved_dataset(given: Dataset, checkpoint: Path) -> Dataset | None:
+    """The run's own clips and split, if its files have left their place and are the given ones."""
+    record = read_checkpoint(checkpoint, verify=False)["audiotrain"]["data"]
+    own = read_clip_list(checkpoint, record["digest"])
+    cache = cache_folder(given.settings.cache.path)
+    if own is None or own.as_corpus(cache):
+        return None
+    corpus = own.moved_to(source_folders(given.settings)).as_corpus(cache)
+    if corpus is None:
+        return None
+    console.warn("this is the run's own data in another place, so the clips that the run held out are used.")
+    return Dataset(given.settings, corpus, record.get("transform_code", ""))
+
+
+def _on_own_audio(model: AudioLM, own: Dataset) -> EvaluationData:
+    held_out, split = _held_out(own.corpus, own.corpus.part("valid"), "validation")
+    trained_on = own.corpus.part("train")
+    return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, own))
+
+
+def _on_given_audio(model: AudioLM, dataset: Dataset) -> EvaluationData:
+    corpus = dataset.corpus
+    own = _own_dataset_if_useful(model)
+    held_out, split = _held_out(corpus, corpus.clips, "given")
+    trained_on: Sequence[Clip] = []
+    if own:
+        trained_on = own.corpus.part("train")
+    elif split == "test":
+        trained_on = corpus.part("train")
+
+    seen = _files_of(held_out) & _files_of(trained_on)
+    if seen:
+        console.warn(f"the model was trained on {console.count(len(seen), 'file')} of these, which flatters it.")
+    return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, own or dataset))
+
+
+def _given_dataset(model: AudioLM, given: Sequence[str]) -> Dataset:
+    keys = {Override.parse(override).key for override in given}
+    for key in sorted(keys):
+        if not any(is_within(key, section) for section in READING_KEYS):
+            raise UserError(f"{key} has no effect on `evaluate`, which takes only {listing(READING_KEYS)}.")
+    if not keys & {"dset", "datasource.train"}:
+        raise UserError(f"{given[0]} says how to read other audio than the run's. Give that with --dset PATH.")
+
+    borrowed = _reading_of_run(model)
+    if isinstance(model, TTSModel):
+        borrowed["speech.language"] = model.speaking.language
+    names_columns = bool(keys & COLUMN_KEYS)
+    if names_columns:
+        borrowed = {key: value for key, value in borrowed.items() if key not in COLUMN_KEYS}
+    settings = compose_settings([*TASKS[model.task].held_out_overrides, *as_overrides(overrides=borrowed), *given])
+    corpus = unsplit_corpus(settings, borrowed=not names_columns)
+    for guess in corpus.notes:
+        console.warn(guess)
+    return Dataset(settings, TASKS[model.task].review(settings, corpus))
+
+
+def _reading_of_run(model: AudioLM) -> dict[str, Any]:
+    """How the run read its tables. Other audio from the same source is likely to need the same."""
+    checkpoint = _checkpoint_of(model)
+    if checkpoint is None:
+        return {}
+    config = flatten(read_checkpoint(checkpoint, verify=False)["audiotrain"]["config"])
+    return {key: value for key, value in config.items() if any(is_within(key, section) for section in BORROWED_KEYS)}
+
+
+def _held_out(corpus: Corpus, otherwise: Sequence[Clip], name_of_those: str) -> tuple[Sequence[Clip], str]:
+    """The test split if there is one, with its name."""
+    dropped = sum(problem.dropped for problem in corpus.problems)
+    if dropped:
+        console.warn(f"unusable clips are left out: {dropped:,}. `check` lists them.")
+    test = corpus.part("test")
+    if test:
+        return test, "test"
+    if not otherwise:
+        raise UserError("There is no held-out audio. Give some with --dset PATH.")
+    return otherwise, name_of_those
+
+
+def _checkpoint_of(model: AudioLM) -> Path | None:
+    source = Path(model.origin.get("source", ""))
+    return source if source.suffix == ".ckpt" else None
+
+
+def _own_dataset_if_useful(model: AudioLM) -> Dataset | None:
+    checkpoint = _checkpoint_of(model)
+    if checkpoint is None or not TASKS[model.task].evaluation_uses_training_audio:
+        return None
+    try:
+        return _own_dataset(model, checkpoint)
+    except UserError as error:
+        console.carry_on(error, f"the run's own data cannot be read. {error}")
+        return None
+
+
+def _own_dataset(model: AudioLM, checkpoint: Path) -> Dataset:
+    checkpoint = checkpoint.absolute()
+    stored = read_checkpoint(checkpoint, verify=False)["audiotrain"]  # Loading the model has verified it.
+    config = stored["config"]
+    for key, value in TASKS[model.task].fixed_settings(model).items():  # A fine-tune's config only says "inherited".
+        set_key(config, key, value)
+    run = RunFolder.holding(checkpoint)
+    if run:  # It may have moved, with the labels in it.
+        config["run_dir"] = str(run.path)
+    started_in = stored["folder"] if Path(stored["folder"]).is_dir() else "."
+    with chdir(started_in):
+        cache = cache_folder(config["cache"]["path"])
+        config["cache"]["path"] = str(cache.parent) if cache.is_dir() else None  # It may be another machine's.
+        settings = Settings.from_stored(config)
+        return Dataset(settings, trained_corpus(settings, checkpoint, stored), stored["data"].get("transform_code", ""))
+
+
+def _files_of(clips: Sequence[Clip]) -> set[str]:
+    return {os.path.realpath(clip.path) for clip in clips}
+
+
+def _tokens(model: AudioLM, clips: Sequence[Clip], dataset: Dataset) -> Iterator[np.ndarray]:
+    """The clean variants, and the augmented ones that are cached. Making those would run a stored `_target_`."""
+    settings = dataset.settings
+    cache = cache_folder(settings.cache.path)
+    cached_tokens(clips, 1, model.codec, Augmentation(), cache, model.device, channels=model.channels)
+    identity = identity_of(settings.augment.transforms, dataset.transform_code)
+    augmentation = Augmentation(settings.augment.speeds, identity=identity)
+    yield from CacheEntries(clips, settings.cache.variants, model.codec, augmentation, cache, model.channels).tokens()
 
 
 def evaluate(

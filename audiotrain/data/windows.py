@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from audiotrain import audio
-from audiotrain.codec.base import Codec
-from audiotrain.codec.channels import encode_channels
+from audiotrain.codec.base import Codec, encode_channels
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.facts import stamp_of
 from audiotrain.data.augment import Augmentation, stretch

@@ -4,22 +4,28 @@ A record beside it holds the rows as they were written. A row that differs from 
 that is gone was removed by them. Labelling again keeps both kinds of change, and moves them along with their audio.
 """
 
+import base64
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+from scipy.signal import correlate
+
+from audiotrain import audio
 from audiotrain.corpus.audit import Limits, audit
 from audiotrain.corpus.clip import LABELLED_BY, Clip
 from audiotrain.corpus.facts import facts_of, stamp_of
 from audiotrain.corpus.fields import BadField, clean, parse_number
 from audiotrain.corpus.label_record import Fields, LabelRecord, identities_of, read_record, sound_of
-from audiotrain.labelling.rows import Row, Speaker, keep_speaker_names
-from audiotrain.labelling.sheet import FILE, Sheet, names_a_file
+from audiotrain.labelling.base import Row, Speaker, keep_speaker_names, once_each
+from audiotrain.labelling.csv_file import FILE, Sheet, names_a_file
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder, locked
 from audiotrain.utils.errors import UserError, listing
@@ -159,7 +165,6 @@ class LabelTable:
 
     def _record_with(self, record: LabelRecord, recordings: Sequence[Clip]) -> LabelRecord:
         """A record with no rows yet, which knows the audio that `record` does, and these recordings as they are."""
-        from audiotrain.labelling.envelopes import envelopes_of  # It needs SciPy, which is slow to import.
 
         new = LabelRecord(digests=dict(record.digests), sounds=dict(record.sounds), envelopes=dict(record.envelopes))
         all_facts = facts_of([recording.ref for recording in recordings], self._cache)
@@ -253,7 +258,6 @@ def _follow_edits(
 
     An older record has no envelopes. There, a row is found only if the model has cut at the same times again.
     """
-    from audiotrain.labelling.envelopes import shift_of
 
     places_made = set(map(_place, made))
     found: list[Fields] = []
@@ -359,3 +363,66 @@ def _apart_from(rows: Iterable[Fields], others: Iterable[Fields]) -> list[Fields
         return all(min(end, stop) - max(start, first) <= OVERLAP_SECONDS for first, stop in taken[row[FILE]])
 
     return list(filter(is_apart, rows))
+
+
+ENVELOPE_RATE = 8000
+FRAMES_PER_SECOND = 50
+FRAME = ENVELOPE_RATE // FRAMES_PER_SECOND
+FRAMES_IN_MEMORY = 3000
+STEPS_PER_DECIBEL = 2  # A frame is stored as one byte, which counts these steps down from full scale.
+SPARE_FRAMES = 50  # Silence is imagined beyond both ends, since a trim may take some of a stretch's own silence.
+WHOLE_FILE_SECONDS = 10  # A stretch with no end is recognised by this much of its middle.
+# Two stretches are the same audio if, in every window of this many frames, their envelopes differ by less than this
+# many standard deviations. A word that is cut out is usually over the limit. Gain, noise and encoding are not.
+WINDOW_FRAMES = 10
+MAX_DIFFERENCE = 0.5
+
+
+def envelopes_of(recordings: Sequence[Clip], cache: Path) -> list[str]:
+    """Each recording's envelope, as text for the label record."""
+
+    def work(missing: list[Clip]) -> Iterator[list[str]]:
+        for recording in missing:
+            pieces = audio.in_pieces(recording.stream(ENVELOPE_RATE), FRAMES_IN_MEMORY * FRAME)
+            yield [base64.b64encode(b"".join(map(_levels, pieces))).decode()]
+
+    return once_each(recordings, lambda recording: ("envelope", recording.digest), work, cache)
+
+
+def shift_of(start: float, end: float, old_envelope: str, new_envelope: str) -> float | None:
+    """How many seconds later a stretch of the old recording comes in the new one. None if it is not there whole."""
+    old = _loudness(old_envelope)
+    if end == np.inf:
+        start = max(start, (start + len(old) / FRAMES_PER_SECOND - WHOLE_FILE_SECONDS) / 2)
+        end = start + WHOLE_FILE_SECONDS
+    first = round(start * FRAMES_PER_SECOND)
+    stretch = old[first : round(end * FRAMES_PER_SECOND)]
+    new = np.pad(_loudness(new_envelope), SPARE_FRAMES, "minimum")
+    if not 0 < len(stretch) <= len(new) or not np.ptp(stretch):
+        return None
+
+    stretch = _standardised(stretch)
+    window = np.full(len(stretch), 1 / len(stretch))
+    variances = correlate(new**2, window, "valid") - correlate(new, window, "valid") ** 2
+    correlations = correlate(new, stretch, "valid") / np.sqrt(variances.clip(1e-9))
+    best = int(correlations.argmax())
+    differences = (_standardised(new[best : best + len(stretch)]) - stretch) ** 2
+    if uniform_filter1d(differences, WINDOW_FRAMES).max() > MAX_DIFFERENCE**2:
+        return None
+    return (best - SPARE_FRAMES - first) / FRAMES_PER_SECOND
+
+
+def _levels(samples: np.ndarray) -> bytes:
+    frames = np.pad(samples, (0, -len(samples) % FRAME)).reshape(-1, FRAME)
+    decibels = 10 * np.log10(frames.var(1) + 1e-14)
+    return (-STEPS_PER_DECIBEL * decibels).round().clip(0, 255).astype(np.uint8).tobytes()
+
+
+def _loudness(envelope: str) -> np.ndarray:
+    """The square root of the amplitude, smoothed so that it matters little where the frames begin."""
+    decibels = np.frombuffer(base64.b64decode(envelope), np.uint8) / -STEPS_PER_DECIBEL
+    return uniform_filter1d(10 ** (decibels / 40), 3)
+
+
+def _standardised(values: np.ndarray) -> np.ndarray:
+    return (values - values.mean()) / (values.std() + 1e-9)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from audiotrain.labelling.music.measuring import import_librosa
-from audiotrain.text.keys import keys_in
+from audiotrain.labelling.music import import_librosa
+from audiotrain.text.captions import keys_in
 
 TEMPO = re.compile(r"(\d+(?:\.\d+)?) ?(?:bpm\b|beats (?:per|a) minute)", re.IGNORECASE)
 SHORTEST_SECONDS = 2

@@ -1,24 +1,176 @@
-"""Judging a speech model, always beside real audio and its codec round trip."""
+"""Word and character error rates by Whisper."""
 
 import hashlib
+import io
+import math
+import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import jiwer
 import numpy as np
+import soxr
+import torch
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.sampler import evenly
+from audiotrain.labelling.asr import MAX_TOKENS, RATE, SPARE_TOKENS, Whisper, repeats_itself
+from audiotrain.labelling.speakers import RATE as SPEAKER_RATE
+from audiotrain.labelling.speakers import SpeakerEncoder
 from audiotrain.metrics.base import Metric, plug_in_scores
-from audiotrain.metrics.intelligibility import Listener, error_rates
-from audiotrain.metrics.naturalness import MosPredictor
-from audiotrain.metrics.speakers import References, SpeakerEncoder
 from audiotrain.models.voice import TTSModel
+from audiotrain.text.normalisation import normalise
 from audiotrain.utils import console, registry
-from audiotrain.utils.errors import UserError, listing
-from audiotrain.utils.randomness import random_state_kept
+from audiotrain.utils.errors import UserError, first_line, listing
+from audiotrain.utils.pretrained import import_without, transformers_quieted
+from audiotrain.utils.randomness import random_state_kept, seeded
+
+BATCH_SIZE = 8
+TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+WORD_CATEGORIES = ("L", "M", "N")  # Unicode's letters, marks and numbers.
+
+
+class EvaluationASR(Whisper):
+    """Whisper, in a fixed language and with no hint of what was meant.
+
+    It decodes greedily. As in its own recipe, a transcript that loops is decoded again at a higher temperature.
+    """
+
+    def __init__(self, name: str, language: str, device: torch.device) -> None:
+        super().__init__(name, device)
+        self.code = self.code_of(language) if self.languages else "en"
+        self.options = {"language": self.code, "task": "transcribe"} if self.languages else {}
+
+    @torch.no_grad()
+    @transformers_quieted()
+    def __call__(self, sounds: Sequence[np.ndarray], rate: int, title: str = "Listening") -> list[str]:
+        """Each sound's transcript. `title` names the progress bar."""
+        by_sound = self.parts_of([soxr.resample(sound, rate, RATE) for sound in sounds], self.code)
+        parts = list(chain.from_iterable(by_sound))
+        heard: list[str] = []
+        with console.progress(title, len(parts)) as advance:
+            for start in range(0, len(parts), BATCH_SIZE):
+                batch = parts[start : start + BATCH_SIZE]
+                heard += self.in_batches(self._transcribe, batch)
+                advance(len(batch))
+        in_order = iter(heard)
+        return [" ".join(islice(in_order, len(its_parts))) for its_parts in by_sound]
+
+    def _transcribe(self, batch: Sequence[np.ndarray]) -> list[str]:
+        features = self.features_of(batch)
+        seconds = max(map(len, batch)) / RATE
+        limit = min(SPARE_TOKENS + round(self.tokens_per_second(self.code) * seconds), MAX_TOKENS)
+        texts = [""] * len(batch)
+        rows = list(range(len(batch)))
+        with seeded(self.device, 0):  # Any temperature above 0 samples.
+            for temperature in TEMPERATURES:
+                ids = self.model.generate(features[rows], max_new_tokens=limit, temperature=temperature, **self.options)
+                for row, text in zip(rows, self.processor.batch_decode(ids, skip_special_tokens=True), strict=True):
+                    texts[row] = text.strip()
+                rows = [row for row in rows if repeats_itself(texts[row])]
+                if not rows:
+                    break
+        return texts
+
+
+def comparable(text: str, language: str, digit_by_digit: bool = False) -> str:
+    """Spelled out, in lower case and without punctuation."""
+    spelled = normalise(text, language, digit_by_digit).replace("'", "")
+    spaced = "".join(character if _is_in_words(character) else " " for character in spelled)
+    return " ".join(spaced.split())
+
+
+def _is_in_words(character: str) -> bool:
+    return unicodedata.category(character).startswith(WORD_CATEGORIES)
+
+
+def error_rates(texts: Sequence[str], transcripts: Sequence[str], language: str) -> dict[str, float]:
+    """The transcripts' errors over all words of the texts, and over all their characters."""
+    references = [comparable(text, language) for text in texts]
+    hypotheses = [
+        _nearer_reading(transcript, reference, language)
+        for transcript, reference in zip(transcripts, references, strict=True)
+    ]
+    return {"wer": float(jiwer.wer(references, hypotheses)), "cer": float(jiwer.cer(references, hypotheses))}
+
+
+def _nearer_reading(transcript: str, reference: str, language: str) -> str:
+    """Whisper writes "1234" for both "one two three four" and the number, so the nearer of the two readings counts."""
+    as_numbers = comparable(transcript, language)
+    as_digits = comparable(re.sub("[.,:-]", " ", transcript), language, digit_by_digit=True)
+    return min(as_numbers, as_digits, key=lambda reading: jiwer.wer(reference, reading))
+
+
+MOS_RATE = 16000
+# It scores a window for each second of a clip, all in one batch, which for a minute would take gigabytes.
+LONGEST_SECONDS = 10
+
+
+class MosPredictor:
+    """Microsoft's Distill-MOS, whose package carries its weights."""
+
+    def __init__(self, device: torch.device) -> None:
+        try:
+            distillmos = import_without("distillmos", unused="torchaudio")
+        except ImportError as error:
+            raise UserError(f"MOS needs Distill-MOS ({first_line(error)}): pip install distillmos") from error
+        with random_state_kept(device), redirect_stdout(io.StringIO()):  # It prints where its weights are.
+            self._model = distillmos.ConvTransformerSQAModel().eval().to(device)
+        self._device = device
+
+    @torch.no_grad()
+    def __call__(self, sound: np.ndarray, rate: int) -> float:
+        """From 1 to 5. A long sound gets the mean of its equal parts."""
+        samples = torch.from_numpy(soxr.resample(sound, rate, MOS_RATE)).to(self._device)
+        parts = max(1, math.ceil(len(samples) / (LONGEST_SECONDS * MOS_RATE)))
+        scores = [self._model(part[None]).item() for part in samples.tensor_split(parts)]
+        return float(np.mean(scores))
+
+
+REFERENCE_CLIPS = 10
+
+
+class References:
+    """What each speaker really sounds like, from a few clips spread through theirs. Unnamed speakers count as one."""
+
+    def __init__(self, encoder: SpeakerEncoder, clips: Sequence[Clip]) -> None:
+        self._encoder = encoder
+        self._clips: dict[str, list[Clip]] = defaultdict(list)
+        for clip in clips:
+            self._clips[clip.speaker].append(clip)
+        self._embeddings: dict[tuple[str, float, float], np.ndarray] = {}
+
+    def others(self, speaker: str, without: Clip | None) -> list[Clip]:
+        """The speaker's clips to compare with. None of them shares any audio with `without`."""
+        chosen = evenly(self._clips[speaker], REFERENCE_CLIPS + 1)  # One is spare, for when it is being scored.
+        others = [clip for clip in chosen if without is None or not _share_audio(clip, without)]
+        return others[:REFERENCE_CLIPS]
+
+    def similarity(self, sound: np.ndarray, rate: int, speaker: str, without: Clip | None = None) -> float:
+        """The cosine between a sound and the mean of those `others`."""
+        centroid = np.mean([self._embedding(clip) for clip in self.others(speaker, without)], axis=0)
+        length = np.linalg.norm(centroid) or 1
+        return float(self._encoder(sound, rate) @ centroid / length)
+
+    def _embedding(self, clip: Clip) -> np.ndarray:
+        key = (clip.path, clip.start, clip.duration)
+        if key not in self._embeddings:
+            sound = clip.read(SPEAKER_RATE)
+            self._embeddings[key] = self._encoder(sound, SPEAKER_RATE)
+        return self._embeddings[key]
+
+
+def _share_audio(a: Clip, b: Clip) -> bool:
+    """Whether they overlap in one file, or in copies of it."""
+    same_file = a.path == b.path or (bool(a.digest) and a.digest == b.digest)
+    return same_file and a.start < b.start + b.duration and b.start < a.start + a.duration
+
 
 DIGEST_LENGTH = 8
 
@@ -48,7 +200,7 @@ Rows = dict[str, list[Utterance]]  # By row: real, codec and model.
 def evaluate(
     model: TTSModel,
     held_out: Sequence[Clip],
-    listener: Listener,
+    listener: EvaluationASR,
     limit: int,
     seed: int,
     metrics: Sequence[Metric] = (),
@@ -151,7 +303,7 @@ def _speak(model: TTSModel, texts: list[str], speakers: list[str], seed: int) ->
 # Judging them. Each `_add` returns the reasons for what it could not measure.
 
 
-def _listen(listener: Listener, utterances: list[Utterance], rate: int, row: str) -> None:
+def _listen(listener: EvaluationASR, utterances: list[Utterance], rate: int, row: str) -> None:
     transcripts = listener([utterance.sound for utterance in utterances], rate, f"Listening ({row})")
     for utterance, transcript in zip(utterances, transcripts, strict=True):
         utterance.heard = transcript

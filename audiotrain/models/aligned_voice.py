@@ -25,7 +25,7 @@ from audiotrain.nn.conditioners.prompts import Conditions, Prompt, Prosody, on_d
 from audiotrain.nn.context import Context
 from audiotrain.nn.decoding import next_frames
 from audiotrain.nn.sampling import Generators, Sampling
-from audiotrain.text.phones import GAP, phones_of, sounds_in
+from audiotrain.text.phones import GAP, phone_symbols, phones_of
 from audiotrain.text.transcripts import BREAKS, split_text
 from audiotrain.utils.errors import UserError
 
@@ -142,7 +142,7 @@ class AlignedTTSModel(TTSModel):
         for text_index, script in enumerate(scripts):
             sentences = BREAKS[0].split(script)
             pieces = [piece for sentence in sentences for piece in split_text(sentence, MAX_SYMBOLS)]
-            spoken = [piece for piece in pieces if sounds_in(piece)]
+            spoken = [piece for piece in pieces if phone_symbols(piece)]
             if not spoken:
                 raise NothingToSay(f"There is nothing to say in {script!r}. Give a text with at least one word.")
             plan += [TextChunk(text_index, TimedPrompt(piece, labels, speed=speed)) for piece in spoken]

@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from audiotrain import audio
-from audiotrain.codec.base import Codec
-from audiotrain.codec.channels import encode_channels
+from audiotrain.codec.base import Codec, encode_channels
 from audiotrain.codec.streaming import decode_stream
 from audiotrain.corpus.clip import Clip
 from audiotrain.models.takes import Round, Take

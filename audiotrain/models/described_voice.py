@@ -23,8 +23,7 @@ from audiotrain.nn.conditioners.prompts import Prompt
 from audiotrain.nn.lm import LanguageModel
 from audiotrain.nn.parler_lm import ParlerLanguageModel
 from audiotrain.nn.sampling import Sampling
-from audiotrain.text.lexicon import merged
-from audiotrain.text.lexicon_files import LexiconSource, read_lexicon
+from audiotrain.text.lexicon import LexiconSource, merge_lexicons, read_lexicon
 from audiotrain.text.transcripts import as_prose
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError, listing, suggest
@@ -63,7 +62,7 @@ class ParlerTTS(TTSModel):
     def symbols(
         self, texts: Sequence[str], cache: Path | None = None, lexicon: LexiconSource | None = None
     ) -> Sequence[str]:
-        return as_prose(texts, self.speaking.language, merged(self.speaking.lexicon, read_lexicon(lexicon)))
+        return as_prose(texts, self.speaking.language, merge_lexicons(self.speaking.lexicon, read_lexicon(lexicon)))
 
     def generate_pieces(
         self,

@@ -10,7 +10,7 @@ import numpy as np
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.index.remembering import disk_cached
-from audiotrain.text.lexicon_files import read_lexicon
+from audiotrain.text.lexicon import read_lexicon
 from audiotrain.text.phonemes import PUNCTUATION_RULES, RAW_RULES, RULES
 
 ANYONE = ""  # The name of the pace of all speakers together.

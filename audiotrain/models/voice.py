@@ -25,10 +25,9 @@ from audiotrain.nn.conditioners.prompts import Prompt
 from audiotrain.nn.decoding import continue_tokens
 from audiotrain.nn.lm import LanguageModel
 from audiotrain.nn.sampling import Generators, Sampling
-from audiotrain.text.lexicon import merged
-from audiotrain.text.lexicon_files import LexiconSource, read_lexicon
+from audiotrain.text.language import foreign_letters, foreign_passages
+from audiotrain.text.lexicon import LexiconSource, merge_lexicons, read_lexicon
 from audiotrain.text.phonemes import RULES, is_ipa, unreadable_words, why_unreadable
-from audiotrain.text.scripts import foreign_letters, foreign_passages
 from audiotrain.text.tokenizers import CharacterTokenizer
 from audiotrain.text.transcripts import split_text, to_symbols, words_without_phonemes
 from audiotrain.utils import console
@@ -75,7 +74,7 @@ class TTSModel(AudioLM):
     ) -> Sequence[str]:
         """Texts as the model reads them. `lexicon`, a file or a dict, adds to the voice's own and overrides it."""
         speaking = self.speaking
-        entries = merged(speaking.lexicon, read_lexicon(lexicon))
+        entries = merge_lexicons(speaking.lexicon, read_lexicon(lexicon))
         return to_symbols(texts, speaking.language, speaking.phonemes, cache, entries, speaking.phoneme_rules)
 
     def generate(self, text: str | Sequence[str] = "", **options: Any) -> np.ndarray | list[np.ndarray]:
@@ -186,7 +185,7 @@ class TTSModel(AudioLM):
 
     def _checked_symbols(self, texts: Sequence[str], lexicon: LexiconSource | None = None) -> list[str]:
         added = read_lexicon(lexicon)
-        entries = merged(self.speaking.lexicon, added)
+        entries = merge_lexicons(self.speaking.lexicon, added)
         scripts = self.symbols([self._readable(text, entries) for text in texts], lexicon=added)
         for text, script in zip(texts, scripts, strict=True):
             if not any(character.isalnum() for character in script):

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from audiotrain.metrics.results import MEASURES, Measure
+from audiotrain.metrics.base import MEASURES, Measure
 from audiotrain.utils.escaping import printable
 
 PAGE_WIDTH = 120

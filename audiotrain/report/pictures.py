@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from audiotrain.codec.spectrograms import mel_filters
+from audiotrain.codec.dsp import mel_filters
 
 COLOURS = np.array([(0, 0, 4), (81, 18, 124), (183, 55, 121), (252, 137, 97), (252, 253, 191)])  # From low to high.
 HEIGHT = 240

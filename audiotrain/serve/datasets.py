@@ -15,7 +15,7 @@ from audiotrain.corpus.facts import stamp_of
 from audiotrain.corpus.fields import BadField, clean, parse_number
 from audiotrain.corpus.label_record import CHANGED, LABEL_AGAIN, Fields
 from audiotrain.corpus.walking import is_audio
-from audiotrain.labelling.sheet import FILE, names_a_file
+from audiotrain.labelling.csv_file import FILE, names_a_file
 from audiotrain.labelling.table import LabelTable, span_of
 from audiotrain.serve.refusals import Refusal
 from audiotrain.text.captions import caption

@@ -13,7 +13,7 @@ from audiotrain.audio.encoding import FORMATS, Encoder
 from audiotrain.models.base import AudioLM
 from audiotrain.models.takes import Take
 from audiotrain.serve.refusals import refusal_for
-from audiotrain.serve.scheduler import Listener, Scheduler
+from audiotrain.serve.scheduler import EvaluationASR, Scheduler
 from audiotrain.utils.escaping import without_local_paths
 from audiotrain.utils.ours import AUDIO_COMMENT
 
@@ -41,7 +41,7 @@ class AudioResponse(Response):
         # Many clients skip exactly 44 bytes of a WAV stream, and would play a tag as a click.
         comment = "" if self._format == "wav" else AUDIO_COMMENT
         encoder = Encoder(self._format, self._model.sample_rate, self._model.channels, whole, comment)
-        listener = Listener(
+        listener = EvaluationASR(
             self._model, self._make_take, encoder, lambda item: loop.call_soon_threadsafe(queue.put_nowait, item)
         )
         self._scheduler.add(listener)
@@ -55,7 +55,9 @@ class AudioResponse(Response):
             for task in tasks:
                 task.cancel()
 
-    async def _relay(self, listener: Listener, queue: "asyncio.Queue[bytes | Exception | None]", send: Send) -> None:
+    async def _relay(
+        self, listener: EvaluationASR, queue: "asyncio.Queue[bytes | Exception | None]", send: Send
+    ) -> None:
         item = await _next_with_content(queue)
         if isinstance(item, Exception):
             raise refusal_for(item)
@@ -73,7 +75,7 @@ class AudioResponse(Response):
     def _framed(self, content: bytes) -> bytes:
         return content
 
-    def _ending(self, listener: Listener) -> bytes:
+    def _ending(self, listener: EvaluationASR) -> bytes:
         return b""
 
 
@@ -88,7 +90,7 @@ class EventsResponse(AudioResponse):
     def _framed(self, content: bytes) -> bytes:
         return _event(type="speech.audio.delta", audio=base64.b64encode(content).decode())
 
-    def _ending(self, listener: Listener) -> bytes:
+    def _ending(self, listener: EvaluationASR) -> bytes:
         frames = round(listener.seconds_made * listener.model.codec.frame_rate)
         usage = {"input_tokens": self._characters, "output_tokens": frames, "total_tokens": self._characters + frames}
         return _event(type="speech.audio.done", usage=usage)

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.report import curves
-from audiotrain.report.players import samples_by_prompt
+from audiotrain.report.page import samples_by_prompt
 from audiotrain.serve.refusals import Refusal
 from audiotrain.serve.shelf import ModelRegistry, named
 

@@ -21,7 +21,7 @@ SIGNAL_SECONDS = 0.5
 
 
 @dataclass(eq=False)
-class Listener:
+class EvaluationASR:
     """One request. Its callables run in the scheduler's thread, since neither models nor eSpeak may be shared."""
 
     model: AudioLM
@@ -45,15 +45,15 @@ class Listener:
 @dataclass
 class _Round:
     steps: Round
-    listeners: dict[Take, Listener]
+    listeners: dict[Take, EvaluationASR]
 
 
 class Scheduler:
     def __init__(self, max_requests: int, batch_size: int) -> None:
         self._max_requests = max_requests
         self._batch_size = batch_size
-        self._listeners: list[Listener] = []  # Until their responses end, for those hold memory too.
-        self._left: list[Listener] = []
+        self._listeners: list[EvaluationASR] = []  # Until their responses end, for those hold memory too.
+        self._left: list[EvaluationASR] = []
         self._changed = threading.Condition()
         self._is_stopping = False
         self.largest_batch = 0
@@ -68,13 +68,13 @@ class Scheduler:
             message = f"The server is busy with its limit of {self._max_requests} requests. Try again in a moment."
             raise Refusal(429, message, "rate_limit_exceeded")
 
-    def add(self, listener: Listener) -> None:
+    def add(self, listener: EvaluationASR) -> None:
         with self._changed:
             self.check_room()
             self._listeners.append(listener)
             self._changed.notify()
 
-    def remove(self, listener: Listener) -> None:
+    def remove(self, listener: EvaluationASR) -> None:
         with self._changed:
             listener.is_done = True
             self._listeners.remove(listener)
@@ -85,7 +85,7 @@ class Scheduler:
             self._is_stopping = True
             self._changed.notify()
 
-    def _waiting(self) -> list[Listener]:
+    def _waiting(self) -> list[EvaluationASR]:
         with self._changed:
             return [listener for listener in self._listeners if not listener.is_done]
 
@@ -117,17 +117,17 @@ class Scheduler:
         except Exception as error:
             _fail(list(current.listeners.values()), error)
 
-    def _begin(self, listener: Listener) -> None:
+    def _begin(self, listener: EvaluationASR) -> None:
         try:
             with console.collect_warnings() as listener.notes:
                 listener.take = listener.make_take()
         except Exception as error:
             _fail([listener], error)
 
-    def _new_round(self, by_urgency: list[Listener]) -> _Round:
+    def _new_round(self, by_urgency: list[EvaluationASR]) -> _Round:
         first = by_urgency[0]
         assert first.take
-        batch: dict[Take, Listener] = {}
+        batch: dict[Take, EvaluationASR] = {}
         for listener in by_urgency:
             take = listener.take
             fits = take and listener.model is first.model and take.batch_key == first.take.batch_key
@@ -156,7 +156,7 @@ class Scheduler:
             listener.deliver(listener.encoder.finish())
             listener.deliver(None)
 
-    def _send(self, listener: Listener, samples: np.ndarray) -> None:
+    def _send(self, listener: EvaluationASR, samples: np.ndarray) -> None:
         seconds = samples.shape[-1] / listener.model.sample_rate
         self.seconds_made += seconds
         listener.seconds_made += seconds
@@ -164,7 +164,7 @@ class Scheduler:
         listener.deliver(listener.encoder.add(samples))
 
 
-def _round_to_wait_for(by_urgency: list[Listener]) -> _Round | None:
+def _round_to_wait_for(by_urgency: list[EvaluationASR]) -> _Round | None:
     """Eight rows cost little more than one, so it pays to let a round end and take its listeners along."""
     first = by_urgency[0]
     if time.monotonic() > first.runs_out_at + PATIENCE_SECONDS:
@@ -172,7 +172,7 @@ def _round_to_wait_for(by_urgency: list[Listener]) -> _Round | None:
     return next((other.round for other in by_urgency if other.round and other.model is first.model), None)
 
 
-def _fail(listeners: list[Listener], error: Exception) -> None:
+def _fail(listeners: list[EvaluationASR], error: Exception) -> None:
     if not isinstance(error, UserError | Refusal):
         traceback.print_exception(error)
     for listener in listeners:

@@ -57,7 +57,7 @@ class AlignedSpeech(Speech["TTSModel"]):
         """
         from audiotrain.labelling.alignments import align_corpus
         from audiotrain.text.phonemes import PUNCTUATION_RULES, RULES
-        from audiotrain.text.phones import sounds_in
+        from audiotrain.text.phones import phone_symbols
 
         corpus = replace(corpus, clips=list(corpus.clips), problems=list(corpus.problems))  # All are aligned at once.
         # A test set is left whole, or a model would be judged only on what its aligner likes.
@@ -67,7 +67,9 @@ class AlignedSpeech(Speech["TTSModel"]):
         notes = [*corpus.notes, *([] if old_run else self.review_language(settings, clips))]
         symbols = self.symbols(settings, clips, PUNCTUATION_RULES if old_run else RULES)
         scripts = dict(zip(map(id, clips), symbols, strict=True))
-        misfits = {key: "the transcript has nothing to say" for key, script in scripts.items() if not sounds_in(script)}
+        misfits = {
+            key: "the transcript has nothing to say" for key, script in scripts.items() if not phone_symbols(script)
+        }
         if not old_run and not settings.init_from and self.reads_phonemes(settings, clips):
             misfits |= _unreadable(settings, clips)
         spoken = [clip for clip in clips if id(clip) not in misfits]
@@ -193,7 +195,7 @@ class AlignedSpeech(Speech["TTSModel"]):
 
 def _unreadable(settings: Settings, clips: Sequence[Clip]) -> dict[int, str]:
     """The cause for each clip, by its id, whose transcript has words that eSpeak cannot read."""
-    from audiotrain.text.lexicon_files import read_lexicon
+    from audiotrain.text.lexicon import read_lexicon
     from audiotrain.text.transcripts import words_without_phonemes
 
     texts = [clip.text for clip in clips]

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from audiotrain.nn.conditioners.conditioner import Conditioner
     from audiotrain.nn.conditioners.prompts import Prompt
     from audiotrain.nn.config import TransformerConfig
-    from audiotrain.text.coverage import Sound
+    from audiotrain.text.checks import PhoneCount
 
 Model = TypeVar("Model", bound="AudioLM")
 
@@ -83,7 +83,7 @@ class Task(ABC, Generic[Model]):
         """
         return corpus
 
-    def rare_sounds(self, settings: Settings, clips: Sequence[Clip]) -> list[Sound] | None:
+    def rare_sounds(self, settings: Settings, clips: Sequence[Clip]) -> list[PhoneCount] | None:
         """The sounds of their language that the clips have too seldom. None where the model reads no phonemes."""
         return None
 

@@ -1,7 +1,6 @@
 """The one way to a model's scores, during a run and after it."""
 
-from audiotrain.metrics.base import metrics_for
-from audiotrain.metrics.results import Evaluation
+from audiotrain.metrics.base import Evaluation, metrics_for
 from audiotrain.models.base import AudioLM
 from audiotrain.tasks import TASKS
 from audiotrain.tasks.base import EvaluationData, Judges

@@ -154,7 +154,7 @@ class Music(Task["MusicModel"]):
         self, model: MusicModel, data: EvaluationData, judges: Judges, metrics: Sequence[Metric], limit: int, seed: int
     ) -> dict[str, Any]:
         from audiotrain.metrics import music
-        from audiotrain.metrics.embeddings import Scorer
+        from audiotrain.metrics.music import Scorer
 
         scorer = None
         not_measured = []

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from audiotrain.nn.conditioners.conditioner import Conditioner
     from audiotrain.nn.conditioners.prompts import Prompt
     from audiotrain.nn.config import TransformerConfig
-    from audiotrain.text.coverage import Sound
-    from audiotrain.text.scripts import Script
+    from audiotrain.text.checks import PhoneCount
+    from audiotrain.text.language import Script
 
 AnyVoice = TypeVar("AnyVoice", bound="TTSModel")
 
@@ -79,15 +79,15 @@ class Speech(Task[AnyVoice]):
     def reads_phonemes(self, settings: Settings, clips: Sequence[Clip]) -> bool:
         return settings.speech.phonemes
 
-    def rare_sounds(self, settings: Settings, clips: Sequence[Clip]) -> list[Sound] | None:
-        from audiotrain.text import coverage
+    def rare_sounds(self, settings: Settings, clips: Sequence[Clip]) -> list[PhoneCount] | None:
+        from audiotrain.text import checks
         from audiotrain.text.lexicon import refuse_ipa
 
         language = language_for(settings, clips)
         if not self.reads_phonemes(settings, clips):
             refuse_ipa(_lexicon(settings), language)  # As training would.
             return None
-        return coverage.rare_sounds(list(self.training_texts(settings, clips)), language)
+        return checks.rare_sounds(list(self.training_texts(settings, clips)), language)
 
     def training_texts(self, settings: Settings, clips: Sequence[Clip]) -> Iterable[str]:
         from audiotrain.text.phonemes import RULES
@@ -138,7 +138,7 @@ class Speech(Task[AnyVoice]):
 
     def adapt_to_text(self, settings: Settings, model: AnyVoice, clips: Sequence[Clip]) -> list[str]:
         from audiotrain.models.pace import SpeechProfile
-        from audiotrain.text.lexicon import merged
+        from audiotrain.text.lexicon import merge_lexicons
         from audiotrain.text.phonemes import RULES
 
         if settings.datasource.default_caption and self.takes_labels:
@@ -147,7 +147,7 @@ class Speech(Task[AnyVoice]):
             )
         old = model.speaking
         language = language_for(settings, clips, otherwise=old.language)
-        lexicon = merged(old.lexicon, _lexicon(settings))
+        lexicon = merge_lexicons(old.lexicon, _lexicon(settings))
         changes = _check_transcripts(settings, clips, language, old.phonemes, lexicon)
         model.speaking = replace(old, language=language, lexicon=lexicon, phoneme_rules=RULES)
         texts = self.texts_as_read(settings, model, clips)
@@ -167,11 +167,11 @@ class Speech(Task[AnyVoice]):
         return model.symbols(texts_of(clips), cache_folder(settings.cache.path))
 
     def refresh_text(self, settings: Settings, model: AnyVoice) -> list[str]:
-        from audiotrain.text.lexicon import merged
+        from audiotrain.text.lexicon import merge_lexicons
 
         old = model.speaking.lexicon
         # The entries that came with a base model are in no file.
-        new = merged(old if settings.init_from else {}, _lexicon(settings))
+        new = merge_lexicons(old if settings.init_from else {}, _lexicon(settings))
         model.speaking = replace(model.speaking, lexicon=new)
         changed = [written for written in old | new if old.get(written) != new.get(written)]
         return [f"lexicon: {listing(changed)}"] if changed else []
@@ -206,15 +206,16 @@ class Speech(Task[AnyVoice]):
     def measure(
         self, model: AnyVoice, data: EvaluationData, judges: Judges, metrics: Sequence[Metric], limit: int, seed: int
     ) -> dict[str, Any]:
-        from audiotrain.metrics import intelligibility, speech
+        from audiotrain.metrics import speech
+        from audiotrain.metrics import speech as intelligibility
 
-        listener = intelligibility.Listener(judges.asr or DEFAULT_ASR, model.speaking.language, model.device)
+        listener = intelligibility.EvaluationASR(judges.asr or DEFAULT_ASR, model.speaking.language, model.device)
         return speech.evaluate(model, data.held_out, listener, limit, seed, metrics, data.trained_on, data.text_file)
 
 
 def language_for(settings: Settings, clips: Sequence[Clip], otherwise: str = "en") -> str:
     """The one that is set, that the clips state, or that their script settles."""
-    from audiotrain.text.scripts import is_written_in
+    from audiotrain.text.language import is_written_in
 
     stated = _stated_language(settings, clips)
     if stated:
@@ -305,7 +306,7 @@ def _review_language_column(settings: Settings, clips: Sequence[Clip], language:
 
 @disk_cached
 def _other_language(clips: Sequence[Clip], language: str) -> dict[str, str] | None:
-    from audiotrain.text.language_id import other_language
+    from audiotrain.text.checks import other_language
 
     found = other_language(_sampled_texts(clips), language)
     return found._asdict() if found else None
@@ -313,7 +314,7 @@ def _other_language(clips: Sequence[Clip], language: str) -> dict[str, str] | No
 
 @disk_cached
 def _second_language(clips: Sequence[Clip], language: str) -> str:
-    from audiotrain.text.language_id import second_language
+    from audiotrain.text.checks import second_language
 
     found = second_language(_sampled_texts(clips), language)
     return found.evidence if found else ""
@@ -331,7 +332,7 @@ def _stated_language(settings: Settings, clips: Sequence[Clip]) -> str:
 
 
 def _script(clips: Sequence[Clip]) -> Script | None:
-    from audiotrain.text.scripts import script_of
+    from audiotrain.text.language import script_of
 
     return script_of(_sampled_texts(clips))
 
@@ -341,7 +342,7 @@ def _sampled_texts(clips: Sequence[Clip]) -> list[str]:
 
 
 def _lexicon(settings: Settings) -> dict[str, str]:
-    from audiotrain.text.lexicon_files import read_lexicon
+    from audiotrain.text.lexicon import read_lexicon
 
     return read_lexicon(settings.speech.lexicon)
 

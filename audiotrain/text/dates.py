@@ -6,10 +6,9 @@ from functools import cache
 
 from babel.dates import format_date, get_month_names
 
-from audiotrain.text.abbreviations import full_stop
-from audiotrain.text.language import Language, any_of
+from audiotrain.text.language import Language, any_of, full_stop
 from audiotrain.text.numbers import counting, in_words, one_by_one
-from audiotrain.text.units import with_unit
+from audiotrain.text.quantities import with_unit
 
 YEAR_FIRST = r"(?<![\d./-])(\d{4})([-/.])(\d\d?)\2(\d\d?)(?![\d]|[-/.]\d)"
 YEAR_LAST = r"(?<![\d./-])(\d\d?)([-/]|\. ?)(\d\d?)\2(\d{4}|\d\d)(?![\d]|[-/.]\d)"

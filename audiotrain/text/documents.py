@@ -1,15 +1,22 @@
 """Plain text and Markdown as the sentences to say, each with the pause before it."""
 
 import html
+import math
 import re
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
 
-from audiotrain.text.spelling import spell_out
+from audiotrain.text.normalisation import normalise
 from audiotrain.text.transcripts import split_text
 from audiotrain.utils import console
+from audiotrain.utils.destinations import check_file
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import write_bytes
+from audiotrain.utils.ours import has_checksum, with_checksum
 
 # In seconds, beside the silence that a voice leaves round a sentence.
 SENTENCE_PAUSE = 0.15
@@ -27,12 +34,12 @@ FOOTNOTE_OR_CHECK_BOX = re.compile(r"\[\^\w+\]:?|^\[[ xX]\] ")
 COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # In what another program writes to a pipe.
 
 
-class Passage(NamedTuple):
+class Sentence(NamedTuple):
     text: str
     pause: float  # Before it.
 
 
-def sentences_of(document: str, language: str, is_markdown: bool) -> Iterator[Passage]:
+def split_document(document: str, language: str, is_markdown: bool) -> Iterator[Sentence]:
     """What has no word, such as a row of stars, becomes a longer pause."""
     document = COLOUR_CODE.sub("", document)
     pause = 0.0
@@ -43,21 +50,21 @@ def sentences_of(document: str, language: str, is_markdown: bool) -> Iterator[Pa
             if not any(map(str.isalnum, sentence)):
                 pause = SECTION_PAUSE
                 continue
-            yield Passage(sentence, pause if has_begun else 0.0)
+            yield Sentence(sentence, pause if has_begun else 0.0)
             pause = SENTENCE_PAUSE
             has_begun = True
 
 
-def _plain_blocks(document: str) -> Iterator[Passage]:
+def _plain_blocks(document: str) -> Iterator[Sentence]:
     """Blank lines part paragraphs. Word processors leave none, and then a line that ends a sentence does."""
     document = document.strip()
     parting = BLANK_LINE if BLANK_LINE.search(document) else re.compile(r"""(?<=[.!?:"”。！？])[ \t]*\n""")
     for paragraph in parting.split(document):
         is_heading = "\n" not in paragraph and len(paragraph) < 2 * CONTEXT and paragraph[-1:].isalnum()
-        yield Passage(paragraph, SECTION_PAUSE if is_heading else PARAGRAPH_PAUSE)
+        yield Sentence(paragraph, SECTION_PAUSE if is_heading else PARAGRAPH_PAUSE)
 
 
-def _markdown_blocks(document: str) -> Iterator[Passage]:
+def _markdown_blocks(document: str) -> Iterator[Sentence]:
     parser = MarkdownIt().enable(["table", "strikethrough"])
     references: dict = {}
     # Only blocks are found at first, since all the inline tokens of a book would fill the memory.
@@ -66,20 +73,20 @@ def _markdown_blocks(document: str) -> Iterator[Passage]:
     pause = PARAGRAPH_PAUSE
     for token in tokens:
         if token.type in ("heading_open", "hr"):
-            yield Passage("", SECTION_PAUSE)
+            yield Sentence("", SECTION_PAUSE)
         elif token.type in ("fence", "code_block"):
             advice = (
                 "" if token.type == "fence" else " In Markdown an indented paragraph is one; in a .txt file it is not."
             )
             console.warn_once(f"blocks of code are not read.{advice}")
         elif token.type == "html_block":
-            yield Passage(html.unescape(HTML.sub(" ", token.content)), PARAGRAPH_PAUSE)
+            yield Sentence(html.unescape(HTML.sub(" ", token.content)), PARAGRAPH_PAUSE)
         elif token.type == "inline":
-            yield Passage(_words_of(parser, token.content, references), pause)
+            yield Sentence(_words_of(parser, token.content, references), pause)
         # Paragraphs are hidden in a list that has no blank lines.
         pause = ITEM_PAUSE if token.hidden or token.tag in ("td", "th") else PARAGRAPH_PAUSE
         if token.type == "heading_close":
-            yield Passage("", PARAGRAPH_PAUSE)
+            yield Sentence("", PARAGRAPH_PAUSE)
 
 
 def _words_of(parser: MarkdownIt, source: str, references: dict) -> str:
@@ -111,5 +118,40 @@ def _ends_a_sentence(before: str, after: str, language: str) -> bool:
         return False
     if not before.endswith("."):
         return True
-    first = spell_out(before, language)
-    return first.endswith(".") and spell_out(f"{before} {after}", language).startswith(first)
+    first = normalise(before, language)
+    return first.endswith(".") and normalise(f"{before} {after}", language).startswith(first)
+
+
+LINE_CHARACTERS = 42
+OPENINGS = {".srt": "", ".vtt": "WEBVTT\n\n"}
+
+Cue = tuple[float, float, str]  # Its start and end in seconds, and its text.
+
+
+def check_destination(path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
+    if path.suffix.lower() not in OPENINGS:
+        raise UserError(f"Cannot write subtitles to {path}: its name must end in .srt or .vtt.")
+    check_file(path, has_checksum, overwrite, inputs)
+
+
+def write_subtitles(path: Path, cues: Iterable[Cue]) -> None:
+    text = OPENINGS[path.suffix.lower()] + "".join(_cue(path, number, *cue) for number, cue in enumerate(cues, 1))
+    write_bytes(path, with_checksum(text.encode(errors="backslashreplace")))
+
+
+def _cue(path: Path, number: int, start: float, end: float, text: str) -> str:
+    is_vtt = path.suffix.lower() == ".vtt"
+    lines = math.ceil(len(text) / LINE_CHARACTERS)
+    width = LINE_CHARACTERS if lines <= 2 else math.ceil(len(text) / 2) + LINE_CHARACTERS // 2
+    wrapped = textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
+    # SRT has no escapes, and in both an arrow would start a cue.
+    shown = html.escape(wrapped, quote=False) if is_vtt else wrapped.replace("-->", "→")
+    point = "." if is_vtt else ","
+    return f"{number}\n{_clock(start, point)} --> {_clock(end, point)}\n{shown}\n\n"
+
+
+def _clock(seconds: float, point: str) -> str:
+    whole_seconds, milliseconds = divmod(round(seconds * 1000), 1000)
+    minutes, second = divmod(whole_seconds, 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours:02}:{minute:02}:{second:02}{point}{milliseconds:03}"

@@ -1,14 +1,21 @@
 """A user's own pronunciations: for each written word or phrase, a respelling or IPA between slashes."""
 
+import json
+import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
+from audiotrain.corpus.tables.delimited import split_cells
+from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.text.language import Language, language_named
-from audiotrain.text.spelling import TYPOGRAPHY, spell_out
-from audiotrain.utils.errors import UserError, listing
+from audiotrain.text.normalisation import TYPOGRAPHY, normalise
+from audiotrain.utils.errors import UserError, first_line, listing
+from audiotrain.utils.files import StrPath
 
 Lexicon = dict[str, str]
 
@@ -30,7 +37,7 @@ class Spoken(NamedTuple):
     is_ipa: bool = False
 
 
-def merged(base: Mapping[str, str], added: Mapping[str, str]) -> Lexicon:
+def merge_lexicons(base: Mapping[str, str], added: Mapping[str, str]) -> Lexicon:
     """Both lexicons. A word that is in both, in whatever case, is said as `added` has it."""
     overridden = {written.casefold() for written in added}
     kept = {written: said for written, said in base.items() if written.casefold() not in overridden}
@@ -52,7 +59,7 @@ class Speller:
     """Spells out texts, with a lexicon's entries in place of their words."""
 
     def __init__(self, language: str, lexicon: Mapping[str, str], keep_case: bool = False) -> None:
-        self._spell_out = partial(spell_out, language=language, keep_case=keep_case)
+        self._spell_out = partial(normalise, language=language, keep_case=keep_case)
         self._language = language_named(language)
         self._exact = {_normalised(written): said for written, said in lexicon.items()}
         self._any_case = {}
@@ -127,3 +134,206 @@ def _is_ipa(said: str, language: Language) -> bool:
     if len(said) > 2 and said.startswith("/") and said.endswith("/"):
         return True
     return IPA_ONLY.search(said) is not None and language.code not in ALPHABETS_WITH_IPA_LETTERS
+
+
+LexiconSource = StrPath | Mapping[str, str]
+
+SEPARATORS = ("\t", "=>", "->", "→", "=", "|", ";", ":", ",")  # Those that a pronunciation could hold come last.
+SKIPPED_LINE = re.compile(r"""["']?(?:#|;;;|// )|---$|```|sep=.$|[\s,;|:"-]*$""")
+LIST_ITEM = re.compile(r"""\s*- (?:- )?[\w"'\[]""")  # As in YAML.
+END_OF_LINE_COMMENT = re.compile(r"\s+#\s.*")
+WRITTEN_HEADINGS = {"word", "words", "written", "grapheme", "term", "text", "spelling", "name", "phrase", "from"}
+SAID_HEADINGS = {"pronunciation", "said", "say", "say as", "spoken", "respelling", "sounds like", "alias", "to"}
+IPA_HEADINGS = {"ipa", "phoneme", "phonemes", "phones"}
+ARPABET = re.compile(r"(?:[A-Z]{1,2} )*[AEIOU][A-Z][012](?: [A-Z]{1,2}[012]?)*")
+# How the dictionaries of aligners and recognisers write a word's phones.
+UNSTRESSED_ARPABET = re.compile(
+    r"(?:A[AEHOWXY]|E[HRY]|I[HXY]|O[WY]|U[HW]|[CDHJSTZ]H|NG|[BDFGK-NPR-TVWYZ])", re.IGNORECASE
+)
+PROBABILITIES = re.compile(r"(?:\d\.\d+ )+")
+EXAMPLE = "Write one entry on a line, such as `Nguyen = win` or `tomato = /təˈmɑːtəʊ/`."
+
+
+class Entry(NamedTuple):
+    place: str  # For messages, such as "line 3".
+    written: Any
+    said: Any
+
+
+def read_lexicon(source: LexiconSource | None) -> Lexicon:
+    """The entries of a file or of a mapping, checked. IPA in square brackets is put between slashes."""
+    if source is None:
+        return {}
+    if isinstance(source, Mapping):
+        return _checked("The lexicon", _entries_of_mapping(source))
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(f"lexicon must be a file or a dict of words, not a {type(source).__name__}.")
+
+    path = str(Path(source).expanduser())
+    if not os.path.isfile(path):
+        raise UserError(f"The lexicon {path} is not a file. Check its path.")
+    text = read_text_noting_guess(path)
+    if text.lstrip().startswith(("{", "[")) and path.lower().endswith(".json"):
+        entries = _entries_of_json(path, text)
+    elif text.lstrip().startswith(("<?xml", "<lexicon")):
+        entries = _entries_of_pls(path, text)
+    else:
+        entries = _entries_of_lines(path, text)
+    lexicon = _checked(path, (_refuse_phones(path, entry) for entry in entries))
+    if not lexicon:
+        raise UserError(f"{path} has no entries. {EXAMPLE}")
+    return lexicon
+
+
+def _checked(name: str, entries: Iterator[Entry]) -> Lexicon:
+    lexicon: Lexicon = {}
+    places: dict[str, str] = {}
+    for entry in entries:
+        if not isinstance(entry.written, str) or not isinstance(entry.said, str):
+            raise UserError(f"{name}, {entry.place}: a word and its pronunciation must both be text.")
+        written = _tidied(entry.written)
+        said = re.sub(r"^\[(.+)\]$", r"/\1/", _tidied(entry.said))
+        if not written or not any(character.isalnum() for character in said):
+            raise UserError(f"{name}, {entry.place}: the word or its pronunciation is missing. {EXAMPLE}")
+        if said.count("/") not in (0, 2) or said.startswith("/") != said.endswith("/") or "/" in said[1:-1]:
+            raise UserError(f"{name}, {entry.place}: put one pair of slashes round all of the IPA in {said!r}.")
+        if ARPABET.fullmatch(said):
+            raise UserError(f"{name}, {entry.place}: {said!r} is ARPAbet. Give IPA between slashes, or a respelling.")
+        if lexicon.setdefault(written, said) != said:
+            raise UserError(f"{name}: {places[written]} and {entry.place} say {written!r} differently. Keep one.")
+        places[written] = entry.place
+    return lexicon
+
+
+def _refuse_phones(path: str, entry: Entry) -> Entry:
+    """Another tool's phones would be taken for a respelling, and read out as the names of letters."""
+    if not isinstance(entry.said, str) or entry.said.startswith(("/", "[")) or ARPABET.fullmatch(entry.said):
+        return entry
+    said = _tidied(entry.said)
+    probabilities = PROBABILITIES.match(said)
+    phones = said[probabilities.end() :] if probabilities else said
+    if (probabilities and IPA_ONLY.search(phones)) or _is_spaced_phones(phones, entry.written):
+        raise UserError(
+            f"{path}, {entry.place}: {said!r} looks like the phones of another tool's dictionary. "
+            "Give IPA between slashes, or a respelling. Write letters that are to be spelled out as capitals."
+        )
+    return entry
+
+
+def _is_spaced_phones(said: str, written: str) -> bool:
+    """True of "k i" and "K IY" for quay, and false of "s q l" for SQL and of "U S A" for America."""
+    tokens = [token.rstrip("012:") or token for token in said.split()]  # Without stress and length.
+    letters = [token for token in tokens if len(token) == 1]
+    if not letters or len(tokens) < 2 or not said.isascii() or max(map(len, tokens)) > 2:
+        return False
+    if letters == tokens and all(letter.isupper() or letter.isdigit() for letter in letters):
+        return False
+    if re.search(".*".join(map(re.escape, tokens)), written, re.IGNORECASE):
+        return False
+    return 2 * len(letters) >= len(tokens) or all(UNSTRESSED_ARPABET.fullmatch(token) for token in tokens)
+
+
+def _tidied(cell: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", cell).split())
+
+
+def _entries_of_mapping(mapping: Mapping[Any, Any]) -> Iterator[Entry]:
+    for written, said in mapping.items():
+        yield Entry(f"entry {written!r}", written, said)
+
+
+def _entries_of_json(path: str, text: str) -> Iterator[Entry]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({first_line(error)}). Mend it there.") from error
+    if not isinstance(content, dict):
+        raise UserError(f'{path} must hold one object of words, such as {{"Nguyen": "win"}}.')
+    return _entries_of_mapping(content)
+
+
+def _entries_of_pls(path: str, text: str) -> Iterator[Entry]:
+    try:
+        root = ElementTree.fromstring(text.lstrip())
+    except ElementTree.ParseError as error:
+        raise UserError(f"{path} is not valid XML ({first_line(error)}). Mend it there.") from error
+    for number, lexeme in enumerate(root.iterfind("{*}lexeme"), 1):
+        said = lexeme.findtext("{*}alias", "")
+        phoneme = lexeme.find("{*}phoneme")
+        if phoneme is not None:
+            alphabet = phoneme.get("alphabet") or root.get("alphabet", "ipa")
+            if alphabet.lower() != "ipa":
+                raise UserError(f"{path}, lexeme {number}: the alphabet is {alphabet}. Give IPA, or an alias.")
+            said = f"/{(phoneme.text or '').strip().strip('/')}/"
+        for grapheme in lexeme.iterfind("{*}grapheme"):
+            yield Entry(f"lexeme {number}", grapheme.text or "", said)
+
+
+def _entries_of_lines(path: str, text: str) -> Iterator[Entry]:
+    lines = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        if LIST_ITEM.match(line):
+            raise UserError(f"{path}, line {number}: {line.strip()!r} is an item of a list. {EXAMPLE}")
+        if not SKIPPED_LINE.match(line.strip()) or re.match(r"""(["']?)#\1\s*[=\t,;|:]""", line):
+            lines[number] = END_OF_LINE_COMMENT.sub("", line).rstrip()
+    usual = _usual_separator(list(lines.values()))
+    rows = {number: _cells(line, usual) for number, line in lines.items()}
+
+    for header_number, header in rows.items():
+        headings = [cell.lower() for cell in header]
+        if WRITTEN_HEADINGS & set(headings) and (SAID_HEADINGS | IPA_HEADINGS) & set(headings):
+            below = {number: cells for number, cells in rows.items() if number > header_number}
+            yield from _entries_under(headings, below)
+            return
+        if len([cell for cell in header if cell]) > 1:  # Only titles come before a header.
+            break
+
+    for number, cells in rows.items():
+        filled = [cell for cell in cells if cell]
+        if len(filled) != 2:
+            cause = "there is no pronunciation" if len(filled) < 2 else "there are more than two columns"
+            advice = "Start a comment with #, and head a wider table's columns `word` and `pronunciation`."
+            raise UserError(f"{path}, line {number}: {cause} in {lines[number].strip()!r}. {EXAMPLE} {advice}")
+        yield Entry(f"line {number}", *filled)
+
+
+def _entries_under(headings: list[str], rows: dict[int, list[str]]) -> Iterator[Entry]:
+    """Where a row has both IPA and a respelling, the first of them counts."""
+    for number, cells in rows.items():
+        if [cell.lower() for cell in cells] == headings:  # Joined files repeat their header.
+            continue
+        written = ""
+        said = ""
+        for heading, cell in zip(headings, cells, strict=False):
+            if heading in WRITTEN_HEADINGS:
+                written = written or cell
+            elif heading in SAID_HEADINGS:
+                said = said or cell
+            elif heading in IPA_HEADINGS and cell:
+                said = said or f"/{cell.strip('/[]')}/"
+        yield Entry(f"line {number}", written, said)
+
+
+def _usual_separator(lines: list[str]) -> str | None:
+    """The one that the most lines have. None means spaces, as in Kaldi's lexicons."""
+    counts = {separator: sum(separator in line.strip() for line in lines) for separator in SEPARATORS}
+    commonest = max(counts, key=lambda separator: counts[separator])
+    lines_with_one = sum(any(separator in line.strip() for separator in SEPARATORS) for line in lines)
+    return commonest if lines_with_one and 2 * lines_with_one >= len(lines) else None
+
+
+def _cells(line: str, usual: str | None) -> list[str]:
+    """A file that was typed by hand may have another separator on some lines."""
+    line = line.strip(" ")
+    candidates = [usual, *SEPARATORS] if usual else ["\t", "=>", "->", "→", "="]
+    separator = next((candidate for candidate in candidates if candidate in line), None)
+    if separator is None and usual and not re.search(r"\s/.+/$", line):
+        return [line]
+    if separator is None:
+        cells = re.split(r"\s+(?=/.+/$)|\s{2,}", line, maxsplit=1)
+        cells = cells if len(cells) == 2 else line.split(maxsplit=1)
+    elif separator in ("\t", "|", ";", ","):
+        cells = split_cells(line, separator)
+    else:
+        cells = line.split(separator, 1)
+    return [re.sub(r"""^(["'])(.+)\1$""", r"\2", cell.strip()) for cell in cells]

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from audiotrain.text.language import check_language, language_named
-from audiotrain.text.scripts import foreign_letters, non_latin_words
+from audiotrain.text.language import check_language, foreign_letters, language_named, non_latin_words
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import Store, key_of
 from audiotrain.utils.errors import UserError, listing, suggest

@@ -83,7 +83,7 @@ def _is_sounded(symbol: str) -> bool:
     return unicodedata.category(symbol).startswith(("L", "M", "N"))
 
 
-def sounds_in(symbols: str) -> list[str]:
+def phone_symbols(symbols: str) -> list[str]:
     return [phone.symbol for phone in phones_of(symbols) if not phone.is_pause]
 
 
@@ -124,7 +124,7 @@ class PhoneTokenizer:
         return ids
 
     def unseen(self, text: str) -> list[str]:
-        return [symbol for symbol in dict.fromkeys(sounds_in(text)) if symbol not in self.symbols]
+        return [symbol for symbol in dict.fromkeys(phone_symbols(text)) if symbol not in self.symbols]
 
     def _encode_phrase(self, words: list[list[Phone]], ending: str) -> list[int]:
         ids = []
@@ -146,3 +146,43 @@ class PhoneTokenizer:
         for name, size in FEATURE_SIZES.items():
             packed = packed * size + min(features.get(name, 0), size - 1)
         return packed
+
+
+# The letters that have each trait.
+TRAITS = {
+    "voiced": "bdɖɟɡgɢmɱnɳɲŋɴrʀɾɽβvðzʒʐʝɣʁʕɦɮʑʋɹɻjɰwɥlɫɭʎ",
+    # Manner
+    "plosive": "pbtdʈɖcɟkɡgqɢʔ",
+    "nasal": "mɱnɳɲŋɴ",
+    "fricative": "ɸβfvθðszʃʒʂʐɕʑçʝxɣχʁħʕhɦɬɮ",
+    "sibilant": "szʃʒʂʐɕʑ",
+    "approximant": "ʋɹɻjɰwɥlɫɭʎ",
+    "lateral": "lɫɭʎɬɮ",
+    "rhotic": "rʀɾɽɹɻʁɚɝɜ",
+    "tap": "rʀɾɽ",
+    # Place
+    "labial": "pbmɱɸβfvʋwɥ",
+    "dental": "fvɱʋθð",
+    "alveolar": "tdnrɾθðszɬɮɹlɫ",
+    "postalveolar": "ʃʒʈɖɳɽʂʐɻɭɕʑ",
+    "palatal": "cɟɲçʝjɥʎɕʑ",
+    "velar": "kɡgŋxɣɰwɫqɢɴʀχʁ",
+    "glottal": "ʔhɦħʕ",
+    # Vowels. One between two heights or places has both.
+    "vowel": "iyɨʉɯuɪʏʊᵻeøɘɵɤoəɚɛœɜɝɞʌɔæɐaɶɑɒ",
+    "close": "iyɨʉɯuɪʏʊᵻjwɥɰ",
+    "close-mid": "ɪʏʊᵻeøɘɵɤoəɚ",
+    "open-mid": "əɚɛœɜɝɞʌɔæɐ",
+    "open": "æɐaɶɑɒ",
+    "front": "iyɪʏeøɛœæaɶ",
+    "central": "ɨʉᵻɘɵəɚɜɝɞɐʌa",
+    "back": "ɯuʊɤoʌɔɑɒ",
+    "rounded": "yʉuʏʊøɵoœɞɔɶɒwɥ",
+}
+LETTERS = sorted(set("".join(TRAITS.values())))
+
+
+def traits_of(symbol: str) -> list[bool]:
+    """Which of `TRAITS` a symbol has. One with marks has its letter's, and one of another script has none."""
+    letter = symbol[0] if symbol[0] in LETTERS else unicodedata.normalize("NFD", symbol)[0]
+    return [letter in letters for letters in TRAITS.values()]

@@ -126,7 +126,7 @@ def _label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) 
     if resume:
         config_changes(settings.as_dict(), resume)  # Another model is refused before any audio is worked on.
     for source, folder in unlabelled.items():
-        from audiotrain.commands.label import label
+        from audiotrain.labelling.label import label
 
         with locked(cache / "labels"):  # Ranks that a cluster starts together wait for the first.
             if source in unlabelled_sources(settings):

@@ -14,7 +14,7 @@ from audiotrain.corpus.addresses import is_address, public_addresses
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.label_record import read_record
 from audiotrain.corpus.load import load_corpus
-from audiotrain.labelling.recordings import recordings_at
+from audiotrain.labelling.recordings import find_recordings
 from audiotrain.tasks import TASKS
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder
@@ -46,7 +46,7 @@ def recordings_of(source: str, settings: Settings) -> list[Clip]:
     """Each sound audio file of a source, whole. A source that cannot be read has none."""
     try:
         with console.muted():
-            return recordings_at(source, cache_folder(settings.cache.path))
+            return find_recordings(source, cache_folder(settings.cache.path))
     except UserError:
         return []
 

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from audiotrain.codec.base import Codec
-from audiotrain.codec.checks import check_codec, check_sizes
+from audiotrain.codec.base import Codec, check_codec, check_sizes
 from audiotrain.config import targets
 from audiotrain.config.settings import Settings
 from audiotrain.nn.conditioners.text_encoder import TextEncoder

@@ -27,8 +27,7 @@ from work import (
 import audiotrain
 from audiotrain import audio
 from audiotrain.corpus.load import load_corpus
-from audiotrain.metrics.intelligibility import Listener, error_rates
-from audiotrain.metrics.naturalness import MosPredictor
+from audiotrain.metrics.speech import EvaluationASR, MosPredictor, error_rates
 from audiotrain.nn.context import Context
 from audiotrain.training.callbacks.timing import matmul_peak
 
@@ -120,7 +119,7 @@ def judge(folder: Path, side: str) -> Result:
     spoken = torch.load(folder / f"{side}.pt")
     sounds = [sound.numpy() for sound in spoken["sounds"]]
     rate = spoken["rate"]
-    heard = Listener("openai/whisper-base", "en", CPU)(sounds, rate)
+    heard = EvaluationASR("openai/whisper-base", "en", CPU)(sounds, rate)
     predict_mos = MosPredictor(CPU)
     return {
         "wer": error_rates(SENTENCES, heard, "en")["wer"],

@@ -9,7 +9,7 @@ from helpers import save_dac, save_encodec
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.codec import spectrograms
+from audiotrain.codec import dsp as spectrograms
 from audiotrain.codec.dac import Dac
 from audiotrain.codec.encodec import Encodec
 from audiotrain.codec.encodec_package import PackagedEncodec

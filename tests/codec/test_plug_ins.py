@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from audiotrain.codec.base import Codec
-from audiotrain.codec.checks import check_codec
+from audiotrain.codec.base import Codec, check_codec
 from audiotrain.codec.spectral import Spectral
 from audiotrain.utils.errors import UserError
 

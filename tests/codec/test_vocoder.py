@@ -6,10 +6,10 @@ from helpers import corpus_at
 
 from audiotrain import audio
 from audiotrain.audio.pitch import track_pitch
-from audiotrain.codec.checks import check_codec
+from audiotrain.codec.base import check_codec
+from audiotrain.codec.source_filter import occupied_band
 from audiotrain.codec.vocoder import Vocoder
-from audiotrain.codec.vocoder.bands import occupied_band
-from audiotrain.metrics.naturalness import MosPredictor
+from audiotrain.metrics.speech import MosPredictor
 
 RATE = Vocoder.sample_rate
 

@@ -87,12 +87,12 @@ def test_an_export_computes_the_same(cli, format):
 
 
 def test_the_published_model_says_its_words():
-    from audiotrain.metrics.intelligibility import Listener
+    from audiotrain.metrics.speech import EvaluationASR
 
     name = "parler-tts/parler-tts-mini-v1"
     skip_unless_on_the_hub(name)
     model = audiotrain.load(name, device="cpu")
-    listener = Listener("openai/whisper-base", "en", model.device)
+    listener = EvaluationASR("openai/whisper-base", "en", model.device)
     assert "good morning" in listener([model.generate(WORDS, seed=0)], model.sample_rate, "Listening")[0].lower()
 
 

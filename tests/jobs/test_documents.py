@@ -13,7 +13,7 @@ import audiotrain
 from audiotrain import audio
 from audiotrain.audio.loudness import levelled
 from audiotrain.text import documents
-from audiotrain.text.documents import sentences_of
+from audiotrain.text.documents import split_document
 
 BOOK = """---
 title: Not read
@@ -39,7 +39,7 @@ Is 1 < 2?
 
 
 def test_markdown_is_read_as_its_words_with_pauses_for_its_parts():
-    assert list(sentences_of(BOOK, "en", is_markdown=True)) == [
+    assert list(split_document(BOOK, "en", is_markdown=True)) == [
         ("The first chapter", 0),
         ("Dr. Smith met J. R. Jones at 5 p.m. on Monday.", documents.PARAGRAPH_PAUSE),
         ('He said "Go!"', documents.SENTENCE_PAUSE),
@@ -53,14 +53,14 @@ def test_markdown_is_read_as_its_words_with_pauses_for_its_parts():
 @pytest.mark.parametrize("parting", ["\n", "\n\n", "\n \n\n"])
 def test_plain_text_keeps_its_marks_and_joins_wrapped_lines(parting):
     text = f"    1 * 2 is <two>, as\nyou know.{parting}    So it is."
-    assert list(sentences_of(text, "en", is_markdown=False)) == [
+    assert list(split_document(text, "en", is_markdown=False)) == [
         ("1 * 2 is <two>, as you know.", 0),
         ("So it is.", documents.PARAGRAPH_PAUSE),
     ]
 
 
 def test_a_text_with_no_full_stop_is_still_cut():
-    lengths = [len(text) for text, _ in sentences_of("word " * 5000, "en", is_markdown=False)]
+    lengths = [len(text) for text, _ in split_document("word " * 5000, "en", is_markdown=False)]
     assert max(lengths) <= documents.MAX_SENTENCE
     assert sum(lengths) + len(lengths) == 25000
 
@@ -80,7 +80,7 @@ def test_subtitles_have_the_true_times_of_evenly_loud_sentences(cli, small_voice
     cli("generate", small_voice, "--document", "book.md", "--out", "book.flac", "--subtitles", f"book.{suffix}")
     sound = audio.read("book.flac", 32000)
     cues = pysubs2.load(f"book.{suffix}")
-    passages = list(sentences_of(BOOK, "en", is_markdown=True))
+    passages = list(split_document(BOOK, "en", is_markdown=True))
     previous_end = 0
     for cue, (text, pause) in zip(cues, passages, strict=True):
         assert cue.plaintext.replace("\n", " ").replace("&amp;", "&").replace("&lt;", "<") == text

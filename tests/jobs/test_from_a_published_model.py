@@ -15,7 +15,7 @@ import torch
 from helpers import save_clap, small, tone
 
 import audiotrain
-from audiotrain.metrics.embeddings import Scorer
+from audiotrain.metrics.music import Scorer
 from audiotrain.utils.errors import UserError
 
 BRIEF = (

@@ -63,7 +63,7 @@ def test_a_recording_that_is_too_long_for_its_transcript_is_said_to_be_so_and_is
     def stop(*arguments, script, **options):
         raise UserError(f"Labelling with the script {Path(script).name}.")
 
-    monkeypatch.setattr("audiotrain.commands.label.label", stop)
+    monkeypatch.setattr("audiotrain.labelling.label.label", stop)
     assert "with the script all.txt" in cli(*VOICE, code=2)
 
 

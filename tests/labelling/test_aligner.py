@@ -4,8 +4,8 @@ import numpy as np
 import soundfile
 from helpers import corpus_at
 
+from audiotrain.labelling.aligner import BEAM, best_path
 from audiotrain.labelling.alignments import align_corpus
-from audiotrain.labelling.viterbi import BEAM, best_path
 from audiotrain.text.transcripts import to_symbols
 from audiotrain.utils.cache_store import cache_folder
 

@@ -3,11 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from audiotrain.labelling.speech import cutting
-from audiotrain.labelling.speech.activity import FRAME_SECONDS, Activity
-from audiotrain.labelling.speech.matching import NOT_IN_SCRIPT, RETAKEN, match_to_script
-from audiotrain.labelling.speech.phrases import phrases_of
-from audiotrain.labelling.speech.script import Script
+from audiotrain.labelling import vad
+from audiotrain.labelling.script import NOT_IN_SCRIPT, RETAKEN, Script, match_to_script
+from audiotrain.labelling.vad import FRAME_SECONDS, Activity, phrases_of
 
 BOOK = """# The Ferry
 
@@ -29,10 +27,10 @@ def said(transcripts, text=BOOK, language="en"):
 def test_pieces_hold_all_the_speech_in_order_and_none_is_too_long(stretches):
     speech = np.concatenate([np.r_[np.ones(spoken), np.zeros(pause)] for spoken, pause in stretches])
     phrases, other_sounds = phrases_of(Activity(speech, 50 * speech - 70), len(speech) * FRAME_SECONDS)
-    pieces = cutting.cut_at_long_pauses(phrases, cutting.SHORTEST_SECONDS)
+    pieces = vad.cut_at_long_pauses(phrases, vad.SHORTEST_SECONDS)
     bounds = np.array([(piece.start, piece.end) for piece in pieces])
     assert (np.diff(bounds.ravel()) >= 0).all()
-    assert np.diff(bounds).max() <= cutting.LONGEST_SECONDS
+    assert np.diff(bounds).max() <= vad.LONGEST_SECONDS
     moments = (np.flatnonzero(speech) + 0.5) * FRAME_SECONDS
     assert (np.searchsorted(bounds.ravel(), moments, "right") % 2 == 1).all()
     assert not other_sounds

@@ -7,7 +7,7 @@ from helpers import tone
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.labelling.music import captions
+from audiotrain.labelling import music as captions
 
 RATE = 16000
 MAJOR = [(0, 4, 7), (5, 9, 12), (7, 11, 14), (0, 4, 7)]
@@ -73,7 +73,7 @@ def test_real_music_is_told_from_speech_and_a_voice_over_it_is_flagged(data):
 
 
 def test_a_clap_gives_the_tags_that_it_is_sure_of(clap_folder, monkeypatch):
-    from audiotrain.labelling.music import tagging
+    from audiotrain.labelling import music as tagging
 
     audio.write("album/song.wav", chords(MAJOR, 2, 132), RATE)
     for sharpness, has_tags in ((0, False), (1e6, True)):

@@ -14,9 +14,9 @@ from helpers import launch, tone, wait_for
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.labelling.speech import activity, recogniser, whisper
-from audiotrain.labelling.speech.voices import SpeakerEncoder, speakers_of
-from audiotrain.metrics.intelligibility import Listener, error_rates
+from audiotrain.labelling import asr, vad
+from audiotrain.labelling.speakers import SpeakerEncoder, speakers_of
+from audiotrain.metrics.speech import EvaluationASR, error_rates
 from audiotrain.utils.errors import UserError
 
 RATE = 16000
@@ -123,8 +123,8 @@ def test_transcribed_clips_that_a_limit_drops_are_not_labelled_anew(cli):
 
 def test_a_real_loop_is_a_fault_and_not_a_transcript(data):
     word = audio.read(data / "asterisk-en/audio/activated.flac", RATE)
-    heard = recogniser.Recogniser(ASR, CPU).transcribe([np.tile(word, 16), word], "en")
-    assert [transcript.fault for transcript in heard] == [recogniser.LOOP, ""]
+    heard = asr.LabellingASR(ASR, CPU).transcribe([np.tile(word, 16), word], "en")
+    assert [transcript.fault for transcript in heard] == [asr.LOOP, ""]
 
 
 def test_an_unknown_language_and_a_recording_without_speech_are_named(cli):
@@ -138,11 +138,11 @@ def test_voice_activity_is_what_sileros_own_package_gives(data):
         pytest.skip("this torch cannot load Silero's TorchScript model")
     theirs = torch.jit.load(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit"))
     word = audio.read(data / "asterisk-en/audio/activated.flac", RATE)
-    frames = activity.framed(np.pad(word / np.abs(word).max(), RATE // 2))
-    silence = np.zeros((activity.WARM_UP_FRAMES, activity.FRAME), np.float32)
+    frames = vad.framed(np.pad(word / np.abs(word).max(), RATE // 2))
+    silence = np.zeros((vad.WARM_UP_FRAMES, vad.FRAME), np.float32)
     expected = [theirs(frame, RATE).item() for frame in torch.from_numpy(np.concatenate([silence, frames]))]
     assert min(expected) < 0.1 < 0.9 < max(expected)
-    assert activity.speech_in(frames) == pytest.approx(expected[len(silence) :], abs=1e-4)
+    assert vad.speech_in(frames) == pytest.approx(expected[len(silence) :], abs=1e-4)
 
 
 def prompt(data, name):
@@ -244,17 +244,17 @@ SENTENCES = {
 @pytest.mark.parametrize("code", SENTENCES)
 def test_the_limits_on_a_transcript_suit_every_script(code):
     text = SENTENCES[code]
-    assert not whisper.repeats_itself(text)
-    assert whisper.repeats_itself(text[:20] * 8)
-    model = whisper.Whisper(ASR, CPU)
+    assert not asr.repeats_itself(text)
+    assert asr.repeats_itself(text[:20] * 8)
+    model = asr.Whisper(ASR, CPU)
     tokens_per_second = 16 * len(model.processor.tokenizer.encode(text, add_special_tokens=False)) / len(text)
     assert 10 < tokens_per_second < model.tokens_per_second(code)
     (parts,) = model.parts_of([np.ones(30 * RATE, np.float32)], code)
-    assert max(map(len, parts)) / RATE * tokens_per_second < whisper.MAX_TOKENS
+    assert max(map(len, parts)) / RATE * tokens_per_second < asr.MAX_TOKENS
 
 
 def test_a_fine_tuned_whisper_needs_no_generation_config(data):
-    original = whisper.Whisper(ASR, CPU)
+    original = asr.Whisper(ASR, CPU)
     original.model.save_pretrained("tuned")
     original.processor.save_pretrained("tuned")
     Path("tuned/generation_config.json").unlink()
@@ -262,9 +262,9 @@ def test_a_fine_tuned_whisper_needs_no_generation_config(data):
     audio.write("talk.wav", one_after_another([sound]), RATE)
     (row,) = audiotrain.label("talk.wav", "out", asr="tuned").rows
     assert "only person" in row["text"]
-    assert "only person" in Listener("tuned", "en-us", CPU)([sound], RATE)[0]
+    assert "only person" in EvaluationASR("tuned", "en-us", CPU)([sound], RATE)[0]
     codes = {"nb": "no", "cmn": "zh", "fil": "tl", "deu": "de", "ger": "de", "jv": "jw", "zh_Hant": "zh", "Czech": "cs"}
-    tuned = whisper.Whisper("tuned", CPU)
+    tuned = asr.Whisper("tuned", CPU)
     assert {language: tuned.code_of(language) for language in codes} == codes
 
     Path("tuned/tokenizer.json").unlink()
@@ -274,7 +274,7 @@ def test_a_fine_tuned_whisper_needs_no_generation_config(data):
 
 def test_the_batch_shrinks_until_it_fits_in_memory(data):
     sounds = [prompt(data, name) for name in ("auth-thankyou", "conf-onlyperson", "all-circuits-busy-now")]
-    model = recogniser.Recogniser(ASR, CPU)
+    model = asr.LabellingASR(ASR, CPU)
     room = 1
 
     def refuse_a_larger_batch(_, inputs):

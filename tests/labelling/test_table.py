@@ -8,8 +8,8 @@ import pytest
 import soundfile
 from helpers import corpus_at
 
-from audiotrain.labelling.rows import Row, model_labelled
-from audiotrain.labelling.sheet import Sheet
+from audiotrain.labelling.base import Row, model_labelled
+from audiotrain.labelling.csv_file import Sheet
 from audiotrain.labelling.table import LabelTable
 from audiotrain.utils.destinations import check_labels_folder
 from audiotrain.utils.errors import UserError

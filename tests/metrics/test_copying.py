@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from audiotrain.metrics.copying import copied_shares
+from audiotrain.metrics.music import copied_shares
 
 
 def test_copying_is_found_despite_slips_and_never_in_silence_or_new_music():

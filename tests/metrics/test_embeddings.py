@@ -4,7 +4,7 @@ import scipy.linalg
 import torch
 
 from audiotrain.corpus import demo
-from audiotrain.metrics.embeddings import Scorer, frechet
+from audiotrain.metrics.music import Scorer, frechet
 
 
 def tunes(instrument, seeds):

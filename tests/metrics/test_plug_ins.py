@@ -10,10 +10,10 @@ from transformers.utils import logging
 import audiotrain
 from audiotrain import UserError
 from audiotrain.checkpoints.scores import flat_scores
-from audiotrain.metrics import intelligibility, music, speech
-from audiotrain.metrics.base import Metric, metrics_for, plug_in_scores
-from audiotrain.metrics.embeddings import Scorer
-from audiotrain.metrics.results import Evaluation
+from audiotrain.metrics import music, speech
+from audiotrain.metrics import speech as intelligibility
+from audiotrain.metrics.base import Evaluation, Metric, metrics_for, plug_in_scores
+from audiotrain.metrics.music import Scorer
 from audiotrain.utils import registry
 
 CPU = torch.device("cpu")
@@ -58,7 +58,7 @@ def judge_speech(metrics, clap_folder):
     clips = corpus_at(RELEASE / "beeps").clips
 
     def judge():
-        listener = intelligibility.Listener("openai/whisper-tiny", "en", CPU)
+        listener = intelligibility.EvaluationASR("openai/whisper-tiny", "en", CPU)
         return speech.evaluate(model, clips, listener, 1, 0, metrics)
 
     return judge

@@ -13,11 +13,9 @@ from helpers import RELEASE, corpus_at
 import audiotrain
 from audiotrain import UserError, audio
 from audiotrain.corpus.clip import Clip
-from audiotrain.labelling.speech.whisper import split_at_pauses
+from audiotrain.labelling.asr import split_at_pauses
 from audiotrain.metrics import speech
-from audiotrain.metrics.intelligibility import Listener, error_rates
-from audiotrain.metrics.naturalness import MosPredictor
-from audiotrain.metrics.speakers import References, SpeakerEncoder
+from audiotrain.metrics.speech import EvaluationASR, MosPredictor, References, SpeakerEncoder, error_rates
 
 CPU = torch.device("cpu")
 RATE = 16000
@@ -41,7 +39,7 @@ class Deaf:
 @pytest.fixture
 def beeps_run(monkeypatch):
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
-    monkeypatch.setattr("audiotrain.metrics.intelligibility.Listener", lambda *_: Deaf())
+    monkeypatch.setattr("audiotrain.metrics.speech.EvaluationASR", lambda *_: Deaf())
 
 
 @pytest.fixture
@@ -94,7 +92,7 @@ def test_a_clip_is_never_compared_with_itself_or_a_copy(encoder):
 
 
 def test_words_after_the_first_thirty_seconds_are_heard(prompt):
-    listener = Listener("openai/whisper-tiny", "en", CPU)
+    listener = EvaluationASR("openai/whisper-tiny", "en", CPU)
     first = np.pad(prompt("agent-loggedoff"), (0, 30 * RATE))
     long, short = listener([np.concatenate([first, prompt("all-circuits-busy-now")]), prompt("auth-thankyou")], RATE)
     assert long.lower().endswith("circuits are busy now.")

@@ -11,8 +11,8 @@ import pytest
 from helpers import RELEASE
 
 from audiotrain.checkpoints.folder import RunFolder
-from audiotrain.commands.report import report
 from audiotrain.report.curves import verdict
+from audiotrain.report.page import report
 
 HOSTILE = "</h3><img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script> {{ 7 * 7 }} 歌"
 # A page beside the report, which opens it in a frame and says what the browser made of it.

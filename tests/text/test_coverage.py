@@ -8,7 +8,7 @@ import soundfile
 from helpers import beeps
 
 import audiotrain
-from audiotrain.text.coverage import inventory
+from audiotrain.text.checks import inventory
 from audiotrain.text.phonemes import phones_of_word
 
 CHECK = ("check", "voice", "solver=tts/mini", "speech.phonemes=true")

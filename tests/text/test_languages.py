@@ -10,8 +10,8 @@ from helpers import tone
 import audiotrain
 from audiotrain import UserError
 from audiotrain.models.pace import SpeechProfile
-from audiotrain.text.language_id import second_language
-from audiotrain.text.phones import sounds_in
+from audiotrain.text.checks import second_language
+from audiotrain.text.phones import phone_symbols
 from audiotrain.text.transcripts import to_symbols
 
 CZECH = [
@@ -120,7 +120,7 @@ def test_respelled_kanji_and_loanwords_are_readable(language, text):
     [("zh", "妈 麻 马 骂 吗"), ("yue", "詩 史 試 時 市 是"), ("vi", "ma má mà mả mã mạ"), ("pa", "ਘੋੜਾ ਕੋੜਾ")],
 )
 def test_words_that_differ_in_tone_differ_in_their_phones(language, words):
-    phones = {tuple(sounds_in(symbols)) for symbols in to_symbols(words.split(), language, True)}
+    phones = {tuple(phone_symbols(symbols)) for symbols in to_symbols(words.split(), language, True)}
     assert len(phones) == len(words.split())
 
 

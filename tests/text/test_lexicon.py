@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from audiotrain import UserError, spell_out
-from audiotrain.text.lexicon_files import read_lexicon
+from audiotrain.text.lexicon import read_lexicon
 from audiotrain.text.transcripts import to_symbols
 
 ENTRIES = {"Nguyen": "win", "New York": "noo york", "tomato": "/təˈmɑːtəʊ/"}

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from audiotrain.metrics.intelligibility import error_rates
+from audiotrain.metrics.speech import error_rates
 from audiotrain.models.pace import SpeechProfile
 from audiotrain.text import phonemes
 from audiotrain.text.tokenizers import BYTES, CharacterTokenizer

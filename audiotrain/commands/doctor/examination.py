@@ -30,10 +30,11 @@ from audiotrain.corpus.addresses import public_addresses
 from audiotrain.corpus.load import DEMO
 from audiotrain.models.base import AudioLM
 from audiotrain.nn.conditioners.prompts import Prompt
-from audiotrain.training.build import as_minutes, job_for, make_loggers
+from audiotrain.training.build import as_minutes, job_for
 from audiotrain.training.disk import DiskPlan, disk_plan, nearest_existing
 from audiotrain.training.global_state import restore_global_state
 from audiotrain.training.host import cluster_shape
+from audiotrain.training.job import make_loggers
 from audiotrain.training.raw_sources import check_may_label, unlabelled_sources
 from audiotrain.utils import console
 from audiotrain.utils.devices import unused_gpu

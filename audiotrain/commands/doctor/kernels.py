@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from audiotrain.codec.spectrograms import prepared_istft, sparse_product, stft
+from audiotrain.codec.dsp import prepared_istft, sparse_product, stft
 from audiotrain.nn.code_lm import CodeLanguageModel
 from audiotrain.nn.kernels import attention, code_entropy, cross_entropy, linear
 from audiotrain.nn.lm import LanguageModel

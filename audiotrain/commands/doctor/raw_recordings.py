@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from audiotrain import audio
-from audiotrain.commands.label import label
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.aggregates import seconds_of
-from audiotrain.labelling.recordings import recordings_at
+from audiotrain.labelling.label import label
+from audiotrain.labelling.recordings import find_recordings
 from audiotrain.utils.cache_store import cache_folder
 
 EXCERPT_SECONDS = 120
@@ -29,7 +29,7 @@ class Excerpt(NamedTuple):
 
 def labelled_excerpt(settings: Settings, sources: Iterable[str], folder: Path) -> Excerpt:
     """The opening of the longest recordings."""
-    recordings = [clip for source in sources for clip in recordings_at(source, cache_folder(settings.cache.path))]
+    recordings = [clip for source in sources for clip in find_recordings(source, cache_folder(settings.cache.path))]
     seconds = 0.0
     for number, recording in enumerate(sorted(recordings, key=lambda clip: -clip.duration)):
         taken = min(recording.duration, EXCERPT_SECONDS - seconds)

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from audiotrain.nn.conditioners.text_encoder import TextEncoder
-from audiotrain.text.articulation import LETTERS, TRAITS, traits_of
-from audiotrain.text.phones import FEATURE_SIZES, PhoneTokenizer, sounds_in
+from audiotrain.text.phones import FEATURE_SIZES, LETTERS, TRAITS, PhoneTokenizer, phone_symbols, traits_of
 
 TAPS = 3
 SYMBOL_STD = 0.5
@@ -106,4 +105,4 @@ def _traits(symbols: list[str]) -> Tensor:
 
 
 def _sounds_of(texts: Iterable[str]) -> set[str]:
-    return {sound for text in texts for sound in sounds_in(text)}
+    return {sound for text in texts for sound in phone_symbols(text)}

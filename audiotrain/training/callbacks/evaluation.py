@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from lightning.pytorch import LightningModule, Trainer
 
 from audiotrain.checkpoints.scores import flat_scores
-from audiotrain.metrics.base import metrics_for
-from audiotrain.metrics.results import table
+from audiotrain.metrics.base import metrics_for, table
 from audiotrain.tasks.base import EvaluationData, Judges
 from audiotrain.tasks.evaluation import evaluate_model
 from audiotrain.training.callbacks.base import StepCallback

@@ -9,14 +9,13 @@ from pathlib import Path
 from audiotrain.corpus.aggregates import seconds_of
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.textfiles import read_text_noting_guess
-from audiotrain.labelling.music.captions import label_music
-from audiotrain.labelling.recordings import recordings_at
-from audiotrain.labelling.rows import LeftOut
-from audiotrain.labelling.speech.activity import is_mostly_speech
-from audiotrain.labelling.speech.clips import OTHER_LANGUAGE, ScriptFile, label_speech
-from audiotrain.labelling.speech.recogniser import Recogniser
+from audiotrain.labelling.asr import LabellingASR
+from audiotrain.labelling.base import LeftOut
+from audiotrain.labelling.music import label_music
+from audiotrain.labelling.recordings import TrackChoice, find_recordings
+from audiotrain.labelling.speech import OTHER_LANGUAGE, ScriptFile, label_speech
 from audiotrain.labelling.table import LabelTable, Merge
-from audiotrain.labelling.tracks import TrackChoice
+from audiotrain.labelling.vad import is_mostly_speech
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.destinations import check_labels_folder
@@ -72,7 +71,7 @@ def label(
     store = cache_folder(cache)
     table = LabelTable(folder, store)
     tracks = TrackChoice(track, table)
-    recordings = recordings_at(os.fspath(path), store, tracks)
+    recordings = find_recordings(os.fspath(path), store, tracks)
     console.info(f"Labelling {console.count(len(recordings), 'recording')}, {console.span(seconds_of(recordings))}.")
     task = task or _task_of(recordings)
     table.claim(task)
@@ -83,7 +82,7 @@ def label(
     else:
         if not script:
             _note_unused_script(recordings)
-        recogniser = Recogniser(os.fspath(asr or DEFAULT_ASR), target)
+        recogniser = LabellingASR(os.fspath(asr or DEFAULT_ASR), target)
         rows, left_out = label_speech(recordings, recogniser, language, script_file, store, language_check)
     _report_left_out(left_out, folder / LEFT_OUT_FILE)
     if not rows:

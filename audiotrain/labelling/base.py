@@ -1,11 +1,15 @@
 """What labelling gives: rows for a table, their speakers' names, and the stretches that it left out."""
 
 import itertools
+import json
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from audiotrain.corpus.clip import LABELLED_BY, MODEL_LABELLED, Clip
+from audiotrain.corpus.facts import stamp_of
+from audiotrain.utils.cache_store import Store, key_of
 
 MAIN_SPEAKER = "main"
 SECOND_SPEAKER = "second speaker"  # The flag of every other speaker's rows.
@@ -59,3 +63,37 @@ def keep_speaker_names(rows: list[dict[str, str]], shared_seconds: Counter[tuple
     for row in rows:
         speaker = kept[row["speaker"]]
         row["speaker"], row["flag"] = speaker.name, speaker.flag if speaker.flag == SECOND_SPEAKER else ""
+
+
+METHOD = 2  # Raise it when labelling changes any result.
+
+Item = TypeVar("Item")
+
+
+def identity_of_model(name: str) -> object:
+    """Its hub name, or the state of its folder, whose weights may be trained further."""
+    folder = Path(name).expanduser().absolute()
+    return [stamp_of(file) for file in sorted(folder.iterdir())] if folder.is_dir() else name
+
+
+def once_each(
+    items: Sequence[Item],
+    identity: Callable[[Item], object],
+    work: Callable[[list[Item]], Iterator[list[Any]]],
+    cache: Path,
+) -> list[Any]:
+    """Each item's result, as plain data. `work` gets the items that have none yet, and yields theirs in batches."""
+    store = Store(cache / "labels")
+    keys = [key_of(METHOD, identity(item)) for item in items]
+    places = store.locate(keys)
+    results = {key: bytes(store.read(place)) for key, place in zip(keys, places, strict=True) if place["shard"] >= 0}
+
+    missing = {key: item for key, item in zip(keys, items, strict=True) if key not in results}
+    if missing:
+        waiting = iter(missing)
+        with store.appending() as put:
+            for batch in work(list(missing.values())):
+                entries = {next(waiting): json.dumps(result).encode() for result in batch}
+                put(entries)
+                results |= entries
+    return [json.loads(results[key]) for key in keys]

@@ -1,1 +1,0 @@
-"""Describing music by what can be measured in it."""

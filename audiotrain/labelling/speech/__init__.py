@@ -1,1 +1,0 @@
-"""From raw speech to clips with their words: detect, cut, transcribe, and match to a script."""

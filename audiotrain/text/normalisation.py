@@ -1,0 +1,232 @@
+"""Writing text as it is said: numbers, symbols and abbreviations in words, in lower case."""
+
+import re
+import string
+import unicodedata
+from functools import cache
+
+from audiotrain.text import dates, numbers, quantities
+from audiotrain.text.language import Language, any_of, full_stop, language_named, wording_of
+from audiotrain.text.numbers import one_by_one, say_number
+from audiotrain.utils import console
+
+FULL_WIDTH_OFFSET = 0xFEE0  # From ASCII to the letters that East Asian keyboards type.
+TYPOGRAPHY = str.maketrans(
+    {"‘": "'", "’": "'", "“": '"', "”": '"', "„": '"', "…": "...", "‑": "-", "％": "%", "￥": "¥", "～": "~"}
+    | dict.fromkeys("\xad\u200b\ufeff")  # Soft hyphens and spaces of no width.
+    | {chr(ord(letter) + FULL_WIDTH_OFFSET): letter for letter in string.ascii_letters}
+)
+SYMBOLS_IN_PROSE = r"[&@+=×÷±%]+"  # The others, such as "." and "/", are only said in an address.
+
+
+def normalise(text: str, language: str, digit_by_digit: bool = False, keep_case: bool = False) -> str:
+    """The words that a voice is given for a text. With `digit_by_digit`, 1440 is "one four four zero"."""
+    known = language_named(language)
+    text = unicodedata.normalize("NFC", text).translate(TYPOGRAPHY)
+    text = expand_addresses(text, known)
+    text = known.rewrite(text)
+    if known.code == "en":
+        text = expand_roman_numerals(text)
+    if any(character.isnumeric() for character in text):
+        text = _expand_digits(text, known, digit_by_digit)
+    text = expand_abbreviations(text, known)
+    text = known.substitute(SYMBOLS_IN_PROSE, lambda match: _say_symbols(match[0], known), text)
+    if not keep_case:
+        text = known.lower(text)
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+def _expand_digits(text: str, language: Language, digit_by_digit: bool) -> str:
+    if language.rules is None:
+        _note_no_rules(language.code)
+        return text
+    text = numbers.plain_digits(text, language)
+    if digit_by_digit:
+        text = numbers.expand_ordinals(text, language)
+        return language.substitute(r"\d+", lambda match: numbers.one_by_one(match[0], language), text)
+    for expand in PARTICULAR_KINDS:
+        text = expand(text, language)
+    return numbers.expand_numbers(text, language)
+
+
+def _say_symbols(symbols: str, language: Language) -> str:
+    return language.space.join(language.wording.symbols.get(symbol, symbol) for symbol in symbols)
+
+
+@cache
+def _note_no_rules(code: str) -> None:
+    console.warn(f"there are no rules for numbers in language {code}, so digits stay as they are.")
+
+
+# English only.
+INITIALS = r"(?<![\w.])(?:[A-Za-z]\.){2,}(?!\w)"  # U.S.A.
+NAME_INITIAL = r"(?<![\w.'])([A-HJ-Z])\.(?= [A-Z])"  # John F. Kennedy.
+BEFORE_A_NAME = ("by", "with", "and", "to", "of", "from", "said", "met")
+ALSO_WORDS = ("gen", "rev", "col", "sen", "gov", "prof", "vol")  # In lower case: "the next gen. Then".
+# In lower case these would be read as words.
+ACRONYMS_LIKE_WORDS = r"\b(?:US|USA|UK|EU|UN|UAE|AI|API|ID|IP|IQ|OS|CEO|CIA|FAQ|UFO|URL|USB|ATM|ETA|DIY|VIP)\b"
+# After initials, any other capital is taken as more of the name: "the U.S. Army".
+SENTENCE_OPENER = (
+    r"""\s+["(]?(?:The|Then|There|These|This|That|They|It|Its|I|We|You|He|She|His|Her|My|Our|An?|And|But|So|Now"""
+    r"|If|In|On|At|As|For|After|When|What|Where|Why|How|Who|However|Is|Are|Do|Please|Next)\b"
+)
+STREET_OR_TITLE = r"\b(St|Dr)\b(\.?)"
+AFTER_A_NAME = r"(?:[\w,] [A-Z][a-z]+|\d(?:st|nd|rd|th)) $"
+AS_STREET = {"St": "street", "Dr": "drive"}
+AS_TITLE = {"St": "saint", "Dr": "doctor"}
+BEFORE_ROMAN_CARDINAL = "War|Chapter|Part|Act|Scene|Book|Volume|Section|Phase|Type|Class|Level|Stage|Article|Bowl"
+BEFORE_ROMAN_ORDINAL = (
+    "Henry|Edward|George|Charles|James|William|Richard|Elizabeth|Louis|Philip|John|Paul|Leo|Pius|Benedict|Gregory"
+    "|Alexander|Nicholas|Peter|Frederick|Napoleon|Wilhelm|Catherine|Ramses"
+)
+ROMAN = rf"\b({BEFORE_ROMAN_CARDINAL}|{BEFORE_ROMAN_ORDINAL}) (?=[IVX]+\b)(X{{0,3}})(IX|IV|V?I{{0,3}})\b"
+ROMAN_UNITS = ["", "I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX"]
+
+
+def expand_abbreviations(text: str, language: Language) -> str:
+    wording = language.wording
+    readings = wording.leading | wording.closing
+
+    def say(match: re.Match[str]) -> str:
+        abbreviation = re.sub(r"\.\s", ".", language.lower(match[1]))
+        if abbreviation not in readings:  # A letter that only Unicode's case folding takes for one of ours.
+            return match[0]
+        if match[1] in ALSO_WORDS and language.code == "en" and full_stop(match):
+            return match[0]
+        ends_the_text = not match.string[match.end() :].strip()
+        if abbreviation in wording.closing or ends_the_text:
+            return readings[abbreviation] + full_stop(match)
+        return readings[abbreviation]
+
+    if language.code == "en":
+        text = re.sub(STREET_OR_TITLE, _say_street_or_title, text)
+    abbreviations = any_of(readings).replace(r"\.", r"\.\s?")
+    text = language.substitute(rf"(?i)(?<![\w.'])({abbreviations})\.(?!\.)", say, text)
+    if language.code == "en":
+        text = re.sub(r"(?i)\b(?:mrs?|dr|vs|etc)\b", lambda match: readings.get(match[0].lower(), match[0]), text)
+        text = _expand_initials(text)
+    return text
+
+
+def expand_roman_numerals(text: str) -> str:
+    """English's "World War II" as "2", and "Henry VIII" as "the 8th"."""
+
+    def in_digits(match: re.Match[str]) -> str:
+        word, tens, units = match.groups()
+        number = 10 * len(tens) + ROMAN_UNITS.index(units)
+        is_cardinal = re.fullmatch(BEFORE_ROMAN_CARDINAL, word)
+        if len(tens + units) == 1 and word not in ("War", "Chapter", "Part", "Act"):
+            return match[0]  # "John I know", "Type X".
+        return f"{word} {number}" if is_cardinal else f"{word} the {number}th"
+
+    return re.sub(ROMAN, in_digits, text)
+
+
+def _say_street_or_title(match: re.Match[str]) -> str:
+    after = match.string[match.end() :]
+    follows_a_name = re.search(AFTER_A_NAME, match.string[: match.start()][-40:])
+    name_follows = re.match(" [A-Z]", after) and not re.match(SENTENCE_OPENER, after)
+    if name_follows or (match[1] == "Dr" and not follows_a_name):
+        return AS_TITLE[match[1]] + (match[2] if not after.strip() else "")
+    return AS_STREET[match[1]] + (match[2] and full_stop(match))
+
+
+def _expand_initials(text: str) -> str:
+    def say_initials(match: re.Match[str]) -> str:
+        letters = " ".join(match[0].replace(".", ""))
+        after = match.string[match.end() :]
+        ends_sentence = not after.strip("\"') \n") or re.match(SENTENCE_OPENER, after)
+        return f"{letters}." if ends_sentence else letters
+
+    text = re.sub(INITIALS, say_initials, text)
+    text = re.sub(NAME_INITIAL, lambda match: match[0] if _closes_sentence(match) else match[1], text)
+    if text.isupper():
+        return text
+    return re.sub(ACRONYMS_LIKE_WORDS, lambda match: " ".join(match[0]), text)
+
+
+def _closes_sentence(match: re.Match[str]) -> bool:
+    """Whether a lone capital is no initial of a name: "plan B. Nobody", "gate C. Then"."""
+    before = match.string[: match.start()][-40:].split()[-1:]
+    after = match.string[match.end() :]
+    if re.match(r" [A-Z]\.", after):
+        return False
+    is_label = bool(before) and re.fullmatch("[a-z]+", before[0]) and before[0] not in BEFORE_A_NAME
+    return bool(is_label or re.match(SENTENCE_OPENER, after))
+
+
+EMAIL = r"(?<![\w.+-])[A-Za-z0-9][A-Za-z0-9_.+-]*@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+"
+# Without "www" or a scheme, only endings that are no words, since people forget the space after a full stop.
+ENDINGS = "com|org|net|edu|gov|info|io|ai|dev|app|eu|uk|cz|sk|pl|ru|fr|nl|ch|cn|jp|br|de"
+ENDINGS += "|txt|pdf|docx?|xlsx?|csv|json|html?|md|js|py|jpe?g|png|gif|wav|mp[34]|exe"  # Files are said the same way.
+PATH = r"""(?:[/?#:](?:[!-~]*[A-Za-z0-9/])?(?<![?#:]))?"""
+HOST = r"[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*"
+URL = rf"(?<![A-Za-z0-9.@-])(?:(?i:(?:https?|ftp)://|www\.){HOST}|{HOST}\.(?:{ENDINGS})(?![A-Za-z0-9-])){PATH}"
+SPELLED = "io|ai|eu|uk|ru|de|es|au|ca|[b-df-hj-np-tv-xz]{2,4}"  # The parts that are said letter by letter.
+
+INTERNATIONAL = r"\+\d{1,3}(?:[ .-]?\(\d{1,4}\))?(?:[ .-]?\d){6,12}"
+NORTH_AMERICAN = r"(?:1[ .-])?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}"
+WITH_TRUNK_ZERO = r"(?:0\d{1,4}[ ./-]|\(0\d{1,4}\) ?)\d{2,8}(?:[ .-]\d{2,8}){0,4}"
+HYPHENATED = r"\d{1,4}(?:-\d{1,6}){2,}|\d{3}-(?!\d\d00)\d{4}"  # But 500-1000 is a range.
+UNGROUPED = r"(?<![$€£])\d{10,12}(?<!000)(?![.,]\d)"
+NATIONAL = rf"(?<!\d )(?:{NORTH_AMERICAN}|{WITH_TRUNK_ZERO}|{HYPHENATED}|{UNGROUPED})"
+PHONE = rf"(?<!\d)(?<!\d[.,:])(?:{INTERNATIONAL}|{NATIONAL})(?!\d)"
+MIN_PHONE_DIGITS = 7
+
+
+def expand_addresses(text: str, language: Language) -> str:
+    """As people read them out: without the scheme, and with a word for each mark."""
+    symbols = _symbol_names(language)
+
+    def say_part(part: str) -> str:
+        if part.isdigit() and language.rules:
+            return say_number(part, language) if len(part) <= 2 else one_by_one(part, language)
+        if re.fullmatch(SPELLED, part):
+            return " ".join(part)
+        return symbols.get(part, part if part.isalnum() else "")
+
+    def say(match: re.Match[str]) -> str:
+        address = re.sub(r"^\w+://|/$", "", match[0].lower())
+        return " ".join(say_part(part) for part in re.findall(r"[a-z]+|\d+|.", address))
+
+    if not re.search(r"\w\.\w|://", text):
+        return text
+    return language.substitute(f"{EMAIL}|{URL}", say, text)
+
+
+def expand_phone_numbers(text: str, language: Language) -> str:
+    """Digit by digit, with a pause between the groups."""
+
+    def say(match: re.Match[str]) -> str | None:
+        groups = re.findall(r"\d+", match[0])
+        is_round = match[0].endswith(("000 000", "000.000"))
+        if len("".join(groups)) < MIN_PHONE_DIGITS or is_round:
+            return None
+        words = ", ".join(one_by_one(group, language) for group in groups)
+        if match[0].startswith("+"):
+            return _symbol_names(language)["+"] + language.space + words
+        return words
+
+    return language.substitute(PHONE, say, text)
+
+
+def _symbol_names(language: Language) -> dict[str, str]:
+    """Where a language's own names are not known, it borrows the English ones."""
+    return wording_of("en").symbols | language.wording.symbols
+
+
+# Each takes the digits that it knows, so the more particular kinds come first.
+PARTICULAR_KINDS = (
+    numbers.expand_long_numbers,
+    dates.expand_numeric_dates,
+    expand_phone_numbers,
+    numbers.expand_signs,
+    dates.expand_times,
+    quantities.expand_money,
+    dates.expand_decades,
+    quantities.expand_units,
+    quantities.expand_magnitudes,
+    dates.expand_days,
+    numbers.expand_ordinals,
+    dates.expand_years,
+)
