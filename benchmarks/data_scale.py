@@ -89,7 +89,7 @@ def write_recording(folder: Path, hours: int) -> None:
 
 def fill_audit_cache(data: Path, cache: Path) -> None:
     """Store made-up facts for every file, so that none is decoded."""
-    from audiotrain.corpus.facts import AudioInfo, stamp_of
+    from audiotrain.corpus.audio_info import AudioInfo, stamp_of
     from audiotrain.utils.cache_store import Store, cache_folder
 
     folders = sorted(path for path in data.iterdir() if path.is_dir())

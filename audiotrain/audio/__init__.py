@@ -1,6 +1,6 @@
 """Read, resample and write audio. Samples are float32 NumPy arrays in [-1, 1]: [samples], or [2, samples].
 
-`audiotrain.audio.loudness` is imported apart, because it needs SciPy, which is slow to import.
+`audiotrain.audio.writing` is imported apart, because it needs SciPy, which is slow to import.
 """
 
 from audiotrain.audio.decoding import BLOCK_FRAMES, EXTENSIONS, AudioError, Decoder, decode, open_bytes

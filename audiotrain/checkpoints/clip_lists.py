@@ -19,9 +19,9 @@ import numpy as np
 
 from audiotrain import audio
 from audiotrain.checkpoints import names
+from audiotrain.corpus.audio_info import audio_info_of
 from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.facts import facts_of
-from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.corpus.clip_table import disk_cached
 from audiotrain.utils import console
 from audiotrain.utils.errors import first_line
 
@@ -129,7 +129,9 @@ def _decoded(rows: Iterator[dict[str, Any]]) -> ClipList:
 def _with_file_digests(clips: Iterable[Clip], cache: Path) -> Iterator[tuple[Clip, bytes, str]]:
     """Each clip with its file's stamp and digest. A file that cannot be read has an empty digest."""
     by_file = [(file, list(its_clips)) for file, its_clips in groupby(clips, attrgetter("ref"))]
-    for (_, its_clips), (stamp, facts) in zip(by_file, facts_of([file for file, _ in by_file], cache), strict=True):
+    for (_, its_clips), (stamp, facts) in zip(
+        by_file, audio_info_of([file for file, _ in by_file], cache), strict=True
+    ):
         for clip in its_clips:
             yield clip, stamp, facts.digest
 

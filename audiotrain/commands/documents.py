@@ -12,7 +12,7 @@ import numpy as np
 
 from audiotrain import audio
 from audiotrain.audio.encoding import Encoder
-from audiotrain.audio.loudness import levelled
+from audiotrain.audio.writing import levelled
 from audiotrain.checkpoints.loading import load
 from audiotrain.commands import generate
 from audiotrain.commands.generate import STANDARD_STREAM, GeneratedFile

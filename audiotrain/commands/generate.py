@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from audiotrain import audio
-from audiotrain.audio.loudness import write_normalised
+from audiotrain.audio.writing import write_normalised
 from audiotrain.checkpoints.loading import load
 from audiotrain.corpus.textfiles import read_text_noting_guess, text_of
 from audiotrain.models.base import AudioLM

@@ -11,8 +11,8 @@ from pathlib import Path
 from textwrap import shorten
 
 from audiotrain.corpus import first_rules
+from audiotrain.corpus.audio_info import AudioInfo, audio_info_of
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Problem
-from audiotrain.corpus.facts import AudioInfo, facts_of
 from audiotrain.corpus.fields import tags_from
 from audiotrain.corpus.label_record import stale_labels
 from audiotrain.corpus.reading import Reading
@@ -102,7 +102,7 @@ def audit_in_order(
 
 def _with_facts(clips: list[Clip], cache: Path) -> Iterator[tuple[Clip, bytes, AudioInfo]]:
     """Each clip, with its file's stamp and facts."""
-    files = facts_of([ref for ref, _ in groupby(clips, attrgetter("ref"))], cache)
+    files = audio_info_of([ref for ref, _ in groupby(clips, attrgetter("ref"))], cache)
     for (_, its_clips), (stamp, facts) in zip(groupby(clips, attrgetter("ref")), files, strict=True):
         for clip in its_clips:
             yield clip, stamp, facts

@@ -7,8 +7,6 @@ from typing import Self
 import numpy as np
 
 from audiotrain import audio
-from audiotrain.corpus.index.arrays import Mapped
-from audiotrain.corpus.index.remembering import disk_cached
 from audiotrain.utils.errors import without_credentials
 
 CAPTION_TAGS = ("genre", "instrument", "key", "bpm", "moods", "keywords")
@@ -111,21 +109,14 @@ class Corpus:
 
     def part(self, split: str) -> Sequence[Clip]:
         """The clips of one split."""
-        if isinstance(self.clips, Mapped):
-            return self.clips.only(_rows_of_split(self.clips, split), split)
-        return [clip for clip in self.clips if clip.split == split]
+        if isinstance(self.clips, list):
+            return [clip for clip in self.clips if clip.split == split]
+        return self.clips.part(split)  # type: ignore[attr-defined]
 
     def release(self) -> None:
         """Let go of the clips that a first start holds in memory. They stay mapped."""
         for records in (self.clips, self.problems):
-            if isinstance(records, Mapped):
-                records.held.clear()
+            getattr(records, "held", []).clear()
 
     def with_problems(self, more: list[Problem]) -> Self:
-        problems = self.problems if isinstance(self.problems, Mapped) else list(self.problems)
-        return replace(self, problems=problems + more)
-
-
-@disk_cached
-def _rows_of_split(clips: Sequence[Clip], split: str) -> np.ndarray:
-    return np.flatnonzero([clip.split == split for clip in clips])
+        return replace(self, problems=self.problems + more)  # type: ignore[operator]

@@ -4,7 +4,7 @@ import os
 
 from audiotrain.audio import EXTENSIONS
 from audiotrain.audio.decoding import PIPED_SIZES
-from audiotrain.corpus.facts import AudioInfo
+from audiotrain.corpus.audio_info import AudioInfo
 from audiotrain.corpus.walking import Tree, is_audio
 
 FIRST_EXTENSIONS = EXTENSIONS[: EXTENSIONS.index(".m4b") + 1]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pydantic import Field
 
+from audiotrain.corpus.audio_info import AudioInfo
 from audiotrain.corpus.clip import Clip, Problem
-from audiotrain.corpus.facts import AudioInfo
 from audiotrain.corpus.reading import Reading
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.ours import LABELS_RECORD

@@ -10,7 +10,7 @@ from audiotrain.corpus.accounting import OTHER_SPLIT, notes_on_unread
 from audiotrain.corpus.addresses import is_address, local_paths
 from audiotrain.corpus.audit import BY_FILE, Limits, audit_in_order
 from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.index.storing import Index
+from audiotrain.corpus.clip_table import Index
 from audiotrain.corpus.layouts import read_layout
 from audiotrain.corpus.reading import Reading, ReadOptions
 from audiotrain.corpus.remote.mirror import fetch, mirrored_folder

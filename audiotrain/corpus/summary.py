@@ -9,10 +9,9 @@ import numpy as np
 
 from audiotrain.audio import EXTENSIONS
 from audiotrain.corpus.accounting import account_of
-from audiotrain.corpus.aggregates import seconds_of
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import SPLIT_NAMES, Clip, Corpus, Problem
-from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.corpus.clip_table import disk_cached, seconds_of
 from audiotrain.utils.console import count, span
 from audiotrain.utils.errors import listing
 

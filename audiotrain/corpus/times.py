@@ -2,8 +2,8 @@
 
 import os
 
+from audiotrain.corpus.audio_info import AudioInfo
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.facts import AudioInfo
 from audiotrain.corpus.fields import FROM_THE_START, times_in
 from audiotrain.corpus.reading import Reading
 

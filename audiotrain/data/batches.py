@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from audiotrain.corpus.aggregates import numbers_of
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.corpus.clip_table import disk_cached, numbers_of
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.cache import CachedTokens
 from audiotrain.data.prompts import ConditionDropout, full_prompt

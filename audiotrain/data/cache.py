@@ -11,9 +11,8 @@ import numpy as np
 import torch
 
 from audiotrain.codec.base import Codec
-from audiotrain.corpus.aggregates import numbers_of
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.corpus.clip_table import disk_cached, numbers_of
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.chunks import KeyedWindow, batched, chunks_of_file, read_ahead
 from audiotrain.data.encoding import EncodingWithinMemory

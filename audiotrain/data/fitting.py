@@ -12,7 +12,7 @@ from torch import Tensor
 from audiotrain import audio
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.corpus.clip_table import disk_cached
 from audiotrain.data.augment import seeded_globally
 from audiotrain.data.variants import Variant
 from audiotrain.data.windows import Framing

@@ -10,7 +10,7 @@ import numpy as np
 from audiotrain import audio
 from audiotrain.codec import chroma
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.corpus.clip_table import disk_cached
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.batches import BatchSource
 from audiotrain.data.places import checked_places

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from audiotrain.corpus.facts import stamp_of
+from audiotrain.corpus.audio_info import stamp_of
 from audiotrain.utils.cache_store import PLACE, Store, ignore_cache_errors, key_of
 from audiotrain.utils.files import write_bytes
 

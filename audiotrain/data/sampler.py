@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from audiotrain.corpus.aggregates import numbers_of
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import numbers_of
 from audiotrain.utils.errors import UserError
 
 BUCKET_RATIO = 1.12  # Of the longest to the shortest in a bucket, which pads about 5%.

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from audiotrain import audio
 from audiotrain.codec.base import Codec, encode_channels
+from audiotrain.corpus.audio_info import stamp_of
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.facts import stamp_of
 from audiotrain.data.augment import Augmentation, stretch
 from audiotrain.data.variants import Variant
 from audiotrain.utils.threads import in_threads

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from audiotrain.corpus.audio_info import stamp_of
 from audiotrain.corpus.clip import LABELLED_BY, MODEL_LABELLED, Clip
-from audiotrain.corpus.facts import stamp_of
 from audiotrain.utils.cache_store import Store, key_of
 
 MAIN_SPEAKER = "main"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from audiotrain.corpus.aggregates import seconds_of
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import seconds_of
 from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.labelling.asr import LabellingASR
 from audiotrain.labelling.base import LeftOut

@@ -13,9 +13,9 @@ import av
 from audiotrain.audio.decoding import ANY_TAG_ENCODING, decodable_tracks, failures_named
 from audiotrain.corpus import summary
 from audiotrain.corpus.addresses import is_address
+from audiotrain.corpus.audio_info import audio_info_of
 from audiotrain.corpus.audit import Limits, audit
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.facts import facts_of
 from audiotrain.corpus.label_record import sound_of
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import ReadOptions
@@ -127,7 +127,7 @@ def find_recordings(path: str, cache: Path, track: TrackChoice | None = None) ->
     if is_address(path):
         console.warn(f"the rows will point into the cache's copy of {path}, which `cache clear` removes.")
 
-    for clip, (_, facts) in zip(recordings, facts_of([clip.ref for clip in recordings], cache), strict=True):
+    for clip, (_, facts) in zip(recordings, audio_info_of([clip.ref for clip in recordings], cache), strict=True):
         clip.recording = bytes.fromhex(sound_of(facts))  # Results are cached under this, so retagging costs no work.
     return recordings
 

@@ -19,9 +19,9 @@ from scipy.ndimage import uniform_filter1d
 from scipy.signal import correlate
 
 from audiotrain import audio
+from audiotrain.corpus.audio_info import audio_info_of, stamp_of
 from audiotrain.corpus.audit import Limits, audit
 from audiotrain.corpus.clip import LABELLED_BY, Clip
-from audiotrain.corpus.facts import facts_of, stamp_of
 from audiotrain.corpus.fields import BadField, clean, parse_number
 from audiotrain.corpus.label_record import Fields, LabelRecord, identities_of, read_record, sound_of
 from audiotrain.labelling.base import Row, Speaker, keep_speaker_names, once_each
@@ -160,14 +160,14 @@ class LabelTable:
         return Merge(plain_rows, len(corrected), len(removed))
 
     def _identities(self, recordings: Sequence[Clip]) -> dict[str, set[str]]:
-        all_facts = facts_of([recording.ref for recording in recordings], self._cache)
+        all_facts = audio_info_of([recording.ref for recording in recordings], self._cache)
         return {clip.path: identities_of(clip, facts) for clip, (_, facts) in zip(recordings, all_facts, strict=True)}
 
     def _record_with(self, record: LabelRecord, recordings: Sequence[Clip]) -> LabelRecord:
         """A record with no rows yet, which knows the audio that `record` does, and these recordings as they are."""
 
         new = LabelRecord(digests=dict(record.digests), sounds=dict(record.sounds), envelopes=dict(record.envelopes))
-        all_facts = facts_of([recording.ref for recording in recordings], self._cache)
+        all_facts = audio_info_of([recording.ref for recording in recordings], self._cache)
         envelopes = envelopes_of(recordings, self._cache)
         for recording, (_, facts), envelope in zip(recordings, all_facts, envelopes, strict=True):
             name = self._name_of(recording.path)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from audiotrain import audio
 from audiotrain.codec import chroma
+from audiotrain.corpus.audio_info import Levels
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.levels import Levels
 from audiotrain.data.melodies import chroma_of_clip
 from audiotrain.models.composer import MusicModel
 from audiotrain.nn.conditioners.fuser import Place

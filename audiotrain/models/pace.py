@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.corpus.clip_table import disk_cached
 from audiotrain.text.lexicon import read_lexicon
 from audiotrain.text.phonemes import PUNCTUATION_RULES, RAW_RULES, RULES
 

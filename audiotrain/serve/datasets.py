@@ -10,8 +10,8 @@ from typing import Any
 
 from audiotrain.audio import AudioRef
 from audiotrain.commands.check import audit
+from audiotrain.corpus.audio_info import stamp_of
 from audiotrain.corpus.clip import Clip, Problem
-from audiotrain.corpus.facts import stamp_of
 from audiotrain.corpus.fields import BadField, clean, parse_number
 from audiotrain.corpus.label_record import CHANGED, LABEL_AGAIN, Fields
 from audiotrain.corpus.walking import is_audio

@@ -7,10 +7,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from audiotrain.corpus.aggregates import count_captioned, texts_of
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Corpus, Problem
-from audiotrain.corpus.index.remembering import disk_cached, disk_cached_texts
+from audiotrain.corpus.clip_table import count_captioned, disk_cached, disk_cached_texts, texts_of
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
 from audiotrain.text.captions import MAX_CAPTION_TOKENS, caption
 from audiotrain.text.tokenizers import words

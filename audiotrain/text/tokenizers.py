@@ -9,7 +9,7 @@ from typing import Protocol
 
 import tokenizers
 
-from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.corpus.clip_table import disk_cached
 
 BYTES = 256  # The first ids are the bytes of UTF-8, and a vocabulary's follow them.
 TEXTS_AT_ONCE = 10_000

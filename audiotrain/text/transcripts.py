@@ -9,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.remembering import disk_cached, disk_cached_texts
+from audiotrain.corpus.clip_table import disk_cached, disk_cached_texts
 from audiotrain.text.language import language_named
 from audiotrain.text.lexicon import LexiconSource, Speller, Spoken, read_lexicon, refuse_ipa
 from audiotrain.text.phonemes import RULES, VOWELS, as_espeak_writes, is_ipa, phonemize, tidy_ipa, unreadable_words

@@ -8,8 +8,8 @@ import torch
 from audiotrain.config import arguments, targets
 from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
-from audiotrain.corpus.aggregates import numbers_of, texts_of
 from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.corpus.clip_table import numbers_of, texts_of
 from audiotrain.data.augment import Augmentation, code_of, identity_of
 from audiotrain.data.batches import Batch, BatchSource, RankShare, TrainingBatches, validation_batches
 from audiotrain.data.cache import cached_tokens

@@ -15,8 +15,8 @@ from audiotrain.config.overrides import as_overrides
 from audiotrain.config.request import Request
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.addresses import public_addresses
-from audiotrain.corpus.aggregates import seconds_of
 from audiotrain.corpus.clip import Corpus
+from audiotrain.corpus.clip_table import seconds_of
 from audiotrain.training.global_state import restore_global_state
 from audiotrain.training.host import is_first_rank
 from audiotrain.training.job import Job

@@ -8,10 +8,9 @@ from audiotrain.codec.base import Codec
 from audiotrain.config import targets
 from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
-from audiotrain.corpus.aggregates import count_captioned
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import count_captioned, disk_cached
 from audiotrain.corpus.fields import field_name
-from audiotrain.corpus.index.remembering import disk_cached
 from audiotrain.data.fitting import fit_codec
 from audiotrain.models.base import AudioLM
 from audiotrain.nn.conditioners.conditioner import Conditioner

@@ -13,7 +13,7 @@ from audiotrain.checkpoints.clip_lists import ClipList, read_clip_list
 from audiotrain.config.keys import flatten
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import LABELLED_BY, MODEL_LABELLED, Clip, Corpus
-from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.corpus.clip_table import disk_cached
 from audiotrain.corpus.splits import assign_splits
 from audiotrain.corpus.summary import size
 from audiotrain.tasks import TASKS

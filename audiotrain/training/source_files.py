@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.index.freshness import LOG_ENDINGS
-from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.corpus.clip_table import LOG_ENDINGS, disk_cached
 from audiotrain.corpus.load import local_paths_of
 from audiotrain.corpus.walking import is_audio, list_folder, walk
 from audiotrain.training.sources import paths_by_split

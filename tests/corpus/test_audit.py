@@ -10,7 +10,7 @@ import soundfile
 from helpers import corpus_at, metrics, reasons, texts, tone
 
 from audiotrain import audio
-from audiotrain.corpus import facts
+from audiotrain.corpus import audio_info
 from audiotrain.corpus.audit import Limits
 
 
@@ -123,7 +123,7 @@ def test_losing_all_or_most_clips_stops_before_a_model_loads_and_names_the_setti
 
 def test_a_file_is_decoded_for_the_audit_only_once(songs, monkeypatch):
     first = corpus_at(songs)
-    monkeypatch.setattr(facts, "inspect", None)
+    monkeypatch.setattr(audio_info, "inspect", None)
     assert corpus_at(songs) == first
 
 

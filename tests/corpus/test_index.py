@@ -8,16 +8,15 @@ from helpers import assert_same_weights, checkpoint, make_songs, make_speech, sm
 from helpers import wav_bytes as wav
 
 import audiotrain
-from audiotrain.corpus import load
-from audiotrain.corpus.index import freshness, storing
-from audiotrain.corpus.index.arrays import Mapped
+from audiotrain.corpus import clip_table, load
+from audiotrain.corpus.clip_table import Mapped
 from audiotrain.utils import cache_store
 from audiotrain.utils.cache_store import cache_folder
 
 
 @pytest.fixture(autouse=True)
 def every_corpus_is_large(monkeypatch, tmp_path):
-    monkeypatch.setattr(storing, "FEWEST_CLIPS", 1)
+    monkeypatch.setattr(clip_table, "FEWEST_CLIPS", 1)
     monkeypatch.setenv("AUDIOTRAIN_CACHE", str(tmp_path / "cache"))
 
 
@@ -32,7 +31,7 @@ def table():
 
 
 def settle():
-    time.sleep(2 * freshness.TICK / freshness.SECOND)
+    time.sleep(2 * clip_table.TICK / clip_table.SECOND)
 
 
 def read(source, indexed=True):
@@ -120,7 +119,7 @@ def test_training_from_the_index_is_exact_and_makes_no_pass_over_the_clips(task,
 
     (make_speech if task == "speech" else make_songs)(Path("data"), count=40)
     with monkeypatch.context() as patched:
-        patched.setattr(storing, "FEWEST_CLIPS", 1000)
+        patched.setattr(clip_table, "FEWEST_CLIPS", 1000)
         audiotrain.train(**arguments("plain"))
     audiotrain.train(**arguments("first"))
 
@@ -132,7 +131,7 @@ def test_training_from_the_index_is_exact_and_makes_no_pass_over_the_clips(task,
     )
     audiotrain.train(**arguments("second"))
     assert "tokens" not in passes
-    assert not [one for one in passes if one[0] is storing._clip_from and one[1] > 20]
+    assert not [one for one in passes if one[0] is clip_table._clip_from and one[1] > 20]
     assert_same_weights("plain", "second")
     assert checkpoint("plain")["audiotrain"]["data"] == checkpoint("second")["audiotrain"]["data"]
 

@@ -14,7 +14,7 @@ from helpers import ROOT, metrics, tone
 from tinytag import TinyTag
 
 from audiotrain import UserError, audio
-from audiotrain.audio.loudness import write_normalised
+from audiotrain.audio.writing import write_normalised
 from audiotrain.cli.main import main
 from audiotrain.utils.ours import AUDIO_COMMENT, is_generated_audio
 

@@ -11,7 +11,7 @@ from helpers import ROOT, finish, launch, wait_for
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.audio.loudness import levelled
+from audiotrain.audio.writing import levelled
 from audiotrain.text import documents
 from audiotrain.text.documents import split_document
 

@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 
 from audiotrain.commands.doctor.trial import LAST_STEP, SAMPLE_SECONDS, Outcome, TrialJob
-from audiotrain.corpus.aggregates import numbers_of
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import numbers_of
 from audiotrain.data.cache import CHUNK_SECONDS, TOKEN_DTYPE, CacheEntries
 from audiotrain.data.variants import variant_of
 from audiotrain.data.windows import Framing, encode

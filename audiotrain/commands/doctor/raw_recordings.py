@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from audiotrain import audio
 from audiotrain.config.settings import Settings
-from audiotrain.corpus.aggregates import seconds_of
+from audiotrain.corpus.clip_table import seconds_of
 from audiotrain.labelling.label import label
 from audiotrain.labelling.recordings import find_recordings
 from audiotrain.utils.cache_store import cache_folder

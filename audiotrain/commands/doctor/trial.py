@@ -10,8 +10,8 @@ import numpy as np
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.checkpoints.history import Record
 from audiotrain.config.request import Request
-from audiotrain.corpus.aggregates import numbers_of, seconds_of
 from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.corpus.clip_table import numbers_of, seconds_of
 from audiotrain.data.augment import Augmentation
 from audiotrain.tasks import TASKS
 from audiotrain.training.build import job_for

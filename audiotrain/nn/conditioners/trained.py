@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from audiotrain.corpus.index.remembering import disk_cached
+from audiotrain.corpus.clip_table import disk_cached
 from audiotrain.nn.conditioners.text_encoder import TextEncoder
 from audiotrain.nn.config import TransformerConfig
 from audiotrain.nn.transformer import Transformer
