@@ -1,1 +1,1 @@
-"""Frozen codecs: audio to tokens and back."""
+"""Frozen codecs, which turn audio into tokens and back."""

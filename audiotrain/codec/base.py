@@ -1,17 +1,19 @@
-"""What the rest of audiotrain needs from a codec."""
+"""The `Codec` interface, stereo over a mono codec, and the checks that a plug-in codec must pass."""
 
+import copy
 import hashlib
 import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from audiotrain.codec.rebuildable import Rebuildable, check_settings, load_weights
 from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.pretrained import load_pretrained, transformers_quieted
 
 FINGERPRINT_DIGITS = 32
 CPU_BATCH_SAMPLES = 500_000
@@ -46,12 +48,12 @@ class Codec(Rebuildable):
     """
 
     sample_rate: int
-    hop: int  # Samples in a frame.
-    codebooks: int  # K, the tokens in a frame.
-    codebook_size: int  # Tokens are from 0 to one less than this. At most 65,535.
-    context: int = 0  # Frames to either side that a chunk needs, to be encoded as it would be in one piece.
-    encodes_in_threads: bool = False  # Whether `encode` is safe in several threads, and too small to fill the cores.
-    independent_codebooks: bool = False  # Or else each refines those before it, as residual codebooks do.
+    hop: int  # Samples per frame.
+    codebooks: int  # K, the number of tokens per frame.
+    codebook_size: int  # Tokens lie in range(codebook_size). At most 65,535.
+    context: int = 0  # Frames of context per side that a chunk needs to encode as the whole clip would.
+    encodes_in_threads: bool = False  # Whether `encode` is thread-safe, and too light to fill the cores alone.
+    independent_codebooks: bool = False  # False for residual codebooks, where each refines the previous ones.
 
     @classmethod
     def create(cls, **options: Any) -> Self:
@@ -88,7 +90,7 @@ class Codec(Rebuildable):
         return self.sample_rate / self.hop
 
     def fingerprint(self) -> str:
-        """A hash of everything that decides the tokens."""
+        """A hash of everything that determines the tokens. It is part of the token cache's keys."""
         return fingerprint_of(self.state_dict(), [self.kind, self.settings()])
 
     def freeze(self) -> Self:
@@ -101,8 +103,45 @@ class Codec(Rebuildable):
         self.freeze()
 
 
+class TransformersCodec(Codec):
+    """A codec that wraps a model of the transformers library. Subclasses define `from_pretrained`."""
+
+    model_name: ClassVar[str]  # The prefix of transformers' classes: "Dac" for DacConfig and DacModel.
+    # The config keys that pass from a stored model to transformers. Its other keys could make it fetch code.
+    architecture: ClassVar[tuple[str, ...]]
+
+    def __init__(self, model: Any, architecture: Mapping[str, Any]) -> None:
+        """Wrap a loaded model or, if `model` is None, build an untrained model from `architecture`."""
+        super().__init__()
+        if model is None:
+            import transformers
+
+            with transformers_quieted():
+                config_class = getattr(transformers, f"{self.model_name}Config")
+                config = config_class(**{key: architecture[key] for key in self.architecture})
+                model = getattr(transformers, f"{self.model_name}Model")(config)
+        self.model = model
+        self.sample_rate = model.config.sampling_rate
+        self.codebook_size = model.config.codebook_size
+
+    @classmethod
+    def create(cls, **options: Any) -> Self:
+        return cls.from_pretrained(**options)  # type: ignore[attr-defined]
+
+    @classmethod
+    def load_model(cls, checkpoint: str, advice: str) -> Any:
+        """Load transformers' model from a hub name or a folder. `advice` ends any error message."""
+        import transformers
+
+        return load_pretrained(getattr(transformers, f"{cls.model_name}Model"), checkpoint, advice=advice)
+
+    def settings(self) -> dict[str, Any]:
+        values = {key: copy.deepcopy(getattr(self.model.config, key)) for key in self.architecture}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
+
+
 def fingerprint_of(weights: Mapping[str, Tensor], settings: Any = None) -> str:
-    """A hash of the bytes of some weights, in the order of their names, and of plain settings."""
+    """A hash of plain settings and of the weights' bytes, taken in the order of the weights' names."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for name in sorted(weights):
         flat = weights[name].detach().cpu().contiguous().reshape(-1)
@@ -111,7 +150,7 @@ def fingerprint_of(weights: Mapping[str, Tensor], settings: Any = None) -> str:
 
 
 def convolution_batches(audio: Tensor) -> tuple[Tensor, ...]:
-    """[B, samples] as batches of [rows, 1, samples]. On a CPU, large batches of convolutions only cost memory."""
+    """Split [B, samples] into batches of [rows, 1, samples]. On a CPU, larger batches only cost memory."""
     rows, samples = audio.shape
     if audio.is_cpu:
         rows = max(1, CPU_BATCH_SAMPLES // samples)
@@ -119,7 +158,7 @@ def convolution_batches(audio: Tensor) -> tuple[Tensor, ...]:
 
 
 def encode_channels(codec: Codec, audio: Tensor) -> Tensor:
-    """[B, channels, samples] to [B, K * channels, T]."""
+    """[B, channels, samples] to [B, K * channels, T]. The streams alternate: left 1, right 1, left 2, ..."""
     tokens = codec.encode(audio.flatten(0, 1))
     return tokens.unflatten(0, audio.shape[:2]).transpose(1, 2).flatten(1, 2)
 
@@ -130,32 +169,31 @@ def decode_channels(codec: Codec, tokens: Tensor) -> Tensor:
     return codec.decode(by_channel).squeeze(0)
 
 
+# Checking a plug-in codec on a short signal, so that a mistake in the codec is reported before any work is done.
+
 MAX_CODEBOOK_SIZE = 65_535  # The token cache holds 16 bits.
 MINIMUM_SIZES = {"sample_rate": 1, "hop": 1, "codebooks": 1, "codebook_size": 1, "context": 0}
 SIGNAL_ROWS = 2
 SIGNAL_FRAMES = 25
-SIGNAL_LEVEL = 0.2
 
 
 @torch.no_grad()
 def check_codec(codec: Codec) -> None:
-    """Raise a `UserError` unless a codec on the CPU keeps the contract of `Codec`, and leave it frozen.
+    """Raise a `UserError` unless a codec on the CPU meets the contract of `Codec`. The codec is left frozen.
 
-    Call it once the codec has its weights: after `create`, and any `fit`.
+    Call this once the codec has its weights: after `create`, and any `fit`.
     """
     check_sizes(codec)
     codec.freeze()
-    _check_weights(codec)
+    for name, tensor in codec.state_dict().items():
+        if tensor.isnan().any():
+            raise UserError(f"The codec {type(codec).__name__} has NaN in {name}. Look for 0 / 0 where that is set.")
     with torch.random.fork_rng(devices=[]):
-        audio = SIGNAL_LEVEL * torch.randn(SIGNAL_ROWS, SIGNAL_FRAMES * codec.hop, generator=_seeded())
+        torch.default_generator.manual_seed(0)
+        audio = 0.2 * torch.randn(SIGNAL_ROWS, SIGNAL_FRAMES * codec.hop)
         tokens, decoded = _round_trip(codec, audio)
         _check_code_vectors(codec)
         _check_rebuilding(codec, audio, tokens, decoded)
-
-
-def _seeded() -> torch.Generator:
-    """The CPU's global generator, so that a codec that draws random numbers draws the same ones each time."""
-    return torch.default_generator.manual_seed(0)
 
 
 def check_sizes(codec: Codec) -> None:
@@ -174,17 +212,11 @@ def check_sizes(codec: Codec) -> None:
         )
 
 
-def _check_weights(codec: Codec) -> None:
-    for name, tensor in codec.state_dict().items():
-        if tensor.isnan().any():
-            raise UserError(f"The codec {type(codec).__name__} has NaN in {name}. Look for 0 / 0 where that is set.")
-
-
 def _round_trip(codec: Codec, audio: Tensor) -> tuple[Tensor, Tensor]:
-    """The tokens of some audio and their decoding, both checked."""
+    """Encode and decode [B, samples] of audio, and check both results."""
     name = type(codec).__name__
-    _seeded()
-    with _explaining(f"{name}.encode fails on audio of shape {list(audio.shape)}", "It must take [B, T * hop]."):
+    torch.default_generator.manual_seed(0)  # A codec that draws random numbers must draw the same in each call.
+    with _as_user_error(f"{name}.encode fails on audio of shape {list(audio.shape)}", "It must take [B, T * hop]."):
         tokens = codec.encode(audio)
     token_shape = [SIGNAL_ROWS, codec.codebooks, SIGNAL_FRAMES]
     _check_tensor(f"{name}.encode", tokens, "[B, codebooks, T]", token_shape, torch.int64)
@@ -194,7 +226,7 @@ def _round_trip(codec: Codec, audio: Tensor) -> tuple[Tensor, Tensor]:
             f"With codebook_size={codec.codebook_size} they must be from 0 to {codec.codebook_size - 1}."
         )
 
-    with _explaining(f"{name}.decode fails on tokens of shape {token_shape}", "It must take [B, codebooks, T]."):
+    with _as_user_error(f"{name}.decode fails on tokens of shape {token_shape}", "It must take [B, codebooks, T]."):
         decoded = codec.decode(tokens)
     _check_tensor(f"{name}.decode", decoded, "[B, T * hop]", list(audio.shape), torch.float32)
     if not decoded.isfinite().all():
@@ -223,7 +255,7 @@ def _check_code_vectors(codec: Codec) -> None:
 
 
 def _check_rebuilding(codec: Codec, audio: Tensor, tokens: Tensor, decoded: Tensor) -> None:
-    """Store and load the codec as a model would be, and compare the two."""
+    """Rebuild the codec as loading a model would, and check that the copy behaves the same."""
     name = type(codec).__name__
     settings = codec.settings()
     check_settings(type(codec), settings)
@@ -232,7 +264,7 @@ def _check_rebuilding(codec: Codec, audio: Tensor, tokens: Tensor, decoded: Tens
         "settings() must hold all of the constructor's arguments, and weights must be parameters or buffers, "
         "to which the constructor gives their final shapes."
     )
-    with _explaining(failure, advice):
+    with _as_user_error(failure, advice):
         rebuilt = type(codec)(**settings)
         load_weights(rebuilt, codec.state_dict())
 
@@ -247,7 +279,7 @@ def _check_rebuilding(codec: Codec, audio: Tensor, tokens: Tensor, decoded: Tens
 
 
 @contextmanager
-def _explaining(failure: str, advice: str) -> Iterator[None]:
+def _as_user_error(failure: str, advice: str) -> Iterator[None]:
     try:
         yield
     except UserError:

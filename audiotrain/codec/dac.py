@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from audiotrain.codec.base import Codec, convolution_batches
+from audiotrain.codec.base import TransformersCodec, convolution_batches
 from audiotrain.utils.errors import UserError
-from audiotrain.utils.pretrained import AUDIOCRAFT_DACS, load_pretrained, transformers_quieted
+from audiotrain.utils.pretrained import AUDIOCRAFT_DACS
 
-# Only these pass from a stored model to transformers, whose other options can fetch code.
 ARCHITECTURE = (
     "encoder_hidden_size",
     "downsampling_ratios",
@@ -27,36 +26,28 @@ ADVICE = (
 )
 
 
-class Dac(Codec):
+class Dac(TransformersCodec):
     kind = "dac"
-    context = 16  # It has only convolutions, which reach about 8 frames.
+    model_name = "Dac"
+    architecture = ARCHITECTURE
+    context = 16  # DAC has only convolutions, which reach about 8 frames.
 
     def __init__(self, codebooks: int, model: Any = None, **architecture: Any) -> None:
-        """Wrap a loaded `DacModel`, or build an empty one, and use its first `codebooks`."""
-        super().__init__()
-        if model is None:
-            model = _empty_model(architecture)
-        if codebooks > model.config.n_codebooks:
-            raise UserError(f"codec.codebooks={codebooks} is more than this DAC's {model.config.n_codebooks}.")
-        self.model = model
-        self.sample_rate = model.config.sampling_rate
-        self.hop = math.prod(model.config.downsampling_ratios)  # config.hop_length can be wrong.
+        """Only the model's first `codebooks` are used."""
+        super().__init__(model, architecture)
+        config = self.model.config
+        if codebooks > config.n_codebooks:
+            raise UserError(f"codec.codebooks={codebooks} is more than this DAC's {config.n_codebooks}.")
+        self.hop = math.prod(config.downsampling_ratios)  # config.hop_length can be wrong.
         self.codebooks = codebooks
-        self.codebook_size = model.config.codebook_size
-
-    @classmethod
-    def create(cls, **options: Any) -> Self:
-        return cls.from_pretrained(**options)
 
     @classmethod
     def from_pretrained(cls, checkpoint: str, codebooks: int) -> Self:
         """Load a hub name or a folder. AudioCraft's names, such as //pretrained/dac_44khz, are understood."""
-        from transformers import DacModel
-
         checkpoint = checkpoint.removeprefix("//pretrained/")
         if checkpoint in AUDIOCRAFT_DACS and not os.path.exists(checkpoint):
             checkpoint = AUDIOCRAFT_DACS[checkpoint][0]
-        return cls(codebooks, load_pretrained(DacModel, checkpoint, advice=ADVICE))
+        return cls(codebooks, cls.load_model(checkpoint, ADVICE))
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
@@ -75,19 +66,8 @@ class Dac(Codec):
         return torch.stack([quantizer.out_proj(quantizer.codebook.weight.T).T for quantizer in quantizers])
 
     def fingerprint(self) -> str:
-        """A token cache without the hop in its name may have been cut at the config's hop_length."""
+        """A hop other than 512 is included, to invalidate tokens that were cached with a wrong `hop_length`."""
         return super().fingerprint() + ("" if self.hop == 512 else f"-{self.hop}")
 
     def settings(self) -> dict[str, Any]:
-        settings = {key: getattr(self.model.config, key) for key in ARCHITECTURE}
-        settings["downsampling_ratios"] = list(settings["downsampling_ratios"])
-        settings["codebooks"] = self.codebooks
-        return settings
-
-
-@transformers_quieted()
-def _empty_model(architecture: dict[str, Any]) -> Any:
-    from transformers import DacConfig, DacModel
-
-    config = DacConfig(**{key: architecture[key] for key in ARCHITECTURE})
-    return DacModel(config)
+        return super().settings() | {"codebooks": self.codebooks}

@@ -1,4 +1,7 @@
-"""From audio to mel spectra, and back without their phase."""
+"""Signal processing for the built-in codecs: mel spectra, their inversion by Griffin-Lim, and k-means.
+
+`taper` is an STFT's window function, and `step` is its hop in samples.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,7 +12,7 @@ from torch.nn import functional as F
 
 MEL_CORNER_HZ = 700
 UNMEL_ROUNDS = 60
-CPU_SPECTRA_AT_ONCE = 128  # Keeps them in the CPU's cache.
+CPU_SPECTRA_AT_ONCE = 128  # Small enough for the CPU's cache.
 GPU_SPECTRA_AT_ONCE = 1 << 14
 GRIFFIN_LIM_ROUNDS = 32
 GRIFFIN_LIM_MOMENTUM = 0.99
@@ -36,9 +39,9 @@ def mel_filters(sample_rate: int, window: int, mels: int) -> Tensor:
 
 
 def unmel(mel: Tensor, filters: Tensor) -> Tensor:
-    """[B, spectra, bins] magnitudes that have these [B, spectra, mels] values.
+    """Invert the mel filters: [B, spectra, mels] to [B, spectra, bins] magnitudes.
 
-    Multiplicative updates keep partials sharp, where a pseudo-inverse smears them.
+    This uses multiplicative updates, which keep partials sharp where a pseudo-inverse would smear them.
     """
     to_mels = sparse_product(filters.T)
     to_bins = sparse_product(filters / filters.sum(1, keepdim=True).clamp(min=1e-9))
@@ -49,21 +52,21 @@ def unmel(mel: Tensor, filters: Tensor) -> Tensor:
         magnitude = to_bins(target)
         for _ in range(UNMEL_ROUNDS):
             ratio = target / to_mels(magnitude).add_(1e-9)
-            # The floor is against denormal numbers, which are very slow.
+            # The floor avoids denormal numbers, which are very slow.
             magnitude.mul_(to_bins(ratio)).clamp_(min=1e-12)
         magnitudes.append(magnitude.T)
     return torch.cat(magnitudes).unflatten(0, mel.shape[:2])
 
 
 def griffin_lim(magnitude: Tensor, taper: Tensor, step: int, samples: int) -> Tensor:
-    """[B, samples] of audio whose `stft` has about these [B, spectra, bins] magnitudes."""
+    """Fast Griffin-Lim: [B, spectra, bins] magnitudes to [B, samples] of audio."""
     _, spectra, bins = magnitude.shape
     inverse_stft = prepared_istft(taper, step, spectra, samples)
     # One fixed starting phase for all rows, so that equal tokens give equal audio.
     phase = torch.rand(bins, spectra, generator=torch.Generator().manual_seed(0)).T * 2 * math.pi
     spectrum = torch.polar(magnitude, phase.to(magnitude.device).expand_as(magnitude))
 
-    # In pairs of real numbers, since the size of a complex one takes several times as long.
+    # Complex numbers are handled as real pairs, because complex `abs` is several times slower.
     previous = torch.view_as_real(torch.zeros_like(spectrum))
     for _ in range(GRIFFIN_LIM_ROUNDS):
         consistent = torch.view_as_real(stft(inverse_stft(spectrum), taper, step))
@@ -77,7 +80,7 @@ def griffin_lim(magnitude: Tensor, taper: Tensor, step: int, samples: int) -> Te
 
 
 def prepared_istft(taper: Tensor, step: int, spectra: int, samples: int) -> Callable[[Tensor], Tensor]:
-    """`torch.istft`, which would work out the tapers' envelope again at every call."""
+    """A faster `torch.istft` for repeated calls on one shape: the window envelope is computed only once."""
     window = len(taper)
     unpadded = slice(window // 2, window // 2 + samples)
     envelope = _overlap_add(taper.square().expand(1, spectra, -1), step)[:, unpadded]
@@ -90,7 +93,7 @@ def prepared_istft(taper: Tensor, step: int, spectra: int, samples: int) -> Call
 
 
 def _overlap_add(segments: Tensor, step: int) -> Tensor:
-    """[B, N, window] segments, each `step` later than the one before, to their sum."""
+    """Sum [B, N, window] segments that are `step` samples apart into [B, samples]."""
     rows, count, _ = segments.shape
     strips = segments.split(step, 2)
     total = segments.new_zeros(rows, count + len(strips), step)
@@ -100,7 +103,7 @@ def _overlap_add(segments: Tensor, step: int) -> Tensor:
 
 
 def sparse_product(matrix: Tensor) -> Callable[[Tensor], Tensor]:
-    """`matrix @`, for a matrix that is nearly all zeros: a bin lies under two filters at most."""
+    """A fast `matrix @ x` for a sparse matrix such as the mel filters, which have at most two weights per bin."""
     rows, columns = matrix.nonzero(as_tuple=True)
     values = matrix[rows, columns]
     row_starts = torch.searchsorted(rows.contiguous(), torch.arange(len(matrix)).to(rows))
@@ -112,7 +115,7 @@ def sparse_product(matrix: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 KMEANS_ROUNDS = 15
-POINTS_AT_ONCE = 2048  # Keeps their scores in the CPU's cache.
+POINTS_AT_ONCE = 2048  # Small enough that the scores fit the CPU's cache.
 
 
 def nearest(points: Tensor, codes: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from audiotrain.codec.base import Codec, convolution_batches
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.pretrained import import_without
 
-DOWNLOAD = "encodec_24khz"  # The checkpoint's name that asks for the package's own download.
+DOWNLOAD = "encodec_24khz"  # This checkpoint name makes the package download its weights.
 BITS_PER_TOKEN = 10
 ADVICE = (
     "Set compression_model_checkpoint=FILE to a copy of encodec_24khz-d7cc33bc.th, "
@@ -24,7 +24,7 @@ class PackagedEncodec(Codec):
     sample_rate = 24000
     hop = 320
     codebook_size = 2**BITS_PER_TOKEN
-    context = 75  # One second, in which the LSTM settles.
+    context = 75  # One second, which the LSTM needs to settle.
 
     def __init__(self, bandwidth: float, download: bool = False) -> None:
         """`bandwidth` is in kbit/s, and sets the number of codebooks."""
@@ -48,17 +48,14 @@ class PackagedEncodec(Codec):
         try:
             weights = torch.load(os.path.expanduser(checkpoint), "cpu", weights_only=True)
             codec.model.load_state_dict(weights)
-        except Exception as error:  # Damage shows as any of a dozen kinds.
+        except Exception as error:  # A damaged file raises many kinds of error.
             raise UserError(f"{checkpoint} is not EnCodec 24 kHz ({first_line(error)}).", ADVICE) from error
         return codec
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
-        batches = []
-        for batch in convolution_batches(audio):
-            tokens, _scale = self.model.encode(batch)[0]  # This model makes one segment of it all.
-            batches.append(tokens)
-        return torch.cat(batches)
+        # The model returns a list of (tokens, scale) segments, and at 24 kHz that list has one item.
+        return torch.cat([self.model.encode(batch)[0][0] for batch in convolution_batches(audio)])
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:
@@ -74,18 +71,14 @@ class PackagedEncodec(Codec):
 
 
 def _new_model(download: bool) -> Any:
-    model_class = _import_model_class()
     try:
-        with warnings.catch_warnings(action="ignore"):  # It uses torch's older weight norm.
-            return model_class.encodec_model_24khz(pretrained=download)
-    except (OSError, RuntimeError) as error:
-        raise UserError(f"Cannot download EnCodec 24 kHz ({first_line(error)}).", ADVICE) from error
-
-
-def _import_model_class() -> Any:
-    try:
-        return import_without("encodec", unused="torchaudio").EncodecModel
+        model_class = import_without("encodec", unused="torchaudio").EncodecModel
     except ImportError as error:
         raise UserError(
             "EnCodec 24 kHz needs the encodec package, which is non-commercial: pip install encodec"
         ) from error
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The package uses torch's deprecated weight norm.
+            return model_class.encodec_model_24khz(pretrained=download)
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"Cannot download EnCodec 24 kHz ({first_line(error)}).", ADVICE) from error

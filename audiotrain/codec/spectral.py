@@ -1,6 +1,6 @@
 """The built-in codec: compressed mel frames, PCA and residual k-means, decoded by Griffin-Lim.
 
-It needs no download and has EnCodec's token shape. It keeps pitch, rhythm and rough timbre but no phase,
+It needs no download, and its tokens have EnCodec's shape. It keeps pitch, rhythm and rough timbre but no phase,
 so it sounds like an old vocoder.
 """
 
@@ -21,7 +21,7 @@ class Spectral(Codec):
     """Call `fit` once, or load fitted weights, before encoding."""
 
     kind = "spectral"
-    taper: Tensor  # [window]
+    taper: Tensor  # [window], the STFT's Hann window.
     filters: Tensor  # [bins, mels]
     mean: Tensor  # [features]
     basis: Tensor  # [features, dimensions], the principal axes.
@@ -84,7 +84,7 @@ class Spectral(Codec):
         vectors = [codebook[tokens[:, k]] for k, codebook in enumerate(self.codes)]
         features = torch.stack(vectors).sum(0) @ self.basis.T + self.mean
         mel = features.clamp(min=0).pow(1 / COMPRESSION).view(rows, -1, self.mels)
-        mel = torch.cat([mel, mel[:, -1:]], 1)  # In place of the spectrum that `_features` drops.
+        mel = torch.cat([mel, mel[:, -1:]], 1)  # Replaces the last spectrum, which `_features` drops.
         magnitude = unmel(mel, self.filters)
         return griffin_lim(magnitude, self.taper, self._spectrum_step, frames * self.hop)
 

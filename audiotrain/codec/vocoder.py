@@ -1,4 +1,4 @@
-"""Product quantisation: principal components, in groups that each have a codebook."""
+"""The built-in speech codec: a source-filter vocoder with separate codebooks for pitch, aperiodicity and envelope."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,21 +16,24 @@ from audiotrain.codec.source_filter import (
     MEL_BREAK_HZ,
     Features,
     analyse,
-    occupied_band,
+    bandwidth_of,
     synthesise,
 )
 from audiotrain.utils.threads import in_threads
 
 MAX_FITTED_POINTS = 20_000
-SPREAD = 0.5  # Noise on the points that are fitted, so that the codes also cover other voices.
+SPREAD = 0.5  # Noise added while fitting, so that the codes also cover other voices.
 
 
 class ProductQuantiser(nn.Module):
-    """No codebook depends on another, so a language model can predict all of a frame's tokens at once."""
+    """Product quantisation of principal components, with one codebook for each group of components.
+
+    No codebook depends on another, so a language model can predict all of a frame's tokens at once.
+    """
 
     mean: Tensor  # [features]
     basis: Tensor  # [features, components], the principal axes.
-    scales: Tensor  # [components], the deviation of each one's group.
+    scales: Tensor  # [components], the standard deviation of each component's group.
     codes: Tensor  # [K, size, widest group], padded with zeros.
 
     def __init__(self, features: int, widths: Sequence[int], size: int) -> None:
@@ -78,24 +81,24 @@ STEPS_PER_FRAME = 2
 APERIODICITY_WIDTHS = (6,)
 ENVELOPE_WIDTHS = (1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5, 5, 6, 6, 6)
 SEMITONES = 12 * math.log2(HIGHEST_HZ / LOWEST_HZ)
-SEMITONES_IN_A_UNIT = 4  # Of the pitch's code vectors. It is about a voice's deviation.
-FORMANT_POINTS = 21  # Formants are what is left of the envelope after its mean over this many points.
+SEMITONES_IN_A_UNIT = 4  # Scales the pitch's code vectors. It is about the standard deviation of one voice.
+FORMANT_POINTS = 21  # Formants are the envelope minus its moving average over this many points.
 
 
 class Vocoder(Codec):
     """Streams 0 and 1 are the pitch of each half of a frame, stream 2 is the aperiodicity, and the rest the envelope.
 
-    Call `fit` once, or load fitted weights, before encoding. It works on the CPU, wherever its tensors are.
+    Call `fit` once, or load fitted weights, before encoding. Signal processing always runs on the CPU.
     """
 
     kind = "vocoder"
     sample_rate = 32000
     hop = 640
-    context = 25  # Pitch tracking looks to either side.
+    context = 25  # For the pitch tracker.
     encodes_in_threads = True
     independent_codebooks = True
-    top_hertz: Tensor  # Where the band of the training audio ends.
-    usual_pitch: Tensor  # Of the training audio, in semitones above the lowest.
+    top_hertz: Tensor  # The bandwidth of the training audio.
+    usual_pitch: Tensor  # The median pitch of the training audio, in semitones above LOWEST_HZ.
 
     def __init__(
         self, codebook_size: int = 256, widths: Sequence[int] = ENVELOPE_WIDTHS, formant_emphasis: float = 0.2
@@ -114,7 +117,7 @@ class Vocoder(Codec):
 
     def fit(self, excerpts: Iterable[Tensor]) -> None:
         excerpts = list(excerpts)
-        self.top_hertz.fill_(occupied_band(excerpts, self.sample_rate))
+        self.top_hertz.fill_(bandwidth_of(excerpts, self.sample_rate))
         semitones, aperiodicity, envelope = zip(*map(_by_frame, in_threads(self._analyse, excerpts)), strict=True)
         self.usual_pitch.fill_(torch.cat(semitones).median())
         self.aperiodicity.fit(torch.cat(aperiodicity))
@@ -135,20 +138,20 @@ class Vocoder(Codec):
         return torch.cat([pitch_vectors, self.aperiodicity.code_vectors(width), self.envelope.code_vectors(width)])
 
     def shift_pitch(self, tokens: Tensor, semitones: float) -> Tensor:
-        """[K, T] tokens of the same speech, higher or lower."""
+        """Transpose [K, T] tokens."""
         shifted = tokens.clone()
         steps = round(semitones / self.semitones_per_token)
         shifted[:STEPS_PER_FRAME] = (tokens[:STEPS_PER_FRAME] + steps).clamp(0, self.codebook_size - 1)
         return shifted
 
     def change_speed(self, tokens: Tensor, speed: float) -> Tensor:
-        """[K, T] tokens of the same speech at the same pitch, faster or slower."""
+        """Time-stretch [K, T] tokens without changing their pitch."""
         steps = STEPS_PER_FRAME * max(round(tokens.shape[1] / speed), 1)
         stretched = Features(*(_stretched(values, steps) for values in self._dequantise(tokens)))
         return self._quantise(stretched, tokens.device)
 
     def features(self, tokens: Tensor) -> Features:
-        """What [K, T] tokens are synthesised from, on the CPU."""
+        """The features that [K, T] tokens decode to, on the CPU."""
         features = self._dequantise(tokens)
         return features._replace(envelope=self._emphasise_formants(features.envelope))
 
@@ -174,13 +177,13 @@ class Vocoder(Codec):
         )
 
     def _emphasise_formants(self, envelope: Tensor) -> Tensor:
-        """Analysis blurs them a little, and a model that predicts their mean blurs them more. The level is kept."""
+        """Sharpen formants at a constant level. Analysis blurs them, and so does a model that predicts a mean."""
         slope = F.avg_pool1d(envelope[None], FORMANT_POINTS, 1, FORMANT_POINTS // 2, count_include_pad=False)[0]
         emphasised = envelope + self.formant_emphasis * (envelope - slope)
         return emphasised + self._log_level(envelope) - self._log_level(emphasised)
 
     def _log_level(self, envelope: Tensor) -> Tensor:
-        """[frames, 1], but for a constant."""
+        """[frames, 1]: each frame's log amplitude, up to a constant."""
         log_widths = torch.linspace(0, math.log1p(float(self.top_hertz) / MEL_BREAK_HZ), ENVELOPE_POINTS)
         return torch.logsumexp(2 * envelope + log_widths, 1, keepdim=True) / 2
 
@@ -197,6 +200,6 @@ def _by_frame(features: Features) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _stretched(values: Tensor, steps: int) -> Tensor:
-    """Along the first axis."""
+    """Resample `values` to `steps` rows by linear interpolation."""
     channels = values.reshape(len(values), -1).T
     return F.interpolate(channels[None], steps, mode="linear")[0].T.reshape(steps, *values.shape[1:])

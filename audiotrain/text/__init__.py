@@ -1,1 +1,1 @@
-"""Captions and transcripts, and turning them into ids."""
+"""Text processing without torch: captions, normalisation, lexicons, phonemes and tokenizers."""

@@ -1,4 +1,7 @@
-"""Checking a language against transcripts: by their script, and then by py3langid's model of byte n-grams."""
+"""Checks on a dataset's transcripts: whether they are in the stated language, and which phones they lack.
+
+The language is checked first by script, and then with py3langid's byte n-gram model.
+"""
 
 import math
 import re
@@ -17,27 +20,27 @@ from audiotrain.text.phonemes import is_ipa, phones_of_word
 from audiotrain.utils import console
 
 WORD = regex.compile(r"[\p{L}\p{M}]+")
-MIN_DISTINCT_WORDS = 10  # Distinct words. Fewer are no evidence.
+MIN_DISTINCT_WORDS = 10  # Fewer are not enough evidence.
 PASSAGE_WORDS = 40
-# A passage contradicts a language that is less likely than this. A close relative of the true language is likelier.
+# A passage contradicts a language below this probability. Close relatives of the true language score higher.
 MAX_PROBABILITY = 1e-4
-CONTRADICTING_SHARE = 0.75  # Of the passages.
-SURE = 0.99  # For Latin letters, where the language has another script and may only be romanised.
-MIN_TEXT_WORDS = 4  # For the language of a single text to be judged.
+CONTRADICTING_SHARE = 0.75  # The share of the passages that must contradict the language.
+ROMANISED_PROBABILITY = 0.99  # Latin text must be this clearly another language, or it may only be romanised.
+MIN_TEXT_WORDS = 4  # Shorter texts are not classified one by one.
 MIN_FOREIGN_TEXTS = 5
-MIN_FOREIGN_SHARE = 0.1  # Of the texts that are judged.
+MIN_FOREIGN_SHARE = 0.1  # Of the texts that are classified.
 READ_FROM_STANDARD_CHINESE = ("yue", "wuu")
 NO_LANGUAGE = "zxx"
-MODEL_CODES = {"nb": "no", "fil": "tl", "kok": "gom", "gn": "gug", "ki": "kik"}  # Where they differ from CLDR's.
+MODEL_CODES = {"nb": "no", "fil": "tl", "kok": "gom", "gn": "gug", "ki": "kik"}  # py3langid's codes, where not CLDR's.
 
 
 class Mismatch(NamedTuple):
-    evidence: str  # It follows "The transcripts".
-    code: str  # Of their likely language, or empty if that is unclear.
+    evidence: str  # Completes the sentence "The transcripts ...".
+    code: str  # The transcripts' likely language, or "" if that is unclear.
 
 
 def other_language(texts: Sequence[str], language: str) -> Mismatch | None:
-    """Why the texts cannot be in this language. None if they may be, or if there is no telling."""
+    """Evidence that the texts are not in `language`. None if they may be, or if that cannot be decided."""
     texts = [text for text in dict.fromkeys(texts) if not is_ipa(text)]
     script = script_of(texts)
     if script is None:
@@ -58,7 +61,7 @@ def other_language(texts: Sequence[str], language: str) -> Mismatch | None:
         for ranking in rankings
         if dict(ranking)[code] < MAX_PROBABILITY
         and ranking[0][0] != NO_LANGUAGE
-        and (is_usual_script or ranking[0][1] > SURE)
+        and (is_usual_script or ranking[0][1] > ROMANISED_PROBABILITY)
     ]
     if len(contradicting) < CONTRADICTING_SHARE * len(rankings):
         return None
@@ -68,7 +71,7 @@ def other_language(texts: Sequence[str], language: str) -> Mismatch | None:
 
 
 def second_language(texts: Sequence[str], language: str) -> Mismatch | None:
-    """Another language that many of the texts are surely in, though most are not."""
+    """Evidence that a sizeable minority of the texts are in one other language, or None."""
     code = _model_code(language)
     judged = [text for text in dict.fromkeys(texts) if len(WORD.findall(text)) >= MIN_TEXT_WORDS and not is_ipa(text)]
     foreign = defaultdict(list)
@@ -76,10 +79,10 @@ def second_language(texts: Sequence[str], language: str) -> Mismatch | None:
         ranking = _identifier().rank(text.lower())
         if dict(ranking).get(code, 1) < MAX_PROBABILITY:
             foreign[ranking[0][0]].append(text)
-    other, its_texts = max(foreign.items(), key=lambda item: len(item[1]), default=("", []))
-    if other == NO_LANGUAGE or len(its_texts) < max(MIN_FOREIGN_TEXTS, MIN_FOREIGN_SHARE * len(judged)):
+    other, examples = max(foreign.items(), key=lambda item: len(item[1]), default=("", []))
+    if other == NO_LANGUAGE or len(examples) < max(MIN_FOREIGN_TEXTS, MIN_FOREIGN_SHARE * len(judged)):
         return None
-    return Mismatch(f"look like {_english_name(other)}, such as {its_texts[0]!r}", other)
+    return Mismatch(f"look like {_english_name(other)}, such as {examples[0]!r}", other)
 
 
 def _model_code(language: str) -> str:
@@ -101,7 +104,7 @@ def _passages(texts: Sequence[str]) -> list[str]:
 
 
 def _agreed_language(rankings: list[list[tuple[str, float]]]) -> str:
-    """The language that has most of the probability over all passages, if there is one."""
+    """The language with more than half of the probability over all passages, or ""."""
     totals: Counter[str] = Counter()
     for ranking in rankings:
         totals.update(dict(ranking[:1]))
@@ -115,18 +118,18 @@ def _identifier() -> Any:
     return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
 
 
-ENOUGH = 5  # A sound that is heard fewer times is rare.
-MIN_WORDS = 3  # A sound in fewer of CLDR's words may belong only to a foreign name.
+MIN_PHONE_COUNT = 5  # A phone that occurs fewer times is rare.
+MIN_EXAMPLE_WORDS = 3  # A phone in fewer of CLDR's words may occur only in foreign names.
 
 
 class PhoneCount(NamedTuple):
     phone: str  # In IPA, as eSpeak writes it.
-    times: int  # In the transcripts.
-    example: str  # A word that has it.
+    times: int  # Occurrences in the transcripts.
+    example: str  # A word with this phone.
 
 
 def rare_sounds(transcripts: Sequence[str], language: str) -> list[PhoneCount] | None:
-    """The language's sounds that these phonemes have too few times, the rarest first. None if they are not known."""
+    """The language's phones that are rare in IPA transcripts, rarest first. None if its phones are unknown."""
     examples = inventory(language)
     if not examples:
         console.warn(f"there is no list of words in language {language}, so its sounds are not checked.")
@@ -136,11 +139,13 @@ def rare_sounds(transcripts: Sequence[str], language: str) -> list[PhoneCount] |
     for transcript in transcripts:
         counts.update(phone.findall(transcript))
     sounds = [PhoneCount(phone, counts[phone], example) for phone, example in examples.items()]
-    return sorted((sound for sound in sounds if sound.times < ENOUGH), key=lambda sound: (sound.times, sound.phone))
+    return sorted(
+        (sound for sound in sounds if sound.times < MIN_PHONE_COUNT), key=lambda sound: (sound.times, sound.phone)
+    )
 
 
 def inventory(language: str) -> dict[str, str]:
-    """A language's sounds, each with an example: those of the words that CLDR has in it. Empty if it has none."""
+    """Map each phone of a language to an example word. The words are CLDR's, so some languages have none."""
     known = language_named(language)
     if known.locale.language != known.code:
         return {}
@@ -152,16 +157,16 @@ def inventory(language: str) -> dict[str, str]:
             continue
         for phone in dict.fromkeys(phones_of_word(word, language)):
             words_by_phone[phone].append(word)
-    return {phone: words[0] for phone, words in words_by_phone.items() if _stems(words) >= MIN_WORDS}
+    return {phone: words[0] for phone, words in words_by_phone.items() if _stems(words) >= MIN_EXAMPLE_WORDS}
 
 
 def _stems(words: list[str]) -> int:
-    """How many of the words are unrelated: Kyrgyzstan and Kyrgystani count once."""
+    """The number of unrelated words. Kyrgyzstan and Kyrgyzstani count once."""
     return len({word[:4].lower() for word in words})
 
 
 def _words(language: Language) -> list[str]:
-    """Everyday words come first, since the first that has a sound is its example."""
+    """CLDR's words in a language. Everyday words come first, because the first word with a phone is its example."""
     words = []
     for phrase in _phrases(language):
         for word in re.split(r"[\s,()/-]+", phrase):

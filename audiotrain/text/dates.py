@@ -1,4 +1,4 @@
-"""Dates, years, decades and times of day."""
+"""Spelling out dates, years, decades and times of day."""
 
 import datetime
 import re
@@ -7,13 +7,13 @@ from functools import cache
 from babel.dates import format_date, get_month_names
 
 from audiotrain.text.language import Language, any_of, full_stop
-from audiotrain.text.numbers import counting, in_words, one_by_one
+from audiotrain.text.numbers import before_noun, digit_by_digit, in_words
 from audiotrain.text.quantities import with_unit
 
 YEAR_FIRST = r"(?<![\d./-])(\d{4})([-/.])(\d\d?)\2(\d\d?)(?![\d]|[-/.]\d)"
 YEAR_LAST = r"(?<![\d./-])(\d\d?)([-/]|\. ?)(\d\d?)\2(\d{4}|\d\d)(?![\d]|[-/.]\d)"
 DAY = r"(?<![\d.,:])(0?[1-9]|[12]\d|3[01])"
-DAY_AND_MONTH = rf"{DAY}\.(?: |(?=\d\d))(0?[1-9]|1[0-2])\.(?! ?\d)"  # "3.5." is as likely a version.
+DAY_AND_MONTH = rf"{DAY}\.(?: |(?=\d\d))(0?[1-9]|1[0-2])\.(?! ?\d)"  # "3.5." could be a version.
 YEAR = r"(?<![\d.,])(1[1-9]\d\d|20\d\d)(?!\d|[.,]\d)"
 CLOCK = r"(?<![\d:.,])(?P<hour>[01]?\d|2[0-4])"
 MINUTES = r"(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d))?(?!\d|:\d)"
@@ -27,7 +27,7 @@ NAME_AFTER_A_TIME = r" (?:[A-Z][a-z]+day|[A-Z]{2,4}|Eastern|Central|Mountain|Pac
 
 
 def expand_numeric_dates(text: str, language: Language) -> str:
-    """Write "2026-03-05" and "5.3.2026" as the locale's long dates, for the rules that follow to say."""
+    """Rewrite "2026-03-05" and "5.3.2026" as the locale's long dates, which later rules spell out."""
 
     def written_out(year: int, month: int, day: int) -> str | None:
         try:
@@ -42,7 +42,7 @@ def expand_numeric_dates(text: str, language: Language) -> str:
     def year_last(match: re.Match[str]) -> str | None:
         first, mark, second, year = match.groups()
         if len(year) == 2:
-            if mark != "/" and len(first + second) < 4:  # As likely a version or a score.
+            if mark != "/" and len(first + second) < 4:  # Could be a version or a score.
                 return None
             year = str(datetime.datetime.strptime(year, "%y").year)
         day_first = written_out(int(year), int(second), int(first))
@@ -51,12 +51,11 @@ def expand_numeric_dates(text: str, language: Language) -> str:
             return month_first or day_first
         return day_first or month_first
 
-    text = re.sub(r"(?<=\d{4}-\d\d-\d\d)T(?=\d\d:)", ", ", text)
-
     def without_year(match: re.Match[str]) -> str:
         month = get_month_names("wide", "format", language.locale)[int(match[2])]
         return f"{match[1]} {month}{full_stop(match)}"
 
+    text = re.sub(r"(?<=\d{4}-\d\d-\d\d)T(?=\d\d:)", ", ", text)  # ISO 8601's separator before the time.
     text = language.substitute(YEAR_FIRST, year_first, text)
     text = language.substitute(YEAR_LAST, year_last, text)
     if language.wording.dotted_ordinals:
@@ -65,7 +64,7 @@ def expand_numeric_dates(text: str, language: Language) -> str:
 
 
 def expand_days(text: str, language: Language) -> str:
-    """The day beside a month's name, in the form that the language gives it there."""
+    """Spell out the day next to a month's name, in the grammatical form that the language uses for dates."""
     if language.code == "en":
         return _expand_english_days(text, language)
     wording = language.wording
@@ -87,7 +86,7 @@ def expand_years(text: str, language: Language) -> str:
 
     def say(match: re.Match[str]) -> str | None:
         if wording.year == "digits":
-            return one_by_one(match[1], language)
+            return digit_by_digit(match[1], language)
         if language.code == "en" and _counts_something(match):
             return None
         return in_words(int(match[1]), language, wording.year)
@@ -98,7 +97,7 @@ def expand_years(text: str, language: Language) -> str:
 
 
 def expand_decades(text: str, language: Language) -> str:
-    """English's "1980s" and "'60s", and German's "1980er"."""
+    """Spell out English "1980s" and "'60s", and German "1980er"."""
 
     def stem(match: re.Match[str]) -> str:
         return in_words(int(match[1]), language, language.wording.year)
@@ -111,7 +110,7 @@ def expand_decades(text: str, language: Language) -> str:
 
 
 def expand_times(text: str, language: Language) -> str:
-    """Such as "14:30" and "14h30". With a full stop, a word must show that it is a time: "14.30 Uhr"."""
+    """Spell out "14:30" and "14h30". "14.30" counts as a time only before a word such as "Uhr"."""
     if language.code == "en":
         with_half = rf"{CLOCK}(?:[:.]{MINUTES})?{HALF_OF_DAY}"
         text = language.substitute(with_half, lambda match: _say_english_time(match, language), text)
@@ -131,7 +130,7 @@ def _say_time(match: re.Match[str], language: Language) -> str:
     template = wording.time if minute else wording.full_hour
     hours = with_unit(str(hour), "duration-hour", language)
     time = template.format(
-        hour=counting(hour, "" if language.code == "de" else hours, language),
+        hour=before_noun(hour, "" if language.code == "de" else hours, language),
         minute=in_words(minute, language),
         hours=hours,
         minutes=with_unit(str(minute), "duration-minute", language),

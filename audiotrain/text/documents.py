@@ -1,4 +1,4 @@
-"""Plain text and Markdown as the sentences to say, each with the pause before it."""
+"""Reading documents aloud: splitting plain text and Markdown into sentences, and writing their subtitles."""
 
 import html
 import math
@@ -18,29 +18,29 @@ from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import write_bytes
 from audiotrain.utils.ours import has_checksum, with_checksum
 
-# In seconds, beside the silence that a voice leaves round a sentence.
+# In seconds, added to the silence that a voice itself leaves around a sentence.
 SENTENCE_PAUSE = 0.15
 ITEM_PAUSE = 0.4
 PARAGRAPH_PAUSE = 0.7
 SECTION_PAUSE = 1.3
-MAX_SENTENCE = 300  # Characters. A longer one is cut at its clauses.
-CONTEXT = 40  # Characters on each side of a full stop, that say whether it ends a sentence.
+MAX_SENTENCE = 300  # In characters. Longer sentences are split at clauses.
+CONTEXT = 40  # The characters on each side of a full stop that decide whether it ends a sentence.
 
 SENTENCE_END = re.compile(r"""[.!?…।؟]["'”’)\]]*\s+|[。！？]""")
 BLANK_LINE = re.compile(r"\n\s*\n")
 FRONT_MATTER = re.compile(r"\A---\n(\w[\w -]*:.*\n)(.*\n)*?(---|\.\.\.)\n")
 HTML = re.compile(r"<!--.*?-->|<(script|style)\b.*?</\1>|<[^>]*>", re.DOTALL)
 FOOTNOTE_OR_CHECK_BOX = re.compile(r"\[\^\w+\]:?|^\[[ xX]\] ")
-COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # In what another program writes to a pipe.
+COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # Terminal colours, as in text piped from another program.
 
 
 class Sentence(NamedTuple):
     text: str
-    pause: float  # Before it.
+    pause: float  # The silence before the text, in seconds.
 
 
 def split_document(document: str, language: str, is_markdown: bool) -> Iterator[Sentence]:
-    """What has no word, such as a row of stars, becomes a longer pause."""
+    """The sentences of a document. Text without words, such as a row of asterisks, becomes a long pause."""
     document = COLOUR_CODE.sub("", document)
     pause = 0.0
     has_begun = False
@@ -56,10 +56,10 @@ def split_document(document: str, language: str, is_markdown: bool) -> Iterator[
 
 
 def _plain_blocks(document: str) -> Iterator[Sentence]:
-    """Blank lines part paragraphs. Word processors leave none, and then a line that ends a sentence does."""
+    """Split at blank lines. If there are none, as in word processors' text, split at lines that end a sentence."""
     document = document.strip()
-    parting = BLANK_LINE if BLANK_LINE.search(document) else re.compile(r"""(?<=[.!?:"”。！？])[ \t]*\n""")
-    for paragraph in parting.split(document):
+    separator = BLANK_LINE if BLANK_LINE.search(document) else re.compile(r"""(?<=[.!?:"”。！？])[ \t]*\n""")
+    for paragraph in separator.split(document):
         is_heading = "\n" not in paragraph and len(paragraph) < 2 * CONTEXT and paragraph[-1:].isalnum()
         yield Sentence(paragraph, SECTION_PAUSE if is_heading else PARAGRAPH_PAUSE)
 
@@ -67,7 +67,7 @@ def _plain_blocks(document: str) -> Iterator[Sentence]:
 def _markdown_blocks(document: str) -> Iterator[Sentence]:
     parser = MarkdownIt().enable(["table", "strikethrough"])
     references: dict = {}
-    # Only blocks are found at first, since all the inline tokens of a book would fill the memory.
+    # Inline markup is parsed one block at a time, since a whole book's inline tokens would fill the memory.
     with parser.reset_rules():
         tokens = parser.disable("inline").parse(FRONT_MATTER.sub("", document), references)
     pause = PARAGRAPH_PAUSE
@@ -82,15 +82,15 @@ def _markdown_blocks(document: str) -> Iterator[Sentence]:
         elif token.type == "html_block":
             yield Sentence(html.unescape(HTML.sub(" ", token.content)), PARAGRAPH_PAUSE)
         elif token.type == "inline":
-            yield Sentence(_words_of(parser, token.content, references), pause)
+            yield Sentence(_inline_text(parser, token.content, references), pause)
         # Paragraphs are hidden in a list that has no blank lines.
         pause = ITEM_PAUSE if token.hidden or token.tag in ("td", "th") else PARAGRAPH_PAUSE
         if token.type == "heading_close":
             yield Sentence("", PARAGRAPH_PAUSE)
 
 
-def _words_of(parser: MarkdownIt, source: str, references: dict) -> str:
-    """Without marks, links' addresses and pictures."""
+def _inline_text(parser: MarkdownIt, source: str, references: dict) -> str:
+    """The text of inline Markdown, without markup, link targets and images."""
     words = []
     for token in parser.parseInline(source, references)[0].children or []:
         if token.type in ("text", "code_inline"):
@@ -112,7 +112,7 @@ def _sentences(text: str, language: str) -> Iterator[str]:
 
 
 def _ends_a_sentence(before: str, after: str, language: str) -> bool:
-    """Not after an initial, before a small letter, or where the parts alone are said otherwise, as in "Dr. No"."""
+    """False after an initial, before lower case, or if splitting changes the normalised text, as in "Dr. No"."""
     is_initial = re.search(r"(^|\s)[^\W\d_]\.$", before) and before[-2].isupper() and before[-2] != "I"
     if is_initial or after[:1].islower():
         return False
@@ -123,19 +123,23 @@ def _ends_a_sentence(before: str, after: str, language: str) -> bool:
 
 
 LINE_CHARACTERS = 42
-OPENINGS = {".srt": "", ".vtt": "WEBVTT\n\n"}
+SUBTITLE_HEADERS = {".srt": "", ".vtt": "WEBVTT\n\n"}
 
-Cue = tuple[float, float, str]  # Its start and end in seconds, and its text.
+Cue = tuple[float, float, str]  # A subtitle's start and end in seconds, and its text.
 
 
 def check_destination(path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
-    if path.suffix.lower() not in OPENINGS:
+    """Raise unless subtitles can be written to `path` without replacing a user's file."""
+    if path.suffix.lower() not in SUBTITLE_HEADERS:
         raise UserError(f"Cannot write subtitles to {path}: its name must end in .srt or .vtt.")
     check_file(path, has_checksum, overwrite, inputs)
 
 
 def write_subtitles(path: Path, cues: Iterable[Cue]) -> None:
-    text = OPENINGS[path.suffix.lower()] + "".join(_cue(path, number, *cue) for number, cue in enumerate(cues, 1))
+    """Write SRT or WebVTT, chosen by the file's suffix."""
+    text = SUBTITLE_HEADERS[path.suffix.lower()] + "".join(
+        _cue(path, number, *cue) for number, cue in enumerate(cues, 1)
+    )
     write_bytes(path, with_checksum(text.encode(errors="backslashreplace")))
 
 
@@ -144,13 +148,13 @@ def _cue(path: Path, number: int, start: float, end: float, text: str) -> str:
     lines = math.ceil(len(text) / LINE_CHARACTERS)
     width = LINE_CHARACTERS if lines <= 2 else math.ceil(len(text) / 2) + LINE_CHARACTERS // 2
     wrapped = textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
-    # SRT has no escapes, and in both an arrow would start a cue.
+    # An arrow would start a new cue. WebVTT can escape the arrow, but SRT has no escapes.
     shown = html.escape(wrapped, quote=False) if is_vtt else wrapped.replace("-->", "→")
     point = "." if is_vtt else ","
-    return f"{number}\n{_clock(start, point)} --> {_clock(end, point)}\n{shown}\n\n"
+    return f"{number}\n{_timestamp(start, point)} --> {_timestamp(end, point)}\n{shown}\n\n"
 
 
-def _clock(seconds: float, point: str) -> str:
+def _timestamp(seconds: float, point: str) -> str:
     whole_seconds, milliseconds = divmod(round(seconds * 1000), 1000)
     minutes, second = divmod(whole_seconds, 60)
     hours, minute = divmod(minutes, 60)

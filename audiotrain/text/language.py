@@ -1,4 +1,7 @@
-"""What is known of a language: CLDR's data through Babel and unicode-rbnf, and `wording.toml` for what those lack."""
+"""Per-language data for text normalisation, and the scripts (writing systems) of languages and texts.
+
+The data is CLDR's, through Babel and unicode-rbnf. `wording.toml` adds what those packages lack.
+"""
 
 import re
 import tomllib
@@ -19,18 +22,18 @@ from unicode_rbnf import RbnfEngine
 
 from audiotrain.utils.errors import UserError, suggest
 
-# Codes of eSpeak and of data sets that CLDR files under another.
+# Codes used by eSpeak or by datasets, and CLDR's code for each.
 ALIASES = {"cmn": "zh", "jp": "ja", "cz": "cs"}
 RULES_FILED_UNDER = {"nb": "no"}
-UNSPACED = ("zh", "yue", "ja", "ko", "th", "lo", "km", "my")  # A number touches the words beside it.
+UNSPACED = ("zh", "yue", "ja", "ko", "th", "lo", "km", "my")  # Written with no space between a number and a word.
 DOTLESS_I = ("tr", "az")
 
-Forms = Mapping[str, str]  # A word by CLDR's plural category: one, few, many, other.
+Forms = Mapping[str, str]  # A word's form for each of CLDR's plural categories: one, few, many, other.
 
 
 @dataclass(frozen=True)
 class Wording:
-    """One language's table in `wording.toml`, which explains each key."""
+    """One language's table in `wording.toml`. That file documents each key."""
 
     rewrites: dict[str, str] = field(default_factory=dict)
     leading: dict[str, str] = field(default_factory=dict)
@@ -67,9 +70,11 @@ class Wording:
 
 @dataclass(frozen=True, eq=False)
 class Language:
+    """Everything that normalisation needs for one language. Get an instance from `language_named`."""
+
     code: str  # Without the region.
     locale: Locale
-    rules: RbnfEngine | None  # For numbers.
+    rules: RbnfEngine | None  # CLDR's rules for spelling out numbers, if the language has any.
     wording: Wording
 
     @property
@@ -79,7 +84,7 @@ class Language:
     def lower(self, text: str) -> str:
         if self.code in DOTLESS_I:
             text = text.replace("I", "ı")
-        return text.replace("İ", "i").lower()  # Python would keep its dot as a mark of its own.
+        return text.replace("İ", "i").lower()  # str.lower would turn the dot of İ into a combining mark.
 
     def rewrite(self, text: str) -> str:
         for pattern, replacement in self.wording.rewrites.items():
@@ -87,11 +92,11 @@ class Language:
         return text
 
     def form(self, forms: Forms, count: Decimal | int) -> str:
-        """The form of a word that follows a count."""
+        """The plural form of a word that follows `count`."""
         return forms.get(self.locale.plural_form(count), forms["other"])
 
     def substitute(self, pattern: str, say: Callable[[re.Match[str]], str | None], text: str) -> str:
-        """As `re.sub`, but the words are kept apart from their neighbours, and None leaves a match as it is."""
+        """Like `re.sub`, but adds spaces between the replacement and adjacent words. `say` returns None to skip."""
 
         def replace(match: re.Match[str]) -> str:
             words = say(match)
@@ -107,7 +112,7 @@ class Language:
 
 
 def check_language(name: str) -> None:
-    """Refuse what is neither a known language nor shaped like the code of one, since it is likely misspelt."""
+    """Raise for a likely misspelling: a name that is no known language and does not look like a language code."""
     if _locale_of(name) or re.fullmatch(r"[a-z]{2,3}([-_]\w+)*", name.lower()):
         return
     names = Locale("en").languages.values()
@@ -118,7 +123,7 @@ def check_language(name: str) -> None:
 
 @cache
 def language_named(name: str) -> Language:
-    """By a code such as `pt_BR`, `pt-br` or `ces`, or by its English name. One that CLDR lacks has no rules."""
+    """Look up a code such as `pt_BR`, `pt-br` or `ces`, or an English name. Unknown languages have no rules."""
     locale = _locale_of(name)
     if locale is None:
         return Language(name.lower(), Locale("en"), None, Wording())
@@ -133,7 +138,7 @@ def wording_of(code: str) -> Wording:
 
 
 def any_of(words: Mapping[str, object] | list[str]) -> str:
-    """A pattern for the longest of these words that matches. With no words, it never matches."""
+    """A regex that matches the longest of these words. With no words, the regex never matches."""
     longest_first = sorted(words, key=len, reverse=True)
     return "(?:" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")"
 
@@ -157,7 +162,7 @@ def _number_rules(locale: Locale, wording: Wording) -> RbnfEngine | None:
         if name not in supported:
             continue
         rules = RbnfEngine.for_language(name)
-        if "spellout-numbering" not in rules.rulesets:  # The region only has a few rules of its own.
+        if "spellout-numbering" not in rules.rulesets:  # A regional file may hold only a few overrides.
             continue
         for ruleset, texts in wording.rules.items():
             for value, text in texts.items():
@@ -167,22 +172,22 @@ def _number_rules(locale: Locale, wording: Wording) -> RbnfEngine | None:
 
 
 def full_stop(match: re.Match[str]) -> str:
-    """For a match that took an abbreviation's full stop: "." if the text ends there or a capital follows, else ""."""
+    """Return "." if the full stop of a matched abbreviation also ends the sentence, and otherwise ""."""
     following = re.match(r"""["')\]]*(?:\s*$|\s+["'(¿¡«]*(\S))""", match.string[match.end() :])
     if following is None:
         return ""
     first = following[1] or ""
-    goes_on = first.islower() or first.isdigit() or (first.isascii() and first and not first.isalpha())
-    return "" if goes_on else "."
+    sentence_continues = first.islower() or first.isdigit() or (first.isascii() and first and not first.isalpha())
+    return "" if sentence_continues else "."
 
 
 class Script(NamedTuple):
     name: str
-    codes: tuple[str, ...]  # CLDR's.
-    language: str | None = None  # Where nearly all that is written in it is in one.
+    codes: tuple[str, ...]  # CLDR's script codes.
+    language: str | None = None  # Set if nearly all text in this script is in one language.
 
 
-# By the first word of a letter's name in Unicode.
+# Keyed by the first word of a letter's Unicode name.
 SCRIPTS = {
     "LATIN": Script("Latin", ("Latn",)),
     "CYRILLIC": Script("Cyrillic", ("Cyrl",)),
@@ -212,9 +217,9 @@ SCRIPTS = {
     "LAO": Script("Lao", ("Laoo",)),
     "TIBETAN": Script("Tibetan", ("Tibt",)),
 }
-KANA_SHARE = 0.1  # Of the Chinese characters. With as many kana, the text is Japanese.
-LETTERS_TO_A_SYLLABLE = 3
-# The writing systems of CLDR that Unicode has no single script for.
+KANA_SHARE = 0.1  # A text with this many kana per Chinese character is Japanese.
+LETTERS_PER_SYLLABLE = 3
+# CLDR's writing systems that consist of several Unicode scripts.
 UNICODE_SCRIPTS = {
     "Hans": ("Hani", "Bopo"),
     "Hant": ("Hani", "Bopo"),
@@ -226,20 +231,20 @@ GREEK_SYMBOLS = regex.compile(r"[α-ωϑϕϵ]{1,2}(?:\W+[α-ωϑϕϵ]{1,2})*", r
 
 
 def script_of(texts: Iterable[str]) -> Script | None:
-    """The script that most of the texts are written in, if it is a known one."""
+    """The script of most of the letters in the texts, or None if that is not in `SCRIPTS`."""
     letters: Counter[Script] = Counter()
     for character, times in Counter("".join(texts)).items():
         script = SCRIPTS.get(unicodedata.name(character, "?").split()[0])
         if script and character.isalpha():
             is_syllable = unicodedata.east_asian_width(character) == "W"
-            letters[script] += times * (LETTERS_TO_A_SYLLABLE if is_syllable else 1)
+            letters[script] += times * (LETTERS_PER_SYLLABLE if is_syllable else 1)
     if letters[SCRIPTS["HIRAGANA"]] > KANA_SHARE * letters[SCRIPTS["CJK"]]:
         letters[SCRIPTS["HIRAGANA"]] += letters.pop(SCRIPTS["CJK"], 0)
     return max(letters, key=letters.__getitem__, default=None)
 
 
 def is_written_in(language: str, script: Script) -> bool:
-    """Any language may be romanised, and one that CLDR does not know may be in any script."""
+    """Whether a language can be written in a script. Latin always passes, as does a language unknown to CLDR."""
     codes = scripts_of_language(language)
     return script.name == "Latin" or not codes or not set(codes).isdisjoint(script.codes)
 
@@ -257,7 +262,7 @@ def scripts_of_language(language: str) -> tuple[str, ...]:
 
 
 def non_latin_words(text: str) -> list[str]:
-    """Greek letters that stand alone, as in a formula, are left out: their names are how they are read."""
+    """Words in other scripts than Latin. Lone Greek letters do not count, since they are read by name anyway."""
     return [word for word in NON_LATIN_WORD.findall(text) if not GREEK_SYMBOLS.fullmatch(word)]
 
 
@@ -278,7 +283,7 @@ def foreign_passages(text: str, language: str, lexicon: Iterable[str] = ()) -> l
 
 @cache
 def _foreign_letter(language: str) -> str:
-    """A pattern. Zyyy is the letters that all scripts share, such as the µ of a unit."""
+    """A regex for one foreign letter. Zyyy holds the letters common to all scripts, such as the µ in units."""
     codes = scripts_of_language(language)
     if not codes:
         return "(?!)"

@@ -1,4 +1,7 @@
-"""A user's own pronunciations: for each written word or phrase, a respelling or IPA between slashes."""
+"""Pronunciation lexicons, which map a written word or phrase to a respelling or to IPA between slashes.
+
+`read_lexicon` accepts lines of text, tables, JSON and the W3C's PLS. `Normaliser` applies a lexicon to texts.
+"""
 
 import json
 import os
@@ -19,33 +22,33 @@ from audiotrain.utils.files import StrPath
 
 Lexicon = dict[str, str]
 
-MAX_INITIALS = 3  # An entry of so few capitals, such as US or WHO, does not match the ordinary word.
-# While a text is spelled out, one character of a private-use plane holds the place of each entry.
+MAX_INITIALS = 3  # Short acronyms such as US and WHO are matched case-sensitively.
+# During normalisation, each matched entry is replaced by one private-use character.
 FIRST_PLACEHOLDER = 0x100000
 PLACEHOLDER = re.compile("([\U00100000-\U0010fffd])")
-# What an entry must not touch. Chinese, Japanese, Korean and Thai words run on without a space.
+# Thai, Lao, Japanese, Chinese and Korean, where an entry may match without spaces around it.
 UNSPACED_SCRIPTS = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 TOKEN = re.compile(rf"(?:[^\W{UNSPACED_SCRIPTS}]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff])+|\s+|.")
 IPA_ONLY = re.compile("[ɐ-ʯˈˌː]")
 ALPHABETS_WITH_IPA_LETTERS = ("az", "ak", "bm", "ee", "ff", "ha", "ln")
 
 
-class Spoken(NamedTuple):
-    """A stretch of a text: words that are spelled out, or an entry's IPA."""
+class TextSpan(NamedTuple):
+    """A part of a text: normalised words, or the IPA of a lexicon entry."""
 
     text: str
     is_ipa: bool = False
 
 
 def merge_lexicons(base: Mapping[str, str], added: Mapping[str, str]) -> Lexicon:
-    """Both lexicons. A word that is in both, in whatever case, is said as `added` has it."""
+    """Combine two lexicons. For a word that is in both, ignoring case, `added` wins."""
     overridden = {written.casefold() for written in added}
     kept = {written: said for written, said in base.items() if written.casefold() not in overridden}
     return kept | dict(added)
 
 
 def refuse_ipa(lexicon: Mapping[str, str], language: str) -> None:
-    """For a voice that reads letters."""
+    """Raise if the lexicon has IPA entries, which a voice trained on letters cannot use."""
     known = language_named(language)
     words = [written for written, said in lexicon.items() if _is_ipa(said, known)]
     if words:
@@ -55,13 +58,13 @@ def refuse_ipa(lexicon: Mapping[str, str], language: str) -> None:
         )
 
 
-class Speller:
-    """Spells out texts, with a lexicon's entries in place of their words."""
+class Normaliser:
+    """Normalises texts, and replaces the words that a lexicon lists with their pronunciations."""
 
     def __init__(self, language: str, lexicon: Mapping[str, str], keep_case: bool = False) -> None:
-        self._spell_out = partial(normalise, language=language, keep_case=keep_case)
+        self._normalise = partial(normalise, language=language, keep_case=keep_case)
         self._language = language_named(language)
-        self._exact = {_normalised(written): said for written, said in lexicon.items()}
+        self._exact = {_canonical(written): said for written, said in lexicon.items()}
         self._any_case = {}
         for written, said in self._exact.items():
             is_initials = written.isupper() and written.isalpha() and len(written) <= MAX_INITIALS
@@ -69,28 +72,28 @@ class Speller:
                 self._any_case[self._language.lower(written)] = said
         self._max_tokens = max((len(TOKEN.findall(written)) for written in self._exact), default=0)
 
-    def __call__(self, text: str) -> list[Spoken]:
-        """The text in stretches, of which no two in a row are words."""
+    def __call__(self, text: str) -> list[TextSpan]:
+        """Spans of words and of IPA in turn. The first and the last are words, and may be empty."""
         if not self._exact:
-            return [Spoken(self._spell_out(text))]
+            return [TextSpan(self._normalise(text))]
         entries: list[str] = []
-        # First as written, so that "AT&T" is found, and then as said, so that "zero" is found in "0".
-        marked = self._mark_entries(_normalised(PLACEHOLDER.sub("", text)), entries)
-        marked = self._mark_entries(self._spell_out(marked), entries)
+        # Match before normalising, to find "AT&T", and again afterwards, to find "zero" in "0".
+        marked = self._mark_entries(_canonical(PLACEHOLDER.sub("", text)), entries)
+        marked = self._mark_entries(self._normalise(marked), entries)
 
-        stretches = [Spoken("")]
+        spans = [TextSpan("")]
         for part in PLACEHOLDER.split(marked):
             if PLACEHOLDER.fullmatch(part):
                 said = entries[ord(part) - FIRST_PLACEHOLDER]
                 if _is_ipa(said, self._language):
-                    stretches += [Spoken(said.strip("/"), is_ipa=True), Spoken("")]
+                    spans += [TextSpan(said.strip("/"), is_ipa=True), TextSpan("")]
                     continue
-                part = self._spell_out(said)
-            stretches[-1] = Spoken(stretches[-1].text + part)
-        return stretches
+                part = self._normalise(said)
+            spans[-1] = TextSpan(spans[-1].text + part)
+        return spans
 
     def _mark_entries(self, text: str, entries: list[str]) -> str:
-        """The text with a placeholder for each entry in it, the longest first. `entries` gains what they say."""
+        """Replace each entry, longest first, with a placeholder that indexes its pronunciation in `entries`."""
         tokens = TOKEN.findall(text)
         marked = []
         start = 0
@@ -102,15 +105,15 @@ class Speller:
                 if said not in entries:
                     entries.append(said)
                 marked.append(chr(FIRST_PLACEHOLDER + entries.index(said)))
-                if _joins_a_sign(tokens, start - 1):
+                if _is_word_token(tokens, start - 1):
                     marked[-1] = " " + marked[-1]
-                if _joins_a_sign(tokens, end):
+                if _is_word_token(tokens, end):
                     marked[-1] += " "
             start = end
         return "".join(marked)
 
     def _longest_entry(self, tokens: list[str], start: int) -> tuple[int, str | None]:
-        """Where the longest entry that starts at a token ends, and what it says."""
+        """The end and the pronunciation of the longest entry that starts at `tokens[start]`, if there is one."""
         if start >= 2 and tokens[start - 1] == "'" and tokens[start] in ("s", "t", "d", "m", "ll", "re", "ve"):
             return start + 1, None
         for end in range(min(start + self._max_tokens, len(tokens)), start, -1):
@@ -121,12 +124,12 @@ class Speller:
         return start + 1, None
 
 
-def _joins_a_sign(tokens: list[str], index: int) -> bool:
-    """Whether a token beside an entry is a word that the entry would run into, as the 5 would in "#5"."""
+def _is_word_token(tokens: list[str], index: int) -> bool:
+    """Whether `tokens[index]` is a word, which needs a space next to an entry: "#5" with an entry for "#"."""
     return 0 <= index < len(tokens) and re.match(rf"[^\W{UNSPACED_SCRIPTS}]", tokens[index]) is not None
 
 
-def _normalised(text: str) -> str:
+def _canonical(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).translate(TYPOGRAPHY).split())
 
 
@@ -138,15 +141,15 @@ def _is_ipa(said: str, language: Language) -> bool:
 
 LexiconSource = StrPath | Mapping[str, str]
 
-SEPARATORS = ("\t", "=>", "->", "→", "=", "|", ";", ":", ",")  # Those that a pronunciation could hold come last.
+SEPARATORS = ("\t", "=>", "->", "→", "=", "|", ";", ":", ",")  # Characters that also occur in pronunciations come last.
 SKIPPED_LINE = re.compile(r"""["']?(?:#|;;;|// )|---$|```|sep=.$|[\s,;|:"-]*$""")
 LIST_ITEM = re.compile(r"""\s*- (?:- )?[\w"'\[]""")  # As in YAML.
 END_OF_LINE_COMMENT = re.compile(r"\s+#\s.*")
-WRITTEN_HEADINGS = {"word", "words", "written", "grapheme", "term", "text", "spelling", "name", "phrase", "from"}
-SAID_HEADINGS = {"pronunciation", "said", "say", "say as", "spoken", "respelling", "sounds like", "alias", "to"}
+WORD_HEADINGS = {"word", "words", "written", "grapheme", "term", "text", "spelling", "name", "phrase", "from"}
+RESPELLING_HEADINGS = {"pronunciation", "said", "say", "say as", "spoken", "respelling", "sounds like", "alias", "to"}
 IPA_HEADINGS = {"ipa", "phoneme", "phonemes", "phones"}
 ARPABET = re.compile(r"(?:[A-Z]{1,2} )*[AEIOU][A-Z][012](?: [A-Z]{1,2}[012]?)*")
-# How the dictionaries of aligners and recognisers write a word's phones.
+# Phones as the dictionaries of forced aligners and ASR systems write them.
 UNSTRESSED_ARPABET = re.compile(
     r"(?:A[AEHOWXY]|E[HRY]|I[HXY]|O[WY]|U[HW]|[CDHJSTZ]H|NG|[BDFGK-NPR-TVWYZ])", re.IGNORECASE
 )
@@ -155,17 +158,17 @@ EXAMPLE = "Write one entry on a line, such as `Nguyen = win` or `tomato = /təˈ
 
 
 class Entry(NamedTuple):
-    place: str  # For messages, such as "line 3".
+    location: str  # For messages, such as "line 3".
     written: Any
     said: Any
 
 
 def read_lexicon(source: LexiconSource | None) -> Lexicon:
-    """The entries of a file or of a mapping, checked. IPA in square brackets is put between slashes."""
+    """Read and validate a lexicon from a file or a mapping. IPA in square brackets is converted to slashes."""
     if source is None:
         return {}
     if isinstance(source, Mapping):
-        return _checked("The lexicon", _entries_of_mapping(source))
+        return _validated("The lexicon", _entries_of_mapping(source))
     if not isinstance(source, str | os.PathLike):
         raise UserError(f"lexicon must be a file or a dict of words, not a {type(source).__name__}.")
 
@@ -179,49 +182,51 @@ def read_lexicon(source: LexiconSource | None) -> Lexicon:
         entries = _entries_of_pls(path, text)
     else:
         entries = _entries_of_lines(path, text)
-    lexicon = _checked(path, (_refuse_phones(path, entry) for entry in entries))
+    lexicon = _validated(path, (_reject_phone_strings(path, entry) for entry in entries))
     if not lexicon:
         raise UserError(f"{path} has no entries. {EXAMPLE}")
     return lexicon
 
 
-def _checked(name: str, entries: Iterator[Entry]) -> Lexicon:
+def _validated(name: str, entries: Iterator[Entry]) -> Lexicon:
     lexicon: Lexicon = {}
-    places: dict[str, str] = {}
+    locations: dict[str, str] = {}
     for entry in entries:
         if not isinstance(entry.written, str) or not isinstance(entry.said, str):
-            raise UserError(f"{name}, {entry.place}: a word and its pronunciation must both be text.")
-        written = _tidied(entry.written)
-        said = re.sub(r"^\[(.+)\]$", r"/\1/", _tidied(entry.said))
+            raise UserError(f"{name}, {entry.location}: a word and its pronunciation must both be text.")
+        written = _clean(entry.written)
+        said = re.sub(r"^\[(.+)\]$", r"/\1/", _clean(entry.said))
         if not written or not any(character.isalnum() for character in said):
-            raise UserError(f"{name}, {entry.place}: the word or its pronunciation is missing. {EXAMPLE}")
+            raise UserError(f"{name}, {entry.location}: the word or its pronunciation is missing. {EXAMPLE}")
         if said.count("/") not in (0, 2) or said.startswith("/") != said.endswith("/") or "/" in said[1:-1]:
-            raise UserError(f"{name}, {entry.place}: put one pair of slashes round all of the IPA in {said!r}.")
+            raise UserError(f"{name}, {entry.location}: put one pair of slashes round all of the IPA in {said!r}.")
         if ARPABET.fullmatch(said):
-            raise UserError(f"{name}, {entry.place}: {said!r} is ARPAbet. Give IPA between slashes, or a respelling.")
+            raise UserError(
+                f"{name}, {entry.location}: {said!r} is ARPAbet. Give IPA between slashes, or a respelling."
+            )
         if lexicon.setdefault(written, said) != said:
-            raise UserError(f"{name}: {places[written]} and {entry.place} say {written!r} differently. Keep one.")
-        places[written] = entry.place
+            raise UserError(f"{name}: {locations[written]} and {entry.location} say {written!r} differently. Keep one.")
+        locations[written] = entry.location
     return lexicon
 
 
-def _refuse_phones(path: str, entry: Entry) -> Entry:
-    """Another tool's phones would be taken for a respelling, and read out as the names of letters."""
+def _reject_phone_strings(path: str, entry: Entry) -> Entry:
+    """Raise for another tool's phone string, which would be taken as a respelling and read letter by letter."""
     if not isinstance(entry.said, str) or entry.said.startswith(("/", "[")) or ARPABET.fullmatch(entry.said):
         return entry
-    said = _tidied(entry.said)
+    said = _clean(entry.said)
     probabilities = PROBABILITIES.match(said)
     phones = said[probabilities.end() :] if probabilities else said
     if (probabilities and IPA_ONLY.search(phones)) or _is_spaced_phones(phones, entry.written):
         raise UserError(
-            f"{path}, {entry.place}: {said!r} looks like the phones of another tool's dictionary. "
+            f"{path}, {entry.location}: {said!r} looks like the phones of another tool's dictionary. "
             "Give IPA between slashes, or a respelling. Write letters that are to be spelled out as capitals."
         )
     return entry
 
 
 def _is_spaced_phones(said: str, written: str) -> bool:
-    """True of "k i" and "K IY" for quay, and false of "s q l" for SQL and of "U S A" for America."""
+    """True for quay as "k i" or "K IY". False for SQL as "s q l", and for America as "U S A"."""
     tokens = [token.rstrip("012:") or token for token in said.split()]  # Without stress and length.
     letters = [token for token in tokens if len(token) == 1]
     if not letters or len(tokens) < 2 or not said.isascii() or max(map(len, tokens)) > 2:
@@ -233,7 +238,7 @@ def _is_spaced_phones(said: str, written: str) -> bool:
     return 2 * len(letters) >= len(tokens) or all(UNSTRESSED_ARPABET.fullmatch(token) for token in tokens)
 
 
-def _tidied(cell: str) -> str:
+def _clean(cell: str) -> str:
     return " ".join(unicodedata.normalize("NFC", cell).split())
 
 
@@ -246,7 +251,7 @@ def _entries_of_json(path: str, text: str) -> Iterator[Entry]:
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({first_line(error)}). Mend it there.") from error
+        raise UserError(f"{path} is not valid JSON ({first_line(error)}). Correct the file.") from error
     if not isinstance(content, dict):
         raise UserError(f'{path} must hold one object of words, such as {{"Nguyen": "win"}}.')
     return _entries_of_mapping(content)
@@ -256,7 +261,7 @@ def _entries_of_pls(path: str, text: str) -> Iterator[Entry]:
     try:
         root = ElementTree.fromstring(text.lstrip())
     except ElementTree.ParseError as error:
-        raise UserError(f"{path} is not valid XML ({first_line(error)}). Mend it there.") from error
+        raise UserError(f"{path} is not valid XML ({first_line(error)}). Correct the file.") from error
     for number, lexeme in enumerate(root.iterfind("{*}lexeme"), 1):
         said = lexeme.findtext("{*}alias", "")
         phoneme = lexeme.find("{*}phoneme")
@@ -281,7 +286,7 @@ def _entries_of_lines(path: str, text: str) -> Iterator[Entry]:
 
     for header_number, header in rows.items():
         headings = [cell.lower() for cell in header]
-        if WRITTEN_HEADINGS & set(headings) and (SAID_HEADINGS | IPA_HEADINGS) & set(headings):
+        if WORD_HEADINGS & set(headings) and (RESPELLING_HEADINGS | IPA_HEADINGS) & set(headings):
             below = {number: cells for number, cells in rows.items() if number > header_number}
             yield from _entries_under(headings, below)
             return
@@ -298,16 +303,16 @@ def _entries_of_lines(path: str, text: str) -> Iterator[Entry]:
 
 
 def _entries_under(headings: list[str], rows: dict[int, list[str]]) -> Iterator[Entry]:
-    """Where a row has both IPA and a respelling, the first of them counts."""
+    """The entries of a table with a header. If a row has both IPA and a respelling, the leftmost is used."""
     for number, cells in rows.items():
         if [cell.lower() for cell in cells] == headings:  # Joined files repeat their header.
             continue
         written = ""
         said = ""
         for heading, cell in zip(headings, cells, strict=False):
-            if heading in WRITTEN_HEADINGS:
+            if heading in WORD_HEADINGS:
                 written = written or cell
-            elif heading in SAID_HEADINGS:
+            elif heading in RESPELLING_HEADINGS:
                 said = said or cell
             elif heading in IPA_HEADINGS and cell:
                 said = said or f"/{cell.strip('/[]')}/"
@@ -315,7 +320,7 @@ def _entries_under(headings: list[str], rows: dict[int, list[str]]) -> Iterator[
 
 
 def _usual_separator(lines: list[str]) -> str | None:
-    """The one that the most lines have. None means spaces, as in Kaldi's lexicons."""
+    """The separator that most lines have, or None for spaces, as in Kaldi's lexicons."""
     counts = {separator: sum(separator in line.strip() for line in lines) for separator in SEPARATORS}
     commonest = max(counts, key=lambda separator: counts[separator])
     lines_with_one = sum(any(separator in line.strip() for separator in SEPARATORS) for line in lines)
@@ -323,7 +328,7 @@ def _usual_separator(lines: list[str]) -> str | None:
 
 
 def _cells(line: str, usual: str | None) -> list[str]:
-    """A file that was typed by hand may have another separator on some lines."""
+    """Split a line into cells. In a file typed by hand, some lines may use another separator than `usual`."""
     line = line.strip(" ")
     candidates = [usual, *SEPARATORS] if usual else ["\t", "=>", "->", "→", "="]
     separator = next((candidate for candidate in candidates if candidate in line), None)

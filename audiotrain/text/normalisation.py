@@ -1,35 +1,33 @@
-"""Writing text as it is said: numbers, symbols and abbreviations in words, in lower case."""
+"""Text normalisation for speech: numbers, symbols, addresses and abbreviations become words."""
 
 import re
 import string
 import unicodedata
-from functools import cache
 
 from audiotrain.text import dates, numbers, quantities
 from audiotrain.text.language import Language, any_of, full_stop, language_named, wording_of
-from audiotrain.text.numbers import one_by_one, say_number
 from audiotrain.utils import console
 
-FULL_WIDTH_OFFSET = 0xFEE0  # From ASCII to the letters that East Asian keyboards type.
+FULL_WIDTH_OFFSET = 0xFEE0  # From an ASCII letter to its full-width form.
 TYPOGRAPHY = str.maketrans(
     {"‘": "'", "’": "'", "“": '"', "”": '"', "„": '"', "…": "...", "‑": "-", "％": "%", "￥": "¥", "～": "~"}
-    | dict.fromkeys("\xad\u200b\ufeff")  # Soft hyphens and spaces of no width.
+    | dict.fromkeys("\xad\u200b\ufeff")  # Soft hyphens and zero-width spaces.
     | {chr(ord(letter) + FULL_WIDTH_OFFSET): letter for letter in string.ascii_letters}
 )
-SYMBOLS_IN_PROSE = r"[&@+=×÷±%]+"  # The others, such as "." and "/", are only said in an address.
+SYMBOLS_IN_PROSE = r"[&@+=×÷±%]+"  # Others, such as "." and "/", are spoken only in addresses.
 
 
 def normalise(text: str, language: str, digit_by_digit: bool = False, keep_case: bool = False) -> str:
-    """The words that a voice is given for a text. With `digit_by_digit`, 1440 is "one four four zero"."""
+    """Rewrite a text as the words to speak, in lower case. With `digit_by_digit`, 1440 is "one four four zero"."""
     known = language_named(language)
     text = unicodedata.normalize("NFC", text).translate(TYPOGRAPHY)
-    text = expand_addresses(text, known)
+    text = _expand_addresses(text, known)
     text = known.rewrite(text)
     if known.code == "en":
-        text = expand_roman_numerals(text)
+        text = _expand_roman_numerals(text)
     if any(character.isnumeric() for character in text):
         text = _expand_digits(text, known, digit_by_digit)
-    text = expand_abbreviations(text, known)
+    text = _expand_abbreviations(text, known)
     text = known.substitute(SYMBOLS_IN_PROSE, lambda match: _say_symbols(match[0], known), text)
     if not keep_case:
         text = known.lower(text)
@@ -38,34 +36,52 @@ def normalise(text: str, language: str, digit_by_digit: bool = False, keep_case:
 
 def _expand_digits(text: str, language: Language, digit_by_digit: bool) -> str:
     if language.rules is None:
-        _note_no_rules(language.code)
+        console.warn_once(f"there are no rules for numbers in language {language.code}, so digits stay as they are.")
         return text
     text = numbers.plain_digits(text, language)
     if digit_by_digit:
         text = numbers.expand_ordinals(text, language)
-        return language.substitute(r"\d+", lambda match: numbers.one_by_one(match[0], language), text)
-    for expand in PARTICULAR_KINDS:
+        return language.substitute(r"\d+", lambda match: numbers.digit_by_digit(match[0], language), text)
+    # Each rule consumes the digits that it matches, so the more specific rules come first.
+    for expand in (
+        numbers.expand_long_numbers,
+        dates.expand_numeric_dates,
+        _expand_phone_numbers,
+        numbers.expand_signs,
+        dates.expand_times,
+        quantities.expand_money,
+        dates.expand_decades,
+        quantities.expand_units,
+        quantities.expand_magnitudes,
+        dates.expand_days,
+        numbers.expand_ordinals,
+        dates.expand_years,
+        numbers.expand_numbers,
+    ):
         text = expand(text, language)
-    return numbers.expand_numbers(text, language)
+    return text
 
 
 def _say_symbols(symbols: str, language: Language) -> str:
     return language.space.join(language.wording.symbols.get(symbol, symbol) for symbol in symbols)
 
 
-@cache
-def _note_no_rules(code: str) -> None:
-    console.warn(f"there are no rules for numbers in language {code}, so digits stay as they are.")
-
-
 # English only.
 INITIALS = r"(?<![\w.])(?:[A-Za-z]\.){2,}(?!\w)"  # U.S.A.
 NAME_INITIAL = r"(?<![\w.'])([A-HJ-Z])\.(?= [A-Z])"  # John F. Kennedy.
 BEFORE_A_NAME = ("by", "with", "and", "to", "of", "from", "said", "met")
-ALSO_WORDS = ("gen", "rev", "col", "sen", "gov", "prof", "vol")  # In lower case: "the next gen. Then".
-# In lower case these would be read as words.
-ACRONYMS_LIKE_WORDS = r"\b(?:US|USA|UK|EU|UN|UAE|AI|API|ID|IP|IQ|OS|CEO|CIA|FAQ|UFO|URL|USB|ATM|ETA|DIY|VIP)\b"
-# After initials, any other capital is taken as more of the name: "the U.S. Army".
+AMBIGUOUS_ABBREVIATIONS = (
+    "gen",
+    "rev",
+    "col",
+    "sen",
+    "gov",
+    "prof",
+    "vol",
+)  # These may be words: "the next gen. Then".
+# Acronyms that would be read as words once they are in lower case.
+ACRONYMS = r"\b(?:US|USA|UK|EU|UN|UAE|AI|API|ID|IP|IQ|OS|CEO|CIA|FAQ|UFO|URL|USB|ATM|ETA|DIY|VIP)\b"
+# Words that start a new sentence after initials. Other capitalised words continue a name: "the U.S. Army".
 SENTENCE_OPENER = (
     r"""\s+["(]?(?:The|Then|There|These|This|That|They|It|Its|I|We|You|He|She|His|Her|My|Our|An?|And|But|So|Now"""
     r"|If|In|On|At|As|For|After|When|What|Where|Why|How|Who|However|Is|Are|Do|Please|Next)\b"
@@ -83,15 +99,16 @@ ROMAN = rf"\b({BEFORE_ROMAN_CARDINAL}|{BEFORE_ROMAN_ORDINAL}) (?=[IVX]+\b)(X{{0,
 ROMAN_UNITS = ["", "I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX"]
 
 
-def expand_abbreviations(text: str, language: Language) -> str:
+def _expand_abbreviations(text: str, language: Language) -> str:
+    """Spell out abbreviations. An abbreviation's full stop is kept only if it also ends the sentence."""
     wording = language.wording
     readings = wording.leading | wording.closing
 
     def say(match: re.Match[str]) -> str:
         abbreviation = re.sub(r"\.\s", ".", language.lower(match[1]))
-        if abbreviation not in readings:  # A letter that only Unicode's case folding takes for one of ours.
+        if abbreviation not in readings:  # Matched only through Unicode case folding.
             return match[0]
-        if match[1] in ALSO_WORDS and language.code == "en" and full_stop(match):
+        if match[1] in AMBIGUOUS_ABBREVIATIONS and language.code == "en" and full_stop(match):
             return match[0]
         ends_the_text = not match.string[match.end() :].strip()
         if abbreviation in wording.closing or ends_the_text:
@@ -108,8 +125,8 @@ def expand_abbreviations(text: str, language: Language) -> str:
     return text
 
 
-def expand_roman_numerals(text: str) -> str:
-    """English's "World War II" as "2", and "Henry VIII" as "the 8th"."""
+def _expand_roman_numerals(text: str) -> str:
+    """Rewrite English "World War II" as "World War 2", and "Henry VIII" as "Henry the 8th"."""
 
     def in_digits(match: re.Match[str]) -> str:
         word, tens, units = match.groups()
@@ -142,11 +159,11 @@ def _expand_initials(text: str) -> str:
     text = re.sub(NAME_INITIAL, lambda match: match[0] if _closes_sentence(match) else match[1], text)
     if text.isupper():
         return text
-    return re.sub(ACRONYMS_LIKE_WORDS, lambda match: " ".join(match[0]), text)
+    return re.sub(ACRONYMS, lambda match: " ".join(match[0]), text)
 
 
 def _closes_sentence(match: re.Match[str]) -> bool:
-    """Whether a lone capital is no initial of a name: "plan B. Nobody", "gate C. Then"."""
+    """Whether a lone capital with a full stop ends a sentence and is not an initial: "plan B. Nobody"."""
     before = match.string[: match.start()][-40:].split()[-1:]
     after = match.string[match.end() :]
     if re.match(r" [A-Z]\.", after):
@@ -156,13 +173,15 @@ def _closes_sentence(match: re.Match[str]) -> bool:
 
 
 EMAIL = r"(?<![\w.+-])[A-Za-z0-9][A-Za-z0-9_.+-]*@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+"
-# Without "www" or a scheme, only endings that are no words, since people forget the space after a full stop.
-ENDINGS = "com|org|net|edu|gov|info|io|ai|dev|app|eu|uk|cz|sk|pl|ru|fr|nl|ch|cn|jp|br|de"
-ENDINGS += "|txt|pdf|docx?|xlsx?|csv|json|html?|md|js|py|jpe?g|png|gif|wav|mp[34]|exe"  # Files are said the same way.
+# Without "www" or a scheme, only these endings count, since people omit the space after a full stop.
+DOMAIN_ENDINGS = "com|org|net|edu|gov|info|io|ai|dev|app|eu|uk|cz|sk|pl|ru|fr|nl|ch|cn|jp|br|de"
+DOMAIN_ENDINGS += (
+    "|txt|pdf|docx?|xlsx?|csv|json|html?|md|js|py|jpe?g|png|gif|wav|mp[34]|exe"  # File names are read the same way.
+)
 PATH = r"""(?:[/?#:](?:[!-~]*[A-Za-z0-9/])?(?<![?#:]))?"""
 HOST = r"[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*"
-URL = rf"(?<![A-Za-z0-9.@-])(?:(?i:(?:https?|ftp)://|www\.){HOST}|{HOST}\.(?:{ENDINGS})(?![A-Za-z0-9-])){PATH}"
-SPELLED = "io|ai|eu|uk|ru|de|es|au|ca|[b-df-hj-np-tv-xz]{2,4}"  # The parts that are said letter by letter.
+URL = rf"(?<![A-Za-z0-9.@-])(?:(?i:(?:https?|ftp)://|www\.){HOST}|{HOST}\.(?:{DOMAIN_ENDINGS})(?![A-Za-z0-9-])){PATH}"
+SPELLED_BY_LETTER = "io|ai|eu|uk|ru|de|es|au|ca|[b-df-hj-np-tv-xz]{2,4}"  # Parts of an address.
 
 INTERNATIONAL = r"\+\d{1,3}(?:[ .-]?\(\d{1,4}\))?(?:[ .-]?\d){6,12}"
 NORTH_AMERICAN = r"(?:1[ .-])?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}"
@@ -174,14 +193,14 @@ PHONE = rf"(?<!\d)(?<!\d[.,:])(?:{INTERNATIONAL}|{NATIONAL})(?!\d)"
 MIN_PHONE_DIGITS = 7
 
 
-def expand_addresses(text: str, language: Language) -> str:
-    """As people read them out: without the scheme, and with a word for each mark."""
+def _expand_addresses(text: str, language: Language) -> str:
+    """Spell out URLs and e-mail addresses as people read them: without the scheme, and with a word per symbol."""
     symbols = _symbol_names(language)
 
     def say_part(part: str) -> str:
         if part.isdigit() and language.rules:
-            return say_number(part, language) if len(part) <= 2 else one_by_one(part, language)
-        if re.fullmatch(SPELLED, part):
+            return (numbers.say_number if len(part) <= 2 else numbers.digit_by_digit)(part, language)
+        if re.fullmatch(SPELLED_BY_LETTER, part):
             return " ".join(part)
         return symbols.get(part, part if part.isalnum() else "")
 
@@ -194,15 +213,15 @@ def expand_addresses(text: str, language: Language) -> str:
     return language.substitute(f"{EMAIL}|{URL}", say, text)
 
 
-def expand_phone_numbers(text: str, language: Language) -> str:
-    """Digit by digit, with a pause between the groups."""
+def _expand_phone_numbers(text: str, language: Language) -> str:
+    """Spell out phone numbers digit by digit, with a pause between the groups."""
 
     def say(match: re.Match[str]) -> str | None:
         groups = re.findall(r"\d+", match[0])
         is_round = match[0].endswith(("000 000", "000.000"))
         if len("".join(groups)) < MIN_PHONE_DIGITS or is_round:
             return None
-        words = ", ".join(one_by_one(group, language) for group in groups)
+        words = ", ".join(numbers.digit_by_digit(group, language) for group in groups)
         if match[0].startswith("+"):
             return _symbol_names(language)["+"] + language.space + words
         return words
@@ -211,22 +230,5 @@ def expand_phone_numbers(text: str, language: Language) -> str:
 
 
 def _symbol_names(language: Language) -> dict[str, str]:
-    """Where a language's own names are not known, it borrows the English ones."""
+    """The language's names for symbols, with English names for any that `wording.toml` lacks."""
     return wording_of("en").symbols | language.wording.symbols
-
-
-# Each takes the digits that it knows, so the more particular kinds come first.
-PARTICULAR_KINDS = (
-    numbers.expand_long_numbers,
-    dates.expand_numeric_dates,
-    expand_phone_numbers,
-    numbers.expand_signs,
-    dates.expand_times,
-    quantities.expand_money,
-    dates.expand_decades,
-    quantities.expand_units,
-    quantities.expand_magnitudes,
-    dates.expand_days,
-    numbers.expand_ordinals,
-    dates.expand_years,
-)

@@ -1,4 +1,4 @@
-"""Numbers in words: each locale's grouping and decimal marks, ordinals, fractions and ranges."""
+"""Spelling out numbers: cardinals, decimals, ordinals, fractions and ranges, with each locale's separators."""
 
 import re
 import unicodedata
@@ -11,21 +11,21 @@ from unicode_rbnf.engine import RbnfError
 
 from audiotrain.text.language import Language, any_of
 
-MAX_DIGITS_IN_NUMBER = 12  # More are a code, and are said one by one, unless they are grouped.
+MAX_DIGITS_IN_NUMBER = 12  # Longer ungrouped numbers are read digit by digit, as codes.
 MAX_DIGITS_IN_RULES = 15
 MAX_CHARACTERS_IN_AMOUNT = 22
-USUAL_DENOMINATORS = "100|10|12|16|20|32|64|[2-9]"  # With any other, as in 9/11, the slash is no fraction bar.
+USUAL_DENOMINATORS = "100|10|12|16|20|32|64|[2-9]"  # Others, as in 9/11, are not read as fractions.
 FRACTION = rf"(?<![\d/.,])(?:(\d{{1,3}}) )?([1-9]\d?)/({USUAL_DENOMINATORS})(?![\d/]|[.,]\d)"
 VULGAR_FRACTION = r"(\d?)([¼-¾⅐-⅞])"
 RANGE = r"(?<![\w.,:/-])(\d[\d.,:]*[%s]?)(?:-| ?[–~] ?)(?=[$€£]?\d[\d.,:]*+(?!-\d))"
 MINUS = r"(?<![0-9A-Za-zÀ-ӿ%)-])[-−](?=[$€£.]?\d)"
-WITH_BOTH_MARKS = r"[1-9]\d{0,2}(?:(?:,\d{3})+\.|(?:\.\d{3})+,)\d++(?![.,]\d)"  # Clear in any language.
+GROUPED_WITH_DECIMALS = r"[1-9]\d{0,2}(?:(?:,\d{3})+\.|(?:\.\d{3})+,)\d++(?![.,]\d)"  # Unambiguous in any locale.
 DOTTED_SERIES = r"(?<![\d.,])\d+(?:\.\d+){2,}"  # A version, a section or a network address.
 
 
 @lru_cache(maxsize=10_000)
 def in_words(number: int, language: Language, ruleset: str = "") -> str:
-    """A whole number by one of CLDR's rule sets, or as a plain cardinal where the language lacks that one."""
+    """Spell out an integer with one of CLDR's rule sets, or as a cardinal if the language lacks that rule set."""
     assert language.rules is not None
     for name in (ruleset, language.wording.cardinal):
         if name in language.rules.rulesets:
@@ -38,7 +38,7 @@ def in_words(number: int, language: Language, ruleset: str = "") -> str:
     except RbnfError:
         if number < 10:
             raise
-        return one_by_one(str(number), language)  # It is larger than the language's rules go.
+        return digit_by_digit(str(number), language)  # Too large for the language's rules.
 
 
 def ordinal(number: int, language: Language) -> str:
@@ -47,13 +47,13 @@ def ordinal(number: int, language: Language) -> str:
     return in_words(number, language, "spellout-ordinal-masculine" if has_genders else "spellout-ordinal")
 
 
-def one_by_one(digits: str, language: Language) -> str:
+def digit_by_digit(digits: str, language: Language) -> str:
     return language.space.join(in_words(int(digit), language) for digit in digits)
 
 
 @cache
 def number_pattern(language: Language) -> str:
-    """A number as the language writes it, without a sign. It has no groups of its own."""
+    """A regex for an unsigned number as the language writes it. The regex has no capturing groups."""
     decimal = re.escape(_decimal_mark(language))
     marks = {get_group_symbol(language.locale).replace("’", "'"), "\xa0", "\u202f", "\u2009"}
     if decimal == ",":
@@ -61,40 +61,40 @@ def number_pattern(language: Language) -> str:
     else:
         marks.add(",")
     grouped = [rf"[1-9]\d{{0,2}}(?:{re.escape(mark)}\d{{3}})+" for mark in sorted(marks)]
-    grouped.append(r"[1-9]\d{0,2}(?: \d{3})* 000")  # In any language, since 000 is no number by itself.
+    grouped.append(r"[1-9]\d{0,2}(?: \d{3})* 000")  # Grouped in any locale, since "000" alone is not a number.
     if decimal != ",":
         grouped.append(r"[1-9]\d?(?:,\d\d)+,\d{3}")  # India's lakhs and crores.
     whole = "|".join(rf"{pattern}(?!\d)" for pattern in grouped)
-    # In "1,2,3" the commas make a list. A full stop is a decimal mark wherever it cannot be grouping.
+    # "1,2,3" is a list. A full stop is a decimal mark wherever it cannot be a group separator.
     with_decimals = rf"(?<!\d{decimal})(?:{whole}|\d+)[{decimal}.]\d++(?!{decimal}\d)"
-    return rf"(?<!\d)(?>{WITH_BOTH_MARKS}|{with_decimals}|{whole}|\d+)"
+    return rf"(?<!\d)(?>{GROUPED_WITH_DECIMALS}|{with_decimals}|{whole}|\d+)"
 
 
 def value_of(written: str, language: Language) -> Decimal:
-    """The value of a match of `number_pattern`. Zeros at the end of its decimals are kept."""
+    """The value of a match of `number_pattern`, with any trailing zeros kept."""
     whole, decimals = _split_decimals(written, language)
     digits = re.sub(r"\D", "", whole)
     return Decimal(f"{digits}.{decimals}" if decimals else digits)
 
 
 def say_number(written: str, language: Language, noun: str = "") -> str:
-    """A match of `number_pattern`, in the gender of the noun that it counts, if there is one."""
+    """Spell out a match of `number_pattern`, in the gender of `noun` if one is given."""
     whole, decimals = _split_decimals(written, language)
     digits = re.sub(r"\D", "", whole)
     max_digits = MAX_DIGITS_IN_NUMBER if digits == whole else MAX_DIGITS_IN_RULES
     if digits.startswith("0") or len(digits) > max_digits:
-        words = one_by_one(digits, language)
+        words = digit_by_digit(digits, language)
     elif noun and not decimals:
-        words = counting(int(digits), noun, language)
+        words = before_noun(int(digits), noun, language)
     else:
         words = in_words(int(digits), language)
     if not decimals:
         return words
-    return language.space.join([words, _point(written[len(whole)], language), one_by_one(decimals, language)])
+    return language.space.join([words, _point(written[len(whole)], language), digit_by_digit(decimals, language)])
 
 
-def counting(number: int, noun: str, language: Language) -> str:
-    """A number as it stands before a noun: German's "ein Meter" and "eine Stunde", but "eins" alone."""
+def before_noun(number: int, noun: str, language: Language) -> str:
+    """Spell out an integer in the gender of a noun: German "ein Meter" and "eine Stunde", not "eins"."""
     gender = "masculine"
     if any(stem in noun.lower() for stem in language.wording.feminine):
         gender = "feminine"
@@ -104,7 +104,7 @@ def counting(number: int, noun: str, language: Language) -> str:
 
 
 def say_fraction(written: str, language: Language) -> str | None:
-    """A match of `FRACTION`, or None if it is not a proper fraction or the language has no words for it."""
+    """Spell out a match of `FRACTION`. Return None for an improper fraction, or if the language has no wording."""
     match = re.fullmatch(FRACTION, written)
     assert match is not None
     whole, numerator, denominator = match.groups()
@@ -115,7 +115,7 @@ def say_fraction(written: str, language: Language) -> str | None:
     noun = language.form(forms, int(numerator)).format(
         ordinal=ordinal(int(denominator), language), cardinal=in_words(int(denominator), language)
     )
-    fraction = wording.fraction.format(numerator=counting(int(numerator), noun, language), denominator=noun)
+    fraction = wording.fraction.format(numerator=before_noun(int(numerator), noun, language), denominator=noun)
     if not whole:
         return fraction
     if language.code == "en":
@@ -124,7 +124,7 @@ def say_fraction(written: str, language: Language) -> str | None:
 
 
 def plain_digits(text: str, language: Language) -> str:
-    """Any script's digits as 0 to 9, with the marks that go with those, and "2½" as "2 1/2"."""
+    """Convert any script's digits and separators to ASCII, and "2½" to "2 1/2"."""
 
     def with_slash(match: re.Match[str]) -> str:
         fraction = unicodedata.normalize("NFKC", match[2])
@@ -137,7 +137,7 @@ def plain_digits(text: str, language: Language) -> str:
 
 
 def expand_long_numbers(text: str, language: Language) -> str:
-    """Those too long to be an amount of anything, which no other rule then has to reckon with."""
+    """Spell out numbers too long to be quantities, so that later rules need not handle them."""
 
     def say(match: re.Match[str]) -> str | None:
         return say_number(match[0], language) if len(match[0]) > MAX_CHARACTERS_IN_AMOUNT else None
@@ -146,7 +146,7 @@ def expand_long_numbers(text: str, language: Language) -> str:
 
 
 def expand_signs(text: str, language: Language) -> str:
-    """The dash of a range, and the minus sign. The numbers stay as digits, for the rules that follow."""
+    """Spell out the dash of a range and the minus sign. The digits stay for later rules."""
     if language.wording.to:
         between = language.space + language.wording.to + language.space
         text = re.sub(RANGE, lambda match: match[1] + between, text)
@@ -155,7 +155,7 @@ def expand_signs(text: str, language: Language) -> str:
 
 
 def expand_ordinals(text: str, language: Language) -> str:
-    """Those with an ending, "2nd" or "1er", and those with a full stop, "der 3. Mann"."""
+    """Spell out ordinals written with a suffix ("2nd", "1er") or a full stop ("der 3. Mann")."""
     wording = language.wording
 
     def say_with_ending(match: re.Match[str]) -> str | None:
@@ -180,7 +180,7 @@ def expand_ordinals(text: str, language: Language) -> str:
 
 
 def expand_numbers(text: str, language: Language) -> str:
-    """Every number that is left, and the marks between them."""
+    """Spell out all remaining numbers and the separators between them. This is the last rule."""
     wording = language.wording
 
     def say_series(match: re.Match[str]) -> str | None:
@@ -190,7 +190,7 @@ def expand_numbers(text: str, language: Language) -> str:
         return between.join(say_number(part, language) for part in match[0].split("."))
 
     def say_bare_decimals(match: re.Match[str]) -> str:
-        return _point(".", language) + language.space + one_by_one(match[1], language)
+        return _point(".", language) + language.space + digit_by_digit(match[1], language)
 
     text = language.substitute(DOTTED_SERIES, say_series, text)
     text = language.substitute(FRACTION, lambda match: say_fraction(match[0], language), text)
@@ -218,7 +218,7 @@ def _split_decimals(written: str, language: Language) -> tuple[str, str]:
 
 @cache
 def _point(mark: str, language: Language) -> str:
-    """The word for a decimal mark, which is what CLDR's "zero point five" has besides its digits."""
+    """The word for a decimal mark: by default, CLDR's "zero point five" without its two digits."""
     assert language.rules is not None
     wording = language.wording
     if mark != get_decimal_symbol(language.code) and mark in wording.symbols:

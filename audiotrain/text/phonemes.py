@@ -1,10 +1,10 @@
-"""Phonemes from eSpeak NG, through phonemizer. Both are GPL, so they are an extra."""
+"""Grapheme-to-phoneme conversion with eSpeak NG, through phonemizer. Both are GPL, so they are an optional extra."""
 
 import logging
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +15,31 @@ from audiotrain.utils import console
 from audiotrain.utils.cache_store import Store, key_of
 from audiotrain.utils.errors import UserError, listing, suggest
 
-USUAL_VARIETY = {"en": "en-us", "fr": "fr-fr", "zh": "cmn", "no": "nb"}
-# A voice stores the version of the rules that it was trained with. Add a version when a text would get other symbols.
-RAW_RULES = 1  # phonemizer's output as it comes.
+DEFAULT_DIALECT = {"en": "en-us", "fr": "fr-fr", "zh": "cmn", "no": "nb"}
+# A voice stores the rules version that it was trained with. Add a version whenever a text would get other symbols.
+RAW_RULES = 1  # phonemizer's output, unchanged.
 PUNCTUATION_RULES = 2  # Punctuation stays in place.
 RULES = 3  # Tones are kept, and a text in IPA is read as IPA.
-# eSpeak lists these, but drops their tones and many of their vowels.
-POORLY_READ = {"th": "Thai", "my": "Burmese", "shn": "Shan"}
+# eSpeak lists these languages, but drops their tones and many of their vowels.
+UNSUPPORTED = {"th": "Thai", "my": "Burmese", "shn": "Shan"}
 
-# Every script's marks as the Latin ones, so that a voice has one symbol for each kind of pause.
-MARKS = str.maketrans(
+# Other scripts' punctuation becomes Latin, so that a voice has one symbol for each kind of pause.
+LATIN_PUNCTUATION = str.maketrans(
     {"。": ". ", "！": "! ", "？": "? ", "，": ", ", "、": ", ", "；": "; ", "：": ": ", "।": ".", "॥": ".", "։": "."}
     | {"؟": "?", "،": ",", "؛": ";", "۔": ".", "…": "...", "（": " (", "）": ") "}
     | dict.fromkeys("「」『』", '"')
 )
 DASH = re.compile(r"\s*(?:[—–―]+|--+|(?<!\S)-(?!\S))\s*")
 PUNCTUATION = re.compile(r"""([.,?!;:—¿¡"«»()\[\]{}]+)""")
-# eSpeak marks retroflex and centralised sounds, and a clitic's end, with characters that would pass for punctuation.
+# eSpeak marks retroflex and centralised sounds, and the end of a clitic, with punctuation characters.
 ESPEAK_MARKS = str.maketrans({".": "\u0322", '"': "\u0308", ":": "ː"} | dict.fromkeys("-?!,;"))
-# Among single letters, as in "a m" and "u s a", English's "a" is no article.
+# Among single letters, as in "a m" and "u s a", English "a" is the letter and not the article.
 LETTER_A = re.compile(
     r"(?<![\w'])(?:a(?= [b-z](?![\w'-]))|(?<=(?<![\w'])[b-z] [b-z] )a(?![\w'])|(?<=\b[b-z] )a(?= *$))"
 )
 THIRD_TONE_AS_VOWEL = ("cmn", "yue", "vi")  # eSpeak writes the 3 as ɜ.
 VOWELS = "aeiouyæøœɐɑɒɔəɘɚɛɜɝɞɤɨɪɯɵɶʉʊʌʏᵻ"
-# Other ways to type IPA, as eSpeak has them.
+# Common ways to type IPA, and eSpeak's spelling of each.
 IPA_SPELLINGS = str.maketrans(
     {"'": "ˈ", "’": "ˈ", ",": "ˌ", ":": "ː", "g": "ɡ", "ʧ": "tʃ", "ʤ": "dʒ", "ʦ": "ts", "ʣ": "dz"}
     | dict.fromkeys(".·-‿()\u0361\u035c\u032f")
@@ -47,7 +47,7 @@ IPA_SPELLINGS = str.maketrans(
 TONE_LETTERS = str.maketrans("˥˦˧˨˩", "54321")
 # Stress, length and tone marks, and the IPA's letters apart from those that alphabets such as Azerbaijani's also have.
 IPA_SIGN = re.compile("[ˈˌː˥-˩]|(?![əɛɔɓɗɖɣɲɨʉʋʒ])[ɐ-ʰ]")
-IPA_WORD_SHARE = 1 / 3  # Of a text in IPA, at least this share of the words have such a sign.
+IPA_WORD_SHARE = 1 / 3  # A text is IPA if at least this share of its words match IPA_SIGN.
 CHINESE_CHARACTER = re.compile("[\\u3400-\\u9fff]")
 PINYIN_SYLLABLE = re.compile("([a-z]+)([1-5])")
 # eSpeak spells out a word that has one of these accented letters, in any language but Vietnamese.
@@ -60,29 +60,27 @@ class _UnknownLanguage(UserError):
 
 
 def phonemize(texts: Sequence[str], language: str, cache_folder: Path | None = None, rules: int = RULES) -> list[str]:
-    """IPA with stress, and with punctuation in place. With a cache, each text is only ever done once."""
+    """Convert normalised texts to IPA with stress marks and punctuation. With a cache, each text is converted once."""
     backend = _backend(language)
-    convert = _raw_phonemes if rules == RAW_RULES else partial(_phonemes_with_punctuation, rules=rules)
     if cache_folder is None:
-        return [convert(text, backend) for text in texts]
+        return [_phonemize_text(text, backend, rules) for text in texts]
 
     store = Store(cache_folder / "phonemes")
     version = backend.version()
     keys = [key_of(version, backend.language, text, rules) for text in texts]
-    places = store.locate(keys)
-    uncached_rows = np.flatnonzero(places["shard"] < 0).tolist()
-    uncached = {keys[row]: texts[row] for row in uncached_rows}
+    locations = store.locate(keys)
+    uncached = {keys[row]: texts[row] for row in np.flatnonzero(locations["shard"] < 0).tolist()}
     if uncached:
         with store.appending() as put, console.progress("Making phonemes", len(uncached)) as advance:
             for key, text in uncached.items():
-                put({key: convert(text, backend).encode()})
+                put({key: _phonemize_text(text, backend, rules).encode()})
                 advance(1)
-        places = store.locate(keys)
-    return [str(store.read(place), "utf-8") for place in places]
+        locations = store.locate(keys)
+    return [str(store.read(location), "utf-8") for location in locations]
 
 
 def has_phonemes(language: str) -> bool:
-    """Whether eSpeak knows a language. It raises if eSpeak is not installed, or if this is no language."""
+    """Whether eSpeak supports a language. Raises if eSpeak is not installed, or if the name is not a language."""
     try:
         _backend(language)
     except _UnknownLanguage:
@@ -100,38 +98,38 @@ def is_ipa(text: str) -> bool:
 
 
 def tidy_ipa(text: str) -> str:
-    """A text in IPA, with its punctuation and tones as `phonemize` writes them."""
-    marked = DASH.sub(" — ", text.translate(MARKS).translate(TONE_LETTERS)).replace("g", "ɡ")
+    """Rewrite the punctuation and tones of an IPA transcript as `phonemize` would write them."""
+    marked = DASH.sub(" — ", text.translate(LATIN_PUNCTUATION).translate(TONE_LETTERS)).replace("g", "ɡ")
     return unicodedata.normalize("NFC", re.sub(r" (?=[.,?!;:])", "", " ".join(marked.split())))
 
 
 def unreadable_words(text: str, language: str) -> list[str]:
-    """The words of a spelled-out text for which eSpeak would give the names of their letters, or garble."""
+    """The words of a normalised text that eSpeak would garble, or spell by the names of their letters."""
     backend = _backend(language, language_switch="keep-flags")
     words = non_latin_words(text)
-    if backend.language in POORLY_READ:
+    if backend.language in UNSUPPORTED:
         return words
     if backend.language.startswith("cmn"):
         words = non_latin_words(" ".join(_pinyin(" ".join(words))))
 
-    def is_named(word: str) -> bool:
+    def is_spelled_by_letter(word: str) -> bool:
         # eSpeak names letters in English, but it also switches language for a loanword or a script that it can read.
-        phonemes = _read(word, backend)
+        phonemes = _espeak(word, backend)
         if foreign_letters(word, language):
             return "(en)" in phonemes or "(" not in phonemes
         if "(en)" in phonemes or CHINESE_CHARACTER.search(word):  # A kanji that starts a word is silently dropped.
-            return any("(en)" in _read(letter, backend) for letter in word)
+            return any("(en)" in _espeak(letter, backend) for letter in word)
         return False
 
-    return [word for word in words if is_named(word)]
+    return [word for word in words if is_spelled_by_letter(word)]
 
 
 def why_unreadable(words: Sequence[str], language: str) -> str:
-    """The cause and the fix, for words that `unreadable_words` gave."""
+    """A message with the cause and the fix, for the result of `unreadable_words`."""
     code = _backend(language).language
     quoted = listing((repr(word[:20]) for word in dict.fromkeys(words)), most=3)
-    if code in POORLY_READ:
-        return f"eSpeak drops the tones and vowels of {POORLY_READ[code]}, as in {quoted}. Write the text in IPA"
+    if code in UNSUPPORTED:
+        return f"eSpeak drops the tones and vowels of {UNSUPPORTED[code]}, as in {quoted}. Write the text in IPA"
     spelling = "kana, numbers included" if code == "ja" else "the language's plain alphabet"
     return (
         f"eSpeak cannot read {quoted} in language {language}, and would say the names of the letters. "
@@ -140,7 +138,7 @@ def why_unreadable(words: Sequence[str], language: str) -> str:
 
 
 def phones_of_word(word: str, language: str) -> list[str]:
-    """A word's sounds, without stress or tone. It has none if eSpeak takes it for another language's."""
+    """A word's phones, without stress or tone. Empty if eSpeak switches to another language for the word."""
     backend = _backend(language, language_switch="keep-flags")
     from phonemizer.separator import Separator
 
@@ -154,7 +152,7 @@ def phones_of_word(word: str, language: str) -> list[str]:
 
 
 def as_espeak_writes(ipa: str, language: str) -> str:
-    """A dictionary's IPA in the symbols that a voice knows: no syllable marks, and stress just before its vowel."""
+    """Convert dictionary IPA to eSpeak's conventions: no syllable marks, and stress just before the vowel."""
     phones = ipa.split()
     if len(phones) > 2 and len("".join(phones)) <= 2 * len(phones):  # A space after every sound.
         ipa = "".join(phones)
@@ -166,9 +164,12 @@ def as_espeak_writes(ipa: str, language: str) -> str:
     return re.sub(rf"([ˈˌ])([^{VOWELS}\sˈˌ]+)(?=[{VOWELS}])", r"\2\1", ipa)
 
 
-def _phonemes_with_punctuation(text: str, backend: Any, rules: int) -> str:
-    """eSpeak is given only the words between marks, since it drops some marks and phonemizer moves others."""
-    marked = DASH.sub(" — ", text.translate(MARKS))
+def _phonemize_text(text: str, backend: Any, rules: int) -> str:
+    """Convert one text. Batches are not used, since phonemizer drops or splits lines that are only punctuation."""
+    if rules == RAW_RULES:
+        return " ".join(_espeak(text, backend).split()) or text
+    # eSpeak gets only the words between punctuation marks, since it drops some marks and phonemizer moves others.
+    marked = DASH.sub(" — ", text.translate(LATIN_PUNCTUATION))
     if backend.language == "el":
         marked = marked.replace(";", "?")
     parts = PUNCTUATION.split(marked)
@@ -177,35 +178,35 @@ def _phonemes_with_punctuation(text: str, backend: Any, rules: int) -> str:
         if not words:
             continue
         spelled = LETTER_A.sub("eigh", words) if backend.language.startswith("en") else words
-        phonemes = _read(spelled, backend) if rules < RULES else _read_with_tones(spelled, backend)
+        phonemes = _espeak(spelled, backend) if rules < RULES else _espeak_with_tones(spelled, backend)
         parts[index] = parts[index].replace(words, phonemes.translate(ESPEAK_MARKS))
     return " ".join("".join(parts).split()) or text
 
 
-def _read(words: str, backend: Any) -> str:
+def _espeak(words: str, backend: Any) -> str:
     return " ".join(backend.phonemize([words], strip=True))
 
 
-def _read_with_tones(words: str, backend: Any) -> str:
+def _espeak_with_tones(words: str, backend: Any) -> str:
     if not backend.language.startswith("vi"):
         words = words.translate(RARE_ACCENTS)
     if backend.language == "pa":
-        return _read(words, backend).replace("+", "\u0300")  # eSpeak's mark of a tone would pass for punctuation.
+        return _espeak(words, backend).replace("+", "\u0300")  # eSpeak's tone mark would be taken for punctuation.
     if not backend.language.startswith("cmn"):
-        return _read(words, backend)
+        return _espeak(words, backend)
     # eSpeak writes only the first digit of a tone's contour, which is 5 in both the first tone and the fourth.
     phonemes = []
     for part in _pinyin(words):
         syllable = PINYIN_SYLLABLE.fullmatch(part)
         if syllable:
-            phonemes.append(_read(f"{syllable[1]}1", backend).replace("5", syllable[2]))
+            phonemes.append(_espeak(f"{syllable[1]}1", backend).replace("5", syllable[2]))
         else:
-            phonemes.append(_read(part, backend))
+            phonemes.append(_espeak(part, backend))
     return " ".join(phonemes)
 
 
 def _pinyin(text: str) -> list[str]:
-    """A syllable with its tone's number for each Chinese character, and other stretches of the text as they are."""
+    """A numbered pinyin syllable for each Chinese character. Other parts of the text are returned unchanged."""
     try:
         from pypinyin import Style, lazy_pinyin
     except ImportError as error:
@@ -213,14 +214,9 @@ def _pinyin(text: str) -> list[str]:
     return lazy_pinyin(text, Style.TONE3, neutral_tone_with_five=True, tone_sandhi=True)
 
 
-def _raw_phonemes(text: str, backend: Any) -> str:
-    # One text at a time, since phonemizer drops or splits lines that are only punctuation.
-    return " ".join(_read(text, backend).split()) or text
-
-
 @cache
 def _backend(language: str, language_switch: str = "remove-flags") -> Any:
-    """One for each process: every new one loads another copy of the library. It never goes to a loader worker."""
+    """The eSpeak backend. Each instance loads its own copy of the library, so it is cached. Not for loader workers."""
     try:
         import espeakng_loader
         from phonemizer.backend import EspeakBackend
@@ -239,12 +235,12 @@ def _backend(language: str, language_switch: str = "remove-flags") -> Any:
 
 
 def _espeak_voice(language: str, voices: Collection[str]) -> str:
-    """eSpeak's name for a language such as `pt_BR`, or for the language alone if it lacks that region."""
+    """eSpeak's name for a language such as `pt_BR`. The region is dropped if eSpeak lacks that dialect."""
     with_region = language.lower().replace("_", "-")
     without_region = with_region.partition("-")[0]
     for name in (with_region, without_region, language_named(language).code):
-        if USUAL_VARIETY.get(name) in voices:
-            return USUAL_VARIETY[name]
+        if DEFAULT_DIALECT.get(name) in voices:
+            return DEFAULT_DIALECT[name]
         if name in voices:
             return name
     raise _UnknownLanguage(f"eSpeak has no language {language}.{suggest(with_region, voices)} Set speech.language.")

@@ -1,4 +1,4 @@
-"""A text's symbols as phones: sounds and pauses, each with its stress and its place in its word and phrase."""
+"""Phones for the aligned voice: parsing phoneme strings, tokenizing phones, and their articulatory features."""
 
 import math
 import re
@@ -6,18 +6,18 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-GAP = " "  # Between two words, where a speaker may or may not pause.
+GAP = " "  # A word boundary, where the speaker may or may not pause.
 COMMA = ","
 STOP = "."
 QUESTION = "?"
 PAUSES = (GAP, COMMA, STOP, QUESTION)  # From the weakest to the strongest.
-MARKS_OF_PAUSE = {COMMA: ",;:—–()，；：、،؛", STOP: ".!…。！।", QUESTION: "?？؟"}
+PAUSE_PUNCTUATION = {COMMA: ",;:—–()，；：、،؛", STOP: ".!…。！।", QUESTION: "?？؟"}
 WORD_SEPARATORS = "-/_"
 STRESS_MARKS = {"ˌ": 1, "ˈ": 2}
 LENGTH_MARKS = "ːˑ"
-MODIFIER = re.compile("[\u0300-\u036fʰʲʷˠˤ]")  # It makes another sound of the letter before it.
+MODIFIER = re.compile("[\u0300-\u036fʰʲʷˠˤ]")  # Combines with the letter before it into another phone.
 
-# How many values each feature of a phone has, apart from its symbol. A count stops at the last value.
+# The number of values of each feature of a phone. Larger counts are clamped to the last value.
 FEATURE_SIZES = {
     "stress": 3,
     "length": 2,
@@ -45,7 +45,7 @@ class Phone:
 
 
 def phones_of(symbols: str) -> list[Phone]:
-    """They start and end with a pause, and have exactly one between any two words."""
+    """Parse phonemes or letters. The result starts and ends with a pause, and has one pause between any two words."""
     phones = [Phone(STOP)]
     stress = 0
     for symbol in symbols + STOP:
@@ -59,7 +59,7 @@ def phones_of(symbols: str) -> list[Phone]:
         elif MODIFIER.match(symbol):
             if not phones[-1].is_pause:
                 phones[-1] = replace(phones[-1], symbol=phones[-1].symbol + symbol)
-        elif _is_sounded(symbol):
+        elif _is_phone_symbol(symbol):
             phones.append(Phone(symbol, stress))
             stress = 0
     return phones
@@ -68,7 +68,7 @@ def phones_of(symbols: str) -> list[Phone]:
 def _pause_of(symbol: str) -> str | None:
     if symbol.isspace() or symbol in WORD_SEPARATORS:
         return GAP
-    return next((pause for pause, marks in MARKS_OF_PAUSE.items() if symbol in marks), None)
+    return next((pause for pause, marks in PAUSE_PUNCTUATION.items() if symbol in marks), None)
 
 
 def _add_pause(phones: list[Phone], pause: str) -> None:
@@ -78,31 +78,32 @@ def _add_pause(phones: list[Phone], pause: str) -> None:
         phones[-1] = Phone(pause)
 
 
-def _is_sounded(symbol: str) -> bool:
-    """Letters, the marks that some scripts write vowels with, and the digits that eSpeak writes tones with."""
+def _is_phone_symbol(symbol: str) -> bool:
+    """True for letters, for combining vowel marks, and for digits, which eSpeak uses for tones."""
     return unicodedata.category(symbol).startswith(("L", "M", "N"))
 
 
 def phone_symbols(symbols: str) -> list[str]:
+    """The symbols of a text's phones, without the pauses."""
     return [phone.symbol for phone in phones_of(symbols) if not phone.is_pause]
 
 
 class PhoneTokenizer:
-    """One id for each phone but the gaps. It packs the symbol's row with the features of `FEATURE_SIZES`."""
+    """Gives each phone except `GAP` one id, which packs its embedding row and the features in `FEATURE_SIZES`."""
 
     def __init__(self, symbols: Sequence[str], spare: Sequence[str] = ()) -> None:
-        """`symbols` are those of training. The `spare` ones have rows whether they were heard or not."""
+        """`symbols` occur in the training data. `spare` symbols get embedding rows even if they do not."""
         self.symbols = list(symbols)
         self.spare = list(spare)
         self.by_row = list(dict.fromkeys([*PAUSES, *spare, *symbols]))
         self._rows = {symbol: row for row, symbol in enumerate(self.by_row)}
 
     def __len__(self) -> int:
-        """The number of rows. That of the gap, which is never encoded, stands for an unknown symbol."""
+        """The number of embedding rows. `GAP` is never encoded, so its row serves for unknown symbols."""
         return len(self._rows)
 
     def row(self, symbol: str) -> int:
-        """A letter that is new takes the row of its base letter, if there is one: č that of c."""
+        """A symbol's embedding row. An unknown letter falls back to its base letter: č to c."""
         base_letter = unicodedata.normalize("NFD", symbol)[0]
         return self._rows.get(symbol, self._rows.get(base_letter, UNKNOWN_ROW))
 
@@ -148,7 +149,7 @@ class PhoneTokenizer:
         return packed
 
 
-# The letters that have each trait.
+# Articulatory features, and the IPA letters that have each. They let rare phones learn from similar phones.
 TRAITS = {
     "voiced": "bdɖɟɡgɢmɱnɳɲŋɴrʀɾɽβvðzʒʐʝɣʁʕɦɮʑʋɹɻjɰwɥlɫɭʎ",
     # Manner
@@ -168,7 +169,7 @@ TRAITS = {
     "palatal": "cɟɲçʝjɥʎɕʑ",
     "velar": "kɡgŋxɣɰwɫqɢɴʀχʁ",
     "glottal": "ʔhɦħʕ",
-    # Vowels. One between two heights or places has both.
+    # Vowels. A vowel between two heights or positions has both features.
     "vowel": "iyɨʉɯuɪʏʊᵻeøɘɵɤoəɚɛœɜɝɞʌɔæɐaɶɑɒ",
     "close": "iyɨʉɯuɪʏʊᵻjwɥɰ",
     "close-mid": "ɪʏʊᵻeøɘɵɤoəɚ",
@@ -183,6 +184,6 @@ LETTERS = sorted(set("".join(TRAITS.values())))
 
 
 def traits_of(symbol: str) -> list[bool]:
-    """Which of `TRAITS` a symbol has. One with marks has its letter's, and one of another script has none."""
+    """A flag for each of `TRAITS`. Diacritics are ignored, and a symbol that is not IPA has no trait."""
     letter = symbol[0] if symbol[0] in LETTERS else unicodedata.normalize("NFD", symbol)[0]
     return [letter in letters for letters in TRAITS.values()]

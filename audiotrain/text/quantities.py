@@ -1,4 +1,4 @@
-"""Numbers with a unit. The names and their plural forms are CLDR's."""
+"""Spelling out quantities: units, money and magnitudes. The names and their plural forms come from CLDR."""
 
 import re
 from decimal import Decimal
@@ -12,14 +12,14 @@ from audiotrain.text.language import Language, any_of, full_stop
 from audiotrain.text.numbers import (
     FRACTION,
     MAX_DIGITS_IN_RULES,
-    counting,
+    before_noun,
     number_pattern,
     say_fraction,
     say_number,
     value_of,
 )
 
-# CLDR's units, with the symbols that are written in any language. Each locale's own symbols are added to these.
+# CLDR's units and their international symbols. Each locale's own symbols are added to these.
 UNITS = {
     "concentr-percent": "% ٪",
     "concentr-permille": "‰",
@@ -96,14 +96,14 @@ UNITS = {
     "digital-gigabit": "Gb Gbit",
     "graphics-pixel": "px",
 }
-# These are written with a full stop, which is then no end of a sentence.
+# Units that are abbreviated with a full stop, which need not end the sentence.
 DOTTED_UNITS = "mi yd yds ft in gal tbsp tsp lb lbs oz hr hrs min mins sec secs мин сек".split()  # noqa: SIM905
-LIKE_WORDS = ["in", "A"]  # In every language, these need more than a number before them to be units.
-NO_LETTER = r"(?![0-9A-Za-zÀ-ӿ]|'[a-zà-ÿ]{3})"  # Chinese and its like go on without a space.
+AMBIGUOUS_UNITS = ["in", "A"]  # Also words or labels, so a number before them is not enough evidence.
+NO_LETTER = r"(?![0-9A-Za-zÀ-ӿ]|'[a-zà-ÿ]{3})"  # Text in unspaced scripts such as Chinese may follow directly.
 
 
 def with_unit(written: str, unit: str, language: Language, singular: bool = False) -> str:
-    """A number or fraction in digits, said with one of CLDR's units."""
+    """Spell out a number or fraction followed by one of CLDR's units."""
     words = say_fraction(written, language) if "/" in written else None
     if words:
         count = Decimal(2 if " " in written else 1)  # One half mile, but two and a half miles.
@@ -115,17 +115,17 @@ def with_unit(written: str, unit: str, language: Language, singular: bool = Fals
 
 def expand_units(text: str, language: Language) -> str:
     units = _units_by_symbol(language)
-    like_words = LIKE_WORDS + language.wording.words_like_units
+    ambiguous = AMBIGUOUS_UNITS + language.wording.words_like_units
 
     def say(match: re.Match[str]) -> str | None:
         amount, symbol, stop = match["amount"], match["symbol"], match["stop"]
-        if symbol in like_words and not _is_clearly_a_unit(match):
+        if symbol in ambiguous and not _is_clearly_a_unit(match):
             return None
         if "/" in amount and not say_fraction(amount, language):
             return None
         if stop and (symbol in DOTTED_UNITS or f"{symbol}." in units):
             stop = full_stop(match)
-        return with_unit(amount, units[symbol], language, describes_a_noun(match, language)) + stop
+        return with_unit(amount, units[symbol], language, _is_attributive(match, language)) + stop
 
     def say_percent_first(match: re.Match[str]) -> str:
         return with_unit(match[1], "concentr-percent", language)
@@ -133,7 +133,7 @@ def expand_units(text: str, language: Language) -> str:
     number = number_pattern(language)
     symbols = any_of([symbol for symbol in units if not symbol.endswith(".")])
     text = re.sub(r"(?<=\d) ?° (?=[CF]\b)", "°", text)
-    text = expand_per(rf"(\d\s?{symbols})", text, language)
+    text = _expand_per(rf"(\d\s?{symbols})", text, language)
     gap = r"[\s-]?" if language.code == "en" else r"\s?"
     amount = rf"(?<![A-Za-z])(?P<amount>{FRACTION}|{number})"
     pattern = rf"{amount}(?P<gap>{gap})(?P<symbol>{symbols}){NO_LETTER}(?P<stop>\.?)"
@@ -141,8 +141,8 @@ def expand_units(text: str, language: Language) -> str:
     return language.substitute(rf"%({number})", say_percent_first, text)
 
 
-def describes_a_noun(match: re.Match[str], language: Language) -> bool:
-    """Whether English puts a quantity in the singular: "a 5 kg bag", "the 10-km run", "a $4M deal"."""
+def _is_attributive(match: re.Match[str], language: Language) -> bool:
+    """Whether an English quantity modifies a noun and so is singular: "a 5 kg bag", "a $4M deal"."""
     if language.code != "en" or not re.match(" [a-z]", match.string[match.end() :]):
         return False
     follows_article = re.search(r"\b[Aa]n? $", match.string[: match.start()][-4:])
@@ -150,7 +150,7 @@ def describes_a_noun(match: re.Match[str], language: Language) -> bool:
 
 
 def _is_clearly_a_unit(match: re.Match[str]) -> bool:
-    """For a symbol that is also a word or a label: "5 in a row", "seat 12A", Czech's "2016 s bratrem"."""
+    """Whether an ambiguous symbol is a unit here. It is not in "5 in a row", "seat 12A" or "2016 s bratrem"."""
     after = match.string[match.end() :]
     if match["symbol"] == "in":
         return not match["gap"] or bool(match["stop"] and re.match(" [a-z]", after))
@@ -158,8 +158,8 @@ def _is_clearly_a_unit(match: re.Match[str]) -> bool:
     return bool(match["gap"]) and ends_a_clause
 
 
-def expand_per(quantity: str, text: str, language: Language) -> str:
-    """The slash of "$5/month", but not that of a unit such as km/h. `quantity` is a pattern in one group."""
+def _expand_per(quantity: str, text: str, language: Language) -> str:
+    """Spell out the slash in "$5/month", but not in a unit such as km/h. `quantity` is a regex in one group."""
     if not language.wording.per:
         return text
 
@@ -174,11 +174,11 @@ def expand_per(quantity: str, text: str, language: Language) -> str:
 
 
 def _unit_template(unit: str, count: Decimal, language: Language, length: str = "long") -> str:
-    """Such as "{} kilometers", in the form for that count."""
+    """A format string such as "{} kilometers", in the plural form for `count`."""
     if length == "long" and unit in language.wording.units:
         return language.wording.units[unit]
     phrase = format_unit(count, unit, length, format="0", locale=language.locale)  # type: ignore[arg-type]
-    if language.code == "ja":  # CLDR puts spaces round the digits, where words have none.
+    if language.code == "ja":  # CLDR has spaces around the digits, but Japanese words take none.
         phrase = phrase.replace(" ", "")
     return re.sub(r"\d+", "{}", phrase, count=1)
 
@@ -218,15 +218,15 @@ CURRENCY_SIGNS = {
     "Kč": "CZK",
     "zł": "PLN",
 }
-# Not all of ISO's, since ALL, TOP and CUP are words.
+# Not all ISO 4217 codes, since ALL, TOP and CUP are words.
 CURRENCY_CODES = "USD EUR GBP JPY CNY CHF CAD AUD NZD INR RUB BRL MXN KRW CZK PLN HUF SEK NOK DKK".split()  # noqa: SIM905
-# Powers of ten. A lone letter could be a room, a metre or a screen, so most count only beside a currency.
+# Powers of ten. A lone letter could name a room or a unit, so most count only next to a currency.
 MAGNITUDES = {"k": 3, "M": 6, "bn": 9}
 MAGNITUDES_OF_MONEY = {"K": 3, "m": 6, "mn": 6, "MM": 6, "B": 9, "b": 9, "T": 12, "tn": 12}
 
 
 def expand_money(text: str, language: Language) -> str:
-    """With the currency before or after the amount: "$4M", "3,50 €", "2 Mio. EUR"."""
+    """Spell out sums with the currency before or after the amount: "$4M", "3,50 €", "2 Mio. EUR"."""
     currencies = _currencies_by_sign(language)
     magnitudes = MAGNITUDES | MAGNITUDES_OF_MONEY | _local_magnitudes(language)
 
@@ -236,7 +236,7 @@ def expand_money(text: str, language: Language) -> str:
             words = _say_large_sum(match["number"], magnitudes[match["magnitude"]], currency, language)
         else:
             words = _say_sum(match["number"], currency, language)
-        return words.removesuffix("s") if describes_a_noun(match, language) else words
+        return words.removesuffix("s") if _is_attributive(match, language) else words
 
     def say_cents(match: re.Match[str]) -> str | None:
         forms = language.wording.subunits.get("other")
@@ -247,10 +247,10 @@ def expand_money(text: str, language: Language) -> str:
     number = number_pattern(language)
     signs = any_of(currencies)
     amount = rf"(?P<number>{number})(?:[.,][-–]+)?(?:\s?(?P<magnitude>{any_of(magnitudes)}){NO_LETTER})?"
-    if language.wording.to:  # "$5 to 10" has the currency once, at its end.
+    if language.wording.to:  # "$5 to 10" is read with the currency once, at the end.
         to = re.escape(language.wording.to)
         text = re.sub(rf"({signs})({number} {to} )(?=\d)", r"\2\1", text)
-    text = expand_per(rf"({signs}{number}|\d\s?{signs})", text, language)
+    text = _expand_per(rf"({signs}{number}|\d\s?{signs})", text, language)
     # In "5 € 20" the sign belongs to the number before it.
     text = language.substitute(rf"(?<![0-9A-Za-z])(?P<sign>{signs}){amount}", say, text)
     text = language.substitute(rf"{amount}\s?(?P<sign>{signs}){NO_LETTER}", say, text)
@@ -259,7 +259,7 @@ def expand_money(text: str, language: Language) -> str:
 
 
 def expand_magnitudes(text: str, language: Language) -> str:
-    """Such as "10k" and "2,5 Mio."."""
+    """Spell out "10k" and "2,5 Mio."."""
     local = {symbol: power for symbol, power in _local_magnitudes(language).items() if len(symbol) > 2}
 
     def say(match: re.Match[str]) -> str:
@@ -271,7 +271,7 @@ def expand_magnitudes(text: str, language: Language) -> str:
 
 @cache
 def _currencies_by_sign(language: Language) -> dict[str, str]:
-    """A sign that several currencies share, such as $ or kr, means that of the language's own country."""
+    """Map signs and codes to ISO codes. A shared sign such as $ or kr means the locale's own currency."""
     currencies = CURRENCY_SIGNS | {code: code for code in CURRENCY_CODES}
     likely = get_global("likely_subtags").get(language.code, "")
     territory = language.locale.territory or likely.rpartition("_")[2]
@@ -292,7 +292,7 @@ def _local_magnitudes(language: Language) -> dict[str, int]:
 
 
 def _magnitude_word(power: int, length: str, category: str, language: Language) -> str:
-    """Empty where the language has no one word for that power."""
+    """The word for a power of ten, or "" if the language has no single word for that power."""
     formats = language.locale.compact_decimal_formats.get(length, {})
     pattern = formats.get(category, {}).get(str(10**power))
     if pattern is None or pattern.pattern.count("0") != 1:
@@ -307,7 +307,7 @@ def _say_magnitude(written: str, power: int, language: Language, noun: str = "")
     total = int(value.scaleb(power))
     if word and (value % 1 or total >= 10**MAX_DIGITS_IN_RULES):
         return say_number(written, language) + language.space + word
-    return counting(total, noun, language)
+    return before_noun(total, noun, language)
 
 
 def _currency_name(currency: str, count: Decimal | int, language: Language) -> str:

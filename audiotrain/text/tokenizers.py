@@ -1,9 +1,9 @@
-"""Text to ids. Tokenizers are small and picklable, so loader workers can hold them."""
+"""Tokenizers, which turn text into ids. They are small and picklable, so that loader workers can hold them."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Protocol
 
@@ -11,18 +11,18 @@ import tokenizers
 
 from audiotrain.corpus.clip_table import disk_cached
 
-BYTES = 256  # The first ids are the bytes of UTF-8, and a vocabulary's follow them.
+BYTES = 256  # The first ids stand for UTF-8 bytes. A vocabulary's ids follow them.
 TEXTS_AT_ONCE = 10_000
-# By separators and not by \w, which would cut words at combining marks.
+# Splits at separators, because \w would cut words at combining marks.
 WORD = re.compile(r"""[^\s,.;:!?()"/]+|\S""")
 
 
 class Tokenizer(Protocol):
     def encode(self, text: str) -> list[int]:
-        """Ids for a text; none for an empty one."""
+        """The ids of a text. An empty text has none."""
 
     def unseen(self, text: str) -> list[str]:
-        """The words of a text that mean nothing to the model."""
+        """The words or symbols of a text that are not in the vocabulary."""
 
 
 def words(text: str) -> list[str]:
@@ -31,7 +31,7 @@ def words(text: str) -> list[str]:
 
 
 class WordTokenizer:
-    """One id for each word of the training captions. Any other word is spelled in bytes, so nothing vanishes."""
+    """One id for each word of the training captions. Other words fall back to their UTF-8 bytes."""
 
     def __init__(self, vocabulary: Sequence[str]) -> None:
         self.vocabulary = list(vocabulary)
@@ -39,7 +39,7 @@ class WordTokenizer:
 
     @classmethod
     def fit(cls, texts: Iterable[str], max_words: int) -> "WordTokenizer":
-        """A tokenizer of the commonest words. Ties go by the alphabet, so the order of the texts does not matter."""
+        """Use the most frequent words. Ties are broken alphabetically, so the order of the texts does not matter."""
         return cls(_commonest_words(texts, max_words))
 
     def __len__(self) -> int:
@@ -56,11 +56,11 @@ class WordTokenizer:
 
     def unseen(self, text: str) -> list[str]:
         distinct = dict.fromkeys(words(text))
-        return [word for word in distinct if word not in self._ids and not _is_punctuation(word)]
+        return [word for word in distinct if word not in self._ids and any(map(str.isalnum, word))]
 
 
 class CharacterTokenizer:
-    """One id for each character or phoneme of the training transcripts. Any other is spelled in bytes."""
+    """One id for each character or phoneme of the training transcripts. Others fall back to UTF-8 bytes."""
 
     def __init__(self, symbols: Sequence[str]) -> None:
         self.symbols = list(symbols)
@@ -105,19 +105,7 @@ class SubwordTokenizer:
 @disk_cached
 def _commonest_words(texts: Iterable[str], most: int) -> list[str]:
     counts: Counter[str] = Counter()
-    for batch in _batches(texts):  # Many at once is several times as fast.
+    remaining = iter(texts)
+    while batch := list(islice(remaining, TEXTS_AT_ONCE)):  # Several times as fast as one text at a time.
         counts.update(words(" ".join(batch)))
     return sorted(counts, key=lambda word: (-counts[word], word))[:most]
-
-
-def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    remaining = iter(texts)
-    while True:
-        batch = list(islice(remaining, TEXTS_AT_ONCE))
-        if not batch:
-            return
-        yield batch
-
-
-def _is_punctuation(word: str) -> bool:
-    return not any(character.isalnum() for character in word)

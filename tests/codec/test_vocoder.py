@@ -7,7 +7,7 @@ from helpers import corpus_at
 from audiotrain import audio
 from audiotrain.audio.pitch import track_pitch
 from audiotrain.codec.base import check_codec
-from audiotrain.codec.source_filter import occupied_band
+from audiotrain.codec.source_filter import bandwidth_of
 from audiotrain.codec.vocoder import Vocoder
 from audiotrain.metrics.speech import MosPredictor
 
@@ -72,7 +72,7 @@ def test_shifting_the_pitch_leaves_the_timbres_tokens(codec, speech):
 @pytest.mark.parametrize("recorded_at", [8000, 22050, 32000])
 def test_the_band_is_that_of_the_recordings(recorded_at):
     noise = np.random.default_rng(0).normal(0, 0.1, recorded_at).astype(np.float32)
-    band = occupied_band([torch.from_numpy(soxr.resample(noise, recorded_at, RATE))], RATE)
+    band = bandwidth_of([torch.from_numpy(soxr.resample(noise, recorded_at, RATE))], RATE)
     assert band == pytest.approx(recorded_at / 2, rel=0.05)
 
 
