@@ -14,7 +14,7 @@ import torch
 import audiotrain
 from audiotrain import audio
 from audiotrain.labelling.recordings import find_recordings
-from audiotrain.labelling.speech import pieces_of
+from audiotrain.labelling.speech import find_segments
 from audiotrain.labelling.vad import RATE, SHORTEST_SECONDS
 from audiotrain.utils import console
 
@@ -50,17 +50,17 @@ def seconds_by_label(turns: list[Turn], out: Path, rng: np.random.Generator) -> 
     ends = np.cumsum(list(map(len, sounds))) / RATE
     audio.write(out / "talk.wav", np.concatenate(sounds), RATE, overwrite=True)
     recordings = find_recordings(str(out / "talk.wav"), out / "cache")
-    pieces, _ = pieces_of(recordings, SHORTEST_SECONDS, torch.device("cpu"), out / "cache")
+    segments, _ = find_segments(recordings, SHORTEST_SECONDS, torch.device("cpu"), out / "cache")
     by_voice: Counter[int] = Counter()
-    for piece in pieces:
-        by_voice[piece.voice] += piece.seconds
+    for segment in segments:
+        by_voice[segment.voice] += segment.seconds
     ((main_voice, _),) = by_voice.most_common(1)
 
     seconds: Counter[tuple[str, bool]] = Counter()
     for (speaker, sound), end in zip(turns, ends, strict=True):
-        for piece in pieces:
-            overlap = min(piece.phrase.end, end) - max(piece.phrase.start, end - len(sound) / RATE)
-            seconds[speaker, piece.voice == main_voice] += max(overlap, 0)
+        for segment in segments:
+            overlap = min(segment.phrase.end, end) - max(segment.phrase.start, end - len(sound) / RATE)
+            seconds[speaker, segment.voice == main_voice] += max(overlap, 0)
     return seconds
 
 

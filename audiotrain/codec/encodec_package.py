@@ -74,9 +74,7 @@ def _new_model(download: bool) -> Any:
     try:
         model_class = import_without("encodec", unused="torchaudio").EncodecModel
     except ImportError as error:
-        raise UserError(
-            "EnCodec 24 kHz needs the encodec package, which is non-commercial: pip install encodec"
-        ) from error
+        raise UserError("EnCodec 24 kHz needs the non-commercial encodec package: pip install encodec") from error
     try:
         with warnings.catch_warnings(action="ignore"):  # The package uses torch's deprecated weight norm.
             return model_class.encodec_model_24khz(pretrained=download)

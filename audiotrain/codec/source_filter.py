@@ -123,7 +123,7 @@ def _log_envelope(frames: Tensor, periods: Tensor) -> Tensor:
 
 
 def _coherence(samples: Tensor, periods: Tensor, step: int, to_points: Tensor) -> Tensor:
-    """[frames, points] from 0 to 1: each band's similarity between half a period earlier and half a period later."""
+    """[frames, points] from 0 to 1: how alike each band is half a period earlier and half a period later."""
     half_periods = F.interpolate(periods[None, None], scale_factor=step, mode="linear")[0, 0] / 2
     times = torch.arange(len(samples), dtype=torch.float64)
     window = torch.hann_window(APERIODICITY_FFT)

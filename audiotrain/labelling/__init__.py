@@ -1,1 +1,1 @@
-"""Finding out from the audio what its files do not say: when each phone is spoken. It needs no torch and no model."""
+"""Making labels from audio: transcripts, speakers, music tags and phone alignments. Start reading at `label.py`."""

@@ -1,4 +1,4 @@
-"""The likeliest way through a chain of states, from its first frame to its last."""
+"""A forced aligner: an HMM of phones, trained from a flat start on the recordings that it then aligns."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -13,23 +13,23 @@ try:
 except ImportError as error:
     raise UserError('The aligner needs numba. In a clone, run: pip install ".[voice]"') from error
 
-BEAM = 1024  # States that are followed at once, so that time and memory grow only with the audio's length.
+BEAM = 1024  # The states kept per frame, so that time and memory are linear in the audio's length.
 
 
 @numba.njit(cache=True, nogil=True)
 def best_path(scores: np.ndarray, classes: np.ndarray, entering: np.ndarray, optional: np.ndarray) -> np.ndarray:
-    """The state of each frame, or an empty array where no path reaches the end.
+    """Viterbi search through a left-to-right chain. Returns each frame's state, or nothing if no path ends.
 
     - `scores`, [frames, classes]: log likelihoods.
-    - `classes`, [states]: which of those each state emits.
-    - `entering`, [states]: what is added to a path that enters the state.
-    - `optional`, [states]: whether a path may pass it by. The first and last are, and no two neighbours are.
+    - `classes`, [states]: the class that each state emits.
+    - `entering`, [states]: the score added to a path that enters the state.
+    - `optional`, [states]: whether the state may be skipped. The first and last may, and no two neighbours may.
     """
     frames = len(scores)
     states = len(classes)
     width = min(states, BEAM)
-    firsts = np.zeros(frames, np.int64)  # Where the beam starts.
-    moves = np.zeros((frames, width), np.int8)  # How many states back the best way into each came from.
+    firsts = np.zeros(frames, np.int64)  # The beam's first state in each frame.
+    moves = np.zeros((frames, width), np.int8)  # Backpointers, as a number of states.
     totals = np.full(states, -np.inf)
     for state in range(2):
         totals[state] = scores[0, classes[state]]
@@ -61,38 +61,38 @@ def best_path(scores: np.ndarray, classes: np.ndarray, entering: np.ndarray, opt
     return path
 
 
-STATES_PER_PHONE = 3  # The middle one may be passed by, so the shortest phone has two frames.
+STATES_PER_PHONE = 3  # The middle state is optional, so a phone lasts at least two frames.
 SILENCE = 0  # The class that every pause emits.
 ROUNDS = 24
-DIAGONAL_ROUNDS = 8  # Before the covariance is full. A weak model moves further from a poor start.
-TRUSTING_ROUNDS = 12  # Before clips that do not fit are left out of the fitting.
+DIAGONAL_ROUNDS = 8  # Rounds with a diagonal covariance. A weak model escapes a poor start more easily.
+UNFILTERED_ROUNDS = 12  # After these rounds, clips that do not fit are left out of training.
 ADAPTING_ROUNDS = 2
 PRIOR_FRAMES = 2.0  # Pulls a rare state toward the mean of all.
-PAUSE_AT_A_GAP = -12.0  # Or a stop's closure would pass for a pause.
-COLOUR_PRIOR_FRAMES = 20
-MIDDLE_STATE = 1.0
+WORD_PAUSE_PENALTY = -12.0  # Without it, the closure of a stop consonant would be taken for a pause.
+CHANNEL_PRIOR_FRAMES = 20
+MIDDLE_STATE_BONUS = 1.0
 MISFIT_DEVIATIONS = 5.0
-MIN_MISFIT_NATS = 1.0  # Among very even clips, a few deviations mean nothing.
-SPARE_FRAMES = 20  # A short clip's mismatch is mostly chance, so it counts as if these usual frames were added.
+MIN_MISFIT_NATS = 1.0  # If all clips fit about equally well, a few deviations mean nothing.
+SPARE_FRAMES = 20  # Shrinks a short clip's mismatch, which is mostly chance, as if typical frames were added.
 
 
 class Utterance(NamedTuple):
     features: np.ndarray  # [frames, features]
     is_loud: np.ndarray  # [frames]
-    phones: Sequence[Phone]  # At least one of them is no pause.
+    phones: Sequence[Phone]  # At least one is not a pause.
 
 
 class Fit(NamedTuple):
-    """How an utterance's phones lie in its audio."""
+    """The alignment of one utterance."""
 
     durations: np.ndarray | None  # [phones], in frames. None where the audio is too short for them.
     classes: np.ndarray  # [frames]
-    mismatch: float  # By how much the frames are less likely as these phones than as any, in nats each.
+    mismatch: float  # How much less likely the frames are as these phones than as any, in nats per frame.
     speech_frames: int
 
 
 class _Chain(NamedTuple):
-    """An utterance's states. `best_path` explains the first three."""
+    """An utterance's HMM states. See `best_path` for the first three fields."""
 
     classes: np.ndarray
     entering: np.ndarray
@@ -101,7 +101,7 @@ class _Chain(NamedTuple):
 
 
 class Aligner:
-    """Each state is a Gaussian, and all share one covariance, so that minutes of audio are enough to fit them."""
+    """Each state is one Gaussian, and all share a covariance, so a few minutes of audio are enough to train them."""
 
     def __init__(self, symbols: Iterable[str]) -> None:
         self._first_class = {symbol: 1 + STATES_PER_PHONE * row for row, symbol in enumerate(sorted(symbols))}
@@ -128,7 +128,7 @@ class Aligner:
                 adapted = [self._adapted(*pair) for pair in zip(utterances, classes, strict=True)]
             fits = [self._align(*pair) for pair in zip(adapted, chains, strict=True)]
             classes = [fit.classes for fit in fits]
-            if number >= TRUSTING_ROUNDS:
+            if number >= UNFILTERED_ROUNDS:
                 trusted = np.flatnonzero(~misfits(fits)).tolist() or trusted
             advance(1)
 
@@ -143,11 +143,11 @@ class Aligner:
         states: list[tuple[int, float, bool, int]] = []
         for index, phone in enumerate(phones):
             if phone.is_pause:
-                states.append((SILENCE, PAUSE_AT_A_GAP if phone.symbol == GAP else 0.0, True, index))
+                states.append((SILENCE, WORD_PAUSE_PENALTY if phone.symbol == GAP else 0.0, True, index))
                 continue
             first = self._first_class[phone.symbol]
             states.append((first, 0.0, False, index))
-            states.append((first + 1, MIDDLE_STATE, True, index))
+            states.append((first + 1, MIDDLE_STATE_BONUS, True, index))
             states.append((first + 2, 0.0, False, index))
         return _Chain(*map(np.array, zip(*states, strict=True)))
 
@@ -159,27 +159,27 @@ class Aligner:
         covariance = residuals.T @ residuals / len(residuals) + 1e-4 * np.eye(features.shape[1])
         if diagonal:
             covariance = np.diag(covariance.diagonal())
-        # With one covariance, the log likelihoods are linear in the features, but for a term that all share.
+        # With a shared covariance, the log likelihoods are linear in the features, up to a common term.
         self._means = means.astype(np.float32)
         self._precision = np.linalg.inv(covariance).astype(np.float32)
         self._weights = self._precision @ self._means.T
         self._biases = -0.5 * (self._means * self._weights.T).sum(1)
 
     def _scores(self, features: np.ndarray, is_loud: np.ndarray) -> np.ndarray:
-        """[frames, classes]. Silence is that of the corpus or of this clip, whose room may be another."""
+        """[frames, classes] log likelihoods. Silence is scored as the corpus's or this clip's own background."""
         scores = features @ self._weights + self._biases
         if not is_loud.all():
-            room = features[~is_loud].mean(0)
-            own = (features - room / 2) @ (self._precision @ room)
+            background = features[~is_loud].mean(0)
+            own = (features - background / 2) @ (self._precision @ background)
             scores[:, SILENCE] = np.maximum(scores[:, SILENCE], np.where(is_loud, -np.inf, own))
         return scores
 
     def _adapted(self, utterance: Utterance, classes: np.ndarray) -> Utterance:
-        """Without what all its sounds share, given these classes: the colour of its microphone and room."""
+        """Subtract the mean residual under these classes, which is the effect of the microphone and the room."""
         is_speech = classes != SILENCE
         residuals = utterance.features[is_speech] - self._means[classes[is_speech]]
-        colour = residuals.sum(0) / (len(residuals) + COLOUR_PRIOR_FRAMES)
-        return utterance._replace(features=utterance.features - colour.astype(np.float32))
+        channel = residuals.sum(0) / (len(residuals) + CHANNEL_PRIOR_FRAMES)
+        return utterance._replace(features=utterance.features - channel.astype(np.float32))
 
     def _align(self, utterance: Utterance, chain: _Chain) -> Fit:
         scores = self._scores(utterance.features, utterance.is_loud)
@@ -194,7 +194,7 @@ class Aligner:
 
 
 def misfits(fits: Sequence[Fit]) -> np.ndarray:
-    """Which of a speaker's utterances match their words far worse than the others do."""
+    """A mask of the utterances of one speaker that match their transcripts far worse than the rest."""
     mismatches = np.array([fit.mismatch for fit in fits])
     frames = np.array([fit.speech_frames for fit in fits])
     is_aligned = np.isfinite(mismatches)
@@ -202,12 +202,12 @@ def misfits(fits: Sequence[Fit]) -> np.ndarray:
         return ~is_aligned
     usual = np.median(mismatches[is_aligned])
     excess = (mismatches - usual) * frames / (frames + SPARE_FRAMES)
-    deviation = 1.4826 * np.median(np.abs(excess[is_aligned]))  # As a standard deviation, but blind to outliers.
+    deviation = 1.4826 * np.median(np.abs(excess[is_aligned]))  # The median absolute deviation.
     return excess > max(MISFIT_DEVIATIONS * deviation, MIN_MISFIT_NATS)
 
 
 def _flat_start(utterance: Utterance, chain: _Chain) -> np.ndarray:
-    """Each frame's class, if all states were equally long and lay in the loud frames."""
+    """Each frame's class if the phones' states shared the loud frames equally."""
     spoken = chain.classes[chain.classes != SILENCE]
     loud_so_far = np.cumsum(utterance.is_loud) - 1
     classes = spoken[loud_so_far.clip(0) * len(spoken) // utterance.is_loud.sum()]

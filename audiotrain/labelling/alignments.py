@@ -1,4 +1,4 @@
-"""What the aligner hears: mel cepstra and their rates of change, every 10 ms."""
+"""Aligning a corpus's transcripts with its audio. The result is cached, and needs neither torch nor a download."""
 
 import json
 import math
@@ -19,6 +19,7 @@ from audiotrain.text.phones import COMMA, GAP, Phone, phones_of
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import Store, key_of, locked
 
+# The aligner's features: MFCCs with their deltas, every 10 ms.
 RATE = 16000
 STEP = 160
 WINDOW = 400
@@ -27,13 +28,13 @@ MELS = 32
 CEPSTRA = 13
 FRAMES_PER_SECOND = RATE // STEP
 PRE_EMPHASIS = 0.97
-RANGE_DB = 65  # Anything quieter than this, below a clip's loudest, is the same silence.
-SPEECH_DB = 30  # Anything louder than this, below its loudest frame, is no pause.
-OVER_NOISE_DB = 6  # Unless it is this near to the clip's noise.
+RANGE_DB = 65  # The dynamic range below a clip's peak. Anything quieter is the same silence.
+SPEECH_DB = 30  # A frame within this of the clip's loudest frame is loud,
+OVER_NOISE_DB = 6  # unless it is also within this of the clip's noise floor.
 
 
-def cepstra_of(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[frames, 3 * CEPSTRA] features that do not depend on the clip's level, and which frames are loud."""
+def _mfccs(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[frames, 3 * CEPSTRA] features that do not depend on the clip's level, and a [frames] mask of loud frames."""
     emphasised = samples - PRE_EMPHASIS * np.roll(samples, 1)
     padded = np.pad(emphasised, (WINDOW - STEP) // 2)
     frames = np.lib.stride_tricks.sliding_window_view(padded, WINDOW)[::STEP]
@@ -41,14 +42,14 @@ def cepstra_of(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     power /= max(power.max(), 1e-20)
 
     cepstra = dct(np.log(power + 10 ** (-RANGE_DB / 10)), norm="ortho")[:, :CEPSTRA]
-    slopes = _slope(cepstra)
+    deltas = _deltas(cepstra)
     decibels = 10 * np.log10(power.sum(1) + 1e-12)
     over_noise = min(np.percentile(decibels, 5) + OVER_NOISE_DB, decibels.max() - SPEECH_DB / 2)
     is_loud = decibels >= max(decibels.max() - SPEECH_DB, over_noise)
-    return np.hstack([cepstra, slopes, _slope(slopes)]).astype(np.float32), is_loud
+    return np.hstack([cepstra, deltas, _deltas(deltas)]).astype(np.float32), is_loud
 
 
-def _slope(values: np.ndarray) -> np.ndarray:
+def _deltas(values: np.ndarray) -> np.ndarray:
     padded = np.pad(values, ((2, 2), (0, 0)), mode="edge")
     return (2 * (padded[4:] - padded[:-4]) + padded[3:-1] - padded[1:-3]) / 10
 
@@ -61,27 +62,27 @@ def _mel_filters() -> np.ndarray:
     return np.maximum(1 - np.abs(places[:, None] - np.arange(MELS)), 0).astype(np.float32)
 
 
-METHOD = 1  # Raise it when aligning changes its result.
+METHOD = 1  # Part of the cache key. Increment it when a change to the aligner alters its results.
 FITTED_SECONDS = 3600  # More does not improve a few hundred Gaussians.
-MIN_SPEAKER_SECONDS = 20  # A speaker with this much audio has an aligner of their own.
-FITTED_SPEAKER_SECONDS = 180  # Of each speaker, where there are too many to share out FITTED_SECONDS.
+MIN_SPEAKER_SECONDS = 20  # A speaker with this much audio gets a separately adapted aligner.
+FITTED_SPEAKER_SECONDS = 180  # The minimum per speaker, when FITTED_SECONDS is shared among many.
 REFERENCE_HZ = 150.0
 MIN_PAUSE_SECONDS = 0.1  # Between words. A shorter silence is a part of the next sound.
-SILENCE_BEFORE_SECONDS = 0.06  # Of a clip's ends, only this much is kept.
+SILENCE_BEFORE_SECONDS = 0.06  # The silence that is kept at each end of a clip.
 SILENCE_AFTER_SECONDS = 0.12
 
 
 class Alignment(NamedTuple):
-    """When a clip's phones are spoken. Where the speaker paused between words, there is a comma."""
+    """When each phone of a clip is spoken. A pause between two words appears as a comma."""
 
     phones: list[Phone]
-    edges: np.ndarray  # In seconds: where each phone but the gaps starts, and where the last ends.
-    semitones: np.ndarray  # The mean pitch of each of those, from REFERENCE_HZ.
-    misfit: str  # Why the words do not fit the audio, or nothing if they do.
+    edges: np.ndarray  # In seconds: the start of each phone except `GAP`, and then the end of the last.
+    semitones: np.ndarray  # The mean pitch of each of those phones, relative to REFERENCE_HZ.
+    misfit: str  # Why the transcript does not fit the audio, or "" if it does.
 
 
 class _Record(NamedTuple):
-    """What the cache keeps of a clip. The lists have a value for every phone, and durations are in frames."""
+    """A clip's cached alignment. The lists have a value for every phone, and durations are in frames."""
 
     durations: list[int]
     semitones: list[float]
@@ -89,29 +90,30 @@ class _Record(NamedTuple):
 
 
 def align_corpus(
-    clips: Sequence[Clip], scripts: Sequence[str], cache: Path, by_speaker: bool = True
+    clips: Sequence[Clip], transcripts: Sequence[str], cache: Path, by_speaker: bool = True
 ) -> list[Alignment]:
-    """Fit an aligner on these clips, and align each. The result is cached.
+    """Train an aligner on these clips and align each of them.
 
-    `scripts` are their words in a voice's symbols, and each must have a sound. `by_speaker` adapts the aligner to
-    each speaker, and compares a clip's fit only with that speaker's other clips.
+    `transcripts` are in a voice's symbols, and each must have at least one phone. `by_speaker` adapts the aligner to
+    each speaker, and compares a clip's fit only with the same speaker's other clips.
     """
     if not clips:
         return []
-    # By content, so that neither names nor order matter.
+    # The key depends on content alone, and not on file names or order.
     contents = [
-        (clip.digest, clip.start, clip.duration, clip.speaker, text) for clip, text in zip(clips, scripts, strict=True)
+        (clip.digest, clip.start, clip.duration, clip.speaker, text)
+        for clip, text in zip(clips, transcripts, strict=True)
     ]
     order = sorted(range(len(clips)), key=contents.__getitem__)
     groups = _speaker_groups([clips[index] for index in order], MIN_SPEAKER_SECONDS if by_speaker else math.inf)
     key = key_of(METHOD, sorted(contents), *(["by speaker"] if len(groups) > 1 else []))
-    phones = [phones_of(script) for script in scripts]
+    phones = [phones_of(transcript) for transcript in transcripts]
 
     store = Store(cache / "alignments")
     with locked(store.folder):
-        place = store.locate([key])[0]
-        if place["shard"] >= 0:
-            records = [_Record(*fields) for fields in json.loads(bytes(store.read(place)))]
+        location = store.locate([key])[0]
+        if location["shard"] >= 0:
+            records = [_Record(*fields) for fields in json.loads(bytes(store.read(location)))]
         else:
             with audio.reading_forward():
                 records = _align([clips[index] for index in order], [phones[index] for index in order], groups)
@@ -133,7 +135,7 @@ def _speaker_groups(clips: Sequence[Clip], min_seconds: float) -> dict[str | Non
 
 
 def _sample(clips: Sequence[Clip], indices: list[int], seconds: float) -> list[int]:
-    """Evenly spaced indices, whose clips last about that long at most."""
+    """An evenly spaced subset of `indices` whose clips last at most about `seconds`."""
     return indices[:: math.ceil(sum(clips[index].duration for index in indices) / seconds)]
 
 
@@ -143,29 +145,29 @@ def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]], groups: dict[st
     seconds = max(FITTED_SECONDS / len(groups), FITTED_SPEAKER_SECONDS)
     fitted_on = {speaker: _sample(clips, indices, seconds) for speaker, indices in groups.items()}
     sampled = set().union(*fitted_on.values())
-    as_stored = sorted(range(len(clips)), key=lambda index: clips[index].place_in_shard)
-    heard = {index: cepstra_of(_samples(clips[index])) for index in as_stored if index in sampled}
-    voices = _mean_features([clips[index].speaker for index in heard], list(heard.values()))
+    in_shard_order = sorted(range(len(clips)), key=lambda index: clips[index].place_in_shard)
+    mfccs = {index: _mfccs(_samples(clips[index])) for index in in_shard_order if index in sampled}
+    speaker_means = _mean_features([clips[index].speaker for index in mfccs], list(mfccs.values()))
 
     def utterance(index: int, features: np.ndarray, is_loud: np.ndarray) -> Utterance:
-        voice = voices.get(clips[index].speaker, features[is_loud].mean(0))
-        return Utterance(features - voice, is_loud, phones[index])
+        mean = speaker_means.get(clips[index].speaker, features[is_loud].mean(0))
+        return Utterance(features - mean, is_loud, phones[index])
 
     symbols = {phone.symbol for row in phones for phone in row if not phone.is_pause}
     shared = Aligner(symbols)
     own = {speaker: Aligner(symbols) for speaker in groups if speaker is not None and len(groups) > 1}
     with console.progress("Fitting the aligner", ROUNDS * (1 + len(own))) as advance:
-        everyone = _sample(clips, sorted(sampled), FITTED_SECONDS) if own else sorted(sampled)
-        shared.fit([utterance(index, *heard[index]) for index in everyone], advance)
+        pooled = _sample(clips, sorted(sampled), FITTED_SECONDS) if own else sorted(sampled)
+        shared.fit([utterance(index, *mfccs[index]) for index in pooled], advance)
         for speaker, aligner in own.items():
-            aligner.fit([utterance(index, *heard[index]) for index in fitted_on[speaker]], advance, start=shared)
+            aligner.fit([utterance(index, *mfccs[index]) for index in fitted_on[speaker]], advance, start=shared)
 
     fits = {}
     records = {}
     with console.progress("Aligning", len(clips)) as advance:
-        for index in as_stored:
+        for index in in_shard_order:
             samples = _samples(clips[index])
-            fits[index] = own.get(clips[index].speaker, shared).align(utterance(index, *cepstra_of(samples)))
+            fits[index] = own.get(clips[index].speaker, shared).align(utterance(index, *_mfccs(samples)))
             records[index] = _record(samples, fits[index].durations, len(phones[index]))
             advance(1)
 
@@ -181,10 +183,10 @@ def _samples(clip: Clip) -> np.ndarray:
     return np.pad(samples, (0, -len(samples) % STEP))
 
 
-def _mean_features(speakers: list[str], heard: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, np.ndarray]:
-    """Of each speaker's speech. Without it, voices and microphones are alike enough to share a model."""
+def _mean_features(speakers: list[str], mfccs: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Each speaker's mean features. Subtracting them lets different voices and microphones share one model."""
     speech = defaultdict(list)
-    for speaker, (features, is_loud) in zip(speakers, heard, strict=True):
+    for speaker, (features, is_loud) in zip(speakers, mfccs, strict=True):
         speech[speaker].append(features[is_loud])
     return {speaker: np.concatenate(frames).mean(0) for speaker, frames in speech.items()}
 
@@ -206,8 +208,8 @@ def _alignment(written: list[Phone], record: _Record) -> Alignment:
     phones = []
     kept = []
     for index, phone in enumerate(written):
-        is_heard_pause = phone.symbol == GAP and record.durations[index] >= MIN_PAUSE_SECONDS * FRAMES_PER_SECOND
-        phones.append(Phone(COMMA) if is_heard_pause else phone)
+        is_real_pause = phone.symbol == GAP and record.durations[index] >= MIN_PAUSE_SECONDS * FRAMES_PER_SECOND
+        phones.append(Phone(COMMA) if is_real_pause else phone)
         if phones[-1].symbol != GAP:
             kept.append(index)
 

@@ -1,4 +1,4 @@
-"""A Whisper model with its languages and its limits, for labelling and for evaluation."""
+"""Speech recognition with Whisper: what labelling and evaluation share, and the decoder that labelling uses."""
 
 import os
 import re
@@ -25,7 +25,7 @@ RATE = 16000
 ADVICE = "Give --asr a Whisper by hub name or folder, such as openai/whisper-base."
 BATCH_SIZE = {"cpu": 8, "cuda": 32}
 MULTILINGUAL_VOCABULARY = 51865  # The models for English alone have one token fewer.
-# The code that serves for a language which a model has no token for.
+# The fallback for a language that a model has no token for.
 BROADER_LANGUAGES = {"nb": "no", "yue": "zh"}
 
 WINDOW_SECONDS = 30
@@ -34,13 +34,16 @@ SPARE_TOKENS = 10
 FAST_SPEECH = 20  # Characters a second.
 MIN_TOKENS_PER_SECOND = 10
 PAUSE_SECONDS = 0.2
-LOOP_COMPRESSION = 2.4  # Whisper's own mark of a transcript that repeats itself.
+LOOP_COMPRESSION = 2.4  # Whisper's own threshold: a transcript that compresses more than this is a loop.
 
 Result = TypeVar("Result")
 
 
 class Whisper:
-    """It loads when it is first used."""
+    """A Whisper model with its languages and length limits. The weights load on first use.
+
+    Audio is always a list of 1-D clips at RATE.
+    """
 
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         self.name = name
@@ -67,7 +70,7 @@ class Whisper:
 
     @cached_property
     def languages(self) -> dict[str, int]:
-        """The token of each code. A model for English alone has none."""
+        """The token id of each language code. Empty for an English-only model."""
         config = self.model.generation_config
         if not config.is_multilingual:
             return {}
@@ -88,7 +91,7 @@ class Whisper:
         return known[code]
 
     def tokens_per_second(self, code: str) -> float:
-        """What fast speech takes in a language. A letter is a fifth of a token in English, and three in Georgian."""
+        """The token rate of fast speech. A letter takes a fifth of a token in English, and three in Georgian."""
         locale = standard_code(code)
         if not localedata.exists(locale):
             return MIN_TOKENS_PER_SECOND
@@ -96,23 +99,23 @@ class Whisper:
         tokens = self.processor.tokenizer.encode(sample, add_special_tokens=False, verbose=False)
         return max(FAST_SPEECH * len(tokens) / len(sample), MIN_TOKENS_PER_SECOND)
 
-    def parts_of(self, sounds: Sequence[np.ndarray], code: str) -> list[list[np.ndarray]]:
-        """Each sound, in parts that fit Whisper's window and whose words fit its decoder."""
+    def split_to_fit(self, clips: Sequence[np.ndarray], code: str) -> list[list[np.ndarray]]:
+        """Split each clip into chunks that fit Whisper's 30 s window, and whose text fits its decoder."""
         longest = min(WINDOW_SECONDS, (MAX_TOKENS - SPARE_TOKENS) / self.tokens_per_second(code))
-        return [split_at_pauses(sound, longest) for sound in sounds]
+        return [split_at_pauses(clip, longest) for clip in clips]
 
-    def features_of(self, sounds: Sequence[np.ndarray]) -> torch.Tensor:
-        features = self.processor(list(sounds), sampling_rate=RATE, return_tensors="pt").input_features
+    def features_of(self, clips: Sequence[np.ndarray]) -> torch.Tensor:
+        features = self.processor(list(clips), sampling_rate=RATE, return_tensors="pt").input_features
         return features.to(self.device, self.dtype)
 
     def in_batches(
-        self, work: Callable[[Sequence[np.ndarray]], list[Result]], sounds: Sequence[np.ndarray]
+        self, function: Callable[[Sequence[np.ndarray]], list[Result]], clips: Sequence[np.ndarray]
     ) -> list[Result]:
-        """What `work` gives for each sound. When memory runs out, the batch is halved and tried again."""
+        """Apply `function` to batches of clips, and halve the batch size whenever memory runs out."""
         results: list[Result] = []
-        while batch := sounds[len(results) : len(results) + self.batch_size]:
+        while batch := clips[len(results) : len(results) + self.batch_size]:
             try:
-                results += work(batch)
+                results += function(batch)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -125,8 +128,15 @@ class Whisper:
                 console.info(f"{self.device} ran out of memory, so the batch size is lowered to {self.batch_size}.")
         return results
 
+    def map_chunks(
+        self, function: Callable[[Sequence[np.ndarray]], list[Result]], chunks: list[list[np.ndarray]]
+    ) -> list[list[Result]]:
+        """Like `in_batches` for the output of `split_to_fit`. The results are grouped by clip in the same way."""
+        results = iter(self.in_batches(function, list(chain.from_iterable(chunks))))
+        return [list(islice(results, len(of_clip))) for of_clip in chunks]
+
     def _complete_generation_config(self, model: Any) -> None:
-        """A fine-tuned model often has no generation config, or an outdated one. Its tokenizer has the same facts."""
+        """Fill in from the tokenizer what a fine-tuned model's missing or outdated generation config lacks."""
         from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
         tokens = self.processor.tokenizer.get_vocab()
@@ -135,13 +145,13 @@ class Whisper:
                 f"{self.name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it, from the "
                 "Whisper that it was fine-tuned from."
             )
-        facts = {
+        defaults = {
             "is_multilingual": model.config.vocab_size >= MULTILINGUAL_VOCABULARY,
             "lang_to_id": {token: tokens[token] for code in LANGUAGES if (token := f"<|{code}|>") in tokens},
             "task_to_id": {task: tokens[f"<|{task}|>"] for task in ("transcribe", "translate")},
             "no_timestamps_token_id": tokens["<|notimestamps|>"],
         }
-        for name, value in facts.items():
+        for name, value in defaults.items():
             if getattr(model.generation_config, name, None) is None:
                 setattr(model.generation_config, name, value)
         model.generation_config.eos_token_id = tokens["<|endoftext|>"]  # Some configs give a list.
@@ -154,69 +164,72 @@ def standard_code(language: str) -> str:
 
 
 def repeats_itself(text: str) -> bool:
-    """Whether a transcript loops. Each character counts as one byte, since UTF-8 alone makes Tamil compress well."""
+    """Whether a transcript loops. Each character is mapped to one byte, or UTF-8 Tamil would compress too well."""
     alphabet = {character: number % 256 for number, character in enumerate(dict.fromkeys(text))}
     encoded = bytes(alphabet[character] for character in text)
     return len(encoded) > LOOP_COMPRESSION * len(zlib.compress(encoded))
 
 
 def split_at_pauses(samples: np.ndarray, longest_seconds: float = WINDOW_SECONDS) -> list[np.ndarray]:
-    """Parts that are no longer than that. Each cut is at the quietest moment that leaves neither side short."""
+    """Split into chunks of at most `longest_seconds`, at the quietest moments that leave no chunk short."""
     longest = round(longest_seconds * RATE)
     shortest = longest // 3
     pause = round(PAUSE_SECONDS * RATE)
-    parts = []
+    chunks = []
     while len(samples) > longest:
-        stretch = samples[shortest : min(longest, len(samples) - shortest)]
-        energy_so_far = np.cumsum(np.square(stretch, dtype=np.float64))
+        candidates = samples[shortest : min(longest, len(samples) - shortest)]
+        energy_so_far = np.cumsum(np.square(candidates, dtype=np.float64))
         quietest = int(np.argmin(energy_so_far[pause:] - energy_so_far[:-pause]))
         cut = shortest + quietest + pause // 2
-        parts.append(samples[:cut])
+        chunks.append(samples[:cut])
         samples = samples[cut:]
-    return [*parts, samples]
+    return [*chunks, samples]
 
 
-LOOP_PACE = 2.5  # Times the tokens of fast speech. Whisper can repeat itself without end.
-# Whisper's own marks of a failure.
+LOOP_RATE_FACTOR = (
+    2.5  # Decoding stops at this multiple of the token rate of fast speech, since Whisper can loop forever.
+)
+# Whisper's own thresholds for audio without speech.
 NO_SPEECH = 0.6
 LOW_CONFIDENCE = 0.37
 TOKENS_BETWEEN_LOOP_CHECKS = 16
 LANGUAGES_KEPT = 8
-SOUND_CAPTION = re.compile(r"\[[^\]]*\]|\([^)]*\)|\*[^*]*\*|[♪♫]")  # As subtitles write music and noises.
+SOUND_CAPTION = re.compile(r"\[[^\]]*\]|\([^)]*\)|\*[^*]*\*|[♪♫]")  # Subtitle notation for music and noises.
 
 LOOP = "the recogniser looped"
 NOT_SPEECH = "music or noise"
 
 
 class Transcript(NamedTuple):
+    """The cache holds these as lists."""
+
     text: str
     confidence: float  # The geometric mean of its tokens' probabilities.
-    fault: str
-    languages: dict[str, float]  # The probabilities of the likeliest, whichever language the text was written in.
+    fault: str  # LOOP, NOT_SPEECH or "".
+    languages: dict[str, float]  # Whisper's language identification, whichever language it was told to write.
 
 
 class LabellingASR(Whisper):
-    """It decodes greedily, each clip by itself, so that one mistake cannot spread."""
+    """Decodes greedily, and each clip without context, so that one mistake cannot spread."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         super().__init__(name, device, fastest_dtype(device))
 
-    def languages_of(self, sounds: Sequence[np.ndarray]) -> list[dict[str, float]]:
-        """For each sound, the probabilities of the likeliest languages."""
-        return self.in_batches(self._detect_languages, sounds)
+    def detect_languages(self, clips: Sequence[np.ndarray]) -> list[dict[str, float]]:
+        """For each clip, the probabilities of the likeliest languages."""
+        return self.in_batches(self._detect_languages, clips)
 
-    def transcribe(self, sounds: Sequence[np.ndarray], code: str) -> list[Transcript]:
-        parts = self.parts_of(sounds, code)
-        transcripts = iter(self.in_batches(partial(self._decode, code=code), list(chain.from_iterable(parts))))
-        return [_join_transcripts(list(islice(transcripts, len(its_parts)))) for its_parts in parts]
+    def transcribe(self, clips: Sequence[np.ndarray], code: str) -> list[Transcript]:
+        by_clip = self.map_chunks(partial(self._decode, code=code), self.split_to_fit(clips, code))
+        return list(map(_join_transcripts, by_clip))
 
     @torch.no_grad()
-    def _detect_languages(self, sounds: Sequence[np.ndarray]) -> list[dict[str, float]]:
-        start = torch.full((len(sounds), 1), self.model.generation_config.decoder_start_token_id, device=self.device)
-        logits = self.model(encoder_outputs=self._encoded(sounds), decoder_input_ids=start).logits
-        return list(map(self._likeliest_languages, logits[:, 0].float()))
+    def _detect_languages(self, clips: Sequence[np.ndarray]) -> list[dict[str, float]]:
+        start = torch.full((len(clips), 1), self.model.generation_config.decoder_start_token_id, device=self.device)
+        logits = self.model(encoder_outputs=self._encode(clips), decoder_input_ids=start).logits
+        return list(map(self._language_probabilities, logits[:, 0].float()))
 
-    def _likeliest_languages(self, first_logits: Tensor) -> dict[str, float]:
+    def _language_probabilities(self, first_logits: Tensor) -> dict[str, float]:
         if not self.languages:
             return {"en": 1.0}
         probabilities = first_logits[list(self.languages.values())].softmax(0).tolist()
@@ -225,24 +238,24 @@ class LabellingASR(Whisper):
 
     @torch.no_grad()
     @without_cudnn_attention()
-    def _decode(self, sounds: Sequence[np.ndarray], code: str) -> list[Transcript]:
+    def _decode(self, clips: Sequence[np.ndarray], code: str) -> list[Transcript]:
         config = self.model.generation_config
-        encoded = self._encoded(sounds)
-        prompt = torch.tensor([self._prompt(code)] * len(sounds), device=self.device)
+        encoded = self._encode(clips)
+        prompt = torch.tensor([self._prompt(code)] * len(clips), device=self.device)
         output = self.model(encoder_outputs=encoded, decoder_input_ids=prompt, use_cache=True)
         no_speech_token = config.no_timestamps_token_id - 1
         no_speech = output.logits[:, 0].float().softmax(1)[:, no_speech_token].tolist()
-        languages = list(map(self._likeliest_languages, output.logits[:, 0].float()))
+        languages = list(map(self._language_probabilities, output.logits[:, 0].float()))
 
-        tokens: list[list[int]] = [[] for _ in sounds]
-        log_probabilities: list[list[float]] = [[] for _ in sounds]
-        loop_pace = LOOP_PACE * self.tokens_per_second(code)
-        limits = [min(SPARE_TOKENS + loop_pace * len(sound) / RATE, MAX_TOKENS) for sound in sounds]
-        unfinished = set(range(len(sounds)))
+        tokens: list[list[int]] = [[] for _ in clips]
+        log_probabilities: list[list[float]] = [[] for _ in clips]
+        loop_rate = LOOP_RATE_FACTOR * self.tokens_per_second(code)
+        limits = [min(SPARE_TOKENS + loop_rate * len(clip) / RATE, MAX_TOKENS) for clip in clips]
+        unfinished = set(range(len(clips)))
         looped = set()
-        cache_name = "cache" if "cache" in output else "past_key_values"  # By the version of transformers.
+        cache_name = "cache" if "cache" in output else "past_key_values"  # Depends on the transformers version.
         while unfinished:
-            best = self._allowed(output.logits[:, -1].float()).log_softmax(1).max(1)
+            best = self._text_logits(output.logits[:, -1].float()).log_softmax(1).max(1)
             for row in sorted(unfinished):
                 tokens[row].append(int(best.indices[row]))
                 log_probabilities[row].append(float(best.values[row]))
@@ -256,12 +269,14 @@ class LabellingASR(Whisper):
                 output = self.model(encoder_outputs=encoded, decoder_input_ids=best.indices[:, None], **cache)
 
         return [
-            _judged(self._text(tokens[row]), log_probabilities[row], no_speech[row], row in looped, languages[row])
-            for row in range(len(sounds))
+            _checked_transcript(
+                self._text(tokens[row]), log_probabilities[row], no_speech[row], row in looped, languages[row]
+            )
+            for row in range(len(clips))
         ]
 
-    def _encoded(self, sounds: Sequence[np.ndarray]) -> Any:
-        levelled = [sound / (2 * np.abs(sound).max() + 1e-9) for sound in sounds]
+    def _encode(self, clips: Sequence[np.ndarray]) -> Any:
+        levelled = [clip / (2 * np.abs(clip).max() + 1e-9) for clip in clips]
         return self.model.model.encoder(self.features_of(levelled))
 
     def _prompt(self, code: str) -> list[int]:
@@ -269,8 +284,8 @@ class LabellingASR(Whisper):
         task = [self.languages[code], config.task_to_id["transcribe"]] if self.languages else []
         return [config.decoder_start_token_id, *task, config.no_timestamps_token_id]
 
-    def _allowed(self, logits: Tensor) -> Tensor:
-        """Words, and the end. The tokens after that one are marks and times."""
+    def _text_logits(self, logits: Tensor) -> Tensor:
+        """Keep the text tokens and the end token. All later ids are special tokens and timestamps."""
         config = self.model.generation_config
         logits[:, config.suppress_tokens or []] = -torch.inf
         return logits[:, : config.eos_token_id + 1]
@@ -282,7 +297,7 @@ class LabellingASR(Whisper):
         return len(tokens) % TOKENS_BETWEEN_LOOP_CHECKS == 0 and repeats_itself(self._text(tokens))
 
 
-def _judged(
+def _checked_transcript(
     text: str, log_probabilities: list[float], no_speech: float, looped: bool, languages: dict[str, float]
 ) -> Transcript:
     confidence = round(float(np.exp(np.mean(log_probabilities))), 3)
@@ -294,11 +309,11 @@ def _judged(
     return Transcript(words, confidence, "", languages)
 
 
-def _join_transcripts(parts: list[Transcript]) -> Transcript:
-    """A sound with a part that is at fault would lack some of its words."""
-    faulty = next((part for part in parts if part.fault), None)
-    confidence = round(float(np.mean([part.confidence for part in parts])), 3)
-    return faulty or Transcript(" ".join(part.text for part in parts), confidence, "", parts[0].languages)
+def _join_transcripts(chunks: list[Transcript]) -> Transcript:
+    """One faulty chunk makes the whole clip faulty, since its transcript would lack some words."""
+    faulty = next((chunk for chunk in chunks if chunk.fault), None)
+    confidence = round(float(np.mean([chunk.confidence for chunk in chunks])), 3)
+    return faulty or Transcript(" ".join(chunk.text for chunk in chunks), confidence, "", chunks[0].languages)
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:

@@ -1,9 +1,8 @@
-"""What labelling gives: rows for a table, their speakers' names, and the stretches that it left out."""
+"""What the speech and music labellers share: their result types, speaker names, and a cache for slow results."""
 
 import itertools
 import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,88 +11,64 @@ from audiotrain.corpus.clip import LABELLED_BY, MODEL_LABELLED, Clip
 from audiotrain.utils.cache_store import Store, key_of
 
 MAIN_SPEAKER = "main"
-SECOND_SPEAKER = "second speaker"  # The flag of every other speaker's rows.
+SECOND_SPEAKER = "second speaker"  # The `flag` of the rows of every speaker but the main one.
 
 
 class Row(NamedTuple):
+    """A new row for the label table."""
+
     recording: Clip
-    fields: dict[str, str]  # Every column but the file's.
+    fields: dict[str, str]  # Every column except the file name.
 
 
 class LeftOut(NamedTuple):
+    """A part of a recording that got no row, in seconds."""
+
     path: str
     start: float
     end: float
     reason: str
-    heard: str = ""  # What the recogniser made of it, if anything.
+    transcript: str = ""  # What the ASR model transcribed there, if anything.
 
 
 def model_labelled(maker: str) -> dict[str, str]:
-    """The field by which a table, and then a model card, say where the labels came from."""
+    """The column that tells a table's reader, and later the model card, which model made the labels."""
     return {LABELLED_BY: f"{MODEL_LABELLED} by {maker}"}
-
-
-class Speaker(NamedTuple):
-    name: str
-    flag: str
 
 
 def other_speaker_names() -> Iterator[str]:
     return itertools.chain(["other"], (f"other {number}" for number in itertools.count(2)))
 
 
-def keep_speaker_names(rows: list[dict[str, str]], shared_seconds: Counter[tuple[str, Speaker]]) -> None:
-    """Give each voice in these new rows the name that the table has for it, even if another voice now speaks most.
-
-    `shared_seconds` is by a speaker of the new rows and a speaker of the table.
-    """
-    voices = dict.fromkeys(row["speaker"] for row in rows)
-    kept: dict[str, Speaker] = {}
-    taken = set()
-    for (voice, speaker), _ in shared_seconds.most_common():
-        name = speaker.name or (MAIN_SPEAKER if voice else "")  # A table of one voice names no speaker.
-        if voice not in kept and name not in taken:
-            kept[voice] = speaker._replace(name=name)
-            taken.add(name)
-    if not kept:
-        return
-    taken |= {speaker.name for _, speaker in shared_seconds}
-    free_names = (name for name in other_speaker_names() if name not in taken)
-    kept |= {voice: Speaker(next(free_names), SECOND_SPEAKER) for voice in voices if voice not in kept}
-    for row in rows:
-        speaker = kept[row["speaker"]]
-        row["speaker"], row["flag"] = speaker.name, speaker.flag if speaker.flag == SECOND_SPEAKER else ""
-
-
-METHOD = 2  # Raise it when labelling changes any result.
+METHOD = 2  # Part of every cache key. Increment it when a change to labelling alters any result.
 
 Item = TypeVar("Item")
 
 
-def identity_of_model(name: str) -> object:
-    """Its hub name, or the state of its folder, whose weights may be trained further."""
+def model_key(name: str) -> object:
+    """Identifies a model in cache keys: its hub name, or the stamps of its files, which more training changes."""
     folder = Path(name).expanduser().absolute()
     return [stamp_of(file) for file in sorted(folder.iterdir())] if folder.is_dir() else name
 
 
-def once_each(
+def cached_map(
     items: Sequence[Item],
-    identity: Callable[[Item], object],
-    work: Callable[[list[Item]], Iterator[list[Any]]],
+    key: Callable[[Item], object],
+    compute: Callable[[list[Item]], Iterable[Any]],
     cache: Path,
 ) -> list[Any]:
-    """Each item's result, as plain data. `work` gets the items that have none yet, and yields theirs in batches."""
-    store = Store(cache / "labels")
-    keys = [key_of(METHOD, identity(item)) for item in items]
-    places = store.locate(keys)
-    results = {key: bytes(store.read(place)) for key, place in zip(keys, places, strict=True) if place["shard"] >= 0}
+    """Each item's result, as JSON data. `compute` gets the items that are not cached, and yields a result for each.
 
-    missing = {key: item for key, item in zip(keys, items, strict=True) if key not in results}
+    Every result is stored as soon as it is yielded, so a job that is killed resumes where it stopped.
+    """
+    store = Store(cache / "labels")
+    keys = [key_of(METHOD, key(item)) for item in items]
+    found = zip(keys, store.locate(keys), strict=True)
+    results = {name: bytes(store.read(location)) for name, location in found if location["shard"] >= 0}
+    missing = {name: item for name, item in zip(keys, items, strict=True) if name not in results}
     if missing:
-        waiting = iter(missing)
         with store.appending() as put:
-            for batch in work(list(missing.values())):
-                entries = {next(waiting): json.dumps(result).encode() for result in batch}
-                put(entries)
-                results |= entries
-    return [json.loads(results[key]) for key in keys]
+            for name, result in zip(missing, compute(list(missing.values())), strict=True):
+                results[name] = json.dumps(result).encode()
+                put({name: results[name]})
+    return [json.loads(results[name]) for name in keys]

@@ -1,4 +1,4 @@
-"""A label table as its file holds it, so that changing some cells leaves every other byte alone."""
+"""Reading and writing a label table's CSV file, so that changing some cells leaves all other bytes as they were."""
 
 import codecs
 import re
@@ -23,21 +23,21 @@ LINE_END = re.compile(r"(\r\r\n|\r\n|\r|\n)")
 
 
 class Cell(str):
-    """A value that was read from the file. It is written back exactly as it was found."""
+    """A value read from the file, which remembers its original spelling so that it is written back unchanged."""
 
     as_written: str
-    line_end: str  # Of its row.
+    line_end: str  # The line ending of the cell's row.
 
 
-class Sheet:
-    """`rows` has every row below the header, empty ones too. A column with no name of its own is called `column N`."""
+class CsvFile:
+    """`rows` holds every row below the header, even empty ones. Unnamed or repeated columns are named `column N`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.rows: list[Fields] = []
         self.line_numbers: list[int] = []
         self._columns: list[str] = []
-        self._head = ""  # All that comes before the header's line end.
+        self._head = ""  # The text up to the end of the header line.
         self._separator = ","
         self._line_end = "\n"
         self._ends_in_line_end = True
@@ -106,7 +106,9 @@ class Sheet:
     def _line(self, row: Fields, columns: list[str], has_decimal_commas: bool) -> str:
         read_cells = [value for value in row.values() if isinstance(value, Cell)]
         width = len(columns)
-        while read_cells and columns[width - 1] not in row:  # A row that was typed short stays short.
+        while (
+            read_cells and columns[width - 1] not in row
+        ):  # An existing row without its trailing cells stays that way.
             width -= 1
         cells = []
         for name in columns[:width]:
@@ -123,7 +125,7 @@ class Sheet:
         return '"' + value.replace('"', '""') + '"' if needs_quotes else value
 
     def _encoded(self, text: str) -> bytes:
-        """In the file's own encoding if that reads back the same, and else in UTF-8 with the mark that Excel needs."""
+        """Use the file's encoding if it can hold the text, and otherwise UTF-8 with the BOM that Excel needs."""
         data = text.encode(self._encoding, "replace")
         if data.decode(_exact_encoding(self.path, data), "replace") == text:
             return data
@@ -131,7 +133,7 @@ class Sheet:
 
 
 def names_a_file(row: Fields) -> bool:
-    """False for an empty row, and for the header again where two tables were joined."""
+    """False for an empty row, and for a repeated header where two tables were concatenated."""
     return field_name(row.get(FILE, "")) not in ("", FILE)
 
 
@@ -145,7 +147,7 @@ def _column_names(header: list[str], file_column: int) -> list[str]:
 
 
 def _exact_encoding(path: Path, data: bytes) -> str:
-    """An encoding that keeps any byte-order mark as a character, so that encoding the text gives `data` again."""
+    """An encoding that decodes a byte-order mark as a character, so that re-encoding gives `data` exactly."""
     for mark, encoding in ((codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")):
         if data.startswith(mark):
             return encoding

@@ -1,4 +1,7 @@
-"""A track's key, from how strongly it has each pitch class."""
+"""Estimating a track's key from its pitch classes, and its tempo from the autocorrelation of its onsets.
+
+Both return nothing when the evidence is weak, since a wrong label does more harm than a missing one.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +12,7 @@ from scipy.ndimage import uniform_filter1d
 NOTES = ("C", "C#", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B")
 MAJOR_SPELLINGS = {"C#": "Db"}
 MINOR_SPELLINGS = {"Ab": "G#"}
-NAMES = [
+KEY_NAMES = [
     *(f"{MAJOR_SPELLINGS.get(note, note)} major" for note in NOTES),
     *(f"{MINOR_SPELLINGS.get(note, note)} minor" for note in NOTES),
 ]
@@ -30,18 +33,18 @@ OCTAVES = 5
 TUNINGS = 3  # Flat, true and sharp, a third of a semitone apart.
 HOP = 2048
 
-# A key is given only if it correlates this well, and this much better than the next.
+# A key needs this correlation with its profile, and this lead over the second-best key.
 MIN_FIT = 0.55
 MIN_LEAD = 0.08
 MIN_LEAD_OF_NATURAL_MINOR = 0.15
-# Noise has every pitch class alike, and a drone too few to tell by. These are shares of the strongest.
+# Noise has all pitch classes equally, and a drone has too few. The shares are relative to the strongest class.
 MAX_WEAKEST_SHARE = 0.75
 MIN_NOTE_SHARE = 0.2
 MIN_NOTES = 4
 
 
 def pitch_classes(librosa: Any, samples: np.ndarray, rate: int) -> np.ndarray:
-    """[TUNINGS, 12]: the power of each, summed over the moments, which all count alike."""
+    """[TUNINGS, 12]: each pitch class's power, normalised in each frame and summed over the frames."""
     bins = len(NOTES) * TUNINGS
     lowest = LOWEST_HZ * 2 ** (-1 / bins)
     spectrum = librosa.cqt(samples, sr=rate, hop_length=HOP, fmin=lowest, n_bins=OCTAVES * bins, bins_per_octave=bins)
@@ -49,8 +52,8 @@ def pitch_classes(librosa: Any, samples: np.ndarray, rate: int) -> np.ndarray:
     return (power / (power.max((0, 1)) + 1e-9)).sum(2).T
 
 
-def key_of(strengths: np.ndarray) -> str:
-    """Such as "D major", from the sum of `pitch_classes` over a track. Nothing where it is in doubt."""
+def estimate_key(strengths: np.ndarray) -> str:
+    """A key such as "D major" from the sum of `pitch_classes` over a track, or "" if it is uncertain."""
     in_tune = np.sqrt(strengths[strengths.sum(1).argmax()])
     shares = in_tune / (in_tune.max() or 1)
     if shares.min() > MAX_WEAKEST_SHARE or np.count_nonzero(shares > MIN_NOTE_SHARE) < MIN_NOTES:
@@ -64,11 +67,11 @@ def key_of(strengths: np.ndarray) -> str:
     both_agree = by_scale.argmax() == key and _lead(by_scale) >= MIN_LEAD
     fits_minor_scale = is_minor and by_scale.argmax() in (key, relative_major)
     is_clearly_minor = fits_minor_scale and _lead(by_tonic) >= MIN_LEAD_OF_NATURAL_MINOR
-    return NAMES[key] if by_tonic[key] >= MIN_FIT and (both_agree or is_clearly_minor) else ""
+    return KEY_NAMES[key] if by_tonic[key] >= MIN_FIT and (both_agree or is_clearly_minor) else ""
 
 
 def _fits(strengths: np.ndarray, profiles: Sequence[Sequence[float]]) -> np.ndarray:
-    """The correlation with each of NAMES."""
+    """The correlation with each of KEY_NAMES."""
     shifted = [np.roll(profile, tonic) for profile in profiles for tonic in range(len(NOTES))]
     return np.corrcoef(strengths, shifted)[0, 1:]
 
@@ -84,9 +87,9 @@ MELS = 80
 HIGHEST_HZ = 8000
 LAGS = 400
 TREND_FRAMES = 75
-CANDIDATES = np.arange(80, 160, 0.25)  # One octave, since listeners too differ on which pulse is the beat.
+CANDIDATES = np.arange(80, 160, 0.25)  # One octave, since half and double tempo are ambiguous even to listeners.
 
-# A tempo is given only if the onsets repeat this strongly at it, and much less at any that is not near it.
+# A tempo needs this autocorrelation, and every unrelated tempo must have clearly less.
 MIN_STRENGTH = 0.12
 MAX_RIVAL_SHARE = 0.8
 NEAR_OCTAVES = 0.08
@@ -98,7 +101,7 @@ class _Estimate(NamedTuple):
     is_clear: bool
 
 
-def repetition(librosa: Any, samples: np.ndarray, rate: int) -> np.ndarray:
+def onset_autocorrelation(librosa: Any, samples: np.ndarray, rate: int) -> np.ndarray:
     """[LAGS]: the autocorrelation of the onsets. `rate` must be a multiple of FRAMES_PER_SECOND."""
     hop = rate // FRAMES_PER_SECOND
     mel = librosa.feature.melspectrogram(
@@ -109,12 +112,12 @@ def repetition(librosa: Any, samples: np.ndarray, rate: int) -> np.ndarray:
     return np.pad(correlation / (correlation[0] + 1e-9), (0, LAGS - len(correlation)))
 
 
-def tempo_of(repetitions: Sequence[np.ndarray], seconds: Sequence[float]) -> int | None:
-    """In beats a minute, from each window's `repetition` and length. None where it is in doubt, or changes."""
-    overall = _clear_tempo(np.average(repetitions, axis=0, weights=seconds)) if repetitions else None
+def estimate_tempo(autocorrelations: Sequence[np.ndarray], seconds: Sequence[float]) -> int | None:
+    """BPM from each window's `onset_autocorrelation` and length. None if the tempo is uncertain or changes."""
+    overall = _clear_tempo(np.average(autocorrelations, axis=0, weights=seconds)) if autocorrelations else None
     if overall is None:
         return None
-    tempos = [tempo for tempo in map(_clear_tempo, repetitions) if tempo]
+    tempos = [tempo for tempo in map(_clear_tempo, autocorrelations) if tempo]
     differing = sum(_octaves_apart(tempo, overall) > NEAR_OCTAVES for tempo in tempos)
     return overall if differing <= MAX_DIFFERING_SHARE * len(tempos) else None
 
@@ -143,6 +146,6 @@ def _estimate(repeats: list[np.ndarray]) -> _Estimate:
 
 
 def _octaves_apart(a: np.ndarray | float, b: float) -> np.ndarray:
-    """Half and double count as the same."""
+    """The distance between tempos in octaves, where half and double tempo count as equal."""
     octaves = np.abs(np.log2(a / b))
     return np.minimum(octaves, 1 - octaves)

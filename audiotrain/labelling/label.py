@@ -1,4 +1,4 @@
-"""`label`: from raw recordings to a table that trains."""
+"""`label`: turn raw recordings into a table of labels that training reads."""
 
 import os
 from collections import defaultdict
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import seconds_of
-from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.labelling.asr import LabellingASR
 from audiotrain.labelling.base import LeftOut
 from audiotrain.labelling.music import label_music
 from audiotrain.labelling.recordings import TrackChoice, find_recordings
-from audiotrain.labelling.speech import OTHER_LANGUAGE, ScriptFile, label_speech
+from audiotrain.labelling.script import read_script
+from audiotrain.labelling.speech import OTHER_LANGUAGE, label_speech
 from audiotrain.labelling.table import LabelTable, Merge
 from audiotrain.labelling.vad import is_mostly_speech
 from audiotrain.utils import console
@@ -33,11 +33,11 @@ NO_CLAP = ("clap", "none")
 
 @dataclass(frozen=True, repr=False)
 class Labels:
-    """What `label` made."""
+    """The result of `label`."""
 
     path: Path  # Of the table.
     task: str
-    rows: list[dict[str, str]]  # All of the table's, corrected ones too.
+    rows: list[dict[str, str]]  # All rows of the table, including those that the user corrected.
     left_out: list[LeftOut]
 
     def __repr__(self) -> str:
@@ -62,73 +62,61 @@ def label(
 
     The same call again brings the table up to date with the recordings, and keeps every row that has been corrected.
     """
-    task = _task_asked_for(task, language=language, asr=asr, script=script, clap=clap)
+    task = _requested_task(task, language=language, asr=asr, script=script, clap=clap)
     folder = Path(os.path.abspath(os.path.expanduser(out)))
-    # A run's labels are never taken for data, so they may lie among it, as the run does.
+    # A run's own labels may lie inside the data folder, as the run itself may, since they are never read as data.
     check_labels_folder(folder, data=[] if is_run(folder.parent.parent) else [os.path.expanduser(path)])
-    script_file = _read_script(script) if script else None
-    target = usable_device(device)
-    store = cache_folder(cache)
-    table = LabelTable(folder, store)
+    script_file = read_script(script) if script else None
+    torch_device = usable_device(device)
+    cache_root = cache_folder(cache)
+    table = LabelTable(folder, cache_root)
     tracks = TrackChoice(track, table)
-    recordings = find_recordings(os.fspath(path), store, tracks)
+    recordings = find_recordings(os.fspath(path), cache_root, tracks)
     console.info(f"Labelling {console.count(len(recordings), 'recording')}, {console.span(seconds_of(recordings))}.")
-    task = task or _task_of(recordings)
+    if task is None:
+        task = "speech" if is_mostly_speech(recordings) else "music"
+        console.info(f"This is taken as {task}. --task overrides that.")
     table.claim(task)
 
     left_out: list[LeftOut] = []
     if task == "music":
-        rows = label_music(recordings, clap, target, store)
+        rows = label_music(recordings, clap, torch_device, cache_root)
     else:
         if not script:
-            _note_unused_script(recordings)
-        recogniser = LabellingASR(os.fspath(asr or DEFAULT_ASR), target)
-        rows, left_out = label_speech(recordings, recogniser, language, script_file, store, language_check)
+            _warn_of_unused_text(recordings)
+        asr_model = LabellingASR(os.fspath(asr or DEFAULT_ASR), torch_device)
+        rows, left_out = label_speech(recordings, asr_model, language, script_file, cache_root, language_check)
     _report_left_out(left_out, folder / LEFT_OUT_FILE)
     if not rows:
         raise UserError(f"No speech was found in {path}. If it is music, give --task music and no option for speech.")
 
     merge = table.update([*recordings, *tracks.replaced], rows)
-    _report(table.path, merge)
+    _report_table(table.path, merge)
     return Labels(table.path, task, merge.rows, left_out)
 
 
-def _task_asked_for(task: str | None, **options: object) -> str | None:
+def _requested_task(task: str | None, **options: object) -> str | None:
+    """The task that `task` or the options imply, if any. Raises if they contradict each other."""
     if task not in (None, *TASKS):
         raise UserError(f"There is no task {task}. Give speech or music.")
     given = {name: TASK_OF_OPTION[name] for name, value in options.items() if value and (name, value) != NO_CLAP}
     task = task or next(iter(given.values()), None)
-    for name, its_task in given.items():
-        if its_task != task:
-            raise UserError(f"--{name} is for {its_task}, and this is labelled as {task}. Leave it out.")
+    for name, option_task in given.items():
+        if option_task != task:
+            raise UserError(f"--{name} is for {option_task}, and this is labelled as {task}. Leave it out.")
     return task
 
 
-def _read_script(path: StrPath) -> ScriptFile:
-    text = read_text_noting_guess(path)
-    if text.startswith("{\\rtf"):
-        raise UserError(f"{path} is rich text. Save it as plain text: in TextEdit, with Format > Make Plain Text.")
-    if not any(map(str.isalnum, text)):
-        raise UserError(f"{path} has no words. Give the text that was read, or leave out the script.")
-    return ScriptFile(os.fspath(path), text)
-
-
-def _task_of(recordings: Sequence[Clip]) -> str:
-    task = "speech" if is_mostly_speech(recordings) else "music"
-    console.info(f"This is taken as {task}. --task overrides that.")
-    return task
-
-
-def _note_unused_script(recordings: Sequence[Clip]) -> None:
-    """Nothing tells a script from notes on a recording, so it is not taken unasked."""
+def _warn_of_unused_text(recordings: Sequence[Clip]) -> None:
+    """A text file beside a recording may be a script or just notes, so it is used only when given as `script`."""
     texts = (os.path.splitext(recording.path)[0] + ".txt" for recording in recordings if recording.text)
     text = next(filter(os.path.isfile, texts), None)
     if text:
         console.warn(f"{text} is not used. If it is what was read, give it as --script, or as datasource.label.script.")
     elif all(recording.text for recording in recordings):
         console.warn(
-            "these recordings have text already, which is not used. If it is their words, short clips train as they "
-            "are. For a long recording, save the words in a text file and give that as --script."
+            "these recordings have text already, which is not used. Short clips with transcripts need no labelling. "
+            "For a long recording, save the transcript in a text file and give that as --script."
         )
 
 
@@ -138,18 +126,18 @@ def _report_left_out(left_out: Sequence[LeftOut], log: Path) -> None:
         return
     lengths = defaultdict(list)
     lines = []
-    for path, start, end, reason, heard in left_out:
+    for path, start, end, reason, transcript in left_out:
         lengths[reason].append(end - start)
-        lines.append(f"{path}\t{start:.2f}\t{end:.2f}\t{reason}\t{heard}".rstrip() + "\n")
+        lines.append(f"{path}\t{start:.2f}\t{end:.2f}\t{reason}\t{transcript}".rstrip() + "\n")
     write_text(log, "".join(lines))
     console.info(f"Left out, as listed in {log}:")
     for reason, seconds in lengths.items():
         console.info(f"  {reason}: {len(seconds):,}, {console.span(sum(seconds))}")
     if OTHER_LANGUAGE in lengths:
-        console.info("  If all of it is in one language, `label --no-language-check` keeps it.")
+        console.info("  If the speech is all in one language, `label --no-language-check` keeps these parts.")
 
 
-def _report(table: Path, merge: Merge) -> None:
+def _report_table(table: Path, merge: Merge) -> None:
     flags = [row["flag"] for row in merge.rows if row.get("flag")]
     for flag in dict.fromkeys(flags):
         console.info(f"Flagged for {flag}: {console.count(flags.count(flag), 'row')}")

@@ -1,10 +1,8 @@
-"""Recordings with several audio tracks, such as a screen capture with a microphone beside the desktop's sound.
-
-Everything else reads a file's first track. So another track is copied, without decoding, into the labels' folder.
-"""
+"""Finding the recordings to label, with the text and tags that they already have, and choosing an audio track."""
 
 import filecmp
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -26,48 +24,55 @@ from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import atomic, delete
 
 TRACKS_FOLDER = "tracks"
-WITH_ONE_TRACK = (".wav", ".flac", ".mp3", ".aif", ".aiff")
+OGG_SUFFIXES = (".ogg", ".oga", ".opus")
+PROBLEMS_PER_KIND = 5
+WHOLE_FILES = ReadOptions(whole_files=True)
 
 
 @dataclass
 class TrackChoice:
-    number: int | None  # From 1.
+    """Applies `--track` to files with several audio tracks, such as a screen capture with a microphone track.
+
+    The rest of audiotrain reads a file's first track. So another track is remuxed into the labels' folder.
+    """
+
+    number: int | None  # Counted from 1. None refuses files that have several tracks.
     table: LabelTable
-    copied: list[str] = field(default_factory=list)  # The files whose first track was passed over.
-    replaced: list[Clip] = field(default_factory=list)  # The recordings among those.
+    copied: list[str] = field(default_factory=list)  # The files for which a copy of another track is used.
+    replaced: list[Clip] = field(default_factory=list)  # Those of them whose first track is usable audio.
 
     def apply(self, recordings: Sequence[Clip], silent_files: Sequence[str], cache: Path) -> list[Clip]:
         """The recordings on the chosen track. A file whose first track is silent may have sound on another."""
         paths = [*(recording.path for recording in recordings), *silent_files]
-        with_several = {path: tracks for path in paths if len(tracks := _tracks_of(path)) > 1}
-        self._check(with_several)
+        multi_track = _multi_track_files(paths, cache)
+        self._check(multi_track)
         if self.number in (None, 1):
-            for path in with_several:
-                delete(self._copy_of(path))
+            for path in multi_track:
+                delete(self._copy_path(path))
             return list(recordings)
 
         self.table.claim()
-        self.copied = list(with_several)
-        self.replaced = [recording for recording in recordings if recording.path in with_several]
-        described = {recording.path: recording for recording in self.replaced}
-        copies = [self._copied(described.get(path) or Clip(path), cache) for path in with_several]
-        return [recording for recording in recordings if recording.path not in with_several] + copies
+        self.copied = list(multi_track)
+        self.replaced = [recording for recording in recordings if recording.path in multi_track]
+        by_path = {recording.path: recording for recording in self.replaced}
+        copies = [self._copy_track(by_path.get(path) or Clip(path), cache) for path in multi_track]
+        return [recording for recording in recordings if recording.path not in multi_track] + copies
 
-    def _check(self, with_several: dict[str, list[str]]) -> None:
-        if self.number not in (None, 1) and not with_several:
+    def _check(self, multi_track: dict[str, list[str]]) -> None:
+        if self.number not in (None, 1) and not multi_track:
             raise UserError(f"--track is {self.number}, but every recording has one audio track. Leave it out.")
-        for path, tracks in with_several.items():
+        for path, tracks in multi_track.items():
             if self.number not in range(1, len(tracks) + 1):
                 raise UserError(
                     f"{path} has {len(tracks)} audio tracks. Run `label` with --track and the number of one:",
                     *(f"  {number}: {description}" for number, description in enumerate(tracks, 1)),
                 )
 
-    def _copy_of(self, path: str) -> Path:
+    def _copy_path(self, path: str) -> Path:
         return self.table.folder / TRACKS_FOLDER / f"{Path(path).stem}-{key_of(path).hex()[:8]}.mka"
 
-    def _copied(self, recording: Clip, cache: Path) -> Clip:
-        copy = self._copy_of(recording.path)
+    def _copy_track(self, recording: Clip, cache: Path) -> Clip:
+        copy = self._copy_path(recording.path)
         with atomic(copy) as partial, failures_named(recording.path), _open(recording.path) as source:
             track = decodable_tracks(source)[(self.number or 1) - 1]
             with av.open(str(partial), "w", "matroska", container_options={"fflags": "+bitexact"}) as target:
@@ -76,7 +81,7 @@ class TrackChoice:
                     if packet.size:
                         packet.stream = stream
                         target.mux(packet)
-        for other in copy.parent.glob("*.mka"):  # Left from before the recording was moved.
+        for other in copy.parent.glob("*.mka"):  # A copy made before the recording was moved.
             if other != copy and filecmp.cmp(other, copy, shallow=False):
                 delete(other)
         clips, problems = audit([replace(recording, path=str(copy), duration=0.0, sample_rate=0)], Limits(), cache)
@@ -86,15 +91,15 @@ class TrackChoice:
         return clips[0]
 
 
-def _tracks_of(path: str) -> list[str]:
-    """A description of each audio track. There is none for a format that cannot have several."""
-    if path.lower().endswith(WITH_ONE_TRACK):
-        return []
-    try:
-        with _open(path) as container:
-            return list(map(_description, decodable_tracks(container)))
-    except av.FFmpegError:  # Only libsndfile reads the file.
-        return []
+def _multi_track_files(paths: Sequence[str], cache: Path) -> dict[str, list[str]]:
+    """A description of each audio track, for the files that have several."""
+    found = {}
+    for path, (_, info) in zip(paths, audio_info_of(paths, cache), strict=True):
+        # The audit has counted the tracks, except in Ogg files: libsndfile decodes those, and sees only the first.
+        if info.tracks or path.lower().endswith(OGG_SUFFIXES):
+            with suppress(av.FFmpegError), _open(path) as container:
+                found[path] = list(map(_description, decodable_tracks(container)))
+    return {path: tracks for path, tracks in found.items() if len(tracks) > 1}
 
 
 def _open(path: str) -> av.container.InputContainer:
@@ -107,20 +112,16 @@ def _description(track: av.AudioStream) -> str:
     return ", ".join(filter(None, [title, language, track.codec_context.name, track.layout.name, f"{track.rate} Hz"]))
 
 
-PROBLEMS_SHOWN_OF_EACH_KIND = 5
-WHOLE_FILES = ReadOptions(whole_files=True)
-
-
 def find_recordings(path: str, cache: Path, track: TrackChoice | None = None) -> list[Clip]:
-    """Every sound audio file, whole, whether or not a table lists it. With no `track`, each file's first is taken."""
+    """Every usable audio file under `path`, whole, even if no table lists it. By default, each file's first track."""
     corpus = load_corpus({"train": [path]}, cache, replace(WHOLE_FILES, layout="folder"), valid_fraction=0)
-    listed = _listed_whole(path, cache)
-    recordings = [_described(recording, listed.get(recording.path)) for recording in corpus.clips]
-    lost = [problem for problem in corpus.problems if problem.dropped]
+    listed = _rows_by_path(path, cache)
+    recordings = [_with_row(recording, listed.get(recording.path)) for recording in corpus.clips]
+    dropped = [problem for problem in corpus.problems if problem.dropped]
     if track:
-        recordings = track.apply(recordings, [problem.path for problem in lost if problem.reason == "silent"], cache)
-        lost = [problem for problem in lost if problem.path not in track.copied]
-    for line in summary.problem_lines(lost, PROBLEMS_SHOWN_OF_EACH_KIND):
+        recordings = track.apply(recordings, [problem.path for problem in dropped if problem.reason == "silent"], cache)
+        dropped = [problem for problem in dropped if problem.path not in track.copied]
+    for line in summary.problem_lines(dropped, PROBLEMS_PER_KIND):
         console.info(line)
     if not recordings:
         raise UserError(f"{path}: {summary.refusal(corpus, Limits())}")
@@ -128,11 +129,12 @@ def find_recordings(path: str, cache: Path, track: TrackChoice | None = None) ->
         console.warn(f"the rows will point into the cache's copy of {path}, which `cache clear` removes.")
 
     for clip, (_, facts) in zip(recordings, audio_info_of([clip.ref for clip in recordings], cache), strict=True):
-        clip.recording = bytes.fromhex(sound_of(facts))  # Results are cached under this, so retagging costs no work.
+        clip.recording = bytes.fromhex(sound_of(facts))  # The cache key of its labels. Retagging leaves it unchanged.
     return recordings
 
 
-def _listed_whole(path: str, cache: Path) -> dict[str, Clip]:
+def _rows_by_path(path: str, cache: Path) -> dict[str, Clip]:
+    """The clips that a table in the folder lists, except for segments of files."""
     try:
         corpus = load_corpus({"train": [path]}, cache, WHOLE_FILES, valid_fraction=0)
     except UserError as error:
@@ -141,7 +143,7 @@ def _listed_whole(path: str, cache: Path) -> dict[str, Clip]:
     return {clip.path: clip for clip in corpus.clips if not clip.is_segment}
 
 
-def _described(recording: Clip, row: Clip | None) -> Clip:
+def _with_row(recording: Clip, row: Clip | None) -> Clip:
     if row is None:
         return recording
     text = row.text or recording.text

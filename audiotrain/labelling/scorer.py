@@ -1,4 +1,4 @@
-"""Embeddings of audio, and perhaps of text, from a pretrained encoder."""
+"""Audio and text embeddings from a pretrained encoder, for tagging music and for evaluation."""
 
 import math
 from collections.abc import Sequence
@@ -16,11 +16,11 @@ from audiotrain.utils.randomness import random_state_kept
 ADVICE = (
     "Give the scorer as a CLAP or an audio encoder, by hub name or folder, such as openai/whisper-tiny; or as none."
 )
-CLAP_SECONDS = 10  # It would crop a longer clip at random.
+CLAP_SECONDS = 10  # CLAP would crop a longer clip at random.
 MAX_CAPTION_TOKENS = 128
 WHISPER_STATES_PER_SECOND = 50
-UNLIKE_CAPTIONS = ("a slow piano ballad", "loud metal with screaming and fast drums", "a dog barks in the rain")
-# Between the least alike of a few probes. An encoder's states share a large mean, which distances leave out.
+PROBE_CAPTIONS = ("a slow piano ballad", "loud metal with screaming and fast drums", "a dog barks in the rain")
+# Limits on the lowest cosine among the probes. An encoder's states share a large mean, so its limit is higher.
 MAX_CLAP_COSINE = 0.99
 MAX_ENCODER_COSINE = 0.9999
 
@@ -53,15 +53,15 @@ class Scorer:
 
     @torch.no_grad()
     @transformers_quieted()
-    def audio(self, sounds: Sequence[np.ndarray], rate: int) -> Tensor:
-        """[clips, D]"""
-        embeddings = [self._embed(soxr.resample(sound, rate, self._rate)) for sound in sounds]
+    def audio(self, clips: Sequence[np.ndarray], rate: int) -> Tensor:
+        """[clips, D] embeddings of 1-D clips."""
+        embeddings = [self._embed(soxr.resample(clip, rate, self._rate)) for clip in clips]
         return torch.stack(embeddings).cpu().double()
 
     @torch.no_grad()
     @transformers_quieted()
     def text(self, captions: Sequence[str]) -> Tensor:
-        """[captions, D], where the scorer `embeds_text`."""
+        """[captions, D] embeddings. This needs `embeds_text`."""
         inputs = self._tokenizer(
             list(captions), padding=True, truncation=True, max_length=MAX_CAPTION_TOKENS, return_tensors="pt"
         )
@@ -69,29 +69,29 @@ class Scorer:
         return embeddings.cpu().double()
 
     def _refuse_if_collapsed(self, advice: str) -> None:
-        """Some published conversions give everything one embedding, and would score any model as perfect."""
+        """Some published conversions give every input the same embedding, and would score any model as perfect."""
         with random_state_kept(self._model.device):
-            probes = {"sounds": self.audio(_unlike_sounds(self._rate), self._rate)}
+            probes = {"sounds": self.audio(_probe_clips(self._rate), self._rate)}
             if self.embeds_text:
-                probes["captions"] = self.text(UNLIKE_CAPTIONS)
+                probes["captions"] = self.text(PROBE_CAPTIONS)
         limit = MAX_CLAP_COSINE if self.embeds_text else MAX_ENCODER_COSINE
         for kind, embeddings in probes.items():
             directions = normalize(embeddings)
-            least_alike = float((directions @ directions.T).min())
-            if not least_alike < limit:
+            lowest_cosine = float((directions @ directions.T).min())
+            if not lowest_cosine < limit:
                 raise UserError(
                     f"The scorer {self.name} cannot tell {kind} apart: wholly different ones have a cosine of "
-                    f"{least_alike:.4f} or more, so its scores would mean nothing. {advice}"
+                    f"{lowest_cosine:.4f} or more, so its scores would mean nothing. {advice}"
                 )
 
     def _embed(self, samples: np.ndarray) -> Tensor:
         if self.kind == "clap":
-            pieces = np.array_split(samples, math.ceil(len(samples) / (CLAP_SECONDS * self._rate)))
-            embeddings = [self._model.get_audio_features(**self._inputs(piece)).pooler_output for piece in pieces]
+            chunks = np.array_split(samples, math.ceil(len(samples) / (CLAP_SECONDS * self._rate)))
+            embeddings = [self._model.get_audio_features(**self._inputs(chunk)).pooler_output for chunk in chunks]
             return torch.cat(embeddings).mean(0)
         if self.kind == "whisper":
             states = self._model.encoder(**self._inputs(samples)).last_hidden_state
-            before_padding = 1 + WHISPER_STATES_PER_SECOND * len(samples) // self._rate  # It pads to 30 s.
+            before_padding = 1 + WHISPER_STATES_PER_SECOND * len(samples) // self._rate  # Whisper pads to 30 s.
             return states[0, :before_padding].mean(0)
         return self._model(**self._inputs(samples)).last_hidden_state[0].mean(0)
 
@@ -99,10 +99,10 @@ class Scorer:
         return self._extractor(samples, sampling_rate=self._rate, return_tensors="pt").to(self._model.device)
 
 
-def _unlike_sounds(rate: int) -> list[np.ndarray]:
+def _probe_clips(rate: int) -> list[np.ndarray]:
     """Two seconds each of hiss, a low hum, and high beeps."""
     time = np.arange(2 * rate) / rate
     hiss = np.random.default_rng(0).uniform(-1, 1, len(time))
     hum = np.sin(2 * np.pi * 110 * time)
     beeps = np.sin(2 * np.pi * 2000 * time) * (time % 0.25 < 0.1)
-    return [(0.3 * sound).astype(np.float32) for sound in (hiss, hum, beeps)]
+    return [(0.3 * clip).astype(np.float32) for clip in (hiss, hum, beeps)]

@@ -1,5 +1,10 @@
-"""The text that was read aloud, as words that a transcript can be compared with."""
+"""Matching transcripts to the script that was read aloud, although the reader skips, repeats and adds things.
 
+A beam search goes through a recording's segments in order, and gives each a run of the script's words, or none.
+Costs are edit distances in letters.
+"""
+
+import os
 import re
 import statistics
 import unicodedata
@@ -12,7 +17,10 @@ from rapidfuzz import fuzz
 from rapidfuzz.distance import Levenshtein
 
 from audiotrain.corpus.fields import clean
+from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.text.normalisation import normalise
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import StrPath
 
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han, where each character counts as a word.
 # A word, with the marks that open and close it. French sets some of those apart with a space.
@@ -22,7 +30,7 @@ WORD = re.compile(
     rf"(?:[^\w\s「『（]|[ \u00a0\u202f][!?;:»–—%&-](?!\w))*"
 )
 UNSPACED_END = re.compile(rf"[{UNSPACED}]\W*$")
-# What is written and not read aloud, each with what takes its place, in order.
+# Markup that is not read aloud, with its replacement. These are applied in order.
 UNSPOKEN = [
     (re.compile(r"^\d+\n[\d:,.]+ --> .*|^[\w.-]+[|\t](?=\S)", re.MULTILINE), ""),  # A subtitle's times; a line's id.
     (re.compile(r"!\[[^\]]*\]\([^)]*\)|<!--.*?-->|</?[A-Za-z][^<>]*>", re.DOTALL), ""),  # Pictures and HTML.
@@ -32,14 +40,28 @@ UNSPOKEN = [
     (re.compile(r"(?<=[^\W\d])-\n(?=[^\W\dA-Z])|\u00ad\n?"), ""),  # A word that is broken across lines.
 ]
 LINE_END = re.compile(r" *\n(?=[^\Wa-z])")
-LINE_END_FINALITY = 0.7
+LINE_END_SCORE = 0.7
 SENTENCE_END = re.compile(r"""[.!?…。！？।؟]["'”’“»)\]」』 ]*$""")
 CLAUSE_END = re.compile(r"""[,;:–—，、；：،]["'”’“»)\] ]*$""")
 PARAGRAPH_END = re.compile(r"[^\w\n]*\n\s*\n")
 
 
+class ScriptFile(NamedTuple):
+    path: str
+    text: str
+
+
+def read_script(path: StrPath) -> ScriptFile:
+    text = read_text_noting_guess(path)
+    if text.startswith("{\\rtf"):
+        raise UserError(f"{path} is rich text. Save it as plain text: in TextEdit, with Format > Make Plain Text.")
+    if not any(map(str.isalnum, text)):
+        raise UserError(f"{path} has no words. Give the text that was read, or leave out the script.")
+    return ScriptFile(os.fspath(path), text)
+
+
 class Script:
-    """Words are known by their indices. A `spelling` is letters alone, as `letters_of` gives them."""
+    """A script as a sequence of words, addressed by index. `letters` is the whole text as `letters_of` gives it."""
 
     def __init__(self, text: str, language: str) -> None:
         self.language = language
@@ -49,7 +71,7 @@ class Script:
         self._words = list(WORD.finditer(self._text))
         spellings = [letters_of(word[0], language) for word in self._words]
         self.letters = "".join(spellings)
-        self.offsets = [0, *accumulate(map(len, spellings))]  # Of each word in `letters`, and then their end.
+        self.offsets = [0, *accumulate(map(len, spellings))]  # Each word's start in `letters`, and then the end.
 
     def __len__(self) -> int:
         return len(self._words)
@@ -58,30 +80,30 @@ class Script:
         return self.letters[self.offsets[first] : self.offsets[stop]]
 
     def text(self, first: int, stop: int) -> str:
-        """As it is written."""
+        """The original text of a run of words, with its punctuation."""
         return clean(self._text[self._words[first].start() : self._words[stop - 1].end()])
 
     def word_at(self, letter: int) -> int:
         return min(bisect_right(self.offsets, letter) - 1, len(self))
 
-    def finality(self, stop: int) -> float:
-        """As `finality_of`, for the text before a word. A paragraph's end is a sentence's too."""
+    def boundary_score(self, stop: int) -> float:
+        """`boundary_score_of` for the text before word `stop`. A paragraph's end counts as a sentence's end."""
         if stop in (0, len(self)) or PARAGRAPH_END.match(self._text, self._words[stop - 1].end()):
             return 1.0
         word = self._words[stop - 1]
         ends_line = LINE_END.match(self._text, word.end())  # As in a list of prompts with no full stops.
-        return max(finality_of(word[0]), LINE_END_FINALITY if ends_line else 0.0)
+        return max(boundary_score_of(word[0]), LINE_END_SCORE if ends_line else 0.0)
 
 
-def finality_of(text: str) -> float:
-    """1 for text that ends a sentence, a half for a clause, and else 0."""
+def boundary_score_of(text: str) -> float:
+    """How good a place to cut the end of a text is: 1 after a sentence, 0.5 after a clause, and otherwise 0."""
     if SENTENCE_END.search(text):
         return 1.0
     return 0.5 if CLAUSE_END.search(text) else 0.0
 
 
 def letters_of(text: str, language: str) -> str:
-    """Without case, accents, marks or spaces, in all of which a recogniser differs from a script. Numbers are words."""
+    """The letters alone, without the case, accents and punctuation in which ASR differs. Numbers become words."""
     spoken = [normalise(word, language) if any(map(str.isdigit, word)) else word for word in text.split()]
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", "".join(spoken).casefold())))
 
@@ -89,8 +111,8 @@ def letters_of(text: str, language: str) -> str:
 BEAM_WIDTH = 12
 NEARBY_LETTERS = 3000
 MIN_LETTERS_TO_SEARCH = 6
-WORDS_ROUND_A_FIND = 2
-# A piece with no words costs this for each letter. Unrelated text costs about 0.8, and a misheard piece about 0.3.
+NEARBY_WORDS = 2
+# The cost per letter of an unmatched segment. Unrelated text costs about 0.8, and ASR errors about 0.3.
 UNMATCHED_COST = 0.65
 UNMATCHED_BASE_COST = 2
 JUMP_COST = 7
@@ -98,11 +120,11 @@ SKIPPED_LETTER_COST = 0.5  # A few words are skipped more cheaply than by a jump
 MID_SENTENCE_COST = 1.5  # Readers mostly pause at punctuation.
 
 MAX_ERROR_SHARE = 0.6
-SPARE_ERRORS = 3  # A word or two alone are often misheard whole.
-MAX_LETTERS_ADRIFT = 14  # Said or left out at one place. More is a departure from the script, and no mishearing.
-ADRIFT_WINDOW = 24
-MAX_RETAKE_PIECES = 12
-MIN_PIECES_TO_COMPARE = 5
+SPARE_ERRORS = 3  # ASR often gets a segment of one or two words entirely wrong.
+MAX_INDEL_LETTERS = 14  # Inserted or deleted in one spot. More is a departure from the script, not an ASR error.
+INDEL_WINDOW = 24
+MAX_RETAKE_SEGMENTS = 12
+MIN_SEGMENTS_TO_COMPARE = 5
 LOOKALIKE_SHORTFALL = 0.08
 MAX_LENGTH_SHARE = 0.3
 MIN_AGREEMENT_IN_A_GAP = 0.3
@@ -112,61 +134,63 @@ RETAKEN = "read again later"
 
 
 class Match(NamedTuple):
-    words: range  # Empty where there is a fault.
-    agreement: float = 0.0  # Of the letters, between the transcript and those words.
+    words: range  # Indices into the script. Empty if there is a fault.
+    agreement: float = 0.0  # The share of letters in which the transcript and those words agree.
     fault: str = ""
 
 
 class _Path(NamedTuple):
     cost: float
-    place: int  # The word that comes next.
-    words: range  # Those of its last piece.
+    position: int  # The word that comes next.
+    words: range  # The words of the path's last segment.
     before: "_Path | None"
 
 
 def match_to_script(transcripts: Sequence[str], script: Script) -> list[Match]:
-    """For the transcripts of one recording's pieces, in order."""
-    heard = [letters_of(text, script.language) for text in transcripts]
+    """Match the transcripts of one recording's segments, given in order."""
+    transcribed = [letters_of(text, script.language) for text in transcripts]
     beam = [_Path(0.0, 0, range(0), None)]
-    for letters in heard:
-        beam = _extended(beam, letters, script)
+    for letters in transcribed:
+        beam = _extend_beam(beam, letters, script)
 
     runs = []
     path = beam[0]
     while path.before:
         runs.append(path.words)
         path = path.before
-    matches = [_checked(letters, words, script) for letters, words in zip(heard, reversed(runs), strict=True)]
-    return _with_gaps_filled(_without_first_takes(_without_lookalikes(matches)), heard, script)
+    matches = [
+        _checked_match(letters, words, script) for letters, words in zip(transcribed, reversed(runs), strict=True)
+    ]
+    return _with_gaps_filled(_without_first_takes(_without_lookalikes(matches)), transcribed, script)
 
 
-def _extended(beam: list[_Path], letters: str, script: Script) -> list[_Path]:
+def _extend_beam(beam: list[_Path], letters: str, script: Script) -> list[_Path]:
     unmatched_cost = UNMATCHED_BASE_COST + UNMATCHED_COST * len(letters)
-    best = {path.place: _Path(path.cost + unmatched_cost, path.place, range(0), path) for path in beam}
+    best = {path.position: _Path(path.cost + unmatched_cost, path.position, range(0), path) for path in beam}
     for first in _starts(beam, letters, script):
-        costs = [path.cost + _cost_of_moving(path.place, first, script) for path in beam]
+        costs = [path.cost + _cost_of_moving(path.position, first, script) for path in beam]
         cost_so_far = min(costs)
         before = beam[costs.index(cost_so_far)]
         for stop in _stops(first, letters, script):
             errors = Levenshtein.distance(letters, script.spelling(first, stop))
-            cost = cost_so_far + errors + MID_SENTENCE_COST * (1 - script.finality(stop))
+            cost = cost_so_far + errors + MID_SENTENCE_COST * (1 - script.boundary_score(stop))
             if stop not in best or cost < best[stop].cost:
                 best[stop] = _Path(cost, stop, range(first, stop), before)
     return sorted(best.values(), key=lambda path: path.cost)[:BEAM_WIDTH]
 
 
 def _starts(beam: list[_Path], letters: str, script: Script) -> list[int]:
-    """Where the paths have got to, and where the piece is found, nearby and in the whole script."""
+    """Candidate first words: where the beam's paths are, and where a fuzzy search finds the segment."""
     if not letters:
         return []
-    starts = {path.place + skipped for path in beam for skipped in range(WORDS_ROUND_A_FIND + 1)}
+    starts = {path.position + skipped for path in beam for skipped in range(NEARBY_WORDS + 1)}
     if len(letters) >= MIN_LETTERS_TO_SEARCH:
-        for found in _finds(letters, script, script.offsets[beam[0].place]):
-            starts.update(range(found - WORDS_ROUND_A_FIND, found + WORDS_ROUND_A_FIND + 2))
+        for found in _fuzzy_matches(letters, script, script.offsets[beam[0].position]):
+            starts.update(range(found - NEARBY_WORDS, found + NEARBY_WORDS + 2))
     return sorted(start for start in starts if 0 <= start < len(script))
 
 
-def _finds(letters: str, script: Script, here: int) -> Iterator[int]:
+def _fuzzy_matches(letters: str, script: Script, here: int) -> Iterator[int]:
     ahead = (here, here + NEARBY_LETTERS)
     behind = (max(here - NEARBY_LETTERS // 4, 0), here + len(letters))
     for low, high in (ahead, behind, (0, len(script.letters))):
@@ -182,44 +206,44 @@ def _stops(first: int, letters: str, script: Script) -> range:
     return range(nearest, min(furthest, len(script)) + 1)
 
 
-def _cost_of_moving(place: int, first: int, script: Script) -> float:
-    if first == place:
+def _cost_of_moving(position: int, first: int, script: Script) -> float:
+    if first == position:
         return 0
-    skipped = script.offsets[first] - script.offsets[place]
-    cost = min(SKIPPED_LETTER_COST * skipped, JUMP_COST) if first > place else JUMP_COST
-    return cost + MID_SENTENCE_COST * (1 - script.finality(first))
+    skipped = script.offsets[first] - script.offsets[position]
+    cost = min(SKIPPED_LETTER_COST * skipped, JUMP_COST) if first > position else JUMP_COST
+    return cost + MID_SENTENCE_COST * (1 - script.boundary_score(first))
 
 
-def _checked(letters: str, words: range, script: Script) -> Match:
+def _checked_match(letters: str, words: range, script: Script) -> Match:
     written = script.spelling(words.start, words.stop)
     errors = Levenshtein.distance(letters, written)
     length = max(len(letters), len(written), 1)
-    if not words or errors > MAX_ERROR_SHARE * length + SPARE_ERRORS or _departs(letters, written):
+    if not words or errors > MAX_ERROR_SHARE * length + SPARE_ERRORS or _has_long_indel(letters, written):
         return Match(range(0), fault=NOT_IN_SCRIPT)
     return Match(words, round(1 - errors / length, 3))
 
 
-def _departs(heard: str, written: str) -> bool:
+def _has_long_indel(transcribed: str, written: str) -> bool:
     """Whether several words in a row are added or missing."""
-    edits = [edit for edit in Levenshtein.editops(written, heard) if edit.tag != "replace"]
+    edits = [edit for edit in Levenshtein.editops(written, transcribed) if edit.tag != "replace"]
     for index, edit in enumerate(edits):
-        place = edit.src_pos + edit.dest_pos
-        near = [other.tag for other in edits[index:] if other.src_pos + other.dest_pos < place + ADRIFT_WINDOW]
-        if abs(near.count("insert") - near.count("delete")) > MAX_LETTERS_ADRIFT:
+        position = edit.src_pos + edit.dest_pos
+        near = [other.tag for other in edits[index:] if other.src_pos + other.dest_pos < position + INDEL_WINDOW]
+        if abs(near.count("insert") - near.count("delete")) > MAX_INDEL_LETTERS:
             return True
     return False
 
 
 def _without_lookalikes(matches: list[Match]) -> list[Match]:
-    """An aside may resemble some sentence. So a piece that continues no neighbour must be heard as well as most."""
+    """Reject weak matches that continue neither neighbour, since an aside can resemble some sentence by chance."""
     found = [index for index, match in enumerate(matches) if not match.fault]
     kept = list(matches)
-    if len(found) < MIN_PIECES_TO_COMPARE:
+    if len(found) < MIN_SEGMENTS_TO_COMPARE:
         return kept
     least_agreement = statistics.median(matches[index].agreement for index in found) - LOOKALIKE_SHORTFALL
     runs = [matches[index].words for index in found]
     # For each run and then for the end, whether it starts where the one before it stopped.
-    continues = [abs(after.start - before.stop) <= WORDS_ROUND_A_FIND for before, after in pairwise(runs)]
+    continues = [abs(after.start - before.stop) <= NEARBY_WORDS for before, after in pairwise(runs)]
     continues = [runs[0].start == 0, *continues, False]
     for number, index in enumerate(found):
         is_alone = not (continues[number] or continues[number + 1])
@@ -232,14 +256,14 @@ def _without_first_takes(matches: list[Match]) -> list[Match]:
     """A reader goes back because something was wrong, so the last take is the one to keep."""
     kept = list(matches)
     for index, match in enumerate(matches):
-        later = matches[index + 1 : index + 1 + MAX_RETAKE_PIECES]
+        later = matches[index + 1 : index + 1 + MAX_RETAKE_SEGMENTS]
         if any(_overlap(match.words, other.words) for other in later):
             kept[index] = Match(range(0), fault=RETAKEN)
     return kept
 
 
-def _with_gaps_filled(matches: list[Match], heard: list[str], script: Script) -> list[Match]:
-    """A piece that is misheard beyond recognition still says the words between its neighbours', if they are as long."""
+def _with_gaps_filled(matches: list[Match], transcribed: list[str], script: Script) -> list[Match]:
+    """Give an unmatched segment the words between its neighbours' matches, if the lengths agree."""
     filled = list(matches)
     for index in range(1, len(matches) - 1):
         before, match, after = matches[index - 1 : index + 2]
@@ -247,10 +271,10 @@ def _with_gaps_filled(matches: list[Match], heard: list[str], script: Script) ->
             continue
         words = range(before.words.stop, after.words.start)
         written = script.spelling(words.start, words.stop)
-        difference = abs(len(written) - len(heard[index]))
-        is_as_long = difference <= min(MAX_LENGTH_SHARE * len(written) + SPARE_ERRORS, MAX_LETTERS_ADRIFT)
-        agreement = Levenshtein.normalized_similarity(written, heard[index])
-        if is_as_long and (agreement >= MIN_AGREEMENT_IN_A_GAP or len(words) <= WORDS_ROUND_A_FIND):
+        difference = abs(len(written) - len(transcribed[index]))
+        is_as_long = difference <= min(MAX_LENGTH_SHARE * len(written) + SPARE_ERRORS, MAX_INDEL_LETTERS)
+        agreement = Levenshtein.normalized_similarity(written, transcribed[index])
+        if is_as_long and (agreement >= MIN_AGREEMENT_IN_A_GAP or len(words) <= NEARBY_WORDS):
             filled[index] = Match(words, round(agreement, 3))
     return filled
 

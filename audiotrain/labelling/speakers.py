@@ -1,4 +1,4 @@
-"""Telling voices apart: speaker embeddings, and their clustering into speakers."""
+"""Speaker embeddings, and clustering them into speakers."""
 
 import io
 import math
@@ -16,7 +16,7 @@ from audiotrain.utils.randomness import random_state_kept
 # Resemblyzer cannot be installed without a compiler, so only its weights are taken.
 WEIGHTS = ("resemblyzer", "0.1.4", "resemblyzer/pretrained.pt")
 WEIGHTS_SHA256 = "39373b86598fa3da9fcddee6142382efe09777e8d37dc9c0561f41f0070f134e"
-# As those weights were trained.
+# The architecture and features of those weights.
 RATE = 16000
 FFT = 400
 HOP = 160
@@ -28,14 +28,14 @@ WINDOW_FRAMES = 160
 WINDOW_STEP_FRAMES = 77
 LEAST_SHARE_OF_WINDOW = 0.75  # A last window with less speech than this is not used.
 
-SILENCE_DB = 40  # Under the sound's loudest block.
+SILENCE_DB = 40  # Below the loudest block.
 SILENCE_BLOCK = 512
 BLOCKS_AVERAGED = 4
 
-MIN_SECONDS_TO_CLUSTER = 1.6  # In less, a voice is as far from its own mean as another voice is.
+MIN_SECONDS_TO_CLUSTER = 1.6  # A shorter utterance can be as far from its own speaker as from another.
 MOST_CLUSTERED = 600
-SAME_SPEAKER = 0.83  # The least similarity of two clusters that are merged.
-# The cosine between two utterances of one speaker, which is assumed for a cluster too small to show its own.
+SAME_SPEAKER = 0.83  # The minimum similarity at which two clusters are merged.
+# A prior on the cosine between two utterances of one speaker, for clusters too small to estimate it.
 ASSUMED_COSINE = 0.7
 ASSUMED_COSINE_WEIGHT = 2
 
@@ -52,7 +52,7 @@ class SpeakerEncoder(nn.Module):
         with random_state_kept(device):
             self.lstm = nn.LSTM(MELS, WIDTH, LAYERS, batch_first=True)
             self.linear = nn.Linear(WIDTH, WIDTH)
-        # The file predates the format that weights_only reads. Its checksum has shown it to be the published one.
+        # The file predates the format that weights_only reads. Its checksum proves that it is the published file.
         content = io.BytesIO(file_from_wheel(*WEIGHTS, sha256=WEIGHTS_SHA256))
         stored = torch.load(content, map_location="cpu", weights_only=False)["model_state"]
         self.load_state_dict({name: stored[name] for name in self.state_dict()})
@@ -61,9 +61,9 @@ class SpeakerEncoder(nn.Module):
         self.to(device).eval()
 
     @torch.no_grad()
-    def forward(self, sound: np.ndarray, rate: int) -> np.ndarray:
-        """A unit vector, which depends on neither the sound's level nor its pauses. Silence gives zeros."""
-        samples = soxr.resample(sound, rate, RATE)
+    def forward(self, audio: np.ndarray, rate: int) -> np.ndarray:
+        """1-D audio to a [WIDTH] unit vector, independent of level and pauses. Silence gives zeros."""
+        samples = soxr.resample(audio, rate, RATE)
         if not samples.any():
             return np.zeros(WIDTH)
         speech = _without_pauses(samples / np.abs(samples).max())
@@ -89,13 +89,13 @@ def _without_pauses(samples: np.ndarray) -> np.ndarray:
     return samples[np.repeat(is_speech, SILENCE_BLOCK)[: len(samples)]]
 
 
-def speakers_of(embeddings: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[int]:
-    """A number for the speaker of each utterance. Long utterances are clustered, and all go to the nearest cluster."""
+def cluster_speakers(embeddings: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[int]:
+    """A speaker number for each utterance. Long utterances are clustered, and each joins the nearest cluster."""
     vectors = np.array(embeddings)
-    long_ones = vectors[np.array(seconds) >= MIN_SECONDS_TO_CLUSTER]
-    if not len(long_ones):
+    long_enough = vectors[np.array(seconds) >= MIN_SECONDS_TO_CLUSTER]
+    if not len(long_enough):
         return [0] * len(vectors)
-    centroids = _centroids(long_ones[:: math.ceil(len(long_ones) / MOST_CLUSTERED)])
+    centroids = _centroids(long_enough[:: math.ceil(len(long_enough) / MOST_CLUSTERED)])
     return (vectors @ centroids.T).argmax(1).tolist()
 
 

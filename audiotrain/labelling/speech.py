@@ -1,12 +1,11 @@
-"""The passes over the audio: cutting recordings into pieces, and hearing each. Slow results are cached."""
+"""Labelling speech: cut recordings into segments, find the speakers, transcribe, and join the segments into clips."""
 
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,114 +13,33 @@ import torch
 from audiotrain import audio
 from audiotrain.corpus.clip import Clip
 from audiotrain.labelling import vad
-from audiotrain.labelling.asr import LOOP, NOT_SPEECH, LabellingASR, Transcript, standard_code
+from audiotrain.labelling.asr import LOOP, NOT_SPEECH, RATE, LabellingASR, Transcript, standard_code
 from audiotrain.labelling.base import (
     MAIN_SPEAKER,
     SECOND_SPEAKER,
     LeftOut,
     Row,
-    identity_of_model,
+    cached_map,
+    model_key,
     model_labelled,
-    once_each,
     other_speaker_names,
 )
-from audiotrain.labelling.script import UNSPACED_END, Script, finality_of, match_to_script
-from audiotrain.labelling.speakers import SpeakerEncoder, speakers_of
-from audiotrain.labelling.vad import RATE, Phrase, Stretch, activity_of, phrases_of
+from audiotrain.labelling.script import UNSPACED_END, Script, ScriptFile, boundary_score_of, match_to_script
+from audiotrain.labelling.speakers import SpeakerEncoder, cluster_speakers
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.pretrained import public_name
 
-TRANSCRIBING = "Transcribing"
-EMBEDDINGS_CACHED_TOGETHER = 32
+MIN_SHARE_IN_SCRIPT = 0.2
+CUT_THRESHOLD = 0.75  # Between the boundary scores of a clause and of a sentence, so only sentence ends attract cuts.
+PAUSE_WEIGHT = 0.2  # Of two cuts with the same boundary score, the one with the longer pause wins.
+TOO_SHORT = "too short, with no speech beside it"
+OTHER_LANGUAGE = "in another language"
 
-
-@dataclass
-class Segment:
-    """A stretch of speech that is transcribed by itself. A clip is one piece, or several in a row."""
-
-    recording: Clip
-    phrase: Phrase
-    text: str = ""
-    confidence: float = 0.0
-    finality: float = 0.0  # Whether its text ends a sentence: see `finality_of`.
-    fault: str = ""  # Why it is left out.
-    voice: int = 0  # Tells apart the speakers among the recordings that have one `speaker`.
-
-    @property
-    def seconds(self) -> float:
-        return self.phrase.end - self.phrase.start
-
-    @property
-    def identity(self) -> tuple[bytes, float, float]:
-        return self.recording.recording, self.phrase.start, self.phrase.end
-
-    def samples(self) -> np.ndarray:
-        return self.recording.read(RATE, self.phrase.start, round(self.seconds * RATE))
-
-
-def find_phrases(recordings: Sequence[Clip], cache: Path) -> list[tuple[list[Phrase], list[Stretch]]]:
-    """For each recording, what `phrases_of` gives."""
-
-    def work(missing: list[Clip]) -> Iterator[list[Any]]:
-        with console.progress("Finding speech", sum(recording.duration for recording in missing)) as advance:
-            for recording in missing:
-                yield [phrases_of(activity_of(recording, advance), recording.duration)]
-
-    results = once_each(recordings, lambda recording: ("phrases", recording.recording), work, cache)
-    return [([Phrase(*fields) for fields in phrases], other_sounds) for phrases, other_sounds in results]
-
-
-def languages_of(pieces: Sequence[Segment], recogniser: LabellingASR, cache: Path) -> list[dict[str, float]]:
-    """For each piece, the probabilities of the likeliest languages."""
-
-    def work(missing: list[Segment]) -> Iterator[list[dict[str, float]]]:
-        with audio.reading_forward():
-            yield recogniser.languages_of([piece.samples() for piece in missing])
-
-    model = identity_of_model(recogniser.name)
-    return once_each(pieces, lambda piece: ("languages", model, piece.identity), work, cache)
-
-
-def transcribe(
-    pieces: Sequence[Segment], recogniser: LabellingASR, code: str, cache: Path, title: str = TRANSCRIBING
-) -> list[Transcript]:
-    def work(missing: list[Segment]) -> Iterator[list[Transcript]]:
-        if len(missing) < len(pieces) and title == TRANSCRIBING:
-            console.info(f"Carrying on: {len(pieces) - len(missing):,} of {len(pieces):,} pieces are transcribed.")
-        for batch in _batches(missing, recogniser.batch_size, title):
-            yield recogniser.transcribe([piece.samples() for piece in batch], code)
-
-    model = identity_of_model(recogniser.name)
-    results = once_each(pieces, lambda piece: ("transcript", model, code, piece.identity), work, cache)
-    return [Transcript(*fields) for fields in results]
-
-
-def voices_of(pieces: Sequence[Segment], device: torch.device, cache: Path) -> list[list[float]]:
-    """Each piece's speaker embedding."""
-
-    def work(missing: list[Segment]) -> Iterator[list[list[float]]]:
-        encoder = SpeakerEncoder(device)
-        for batch in _batches(missing, EMBEDDINGS_CACHED_TOGETHER, "Comparing voices"):
-            yield [encoder(piece.samples(), RATE).astype(float).round(3).tolist() for piece in batch]
-
-    return once_each(pieces, lambda piece: ("voice", piece.identity), work, cache)
-
-
-def _batches(pieces: list[Segment], size: int, title: str) -> Iterator[list[Segment]]:
-    waiting = iter(pieces)
-    with console.progress(title, len(pieces)) as advance, audio.reading_forward():
-        for _ in range(0, len(pieces), size):
-            batch = list(islice(waiting, size))
-            yield batch
-            advance(len(batch))
-
-
-NAMING_A_LANGUAGE = "--language overrides that, or in training speech.language."
-PIECES_SAMPLED = 8
-SURE_OF_LANGUAGE = 0.6
+LANGUAGE_SAMPLE_SIZE = 8
+CONFIDENT = 0.6  # These two are probabilities from Whisper's language identification.
 IMPROBABLE = 0.02
-# Languages that sound so alike that Whisper takes one for another. None of a group is held against the rest.
+# Languages that Whisper confuses. The probabilities within a group count toward each of its members.
 CLOSE_LANGUAGES = (
     {"hi", "ur", "pa", "sd", "ne", "sa"}, {"bn", "as"}, {"id", "ms", "jw", "su"}, {"sr", "hr", "bs"}, {"no", "nn"},
     {"zh", "yue"}, {"th", "lo"}, {"fa", "tg"}, {"tr", "az", "tk"}, {"tt", "ba", "kk"}, {"bg", "mk"}, {"ru", "be"},
@@ -129,60 +47,209 @@ CLOSE_LANGUAGES = (
 )  # fmt: skip
 
 
-def detect_language(pieces: Sequence[Segment], recogniser: LabellingASR, cache: Path) -> str:
-    sample = _sample_of(pieces)
-    totals: dict[str, float] = defaultdict(float)
-    for probabilities in languages_of(sample, recogniser, cache):
-        for code, probability in probabilities.items():
-            totals[code] += probability / len(sample)
-    code = _likeliest(totals)
-    if totals[code] < SURE_OF_LANGUAGE:
-        console.warn(f"the language is taken as {code}, but only at {totals[code]:.0%}. {NAMING_A_LANGUAGE}")
-    else:
-        console.info(f"The language is detected as {code}. {NAMING_A_LANGUAGE}")
-    return code
+@dataclass
+class Segment:
+    """A span of speech that is transcribed on its own. A row of the table is one or more consecutive segments."""
+
+    recording: Clip
+    phrase: vad.Phrase
+    text: str = ""
+    confidence: float = 0.0
+    boundary_score: float = 0.0  # See `boundary_score_of`.
+    fault: str = ""  # Why the segment is left out, or "".
+    voice: int = 0  # Its speaker cluster, among the recordings that have the same `speaker`.
+
+    @property
+    def seconds(self) -> float:
+        return self.phrase.end - self.phrase.start
+
+    @property
+    def key(self) -> tuple[bytes, float, float]:
+        return self.recording.recording, self.phrase.start, self.phrase.end
+
+    def samples(self) -> np.ndarray:
+        return self.recording.read(RATE, self.phrase.start, round(self.seconds * RATE))
 
 
-def check_language(pieces: Sequence[Segment], recogniser: LabellingASR, code: str, cache: Path) -> None:
-    """Refuse a language that no piece of a sample is surely in, if at least half of the sample is in others."""
-    sample = _sample_of(pieces)
-    if any(_probability_of(code, found) >= SURE_OF_LANGUAGE for found in languages_of(sample, recogniser, cache)):
-        return
-    transcripts = transcribe(sample, recogniser, code, cache, "Checking the language")
-    others = other_languages(sample, transcripts, recogniser, code, cache)
-    if len(others) >= len(sample) / 2:
-        ((heard, _),) = Counter(language for language, _ in others.values()).most_common(1)
-        example = next(text for language, text in others.values() if language == heard)
-        raise UserError(
-            f'The language is given as {code}, but {recogniser.name} hears {heard} ("{example}"). The words '
-            "would be invented. Correct --language (in training, speech.language), or leave it out.",
-            f"If the speech really is {code}, run `label` with --language {code} --no-language-check.",
-        )
+def label_speech(
+    recordings: Sequence[Clip],
+    asr: LabellingASR,
+    language: str | None,
+    script: ScriptFile | None,
+    cache: Path,
+    language_check: bool = True,
+) -> tuple[list[Row], list[LeftOut]]:
+    """Rows of transcribed clips, and the parts of the recordings that were left out."""
+    code = asr.code_of(language) if language else None  # An unknown language fails before the slow steps.
+    # With a script, segments are as short as the pauses allow, so that a slip or a heading loses little audio.
+    segments, left_out = find_segments(recordings, 0.0 if script else vad.SHORTEST_SECONDS, asr.device, cache)
+    if not segments:
+        return [], left_out
+    transcriber = _Transcriber(asr, cache)
+    if code and language_check:
+        transcriber.check_language(segments, code)
+    code = code or transcriber.detect_language(segments)
+
+    transcripts = transcriber.transcribe(segments, code)
+    for segment, transcript in zip(segments, transcripts, strict=True):
+        segment.text, segment.confidence, segment.fault, _ = transcript
+        segment.boundary_score = boundary_score_of(segment.text)
+    labeller = public_name(asr.name)
+    if script:  # Speech in another language will not match the script, so it needs no check.
+        _match_script(script, segments, code)
+        labeller += ", matched to a script"
+    elif language_check:
+        for index, (other, text) in transcriber.other_languages(segments, transcripts, code).items():
+            segments[index].fault, segments[index].text = OTHER_LANGUAGE, f"{other}: {text}"
+
+    clips = []
+    for group in _by_recording(segments):
+        for clip in _join_into_clips(group):
+            if clip.fault:
+                left_out.append(LeftOut(clip.recording.path, clip.phrase.start, clip.phrase.end, clip.fault, clip.text))
+            else:
+                clips.append(clip)
+    shared = {"language": _language_column(language, code)} | model_labelled(labeller)
+    return _rows(clips, shared), sorted(left_out)
 
 
-def other_languages(
-    pieces: Sequence[Segment], transcripts: Sequence[Transcript], recogniser: LabellingASR, code: str, cache: Path
-) -> dict[int, tuple[str, str]]:
-    """By index, the language and the words of each piece that is not in the language of `transcripts`."""
-    suspects = defaultdict(list)
-    for index, transcript in enumerate(transcripts):
-        if transcript.fault != NOT_SPEECH and _probability_of(code, transcript.languages) < IMPROBABLE:
-            suspects[_likeliest(transcript.languages)].append(index)
+def find_segments(
+    recordings: Sequence[Clip], shortest: float, device: torch.device, cache: Path
+) -> tuple[list[Segment], list[LeftOut]]:
+    """Cut recordings into single-speaker segments, of at least `shortest` seconds where that is possible.
 
-    others = {}
-    for language, indices in suspects.items():
-        rivals = transcribe([pieces[index] for index in indices], recogniser, language, cache, f"Trying {language}")
-        for index, rival in zip(indices, rivals, strict=True):
-            first = transcripts[index]
-            if not rival.fault and (first.fault == LOOP or rival.confidence > first.confidence):
-                others[index] = (language, rival.text)
-    return others
+    Speakers are clustered before short utterances are joined, so that a short answer is not joined to its question.
+    """
+
+    def detect(missing: list[Clip]) -> Iterator[tuple[list[vad.Phrase], list[vad.Span]]]:
+        with console.progress("Finding speech", sum(recording.duration for recording in missing)) as advance:
+            for recording in missing:
+                yield vad.find_phrases(vad.detect_activity(recording, advance), recording.duration)
+
+    utterances = []
+    left_out = []
+    detected = cached_map(recordings, lambda recording: ("phrases", recording.recording), detect, cache)
+    for recording, (stored_phrases, other_sounds) in zip(recordings, detected, strict=True):
+        phrases = [vad.Phrase(*fields) for fields in stored_phrases]
+        utterances += [Segment(recording, phrase) for phrase in vad.cut_at_long_pauses(phrases, 0.0)]
+        left_out += [LeftOut(recording.path, start, end, NOT_SPEECH) for start, end in other_sounds]
+    _assign_voices(utterances, device, cache)
+
+    segments = []
+    for (_, voice), group in groupby(utterances, lambda utterance: (utterance.recording.path, utterance.voice)):
+        turn = list(group)
+        phrases = vad.cut_at_long_pauses([utterance.phrase for utterance in turn], shortest)
+        segments += [Segment(turn[0].recording, phrase, voice=voice) for phrase in phrases]
+    return segments, left_out
 
 
-def _sample_of(pieces: Sequence[Segment]) -> list[Segment]:
-    """The longest piece in each of several parts of the audio."""
-    parts = np.array_split(np.arange(len(pieces)), min(PIECES_SAMPLED, len(pieces)))
-    return [max((pieces[index] for index in part), key=lambda piece: piece.seconds) for part in parts]
+def _assign_voices(utterances: list[Segment], device: torch.device, cache: Path) -> None:
+    """Set each utterance's `voice`. Where folders or sidecars name speakers, each speaker is clustered separately."""
+
+    def embed(missing: list[Segment]) -> Iterator[list[float]]:
+        encoder = SpeakerEncoder(device)
+        with console.progress("Comparing voices", len(missing)) as advance, audio.reading_forward():
+            for utterance in missing:
+                yield encoder(utterance.samples(), RATE).astype(float).round(3).tolist()
+                advance(1)
+
+    embeddings = cached_map(utterances, lambda utterance: ("voice", utterance.key), embed, cache)
+    for speaker in {utterance.recording.speaker for utterance in utterances}:
+        own = [index for index, utterance in enumerate(utterances) if utterance.recording.speaker == speaker]
+        voices = cluster_speakers([embeddings[index] for index in own], [utterances[index].seconds for index in own])
+        for index, voice in zip(own, voices, strict=True):
+            utterances[index].voice = voice
+
+
+class _Transcriber:
+    """Cached transcription and language identification of segments.
+
+    Given the wrong language, Whisper translates or invents text, with high confidence. But its language identification
+    is often wrong on short or accented speech. So a segment counts as another language only if the expected language
+    is improbable, and Whisper also transcribes the segment more confidently in the language that it identified.
+    """
+
+    def __init__(self, asr: LabellingASR, cache: Path) -> None:
+        self._asr = asr
+        self._model = model_key(asr.name)
+        self._cache = cache
+
+    def transcribe(self, segments: Sequence[Segment], code: str, title: str | None = None) -> list[Transcript]:
+        """`title` names the progress bar of a secondary pass."""
+
+        def compute(missing: list[Segment]) -> Iterator[Transcript]:
+            if len(missing) < len(segments) and not title:
+                done = len(segments) - len(missing)
+                console.info(f"Resuming: {done:,} of {len(segments):,} segments are already transcribed.")
+            size = self._asr.batch_size
+            with console.progress(title or "Transcribing", len(missing)) as advance, audio.reading_forward():
+                for start in range(0, len(missing), size):
+                    batch = missing[start : start + size]
+                    yield from self._asr.transcribe([segment.samples() for segment in batch], code)
+                    advance(len(batch))
+
+        results = cached_map(segments, lambda item: ("transcript", self._model, code, item.key), compute, self._cache)
+        return [Transcript(*fields) for fields in results]
+
+    def detect_language(self, segments: Sequence[Segment]) -> str:
+        sample = _language_sample(segments)
+        means: dict[str, float] = defaultdict(float)
+        for probabilities in self._identify(sample):
+            for code, probability in probabilities.items():
+                means[code] += probability / len(sample)
+        code = _likeliest(means)
+        advice = "--language overrides that, or in training speech.language."
+        if means[code] < CONFIDENT:
+            console.warn(f"the language is taken as {code}, with a probability of only {means[code]:.0%}. {advice}")
+        else:
+            console.info(f"The language is detected as {code}. {advice}")
+        return code
+
+    def check_language(self, segments: Sequence[Segment], code: str) -> None:
+        """Raise if no sampled segment is clearly in this language, and at least half are in other languages."""
+        sample = _language_sample(segments)
+        if any(_probability_of(code, probabilities) >= CONFIDENT for probabilities in self._identify(sample)):
+            return
+        others = self.other_languages(sample, self.transcribe(sample, code, "Checking the language"), code)
+        if len(others) >= len(sample) / 2:
+            ((detected, _),) = Counter(language for language, _ in others.values()).most_common(1)
+            example = next(text for language, text in others.values() if language == detected)
+            raise UserError(
+                f'The language is given as {code}, but {self._asr.name} detects {detected} ("{example}"), so the '
+                "transcripts would be invented. Correct --language (in training, speech.language), or leave it out.",
+                f"If the speech really is {code}, run `label` with --language {code} --no-language-check.",
+            )
+
+    def other_languages(
+        self, segments: Sequence[Segment], transcripts: Sequence[Transcript], code: str
+    ) -> dict[int, tuple[str, str]]:
+        """The language and text of each segment, by index, that is not in the language `code` of `transcripts`."""
+        suspects = defaultdict(list)
+        for index, transcript in enumerate(transcripts):
+            if transcript.fault != NOT_SPEECH and _probability_of(code, transcript.languages) < IMPROBABLE:
+                suspects[_likeliest(transcript.languages)].append(index)
+
+        others = {}
+        for language, indices in suspects.items():
+            retries = self.transcribe([segments[index] for index in indices], language, f"Trying {language}")
+            for index, retry in zip(indices, retries, strict=True):
+                first = transcripts[index]
+                if not retry.fault and (first.fault == LOOP or retry.confidence > first.confidence):
+                    others[index] = (language, retry.text)
+        return others
+
+    def _identify(self, segments: Sequence[Segment]) -> list[dict[str, float]]:
+        def compute(missing: list[Segment]) -> list[dict[str, float]]:
+            with audio.reading_forward():
+                return self._asr.detect_languages([segment.samples() for segment in missing])
+
+        return cached_map(segments, lambda segment: ("languages", self._model, segment.key), compute, self._cache)
+
+
+def _language_sample(segments: Sequence[Segment]) -> list[Segment]:
+    """The longest segment in each of several equal parts of the audio."""
+    parts = np.array_split(np.arange(len(segments)), min(LANGUAGE_SAMPLE_SIZE, len(segments)))
+    return [max((segments[index] for index in part), key=lambda segment: segment.seconds) for part in parts]
 
 
 def _likeliest(probabilities: dict[str, float]) -> str:
@@ -190,91 +257,12 @@ def _likeliest(probabilities: dict[str, float]) -> str:
 
 
 def _probability_of(code: str, probabilities: dict[str, float]) -> float:
-    alike = {code}.union(*(group for group in CLOSE_LANGUAGES if code in group))
-    return sum(probabilities.get(language, 0) for language in alike)
+    related = {code}.union(*(group for group in CLOSE_LANGUAGES if code in group))
+    return sum(probabilities.get(language, 0) for language in related)
 
 
-MIN_SHARE_IN_SCRIPT = 0.2
-PAUSE_WEIGHT = 0.2  # Between two cuts that the text likes equally, the longer pause wins.
-TOO_SHORT = "too short, with no speech beside it"
-OTHER_LANGUAGE = "in another language"
-
-SpeakerKey = tuple[str, int]  # A recording's `speaker`, and a piece's `voice`.
-
-
-@dataclass(frozen=True)
-class ScriptFile:
-    path: str
-    text: str
-
-
-def label_speech(
-    recordings: Sequence[Clip],
-    recogniser: LabellingASR,
-    language: str | None,
-    script: ScriptFile | None,
-    cache: Path,
-    language_check: bool = True,
-) -> tuple[list[Row], list[LeftOut]]:
-    code = recogniser.code_of(language) if language else None  # Before the minutes that the rest takes.
-    # With a script the pieces are as short as the pauses allow, so that a slip or a heading costs little beside it.
-    pieces, left_out = pieces_of(recordings, 0.0 if script else vad.SHORTEST_SECONDS, recogniser.device, cache)
-    if not pieces:
-        return [], left_out
-    if code and language_check:
-        check_language(pieces, recogniser, code, cache)
-    code = code or detect_language(pieces, recogniser, cache)
-
-    transcripts = transcribe(pieces, recogniser, code, cache)
-    for piece, transcript in zip(pieces, transcripts, strict=True):
-        piece.text, piece.confidence, piece.fault, _ = transcript
-        piece.finality = finality_of(piece.text)
-    if language_check and not script:  # A script shows by itself which speech belongs.
-        for index, (other, text) in other_languages(pieces, transcripts, recogniser, code, cache).items():
-            pieces[index].fault, pieces[index].text = OTHER_LANGUAGE, f"{other}: {text}"
-    maker = public_name(recogniser.name)
-    if script:
-        _take_words_from(script, pieces, code)
-        maker += ", matched to a script"
-
-    shared = {"language": _language_for_rows(language, code)}
-    shared |= model_labelled(maker)
-    clips = [clip for its_pieces in _by_recording(pieces) for clip in _clips(its_pieces)]
-    for clip in clips:
-        if clip.fault:
-            left_out.append(LeftOut(clip.recording.path, clip.phrase.start, clip.phrase.end, clip.fault, clip.text))
-    clips = [clip for clip in clips if not clip.fault]
-    other_speakers = _other_speakers(clips)
-    return [Row(clip.recording, _fields(clip, other_speakers) | shared) for clip in clips], sorted(left_out)
-
-
-def pieces_of(
-    recordings: Sequence[Clip], shortest: float, device: torch.device, cache: Path
-) -> tuple[list[Segment], list[LeftOut]]:
-    """Voices are compared before short utterances are joined, so that a short answer is not joined to its question."""
-    utterances = []
-    left_out = []
-    for recording, (phrases, other_sounds) in zip(recordings, find_phrases(recordings, cache), strict=True):
-        utterances += [Segment(recording, phrase) for phrase in vad.cut_at_long_pauses(phrases, 0.0)]
-        left_out += [LeftOut(recording.path, start, end, NOT_SPEECH) for start, end in other_sounds]
-    embeddings = voices_of(utterances, device, cache)
-    # Where folders or sidecars name the speakers, each speaker's recordings are judged by themselves.
-    for speaker in {utterance.recording.speaker for utterance in utterances}:
-        own = [index for index, utterance in enumerate(utterances) if utterance.recording.speaker == speaker]
-        voices = speakers_of([embeddings[index] for index in own], [utterances[index].seconds for index in own])
-        for index, voice in zip(own, voices, strict=True):
-            utterances[index].voice = voice
-
-    pieces = []
-    for (_, voice), group in groupby(utterances, lambda utterance: (utterance.recording.path, utterance.voice)):
-        turn = list(group)
-        phrases = vad.cut_at_long_pauses([utterance.phrase for utterance in turn], shortest)
-        pieces += [Segment(turn[0].recording, phrase, voice=voice) for phrase in phrases]
-    return pieces, left_out
-
-
-def _language_for_rows(language: str | None, code: str) -> str:
-    """As it was typed, where that says more than Whisper's code: pt-BR, or nb where Whisper has only no."""
+def _language_column(language: str | None, code: str) -> str:
+    """The user's code if it is more specific than Whisper's, such as pt-BR, or nb where Whisper has only no."""
     if not language or language.lower() == code:
         return code
     if language.lower().startswith(f"{code}-"):
@@ -283,83 +271,84 @@ def _language_for_rows(language: str | None, code: str) -> str:
     return standard if len(standard) <= 3 else code  # Anything longer is a language's name.
 
 
-def _by_recording(pieces: Sequence[Segment]) -> list[list[Segment]]:
-    groups = defaultdict(list)
-    for piece in pieces:
-        groups[piece.recording.path].append(piece)
-    return list(groups.values())
+def _by_recording(segments: Sequence[Segment]) -> list[list[Segment]]:
+    return [list(group) for _, group in groupby(segments, lambda segment: segment.recording.path)]
 
 
-def _take_words_from(file: ScriptFile, pieces: Sequence[Segment], code: str) -> None:
+def _match_script(file: ScriptFile, segments: Sequence[Segment], code: str) -> None:
+    """Replace each segment's text with the script's words, or give the segment a fault."""
     script = Script(file.text, code)
-    read: set[int] = set()
-    for its_pieces in _by_recording(pieces):
-        matches = match_to_script([piece.text for piece in its_pieces], script)
-        for piece, match in zip(its_pieces, matches, strict=True):
-            piece.fault = piece.fault or match.fault
-            if not piece.fault:
-                piece.text = script.text(match.words.start, match.words.stop)
-                piece.confidence = match.agreement
-                piece.finality = script.finality(match.words.stop)
-                read.update(match.words)
+    found: set[int] = set()
+    for group in _by_recording(segments):
+        for segment, match in zip(group, match_to_script([segment.text for segment in group], script), strict=True):
+            segment.fault = segment.fault or match.fault
+            if not segment.fault:
+                segment.text = script.text(match.words.start, match.words.stop)
+                segment.confidence = match.agreement
+                segment.boundary_score = script.boundary_score(match.words.stop)
+                found.update(match.words)
 
-    share = sum(piece.seconds for piece in pieces if not piece.fault) / sum(piece.seconds for piece in pieces)
+    matched_seconds = sum(segment.seconds for segment in segments if not segment.fault)
+    share = matched_seconds / sum(segment.seconds for segment in segments)
     if share < MIN_SHARE_IN_SCRIPT:
         raise UserError(
             f"Only {share:.0%} of the speech is found in {file.path}. Give the text that was read, check that its "
             f"language is {code}, or leave out the script."
         )
-    console.info(f"Found {len(read):,} of the {console.count(len(script), 'word')} of {os.path.basename(file.path)}.")
+    console.info(f"Found {len(found):,} of the {console.count(len(script), 'word')} of {os.path.basename(file.path)}.")
 
 
-def _clips(pieces: list[Segment]) -> Iterator[Segment]:
-    """One recording's pieces, joined so that the cuts fall at the ends of sentences where they can."""
+def _join_into_clips(segments: list[Segment]) -> Iterator[Segment]:
+    """Join one recording's segments, so that cuts fall at the ends of sentences where possible."""
     phrases = []
-    for piece, following in zip(pieces, [*pieces[1:], pieces[-1]], strict=True):
-        are_alike = not (piece.fault or following.fault) and piece.voice == following.voice
-        phrases.append(piece.phrase._replace(joins_next=piece.phrase.joins_next and are_alike))
-    gains = [piece.finality - 0.75 + PAUSE_WEIGHT * min(piece.phrase.pause_after, 1) for piece in pieces]
+    gains = []
+    for segment, following in zip(segments, [*segments[1:], segments[-1]], strict=True):
+        may_join = not (segment.fault or following.fault) and segment.voice == following.voice
+        phrases.append(segment.phrase._replace(joins_next=segment.phrase.joins_next and may_join))
+        gains.append(segment.boundary_score - CUT_THRESHOLD + PAUSE_WEIGHT * min(segment.phrase.pause_after, 1))
 
     previous_end = 0.0
-    for group in vad.grouped(phrases, gains):
-        clip = _joined(pieces[group.start : group.stop], previous_end)
+    for group in vad.group_phrases(phrases, gains):
+        clip = _join(segments[group.start : group.stop], previous_end)
         previous_end = clip.phrase.end
-        is_all_there_is = len(group) == len(pieces)
-        if round(clip.seconds, 2) < vad.SHORTEST_SECONDS and not (clip.fault or is_all_there_is):
+        is_whole_recording = len(group) == len(segments)
+        if round(clip.seconds, 2) < vad.SHORTEST_SECONDS and not (clip.fault or is_whole_recording):
             clip.fault = TOO_SHORT
         yield clip
 
 
-def _joined(pieces: list[Segment], previous_end: float) -> Segment:
-    first = pieces[0]
-    if first.fault:
+def _join(segments: list[Segment], previous_end: float) -> Segment:
+    first = segments[0]
+    if first.fault:  # Such a segment is never joined to another.
         return first
-    phrase = vad.join_phrases([piece.phrase for piece in pieces])
-    phrase = vad.padded(phrase._replace(earliest=max(phrase.earliest, previous_end)))
-    text = "".join(piece.text if UNSPACED_END.search(piece.text) else piece.text + " " for piece in pieces).strip()
-    confidence = np.average([piece.confidence for piece in pieces], weights=[piece.seconds for piece in pieces])
+    phrase = vad.join_phrases([segment.phrase for segment in segments])
+    phrase = vad.pad_to_shortest(phrase._replace(earliest=max(phrase.earliest, previous_end)))
+    text = "".join(segment.text + ("" if UNSPACED_END.search(segment.text) else " ") for segment in segments).strip()
+    lengths = [segment.seconds for segment in segments]
+    confidence = np.average([segment.confidence for segment in segments], weights=lengths)
     return Segment(first.recording, phrase, text, float(confidence), voice=first.voice)
 
 
-def _other_speakers(clips: Sequence[Segment]) -> dict[SpeakerKey, str]:
-    """A name for each voice that is not the main one of its recordings, which is the voice that speaks most."""
-    seconds: dict[SpeakerKey, float] = defaultdict(float)
+def _rows(clips: Sequence[Segment], shared_fields: dict[str, str]) -> list[Row]:
+    """The voice that speaks most is the recordings' speaker. Each other voice gets a speaker name and a flag."""
+    seconds: dict[tuple[str, int], float] = defaultdict(float)
     for clip in clips:
         seconds[clip.recording.speaker, clip.voice] += clip.seconds
     voices = sorted(seconds, key=seconds.__getitem__, reverse=True)
     main_voices = dict(reversed(voices))
     others = [(speaker, voice) for speaker, voice in voices if voice != main_voices[speaker]]
-    return dict(zip(others, other_speaker_names(), strict=False))
+    other_names = dict(zip(others, other_speaker_names(), strict=False))
 
-
-def _fields(clip: Segment, other_speakers: dict[SpeakerKey, str]) -> dict[str, str]:
-    """Another voice is also another speaker, so that the main one does not learn from it."""
-    other = other_speakers.get((clip.recording.speaker, clip.voice))
-    return {
-        "start": f"{clip.phrase.start:.2f}",
-        "end": f"{clip.phrase.end:.2f}",
-        "text": clip.text,
-        "confidence": f"{clip.confidence:.2f}",
-        "flag": SECOND_SPEAKER if other else "",
-        "speaker": other or clip.recording.speaker or (MAIN_SPEAKER if other_speakers else ""),
-    }
+    rows = []
+    for clip in clips:
+        other = other_names.get((clip.recording.speaker, clip.voice))
+        fields = {
+            "start": f"{clip.phrase.start:.2f}",
+            "end": f"{clip.phrase.end:.2f}",
+            "text": clip.text,
+            "confidence": f"{clip.confidence:.2f}",
+            "flag": SECOND_SPEAKER if other else "",
+            "speaker": other or clip.recording.speaker or (MAIN_SPEAKER if other_names else ""),
+        }
+        rows.append(Row(clip.recording, fields | shared_fields))
+    return rows

@@ -1,22 +1,23 @@
-"""The table that `label` writes, which is also the user's to correct. This module imports no torch.
+"""The table that `label` writes and the user corrects, and the three-way merge that keeps those corrections.
 
-A record beside it holds the rows as they were written. A row that differs from all of those is the user's, and one
-that is gone was removed by them. Labelling again keeps both kinds of change, and moves them along with their audio.
+A hidden record beside the table holds the rows as the model wrote them. A row that is not in the record was corrected
+by the user, and a recorded row that is not in the table was deleted by the user. Labelling again keeps both kinds of
+change, and follows their audio when a recording is moved or edited. This module imports neither torch nor, until
+the table is updated, SciPy.
 """
 
 import base64
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
-from scipy.signal import correlate
 
 from audiotrain import audio
 from audiotrain.corpus.audio_info import audio_info_of, stamp_of
@@ -24,29 +25,38 @@ from audiotrain.corpus.audit import Limits, audit
 from audiotrain.corpus.clip import LABELLED_BY, Clip
 from audiotrain.corpus.fields import BadField, clean, parse_number
 from audiotrain.corpus.label_record import Fields, LabelRecord, identities_of, read_record, sound_of
-from audiotrain.labelling.base import Row, Speaker, keep_speaker_names, once_each
-from audiotrain.labelling.csv_file import FILE, Sheet, names_a_file
+from audiotrain.labelling.base import MAIN_SPEAKER, SECOND_SPEAKER, Row, cached_map, other_speaker_names
+from audiotrain.labelling.csv_file import FILE, CsvFile, names_a_file
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder, locked
 from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.files import append_text, write_text
 from audiotrain.utils.ours import LABELS_RECORD, LABELS_TABLE
 
-NOT_CORRECTIONS = ("confidence", LABELLED_BY)
-OVERLAP_SECONDS = 0.25  # Neighbours may share a little silence.
-MAX_FOLDERS_UP = 2  # A recording that lies further away is unlikely to be moved along with the table.
+IGNORED_COLUMNS = ("confidence", LABELLED_BY)
+OVERLAP_SECONDS = 0.25  # Adjacent rows may share this much silence without overlapping.
+MAX_FOLDERS_UP = 2  # Recordings further away get absolute paths, as they are unlikely to move with the table.
 UNPLACED_FILE = "unplaced_corrections.log"
 
-Place = tuple[str, float, float]  # A row's file, start and end.
+Location = tuple[str, float, float]  # A row's file, start and end.
 
 
 class Merge(NamedTuple):
-    rows: list[Fields]  # All that the table now holds.
+    """The result of `LabelTable.update`: all rows of the table, and how many the user had corrected and removed."""
+
+    rows: list[Fields]
     corrected: int
     removed: int
 
 
+class Speaker(NamedTuple):
+    name: str
+    flag: str
+
+
 class LabelTable:
+    """The `metadata.csv` in a folder of labels, with its record."""
+
     def __init__(self, folder: Path, cache: Path | None = None) -> None:
         self.folder = Path(os.path.abspath(folder))
         self.path = self.folder / LABELS_TABLE
@@ -54,7 +64,7 @@ class LabelTable:
         self._cache = cache or cache_folder()
 
     def claim(self, task: str | None = None) -> None:
-        """Mark the folder as one of labels, and refuse at once a table that could not be kept."""
+        """Mark the folder as a labels folder. Raises now, before any slow work, if the table could not be updated."""
         rows = self.rows()
         is_speech = any(row.get("confidence") for row in rows)
         is_music = any(row.get("lufs") for row in rows)
@@ -69,7 +79,7 @@ class LabelTable:
         read_record(self.folder)
 
     def is_up_to_date(self, recordings: Sequence[Clip]) -> bool:
-        """Whether all these audited recordings were labelled as they are, and no labelled one has gone or come back."""
+        """Whether these audited recordings are all labelled and unchanged, and none has gone or come back."""
         if not (self.path.exists() and self._record_path.exists()):
             return False
         record = read_record(self.folder)
@@ -80,7 +90,7 @@ class LabelTable:
         return self._gone(record.expected, record) == {row[FILE] for row in record.absent}
 
     def changed_recordings(self) -> set[str]:
-        """The names of the recordings whose samples are not those that were labelled."""
+        """The table's names of the recordings whose audio has changed since they were labelled."""
         record = read_record(self.folder)
         names = {os.path.abspath(self.folder / name): name for name in record.digests}
         recordings, _ = audit([Clip(path) for path in names], Limits(), self._cache)
@@ -88,73 +98,76 @@ class LabelTable:
         return {names[path] for path in found if found[path].isdisjoint(record.identities(names[path]))}
 
     def update(self, recordings: Sequence[Clip], rows: Sequence[Row]) -> Merge:
-        """Put in the new rows of these recordings. Those of any other recording stay, as long as it exists."""
+        """Merge in the new rows for these recordings. Rows of other recordings stay while their files exist."""
         with locked(self.folder, quietly=True):
             return self._update(recordings, rows)
 
     def rows(self) -> list[Fields]:
         """Every row, for `save`. Some may be empty: see `names_a_file`."""
-        return self._read_sheet().rows
+        return self._read_file().rows
 
     def corrections_among(self, rows: Iterable[Fields]) -> list[bool]:
-        """For each row, whether it differs from all that were written."""
-        as_written = set(map(_meaning, read_record(self.folder).written))
-        return [_meaning(row) not in as_written for row in rows]
+        """For each row, whether the user has changed or added it."""
+        model_contents = set(map(_content, read_record(self.folder).written))
+        return [_content(row) not in model_contents for row in rows]
 
     def save(self, rows: list[Fields], as_read: bytes) -> bytes | None:
-        """Replace a table whose `stamp_of` is still `as_read`, and return its new stamp. Leave any other alone."""
+        """Write the rows and return the file's new stamp, or return None if its stamp is no longer `as_read`."""
         with locked(self.folder, quietly=True):
             if stamp_of(self.path) != as_read:
                 return None
-            Sheet(self.path).write(rows)
+            CsvFile(self.path).write(rows)
             return stamp_of(self.path)
 
     def _update(self, recordings: Sequence[Clip], rows: Sequence[Row]) -> Merge:
-        sheet = self._read_sheet()  # Only now, since it may have been edited while the labels were made.
+        file = self._read_file()  # Read only now, since the user may have edited the table during labelling.
         record = read_record(self.folder)
-        if not self.path.exists():  # The user wants to start again.
+        if not self.path.exists():  # The user deleted the table in order to start again.
             record = LabelRecord()
         names = {recording.path: self._name_of(recording.path) for recording in recordings}
         identities = {names[path]: found for path, found in self._identities(recordings).items()}
-        existing = list(filter(names_a_file, sheet.rows))
+        existing = list(filter(names_a_file, file.rows))
         in_table = {row[FILE] for row in existing}
         existing += [row for row in record.absent if row[FILE] not in in_table]
         self._follow_moves(existing, record, identities)
 
-        as_written = set(map(_meaning, record.written))
-        corrected = [row for row in existing if _meaning(row) not in as_written]
-        untouched = [row for row in existing if _meaning(row) in as_written and row[FILE] not in identities]
-        removed = record.removed + _apart_from(record.expected, existing)
-        made = [{FILE: names[row.recording.path]} | row.fields for row in rows]
-        final = self._record_with(record, recordings)
+        # Find the user's changes, and move them to where their audio is now.
+        model_contents = set(map(_content, record.written))
+        corrected = [row for row in existing if _content(row) not in model_contents]
+        untouched = [row for row in existing if _content(row) in model_contents and row[FILE] not in identities]
+        removed = record.removed + _not_overlapping(record.expected, existing)
+        new_rows = [{FILE: names[row.recording.path]} | row.fields for row in rows]
+        final = self._new_record(record, recordings)
         changed = {
             name for name in identities.keys() & record.digests if identities[name].isdisjoint(record.identities(name))
         }
-        corrected, unplaced = _follow_edits(corrected, made, changed, record, final)
-        removed, forgotten = _follow_edits(removed, made, changed, record, final)
+        corrected, unplaced = _follow_edits(corrected, new_rows, changed, record, final)
+        removed, forgotten = _follow_edits(removed, new_rows, changed, record, final)
         self._report_unplaced(unplaced, forgotten)
 
-        unmoved = [row for row in existing if _meaning(row) in as_written and row[FILE] not in changed]
-        unnamed = [new for new, row in zip(made, rows, strict=True) if "speaker" in new and _is_unnamed(row)]
-        keep_speaker_names(unnamed, _shared_seconds(unnamed, unmoved + corrected + removed))
+        # Keep the speakers' names, and take new rows only for audio that the user has not dealt with.
+        unmoved = [row for row in existing if _content(row) in model_contents and row[FILE] not in changed]
+        unnamed = [new for new, row in zip(new_rows, rows, strict=True) if "speaker" in new and _is_unnamed(row)]
+        _keep_speaker_names(unnamed, unmoved + corrected + removed)
         if not any(row.get("speaker") for row in existing):
-            _name_speakers(corrected, made)
-        earlier = {_place(row): row for row in existing if _meaning(row) in as_written}
-        ours = untouched + [_updated(earlier, row) for row in _apart_from(made, corrected + removed)]
-        merged = ours + corrected
+            _inherit_speakers(corrected, new_rows)
+        earlier = {_location(row): row for row in existing if _content(row) in model_contents}
+        model_rows = untouched + [_reuse_row(earlier, row) for row in _not_overlapping(new_rows, corrected + removed)]
+        merged = model_rows + corrected
         gone = self._gone(merged, final)
-        present = _in_order([row for row in merged if row[FILE] not in gone], sheet.rows)
-        final.written, final.expected, final.removed = ours, merged, removed
+        present = _in_order([row for row in merged if row[FILE] not in gone], file.rows)
+        final.written, final.expected, final.removed = model_rows, merged, removed
         final.absent = [row for row in merged if row[FILE] in gone]
-        self._note_missing(present, gone & in_table)
+        self._report_missing(present, gone & in_table)
 
-        # A kill between these writes must make no row look corrected or removed, whichever table is there. An edited
-        # recording still counts as edited, and loses its old envelope so that no row is moved twice.
-        record.written, record.expected, record.removed = record.written + ours, [], removed
+        # First write a record that is valid for both the old and the new table, so that a kill between the writes
+        # makes no row look corrected or removed. In that record an edited recording still counts as edited, but has
+        # no envelope, so that its rows are not shifted twice.
+        record.written, record.expected, record.removed = record.written + model_rows, [], removed
         record.absent = [row for row in existing if row[FILE] in gone or row[FILE] not in in_table]
         record.envelopes = {name: envelope for name, envelope in record.envelopes.items() if name not in changed}
         self._write_record(record)
-        sheet.write(present)
+        file.write(present)
         self._write_record(final)
         plain_rows = [{name: clean(value) for name, value in row.items()} for row in filter(names_a_file, present)]
         return Merge(plain_rows, len(corrected), len(removed))
@@ -163,19 +176,19 @@ class LabelTable:
         all_facts = audio_info_of([recording.ref for recording in recordings], self._cache)
         return {clip.path: identities_of(clip, facts) for clip, (_, facts) in zip(recordings, all_facts, strict=True)}
 
-    def _record_with(self, record: LabelRecord, recordings: Sequence[Clip]) -> LabelRecord:
-        """A record with no rows yet, which knows the audio that `record` does, and these recordings as they are."""
+    def _new_record(self, record: LabelRecord, recordings: Sequence[Clip]) -> LabelRecord:
+        """A record without rows that has the audio digests of `record`, updated for these recordings."""
 
         new = LabelRecord(digests=dict(record.digests), sounds=dict(record.sounds), envelopes=dict(record.envelopes))
         all_facts = audio_info_of([recording.ref for recording in recordings], self._cache)
-        envelopes = envelopes_of(recordings, self._cache)
+        envelopes = cached_map(recordings, lambda clip: ("envelope", clip.digest), partial(map, _envelope), self._cache)
         for recording, (_, facts), envelope in zip(recordings, all_facts, envelopes, strict=True):
             name = self._name_of(recording.path)
             new.digests[name], new.sounds[name], new.envelopes[name] = facts.digest, sound_of(facts), envelope
         return new
 
     def _gone(self, rows: Iterable[Fields], record: LabelRecord) -> set[str]:
-        """The names of those rows' recordings that were labelled, and no longer exist."""
+        """The file names in `rows` that were labelled and no longer exist."""
         return {name for name in {row[FILE] for row in rows} & record.digests.keys() if not self._exists(name)}
 
     def _exists(self, name: str) -> bool:
@@ -196,7 +209,7 @@ class LabelTable:
                 f"table, delete it again: {row.get('text') or 'it had no text.'}"
             )
 
-    def _note_missing(self, rows: list[Fields], gone: set[str]) -> None:
+    def _report_missing(self, rows: list[Fields], gone: set[str]) -> None:
         if gone:
             console.warn(
                 f"the rows of recordings that are gone have left the table: {listing(sorted(gone))}. If a recording "
@@ -207,15 +220,15 @@ class LabelTable:
             console.warn(f"the table keeps your rows for recordings that are not there: {listing(sorted(unknown))}.")
 
     def _name_of(self, path: str) -> str:
-        with suppress(ValueError):  # It is on another drive.
+        with suppress(ValueError):  # Raised for a path on another drive.
             relative = Path(os.path.relpath(path, self.folder))
-            is_plain = self.folder.resolve() == self.folder  # Behind a link, .. leads elsewhere.
+            is_plain = self.folder.resolve() == self.folder  # Through a symlink, ".." leads elsewhere.
             if is_plain and relative.parts.count(os.pardir) <= MAX_FOLDERS_UP:
                 return relative.as_posix()
         return path
 
     def _follow_moves(self, rows: list[Fields], record: LabelRecord, identities: dict[str, set[str]]) -> None:
-        """Give each recording that has moved its new name, in `rows` and in `record`."""
+        """Rename the recordings that have moved, in `rows` and in `record`."""
         unchanged = {name for name, found in identities.items() if not found.isdisjoint(record.identities(name))}
         arrivals = {identity: name for name in identities.keys() - unchanged for identity in identities[name]}
         renamed: dict[str, str] = {}
@@ -225,7 +238,9 @@ class LabelTable:
                 continue
             if name in identities or not self._exists(name) or (self.folder / name).samefile(self.folder / new_name):
                 renamed[name] = new_name
-        for name in set(renamed.values()) & record.digests.keys() - renamed.keys():  # Another took over its name.
+        for name in (
+            set(renamed.values()) & record.digests.keys() - renamed.keys()
+        ):  # Another recording has taken this name.
             renamed[name] = f"{name} (replaced {record.digests[name][:8]})"
 
         for row in (*rows, *record.written, *record.expected, *record.removed):
@@ -235,39 +250,39 @@ class LabelTable:
             for known in (record.digests, record.sounds, record.envelopes)
         )
 
-    def _read_sheet(self) -> Sheet:
-        sheet = Sheet(self.path)
-        for number, row in zip(sheet.line_numbers, sheet.rows, strict=True):
+    def _read_file(self) -> CsvFile:
+        file = CsvFile(self.path)
+        for number, row in zip(file.line_numbers, file.rows, strict=True):
             try:
                 if names_a_file(row):
                     span_of(row)
             except BadField as error:
                 raise UserError(
-                    f"{self.path}, line {number}: {error}. Mend that row, so that it is not lost. Nothing was changed."
+                    f"{self.path}, line {number}: {error}. Correct that row. Nothing was changed."
                 ) from error
-        return sheet
+        return file
 
     def _write_record(self, record: LabelRecord) -> None:
         write_text(self._record_path, json.dumps(vars(record)))
 
 
 def _follow_edits(
-    rows: list[Fields], made: list[Fields], changed: set[str], old: LabelRecord, new: LabelRecord
+    rows: list[Fields], new_rows: list[Fields], changed: set[str], old: LabelRecord, new: LabelRecord
 ) -> tuple[list[Fields], list[Fields]]:
-    """Move the rows of the `changed` recordings to where their audio is, in place. Returns those found, and the rest.
+    """Shift the rows of `changed` recordings, in place, to where their audio is now. Returns (found, lost) rows.
 
-    An older record has no envelopes. There, a row is found only if the model has cut at the same times again.
+    If the old record has no envelope, a row is found only if the model has cut at the same times again.
     """
 
-    places_made = set(map(_place, made))
+    new_locations = set(map(_location, new_rows))
     found: list[Fields] = []
     lost: list[Fields] = []
     for row in rows:
-        name, start, end = place = _place(row)
+        name, start, end = location = _location(row)
         shift: float | None = 0.0
         if name in changed and name in old.envelopes:
-            shift = shift_of(start, end, old.envelopes[name], new.envelopes[name])
-        elif name in changed and place not in places_made:
+            shift = _shift_of(start, end, old.envelopes[name], new.envelopes[name])
+        elif name in changed and location not in new_locations:
             shift = None
         if shift:
             times = {"start": start, "end": end}
@@ -277,36 +292,52 @@ def _follow_edits(
 
 
 def _is_unnamed(row: Row) -> bool:
-    """Whether labelling chose the row's speaker, and no folder or sidecar did."""
+    """Whether the row's speaker came from clustering, and not from a folder name or a sidecar."""
     return not row.recording.speaker or row.fields["speaker"] != row.recording.speaker
 
 
-def _shared_seconds(made: list[Fields], earlier: list[Fields]) -> Counter[tuple[str, Speaker]]:
-    """How much audio each speaker of the new rows shares with each speaker of the earlier rows."""
+def _keep_speaker_names(new_rows: list[Fields], earlier: list[Fields]) -> None:
+    """Give each voice in `new_rows` the name that the earlier rows have for it, even if another now speaks most."""
     by_file = defaultdict(list)
     for row in earlier:
         by_file[row[FILE]].append((*span_of(row), Speaker(row.get("speaker", ""), row.get("flag", ""))))
-    seconds: Counter[tuple[str, Speaker]] = Counter()
-    for row in made:
+    shared_seconds: Counter[tuple[str, Speaker]] = Counter()  # By a new voice and an earlier speaker.
+    for row in new_rows:
         start, end = span_of(row)
         for first, stop, speaker in by_file[row[FILE]]:
             if first < end and start < stop:
-                seconds[row["speaker"], speaker] += round(min(end, stop) - max(start, first))
-    return +seconds
+                shared_seconds[row["speaker"], speaker] += round(min(end, stop) - max(start, first))
+    shared_seconds = +shared_seconds  # Without the zeros.
+    if not shared_seconds:
+        return
+
+    speakers: dict[str, Speaker] = {}
+    taken = set()
+    for (voice, speaker), _ in shared_seconds.most_common():
+        name = speaker.name or (MAIN_SPEAKER if voice else "")  # A table with one voice has no speaker names.
+        if voice not in speakers and name not in taken:
+            speakers[voice] = Speaker(name, SECOND_SPEAKER if speaker.flag == SECOND_SPEAKER else "")
+            taken.add(name)
+    taken |= {speaker.name for _, speaker in shared_seconds}
+    free_names = (name for name in other_speaker_names() if name not in taken)
+    for row in new_rows:
+        if row["speaker"] not in speakers:
+            speakers[row["speaker"]] = Speaker(next(free_names), SECOND_SPEAKER)
+        row["speaker"], row["flag"] = speakers[row["speaker"]]
 
 
-def _name_speakers(corrected: list[Fields], made: list[Fields]) -> None:
+def _inherit_speakers(corrected: list[Fields], new_rows: list[Fields]) -> None:
     """When a table first gets speakers, a corrected row takes the speaker of the model's row for the same audio."""
-    named = [row for row in made if row.get("speaker")]
+    named = [row for row in new_rows if row.get("speaker")]
     for row in corrected:
-        same_audio = (other for other in named if other[FILE] == row[FILE] and not _apart_from([other], [row]))
+        same_audio = (other for other in named if other[FILE] == row[FILE] and not _not_overlapping([other], [row]))
         if other := next(same_audio, None):
             row["speaker"] = other["speaker"]
 
 
-def _updated(earlier: dict[Place, Fields], row: Fields) -> Fields:
-    """A new row of the model's. If the table has one for the same audio, that one, with only what differs changed."""
-    old = earlier.get(_place(row))
+def _reuse_row(earlier: dict[Location, Fields], row: Fields) -> Fields:
+    """If the table has a model row for the same audio, update only its cells that differ. Else return `row`."""
+    old = earlier.get(_location(row))
     if old is None:
         return row
     for name in dict.fromkeys([*old, *row]):
@@ -316,27 +347,27 @@ def _updated(earlier: dict[Place, Fields], row: Fields) -> Fields:
 
 
 def _in_order(rows: list[Fields], table: list[Fields]) -> list[Fields]:
-    """By file and time, unless the user has sorted the `table` another way. Its empty rows keep their places."""
+    """Sort by file and time, unless the user has sorted `table` another way. Empty rows stay where they are."""
     wanted = set(map(id, rows))
     kept = [row for row in table if id(row) in wanted or not names_a_file(row)]
     in_table = set(map(id, kept))
-    added = sorted((row for row in rows if id(row) not in in_table), key=_place)
-    places = list(
-        accumulate(kept, lambda last, row: _place(row) if names_a_file(row) else last, initial=("", 0.0, 0.0))
+    added = sorted((row for row in rows if id(row) not in in_table), key=_location)
+    locations = list(
+        accumulate(kept, lambda last, row: _location(row) if names_a_file(row) else last, initial=("", 0.0, 0.0))
     )
-    if places != sorted(places):
+    if locations != sorted(locations):
         return kept + added
-    placed = zip([*places[1:], *map(_place, added)], kept + added, strict=True)
+    placed = zip([*locations[1:], *map(_location, added)], kept + added, strict=True)
     return [row for _, row in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _place(row: Fields) -> Place:
+def _location(row: Fields) -> Location:
     return row[FILE], *span_of(row)
 
 
-def _meaning(row: Fields) -> frozenset[tuple[str, str | float]]:
-    """What stays the same when a spreadsheet only opens a row and saves it."""
-    return frozenset((name, _value(value)) for name, value in row.items() if value and name not in NOT_CORRECTIONS)
+def _content(row: Fields) -> frozenset[tuple[str, str | float]]:
+    """A row's values, in a form that does not change when a spreadsheet program opens and saves the table."""
+    return frozenset((name, _value(value)) for name, value in row.items() if value and name not in IGNORED_COLUMNS)
 
 
 def _value(cell: str) -> str | float:
@@ -347,79 +378,80 @@ def _value(cell: str) -> str | float:
 
 
 def span_of(row: Fields) -> tuple[float, float]:
+    """A row's start and end in seconds. Without an end, the row runs to infinity."""
     start = parse_number("start", row.get("start") or "0")
     end = parse_number("end", row["end"]) if row.get("end") else float("inf")
     return start, end
 
 
-def _apart_from(rows: Iterable[Fields], others: Iterable[Fields]) -> list[Fields]:
-    """The rows that share no audio with any of the others."""
+def _not_overlapping(rows: Iterable[Fields], others: Iterable[Fields]) -> list[Fields]:
+    """The rows that share no audio with any of `others`."""
     taken = defaultdict(list)
     for other in others:
         taken[other[FILE]].append(span_of(other))
 
-    def is_apart(row: Fields) -> bool:
+    def is_clear(row: Fields) -> bool:
         start, end = span_of(row)
         return all(min(end, stop) - max(start, first) <= OVERLAP_SECONDS for first, stop in taken[row[FILE]])
 
-    return list(filter(is_apart, rows))
+    return list(filter(is_clear, rows))
 
+
+# After a recording is edited, a row's audio is found again by cross-correlating loudness envelopes.
 
 ENVELOPE_RATE = 8000
 FRAMES_PER_SECOND = 50
 FRAME = ENVELOPE_RATE // FRAMES_PER_SECOND
 FRAMES_IN_MEMORY = 3000
 STEPS_PER_DECIBEL = 2  # A frame is stored as one byte, which counts these steps down from full scale.
-SPARE_FRAMES = 50  # Silence is imagined beyond both ends, since a trim may take some of a stretch's own silence.
-WHOLE_FILE_SECONDS = 10  # A stretch with no end is recognised by this much of its middle.
-# Two stretches are the same audio if, in every window of this many frames, their envelopes differ by less than this
-# many standard deviations. A word that is cut out is usually over the limit. Gain, noise and encoding are not.
+SPARE_FRAMES = 50  # Silence added at both ends, since trimming may cut into a row's own silence.
+WHOLE_FILE_SECONDS = 10  # A row with no end is matched by this much of its middle.
+# Two spans match if their envelopes differ by less than MAX_DIFFERENCE standard deviations in every window. Cutting
+# out a word usually exceeds that limit. Changes of gain, noise or encoding do not.
 WINDOW_FRAMES = 10
 MAX_DIFFERENCE = 0.5
 
 
-def envelopes_of(recordings: Sequence[Clip], cache: Path) -> list[str]:
-    """Each recording's envelope, as text for the label record."""
+def _envelope(recording: Clip) -> str:
+    """A recording's level in each frame, as base64 for the label record."""
+    levels = []
+    for samples in audio.in_pieces(recording.stream(ENVELOPE_RATE), FRAMES_IN_MEMORY * FRAME):
+        frames = np.pad(samples, (0, -len(samples) % FRAME)).reshape(-1, FRAME)
+        decibels = 10 * np.log10(frames.var(1) + 1e-14)
+        levels.append((-STEPS_PER_DECIBEL * decibels).round().clip(0, 255).astype(np.uint8).tobytes())
+    return base64.b64encode(b"".join(levels)).decode()
 
-    def work(missing: list[Clip]) -> Iterator[list[str]]:
-        for recording in missing:
-            pieces = audio.in_pieces(recording.stream(ENVELOPE_RATE), FRAMES_IN_MEMORY * FRAME)
-            yield [base64.b64encode(b"".join(map(_levels, pieces))).decode()]
 
-    return once_each(recordings, lambda recording: ("envelope", recording.digest), work, cache)
+def _shift_of(start: float, end: float, old_envelope: str, new_envelope: str) -> float | None:
+    """How many seconds later a span of the old recording occurs in the new one, or None if it is not intact."""
+    from scipy.ndimage import uniform_filter1d
+    from scipy.signal import correlate
 
-
-def shift_of(start: float, end: float, old_envelope: str, new_envelope: str) -> float | None:
-    """How many seconds later a stretch of the old recording comes in the new one. None if it is not there whole."""
     old = _loudness(old_envelope)
     if end == np.inf:
         start = max(start, (start + len(old) / FRAMES_PER_SECOND - WHOLE_FILE_SECONDS) / 2)
         end = start + WHOLE_FILE_SECONDS
     first = round(start * FRAMES_PER_SECOND)
-    stretch = old[first : round(end * FRAMES_PER_SECOND)]
+    span = old[first : round(end * FRAMES_PER_SECOND)]
     new = np.pad(_loudness(new_envelope), SPARE_FRAMES, "minimum")
-    if not 0 < len(stretch) <= len(new) or not np.ptp(stretch):
+    if not 0 < len(span) <= len(new) or not np.ptp(span):
         return None
 
-    stretch = _standardised(stretch)
-    window = np.full(len(stretch), 1 / len(stretch))
+    span = _standardised(span)
+    window = np.full(len(span), 1 / len(span))
     variances = correlate(new**2, window, "valid") - correlate(new, window, "valid") ** 2
-    correlations = correlate(new, stretch, "valid") / np.sqrt(variances.clip(1e-9))
+    correlations = correlate(new, span, "valid") / np.sqrt(variances.clip(1e-9))
     best = int(correlations.argmax())
-    differences = (_standardised(new[best : best + len(stretch)]) - stretch) ** 2
+    differences = (_standardised(new[best : best + len(span)]) - span) ** 2
     if uniform_filter1d(differences, WINDOW_FRAMES).max() > MAX_DIFFERENCE**2:
         return None
     return (best - SPARE_FRAMES - first) / FRAMES_PER_SECOND
 
 
-def _levels(samples: np.ndarray) -> bytes:
-    frames = np.pad(samples, (0, -len(samples) % FRAME)).reshape(-1, FRAME)
-    decibels = 10 * np.log10(frames.var(1) + 1e-14)
-    return (-STEPS_PER_DECIBEL * decibels).round().clip(0, 255).astype(np.uint8).tobytes()
-
-
 def _loudness(envelope: str) -> np.ndarray:
-    """The square root of the amplitude, smoothed so that it matters little where the frames begin."""
+    """Decode an envelope to the square root of the amplitude, smoothed so that frame boundaries matter little."""
+    from scipy.ndimage import uniform_filter1d
+
     decibels = np.frombuffer(base64.b64decode(envelope), np.uint8) / -STEPS_PER_DECIBEL
     return uniform_filter1d(10 ** (decibels / 40), 3)
 

@@ -1,8 +1,8 @@
-"""Where a recording has speech, by Silero's voice activity detector."""
+"""Voice activity detection with Silero VAD, and cutting a recording into clips at its pauses."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import distribution
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from audiotrain import audio
 from audiotrain.corpus.clip import Clip
 
 RATE = 16000
-FRAME = 512  # Samples. The detector takes no other size.
+FRAME = 512  # In samples. Silero VAD takes no other size.
 FRAME_SECONDS = FRAME / RATE
 CONTEXT = 64  # The samples that the detector adds on each side of a frame.
 WEIGHTS = "silero_vad/data/silero_vad_16k.safetensors"
@@ -26,27 +26,28 @@ WEIGHTS = "silero_vad/data/silero_vad_16k.safetensors"
 WINDOWS_IN_MEMORY = 16
 WINDOW_FRAMES = 940
 WARM_UP_FRAMES = 60
-USUAL_PEAK = 0.5  # It misses speech that is much quieter.
+TARGET_PEAK = 0.5  # Silero VAD misses speech that is much quieter.
 MAX_GAIN = 100
 EXCERPTS = 16
 EXCERPT_SECONDS = 8
-SOUNDING_SHARE = 0.01  # Of the loudest frame's power.
+AUDIBLE_SHARE = 0.01  # Of the loudest frame's power.
 
 
 class Activity(NamedTuple):
-    """A value for each frame."""
+    """[frames] arrays: the probability of speech, and the level."""
 
-    speech: np.ndarray  # A probability.
+    speech: np.ndarray
     decibels: np.ndarray
 
 
-def activity_of(recording: Clip, advance: Callable[[float], None]) -> Activity:
-    """It holds a few minutes of audio at a time. `advance` is told of the seconds that are done."""
+def detect_activity(recording: Clip, advance: Callable[[float], None]) -> Activity:
+    """Analyse a recording, a few minutes at a time. `advance` is called with the seconds just processed."""
     speech = []
     decibels = []
     before = np.zeros((WARM_UP_FRAMES, FRAME), np.float32)
-    for frames in _frames_of(recording):
-        speech.append(speech_in(frames, before))
+    for samples in audio.in_pieces(recording.stream(RATE), WINDOWS_IN_MEMORY * WINDOW_FRAMES * FRAME):
+        frames = framed(samples)
+        speech.append(speech_probabilities(frames, before))
         decibels.append(10 * np.log10(frames.var(1) + 1e-12))
         before = frames[-WARM_UP_FRAMES:]
         advance(len(frames) * FRAME_SECONDS)
@@ -54,7 +55,7 @@ def activity_of(recording: Clip, advance: Callable[[float], None]) -> Activity:
 
 
 def is_mostly_speech(recordings: Sequence[Clip]) -> bool:
-    """By excerpts from across them. Silence counts for neither side."""
+    """Whether evenly spaced excerpts of the recordings are mostly speech. Silent frames are not counted."""
     ends = np.cumsum([recording.duration for recording in recordings])
     speech = []
     with audio.reading_forward():
@@ -63,32 +64,27 @@ def is_mostly_speech(recordings: Sequence[Clip]) -> bool:
             offset = max(moment - ends[index] + recordings[index].duration - EXCERPT_SECONDS / 2, 0.0)
             frames = framed(recordings[index].read(RATE, offset, EXCERPT_SECONDS * RATE))
             power = frames.var(1)
-            speech.append(speech_in(frames)[power >= power.max() * SOUNDING_SHARE])
+            speech.append(speech_probabilities(frames)[power >= power.max() * AUDIBLE_SHARE])
     return bool(np.concatenate(speech).mean() > 0.5)
 
 
 def framed(samples: np.ndarray) -> np.ndarray:
-    """[frames, FRAME]"""
+    """1-D samples as [frames, FRAME], padded with zeros."""
     return np.pad(samples, (0, -len(samples) % FRAME)).reshape(-1, FRAME)
 
 
 @torch.no_grad()
-def speech_in(frames: np.ndarray, before: np.ndarray | None = None) -> np.ndarray:
-    """Each frame's probability of speech. `before` holds the frames that lead up to them."""
+def speech_probabilities(frames: np.ndarray, before: np.ndarray | None = None) -> np.ndarray:
+    """The probability of speech in each of [frames, FRAME]. `before` holds the preceding frames, if any."""
     if before is None:
         before = np.zeros((WARM_UP_FRAMES, FRAME), np.float32)
     all_frames = torch.from_numpy(np.concatenate([before, frames]))
     probabilities = []
     for start in range(0, len(frames), WINDOW_FRAMES):
         window = all_frames[start : start + WARM_UP_FRAMES + WINDOW_FRAMES]
-        gain = (USUAL_PEAK / window.abs().max()).clamp(1, MAX_GAIN)
-        probabilities.append(_detector()(gain * window)[WARM_UP_FRAMES:])
+        gain = (TARGET_PEAK / window.abs().max()).clamp(1, MAX_GAIN)
+        probabilities.append(_load_network()(gain * window)[WARM_UP_FRAMES:])
     return torch.cat(probabilities).numpy()
-
-
-def _frames_of(recording: Clip) -> Iterator[np.ndarray]:
-    for samples in audio.in_pieces(recording.stream(RATE), WINDOWS_IN_MEMORY * WINDOW_FRAMES * FRAME):
-        yield framed(samples)
 
 
 class _SileroNetwork(nn.Module):
@@ -116,8 +112,8 @@ class _SileroNetwork(nn.Module):
 
 
 @functools.cache
-def _detector() -> _SileroNetwork:
-    """The package is not imported, because that would set the whole process to one thread."""
+def _load_network() -> _SileroNetwork:
+    """The silero_vad package is not imported, because importing it limits the whole process to one thread."""
     weights = load_file(str(distribution("silero-vad").locate_file(WEIGHTS)))
     for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh"):
         weights[f"lstm.{name}_l0"] = weights.pop(f"lstm_cell.{name}")
@@ -127,40 +123,42 @@ def _detector() -> _SileroNetwork:
     return network.eval()
 
 
-# Speech starts above the first probability, and lasts until it falls below the second.
+# Finding phrases, which are the runs of speech between pauses.
+
+# Speech starts when its probability rises above ONSET, and ends when the probability falls below OFFSET.
 ONSET = 0.5
 OFFSET = 0.3
 MIN_PAUSE_SECONDS = 0.12  # A shorter silence may be the closure of a consonant.
 MIN_PHRASE_SECONDS = 0.12
 MAX_PHRASE_SECONDS = 13.5
-# The detector is late to a word's soft start, and early from its decay. So a phrase has margins within these limits.
+# The VAD misses a word's soft start and its decay, so each phrase gets margins within these limits.
 LEAD_SECONDS = (0.22, 0.4)
 TAIL_SECONDS = (0.35, 0.7)
 SPARE_FRAMES = 3
 ROOM_SECONDS = 1.0
 
-# Sound is this near to the speech's level, and this far above the noise.
+# A frame is loud if it is within UNDER_SPEECH_DB of the speech, and OVER_NOISE_DB above the noise floor.
 UNDER_SPEECH_DB = 20
 OVER_NOISE_DB = 8
-MIN_OTHER_SOUND_SECONDS = 1.2  # In a pause. Less may be an echo or a breath.
+MIN_OTHER_SOUND_SECONDS = 1.2  # Shorter sounds in a pause may be an echo or a breath.
 
 
 class Phrase(NamedTuple):
-    """In seconds. It includes a little of the silence at its ends."""
+    """A run of speech with a little silence at each end. Times are in seconds. The cache holds these as lists."""
 
     start: float
     end: float
     pause_after: float  # From its last sound to the next phrase's first.
     earliest: float  # These two bound the silence that a short clip may be padded with.
     latest: float
-    joins_next: bool = True  # False where something that no clip may hold comes next.
+    joins_next: bool = True  # False if music or noise follows, which no clip may include.
 
 
-Stretch = tuple[float, float]
+Span = tuple[float, float]
 
 
 class _Pause(NamedTuple):
-    """In seconds. From `tail_end` to `lead_start`, it belongs to neither of the phrases beside it."""
+    """In seconds. The part from `tail_end` to `lead_start` belongs to neither adjacent phrase."""
 
     start: float
     end: float
@@ -169,11 +167,11 @@ class _Pause(NamedTuple):
     has_other_sound: bool
 
 
-def phrases_of(activity: Activity, seconds: float) -> tuple[list[Phrase], list[Stretch]]:
-    """The phrases of a recording that lasts `seconds`, and its stretches of music or noise."""
-    runs = [part for run in _speech_runs(activity.speech) for part in _short_enough(run, activity)]
+def find_phrases(activity: Activity, seconds: float) -> tuple[list[Phrase], list[Span]]:
+    """The phrases of a recording that lasts `seconds`, and the spans that hold music or noise."""
+    runs = [part for run in _speech_runs(activity.speech) for part in _split_long_run(run, activity)]
     edges = [0, *(frame for run in runs for frame in run), len(activity.speech)]
-    is_loud = activity.decibels > _level_of_sound(activity)
+    is_loud = activity.decibels > _sound_threshold(activity)
     pauses = [_pause(first, stop, is_loud, seconds) for first, stop in zip(edges[::2], edges[1::2], strict=True)]
 
     phrases = []
@@ -195,18 +193,18 @@ def _pause(first: int, stop: int, is_loud: np.ndarray, seconds: float) -> _Pause
         frames = frames[:0]
     tail = _margin(frames, *TAIL_SECONDS) if first else 0.0
     lead = _margin(frames[::-1], *LEAD_SECONDS) if stop < len(is_loud) else 0.0
-    share = (end - start) / max(tail + lead, end - start, 1e-9)  # Of both, where the pause is too short for them.
+    share = (end - start) / max(tail + lead, end - start, 1e-9)  # Shrinks both margins if the pause is too short.
     return _Pause(start, end, start + share * tail, end - share * lead, has_other_sound)
 
 
 def _margin(is_loud: np.ndarray, least: float, most: float) -> float:
-    """For as long as the sound goes on, and a little more."""
+    """The length of the initial loud frames plus a little, in seconds, clamped to [least, most]."""
     loud_frames = int(np.append(is_loud, False).argmin())
     return float(np.clip((loud_frames + SPARE_FRAMES) * FRAME_SECONDS, least, most))
 
 
 def _speech_runs(speech: np.ndarray) -> list[tuple[int, int]]:
-    """The first frame of each, and the one after its last."""
+    """The (first, stop) frames of each run of speech."""
     edges = np.flatnonzero(np.diff(speech >= OFFSET, prepend=False, append=False)).tolist()
     runs: list[tuple[int, int]] = []
     for first, stop in zip(edges[::2], edges[1::2], strict=True):
@@ -218,8 +216,8 @@ def _speech_runs(speech: np.ndarray) -> list[tuple[int, int]]:
     return [(first, stop) for first, stop in runs if (stop - first) * FRAME_SECONDS >= MIN_PHRASE_SECONDS]
 
 
-def _short_enough(run: tuple[int, int], activity: Activity) -> list[tuple[int, int]]:
-    """A run with no pause in it is cut at its quietest moments."""
+def _split_long_run(run: tuple[int, int], activity: Activity) -> list[tuple[int, int]]:
+    """Split a run that exceeds MAX_PHRASE_SECONDS at its quietest moments."""
     first, stop = run
     longest = int(MAX_PHRASE_SECONDS / FRAME_SECONDS)
     margin = longest // 4
@@ -232,7 +230,7 @@ def _short_enough(run: tuple[int, int], activity: Activity) -> list[tuple[int, i
     return [*parts, (first, stop)]
 
 
-def _level_of_sound(activity: Activity) -> float:
+def _sound_threshold(activity: Activity) -> float:
     is_speech = activity.speech >= ONSET
     if not is_speech.any():
         return float(activity.decibels.max()) - UNDER_SPEECH_DB
@@ -241,17 +239,19 @@ def _level_of_sound(activity: Activity) -> float:
     return float(max(speech_level - UNDER_SPEECH_DB, noise_level + OVER_NOISE_DB))
 
 
+# Joining phrases into clips.
+
 SHORTEST_SECONDS = 2.0
 LONGEST_SECONDS = 15.0
 MAX_PAUSE_SECONDS = 2.0  # Within a clip.
 SENTENCE_PAUSE_SECONDS = 0.3  # Most pauses within a sentence are shorter, and most between two are longer.
-# What it costs that a clip is too short, where its silence can make up for that and where it cannot.
+# The cost of a clip that is too short, if padding with silence can fix that and if it cannot.
 PADDING_COST = 10
 LOSS_COST = 100
 
 
-def grouped(phrases: Sequence[Phrase], gains: Sequence[float], shortest: float = SHORTEST_SECONDS) -> list[range]:
-    """The best division of phrases into clips. `gains` has the worth of a cut after each, which may be negative."""
+def group_phrases(phrases: Sequence[Phrase], gains: Sequence[float], shortest: float = SHORTEST_SECONDS) -> list[range]:
+    """The best grouping into clips, by dynamic programming. `gains` scores a cut after each phrase."""
     best = [0.0] + [-math.inf] * len(phrases)  # For the phrases before each index.
     last_cut = [0] * len(best)
     for stop in range(1, len(best)):
@@ -272,17 +272,17 @@ def grouped(phrases: Sequence[Phrase], gains: Sequence[float], shortest: float =
 
 
 def cut_at_long_pauses(phrases: Sequence[Phrase], shortest: float) -> list[Phrase]:
-    """Before the words are known, a pause's length is the best sign of a sentence's end."""
+    """Group phrases before they are transcribed, when a long pause is the best sign that a sentence ends."""
     gains = [min(phrase.pause_after, 1.0) - SENTENCE_PAUSE_SECONDS for phrase in phrases]
-    return [join_phrases(phrases[group.start : group.stop]) for group in grouped(phrases, gains, shortest)]
+    return [join_phrases(phrases[group.start : group.stop]) for group in group_phrases(phrases, gains, shortest)]
 
 
 def join_phrases(phrases: Sequence[Phrase]) -> Phrase:
     return phrases[-1]._replace(start=phrases[0].start, earliest=phrases[0].earliest)
 
 
-def padded(phrase: Phrase) -> Phrase:
-    """With as much of its silence as brings it up to the shortest length."""
+def pad_to_shortest(phrase: Phrase) -> Phrase:
+    """Extend a phrase into the silence around it, until it lasts SHORTEST_SECONDS if possible."""
     lacking = SHORTEST_SECONDS + 0.01 - (phrase.end - phrase.start)
     if lacking <= 0:
         return phrase
@@ -292,7 +292,7 @@ def padded(phrase: Phrase) -> Phrase:
 
 
 def _may_join(first: Phrase, last: Phrase) -> bool:
-    """Whether `first` may be put before a clip that runs from the next phrase to `last`."""
+    """Whether one clip may run from `first` to `last`, given that the phrases after `first` can be joined."""
     return first.joins_next and first.pause_after <= MAX_PAUSE_SECONDS and last.end - first.start < LONGEST_SECONDS
 
 

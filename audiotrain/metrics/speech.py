@@ -51,7 +51,7 @@ class EvaluationASR(Whisper):
     @transformers_quieted()
     def __call__(self, sounds: Sequence[np.ndarray], rate: int, title: str = "Listening") -> list[str]:
         """Each sound's transcript. `title` names the progress bar."""
-        by_sound = self.parts_of([soxr.resample(sound, rate, RATE) for sound in sounds], self.code)
+        by_sound = self.split_to_fit([soxr.resample(sound, rate, RATE) for sound in sounds], self.code)
         parts = list(chain.from_iterable(by_sound))
         heard: list[str] = []
         with console.progress(title, len(parts)) as advance:

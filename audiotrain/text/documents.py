@@ -112,7 +112,7 @@ def _sentences(text: str, language: str) -> Iterator[str]:
 
 
 def _ends_a_sentence(before: str, after: str, language: str) -> bool:
-    """False after an initial, before lower case, or if splitting changes the normalised text, as in "Dr. No"."""
+    """False after an initial, before lower case, or if a split changes the normalised text, as in "Dr. No"."""
     is_initial = re.search(r"(^|\s)[^\W\d_]\.$", before) and before[-2].isupper() and before[-2] != "I"
     if is_initial or after[:1].islower():
         return False

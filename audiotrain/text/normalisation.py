@@ -81,7 +81,7 @@ AMBIGUOUS_ABBREVIATIONS = (
 )  # These may be words: "the next gen. Then".
 # Acronyms that would be read as words once they are in lower case.
 ACRONYMS = r"\b(?:US|USA|UK|EU|UN|UAE|AI|API|ID|IP|IQ|OS|CEO|CIA|FAQ|UFO|URL|USB|ATM|ETA|DIY|VIP)\b"
-# Words that start a new sentence after initials. Other capitalised words continue a name: "the U.S. Army".
+# After initials, these words start a sentence. Other capitalised words continue a name: "the U.S. Army".
 SENTENCE_OPENER = (
     r"""\s+["(]?(?:The|Then|There|These|This|That|They|It|Its|I|We|You|He|She|His|Her|My|Our|An?|And|But|So|Now"""
     r"|If|In|On|At|As|For|After|When|What|Where|Why|How|Who|However|Is|Are|Do|Please|Next)\b"

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from audiotrain.labelling import vad
 from audiotrain.labelling.script import NOT_IN_SCRIPT, RETAKEN, Script, match_to_script
-from audiotrain.labelling.vad import FRAME_SECONDS, Activity, phrases_of
+from audiotrain.labelling.vad import FRAME_SECONDS, Activity, find_phrases
 
 BOOK = """# The Ferry
 
@@ -26,7 +26,7 @@ def said(transcripts, text=BOOK, language="en"):
 @given(st.lists(st.tuples(st.integers(5, 700), st.integers(4, 100)), min_size=1, max_size=12))
 def test_pieces_hold_all_the_speech_in_order_and_none_is_too_long(stretches):
     speech = np.concatenate([np.r_[np.ones(spoken), np.zeros(pause)] for spoken, pause in stretches])
-    phrases, other_sounds = phrases_of(Activity(speech, 50 * speech - 70), len(speech) * FRAME_SECONDS)
+    phrases, other_sounds = find_phrases(Activity(speech, 50 * speech - 70), len(speech) * FRAME_SECONDS)
     pieces = vad.cut_at_long_pauses(phrases, vad.SHORTEST_SECONDS)
     bounds = np.array([(piece.start, piece.end) for piece in pieces])
     assert (np.diff(bounds.ravel()) >= 0).all()

@@ -15,7 +15,7 @@ from helpers import launch, tone, wait_for
 import audiotrain
 from audiotrain import audio
 from audiotrain.labelling import asr, vad
-from audiotrain.labelling.speakers import SpeakerEncoder, speakers_of
+from audiotrain.labelling.speakers import SpeakerEncoder, cluster_speakers
 from audiotrain.metrics.speech import EvaluationASR, error_rates
 from audiotrain.utils.errors import UserError
 
@@ -96,7 +96,7 @@ def test_a_killed_label_carries_on_to_the_same_table(reading, labels, cli):
     process.kill()
     process.communicate()
     assert not Path("out/metadata.csv").exists()
-    assert "Carrying on: 8 of " in cli(*command)
+    assert "Resuming: 8 of " in cli(*command)
     with open("out/metadata.csv", encoding="utf-8-sig") as file:
         assert [row["text"] for row in csv.DictReader(file)] == [row["text"] for row in labels.rows]
 
@@ -142,7 +142,7 @@ def test_voice_activity_is_what_sileros_own_package_gives(data):
     silence = np.zeros((vad.WARM_UP_FRAMES, vad.FRAME), np.float32)
     expected = [theirs(frame, RATE).item() for frame in torch.from_numpy(np.concatenate([silence, frames]))]
     assert min(expected) < 0.1 < 0.9 < max(expected)
-    assert vad.speech_in(frames) == pytest.approx(expected[len(silence) :], abs=1e-4)
+    assert vad.speech_probabilities(frames) == pytest.approx(expected[len(silence) :], abs=1e-4)
 
 
 def prompt(data, name):
@@ -163,9 +163,9 @@ def test_a_reader_is_one_speaker_and_two_actors_are_two(data):
     voices = [("fillets-cs", "big_fish"), ("fillets-cs", "small_fish"), ("asterisk-en", "en_US_f_Allison")]
     encoder = SpeakerEncoder(CPU)
     big, small, allison = ([encoder(line, RATE) for line in lines_of(data, *voice, 20)] for voice in voices)
-    assert speakers_of(allison, [3] * 20) == [0] * 20
-    assert speakers_of(allison + big[:1], [3] * 21) == [0] * 20 + [1]
-    speakers = speakers_of(big + small, [3] * 40)
+    assert cluster_speakers(allison, [3] * 20) == [0] * 20
+    assert cluster_speakers(allison + big[:1], [3] * 21) == [0] * 20 + [1]
+    speakers = cluster_speakers(big + small, [3] * 40)
     of_big, of_small = Counter(speakers[:20]), Counter(speakers[20:])
     assert of_big.keys().isdisjoint(of_small)
     assert min(max(of_big.values()), max(of_small.values())) >= 15  # The actors alter their voices in a few lines.
@@ -181,7 +181,7 @@ def test_labelling_again_transcribes_only_new_audio_and_moves_corrections(data, 
     table.write_text("".join(kept).replace(corrected["text"], "My own words."))
 
     audio.write("audio/b.wav", prompt(data, "all-circuits-busy-now"), RATE)
-    assert "Carrying on: 3 of 4" in cli("label", "audio", "out", "--asr", ASR, "--cache", "cache")
+    assert "Resuming: 3 of 4" in cli("label", "audio", "out", "--asr", ASR, "--cache", "cache")
     trimmed = float(deleted["start"]) - 0.1
     audio.write("audio/a.wav", sound[round(trimmed * RATE) :], RATE, overwrite=True)
     mine, added = audiotrain.label("audio", "out", asr=ASR, cache="cache").rows
@@ -192,7 +192,7 @@ def test_labelling_again_transcribes_only_new_audio_and_moves_corrections(data, 
 def test_a_language_that_the_audio_contradicts_stops_the_command(data, cli):
     audio.write("talk.wav", one_after_another([prompt(data, "conf-onlyperson")]), RATE)
     command = ["label", "talk.wav", "out", "--asr", ASR, "--language", "deu"]
-    assert f"given as de, but {ASR} hears en" in cli(*command, code=2)
+    assert f"given as de, but {ASR} detects en" in cli(*command, code=2)
     assert not Path("out/metadata.csv").exists()
     cli(*command, "--no-language-check")
     assert ",de," in Path("out/metadata.csv").read_text()
@@ -249,7 +249,7 @@ def test_the_limits_on_a_transcript_suit_every_script(code):
     model = asr.Whisper(ASR, CPU)
     tokens_per_second = 16 * len(model.processor.tokenizer.encode(text, add_special_tokens=False)) / len(text)
     assert 10 < tokens_per_second < model.tokens_per_second(code)
-    (parts,) = model.parts_of([np.ones(30 * RATE, np.float32)], code)
+    (parts,) = model.split_to_fit([np.ones(30 * RATE, np.float32)], code)
     assert max(map(len, parts)) / RATE * tokens_per_second < asr.MAX_TOKENS
 
 

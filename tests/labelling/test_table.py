@@ -9,7 +9,7 @@ import soundfile
 from helpers import corpus_at
 
 from audiotrain.labelling.base import Row, model_labelled
-from audiotrain.labelling.csv_file import Sheet
+from audiotrain.labelling.csv_file import CsvFile
 from audiotrain.labelling.table import LabelTable
 from audiotrain.utils.destinations import check_labels_folder
 from audiotrain.utils.errors import UserError
@@ -115,7 +115,7 @@ def test_another_recording_adds_its_rows():
 def test_a_kill_between_the_writes_loses_nothing(failing, monkeypatch):
     label(FIRST[:3])
     edit("Three", "Mine")
-    write_table = Sheet.write
+    write_table = CsvFile.write
 
     def killed(table, rows):
         if failing == "the last record":
@@ -123,7 +123,7 @@ def test_a_kill_between_the_writes_loses_nothing(failing, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(Sheet, "write", killed)
+        patched.setattr(CsvFile, "write", killed)
         label(SECOND)
     assert label(["a", "b", "c", "d"]) == ["a", "b", "Mine", "d"]
 

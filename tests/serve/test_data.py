@@ -90,7 +90,7 @@ def test_a_table_that_another_program_has_broken_is_left_alone(server, folder):
     table = folder / "labels/metadata.csv"
     broken = table.read_bytes().replace(b"6.00", b"soon")
     table.write_bytes(broken)
-    assert "Mend that row" in edit(server, one, 400, text="mine")["error"]["message"]
+    assert "Correct that row" in edit(server, one, 400, text="mine")["error"]["message"]
     assert table.read_bytes() == broken
 
 
