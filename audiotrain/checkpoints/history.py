@@ -10,7 +10,6 @@ from audiotrain.utils import console
 from audiotrain.utils.errors import listing
 from audiotrain.utils.files import append_text, write_text
 
-TRAINING_LOSS = "train/ce"
 VALIDATION_LOSS = "valid/ce"
 # A tts/voice grows overconfident as it improves, so this judges it in the loss's place.
 VALIDATION_ERROR = "valid/error"
@@ -89,8 +88,15 @@ def best_steps(records: list[Record], among: Collection[int]) -> set[int | None]
 
 
 def validation_metric(records: Iterable[Record]) -> str:
+    records = list(records)
     is_voice = any(VOICE_LOSS in record or VALIDATION_ERROR in record for record in records)
-    return VALIDATION_ERROR if is_voice else VALIDATION_LOSS
+    return VALIDATION_ERROR if is_voice else loss_name(records, "valid")
+
+
+def loss_name(records: Iterable[Record], stage: str) -> str:
+    """The key of the "train" or "valid" loss: STAGE/ce for a language model, and STAGE/loss for any other solver."""
+    logged = {name for record in records for name in record}
+    return f"{stage}/loss" if f"{stage}/loss" in logged and f"{stage}/ce" not in logged else f"{stage}/ce"
 
 
 def best_step(losses: dict[int, float], among: Collection[int]) -> int | None:

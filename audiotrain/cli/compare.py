@@ -1,4 +1,4 @@
-"""`compare RUN ...`: what differs between runs, and what came of it."""
+"""`compare RUN ...`"""
 
 import argparse
 import json
@@ -7,7 +7,10 @@ from audiotrain.utils import console
 
 
 def main(argv: list[str]) -> None:
-    description = "Print the settings in which runs differ, beside their metrics."
+    description = (
+        "Print the settings in which runs differ, beside their metrics. Runs that differ only in seed are also "
+        "averaged, with a 95% confidence interval."
+    )
     parser = argparse.ArgumentParser(prog="python -m audiotrain compare", description=description)
     parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, or a folder of runs such as a sweep's")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""An evaluation's results, and how people read them."""
+"""The `Metric` interface for plug-ins, and an evaluation's results as data and as a table."""
 
 import math
 import re
@@ -23,7 +23,7 @@ class Measure(NamedTuple):
     number_format: str = ".4g"
 
 
-# The built-in measures, in the order shown. Any other is a plug-in's, and is shown under its kind.
+# The built-in measures, in the order shown. Any other name is a plug-in's kind.
 MEASURES = {
     "wer": Measure("word errors (WER)", ".1%"),
     "cer": Measure("character errors (CER)", ".1%"),
@@ -39,17 +39,17 @@ MEASURES = {
     "copied": Measure("copied from training", ".1%"),
     "most_copied": Measure("copied, in the worst clip", ".1%"),
 }
-# How to say each fact that results may hold about the way they were made.
+# A phrase for each key of the results that describes how they were measured.
 METHOD_PHRASES = {
     "seconds": " of up to {seconds:g} s",
     "stereo": ", with codebooks left and right in turn",
-    "asr": ", heard by {asr}",
+    "asr": ", transcribed by {asr}",
     "scorer": "; scored by {scorer}, against {reference_clips} from training",
 }
 
 
 class Evaluation(dict[str, Any]):
-    """What `audiotrain.evaluate` returns: a dictionary that is fit for JSON, and prints as a table.
+    """What `audiotrain.evaluate` returns: a dictionary that JSON can hold, and that prints as a table.
 
     "real", "codec" and "model" each map the measures' names to their values: for held-out audio, for its round trip
     through the codec, and for the model. The other keys say what was measured, and how.
@@ -71,7 +71,7 @@ class Evaluation(dict[str, Any]):
 
 
 def table(results: dict[str, Any]) -> list[list[str]]:
-    """A header, and then each measure's title and its three values, as text."""
+    """The results as rows of text: a header, and then each measure's title and its three values."""
     titles = ROWS | {"model": "model, text file"} if "text_file" in results else ROWS
     lines = [["", *titles.values()]]
     built_in = [name for name in MEASURES if name in results["model"]]
@@ -88,7 +88,7 @@ def table(results: dict[str, Any]) -> list[list[str]]:
 
 
 def method(results: dict[str, Any]) -> str:
-    """What was measured and by which judge, such as "32 validation clips, heard by openai/whisper-base"."""
+    """What was measured and by which model, such as "32 validation clips, transcribed by openai/whisper-base"."""
     unit = "excerpt" if "seconds" in results else "clip"
     words = count(results["clips"], f"{results['split']} {unit}")
     for fact, phrase in METHOD_PHRASES.items():
@@ -101,7 +101,7 @@ def method(results: dict[str, Any]) -> str:
     return words
 
 
-# A plug-in may be older than these built-in measures, and takes their place.
+# A plug-in may take one of these names, and then replaces the built-in measure.
 REPLACEABLE = ("mos", "speaker_similarity", "melody", "other_melody")
 
 
@@ -120,7 +120,7 @@ class Metric(ABC):
     """
 
     kind: ClassVar[str]  # Registering sets it.
-    tasks: ClassVar[Sequence[str]] = ("music", "speech")  # The models that it can judge.
+    tasks: ClassVar[Sequence[str]] = ("music", "speech")  # The kinds of model that the metric applies to.
 
     @abstractmethod
     def __call__(self, sounds: list[np.ndarray], texts: list[str], sample_rate: int) -> float:
@@ -137,7 +137,7 @@ def metrics_for(task: str, kinds: Sequence[str] | None) -> list[Metric]:
     metrics = []
     for kind in names:
         metric_class = registry.lookup("metric", kind)
-        tasks = _tasks_of(metric_class)
+        tasks = [metric_class.tasks] if isinstance(metric_class.tasks, str) else metric_class.tasks
         if task in tasks:
             _check_kind(kind)
             metrics.append(metric_class())
@@ -155,23 +155,15 @@ def plug_in_scores(
         kind = registry.kind_of("metric", type(metric))
         _check_kind(kind)
         for row, clips in sounds.items():
-            copies = [clip.copy() for clip in clips]  # One metric must not change what the next one hears.
+            copies = [clip.copy() for clip in clips]  # So that a metric cannot alter the next metric's input.
             result = metric(copies, list(texts), sample_rate)
             scores[row][kind] = _finite_number(result, kind, row)
     return scores
 
 
-def _tasks_of(metric_class: type[Metric]) -> Sequence[str]:
-    if isinstance(metric_class.tasks, str):
-        return [metric_class.tasks]
-    return metric_class.tasks
-
-
 def _check_kind(kind: str) -> None:
-    if kind in REPLACEABLE:
-        return
-    # Flat scores name each codebook's perplexity with its number.
-    if kind in MEASURES or re.fullmatch(r"perplexity_\d+", kind):
+    is_built_in = kind in MEASURES or re.fullmatch(r"perplexity_\d+", kind)  # Logs number the codebooks' perplexities.
+    if is_built_in and kind not in REPLACEABLE:
         raise UserError(f"The metric {kind} has the name of a built-in measure. Register it under another name.")
 
 

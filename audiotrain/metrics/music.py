@@ -1,8 +1,4 @@
-"""How much of a sample is copied from the training set, by matching the first codebook's tokens.
-
-A frame is copied if it lies in a second that agrees with a second of one training clip in 80% of its tokens.
-Silence and held notes would match anything, so such a second must also have several different tokens.
-"""
+"""Evaluating a music model: perplexity, key and tempo, melody, Fréchet audio distance, CLAP score and copying."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -28,12 +24,197 @@ from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.randomness import random_state_kept
 
+LONGEST_SECONDS = 10
+BATCH_SIZE = 16
+
+# Each of these is keyed by row: real, codec and model.
+Sounds = dict[str, list[np.ndarray]]
+Tokens = dict[str, list[Tensor]]
+Scores = Mapping[str, Mapping[str, Any]]
+
+
+def evaluate(
+    model: AudioLM,
+    held_out: Sequence[Clip],
+    trained_on: Sequence[Clip],
+    training_tokens: Iterable[np.ndarray] | None,
+    scorer: Scorer | None,
+    limit: int,
+    seed: int,
+    metrics: Sequence[Metric] = (),
+) -> dict[str, Any]:
+    """The rows real, codec and model on at most `limit` excerpts, and why anything is "not_measured".
+
+    `training_tokens` are [K, T], for each variant of each training clip. Each of `metrics` adds its score to every row.
+    """
+    frames = min(model.window, model.frames(LONGEST_SECONDS))
+    seconds = frames / model.codec.frame_rate
+    rate = model.sample_rate
+    starts = _excerpt_starts(held_out, seconds, limit)
+    real = _excerpts(starts, seconds, rate, model.channels)
+    prompts = [_prompt_at(model, clip, offset) for clip, offset in starts]
+    captions = [prompt.text for prompt in prompts]
+
+    with random_state_kept(model.device):
+        sounds, tokens = _make_rows(model, real, prompts, seed)
+        results: dict[str, Any] = {"clips": len(starts), "seconds": seconds}
+        for row in tokens:
+            results[row] = {"perplexity": perplexity(model, tokens[row], prompts)}
+        results["not_measured"] = []
+        if model.channels == 2:
+            results["stereo"] = True
+
+        _add_key_and_tempo(results, sounds, captions, rate)
+        if isinstance(model, MelodyModel):
+            _add(results, _melody_scores(model, sounds))
+        if not trained_on:
+            results["not_measured"].append("Copying and distance need the training audio, which was not given.")
+        elif training_tokens is None:
+            results["not_measured"].append("Copying needs cache.use=true, or the evaluate command.")
+        else:
+            _add(results, _copying_scores(tokens, training_tokens, window=model.frames(1)))
+        if scorer:
+            reference = _excerpts(_excerpt_starts(trained_on, seconds, limit), seconds, rate)
+            results["scorer"] = scorer.name
+            results["reference_clips"] = len(reference)
+            _add(results, _embedding_scores(scorer, sounds, reference, captions, rate))
+        _add(results, plug_in_scores(metrics, sounds, captions, rate))
+    return results
+
+
+@torch.no_grad()
+def perplexity(model: AudioLM, rows: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[float]:
+    """For each codebook, over all the [K, T] rows."""
+    summed_losses = []
+    for tokens, prompt in zip(rows, prompts, strict=True):
+        targets = tokens[None]
+        logits = model.lm.teacher_forced_logits(targets, model.context([prompt])).float()
+        losses = cross_entropy(logits.movedim(-1, 1), targets, ignore_index=model.lm.padding_token, reduction="none")
+        summed_losses.append(losses.sum(2))
+    frames = sum(tokens.shape[1] for tokens in rows)
+    return (torch.cat(summed_losses).sum(0) / frames).exp().tolist()
+
+
+def _excerpt_starts(clips: Sequence[Clip], seconds: float, limit: int) -> list[tuple[Clip, float]]:
+    """Each excerpt's clip and start time. They are spread evenly over the audio, so a long song gives several."""
+    starts = []
+    for clip in clips:
+        count = max(1, int(clip.duration / seconds))
+        starts += [(clip, number * seconds) for number in range(count)]
+    return evenly(starts, limit) if starts else []
+
+
+def _excerpts(starts: list[tuple[Clip, float]], seconds: float, rate: int, channels: int = 1) -> list[np.ndarray]:
+    return [clip.read(rate, offset, round(min(seconds, clip.duration) * rate), channels) for clip, offset in starts]
+
+
+def _prompt_at(model: AudioLM, clip: Clip, offset: float) -> Prompt:
+    prompt = full_prompt(clip, list(model.labels), default_caption=model.default_caption)
+    return model.prompt_for(prompt, clip, offset)
+
+
+def _make_rows(model: AudioLM, real: list[np.ndarray], prompts: list[Prompt], seed: int) -> tuple[Sounds, Tokens]:
+    real_tokens = [model.to_tokens(sound) for sound in real]
+    round_trips = [model.to_audio(tokens) for tokens in real_tokens]
+    round_trip_tokens = [model.to_tokens(sound) for sound in round_trips]
+    lengths = [tokens.shape[1] for tokens in real_tokens]
+    generated_tokens = _generate(model, prompts, lengths, seed)
+    generated = [model.to_audio(tokens) for tokens in generated_tokens]
+    sounds = {"real": real, "codec": round_trips, "model": generated}
+    mono = {row: [mixed_down(sound) for sound in sounds[row]] for row in sounds}  # All metrics take mono audio.
+    return mono, {"real": real_tokens, "codec": round_trip_tokens, "model": generated_tokens}
+
+
+def _generate(model: AudioLM, prompts: list[Prompt], lengths: list[int], seed: int) -> list[Tensor]:
+    """[K, T] tokens for each prompt, of its length in frames."""
+    generated = []
+    with console.progress("Generating", len(prompts)) as advance:
+        for start in range(0, len(prompts), BATCH_SIZE):
+            batch = slice(start, start + BATCH_SIZE)
+            seconds = max(lengths[batch]) / model.codec.frame_rate
+            samples = model.sample_previews(prompts[batch], seconds, seed + start)
+            generated += [tokens[:, :length] for tokens, length in zip(samples, lengths[batch], strict=True)]
+            advance(len(samples))
+    return generated
+
+
+def _add(results: dict[str, Any], scores: Scores) -> None:
+    for row, measures in scores.items():
+        results[row].update(measures)
+
+
+def _add_key_and_tempo(results: dict[str, Any], sounds: Sounds, captions: list[str], rate: int) -> None:
+    try:
+        scores = {row: musical.matches(captions, sounds[row], rate) for row in sounds}
+    except UserError as error:  # librosa is not installed.
+        results["not_measured"].append(str(error))
+        return
+    _add(results, scores)
+    missing = [measure for measure in ("key", "tempo") if measure not in scores["real"]]
+    if missing:
+        needs = f"captions that state it, and clips of {musical.SHORTEST_SECONDS} s or more"
+        results["not_measured"].append(f"{' or '.join(missing).capitalize()} needs {needs}.")
+
+
+def _melody_scores(model: MelodyModel, sounds: Sounds) -> Scores:
+    """Each row's chroma agreement with the real excerpts and, as a chance level, with other real excerpts."""
+    tunes = [model.tune_in(sound) for sound in sounds["real"]]
+    half = len(tunes) // 2
+    others = tunes[half:] + tunes[:half]
+    scores = {}
+    for row in sounds:
+        found = [model.tune_in(sound) for sound in sounds[row]]
+        scores[row] = {"melody": float(np.mean(list(map(agreement, tunes, found))))}
+        if half:
+            scores[row]["other_melody"] = float(np.mean(list(map(agreement, others, found))))
+    return scores
+
+
+def _copying_scores(tokens: Tokens, training_tokens: Iterable[np.ndarray], window: int) -> Scores:
+    # All rows are checked together, because the training tokens can be iterated only once.
+    first_codebooks = []
+    for excerpts in tokens.values():
+        first_codebooks += [excerpt[0].cpu().numpy() for excerpt in excerpts]
+    training = (variant[0] for variant in training_tokens)
+    shares_by_row = np.reshape(copied_shares(first_codebooks, training, window), (len(tokens), -1))
+
+    scores = {}
+    for row, shares in zip(tokens, shares_by_row, strict=True):
+        scores[row] = {"copied": float(shares.mean()), "most_copied": float(shares.max())}
+    return scores
+
+
+def _embedding_scores(
+    scorer: Scorer, sounds: Sounds, reference: list[np.ndarray], captions: list[str], rate: int
+) -> Scores:
+    reference_embeddings = None
+    if len(reference) > 1 and len(captions) > 1:  # A covariance needs two clips.
+        reference_embeddings = scorer.audio(reference, rate)
+    captioned = [index for index, caption in enumerate(captions) if caption]
+    text_embeddings = None
+    if captioned and scorer.embeds_text:
+        text_embeddings = scorer.text([captions[index] for index in captioned])
+
+    scores: dict[str, dict[str, float]] = {row: {} for row in sounds}
+    with console.progress("Scoring", len(sounds)) as advance:
+        for row in sounds:
+            embeddings = scorer.audio(sounds[row], rate)
+            if reference_embeddings is not None:
+                scores[row]["fad"] = frechet(embeddings, reference_embeddings)
+            if text_embeddings is not None:
+                scores[row]["text_similarity"] = similarity(embeddings[captioned], text_embeddings)
+            advance(1)
+    return scores
+
+
+# Copying is detected in the first codebook's tokens. A frame is copied if it lies in a one-second window that agrees
+# with a window of one training clip. Silence and held notes would match anything, so the tokens must also vary.
 AGREEMENT = 0.8
 MIN_DISTINCT_TOKENS = 8
-NGRAM_FRAMES = 4  # At that agreement some run this long is exact, so only places that share one are compared.
+NGRAM_FRAMES = 4  # At that agreement some run this long matches exactly, so only shared n-grams are followed up.
 TOKEN_BITS = 16
 ALIGNMENTS_PER_BATCH = 2048  # Repetitive music has millions.
-# Neither is a token, and they differ, so padding agrees with nothing.
+# These differ from each other and from every token, so padding never agrees with anything.
 SAMPLE_PADDING = -1
 CLIP_PADDING = -2
 
@@ -55,7 +236,7 @@ def copied_shares(samples: Sequence[np.ndarray], training: Iterable[np.ndarray],
 
 
 class _NgramIndex:
-    """Where the samples have each n-gram, sorted by n-gram for binary search."""
+    """The positions of the samples' n-grams, sorted by n-gram for binary search."""
 
     def __init__(self, samples: Sequence[np.ndarray]) -> None:
         starts, ngrams = zip(*map(_ngrams, samples), strict=True)
@@ -68,15 +249,15 @@ class _NgramIndex:
         self._sample_count = len(samples)
 
     def alignments(self, clip: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Two [N] arrays: a sample's number, and where in the clip it would start for the two to share an n-gram."""
+        """Two [N] arrays: a sample's number, and an offset into `clip` at which the two share an n-gram."""
         clip_starts, ngrams = _ngrams(clip)
         first = np.searchsorted(self._ngrams, ngrams, "left")
         counts = np.searchsorted(self._ngrams, ngrams, "right") - first
-        # Each n-gram's range of hits, first to first + count, laid end to end.
+        # Concatenate each n-gram's range of hits, from `first` to `first + count`.
         range_offsets = counts.cumsum() - counts
         hits = np.arange(counts.sum()) + np.repeat(first - range_offsets, counts)
         shifts = np.repeat(clip_starts, counts) - self._starts[hits]
-        # Packed into one integer each, the pairs are quick to rid of repeats.
+        # Packing each pair into one integer makes removing duplicates fast.
         pairs = np.unique(shifts * self._sample_count + self._numbers[hits])
         shifts, numbers = np.divmod(pairs, self._sample_count)
         return numbers, shifts
@@ -125,13 +306,13 @@ def _ngrams(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def frechet(a: Tensor, b: Tensor) -> float:
-    """Between the Gaussians of two sets of [N, D] vectors. It falls as N grows, so compare only at equal N."""
+    """The Fréchet distance between Gaussians fitted to two sets of [N, D] vectors. Compare only at equal N."""
     factor_a = _covariance_factor(a)
     factor_b = _covariance_factor(b)
     between_means = (a.mean(0) - b.mean(0)).square().sum()
     trace_a = factor_a.square().sum()
     trace_b = factor_b.square().sum()
-    # The trace of the root of the covariances' product, which stays exact with fewer rows than dimensions.
+    # The trace of sqrt(cov_a @ cov_b). This form stays exact with fewer rows than dimensions.
     trace_of_root = torch.linalg.svdvals(factor_a @ factor_b.T).sum()
     return max(float(between_means + trace_a + trace_b - 2 * trace_of_root), 0.0)
 
@@ -144,186 +325,3 @@ def _covariance_factor(vectors: Tensor) -> Tensor:
 def similarity(audio: Tensor, text: Tensor) -> float:
     """The mean cosine between matching rows of two [N, D] tensors."""
     return float((normalize(audio) * normalize(text)).sum(1).mean())
-
-
-LONGEST_SECONDS = 10
-BATCH_SIZE = 16
-
-# Each of these is by row: real, codec and model.
-Sounds = dict[str, list[np.ndarray]]
-Tokens = dict[str, list[Tensor]]
-Scores = Mapping[str, Mapping[str, Any]]
-
-
-def evaluate(
-    model: AudioLM,
-    held_out: Sequence[Clip],
-    trained_on: Sequence[Clip],
-    training_tokens: Iterable[np.ndarray] | None,
-    scorer: Scorer | None,
-    limit: int,
-    seed: int,
-    metrics: Sequence[Metric] = (),
-) -> dict[str, Any]:
-    """The rows real, codec and model on at most `limit` excerpts, and why anything is "not_measured".
-
-    `training_tokens` are [K, T], for each variant of each training clip. Each of `metrics` adds its score to every row.
-    """
-    frames = min(model.window, model.frames(LONGEST_SECONDS))
-    seconds = frames / model.codec.frame_rate
-    rate = model.sample_rate
-    places = _places(held_out, seconds, limit)
-    real = _excerpts(places, seconds, rate, model.channels)
-    prompts = [_prompt_at(model, clip, offset) for clip, offset in places]
-    captions = [prompt.text for prompt in prompts]
-
-    with random_state_kept(model.device):
-        sounds, tokens = _three_rows(model, real, prompts, seed)
-        results: dict[str, Any] = {"clips": len(places), "seconds": seconds}
-        for row in tokens:
-            results[row] = {"perplexity": perplexity(model, tokens[row], prompts)}
-        results["not_measured"] = []
-        if model.channels == 2:
-            results["stereo"] = True
-
-        _add_key_and_tempo(results, sounds, captions, rate)
-        if isinstance(model, MelodyModel):
-            _add(results, _melody_scores(model, sounds))
-        if not trained_on:
-            results["not_measured"].append("Copying and distance need the training audio, which was not given.")
-        elif training_tokens is None:
-            results["not_measured"].append("Copying needs cache.use=true, or the evaluate command.")
-        else:
-            _add(results, _copying_scores(tokens, training_tokens, window=model.frames(1)))
-        if scorer:
-            reference = _excerpts(_places(trained_on, seconds, limit), seconds, rate)
-            results["scorer"] = scorer.name
-            results["reference_clips"] = len(reference)
-            _add(results, _embedding_scores(scorer, sounds, reference, captions, rate))
-        _add(results, plug_in_scores(metrics, sounds, captions, rate))
-    return results
-
-
-@torch.no_grad()
-def perplexity(model: AudioLM, rows: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[float]:
-    """For each codebook, over all the [K, T] rows."""
-    summed_losses = []
-    for tokens, prompt in zip(rows, prompts, strict=True):
-        targets = tokens[None]
-        logits = model.lm.teacher_forced_logits(targets, model.context([prompt])).float()
-        losses = cross_entropy(logits.movedim(-1, 1), targets, ignore_index=model.lm.padding_token, reduction="none")
-        summed_losses.append(losses.sum(2))
-    frames = sum(tokens.shape[1] for tokens in rows)
-    return (torch.cat(summed_losses).sum(0) / frames).exp().tolist()
-
-
-def _places(clips: Sequence[Clip], seconds: float, limit: int) -> list[tuple[Clip, float]]:
-    """Each excerpt's clip and start. They are spread evenly over all the audio, so one long song gives several."""
-    places = []
-    for clip in clips:
-        count = max(1, int(clip.duration / seconds))
-        places += [(clip, number * seconds) for number in range(count)]
-    return evenly(places, limit) if places else []
-
-
-def _excerpts(places: list[tuple[Clip, float]], seconds: float, rate: int, channels: int = 1) -> list[np.ndarray]:
-    return [clip.read(rate, offset, round(min(seconds, clip.duration) * rate), channels) for clip, offset in places]
-
-
-def _prompt_at(model: AudioLM, clip: Clip, offset: float) -> Prompt:
-    prompt = full_prompt(clip, list(model.labels), default_caption=model.default_caption)
-    return model.prompt_for(prompt, clip, offset)
-
-
-def _three_rows(model: AudioLM, real: list[np.ndarray], prompts: list[Prompt], seed: int) -> tuple[Sounds, Tokens]:
-    real_tokens = [model.to_tokens(sound) for sound in real]
-    round_trips = [model.to_audio(tokens) for tokens in real_tokens]
-    round_trip_tokens = [model.to_tokens(sound) for sound in round_trips]
-    lengths = [tokens.shape[1] for tokens in real_tokens]
-    generated_tokens = _generate(model, prompts, lengths, seed)
-    generated = [model.to_audio(tokens) for tokens in generated_tokens]
-    sounds = {"real": real, "codec": round_trips, "model": generated}
-    mono = {row: [mixed_down(sound) for sound in sounds[row]] for row in sounds}  # Every judge hears only that.
-    return mono, {"real": real_tokens, "codec": round_trip_tokens, "model": generated_tokens}
-
-
-def _generate(model: AudioLM, prompts: list[Prompt], lengths: list[int], seed: int) -> list[Tensor]:
-    """[K, T] tokens for each prompt, of its length in frames."""
-    generated = []
-    with console.progress("Generating", len(prompts)) as advance:
-        for start in range(0, len(prompts), BATCH_SIZE):
-            batch = slice(start, start + BATCH_SIZE)
-            seconds = max(lengths[batch]) / model.codec.frame_rate
-            samples = model.sample_previews(prompts[batch], seconds, seed + start)
-            generated += [tokens[:, :length] for tokens, length in zip(samples, lengths[batch], strict=True)]
-            advance(len(samples))
-    return generated
-
-
-def _add(results: dict[str, Any], scores: Scores) -> None:
-    for row, measures in scores.items():
-        results[row].update(measures)
-
-
-def _add_key_and_tempo(results: dict[str, Any], sounds: Sounds, captions: list[str], rate: int) -> None:
-    try:
-        scores = {row: musical.matches(captions, sounds[row], rate) for row in sounds}
-    except UserError as error:  # librosa is not installed.
-        results["not_measured"].append(str(error))
-        return
-    _add(results, scores)
-    missing = [measure for measure in ("key", "tempo") if measure not in scores["real"]]
-    if missing:
-        needs = f"captions that state it, and clips of {musical.SHORTEST_SECONDS} s or more"
-        results["not_measured"].append(f"{' or '.join(missing).capitalize()} needs {needs}.")
-
-
-def _melody_scores(model: MelodyModel, sounds: Sounds) -> Scores:
-    """How well each row follows the real audio's tunes, and for chance, those of excerpts half the set away."""
-    tunes = [model.tune_in(sound) for sound in sounds["real"]]
-    half = len(tunes) // 2
-    others = tunes[half:] + tunes[:half]
-    scores = {}
-    for row in sounds:
-        heard = [model.tune_in(sound) for sound in sounds[row]]
-        scores[row] = {"melody": float(np.mean(list(map(agreement, tunes, heard))))}
-        if half:
-            scores[row]["other_melody"] = float(np.mean(list(map(agreement, others, heard))))
-    return scores
-
-
-def _copying_scores(tokens: Tokens, training_tokens: Iterable[np.ndarray], window: int) -> Scores:
-    # All rows go together, because the training tokens can be read only once.
-    first_codebooks = []
-    for excerpts in tokens.values():
-        first_codebooks += [excerpt[0].cpu().numpy() for excerpt in excerpts]
-    training = (variant[0] for variant in training_tokens)
-    shares_by_row = np.reshape(copied_shares(first_codebooks, training, window), (len(tokens), -1))
-
-    scores = {}
-    for row, shares in zip(tokens, shares_by_row, strict=True):
-        scores[row] = {"copied": float(shares.mean()), "most_copied": float(shares.max())}
-    return scores
-
-
-def _embedding_scores(
-    scorer: Scorer, sounds: Sounds, reference: list[np.ndarray], captions: list[str], rate: int
-) -> Scores:
-    reference_embeddings = None
-    if len(reference) > 1 and len(captions) > 1:  # A covariance needs two.
-        reference_embeddings = scorer.audio(reference, rate)
-    captioned = [index for index, caption in enumerate(captions) if caption]
-    text_embeddings = None
-    if captioned and scorer.embeds_text:
-        text_embeddings = scorer.text([captions[index] for index in captioned])
-
-    scores: dict[str, dict[str, float]] = {row: {} for row in sounds}
-    with console.progress("Scoring", len(sounds)) as advance:
-        for row in sounds:
-            embeddings = scorer.audio(sounds[row], rate)
-            if reference_embeddings is not None:
-                scores[row]["fad"] = frechet(embeddings, reference_embeddings)
-            if text_embeddings is not None:
-                scores[row]["text_similarity"] = similarity(embeddings[captioned], text_embeddings)
-            advance(1)
-    return scores

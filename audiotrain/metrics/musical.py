@@ -1,4 +1,7 @@
-"""Whether audio has the key and tempo that its caption asks for. The estimators need librosa, which is an extra."""
+"""Whether audio has the key and tempo that its caption states. The estimators need librosa, which is an extra.
+
+Unlike those in `labelling.key_and_tempo`, these estimators always give an answer, even for a few seconds of audio.
+"""
 
 import re
 from collections import defaultdict
@@ -21,7 +24,7 @@ LOWEST_HZ = 200
 HIGHEST_HZ = 2000
 
 TEMPO_TOLERANCE = 0.04
-CANDIDATE_TEMPOS = np.arange(80, 160.5, 0.5)  # One octave: `same_tempo` allows the others.
+CANDIDATE_TEMPOS = np.arange(80, 160.5, 0.5)  # One octave. `same_tempo` also accepts half and double.
 REPEAT_BEATS = np.array([0.5, 1, 2, 4])
 ONSET_FRAMES_PER_SECOND = 100
 HIGHEST_ONSET_HZ = 4000
@@ -43,7 +46,7 @@ def scale_in_caption(caption: str) -> int | None:
 
 
 def tempo_in_caption(caption: str) -> float | None:
-    """In beats a minute."""
+    """The BPM that a caption states, if any."""
     stated = TEMPO.search(caption)
     if not stated or float(stated[1]) == 0:
         return None
@@ -51,7 +54,7 @@ def tempo_in_caption(caption: str) -> float | None:
 
 
 def estimate_scale(samples: np.ndarray, rate: int) -> int:
-    """The best of the 12 scales for the power from 200 to 2,000 Hz, with every moment counting alike."""
+    """The tonic (0 is C) of the major scale that best fits the chroma from 200 to 2,000 Hz."""
     librosa = import_librosa()
     window = _nearest_power_of_two(rate / 8)
     spectrum = librosa.stft(np.pad(samples, (0, window)), n_fft=window, hop_length=window // 4)
@@ -70,7 +73,7 @@ def estimate_scale(samples: np.ndarray, rate: int) -> int:
 
 
 def estimate_tempo(samples: np.ndarray, rate: int) -> float:
-    """The beat at which onsets best repeat after a half, one, two and four beats. It suits duple time."""
+    """The BPM at which onsets repeat best after a half, one, two and four beats. This suits duple time."""
     librosa = import_librosa()
     window = _nearest_power_of_two(rate / 16)
     hop = rate // ONSET_FRAMES_PER_SECOND

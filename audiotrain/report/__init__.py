@@ -1,1 +1,1 @@
-"""Showing runs to people: pictures, one run's HTML page, and a table of several."""
+"""Showing results to people: one run's HTML report, a table that compares runs, and spectrogram images."""

@@ -1,10 +1,15 @@
-"""Runs side by side: the settings that differ and the metrics, as data and as a table of text."""
+"""The result of `compare`: each run's settings and metrics, their means over seeds, and the tables that show them."""
 
 import json
+import math
+import os
 import textwrap
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from string import digits
+from typing import Any, Self
 
+import numpy as np
 from rich.cells import cell_len
 
 from audiotrain.metrics.base import MEASURES, Measure
@@ -23,14 +28,22 @@ METRICS = {
     "evaluated_step": Measure("evaluated at", ","),
 }
 
+STEP_METRICS = ("step", "best_step", "evaluated_step")  # A group's table shows their range, not their mean.
+SMALL_LOSS = 0.1  # Below this, three decimals would hide the differences.
+CONFIDENCE = 0.95
+LEGEND = (
+    "Means over seeds, ± the half-width of the 95% confidence interval of the mean (Student's t). One seed gives no "
+    "interval. The seed does not change the validation data, so the interval covers only the randomness of training."
+)
+
 Grid = list[list[str]]
 
 
 @dataclass(frozen=True)
 class ComparedRun:
-    """`metrics` has the keys of METRICS, and `scores` the model's measures in the newest kept evaluation.
+    """One run. `settings` has the keys that differ between the runs, and `scores` the newest evaluation.
 
-    A metric that the run has not logged is None.
+    `metrics` has the keys of METRICS, with None for what the run has not logged, and any other `valid/NAME` it logs.
     """
 
     name: str
@@ -40,66 +53,155 @@ class ComparedRun:
     scores: dict[str, float]
 
 
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over seeds, with the two-sided 95% Student-t confidence interval of that mean. One seed has none."""
+
+    mean: float
+    interval: tuple[float, float] | None
+    values: list[float]  # In the order of the group's runs.
+
+    @classmethod
+    def of(cls, values: list[Any]) -> Self | None:
+        """None unless every run has a value, since a mean of some of the seeds would mislead."""
+        if None in values:
+            return None
+        mean = sum(values) / len(values)
+        if len(values) == 1 or not math.isfinite(mean):
+            return cls(mean, None, values)
+        from scipy.special import stdtrit  # SciPy is slow to import.
+
+        standard_error = np.std(values, ddof=1) / math.sqrt(len(values))
+        half_width = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2) * standard_error)
+        return cls(mean, (mean - half_width, mean + half_width), values)
+
+
+@dataclass(frozen=True)
+class SeedGroup:
+    """Runs that differ only in their seed. `metrics` and `scores` have the same keys as a run's."""
+
+    name: str
+    runs: list[str]  # The names of its runs.
+    seeds: list[int]
+    settings: dict[str, Any]
+    metrics: dict[str, Estimate | None]
+    scores: dict[str, Estimate | None]
+
+    @classmethod
+    def of(cls, runs: list[ComparedRun], seeds: list[int], settings: dict[str, Any], with_scores: bool) -> Self:
+        names = [run.name for run in runs]
+        metrics = _estimates([run.metrics for run in runs])
+        scores = _estimates([run.scores for run in runs]) if with_scores else {}
+        return cls(_name_pattern(names), names, seeds, settings, metrics, scores)
+
+
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """What `audiotrain.compare` returns. It prints as a table, followed by its warnings."""
+    """What `audiotrain.compare` returns. Every run is in one of `groups`, perhaps alone.
+
+    It prints as a table of the runs, then a table of the groups if any has several seeds, and then the warnings.
+    """
 
     runs: list[ComparedRun]
     warnings: list[str]
+    groups: list[SeedGroup]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, fit for JSON."""
+        """Plain values that JSON can hold."""
         return asdict(self)
 
     def __str__(self) -> str:
-        grid = [[printable(cell) for cell in row] for row in self._grid()]
-        blocks = [_aligned(block) for block in _split_to_fit(_oriented(grid))]
+        measures = self._measures()
+        blocks = _tables(_grid("run", self.runs, measures, _number_text))
+        if any(len(group.runs) > 1 for group in self.groups):
+            grid = _grid("group", self.groups, measures, _estimate_text)
+            grid.insert(1, ["seeds", *(str(len(group.seeds)) for group in self.groups)])
+            blocks += [*_tables(grid), textwrap.fill(LEGEND, PAGE_WIDTH)]
         for warning in self.warnings:
             blocks.append(textwrap.fill(f"Warning: {printable(warning)}", PAGE_WIDTH, break_long_words=False))
         return "\n\n".join(blocks)
 
     __repr__ = __str__  # For notebooks.
 
-    def _grid(self) -> Grid:
-        """A row for each setting and metric, and a column for each run."""
-        grid = [["run", *(run.name for run in self.runs)]]
-        for key in self.runs[0].settings:
-            grid.append([key, *(_setting_text(run.settings[key]) for run in self.runs)])
-        for name, measure in METRICS.items():
-            values = [run.metrics[name] for run in self.runs]
-            if any(value is not None for value in values):
-                grid.append([measure.title, *(_number_text(value, measure) for value in values)])
-
-        score_names: dict[str, float] = {}
+    def _measures(self) -> dict[str, Measure]:
+        """The title and format of every metric and score, in the order shown."""
+        measures = dict(METRICS)
         for run in self.runs:
-            score_names |= run.scores
-        for name in score_names:
-            measure = MEASURES.get(name, Measure(name))
-            grid.append([name, *(_number_text(run.scores.get(name), measure) for run in self.runs)])
-        return grid
+            measures |= {name: Measure(name) for name in run.metrics if name not in METRICS}
+            for name in ("train_loss", "valid_loss", "best_valid_loss"):
+                if abs(run.metrics[name] or SMALL_LOSS) < SMALL_LOSS:
+                    measures[name] = Measure(METRICS[name].title, ".3g")
+        for run in self.runs:
+            measures |= {name: MEASURES.get(name, Measure(name))._replace(title=name) for name in run.scores}
+        return measures
+
+
+def _estimates(results: Sequence[dict[str, Any]]) -> dict[str, Estimate | None]:
+    names = dict.fromkeys(name for result in results for name in result)
+    return {name: Estimate.of([result.get(name) for result in results]) for name in names}
+
+
+def _name_pattern(names: list[str]) -> str:
+    """A short name for several runs, such as "seed-*_lr-0.1"."""
+    prefix = _common_start(names).rstrip(digits)
+    suffix = _common_start([name.removeprefix(prefix)[::-1] for name in names])[::-1].lstrip(digits)
+    return f"{prefix}*{suffix}" if len(names) > 1 and (prefix or suffix) else ",".join(names)
+
+
+def _common_start(texts: list[str]) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071  # Characters are wanted here, and not whole folders.
+
+
+def _grid(
+    heading: str,
+    columns: Sequence[ComparedRun | SeedGroup],
+    measures: dict[str, Measure],
+    cell_text: Callable[[Any, str, str], str],
+) -> Grid:
+    """A row for each setting and each measure that has a value, and a column for each run or group."""
+    grid = [[heading, *(column.name for column in columns)]]
+    for key in columns[0].settings:
+        grid.append([key, *(_setting_text(column.settings[key]) for column in columns)])
+    for name, (title, number_format) in measures.items():
+        values = [column.scores.get(name, column.metrics.get(name)) for column in columns]
+        if any(value is not None for value in values):
+            cells = [NO_VALUE if value is None else cell_text(value, name, number_format) for value in values]
+            grid.append([title, *cells])
+    return grid
 
 
 def _setting_text(value: Any) -> str:
-    """As one would type it."""
+    """A value as it would be typed in an override."""
     if isinstance(value, str) and value.isprintable():
         return value
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
 
 
-def _number_text(value: float | None, measure: Measure) -> str:
-    return NO_VALUE if value is None else format(value, measure.number_format)
+def _number_text(value: float, name: str, number_format: str) -> str:
+    return format(value, number_format)
 
 
-def _oriented(run_per_column: Grid) -> Grid:
-    """A line for each run, unless that is too wide for the page and a column for each run is narrower."""
-    run_per_line = [list(column) for column in zip(*run_per_column, strict=True)]
-    if _width(run_per_line) <= max(PAGE_WIDTH, _width(run_per_column)):
-        return run_per_line
-    return run_per_column
+def _estimate_text(estimate: Estimate, name: str, number_format: str) -> str:
+    if name in STEP_METRICS:
+        return "-".join(format(step, number_format) for step in sorted({min(estimate.values), max(estimate.values)}))
+    mean = format(estimate.mean, number_format)
+    if estimate.interval is None:
+        return mean
+    return f"{mean} ± {estimate.interval[1] - estimate.mean:{number_format}}"
+
+
+def _tables(grid: Grid) -> list[str]:
+    """A grid as text, in as many tables as it takes to fit the page."""
+    grid = [[printable(cell) for cell in row] for row in grid]
+    transposed = [list(column) for column in zip(*grid, strict=True)]
+    # Prefer a line for each run, unless that is too wide for the page and a column for each run is narrower.
+    if _width(transposed) <= max(PAGE_WIDTH, _width(grid)):
+        grid = transposed
+    return [_aligned(block) for block in _split_to_fit(grid)]
 
 
 def _split_to_fit(grid: Grid) -> list[Grid]:
-    """The columns in groups that fit the page. Each group starts with the first column, which names the rows."""
+    """Split the columns into blocks that fit the page. Each block repeats the first column, which names the rows."""
 
     def block(start: int, end: int) -> Grid:
         return [[row[0], *row[start:end]] for row in grid]
@@ -123,7 +225,7 @@ def _width(grid: Grid) -> int:
 
 
 def _aligned(grid: Grid) -> str:
-    """The first column to the left, and the others to the right."""
+    """Align the first column to the left, and the others to the right."""
     title_width, *widths = _column_widths(grid)
     lines = []
     for title, *cells in grid:

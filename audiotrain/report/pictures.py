@@ -1,4 +1,4 @@
-"""Pictures for TensorBoard, the report and notebooks, as [height, width, 3] bytes."""
+"""Images for TensorBoard, the report and notebooks, as [height, width, 3] uint8 arrays."""
 
 import numpy as np
 import torch
@@ -12,14 +12,14 @@ HEIGHT = 240
 MIN_WIDTH = 2 * HEIGHT
 DIVIDER_WIDTH = 3
 
-DECIBELS = 70  # The range shown, below the loudest point.
+DECIBELS = 70  # The dynamic range shown, below the loudest point.
 MELS = 80
 WINDOW_SECONDS = 0.032
 FRAMES_PER_SECOND = 100
 
 
 def spectrograms(sounds: list[np.ndarray], rate: int) -> np.ndarray:
-    """Mel spectrograms side by side, on one scale of time and loudness, with low notes at the bottom."""
+    """Mel spectrograms of 1-D clips side by side, on shared time and level scales."""
     panels = [_mel_decibels(sound, rate) for sound in sounds]
     loudest = max(float(panel.max()) for panel in panels)
     levels = [1 + (panel - loudest) / DECIBELS for panel in panels]
@@ -28,7 +28,7 @@ def spectrograms(sounds: list[np.ndarray], rate: int) -> np.ndarray:
 
 
 def attention(weights: Tensor) -> np.ndarray:
-    """[symbols, frames], with the text running upward. Clear speech shows a diagonal."""
+    """An image of [symbols, frames] attention weights, with the text running upward. Good alignment is a diagonal."""
     return _coloured(weights.float().cpu() / weights.max().item())
 
 

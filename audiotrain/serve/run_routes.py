@@ -7,7 +7,6 @@ from typing import Any, Literal
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.report import curves
 from audiotrain.report.page import samples_by_prompt
@@ -39,9 +38,8 @@ def run_routes(shelf: ModelRegistry) -> APIRouter:
 
 def _describe(run: RunFolder) -> dict[str, Any]:
     records = list(run.records())
-    train = curves.curve(records, history.TRAINING_LOSS)
-    valid = curves.curve(records, history.VALIDATION_LOSS)
-    lines = {"training": curves.smoothed(train) if train else [], "validation": valid}
+    train, valid = curves.loss_curves(records)
+    chart = curves.chart(train, valid)
     verdict, worrying = curves.verdict_on(records)
     losses = dict(valid)
     best = run.best()
@@ -50,7 +48,7 @@ def _describe(run: RunFolder) -> dict[str, Any]:
         "idle_seconds": time.time() - run.metrics.stat().st_mtime if records else None,
         "verdict": verdict,
         "worrying": worrying,
-        "chart": curves.chart(lines)._asdict() if train or valid else None,
+        "chart": chart._asdict() if chart else None,
         "checkpoints": [{"step": step, "loss": losses.get(step), "best": step == best} for step in run.steps()],
         "prompts": [
             {"number": number, "text": text, "has_real": bool(real), "steps": [sample.step for sample in samples]}

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from helpers import save_dac, save_encodec
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.codec import dsp as spectrograms
+from audiotrain.codec import dsp
 from audiotrain.codec.dac import Dac
 from audiotrain.codec.encodec import Encodec
 from audiotrain.codec.encodec_package import PackagedEncodec
@@ -53,12 +54,12 @@ def test_spectral_decoding_equals_dense_products_and_inverts_the_transform(monke
     codec.fit([tune])
     tokens = codec.encode(tune.view(2, -1))
     fast = codec.decode(tokens)
-    monkeypatch.setattr(spectrograms, "sparse_product", lambda matrix: matrix.matmul)
+    monkeypatch.setattr(dsp, "sparse_product", lambda matrix: matrix.matmul)
     assert (fast - codec.decode(tokens)).norm() < 1e-3 * fast.norm()
 
     # Started from its true phase, audio comes back whole.
-    monkeypatch.setattr(spectrograms, "GRIFFIN_LIM_ROUNDS", 0)
-    monkeypatch.setattr(torch, "polar", lambda *_: spectrograms.stft(fast, codec.taper, codec.hop // 2))
+    monkeypatch.setattr(dsp, "GRIFFIN_LIM_ROUNDS", 0)
+    monkeypatch.setattr(torch, "polar", lambda *_: dsp.stft(fast, codec.taper, codec.hop // 2))
     torch.testing.assert_close(codec.decode(tokens), fast)
 
 
@@ -100,9 +101,12 @@ def test_encodec_with_missing_weights_is_refused(encodec_folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("./nowhere", "does not exist"), (".", "not a folder with a config.json"), ("google-t5/t5-small", "type t5")],
+    [("./nowhere", "does not exist"), (".", "not a folder with a config.json"), ("t5", "type t5")],
 )
 def test_something_else_in_place_of_encodec_is_named(name, message):
+    Path("t5").mkdir()
+    Path("t5/config.json").write_text('{"model_type": "t5"}')
+    Path("t5/model.safetensors").touch()
     with pytest.raises(UserError, match=f"{message}.*codec=spectral"):
         Encodec.from_pretrained(name)
 

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -7,7 +8,7 @@ from helpers import tone
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.labelling import music as captions
+from audiotrain.labelling import music
 
 RATE = 16000
 MAJOR = [(0, 4, 7), (5, 9, 12), (7, 11, 14), (0, 4, 7)]
@@ -73,18 +74,16 @@ def test_real_music_is_told_from_speech_and_a_voice_over_it_is_flagged(data):
 
 
 def test_a_clap_gives_the_tags_that_it_is_sure_of(clap_folder, monkeypatch):
-    from audiotrain.labelling import music as tagging
-
     audio.write("album/song.wav", chords(MAJOR, 2, 132), RATE)
     for sharpness, has_tags in ((0, False), (1e6, True)):
-        monkeypatch.setattr(tagging, "SHARPNESS", sharpness)
+        monkeypatch.setattr(music, "SHARPNESS", sharpness)
         row = labelled(clap=str(clap_folder), cache=f"cache-{sharpness}")["song"]
-        assert (row["genre"] in tagging.CHOICES["genre"].values) == has_tags
+        assert (row["genre"] in music.CHOICES["genre"].values) == has_tags
         assert clap_folder.name in row["labelled_by"]
 
 
 def test_music_is_recognised_and_a_clap_that_cannot_load_is_said(cli, monkeypatch):
-    monkeypatch.setattr(captions, "DEFAULT_CLAP", "./no/such/clap")
+    monkeypatch.setattr(music, "DEFAULT_CLAP", "./no/such/clap")
     audio.write("album/song.wav", chords(MAJOR, 2, 132), RATE)
     printed = cli("label", "album", "out")
     assert "taken as music" in printed
@@ -110,3 +109,16 @@ def test_a_mistake_is_named_and_nothing_is_written(cli, arguments, cause):
     assert cause in cli("label", *arguments, code=2)
     assert Path("mine/metadata.csv").read_text() == "mine"
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(("name", "codec"), [("two.mkv", "flac"), ("two.ogg", "libopus")])
+def test_a_file_with_several_audio_tracks_needs_a_choice(cli, name, codec):
+    with av.open(name, "w") as container:
+        streams = [container.add_stream(codec, RATE, layout="mono") for _ in range(2)]
+        for stream, tonic in zip(streams, (0, 2), strict=True):
+            frame = av.AudioFrame.from_ndarray(chords(MAJOR, tonic, 132, 8)[None], "flt", "mono")
+            frame.rate, frame.pts = RATE, 0
+            container.mux([*stream.encode(frame), *stream.encode(None)])
+    assert "has 2 audio tracks" in cli("label", name, "out", code=2)
+    (row,) = audiotrain.label(name, "out", task="music", clap="none", track=2).rows
+    assert row["key"] == "D major"

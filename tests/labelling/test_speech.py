@@ -127,6 +127,7 @@ def test_a_real_loop_is_a_fault_and_not_a_transcript(data):
     assert [transcript.fault for transcript in heard] == [asr.LOOP, ""]
 
 
+@pytest.mark.slow
 def test_an_unknown_language_and_a_recording_without_speech_are_named(cli):
     audio.write("hiss.wav", np.random.default_rng(0).uniform(-0.1, 0.1, 5 * RATE).astype(np.float32), RATE)
     assert "Did you mean english?" in cli("label", "hiss.wav", "out", "--asr", ASR, "--language", "englsh", code=2)
@@ -241,6 +242,7 @@ SENTENCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", SENTENCES)
 def test_the_limits_on_a_transcript_suit_every_script(code):
     text = SENTENCES[code]

@@ -20,6 +20,7 @@ def test_the_frechet_distance_equals_the_textbook_formula():
     assert frechet(a[:3], a[:3]) == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_whispers_encoder_puts_one_instrument_nearer_to_itself_than_to_another():
     scorer = Scorer("openai/whisper-tiny", torch.device("cpu"))
     sets = (tunes("flute", [0, 1, 2]), tunes("flute", [3, 4, 5]), tunes("organ", [0, 1, 2]))

@@ -11,7 +11,6 @@ import audiotrain
 from audiotrain import UserError
 from audiotrain.checkpoints.scores import flat_scores
 from audiotrain.metrics import music, speech
-from audiotrain.metrics import speech as intelligibility
 from audiotrain.metrics.base import Evaluation, Metric, metrics_for, plug_in_scores
 from audiotrain.metrics.music import Scorer
 from audiotrain.utils import registry
@@ -58,13 +57,15 @@ def judge_speech(metrics, clap_folder):
     clips = corpus_at(RELEASE / "beeps").clips
 
     def judge():
-        listener = intelligibility.EvaluationASR("openai/whisper-tiny", "en", CPU)
-        return speech.evaluate(model, clips, listener, 1, 0, metrics)
+        asr = speech.EvaluationASR("openai/whisper-tiny", "en", CPU)
+        return speech.evaluate(model, clips, asr, 1, 0, metrics)
 
     return judge
 
 
-@pytest.mark.parametrize(("task", "prepare"), [("music", judge_music), ("speech", judge_speech)])
+@pytest.mark.parametrize(
+    ("task", "prepare"), [("music", judge_music), pytest.param("speech", judge_speech, marks=pytest.mark.slow)]
+)
 def test_a_metric_scores_all_three_rows_and_global_state_is_left_alone(task, prepare, clap_folder):
     add_metric("peak", careless_peak)
     add_metric("peak_again", careless_peak)
@@ -107,7 +108,7 @@ def test_stored_results_print_as_a_table_without_the_plug_in():
     scores = {"uninstalled": 1.23456, "wer": 0.25}
     facts = {"asr": "whisper", "clips": 2, "split": "test", "step": 1500, "weights": "ema", "not_measured": ["Why."]}
     assert str(Evaluation(facts | dict.fromkeys(ROWS, scores))).splitlines() == [
-        "Step 1,500, ema weights: 2 test clips, heard by whisper",
+        "Step 1,500, ema weights: 2 test clips, transcribed by whisper",
         "                                  real audio  codec round trip             model",
         "word errors (WER)                      25.0%             25.0%             25.0%",
         "uninstalled                            1.235             1.235             1.235",

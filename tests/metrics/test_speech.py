@@ -15,7 +15,7 @@ from audiotrain import UserError, audio
 from audiotrain.corpus.clip import Clip
 from audiotrain.labelling.asr import split_at_pauses
 from audiotrain.metrics import speech
-from audiotrain.metrics.speech import EvaluationASR, MosPredictor, References, SpeakerEncoder, error_rates
+from audiotrain.metrics.speech import EvaluationASR, MosPredictor, SpeakerEncoder, SpeakerReferences, error_rates
 
 CPU = torch.device("cpu")
 RATE = 16000
@@ -27,8 +27,8 @@ def encoder():
     return SpeakerEncoder(CPU)
 
 
-class Deaf:
-    """In place of Whisper, which takes seconds to make nothing of beeps."""
+class SilentASR:
+    """Stands in for Whisper, which takes seconds to find no words in beeps."""
 
     name = "nobody"
 
@@ -39,7 +39,7 @@ class Deaf:
 @pytest.fixture
 def beeps_run(monkeypatch):
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
-    monkeypatch.setattr("audiotrain.metrics.speech.EvaluationASR", lambda *_: Deaf())
+    monkeypatch.setattr("audiotrain.metrics.speech.EvaluationASR", lambda *_: SilentASR())
 
 
 @pytest.fixture
@@ -50,6 +50,17 @@ def prompt(data):
 @pytest.fixture
 def without_mos(monkeypatch):
     monkeypatch.setitem(sys.modules, "distillmos", None)
+
+
+@pytest.fixture
+def spectrum_as_speaker(monkeypatch):
+    """Stands in for the speaker encoder, whose weights are a download."""
+
+    def embed(sound, rate):
+        spectrum = np.abs(np.fft.rfft(sound, 512)) + 1e-6
+        return spectrum / np.linalg.norm(spectrum)
+
+    monkeypatch.setattr(speech, "SpeakerEncoder", lambda device: embed)
 
 
 def clips_of(paths, speaker):
@@ -68,7 +79,7 @@ def test_a_clip_is_nearest_to_its_own_speaker(encoder, data):
     clips = clips_of(sorted(data.glob("asterisk-en/audio/agent-*.flac"))[:4], "allison")
     for name in ("george", "lucas"):
         clips += clips_of(sorted(data.glob(f"fsdd/recordings/[1-4]_{name}_0.wav")), name)
-    references = References(encoder, clips)
+    references = SpeakerReferences(encoder, clips)
     for clip in clips[::4]:
         sound = audio.read(clip.path, RATE)
         scores = {name: references.similarity(sound, RATE, name, clip) for name in ("allison", "george", "lucas")}
@@ -81,20 +92,20 @@ def test_level_and_silence_do_not_change_a_voice(encoder, prompt):
     assert not encoder(np.zeros(RATE, np.float32), RATE).any()
 
 
-def test_a_clip_is_never_compared_with_itself_or_a_copy(encoder):
+def test_a_clip_is_never_compared_with_itself_or_a_copy():
     scored = Clip("a.wav", digest=b"a", duration=2)
     copy = replace(scored, path="copy.wav")
     overlapping = replace(scored, start=1)
     later = replace(scored, start=2)
     another = Clip("b.wav", digest=b"b", duration=2)
-    references = References(encoder, [scored, copy, overlapping, later, another])
+    references = SpeakerReferences(None, [scored, copy, overlapping, later, another])
     assert references.others("", without=scored) == [later, another]
 
 
 def test_words_after_the_first_thirty_seconds_are_heard(prompt):
-    listener = EvaluationASR("openai/whisper-tiny", "en", CPU)
+    asr = EvaluationASR("openai/whisper-tiny", "en", CPU)
     first = np.pad(prompt("agent-loggedoff"), (0, 30 * RATE))
-    long, short = listener([np.concatenate([first, prompt("all-circuits-busy-now")]), prompt("auth-thankyou")], RATE)
+    long, short = asr([np.concatenate([first, prompt("all-circuits-busy-now")]), prompt("auth-thankyou")], RATE)
     assert long.lower().endswith("circuits are busy now.")
     assert error_rates(["Thank you."], [short], "en")["wer"] == 0
 
@@ -108,7 +119,8 @@ def test_a_long_sound_is_cut_in_its_pauses():
     assert [len(part) // RATE for part in parts] == [22, 25, 22]
 
 
-def test_the_new_scores_reach_the_table_the_report_the_comparison_and_the_card(cli, beeps_run):
+@pytest.mark.slow
+def test_mos_and_similarity_reach_the_table_the_report_the_comparison_and_the_card(cli, beeps_run):
     results = audiotrain.evaluate("voice", limit=1)
     assert all(1 <= results[row]["mos"] <= 5 and 0 < results[row]["speaker_similarity"] < 1 for row in ROWS)
     assert results["transcripts"][0]["scores"]["codec"]["mos"] == results["codec"]["mos"]
@@ -122,7 +134,7 @@ def test_the_new_scores_reach_the_table_the_report_the_comparison_and_the_card(c
     assert "`real/speaker_similarity`" in card
 
 
-def test_scores_on_a_text_file_never_pass_for_those_on_held_out_texts(cli, beeps_run, without_mos):
+def test_scores_on_a_text_file_never_pass_for_those_on_held_out_texts(cli, beeps_run, without_mos, spectrum_as_speaker):
     Path("lines.txt").write_bytes("\ufeffab\r\n\r\nca\r\n".encode())
     results = json.loads(cli("evaluate", "voice", "--text-file", "lines.txt", "--limit", 2, "--json"))
     assert [line["text"] for line in results["line_transcripts"]] == ["ab", "ca"]
@@ -136,18 +148,18 @@ def test_scores_on_a_text_file_never_pass_for_those_on_held_out_texts(cli, beeps
     assert "model/wer" not in Path("out/README.md").read_text()
 
 
-def test_lines_are_shared_among_speakers_and_one_with_a_single_clip_is_named(without_mos):
+def test_lines_are_shared_among_speakers_and_one_with_a_single_clip_is_named(without_mos, spectrum_as_speaker):
     first, second, third = corpus_at(RELEASE / "beeps").clips[:3]
     clips = [replace(first, speaker="a"), replace(second, speaker="b"), replace(third, speaker="a")]
     model = audiotrain.load(RELEASE / "voice_export")
-    results = speech.evaluate(model, clips, Deaf(), 0, 0, text_file=speech.TextFile("lines", ["a", "b", "c"]))
+    results = speech.evaluate(model, clips, SilentASR(), 0, 0, text_file=speech.TextFile("lines", ["a", "b", "c"]))
     assert [line["speaker"] for line in results["line_transcripts"]] == ["a", "a", "b"]
     assert [len(line["scores"]["model"]) for line in results["line_transcripts"]] == [1, 1, 0]
     assert "Speaker similarity leaves out b" in results["not_measured"][1]
 
 
 @pytest.mark.usefixtures("own_registry")
-def test_a_plug_in_named_mos_takes_the_place_of_the_built_in_measure(beeps_run):
+def test_a_plug_in_named_mos_takes_the_place_of_the_built_in_measure(beeps_run, spectrum_as_speaker):
     @audiotrain.register("metric", "mos")
     class Own(audiotrain.Metric):
         def __call__(self, sounds, texts, sample_rate):
@@ -163,6 +175,7 @@ def test_speaker_similarities_are_those_of_resemblyzer(encoder, prompt, data):
     assert [long @ short, long @ other, short @ other] == pytest.approx([0.7615, 0.5535, 0.4562], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_speaker_weights_that_are_missing_or_altered_are_named_with_the_remedy(monkeypatch):
     monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *names: Path("assets", *names))
     monkeypatch.setenv("PIP_NO_INDEX", "1")

@@ -11,7 +11,7 @@ import pytest
 from helpers import RELEASE
 
 from audiotrain.checkpoints.folder import RunFolder
-from audiotrain.report.curves import verdict
+from audiotrain.report.curves import verdict_on
 from audiotrain.report.page import report
 
 HOSTILE = "</h3><img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script> {{ 7 * 7 }} 歌"
@@ -27,6 +27,7 @@ onload = async () => {
 };</script>"""
 
 
+@pytest.mark.slow
 def test_chromium_shows_curves_players_and_captions_as_text(train, cli):
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if not browser and not os.environ.get("CI"):
@@ -68,11 +69,24 @@ def test_chromium_shows_curves_players_and_captions_as_text(train, cli):
     ],
 )
 def test_overfitting_is_said_in_words(train, valid, words):
-    assert words in verdict(list(enumerate(train, 1)), list(enumerate(valid, 1)))[0]
+    records = [{"step": index + 1, "train/ce": train[index], "valid/ce": valid[index]} for index in range(len(train))]
+    assert words in verdict_on(records)[0]
 
 
-def test_a_run_with_nothing_logged_has_a_report_and_another_folder_is_refused(train, cli):
-    train("logging.every_steps=0", "valid.every_steps=0")
+def test_a_solver_that_is_no_language_model_gets_its_own_curves_and_verdict(sampled_run):
+    sampled_run.metrics.unlink()
+    phases = dict.fromkeys(["time/step", "time/data_wait", "time/forward", "time/backward", "time/optimizer"], 0.25)
+    for step, loss in enumerate([0.0009, 0.0004, 0.0006], 1):
+        sampled_run.log({"step": step, "train/loss": 0.001 / step, "valid/loss": loss} | phases)
+    page = report("run").read_text()
+    assert "overfitting: validation loss was lowest at step 2 (0.0004)" in page
+    assert page.count("<circle") == 6
+    assert "Nats per token" not in page
+    assert "A typical step took 0.25 s" in page
+
+
+def test_a_run_with_nothing_logged_has_a_report_and_another_folder_is_refused(sampled_run, cli):
+    sampled_run.metrics.write_text("")
     cli("report", "run", "--out", "page.html")
     assert "No loss has been logged" in Path("page.html").read_text()
     assert "not a run folder" in cli("report", ".", code=2)
@@ -126,12 +140,12 @@ def test_a_damaged_sample_is_left_out_with_a_note(sampled_run, cli):
     assert titles_and_labels(Path("run/report.html"))[-3:] == ["2. typed", "Step 1", "Step 3"]
 
 
-def test_a_report_names_no_folder_of_this_machine(train, cli, songs):
-    train()
-    cli("report", "run")
-    page = Path("run/report.html").read_text()
+def test_a_report_names_no_folder_of_this_machine(trained, cli, songs):
+    cli("report", trained, "--out", "page.html")
+    page = Path("page.html").read_text()
     assert "train: songs" in page
     assert str(songs.parent) not in page
+    assert str(trained.parent) not in page
 
 
 def test_a_report_with_notes_of_ones_own_is_replaced_only_with_overwrite(cli, trained):

@@ -142,6 +142,7 @@ def test_a_language_without_rules_keeps_its_digits_and_says_so(capfd):
     assert "no rules for numbers in language tlh" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_spelling_out_needs_no_torch():
     script = "import sys, audiotrain; print(audiotrain.spell_out('2 kg', 'en'), 'torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "two kilograms False\n"

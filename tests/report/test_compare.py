@@ -1,4 +1,6 @@
 import json
+import re
+import statistics
 from pathlib import Path
 
 import pytest
@@ -153,3 +155,129 @@ def test_what_is_no_run_is_refused(cli):
     assert "best, last or a step" in cli("compare", RELEASED.path, "--checkpoint", "first", code=2)
     with pytest.raises(UserError, match="nothing to compare"):
         compare([])
+
+
+def make_seeds(folder, final_losses, changes=None):
+    return [
+        make_run(f"{folder}/seed-{seed}", {"seed": seed, "callbacks.samples.seed": seed} | (changes or {}), (3.0, loss))
+        for seed, loss in enumerate(final_losses, 1)
+    ]
+
+
+def members(comparison):
+    return sorted(group.runs for group in comparison.groups)
+
+
+def test_runs_that_differ_only_in_seed_are_averaged_with_a_student_t_interval(cli):
+    make_seeds("sweep/slow", [2.0, 2.1, 2.5])
+    make_seeds("sweep/fast", [1.0], {"optim.lr": 0.1, "callbacks.schedule.lr": 0.1})
+    comparison = compare("sweep")
+    fast, slow = comparison.groups
+    assert (slow.name, slow.seeds, slow.settings) == ("slow/seed-*", [1, 2, 3], {"optim.lr": 0.006})
+    assert slow.metrics["valid_loss"].mean == pytest.approx(2.2)
+    half_width = 4.302653 * statistics.stdev([2.0, 2.1, 2.5]) / 3**0.5  # From a table of t, at 2 degrees of freedom.
+    assert slow.metrics["valid_loss"].interval == pytest.approx((2.2 - half_width, 2.2 + half_width))
+    assert (fast.metrics["valid_loss"].mean, fast.metrics["valid_loss"].interval) == (1, None)
+    assert [run.metrics["valid_loss"] for run in comparison.runs] == [1.0, 2.0, 2.1, 2.5]
+    assert comparison.warnings == []
+
+    runs, groups, legend = cli("compare", "sweep").strip().split("\n\n")
+    assert len(runs.splitlines()) == 5
+    assert groups.splitlines() == [
+        "group        seeds  optim.lr  step     train loss     valid loss     best valid  best step    s/step",
+        "fast/seed-1      1       0.1    20          0.000          1.000          1.000         20      0.15",
+        "slow/seed-*      3     0.006    20  1.200 ± 0.657  2.200 ± 0.657  2.200 ± 0.657         20  0.15 ± 0",
+    ]
+    assert "95% confidence interval of the mean (Student's t)" in legend
+    stored = json.loads(cli("compare", "sweep", "--json"))["groups"][1]
+    assert stored["metrics"]["valid_loss"]["interval"] == list(slow.metrics["valid_loss"].interval)
+
+
+def test_keys_that_follow_the_seed_or_the_folder_do_not_split_a_group():
+    for seed in (1, 2):
+        follows = {"model.attention.seed": seed, "lab.log": f"run{seed}/log", "loggers.wandb.name": f"try {seed}"}
+        make_run(f"run{seed}", {"seed": seed} | follows)
+    make_run("plain", {"seed": 3})
+    assert members(compare("run1", "run2", "plain")) == [["plain"], ["run1", "run2"]]
+
+
+@pytest.mark.parametrize("key", ["transformer_lm.num_layers", "datasource.weights"])
+def test_a_setting_that_happens_to_equal_the_seed_splits_a_group(key):
+    for seed in (1, 2):
+        make_run(f"run{seed}", {"seed": seed, key: {"songs.csv": seed} if "weights" in key else seed})
+    assert members(compare("run1", "run2")) == [["run1"], ["run2"]]
+
+
+def test_a_repeated_seed_counts_once():
+    make_seeds("sweep", [2.0, 2.2])
+    make_run("sweep/seed-2-again", {"seed": 2, "callbacks.samples.seed": 2}, (3.0, 2.2))
+    comparison = compare("sweep")
+    assert members(comparison) == [["seed-1", "seed-2"], ["seed-2-again"]]
+    assert "not an independent run" in comparison.warnings[0]
+
+
+def test_seeds_on_different_data_are_not_averaged():
+    for run, digest in zip(make_seeds("sweep", [2.0, 2.2, 2.4]), "aab", strict=True):
+        run.write_clip_list(digest * 16, b"")
+    comparison = compare("sweep")
+    assert members(comparison) == [["seed-1", "seed-2"], ["seed-3"]]
+    assert "different data are not averaged: seed-1, seed-2 / seed-3" in comparison.warnings[-1]
+
+
+def test_seeds_that_stopped_at_different_steps_are_averaged_only_where_that_is_meant():
+    make_seeds("sweep", [2.0, 2.2])
+    make_run("sweep/seed-3", {"seed": 3, "callbacks.samples.seed": 3}, (2.7,))
+    comparison = compare("sweep")
+    assert members(comparison) == [["seed-1", "seed-2"], ["seed-3"]]
+    assert "not averaged: seed-1, seed-2 at 20 / seed-3 at 10" in comparison.warnings[0]
+
+    at_step = compare("sweep", checkpoint=10)
+    assert (at_step.groups[0].metrics["valid_loss"].mean, at_step.warnings) == (pytest.approx(2.9), [])
+    assert members(compare("sweep", checkpoint=20)) == [["seed-1", "seed-2"], ["seed-3"]]
+    at_best = compare("sweep", checkpoint="best")
+    assert at_best.groups[0].seeds == [1, 2, 3]
+    assert "although they stopped at different steps" in at_best.warnings[0]
+    assert "10-20" in str(at_best)
+
+    for seed in (1, 2):
+        make_run(f"patient/{seed}", {"seed": seed, "optim.patience": 2}, (3.0, 2.0)[:seed])
+    assert "although they stopped" in compare("patient").warnings[0]
+
+
+def test_scores_are_averaged_only_when_every_seed_was_evaluated_in_the_same_way():
+    first, second = make_seeds("sweep", [2.0, 2.2])
+    first.keep_evaluation(evaluation(20, key=0.5))
+    assert compare("sweep").groups[0].scores == {}
+    assert "scores of seed-1, seed-2 are not averaged" in compare("sweep").warnings[0]
+    second.keep_evaluation(evaluation(20, key=0.7))
+    assert compare("sweep").groups[0].scores["key"].mean == pytest.approx(0.6)
+    second.keep_evaluation(evaluation(20, clips=9, key=0.7))
+    assert compare("sweep").groups[0].scores == {}
+
+
+def test_a_researchers_own_classes_and_losses_are_listed_as_differences():
+    make_run("base", {"optim._target_": "torch.optim.AdamW", "model.attention._target_": "audiotrain.nn.Attention"})
+    own = {"optim._target_": "torch.optim.SGD", "model.attention._target_": "lab.Gated"}
+    run = make_run("own", own | {"losses.z": {"_target_": "lab.ZLoss", "weight": 0.1}})
+    run.log({"step": 30, "train/ce": 1.0, "train/z": 80.0})
+    base, changed = compare("base", "own").runs
+    assert changed.settings == own | {"losses.z._target_": "lab.ZLoss", "losses.z.weight": 0.1}
+    assert base.settings["model.attention._target_"] == "audiotrain's Attention"
+    assert changed.metrics["train_loss"] == 1
+
+
+def test_a_solver_that_is_no_language_model_shows_its_own_validation_metrics():
+    run = make_run("masked", losses=())
+    for step, loss in ((10, 0.00042), (20, 0.00051)):
+        run.log({"step": step, "train/loss": 0.5, "valid/loss": loss, "valid/accuracy": step / 100})
+    header, row = (re.split(r"  +", line) for line in str(compare("masked")).splitlines())
+    assert dict(zip(header, row, strict=True)) == {
+        "run": "masked",
+        "step": "20",
+        "train loss": "0.500",
+        "valid loss": "0.00051",
+        "best valid": "0.00042",
+        "best step": "10",
+        "valid/accuracy": "0.2",
+    }
+    assert "different metrics (valid/ce, valid/loss)" in compare("masked", make_run("lm").path).warnings[0]
