@@ -71,7 +71,7 @@ _MODULE_OF = {
     "doctor": "commands.doctor.examination",
     "evaluate": "commands.evaluate",
     "export": "commands.export",
-    "label": "commands.label",
+    "label": "labelling.label",
     "load": "checkpoints.loading",
     "spell_out": "text.transcripts",
     "train": "training.build",
