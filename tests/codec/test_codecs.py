@@ -63,6 +63,7 @@ def test_spectral_decoding_equals_dense_products_and_inverts_the_transform(monke
     torch.testing.assert_close(codec.decode(tokens), fast)
 
 
+@pytest.mark.slow
 def test_encodec_at_its_real_size_loads_from_a_folder_and_agrees_with_transformers(tmp_path):
     from transformers import EncodecModel
 

@@ -52,6 +52,7 @@ def test_letters_and_music_have_no_sounds_to_check():
     assert "Sounds" not in str(audiotrain.check("voice"))
 
 
+@pytest.mark.slow
 def test_checking_sounds_needs_no_torch():
     check = "audiotrain.check('voice', 'tts/mini', {'speech.phonemes': True})"
     script = f"import sys, audiotrain; print(bool({check}.rare_sounds), 'torch' in sys.modules)"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import tone
+from helpers import RELEASE, tone
 
 import audiotrain
 from audiotrain import UserError
@@ -66,10 +66,10 @@ def test_a_language_that_the_transcripts_contradict_is_refused(texts, column, ov
         audiotrain.check(corpus(texts, column), "tts/mini", overrides)
 
 
-def test_a_mismatch_stops_check_training_and_fine_tuning(cli, train_voice, voice_run):
+def test_a_mismatch_stops_check_training_and_fine_tuning(cli, train_voice):
     assert "speech.language=cs" in cli("check", corpus(CZECH), "solver=tts/voice", code=2)
     assert "speech.language=cs" in train_voice(dset="set", code=2)
-    assert "speech.language=cs" in cli("solver=tts/mini", "dset=set", f"init_from={voice_run}", code=2)
+    assert "speech.language=cs" in cli("solver=tts/mini", "dset=set", f"init_from={RELEASE}/voice_export", code=2)
 
 
 @pytest.mark.parametrize(
