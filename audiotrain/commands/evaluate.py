@@ -1,4 +1,4 @@
-"""The audio that `evaluate` judges a model on, and the audio that the model was trained on."""
+"""`evaluate`: find a model's held-out audio and its training audio, score the model, and keep the result."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,9 +48,9 @@ class Dataset(NamedTuple):
 
 
 def evaluation_data(model: AudioLM, given: Sequence[str] = ()) -> EvaluationData:
-    """`given` are the overrides that name other audio, which is all held out unless it has a test split.
+    """The held-out and training clips for a model. By default these are the clips of the model's own run.
 
-    Without them, the run's own held-out audio is used.
+    `given` are overrides that name another dataset. Its test split is held out, or else all of its clips.
     """
     checkpoint = _checkpoint_of(model)
     if given:
@@ -59,7 +59,7 @@ def evaluation_data(model: AudioLM, given: Sequence[str] = ()) -> EvaluationData
         return _on_own_audio(model, moved) if moved else _on_given_audio(model, dataset)
     if checkpoint is None:
         source = model.origin.get("source", "This model")
-        raise UserError(f"{source} is no run, and does not know its data. Give some with --dset PATH.")
+        raise UserError(f"{source} is not a run, so it has no dataset. Give held-out audio with --dset PATH.")
     try:
         own = _own_dataset(model, checkpoint)
     except UserError as error:
@@ -99,7 +99,9 @@ def _on_given_audio(model: AudioLM, dataset: Dataset) -> EvaluationData:
 
     seen = _files_of(held_out) & _files_of(trained_on)
     if seen:
-        console.warn(f"the model was trained on {console.count(len(seen), 'file')} of these, which flatters it.")
+        console.warn(
+            f"the model was trained on {console.count(len(seen), 'file')} of these, which inflates its scores."
+        )
     return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, own or dataset))
 
 
@@ -133,8 +135,8 @@ def _reading_of_run(model: AudioLM) -> dict[str, Any]:
     return {key: value for key, value in config.items() if any(is_within(key, section) for section in BORROWED_KEYS)}
 
 
-def _held_out(corpus: Corpus, otherwise: Sequence[Clip], name_of_those: str) -> tuple[Sequence[Clip], str]:
-    """The test split if there is one, with its name."""
+def _held_out(corpus: Corpus, otherwise: Sequence[Clip], otherwise_name: str) -> tuple[Sequence[Clip], str]:
+    """The clips to evaluate on and the name of their split: the test split if there is one, and else `otherwise`."""
     dropped = sum(problem.dropped for problem in corpus.problems)
     if dropped:
         console.warn(f"unusable clips are left out: {dropped:,}. `check` lists them.")
@@ -143,7 +145,7 @@ def _held_out(corpus: Corpus, otherwise: Sequence[Clip], name_of_those: str) -> 
         return test, "test"
     if not otherwise:
         raise UserError("There is no held-out audio. Give some with --dset PATH.")
-    return otherwise, name_of_those
+    return otherwise, otherwise_name
 
 
 def _checkpoint_of(model: AudioLM) -> Path | None:
@@ -265,7 +267,7 @@ def _evaluate(
     data = evaluation_data(model, given)._replace(text_file=text_file)
     was_training = model.training
     try:
-        with torch.random.fork_rng([]):  # Building a judge draws weights, which its stored ones then replace.
+        with torch.random.fork_rng([]):  # Building a scorer draws random initial weights.
             results = evaluate_model(model.eval(), data, judges, limit, seed)
     finally:
         model.train(was_training)
