@@ -1,5 +1,16 @@
 """Everything that exists only to read what earlier releases stored. It works on plain dicts and imports no model."""
 
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError, without_credentials
+
 # Import paths that stored configs hold in `_target_`, and where each class is now.
 MOVED_TARGETS = {
     "audiotrain.model.config.TransformerConfig": "audiotrain.nn.config.TransformerConfig",
@@ -20,3 +31,110 @@ def current_target(path: str) -> str:
         if path == old or path.startswith(f"{old}."):
             return new + path.removeprefix(old)
     return path
+
+
+# The first two releases (88bb2c5 and 10f4733) stored a digest of a run's clips, and no clip list. Such a run's clips
+# are rebuilt by reading and splitting its data as those releases did. The constants here are theirs, and never change.
+
+FIRST_RELEASE_EXTENSIONS = (
+    ".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".aifc", ".afc", ".oga",
+    ".sph", ".wma", ".caf", ".au", ".w64", ".wv", ".ape", ".mka", ".webm", ".mp4", ".m4b",
+)  # fmt: skip
+
+
+def rebuild_corpus(
+    read: Callable[..., Any],
+    review: Callable[[Any], Any],
+    is_the_runs: Callable[[Any], bool],
+    valid_fraction: float,
+    has_several_sources: bool,
+) -> tuple[Any, bool]:
+    """The corpus that an older release made of the data, and whether it is exactly the run's.
+
+    `read` takes fields of `ReadOptions` and returns an unsplit corpus. If no reading is the run's, the first that
+    succeeded is returned, or None.
+    """
+    # Neither release took speakers from the names of several sources.
+    readings = [{}, *([{"guess_speakers": False}] if has_several_sources else []), {"first_release": True}]
+    fallback = None
+    for options in readings:
+        try:
+            with console.muted():
+                corpus = read(**options)
+                clips = _split_by_count(list(corpus.clips), valid_fraction, by_segment="first_release" not in options)
+                corpus = review(replace(corpus, clips=clips))
+        except UserError:
+            continue
+        if is_the_runs(corpus):
+            return corpus, True
+        fallback = fallback or corpus
+    return fallback, False
+
+
+def data_is_in_place(
+    checkpoint: Path, stored: Mapping[str, Any], sources: Mapping[str, list[str]], folders: Iterable[str]
+) -> bool:
+    """True if `sources`, by `datasource` key, are the run's own paths, and no folder has lost a file since it saved."""
+
+    def location(source: str, working_folder: str) -> str:
+        if "://" in source:
+            return without_credentials(source)
+        return os.path.normpath(os.path.join(working_folder, os.path.expanduser(source)))
+
+    for key, paths in sources.items():
+        stored_paths = stored["config"]["datasource"].get(key) or []
+        stored_paths = stored_paths if isinstance(stored_paths, list) else [stored_paths]
+        if [location(path, stored["folder"]) for path in stored_paths] != [
+            location(path, os.getcwd()) for path in paths
+        ]:
+            return False
+    return all(os.path.getmtime(folder) <= checkpoint.stat().st_mtime for folder in folders)
+
+
+def first_release_tree(
+    tree: list[tuple[str, list[str]]], root: str, is_audio: Callable[[str], bool]
+) -> list[tuple[str, list[str]]]:
+    """The first release skipped every name that starts with a dot, and knew fewer audio formats."""
+
+    def was_seen(name: str) -> bool:
+        return not name.startswith(".") and (name.lower().endswith(FIRST_RELEASE_EXTENSIONS) or not is_audio(name))
+
+    visible = [(folder, names) for folder, names in tree if f"{os.sep}." not in folder[len(root) :]]
+    return [(folder, list(filter(was_seen, names))) for folder, names in visible]
+
+
+def first_release_audio_info(path: str, peak: float) -> dict[str, Any]:
+    """The `AudioInfo` fields that differed: it read only the channels' mean, and trusted most WAV headers' sizes."""
+    if os.path.isfile(path):  # Not a shard's member.
+        with open(path, "rb") as file:
+            header, found, rest = file.read(4096).partition(b"data")
+        stated = int.from_bytes(rest[:4], "little")
+        is_wrong = stated == 0 or (
+            0.99 * stated > os.path.getsize(path) and stated < 0x7F000000
+        )  # More is from a pipe.
+        if header.startswith(b"RIFF") and found and is_wrong:
+            return {"fault": "truncated", "detail": "its header gives another size"}
+    return {"channel": None, "swing": peak, "silence_before": 0.0, "silence_after": 0.0}
+
+
+def _split_by_count(clips: list[Any], fraction: float, by_segment: bool) -> list[Any]:
+    """Validation was a share of the number of recordings, whatever their lengths."""
+    if not fraction or any(clip.split == "valid" for clip in clips):
+        return clips
+    usable = [clip for clip in clips if clip.split != "test"]
+    recordings = Counter(clip.recording for clip in usable)
+    held_out = []
+    if len(recordings) >= 5:
+        chosen = {recording for recording in recordings if recording < int(fraction * 256**16).to_bytes(16)}
+        if len(chosen) in (0, len(recordings)):
+            chosen = {min(recordings)}
+        held_out = [clip for clip in usable if clip.recording in chosen]
+    elif by_segment and max(recordings.values(), default=0) >= 5:  # The last segments of the most cut recording.
+        ((recording, _),) = recordings.most_common(1)
+        segments = sorted((clip for clip in usable if clip.recording == recording), key=lambda clip: clip.start)
+        ends = list(accumulate((clip.start + clip.duration for clip in segments), max))
+        sizes = [size for size in range(1, len(segments) // 2 + 1) if ends[-size - 1] <= segments[-size].start + 0.5]
+        wanted = max(round(fraction * len(usable)), 1)
+        held_out = segments[-min(sizes, key=lambda size: abs(size - wanted)) :] if sizes else []
+    held_out_ids = set(map(id, held_out))
+    return [replace(clip, split="valid") if id(clip) in held_out_ids else clip for clip in clips]

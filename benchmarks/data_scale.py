@@ -112,11 +112,11 @@ def fill_token_cache(data: Path, cache: Path) -> None:
     from audiotrain.data.cache import CacheEntries
     from audiotrain.training.batches import make_augmentation
     from audiotrain.training.models import new_model
-    from audiotrain.training.sources import corpus_of
+    from audiotrain.training.sources import Sources
     from audiotrain.utils.cache_store import cache_folder
 
     settings = compose_settings([*ONE_STEP, f"dset={data}", f"cache.path={cache}"])
-    corpus = corpus_of(settings)
+    corpus = Sources(settings).corpus()
     codec = new_model(settings, corpus.part("train")).codec
     augmentation = make_augmentation(settings)
     entries = CacheEntries(corpus.clips, settings.cache.variants, codec, augmentation, cache_folder(cache))

@@ -1,4 +1,4 @@
-"""Opening an audio file of any format: by libsndfile where it can, since its seeks are exact, and else by FFmpeg."""
+"""Decoding an audio file or a shard's member. libsndfile is tried first, since its seeks are exact, and then FFmpeg."""
 
 import io
 import itertools
@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 import numpy as np
 import soundfile
 
 from audiotrain.audio.headers import WavPart, mp3_stated_frames, wav_parts
-from audiotrain.audio.members import AudioRef, Member
 from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.files import StrPath
 
-# The usual ones first: where files differ only in their extension, the earlier is preferred.
+# Commonest first: if files differ only in their extension, the earlier extension is preferred.
 EXTENSIONS = (
     ".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".aifc", ".afc", ".oga",
     ".sph", ".wma", ".caf", ".au", ".w64", ".wv", ".ape", ".mka", ".webm", ".mp4", ".m4b",
@@ -33,8 +33,10 @@ BLOCK_FRAMES = 1 << 16
 
 UNKNOWN_FRAMES = 1 << 62  # libsndfile reports at least this many where a header gives no length.
 LOGGED_SIZES = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)")
-PIPED_SIZES = range(0x7F000000, 1 << 32)  # A program that writes to a pipe cannot know the size, and puts one of these.
-ROUND_SIZES = (10**9, 1 << 30, 2 * 10**9)  # Or one of these, give or take its header.
+PIPED_SIZES = range(
+    0x7F000000, 1 << 32
+)  # A program that writes to a pipe cannot know the size, and states one of these.
+ROUND_SIZES = (10**9, 1 << 30, 2 * 10**9)  # Other such programs state these, give or take a header.
 HEADER_BYTES = 4096
 CONTAINERS_WITH_LENGTH = ("mov", "flac", "matroska")
 # The WAV subtypes whose samples can be read with no header.
@@ -42,12 +44,38 @@ SAMPLE_BYTES = {"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2, "PCM_24": 3, "PC
 MIN_TRAILING_SECONDS = 0.1  # Less than this after a WAV's stated end is padding.
 MAX_AUDIO_RMS = 0.5  # Text, pictures and compressed data, read as samples, are louder than this.
 FLOAT_SUBTYPES = ("FLOAT", "DOUBLE")
-FLOAT_CODECS = ("pcm_f", "wavpack")  # Those of FFmpeg that can store samples above full scale.
+FLOAT_CODECS = ("pcm_f", "wavpack")  # FFmpeg's codecs that can store samples above full scale.
 SCALED_PEAK = 0.99
 MIN_INTEGER_PEAK = 256  # No mix is 48 dB over full scale: such floats hold the values of integer samples.
 INTEGER_SCALES = (2**15, 2**23, 2**31)
 # PyAV up to 18 refuses tags that are not UTF-8 unless it is given this. PyAV 19 accepts them, and has no such argument.
 ANY_TAG_ENCODING: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+ROW_GROUPS_KEPT = 3  # Reader threads work on neighbouring row groups.
+_parquet_lock = threading.Lock()  # So that threads which want the same row group read it once.
+
+
+class Member(NamedTuple):
+    """An audio file inside a tar or Parquet shard. Its `name` comes from the shard, so it is never used as a path."""
+
+    shard: str
+    name: str
+    place: int  # In a tar, the offset of its first byte. In a Parquet file, its row.
+    size: int = 0  # In a tar.
+    column: str = ""  # In a Parquet file.
+
+    def __str__(self) -> str:
+        return f"{self.shard}::{self.name}"
+
+    def read(self) -> bytes:
+        """The member's bytes. Raises OSError."""
+        if self.column:
+            return _parquet_cell(self)
+        with open(self.shard, "rb") as file:
+            file.seek(self.place)
+            return file.read(self.size)
+
+
+AudioRef = StrPath | Member  # A file, or a member of a shard.
 
 
 class AudioError(UserError):
@@ -59,7 +87,7 @@ class AudioError(UserError):
         self.cause = cause
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """So that it can pass from a worker process to its parent."""
+        """Lets the error pass from a worker process to its parent."""
         return type(self), (self.path, self.cause), vars(self)
 
 
@@ -69,14 +97,14 @@ class Decoder:
 
     rate: int
     channels: int
-    promised_frames: int  # By the header, or 0 where it does not say.
+    promised_frames: int  # The length according to the header, or 0 if it gives none.
     cut_off: bool  # The container itself shows that its end is missing.
     blocks: Iterator[np.ndarray]
-    seek: Callable[[int], int]  # Before reading: go to a frame or before it, and return where that is.
-    can_seek: bool = False  # Or else `seek` stays at the start.
+    seek: Callable[[int], int]  # Call before reading. Goes to a frame or before it, and returns the position.
+    can_seek: bool = False  # If False, `seek` stays at the start.
     is_float: bool = False  # The file can store samples above full scale.
-    gain: float = 1.0  # By which `blocks` are scaled to fit full scale.
-    stated_frames: int = 0  # What a WAV header says, only where the file holds more. `blocks` has all of it.
+    gain: float = 1.0  # The factor by which `blocks` are scaled to fit full scale.
+    stated_frames: int = 0  # A WAV header's length, only if the file holds more. `blocks` has all the audio.
     tracks: tuple[str, ...] = ()  # The names of the audio tracks, if there are several. `blocks` is the first.
 
 
@@ -84,7 +112,7 @@ class Decoder:
 def decode(path: AudioRef) -> Iterator[Decoder]:
     """Open a file by its content, whatever its extension. Failures raise `AudioError`."""
     with _decode_unscaled(path) as source:
-        gain = _gain_to_full_scale(*_with_version(path)) if source.is_float else 1.0
+        gain = _gain_to_full_scale(*_cache_key(path)) if source.is_float else 1.0
         yield source if gain == 1 else replace(source, gain=gain, blocks=(gain * block for block in source.blocks))
 
 
@@ -99,8 +127,8 @@ def _decode_unscaled(path: AudioRef) -> Iterator[Decoder]:
         )
 
 
-def _with_version(path: AudioRef) -> tuple[str | Member, tuple[int, ...]]:
-    """A key for a cache, which changes whenever the file does."""
+def _cache_key(path: AudioRef) -> tuple[str | Member, tuple[int, ...]]:
+    """The file, and a version that changes whenever the file does."""
     ref = path if isinstance(path, Member) else os.fspath(path)
     stat = os.stat(ref.shard if isinstance(ref, Member) else ref)
     return ref, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
@@ -120,6 +148,7 @@ def _gain_to_full_scale(path: AudioRef, version: tuple[int, ...]) -> float:
 
 @contextmanager
 def failures_named(path: AudioRef) -> Iterator[None]:
+    """Turn the decoding libraries' errors into an `AudioError` that names the file."""
     try:
         yield
     except (av.FFmpegError, OSError) as error:
@@ -132,6 +161,9 @@ def open_bytes(path: AudioRef) -> BinaryIO:
     if isinstance(path, Member):
         return io.BytesIO(path.read())
     return open(path, "rb", buffering=0)
+
+
+# WAV files that are longer than their header
 
 
 def _open_overlong_wav(path: AudioRef, raw: BinaryIO) -> Decoder | None:
@@ -181,7 +213,7 @@ def _frame_bytes(header: Any) -> int:
 
 
 def _open_stretches(raw: BinaryIO, header: Any, stretches: list[range], stated: range) -> Decoder:
-    """`stretches` are the ranges of bytes that hold samples, and `header` is soundfile's account of their format."""
+    """`stretches` are the ranges of bytes that hold samples, and `header` is soundfile's info on their format."""
     frame_bytes = _frame_bytes(header)
 
     def seek(frame: int) -> int:
@@ -216,8 +248,11 @@ def _raw_blocks(raw: BinaryIO, header: Any, stretches: list[range]) -> Iterator[
             yield soundfile.read(content, dtype="float32", always_2d=True, format="RAW", endian="LITTLE", **layout)[0]
 
 
+# libsndfile
+
+
 def _open_with_libsndfile(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decoder | None:
-    """None for a file that is left to FFmpeg."""
+    """None if FFmpeg should open the file."""
     raw.seek(0)
     starts_like_mp3 = raw.read(3).startswith((b"ID3", b"\xff"))
     # libsndfile's MP3 decoder prints warnings that cannot be turned off, and trusts estimated lengths.
@@ -258,7 +293,7 @@ def _libsndfile_blocks(file: soundfile.SoundFile) -> Iterator[np.ndarray]:
 
 
 def _log_shows_cut(log: str) -> bool:
-    """libsndfile shortens a truncated file without a word, except in its log."""
+    """libsndfile silently shortens a truncated file, and says so only in its log."""
     for stated, actual in LOGGED_SIZES.findall(log):
         if int(actual) < 0.99 * int(stated) and not _is_placeholder(int(stated)):
             return True
@@ -269,10 +304,13 @@ def _is_placeholder(size: int) -> bool:
     return size in PIPED_SIZES or any(abs(size - round_size) <= HEADER_BYTES for round_size in ROUND_SIZES)
 
 
+# FFmpeg
+
+
 def _open_with_ffmpeg(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decoder:
     mp3_frames = mp3_stated_frames(raw)
     raw.seek(0)
-    # FFmpeg also opens playlists. A file that is one must not reach the network, nor a member any file.
+    # FFmpeg also opens playlists. A playlist must not reach the network, and a member must not open any file.
     source = raw if isinstance(path, Member) else os.path.abspath(path)
     options = {"protocol_whitelist": "none" if isinstance(path, Member) else "file"}
     container = stack.enter_context(av.open(source, "r", options=options, **ANY_TAG_ENCODING))
@@ -281,7 +319,7 @@ def _open_with_ffmpeg(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decode
         raise AudioError(path, "it holds no audio")
     track = tracks[0]
 
-    # Read before decoding, which changes them if the file does.
+    # Read before decoding, since a joined file can change its channel count midway.
     channels = track.channels
     frames = _as_float(_ffmpeg_frames(container, track), track.layout.name, track.rate)
     return Decoder(
@@ -306,7 +344,7 @@ def _ffmpeg_frames(container: av.container.InputContainer, track: av.AudioStream
 
 
 def _as_float(frames: Iterator[av.AudioFrame], layout: str, rate: int) -> Iterator[av.AudioFrame]:
-    """Frames of interleaved floats in one layout and at one rate, though joined files change theirs midway."""
+    """Frames of interleaved floats in one layout and at one rate, even if a joined file changes format midway."""
     for _, alike in itertools.groupby(frames, key=_format_of):
         converter = av.AudioResampler("flt", layout, rate, BLOCK_FRAMES)
         for frame in alike:
@@ -361,3 +399,43 @@ def _track_name(track: av.AudioStream) -> str:
     """Such as "Mic", or else its language, or else its codec and channels."""
     language = "" if track.language == "und" else track.language
     return track.metadata.get("title") or language or f"{track.codec_context.name} {track.layout.name}"
+
+
+# Parquet
+
+
+def import_pyarrow(path: str) -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise UserError(f"Reading {path} needs pyarrow. Install it: pip install pyarrow") from error
+    return pyarrow
+
+
+def _parquet_cell(member: Member) -> bytes:
+    pyarrow = import_pyarrow(member.shard)
+    version = os.stat(member.shard).st_ctime_ns
+    row = member.place
+    try:
+        with _parquet_lock:
+            for group, rows in enumerate(_rows_in_groups(member.shard, version)):
+                if row < rows:
+                    cell = _row_group(member.shard, version, member.column, group)[row].as_py()
+                    return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+                row -= rows
+    except pyarrow.ArrowException as error:
+        raise OSError(first_line(error)) from error
+    raise OSError("its row is gone")
+
+
+@lru_cache(64)
+def _rows_in_groups(path: str, version: int) -> list[int]:
+    metadata = import_pyarrow(path).parquet.read_metadata(path)
+    return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+
+
+@lru_cache(ROW_GROUPS_KEPT)
+def _row_group(path: str, version: int, column: str, group: int) -> Any:
+    """One column of one row group is the least that Parquet can read."""
+    with import_pyarrow(path).parquet.ParquetFile(path) as file:
+        return file.read_row_group(group, columns=[column], use_threads=False)[column]

@@ -1,4 +1,4 @@
-"""Audio as a stream of bytes that can be played while it arrives: for a pipe or a response."""
+"""Encoding audio as a stream of bytes that can be played while it arrives, for a pipe or an HTTP response."""
 
 import struct
 from io import BytesIO
@@ -38,7 +38,7 @@ CONTAINER_OPTIONS = {"ogg": {"page_duration": "100000"}, "adts": {"write_id3v2":
 class Encoder:
     """Call `add` with each block of [samples] or [2, samples], and then `finish`. Each returns the bytes to send.
 
-    With `whole`, all comes at the end, and the header then states the length.
+    With `whole`, only `finish` returns bytes, and the header then states the length.
     `comment` is a tag, which every format but pcm can hold.
     """
 
@@ -133,7 +133,7 @@ def _chunk(name: bytes, content: bytes) -> bytes:
 
 
 def _nearest_rate(codec: str, rate: int) -> int:
-    """The lowest that the codec has and that loses nothing."""
+    """The codec's lowest sample rate that is at least `rate`, or else its highest."""
     rates = av.Codec(codec, "w").audio_rates if codec else None
     if not rates:
         return rate

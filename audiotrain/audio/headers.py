@@ -21,11 +21,11 @@ class WavPart(NamedTuple):
 
     format: bytes
     data: range  # The bytes that the header gives as samples.
-    trailing: range  # The bytes straight after them that are no chunk, tag or further part.
+    trailing: range  # The bytes straight after the samples, unless they are a chunk, a tag or another part.
 
 
 def wav_parts(file: BinaryIO) -> list[WavPart]:
-    """Empty for any other kind of file."""
+    """The parts of a WAV file. Any other kind of file has none."""
     size = file.seek(0, os.SEEK_END)
     parts: list[WavPart] = []
     sample_format = b""

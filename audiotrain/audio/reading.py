@@ -1,14 +1,17 @@
 """Reading a file at any rate, as mono [samples] or as stereo [2, samples]."""
 
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
 
 import numpy as np
 import soxr
 
-from audiotrain.audio.decoding import Decoder
-from audiotrain.audio.forward import decode_from
-from audiotrain.audio.members import AudioRef
+from audiotrain.audio.decoding import AudioRef, Decoder, decode, failures_named
+
+BLOCKS_KEPT = 4  # A read runs a block or two past its end, and the next read may start a little before that end.
 
 
 def read(
@@ -19,7 +22,7 @@ def read(
     channel: int | None = None,
     channels: int = 1,
 ) -> np.ndarray:
-    """Audio at `rate` from `start` seconds on: all of it, or at most `samples`. The rest is as in `stream`."""
+    """Audio at `rate` from `start` seconds on: all of it, or at most `samples`. Channels are as in `stream`."""
     blocks = [silence(0, channels)]
     length = 0
     with closing(stream(path, rate, start, channel, channels)) as source:
@@ -36,9 +39,10 @@ def stream(
 ) -> Generator[np.ndarray, None, None]:
     """A file from `start` seconds on, as blocks at `rate`, in constant memory.
 
-    They are mono, with `channel` as in `to_mono`, or stereo for `channels=2`.
+    Blocks are mono [samples], with `channel` as in `to_mono`, or [2, samples] for `channels=2`.
     """
-    with decode_from(path, start) as source:
+    reader = _forward_reader.get()
+    with reader.decode_from(path, start) if reader else decode(path) as source:
         from_start = _from_frame(source, round(start * source.rate))
         blocks: Iterator[np.ndarray] = (
             to_mono(block, channel) if channels == 1 else _to_stereo(block) for block in from_start
@@ -57,12 +61,12 @@ def channels_of(samples: np.ndarray) -> int:
 
 
 def mixed_down(samples: np.ndarray) -> np.ndarray:
-    """Mono or stereo samples as mono, for whatever hears only that."""
+    """[samples] or [2, samples] to [samples]."""
     return samples if samples.ndim == 1 else samples.mean(0)
 
 
 def in_pieces(blocks: Iterable[np.ndarray], samples: int) -> Iterator[np.ndarray]:
-    """The same audio in pieces of that many samples, and then whatever is left."""
+    """Mono blocks regrouped into pieces of that many samples. The last piece may be shorter."""
     waiting = []
     length = 0
     for block in blocks:
@@ -91,14 +95,12 @@ def _to_stereo(block: np.ndarray) -> np.ndarray:
     channels = block.shape[1]
     if channels <= 2:
         return block.repeat(2 // channels, 1)
-    # Formats order those in different ways. Mixed down, this gives what `to_mono` does.
+    # Formats order those channels differently, so all are treated alike. Mixed down, the result equals `to_mono`'s.
     return (block[:, :2] + block[:, 2:].sum(1, keepdims=True) / 2) * (2 / channels)
 
 
 def _from_frame(source: Decoder, first_frame: int) -> Iterator[np.ndarray]:
-    frames_to_skip = 0
-    if first_frame:
-        frames_to_skip = first_frame - source.seek(first_frame)
+    frames_to_skip = first_frame - source.seek(first_frame) if first_frame else 0
     for block in source.blocks:
         if frames_to_skip < len(block):
             yield block[frames_to_skip:]
@@ -110,3 +112,57 @@ def _resampled(blocks: Iterator[np.ndarray], from_rate: int, to_rate: int, chann
     for block in blocks:
         yield resampler.resample_chunk(block)
     yield resampler.resample_chunk(silence(0, channels).T, last=True)
+
+
+class _ForwardReader(ExitStack):
+    """Keeps a file that cannot seek open between reads, with the last blocks that were decoded from it."""
+
+    _ref: AudioRef | None = None
+    _decoder: Decoder
+    _recent: deque[np.ndarray]
+    _position: int  # The frame after the recent blocks.
+
+    @contextmanager
+    def decode_from(self, ref: AudioRef, seconds: float) -> Iterator[Decoder]:
+        """As `decode`, for a read that will seek to that time."""
+        if ref != self._ref or self._earliest_frame() > round(seconds * self._decoder.rate):
+            self.close()
+            self._ref = None
+            self._decoder = self.enter_context(decode(ref))
+            self._recent = deque(maxlen=BLOCKS_KEPT)
+            self._position = 0
+        with failures_named(ref):
+            if self._decoder.can_seek:
+                yield self._decoder
+            else:
+                self._ref = ref
+                first = self._earliest_frame()
+                yield replace(self._decoder, blocks=self._blocks(self._decoder), seek=lambda frame: first)
+
+    def _earliest_frame(self) -> int:
+        return self._position - sum(map(len, self._recent))
+
+    def _blocks(self, decoder: Decoder) -> Iterator[np.ndarray]:
+        yield from list(self._recent)
+        for block in decoder.blocks:
+            self._recent.append(block)
+            self._position += len(block)
+            yield block
+
+
+_forward_reader: ContextVar[_ForwardReader | None] = ContextVar("forward_reader", default=None)
+
+
+@contextmanager
+def reading_forward() -> Iterator[None]:
+    """Inside this, a read that starts later in the same file continues from the previous read, with the same result.
+
+    An MP3 or M4A cannot seek to an exact sample, so each read would otherwise decode all the audio before it.
+    """
+    outer = _forward_reader.get()
+    with _ForwardReader() as reader:
+        _forward_reader.set(reader)
+        try:
+            yield
+        finally:
+            _forward_reader.set(outer)

@@ -1,4 +1,4 @@
-"""Writing audio, in the format that a file's extension names."""
+"""Writing audio files, in the format that the extension names, and normalising their loudness."""
 
 import math
 import os
@@ -50,7 +50,7 @@ def write_blocks(path: StrPath, blocks: Iterable[np.ndarray], rate: int, comment
         output = _CallbackFile(raw)
 
         def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-            """On another thread, because Ctrl-C would be dropped in a callback, and reaches only the main thread."""
+            """Run libsndfile on another thread. Only the main thread gets Ctrl-C, and a C callback would lose it."""
             result = thread.submit(function, *arguments, **options).result()
             if output.error:
                 raise output.error
@@ -82,7 +82,7 @@ def _fill_in_checksum(file: BinaryIO, is_ogg: bool) -> None:
 
 
 def _mend_ogg_page(content: bytearray, page: int) -> None:
-    """Give the page at that offset its right CRC, by RFC 3533."""
+    """Recompute the CRC of the Ogg page at that offset, by RFC 3533."""
     crc_field = slice(page + 22, page + 26)
     body = page + 27 + content[page + 26]  # The header ends with the number of segments, and then their sizes.
     content[crc_field] = bytes(4)
@@ -130,7 +130,7 @@ def output_format(path: StrPath) -> str:
 
 
 def within_full_scale(samples: np.ndarray) -> np.ndarray:
-    """Turn audio down, where it must be, so that it does not clip."""
+    """The samples, scaled down if they would clip."""
     gain = MAX_PEAK / max(peak_of(samples), MAX_PEAK)
     return samples * np.float32(gain)
 
@@ -141,43 +141,43 @@ def peak_of(samples: np.ndarray) -> float:
 
 CEILING = 10 ** (-1 / 20)  # Lossy formats overshoot a little.
 MAX_GAIN = 10 ** (30 / 20)  # More would turn near silence into hiss.
-LIMITER_SECONDS = 0.02  # Over a period of any voice, so that its gain does not follow the waveform.
+LIMITER_SECONDS = 0.02  # Longer than any voice's period, so that the gain does not follow the waveform.
 BLOCK_BYTES = BLOCK_FRAMES * np.dtype(np.float32).itemsize
 
 
 def write_normalised(path: Path, blocks: Iterable[np.ndarray], rate: int, lufs: float | None) -> int:
-    """One gain for all the blocks: to `lufs` by ITU-R BS.1770, or as near as the peaks allow. Returns the length."""
-    levels = _Levels(rate)
+    """Write blocks at `lufs` by ITU-R BS.1770, or as near as one gain can without clipping. Returns the length."""
+    meter = _LoudnessMeter(rate)
     # The gain is known only after the last block, so the blocks wait on disk.
     with writing(path), tempfile.TemporaryFile() as spool:
         for block in blocks:
             spool.write(block.T.astype(np.float32).tobytes())
-            levels.add(block)
-        gain = np.float32(levels.gain_for(lufs))
-        scaled = (block * gain for block in _read_back(spool, levels.channels))
-        write_blocks(path, scaled, rate, AUDIO_COMMENT, levels.channels)
-    return levels.samples
+            meter.add(block)
+        gain = np.float32(meter.gain_for(lufs))
+        scaled = (block * gain for block in _read_back(spool, meter.channels))
+        write_blocks(path, scaled, rate, AUDIO_COMMENT, meter.channels)
+    return meter.samples
 
 
 def levelled(samples: np.ndarray, rate: int, lufs: float | None) -> np.ndarray:
-    """A mono sentence at `lufs`. Its few peaks are turned down alone, or they would decide how loud it is."""
+    """A mono sentence at `lufs`. A limiter lowers its few peaks, which would otherwise cap its loudness."""
     from scipy.ndimage import minimum_filter1d, uniform_filter1d
 
-    levels = _Levels(rate)
-    levels.add(samples)
-    louder = samples * np.float32(min(levels.gain_to(lufs), MAX_GAIN))
+    meter = _LoudnessMeter(rate)
+    meter.add(samples)
+    louder = samples * np.float32(min(meter.gain_to(lufs), MAX_GAIN))
     span = round(LIMITER_SECONDS * rate) | 1
     allowed = CEILING / np.maximum(np.abs(louder), CEILING)
     return louder * uniform_filter1d(minimum_filter1d(allowed, span), span)
 
 
-class _Levels:
+class _LoudnessMeter:
     """The peak and the mean loudness of the blocks so far."""
 
     def __init__(self, rate: int) -> None:
-        import pyloudnorm  # With SciPy it takes most of a second, which music in a pipe need not wait for.
+        import pyloudnorm  # It imports SciPy, which takes most of a second.
 
-        self.meter = pyloudnorm.Meter(rate)
+        self._meter = pyloudnorm.Meter(rate)
         self.min_metered_samples = rate // 2  # The meter refuses less than its window of 0.4 s.
         self.channels = 1
         self.samples = 0
@@ -191,7 +191,7 @@ class _Levels:
         self.samples += length
         self.peak = max(self.peak, peak_of(block))
         repeated = np.resize(block.T, (max(length, self.min_metered_samples), self.channels))
-        loudness = self.meter.integrated_loudness(repeated.astype(float))
+        loudness = self._meter.integrated_loudness(repeated.astype(float))
         if math.isfinite(loudness):
             self.energy += length * 10 ** (loudness / 10)
             self.audible_samples += length
@@ -200,7 +200,7 @@ class _Levels:
         return min(self.gain_to(lufs), CEILING / self.peak, MAX_GAIN)
 
     def gain_to(self, lufs: float | None) -> float:
-        """Whatever the peaks."""
+        """The gain that reaches `lufs`, even if that clips."""
         if lufs is None or not self.audible_samples:
             return 1.0
         return 10 ** (lufs / 20) / math.sqrt(self.energy / self.audible_samples)

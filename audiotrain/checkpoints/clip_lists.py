@@ -8,10 +8,8 @@ import gzip
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
-from itertools import groupby
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +17,9 @@ import numpy as np
 
 from audiotrain import audio
 from audiotrain.checkpoints import names
-from audiotrain.corpus.audio_info import audio_info_of
-from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.clip_table import disk_cached
+from audiotrain.corpus.audio_info import with_audio_info
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import Corpus, disk_cached
 from audiotrain.utils import console
 from audiotrain.utils.errors import first_line
 
@@ -33,10 +31,10 @@ DIGEST_FIELDS = ("digest", "recording")
 
 class ClipList(NamedTuple):
     layout: str
-    folders: list[str]  # Of the sources, when the list was written.
+    folders: list[str]  # The sources' folders when the list was written.
     clips: list[Clip]
-    rejected: list[Clip]  # A voice's aligner was fitted on these too, and found that their words do not fit.
-    file_digests: dict[str, str]  # By each clip's path.
+    rejected: list[Clip]  # Clips that a voice's aligner was fitted on, and then dropped.
+    file_digests: dict[str, str]  # The hash of each file's bytes, by path.
 
     def moved_to(self, folders: Sequence[str]) -> "ClipList":
         """The same list for sources that now lie in these folders."""
@@ -51,8 +49,8 @@ class ClipList(NamedTuple):
 
     def as_corpus(self, cache: Path) -> Corpus | None:
         """The clips, ready to train on. None if any of their files is gone or has other content."""
-        for clip, stamp, file_digest in _with_file_digests(self.clips + self.rejected, cache):
-            if file_digest != self.file_digests[clip.path]:
+        for clip, stamp, info in with_audio_info(self.clips + self.rejected, cache):
+            if info.digest != self.file_digests[clip.path]:
                 return None
             clip.stamp = stamp
         reviewed = [clip for clip in self.clips if clip.split != "test"] + self.rejected
@@ -60,16 +58,18 @@ class ClipList(NamedTuple):
 
 
 def clip_list_path(run: Path, data_digest: str) -> Path:
-    """Each checkpoint names its list by that digest, so a run that was given new data has several."""
+    """A checkpoint finds its list by the data digest, so a run that was given new data has several lists."""
     return run / names.CLIP_LISTS / f"{data_digest[:NAME_CHARACTERS]}.jsonl.gz"
 
 
 def encode_clip_list(corpus: Corpus, folders: Sequence[str], cache: Path) -> bytes:
-    return _encoded(corpus, _rejected(corpus), list(folders), cache).tobytes()
+    kept = set(map(id, corpus.clips)) if corpus.reviewed else set()
+    rejected = [clip for clip in corpus.reviewed if id(clip) not in kept]
+    return _encoded(corpus, rejected, list(folders), cache).tobytes()
 
 
 def read_clip_list(checkpoint: Path, data_digest: str) -> ClipList | None:
-    """The list of a checkpoint that lies in a run's folder or was set aside there. None if there is no such list."""
+    """The list of a checkpoint that is in a run's `checkpoints/` or `superseded/`, or None if there is no list."""
     candidates = [clip_list_path(folder, data_digest) for folder in checkpoint.absolute().parents[:3]]
     path = next(filter(Path.is_file, candidates), None)
     if path is None:
@@ -78,27 +78,20 @@ def read_clip_list(checkpoint: Path, data_digest: str) -> ClipList | None:
         with gzip.open(path) as lines:
             return _decoded(map(json.loads, lines))
     except (OSError, EOFError, ValueError, LookupError, TypeError) as error:
-        console.warn(f"{path} cannot be read ({first_line(error)}), and is passed over.")
+        console.warn(f"{path} cannot be read ({first_line(error)}), so it is ignored.")
         return None
-
-
-def _rejected(corpus: Corpus) -> list[Clip]:
-    if not corpus.reviewed:
-        return []
-    kept = set(map(id, corpus.clips))
-    return [clip for clip in corpus.reviewed if id(clip) not in kept]
 
 
 @disk_cached
 def _encoded(corpus: Corpus, rejected: list[Clip], folders: list[str], cache: Path) -> np.ndarray:
-    """The file's bytes, as an array, which a large corpus's index can keep."""
+    """The file's bytes. They are an array so that `disk_cached` can store them."""
     content = io.BytesIO()
     with gzip.GzipFile(fileobj=content, mode="wb", compresslevel=1, mtime=0) as archive:
         with io.TextIOWrapper(archive, encoding="ascii") as lines:
             print(json.dumps({"format": FORMAT, "layout": corpus.layout, "folders": folders}), file=lines)
             for clips, marks in ((corpus.clips, {}), (rejected, {"rejected": True})):
-                for clip, _, file_digest in _with_file_digests(clips, cache):
-                    print(json.dumps(_row(clip, file_digest) | marks), file=lines)
+                for clip, _, info in with_audio_info(clips, cache):
+                    print(json.dumps(_row(clip, info.digest) | marks), file=lines)
     return np.frombuffer(content.getvalue(), np.uint8)
 
 
@@ -126,18 +119,8 @@ def _decoded(rows: Iterator[dict[str, Any]]) -> ClipList:
     return stored
 
 
-def _with_file_digests(clips: Iterable[Clip], cache: Path) -> Iterator[tuple[Clip, bytes, str]]:
-    """Each clip with its file's stamp and digest. A file that cannot be read has an empty digest."""
-    by_file = [(file, list(its_clips)) for file, its_clips in groupby(clips, attrgetter("ref"))]
-    for (_, its_clips), (stamp, facts) in zip(
-        by_file, audio_info_of([file for file, _ in by_file], cache), strict=True
-    ):
-        for clip in its_clips:
-            yield clip, stamp, facts.digest
-
-
 def _moved(clip: Clip, moves: Sequence[tuple[str, str]]) -> Clip:
-    """A table's audio may lie outside the table's folder, and may have moved with the table or stayed behind."""
+    """The clip at its new path. Audio outside a table's folder may have moved with the table, or stayed behind."""
     file = clip.member.shard if clip.member else clip.path
     inside = [(old, new) for old, new in moves if file.startswith(os.path.join(old, ""))]
     candidates = [os.path.normpath(os.path.join(new, os.path.relpath(file, old))) for old, new in inside or moves]

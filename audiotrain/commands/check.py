@@ -1,30 +1,35 @@
 """`check` and `prepare`: a corpus as training would see it, with no model and no torch."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from audiotrain import audio
 from audiotrain.config.compose import compose_settings
 from audiotrain.config.overrides import as_overrides
 from audiotrain.corpus import summary
-from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.layouts import LAYOUTS
-from audiotrain.corpus.manifests import write_manifests
+from audiotrain.corpus.clip import CAPTION_TAGS, SPLIT_NAMES, Clip
+from audiotrain.corpus.clip_table import Corpus
+from audiotrain.corpus.fields import TIME_FIELD
+from audiotrain.corpus.load import LAYOUTS
 from audiotrain.corpus.walking import is_audio
 from audiotrain.tasks import TASKS
 from audiotrain.training.raw_sources import unlabelled_sources
-from audiotrain.training.sources import KEY_OF_SPLIT, corpus_of, limits_of
+from audiotrain.training.sources import KEY_OF_SPLIT, Sources
 from audiotrain.utils import console
 from audiotrain.utils.destinations import check_new_folder
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.escaping import printable
-from audiotrain.utils.files import StrPath
+from audiotrain.utils.files import StrPath, link, write_text, writing
 
 if TYPE_CHECKING:
     from audiotrain.text.checks import PhoneCount
 
 PROBLEMS_SHOWN_OF_EACH_KIND = 20
+REQUIRED_BY_AUDIOCRAFT = ("title", "artist", "name", *CAPTION_TAGS)
+MAX_NAME_CHARACTERS = 100
 
 Overrides = Mapping[str, Any] | Sequence[str] | None
 
@@ -33,16 +38,14 @@ Overrides = Mapping[str, Any] | Sequence[str] | None
 class Audit(Corpus):
     """A corpus's usable `clips` and its `problems`. Its str() is what the command prints."""
 
-    refusal: str | None = None  # Why training would not start on it, if it would not.
-    rare_sounds: "list[PhoneCount] | None" = (
-        None  # Those that the training clips have too seldom. None without phonemes.
-    )
-    awaits_labels: bool = False  # It has no transcripts, and this solver would make them.
+    refusal: str | None = None  # Why training would refuse to start, if it would.
+    rare_sounds: "list[PhoneCount] | None" = None  # Phonemes that are rare in training. None if the model reads none.
+    awaits_labels: bool = False  # True if there are no transcripts, and the solver would make them.
 
     def describe(self, problems_of_each_kind: int | None = PROBLEMS_SHOWN_OF_EACH_KIND) -> str:
         problems = summary.problem_lines(self.problems, problems_of_each_kind) or ["No problems found."]
         if problems_of_each_kind is None:
-            problems += [f"left out as {reason}: {path}" for path, reason in self.unread.items()]
+            problems += [f"left out as {reason}: {path}" for path, reason in self.unread]
         return "\n".join(map(printable, [*summary.overview(self), *_sound_lines(self.rare_sounds), "", *problems]))
 
     def as_json(self) -> dict[str, Any]:
@@ -80,21 +83,38 @@ def audit(
     config_dir: StrPath | None = None,
     whole_clips: bool = False,
 ) -> Audit:
-    """As `check`, but a corpus with no usable clip is a result too. `whole_clips` divides none for validation."""
+    """As `check`, but a corpus with no usable clip is returned too. `whole_clips` divides no clip for validation."""
+    return _audit(_sources(path, solver, overrides, layout, config_dir), whole_clips)
+
+
+def _sources(
+    path: StrPath | Sequence[StrPath],
+    solver: str | None,
+    overrides: Overrides,
+    layout: str | None,
+    config_dir: StrPath | None,
+) -> Sources:
     arguments = as_overrides(solver, path, overrides)
     if layout:
         arguments.append(f"datasource.layout={layout}")
-    settings = compose_settings(arguments, config_dir)
-    corpus = corpus_of(settings, whole_clips)
-    refusal = summary.refusal(corpus, limits_of(settings))
+    return Sources(compose_settings(arguments, config_dir))
+
+
+def _audit(sources: Sources, whole_clips: bool) -> Audit:
+    corpus = sources.corpus(whole_clips=whole_clips)
+    settings = sources.settings
     training_clips = corpus.part("train")
-    rare_sounds = TASKS[settings.task].rare_sounds(settings, training_clips) if training_clips else None
-    clips = list(corpus.clips)
-    problems = list(corpus.problems)
-    result = Audit(corpus.layout, clips, problems, corpus.notes, refusal, rare_sounds, unread=dict(corpus.unread))
-    if not clips and unlabelled_sources(settings):
-        return replace(result, refusal=None, awaits_labels=True)
-    return result
+    awaits_labels = not corpus.clips and bool(unlabelled_sources(sources))
+    return Audit(
+        corpus.layout,
+        list(corpus.clips),
+        list(corpus.problems),
+        corpus.notes,
+        unread=list(corpus.unread),
+        refusal=None if awaits_labels else summary.refusal(corpus, sources.limits),
+        rare_sounds=TASKS[settings.task].rare_sounds(settings, training_clips) if training_clips else None,
+        awaits_labels=awaits_labels,
+    )
 
 
 def check(
@@ -126,22 +146,77 @@ def prepare(
 ) -> dict[Path, list[Clip]]:
     """Write split manifests that AudioCraft also reads. Returns each manifest with its clips."""
     folder = Path(out).expanduser().absolute()
-    source = compose_settings(as_overrides(None, path, overrides), config_dir).datasource
-    paths = [Path(given).expanduser() for split in KEY_OF_SPLIT.values() for given in source.paths(split)]
+    sources = _sources(path, None, overrides, layout, config_dir)
+    keys = sources.settings.datasource
+    paths = [Path(given).expanduser() for key in KEY_OF_SPLIT.values() for given in keys.paths(key)]
     check_new_folder(folder, data=map(_folder_of_data, paths))
-    result = audit(path, overrides=overrides, layout=layout, config_dir=config_dir, whole_clips=True)
+    result = _audit(sources, whole_clips=True)
     for line in summary.problem_lines(result.problems, 5):
         console.info(line)
     if result.awaits_labels:
         raise UserError(f"{path} has no clips with transcripts. Run `python -m audiotrain label` on it first.")
     if result.refusal:
         raise UserError(result.refusal)
-    return write_manifests(result, folder)
+    return _write_manifests(result, folder)
 
 
 def _folder_of_data(path: Path) -> Path:
-    """A recording, or the manifest that a layout would find, stands for the folder that it lies in."""
+    """The folder that must not be written to. For a recording or a standard manifest, that is its parent."""
     if not path.is_file():
         return path
     is_manifest = any(layout.manifests(str(path.parent), [path.name]) for layout in LAYOUTS.values())
     return path.parent if is_manifest or is_audio(path.name) else path
+
+
+def _write_manifests(corpus: Corpus, out: Path) -> dict[Path, list[Clip]]:
+    """Write AudioCraft's `SPLIT/data.jsonl` for train, valid and any test clips."""
+    written = {}
+    with writing(out), console.progress("Writing", len(corpus.clips)) as advance, audio.reading_forward():
+        for split in SPLIT_NAMES:
+            clips = list(corpus.part(split))
+            if split == "test" and not clips:
+                continue
+            lines = []
+            for number, clip in enumerate(clips):
+                record = {
+                    "path": _audio_for_audiocraft(clip, out / split / "audio", number),
+                    "duration": clip.duration,
+                    "sample_rate": clip.sample_rate,
+                    "amplitude": None,
+                    "weight": clip.weight,
+                    "info_path": None,
+                }
+                lines.append(json.dumps(record) + "\n")
+                advance(1)
+            manifest = out / split / "data.jsonl"
+            write_text(manifest, "".join(lines))
+            written[manifest] = clips
+    return written
+
+
+def _audio_for_audiocraft(clip: Clip, folder: Path, number: int) -> str:
+    """The path to list for a clip.
+
+    AudioCraft takes only whole files, and looks for a caption only in a JSON file beside the audio. Source data is
+    never written to, so a clip that needs such a file is linked into `folder`, and a segment is cut out.
+    """
+    with audio.decode(clip.ref) as source:
+        channels = 1 if clip.channel is not None else min(source.channels, 2)
+        is_corrected = clip.channel is not None or source.gain != 1 or source.stated_frames
+    needs_cutting = clip.is_segment or is_corrected or clip.member is not None
+    if not (needs_cutting or clip.text or clip.tags or clip.speaker):
+        return clip.path
+    name = Path(clip.member.shard if clip.member else clip.path).name[-MAX_NAME_CHARACTERS:]
+    target = folder / f"{number:06d}_{name}"
+    if needs_cutting:
+        target = target.with_suffix(".flac")
+        audio.write(target, clip.read(clip.sample_rate, channels=channels), clip.sample_rate)
+    else:
+        link(clip.path, target)
+
+    sidecar = dict.fromkeys(REQUIRED_BY_AUDIOCRAFT, "")
+    # A segment's file holds only the segment, so times among its tags would cut it a second time.
+    sidecar |= {tag: value for tag, value in clip.tags.items() if not (clip.is_segment and TIME_FIELD.fullmatch(tag))}
+    text_field = "text" if "description" in clip.tags else "description"  # Speech may describe its voice too.
+    write_text(target.with_suffix(".json"), json.dumps(sidecar | {text_field: clip.text, "speaker": clip.speaker}))
+    return str(target)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from audiotrain.checkpoints.clip_lists import read_clip_list
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.checkpoints.loading import load
 from audiotrain.checkpoints.reading import read_checkpoint
@@ -18,7 +17,8 @@ from audiotrain.config.compose import compose_settings
 from audiotrain.config.keys import flatten, is_within, set_key
 from audiotrain.config.overrides import Override, as_overrides
 from audiotrain.config.settings import Settings
-from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import Corpus
 from audiotrain.data.augment import Augmentation, identity_of
 from audiotrain.data.cache import CacheEntries, cached_tokens
 from audiotrain.metrics.base import Evaluation
@@ -28,9 +28,8 @@ from audiotrain.models.voice import TTSModel
 from audiotrain.tasks import TASKS
 from audiotrain.tasks.base import EvaluationData, Judges
 from audiotrain.tasks.evaluation import evaluate_model
-from audiotrain.training.run_data import trained_corpus
-from audiotrain.training.source_files import source_folders
-from audiotrain.training.sources import unsplit_corpus
+from audiotrain.training.run_data import SavedRun, read_run_data
+from audiotrain.training.sources import Sources
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError, listing
@@ -42,7 +41,7 @@ BORROWED_KEYS = (*COLUMN_KEYS, "datasource.encoding", "datasource.guess", "datas
 
 
 class Dataset(NamedTuple):
-    settings: Settings
+    sources: Sources
     corpus: Corpus
     transform_code: str = ""  # As the run stored it.
 
@@ -52,33 +51,30 @@ def evaluation_data(model: AudioLM, given: Sequence[str] = ()) -> EvaluationData
 
     `given` are overrides that name another dataset. Its test split is held out, or else all of its clips.
     """
-    checkpoint = _checkpoint_of(model)
+    run = _saved_run(model)
     if given:
-        dataset = _given_dataset(model, given)
-        moved = _moved_dataset(dataset, checkpoint) if checkpoint else None
-        return _on_own_audio(model, moved) if moved else _on_given_audio(model, dataset)
-    if checkpoint is None:
+        dataset = _given_dataset(model, given, run)
+        moved = _moved_dataset(dataset, run) if run else None
+        return _on_own_audio(model, moved) if moved else _on_given_audio(model, dataset, run)
+    if run is None:
         source = model.origin.get("source", "This model")
         raise UserError(f"{source} is not a run, so it has no dataset. Give held-out audio with --dset PATH.")
     try:
-        own = _own_dataset(model, checkpoint)
+        own = _own_dataset(model, run)
     except UserError as error:
         raise UserError(f"The run's data cannot be read, so give some with --dset PATH. {error}") from error
     return _on_own_audio(model, own)
 
 
-def _moved_dataset(given: Dataset, checkpoint: Path) -> Dataset | None:
+def _moved_dataset(given: Dataset, run: SavedRun) -> Dataset | None:
     """The run's own clips and split, if its files have left their place and are the given ones."""
-    record = read_checkpoint(checkpoint, verify=False)["audiotrain"]["data"]
-    own = read_clip_list(checkpoint, record["digest"])
-    cache = cache_folder(given.settings.cache.path)
-    if own is None or own.as_corpus(cache):
+    if run.clip_list is None or run.clip_list.as_corpus(given.sources.cache):
         return None
-    corpus = own.moved_to(source_folders(given.settings)).as_corpus(cache)
+    corpus = run.corpus_in(given.sources)
     if corpus is None:
         return None
     console.warn("this is the run's own data in another place, so the clips that the run held out are used.")
-    return Dataset(given.settings, corpus, record.get("transform_code", ""))
+    return Dataset(given.sources, corpus, run.stored["data"].get("transform_code", ""))
 
 
 def _on_own_audio(model: AudioLM, own: Dataset) -> EvaluationData:
@@ -87,9 +83,9 @@ def _on_own_audio(model: AudioLM, own: Dataset) -> EvaluationData:
     return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, own))
 
 
-def _on_given_audio(model: AudioLM, dataset: Dataset) -> EvaluationData:
+def _on_given_audio(model: AudioLM, dataset: Dataset, run: SavedRun | None) -> EvaluationData:
     corpus = dataset.corpus
-    own = _own_dataset_if_useful(model)
+    own = _own_dataset_if_useful(model, run)
     held_out, split = _held_out(corpus, corpus.clips, "given")
     trained_on: Sequence[Clip] = []
     if own:
@@ -105,7 +101,7 @@ def _on_given_audio(model: AudioLM, dataset: Dataset) -> EvaluationData:
     return EvaluationData(held_out, split, trained_on, _tokens(model, trained_on, own or dataset))
 
 
-def _given_dataset(model: AudioLM, given: Sequence[str]) -> Dataset:
+def _given_dataset(model: AudioLM, given: Sequence[str], run: SavedRun | None) -> Dataset:
     keys = {Override.parse(override).key for override in given}
     for key in sorted(keys):
         if not any(is_within(key, section) for section in READING_KEYS):
@@ -113,25 +109,22 @@ def _given_dataset(model: AudioLM, given: Sequence[str]) -> Dataset:
     if not keys & {"dset", "datasource.train"}:
         raise UserError(f"{given[0]} says how to read other audio than the run's. Give that with --dset PATH.")
 
-    borrowed = _reading_of_run(model)
+    borrowed = _reading_of_run(run)
     if isinstance(model, TTSModel):
         borrowed["speech.language"] = model.speaking.language
     names_columns = bool(keys & COLUMN_KEYS)
     if names_columns:
         borrowed = {key: value for key, value in borrowed.items() if key not in COLUMN_KEYS}
     settings = compose_settings([*TASKS[model.task].held_out_overrides, *as_overrides(overrides=borrowed), *given])
-    corpus = unsplit_corpus(settings, borrowed=not names_columns)
-    for guess in corpus.notes:
+    sources = Sources(settings, borrowed=not names_columns)
+    for guess in sources.audited.notes:
         console.warn(guess)
-    return Dataset(settings, TASKS[model.task].review(settings, corpus))
+    return Dataset(sources, TASKS[model.task].review(settings, sources.audited))
 
 
-def _reading_of_run(model: AudioLM) -> dict[str, Any]:
+def _reading_of_run(run: SavedRun | None) -> dict[str, Any]:
     """How the run read its tables. Other audio from the same source is likely to need the same."""
-    checkpoint = _checkpoint_of(model)
-    if checkpoint is None:
-        return {}
-    config = flatten(read_checkpoint(checkpoint, verify=False)["audiotrain"]["config"])
+    config = flatten(run.stored["config"]) if run else {}
     return {key: value for key, value in config.items() if any(is_within(key, section) for section in BORROWED_KEYS)}
 
 
@@ -148,37 +141,40 @@ def _held_out(corpus: Corpus, otherwise: Sequence[Clip], otherwise_name: str) ->
     return otherwise, otherwise_name
 
 
-def _checkpoint_of(model: AudioLM) -> Path | None:
+def _saved_run(model: AudioLM) -> SavedRun | None:
     source = Path(model.origin.get("source", ""))
-    return source if source.suffix == ".ckpt" else None
+    if source.suffix != ".ckpt":
+        return None
+    return SavedRun(source.absolute(), read_checkpoint(source, verify=False)["audiotrain"])  # Loading verified it.
 
 
-def _own_dataset_if_useful(model: AudioLM) -> Dataset | None:
-    checkpoint = _checkpoint_of(model)
-    if checkpoint is None or not TASKS[model.task].evaluation_uses_training_audio:
+def _own_dataset_if_useful(model: AudioLM, run: SavedRun | None) -> Dataset | None:
+    if run is None or not TASKS[model.task].evaluation_uses_training_audio:
         return None
     try:
-        return _own_dataset(model, checkpoint)
+        return _own_dataset(model, run)
     except UserError as error:
         console.carry_on(error, f"the run's own data cannot be read. {error}")
         return None
 
 
-def _own_dataset(model: AudioLM, checkpoint: Path) -> Dataset:
-    checkpoint = checkpoint.absolute()
-    stored = read_checkpoint(checkpoint, verify=False)["audiotrain"]  # Loading the model has verified it.
+def _own_dataset(model: AudioLM, run: SavedRun) -> Dataset:
+    """The clips that the run trained and validated on, as far as their files are still there."""
+    stored = run.stored
     config = stored["config"]
+    config["datasource"]["allow_change"] = False
     for key, value in TASKS[model.task].fixed_settings(model).items():  # A fine-tune's config only says "inherited".
         set_key(config, key, value)
-    run = RunFolder.holding(checkpoint)
-    if run:  # It may have moved, with the labels in it.
-        config["run_dir"] = str(run.path)
+    folder = RunFolder.holding(run.checkpoint)
+    if folder:  # It may have moved, with the labels in it.
+        config["run_dir"] = str(folder.path)
     started_in = stored["folder"] if Path(stored["folder"]).is_dir() else "."
     with chdir(started_in):
         cache = cache_folder(config["cache"]["path"])
         config["cache"]["path"] = str(cache.parent) if cache.is_dir() else None  # It may be another machine's.
-        settings = Settings.from_stored(config)
-        return Dataset(settings, trained_corpus(settings, checkpoint, stored), stored["data"].get("transform_code", ""))
+        sources = Sources(Settings.from_stored(config))
+        corpus = run.corpus_in(sources) or read_run_data(sources, run).corpus
+        return Dataset(sources, corpus, stored["data"].get("transform_code", ""))
 
 
 def _files_of(clips: Sequence[Clip]) -> set[str]:
@@ -187,7 +183,7 @@ def _files_of(clips: Sequence[Clip]) -> set[str]:
 
 def _tokens(model: AudioLM, clips: Sequence[Clip], dataset: Dataset) -> Iterator[np.ndarray]:
     """The clean variants, and the augmented ones that are cached. Making those would run a stored `_target_`."""
-    settings = dataset.settings
+    settings = dataset.sources.settings
     cache = cache_folder(settings.cache.path)
     cached_tokens(clips, 1, model.codec, Augmentation(), cache, model.device, channels=model.channels)
     identity = identity_of(settings.augment.transforms, dataset.transform_code)

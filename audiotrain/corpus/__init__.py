@@ -1,1 +1,1 @@
-"""Files to clips: layouts, the audit and splits. Nothing here needs torch, or writes to a corpus."""
+"""From a user's files to audited clips, by `load.load_corpus`. Nothing here imports torch or writes to a corpus."""

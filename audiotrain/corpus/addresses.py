@@ -1,4 +1,4 @@
-"""What `dset` may be besides a plain path: an address, or a pattern for many shards."""
+"""What `dset` may be besides a plain path: a URL, or a pattern. The config imports this, so it stays light."""
 
 import glob
 import os
@@ -16,7 +16,7 @@ def is_address(source: str) -> bool:
 
 
 def public_addresses(value: Any) -> Any:
-    """Nested plain values, in which each value that is an address has lost its user, password and query string."""
+    """A copy of nested plain values in which every URL has lost its user, password and query string."""
     if isinstance(value, dict):
         return {name: public_addresses(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -27,7 +27,7 @@ def public_addresses(value: Any) -> Any:
 
 
 def with_ranges_expanded(pattern: str) -> list[str]:
-    """WebDataset's `shard-{000..002}.tar` is three names."""
+    """The names that a WebDataset pattern such as `shard-{000..002}.tar` stands for."""
     match = NUMBER_RANGE.search(pattern)
     if not match:
         return [pattern]

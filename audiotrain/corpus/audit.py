@@ -1,42 +1,42 @@
-"""Holding what the manifests claim against the files, and keeping the clips that can be trained on."""
+"""The audit: checking what the manifests claim against the audio files, and keeping the clips that are usable."""
 
 import math
 import os
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 from textwrap import shorten
 
-from audiotrain.corpus import first_rules
-from audiotrain.corpus.audio_info import AudioInfo, audio_info_of
+from audiotrain import migrate
+from audiotrain.corpus.audio_info import AudioInfo, with_audio_info
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Problem
-from audiotrain.corpus.fields import tags_from
-from audiotrain.corpus.label_record import stale_labels
+from audiotrain.corpus.fields import ZERO_OFFSET_TAG, tags_from, times_in
+from audiotrain.corpus.label_record import CHANGED, LABEL_AGAIN, identities_of
 from audiotrain.corpus.reading import Reading
-from audiotrain.corpus.timed.cues import without_annotations
-from audiotrain.corpus.times import SLACK_SECONDS, settle_times, silence_at_ends
+from audiotrain.corpus.timed import without_annotations
 from audiotrain.utils.cache_store import key_of
 from audiotrain.utils.errors import listing
 
 SILENT_PEAK = 1e-3  # -60 dB.
 QUIET_PEAK = 1e-2  # -40 dB.
-CLIPPED_SHARE = 0.01
+MAX_CLIPPED_SHARE = 0.01
+SLACK_SECONDS = 0.2  # Decoders disagree by this much on an MP3's length.
 SLACK_SHARE = 0.01
+ROUNDING_SECONDS = 0.06
+LONG_SILENCE_SECONDS = 0.7
+KEPT_SILENCE_SECONDS = 0.15
 EXAMPLE_CHARACTERS = 60
 
-# Paces, in characters a second.
-SLOWEST_SPEECH = 3.0  # A corpus with fewer has captions, not transcripts.
+# Speaking rates, in characters a second.
+SLOWEST_SPEECH = 3.0  # A corpus with a lower rate has captions, not transcripts.
 FASTEST_SPEECH = 50.0
-# How far a transcript may stray from its corpus's pace, with allowances for short clips.
+# How far a clip's rate may be from the corpus's median, with allowances for short clips.
 MAX_TIMES_FASTER = 3.5
 MAX_TIMES_SLOWER = 5
 SPARE_CHARACTERS = 10
 SPARE_SECONDS = 2
-
-CHOOSE_A_TRACK = "To use another, save it as a file of its own, as `label --track` does"
 
 BY_FILE = attrgetter("place_in_shard", "path", "start")
 
@@ -47,209 +47,211 @@ class Limits:
 
     min_duration: float = 0.1
     max_duration: float | None = None
-    max_dropped: float = 0.5  # The share of clips that may be lost before training refuses.
-    transcripts: bool = False  # Whether a clip is useless without text that fits its audio.
+    max_dropped: float = 0.5  # The share of clips that may be dropped before training refuses to start.
+    transcripts: bool = False  # True for speech, where a clip needs text that fits its audio.
 
 
 def audit(clips: list[Clip], limits: Limits, cache: Path) -> tuple[list[Clip], list[Problem]]:
-    """The usable clips, with their true durations, rates, digests and embedded tags, and every problem found."""
-    return audit_in_order(sorted(clips, key=BY_FILE), limits, cache, Reading())
+    """`audit_clips` for clips that no layout has read. Returns the usable clips, sorted by file, and the problems."""
+    reading = Reading()
+    return audit_clips(sorted(clips, key=BY_FILE), limits, cache, reading), reading.problems
 
 
-def audit_in_order(
-    clips: list[Clip], limits: Limits, cache: Path, reading: Reading
-) -> tuple[list[Clip], list[Problem]]:
-    """As `audit`, for clips whose order is to be kept."""
-    kept: list[Clip] = []
-    problems: list[Problem] = []
-    recordings = _Recordings()
-    for clip, stamp, facts in _with_facts(clips, cache):
-        if reading.options.first_rules:
-            facts = first_rules.facts_then(clip.path, facts)
-        if facts.fault:
-            problems.append(Problem(clip.path, facts.fault, facts.detail))
+def audit_clips(clips: list[Clip], limits: Limits, cache: Path, reading: Reading) -> list[Clip]:
+    """The usable clips, in order, with their real durations, rates, digests and embedded tags."""
+    kept = []
+    duplicates = _Duplicates()
+    for clip, stamp, info in with_audio_info(clips, cache):
+        if reading.options.first_release and not info.fault:
+            info = info._replace(**migrate.first_release_audio_info(clip.path, info.peak))
+        if info.fault:
+            reading.drop(clip.path, info.fault, info.detail)
             continue
-        file_seconds = facts.frames / facts.rate
-        if not reading.options.first_rules:
-            settle_times(clip, file_seconds, reading)
-        mismatch = _mismatch(clip, file_seconds, facts.rate)  # Before the claims are overwritten.
-        silence = silence_at_ends(clip, facts, reading.options.trim_silence) if limits.transcripts else ""
-        _fill_in(clip, file_seconds, facts, stamp, reading)
-        several_speakers = _keep_spoken_words(clip, reading) if limits.transcripts else ""
-        labelled = reading.labelled.get(clip.path, [])
-        fault = stale_labels(clip, facts, labelled) or _fault(clip, file_seconds, facts, limits)
-        if fault:
-            problems.append(fault)
+        if not reading.options.first_release:
+            _resolve_segment(clip, info.seconds, reading)
+        warnings = {"manifest mismatch": _mismatch(clip, info)}  # Before the claims are overwritten.
+        if limits.transcripts:
+            warnings["silence at the ends"] = _trim_silence(clip, info, reading.options.trim_silence)
+        _fill_in(clip, info, stamp, reading)
+        if limits.transcripts:
+            warnings["several speakers"] = _remove_annotations(clip, reading)
+        if fault := _reason_to_drop(clip, info, limits, reading):
+            reading.drop(clip.path, *fault)
             continue
 
         kept.append(clip)
-        flaws = {
-            "manifest mismatch": mismatch,
-            "silence at the ends": silence,
-            "several speakers": several_speakers,
-            **_flaws_of_sound(facts),
-        }
-        problems += [Problem(clip.path, reason, detail, dropped=False) for reason, detail in flaws.items() if detail]
-        duplicate = recordings.add(clip, facts.sound)
-        if duplicate:
-            problems.append(duplicate)
+        warnings.update(_audio_warnings(info), duplicate=duplicates.add(clip, info.sound))
+        for reason, detail in warnings.items():
+            if detail:
+                reading.warn(clip.path, reason, detail)
         if not clip.captioned:
-            problems.append(Problem(clip.path, "no caption", dropped=False))
-
-    kept, misfits = _check_paces(kept, limits)
-    return kept, problems + misfits
+            reading.warn(clip.path, "no caption", "")
+    return _check_speaking_rates(kept, limits, reading)
 
 
-def _with_facts(clips: list[Clip], cache: Path) -> Iterator[tuple[Clip, bytes, AudioInfo]]:
-    """Each clip, with its file's stamp and facts."""
-    files = audio_info_of([ref for ref, _ in groupby(clips, attrgetter("ref"))], cache)
-    for (_, its_clips), (stamp, facts) in zip(groupby(clips, attrgetter("ref")), files, strict=True):
-        for clip in its_clips:
-            yield clip, stamp, facts
-
-
-def _keep_spoken_words(clip: Clip, reading: Reading) -> str:
-    """Take the annotations out of a clip's transcript. Returns the problem, if they name several speakers."""
-    text, speakers = without_annotations(clip.text)
-    if text != clip.text:
+def _resolve_segment(clip: Clip, file_seconds: float, reading: Reading) -> None:
+    """Decide which stretch of its file a clip is. Tables often give the times that an already cut file came from."""
+    if ZERO_OFFSET_TAG in clip.tags:
+        clip.tags = {name: value for name, value in clip.tags.items() if name != ZERO_OFFSET_TAG}
+        if 0 < clip.duration < file_seconds - ROUNDING_SECONDS:
+            clip.end, clip.duration = clip.duration, 0.0
+    tagged_times = None if clip.is_segment else times_in(clip.tags)
+    if tagged_times:
+        clip.start, clip.end = tagged_times
+    if clip.end is None:
+        return
+    is_as_long_as_file = abs(clip.end - clip.start - file_seconds) <= SLACK_SECONDS
+    if (_ends_past(clip, file_seconds) and is_as_long_as_file) or (tagged_times and clip.start >= file_seconds):
+        clip.start, clip.end = 0.0, None
         name = os.path.basename(clip.path)
-        reading.note(f"tags for noises, times and speakers are removed from transcripts, as in {name}", topic="tags")
-    clip.text = text
-    if len(speakers) == 1:
-        clip.speaker = clip.speaker or speakers[0]
-    if len(speakers) < 2:
-        return ""
-    return f"its transcript names {len(speakers)} speakers ({listing(speakers)}). Cut it with `label`"
-
-
-def _flaws_of_sound(facts: AudioInfo) -> dict[str, str]:
-    """The detail of each, by its reason."""
-    flaws = {}
-    if facts.clipped > CLIPPED_SHARE:
-        flaws["clipped"] = f"{facts.clipped:.0%} of its samples are at full scale"
-    if facts.swing < QUIET_PEAK:
-        flaws["very quiet"] = f"it peaks at {20 * math.log10(facts.swing):.0f} dB. Turn it up, or record it again"
-    if facts.channel is not None:
-        flaws["channels cancel"] = f"one is upside down, so only channel {facts.channel + 1} is read"
-    if facts.gain != 1:
-        decibels = -20 * math.log10(facts.gain)
-        flaws["over full scale"] = f"its floating-point samples exceed 1, so it is turned down by {decibels:.1f} dB"
-    if facts.stated_frames:
-        stated, actual = facts.stated_frames / facts.rate, facts.frames / facts.rate
-        flaws["longer than its header"] = f"its header says {stated:.2f} s, and all {actual:.2f} s are read"
-    if facts.tracks:
-        names = ", ".join(f"{number} ({name})" for number, name in enumerate(facts.tracks, 1))
-        flaws["several audio tracks"] = f"it has the tracks {names}, and only track 1 is read. {CHOOSE_A_TRACK}"
-    return flaws
-
-
-def _mismatch(clip: Clip, file_seconds: float, file_rate: int) -> str:
-    """What a manifest claims that the file belies, or nothing."""
-    errors = []
-    if clip.duration and abs(clip.duration - file_seconds) > max(SLACK_SECONDS, SLACK_SHARE * file_seconds):
-        errors.append(f"the manifest says {clip.duration:g} s and the file has {file_seconds:.2f} s")
-    if clip.sample_rate and clip.sample_rate != file_rate:
-        errors.append(f"the manifest says {clip.sample_rate} Hz and the file has {file_rate} Hz")
-    if _ends_past(clip, file_seconds):
-        errors.append(f"a segment ends at {clip.end:g} s and the file at {file_seconds:.2f} s")
-    if not errors:
-        return ""
-    return "; ".join([*errors, "the file's values are used"])
+        reading.note(f"files that end before their listed times are taken as already cut, such as {name}", topic="cut")
 
 
 def _ends_past(clip: Clip, file_seconds: float) -> bool:
     return clip.end is not None and clip.end > file_seconds + SLACK_SECONDS
 
 
-def _fill_in(clip: Clip, file_seconds: float, facts: AudioInfo, stamp: bytes, reading: Reading) -> None:
-    end = file_seconds if clip.end is None else min(clip.end, file_seconds)
-    clip.duration = end - clip.start
-    clip.sample_rate = facts.rate
-    clip.digest = bytes.fromhex(facts.digest)
+def _mismatch(clip: Clip, info: AudioInfo) -> str:
+    """How the manifest's claims differ from the file, or an empty string."""
+    errors = []
+    if clip.duration and abs(clip.duration - info.seconds) > max(SLACK_SECONDS, SLACK_SHARE * info.seconds):
+        errors.append(f"the manifest says {clip.duration:g} s and the file has {info.seconds:.2f} s")
+    if clip.sample_rate and clip.sample_rate != info.rate:
+        errors.append(f"the manifest says {clip.sample_rate} Hz and the file has {info.rate} Hz")
+    if _ends_past(clip, info.seconds):
+        errors.append(f"a segment ends at {clip.end:g} s and the file at {info.seconds:.2f} s")
+    return "; ".join([*errors, "the file's values are used"]) if errors else ""
+
+
+def _trim_silence(clip: Clip, info: AudioInfo, trim: bool) -> str:
+    """Describe a long silence at the ends of a whole file, if it has one. With `trim`, leave it out of the clip."""
+    before, after = info.silence_before, info.silence_after
+    if clip.is_segment or max(before, after) < LONG_SILENCE_SECONDS:
+        return ""
+    detail = f"{before:.1f} s before the speech and {after:.1f} s after it"
+    if not trim:
+        return detail
+    clip.start = round(max(before - KEPT_SILENCE_SECONDS, 0.0), 3)
+    clip.end = round(info.seconds - max(after - KEPT_SILENCE_SECONDS, 0.0), 3)
+    return f"{detail} are left out (datasource.trim_silence=false keeps them)"
+
+
+def _fill_in(clip: Clip, info: AudioInfo, stamp: bytes, reading: Reading) -> None:
+    clip.duration = (info.seconds if clip.end is None else min(clip.end, info.seconds)) - clip.start
+    clip.sample_rate = info.rate
     clip.stamp = stamp
-    clip.channel = facts.channel
-    if clip.channel is not None:  # Caches may hold the tokens of the mix.
+    clip.channel = info.channel
+    clip.digest = bytes.fromhex(info.digest)
+    # A file that is read with a correction needs another digest, since caches may hold its uncorrected tokens.
+    if clip.channel is not None:
         clip.digest = key_of(clip.digest, clip.channel)
-    if facts.gain != 1 or facts.stated_frames:  # Caches may hold the tokens of the samples as the header gives them.
-        clip.digest = key_of(clip.digest, facts.sound)
-    if facts.tags:
-        _add_embedded_tags(clip, facts.tags, reading)
+    if info.gain != 1 or info.stated_frames:
+        clip.digest = key_of(clip.digest, info.sound)
+    if not info.tags:
+        return
 
-
-def _add_embedded_tags(clip: Clip, tags: dict[str, str], reading: Reading) -> None:
-    """The tags inside a file fill in what its row or sidecar leaves out."""
-    had_caption = clip.captioned
-    clip.text = clip.text or tags.get("description", "")
-    clip.tags = tags_from(tags, reading.options.first_rules) | dict(clip.tags)
+    had_caption = clip.captioned  # Embedded tags fill in only what the row or the sidecar leaves out.
+    clip.text = clip.text or info.tags.get("description", "")
+    clip.tags = tags_from(info.tags, reading.options.first_release) | dict(clip.tags)
     if not had_caption and (clip.text if reading.is_speech else clip.captioned):
         caption = clip.text or listing(clip.tags[name] for name in CAPTION_TAGS if name in clip.tags)
         example = f"{shorten(caption, EXAMPLE_CHARACTERS)!r} in {os.path.basename(clip.path)}"
         reading.note(f"captions come from the tags inside audio files, such as {example}", topic="embedded tags")
 
 
-def _fault(clip: Clip, file_seconds: float, facts: AudioInfo, limits: Limits) -> Problem | None:
-    """Why a clip of a sound file must be dropped, if it must."""
-    if clip.duration <= 0 or (limits.transcripts and _ends_past(clip, file_seconds)):
+def _remove_annotations(clip: Clip, reading: Reading) -> str:
+    """Leave only the spoken words in a transcript. Returns a warning if its annotations name several speakers."""
+    text, speakers = without_annotations(clip.text)
+    if text != clip.text:
+        name = os.path.basename(clip.path)
+        reading.note(f"tags for noises, times and speakers are removed from transcripts, as in {name}", topic="tags")
+    clip.text = text
+    if len(speakers) > 1:
+        return f"its transcript names {len(speakers)} speakers ({listing(speakers)}). Cut it with `label`"
+    if speakers:
+        clip.speaker = clip.speaker or speakers[0]
+    return ""
+
+
+def _reason_to_drop(clip: Clip, info: AudioInfo, limits: Limits, reading: Reading) -> tuple[str, str] | None:
+    """The reason and the detail, if a clip cannot be used though its file decodes."""
+    if any(heard.isdisjoint(identities_of(clip, info)) for heard in reading.labelled.get(clip.path, ())):
+        return CHANGED, LABEL_AGAIN
+    if clip.duration <= 0 or (limits.transcripts and _ends_past(clip, info.seconds)):
         end = "its end" if clip.end is None else f"{clip.end:g} s"
-        detail = f"no segment from {clip.start:g} s to {end} fits in a file of {file_seconds:.2f} s"
-        return Problem(clip.path, "manifest mismatch", detail)
-    if facts.swing < SILENT_PEAK:
-        return Problem(clip.path, "silent", "in mono it never rises above -60 dB")
+        return "manifest mismatch", f"no segment from {clip.start:g} s to {end} fits in a file of {info.seconds:.2f} s"
+    if info.swing < SILENT_PEAK:
+        return "silent", "in mono it never rises above -60 dB"
     if clip.duration < limits.min_duration:
-        detail = f"{clip.duration:.3g} s is under datasource.min_duration={limits.min_duration:g}"
-        return Problem(clip.path, "too short", detail)
+        return "too short", f"{clip.duration:.3g} s is under datasource.min_duration={limits.min_duration:g}"
     if limits.max_duration and clip.duration > limits.max_duration:
-        detail = f"{clip.duration:.1f} s is over the limit of {limits.max_duration:g} s (datasource.max_duration)"
-        return Problem(clip.path, "too long", detail)
+        limit = f"{limits.max_duration:g} s (datasource.max_duration)"
+        return "too long", f"{clip.duration:.1f} s is over the limit of {limit}"
     if limits.transcripts and not clip.text:
-        return Problem(clip.path, "no caption", "speech needs a transcript")
+        return "no caption", "speech needs a transcript"
     return None
 
 
-class _Recordings:
-    """Tells which clips share their samples, whatever files they lie in."""
+def _audio_warnings(info: AudioInfo) -> Iterator[tuple[str, str]]:
+    """The reason and the detail of each flaw that does not make a file unusable."""
+    if info.clipped > MAX_CLIPPED_SHARE:
+        yield "clipped", f"{info.clipped:.0%} of its samples are at full scale"
+    if info.swing < QUIET_PEAK:
+        yield "very quiet", f"it peaks at {20 * math.log10(info.swing):.0f} dB. Turn it up, or record it again"
+    if info.channel is not None:
+        yield "channels cancel", f"one channel has inverted polarity, so only channel {info.channel + 1} is read"
+    if info.gain != 1:
+        decibels = -20 * math.log10(info.gain)
+        yield "over full scale", f"its floating-point samples exceed 1, so it is turned down by {decibels:.1f} dB"
+    if info.stated_frames:
+        stated = info.stated_frames / info.rate
+        yield "longer than its header", f"its header says {stated:.2f} s, and all {info.seconds:.2f} s are read"
+    if info.tracks:
+        names = ", ".join(f"{number} ({name})" for number, name in enumerate(info.tracks, 1))
+        fix = "To use another, save it as a file of its own, as `label --track` does"
+        yield "several audio tracks", f"it has the tracks {names}, and only track 1 is read. {fix}"
+
+
+class _Duplicates:
+    """Finds the clips that share their samples, whatever files they are in."""
 
     def __init__(self) -> None:
         self._first_clips: dict[str, Clip] = {}
         self._segments: set[tuple[str, float, float | None]] = set()
 
-    def add(self, clip: Clip, samples_digest: str) -> Problem | None:
-        """Set a clip's `recording`, and return the problem if it repeats an earlier clip."""
+    def add(self, clip: Clip, samples_digest: str) -> str:
+        """Set a clip's `recording`. Returns a warning if the clip repeats an earlier clip."""
         first_clip = self._first_clips.setdefault(samples_digest, clip)
         clip.recording = first_clip.digest
+        is_repeat = first_clip is not clip
         if clip.is_segment:
             segment = (samples_digest, clip.start, clip.end)
             is_repeat = segment in self._segments
             self._segments.add(segment)
-        else:
-            is_repeat = first_clip is not clip
         if not is_repeat:
-            return None
-        detail = "it is listed twice" if first_clip.path == clip.path else f"same audio as {first_clip.path}"
-        return Problem(clip.path, "duplicate", detail, dropped=False)
+            return ""
+        return "it is listed twice" if first_clip.path == clip.path else f"same audio as {first_clip.path}"
 
 
-def _check_paces(clips: list[Clip], limits: Limits) -> tuple[list[Clip], list[Problem]]:
-    """Report transcripts far from the corpus's own pace, which works in any script. Returns the clips to keep."""
-    paces = [len(clip.text) / clip.duration for clip in clips if clip.text]
-    median_pace = statistics.median(paces) if paces else 0.0
-    if median_pace < SLOWEST_SPEECH and not limits.transcripts:
-        return clips, []
-    usual_pace = max(median_pace, SLOWEST_SPEECH)
-    fastest_pace = min(MAX_TIMES_FASTER * usual_pace, FASTEST_SPEECH)
-    slowest_pace = usual_pace / MAX_TIMES_SLOWER
+def _check_speaking_rates(clips: list[Clip], limits: Limits, reading: Reading) -> list[Clip]:
+    """Report transcripts whose rate is far from the corpus's own, which works in any script. Returns the kept clips."""
+    median_rate = statistics.median([len(clip.text) / clip.duration for clip in clips if clip.text] or [0.0])
+    if median_rate < SLOWEST_SPEECH and not limits.transcripts:
+        return clips
+    usual_rate = max(median_rate, SLOWEST_SPEECH)
+    fastest_rate = min(MAX_TIMES_FASTER * usual_rate, FASTEST_SPEECH)
+    slowest_rate = usual_rate / MAX_TIMES_SLOWER
 
     kept = []
-    problems = []
     for clip in clips:
         length = len(clip.text)
-        too_long = length > fastest_pace * clip.duration + SPARE_CHARACTERS
-        too_short = 0 < length < slowest_pace * (clip.duration - SPARE_SECONDS)
+        too_long = length > fastest_rate * clip.duration + SPARE_CHARACTERS
+        too_short = 0 < length < slowest_rate * (clip.duration - SPARE_SECONDS)
         if too_long or too_short:
             reason = "transcript too long" if too_long else "transcript too short"
-            detail = f"{length} characters in {clip.duration:.1f} s, where {usual_pace * clip.duration:.0f} are usual"
-            problems.append(Problem(clip.path, reason, detail, dropped=limits.transcripts))
+            detail = f"{length} characters in {clip.duration:.1f} s, where {usual_rate * clip.duration:.0f} are usual"
+            reading.problems.append(Problem(clip.path, reason, detail, dropped=limits.transcripts))
             if limits.transcripts:
                 continue
         kept.append(clip)
-    return kept, problems
+    return kept

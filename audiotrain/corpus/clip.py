@@ -1,8 +1,7 @@
-"""The records that pass from a corpus to training."""
+"""A clip, which is one training example, and a problem that was found while reading clips."""
 
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Self
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,112 +10,81 @@ from audiotrain.utils.errors import without_credentials
 
 CAPTION_TAGS = ("genre", "instrument", "key", "bpm", "moods", "keywords")
 SPLIT_NAMES = ("train", "valid", "test")
-# The tag that says who made a clip's labels, and how its value starts where a model did.
-LABELLED_BY = "labelled_by"
-MODEL_LABELLED = "model-labelled"
+LABELLED_BY = "labelled_by"  # The tag that says who made a clip's labels.
+MODEL_LABELLED = "model-labelled"  # How that tag's value starts when a model made them.
 
 
 @dataclass(slots=True)
 class Clip:
-    """A file, or a stretch of one. A layout fills in what its files claim; the audit puts in what is true."""
+    """An audio file or a segment of a file, with its labels. Times are in seconds.
+
+    A layout fills in what the manifest claims. The audit then replaces the claims with the file's real values.
+    """
 
     path: str  # Absolute, once a layout has been read.
-    text: str = ""  # A description or a transcript.
+    text: str = ""  # A caption or a transcript.
     speaker: str = ""
     tags: Mapping[str, str] = field(default_factory=dict)  # Every other field, under its lower-case name.
-    split: str = ""  # train, valid, test, or empty until one is chosen.
+    split: str = ""  # train, valid or test. Empty until a split is chosen.
     weight: float = 1.0
     start: float = 0.0
     end: float | None = None  # None is the end of the file.
-    duration: float = 0.0  # Of the clip. Before the audit, what a manifest claims for the whole file, if anything.
+    duration: float = 0.0  # The clip's. Before the audit, the whole file's according to the manifest, or 0.
     sample_rate: int = 0
-    source: int = 0  # Which of several mixed sources it came from.
-    digest: bytes = b""  # Of the file's content.
-    recording: bytes = b""  # Shared by a file's segments and by its exact duplicates.
-    stamp: bytes = b""  # Of the file's size and times, when its content was read.
-    channel: int | None = None  # The one to read, where a mix of the file's channels would cancel.
-    member: audio.Member | None = None  # Where it lies inside a shard. `path` is then only a name to show.
+    source: int = 0  # The index of the clip's source, when several are mixed.
+    digest: bytes = b""  # A hash of the file's content.
+    recording: bytes = b""  # An id shared by a file's segments and by its exact duplicates.
+    stamp: bytes = b""  # A hash of the file's path, size and times when it was audited.
+    channel: int | None = None  # The only channel to read, if a mix of the channels would cancel.
+    member: audio.Member | None = None  # The location inside a shard. `path` is then only for display.
 
     @property
     def ref(self) -> audio.AudioRef:
-        """Where its bytes are."""
+        """The path or shard member that holds the audio."""
         return self.member or self.path
 
     @property
     def place_in_shard(self) -> tuple[str, int]:
-        """Sorted by this, each shard is read from its start to its end, and files keep their order."""
+        """A sort key that reads each shard from start to end, and leaves plain files in their order."""
         return (self.member.shard, self.member.place) if self.member else ("", 0)
 
     @property
     def captioned(self) -> bool:
-        """Whether it has text, or tags to make a caption from."""
+        """True if the clip has text, or tags to make a caption from."""
         return bool(self.text) or not self.tags.keys().isdisjoint(CAPTION_TAGS)
 
     @property
     def is_segment(self) -> bool:
-        """Whether it was given as a stretch of its file."""
         return self.start != 0 or self.end is not None
 
     def read(self, rate: int, offset: float = 0.0, samples: int | None = None, channels: int = 1) -> np.ndarray:
-        """Its audio, once it is audited: all of it, or so many samples from `offset` seconds into it."""
+        """An audited clip's audio from `offset` on, as [samples] or [2, samples]. By default it reads to the end."""
         if samples is None:
             samples = round((self.duration - offset) * rate)
         return audio.read(self.ref, rate, self.start + offset, samples, self.channel, channels)
 
     def stream(self, rate: int, channels: int = 1) -> Generator[np.ndarray, None, None]:
-        """The audio of its whole file, in blocks."""
+        """The audio of the clip's whole file, in blocks."""
         return audio.stream(self.ref, rate, channel=self.channel, channels=channels)
 
     def text_or(self, default: str) -> str:
-        """Its text, or `default` where it has neither that nor tags for a caption."""
+        """The clip's text, or `default` if it has neither text nor caption tags."""
         return self.text if self.captioned else default
 
     def label(self, name: str) -> str:
-        """The speaker or a tag, by name, or nothing."""
-        if name == "speaker":
-            return self.speaker
-        return self.tags.get(name, "")
+        """The speaker or the tag of that name, or an empty string."""
+        return self.speaker if name == "speaker" else self.tags.get(name, "")
 
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """Something wrong with an audio file, a manifest or a sidecar, and whether it cost a clip."""
+    """Something wrong with an audio file, a manifest or a sidecar. `dropped` is True if a clip was lost to it."""
 
     path: str
-    reason: str  # One of a few fixed phrases, to count by.
+    reason: str  # One of a few fixed phrases, by which problems are counted.
     detail: str = ""
     dropped: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("path", "detail"):  # A table's row may name its audio by a signed address.
+        for name in ("path", "detail"):  # A table's row may name its audio by a signed URL.
             object.__setattr__(self, name, without_credentials(getattr(self, name)))
-
-
-@dataclass
-class Corpus:
-    """The usable clips of some sources, and all that was wrong with them."""
-
-    layout: str
-    clips: Sequence[Clip]  # These two are lists, unless they are mapped from a large corpus's index.
-    problems: Sequence[Problem]
-    notes: list[str] = field(default_factory=list)  # Choices made while reading, for people to see.
-    reviewed: list[Clip] = field(default_factory=list, kw_only=True)  # What a task's review saw, and may have dropped.
-    unread: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # Why each other audio file gave no clip.
-
-    @property
-    def remembered_by(self) -> list[object]:
-        return [self.clips, self.problems, self.layout, self.notes]
-
-    def part(self, split: str) -> Sequence[Clip]:
-        """The clips of one split."""
-        if isinstance(self.clips, list):
-            return [clip for clip in self.clips if clip.split == split]
-        return self.clips.part(split)  # type: ignore[attr-defined]
-
-    def release(self) -> None:
-        """Let go of the clips that a first start holds in memory. They stay mapped."""
-        for records in (self.clips, self.problems):
-            getattr(records, "held", []).clear()
-
-    def with_problems(self, more: list[Problem]) -> Self:
-        return replace(self, problems=self.problems + more)  # type: ignore[operator]

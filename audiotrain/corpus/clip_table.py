@@ -1,215 +1,273 @@
-"""Sequences that are mapped from the cache. Ranks and loader workers share their pages, and make an item on demand."""
+"""`Corpus`, and the on-disk index that lets a corpus of millions of clips start in seconds.
+
+A small corpus keeps its clips in a list. A large corpus is written to the cache once, and its clips are then a
+`ClipTable`: a memory-mapped sequence that all ranks and loader workers share. Code takes either as a `Sequence[Clip]`.
+A function that passes over all the clips is decorated with `disk_cached`, so that only the first start makes the pass.
+"""
 
 import functools
 import hashlib
 import json
 import os
+import time
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from stat import S_ISDIR
-from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, cast, overload
+from typing import Any, ParamSpec, Self, TypeVar, cast, overload
 
 import numpy as np
 
 from audiotrain import audio
 from audiotrain.corpus.audio_info import inspect
-from audiotrain.corpus.clip import Clip, Corpus, Problem
-from audiotrain.corpus.reading import Reading
-from audiotrain.corpus.walking import is_audio, walk
+from audiotrain.corpus.clip import Clip, Problem
+from audiotrain.corpus.walking import LOG_ENDINGS, is_audio, walk
 from audiotrain.utils import ours, registry
 from audiotrain.utils.cache_store import Store, empty, ignore_cache_errors, key_of, locked
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.garbage_collection import collecting
 
-ITEMS_AT_ONCE = 4096
+MIN_CLIPS_TO_INDEX = 5000  # Fewer are read again in well under a second.
+BATCH_SIZE = 4096
 OFFSET = np.dtype("<i8")
+TRAILER_BYTES = 128
+HEADER_KEY = key_of("header")
+TRANSIENT_FAULTS = ("unreadable", "truncated")  # A disk or a network share can cause these for a while.
+# A file system may date a change this much too early: by a clock tick, or by two seconds on FAT. In nanoseconds.
+SECOND = 10**9
+TICK = SECOND // 50
+COARSE_TICK = 2 * SECOND
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 
 
-def packed(records: Iterable[Any]) -> bytearray:
-    """Each record as JSON and a comma, then the offset at which each starts and the last ends, then their number."""
-    content = bytearray()
-    offsets = [np.zeros(1, OFFSET)]
-    remaining = iter(records)
-    while True:
-        batch = [
-            json.dumps(record, separators=(",", ":")).encode() + b"," for record in islice(remaining, ITEMS_AT_ONCE)
-        ]
-        if not batch:
-            break
-        offsets.append(len(content) + np.cumsum([len(record) for record in batch], dtype=OFFSET))
-        content += b"".join(batch)
-    all_offsets = np.concatenate(offsets)
-    content += all_offsets.tobytes() + np.array(len(all_offsets) - 1, OFFSET).tobytes()
-    return content
+@dataclass
+class Corpus:
+    """The usable clips of some sources, and the problems found in them. The sequences are lists or `MappedList`s."""
+
+    layout: str
+    clips: Sequence[Clip]
+    problems: Sequence[Problem]
+    notes: list[str] = field(default_factory=list)  # Choices made while reading, to show to the user.
+    reviewed: list[Clip] = field(default_factory=list, kw_only=True)  # What the aligner saw, dropped clips included.
+    unread: Sequence[Sequence[str]] = field(default_factory=list, kw_only=True)  # Path and reason of skipped audio.
+
+    @property
+    def remembered_by(self) -> list[object]:
+        """What stands for this corpus in the key of a `disk_cached` call."""
+        return [self.clips, self.problems, self.layout, self.notes]
+
+    def part(self, split: str) -> Sequence[Clip]:
+        """The clips of one split."""
+        if isinstance(self.clips, ClipTable):
+            return self.clips.part(split)
+        return [clip for clip in self.clips if clip.split == split]
+
+    def with_problems(self, more: list[Problem]) -> Self:
+        return replace(self, problems=_joined_problems(self.problems, more)) if more else self
+
+    def release(self) -> None:
+        """Free the clips that a large corpus holds in memory during its first start. They stay mapped."""
+        if isinstance(self.clips, ClipTable):
+            self.clips.in_memory.clear()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Mapped(Sequence[Item], Generic[Item]):
-    """The records that are `packed` under a key, or those `rows` of them, and then the items of `tail`."""
+class MappedList(Sequence[Item]):
+    """A read-only list that is memory-mapped from a `Store`. Each item is a JSON record, parsed on access."""
 
-    folder: Path  # Of the store, which also keeps what is `disk_cached` of it.
+    folder: Path  # The store's. It also keeps the `disk_cached` results for this list.
     key: bytes
-    item_from: Callable[[Any], Item]
-    identity: bytes  # Equal identities mean equal items.
-    rows: np.ndarray | None = None
-    tail: list[Item] = field(default_factory=list)
-    opened: memoryview | None = None
-    held: list[Item] = field(default_factory=list)  # Every stored item, or none. All choices of rows share it.
+    identity: bytes  # Lists with equal identities have equal items.
+    content: memoryview | None = None  # The stored value, if it is already open.
+    rows: np.ndarray | None = None  # The stored records that the list shows. None is all of them.
+
+    @staticmethod
+    def to_record(item: Any) -> Any:
+        return item
+
+    @staticmethod
+    def from_record(record: Any) -> Any:
+        return record
+
+    @classmethod
+    def pack(cls, items: Iterable[Item]) -> bytearray:
+        """The value to store: each record with a comma, then the offsets of their bounds, then their number."""
+        content = bytearray()
+        offsets = [np.zeros(1, OFFSET)]
+        encode = json.JSONEncoder(separators=(",", ":")).encode
+        records = (encode(cls.to_record(item)).encode() + b"," for item in items)
+        while batch := list(islice(records, BATCH_SIZE)):
+            offsets.append(len(content) + np.cumsum([len(record) for record in batch], dtype=OFFSET))
+            content += b"".join(batch)
+        bounds = np.concatenate(offsets)
+        content += bounds.tobytes() + np.array(len(bounds) - 1, OFFSET).tobytes()
+        return content
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker that is not forked maps the file again."""
-        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"opened": None, "held": []}
+        """A loader worker that is not forked maps the file again."""
+        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {"content": None}
 
     def __repr__(self) -> str:
         return f"<{len(self):,} items in {self.folder}>"
 
-    @cached_property
-    def _content(self) -> memoryview:
-        content = self.opened or Store(self.folder).get(self.key)
-        if content is None:
-            raise UserError(f"{self.folder} was changed or removed while it was in use. Run the command again.")
-        return content
-
-    @cached_property
-    def _offsets(self) -> np.ndarray:
-        count = int(np.frombuffer(self._content[-OFFSET.itemsize :], OFFSET)[0])
-        return np.frombuffer(self._content[-(count + 2) * OFFSET.itemsize : -OFFSET.itemsize], OFFSET)
-
-    @cached_property
-    def _stored(self) -> int:
-        return len(self._offsets) - 1 if self.rows is None else len(self.rows)
-
     def __len__(self) -> int:
-        return self._stored + len(self.tail)
+        return len(self._offsets) - 1 if self.rows is None else len(self.rows)
 
     @overload
     def __getitem__(self, index: int) -> Item: ...
     @overload
     def __getitem__(self, index: slice) -> list[Item]: ...
     def __getitem__(self, index: int | slice) -> Item | list[Item]:
-        places = range(len(self))[index]
-        if isinstance(places, int):
-            return self[places : places + 1][0]
-        if self.tail and places and max(places[0], places[-1]) >= self._stored:
-            return [self.tail[place - self._stored] if place >= self._stored else self[place] for place in places]
-        rows = np.arange(places.start, places.stop, places.step)
+        positions = range(len(self))[index]
+        if isinstance(positions, int):
+            return self[positions : positions + 1][0]
+        rows = np.arange(positions.start, positions.stop, positions.step)
         return self._items_at(rows if self.rows is None else self.rows[rows])
 
     def __iter__(self) -> Iterator[Item]:
-        for start in range(0, len(self), ITEMS_AT_ONCE):
-            yield from self[start : start + ITEMS_AT_ONCE]
+        for start in range(0, len(self), BATCH_SIZE):
+            yield from self[start : start + BATCH_SIZE]
 
-    def __add__(self, more: list[Item]) -> Self:
-        if not more:
-            return self
-        return replace(self, tail=self.tail + more, identity=key_of(self.identity, more))
+    @functools.cached_property
+    def _content(self) -> memoryview:
+        content = self.content or Store(self.folder).get(self.key)
+        if content is None:
+            raise UserError(f"{self.folder} was changed or removed while it was in use. Run the command again.")
+        return content
 
-    def part(self, split: str) -> Self:
-        return self.only(_rows_of_split(self, split), split)
-
-    def only(self, rows: np.ndarray, name: str) -> Self:
-        """The items at those rows, which `name` tells from any other choice."""
-        return replace(self, rows=rows if self.rows is None else self.rows[rows], identity=key_of(self.identity, name))
-
-    @collecting(False)
-    def hold(self) -> None:
-        """Keep the items in memory until `held` is cleared, for the many passes of a first start."""
-        total = len(self._offsets) - 1
-        if not self.held and self._stored > total / 2:
-            batches = (np.arange(start, min(start + ITEMS_AT_ONCE, total)) for start in range(0, total, ITEMS_AT_ONCE))
-            self.held.extend([item for rows in batches for item in self._items_at(rows)])
+    @functools.cached_property
+    def _offsets(self) -> np.ndarray:
+        count = int(np.frombuffer(self._content[-OFFSET.itemsize :], OFFSET)[0])
+        return np.frombuffer(self._content[-(count + 2) * OFFSET.itemsize : -OFFSET.itemsize], OFFSET)
 
     def _items_at(self, rows: np.ndarray) -> list[Item]:
-        """They are parsed together, which is several times as fast."""
-        if self.held:
-            return [self.held[row] for row in rows.tolist()]
+        """The records are parsed as one JSON array, which is several times as fast as one by one."""
         bounds = zip(self._offsets[rows].tolist(), self._offsets[rows + 1].tolist(), strict=True)
         records = b"".join([self._content[start:stop] for start, stop in bounds])
-        return list(map(self.item_from, json.loads(b"[" + records[:-1] + b"]")))
+        return list(map(self.from_record, json.loads(b"[" + records[:-1] + b"]")))
 
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+@dataclass(frozen=True, eq=False, repr=False)
+class ClipTable(MappedList[Clip]):
+    """The clips of a large corpus. A split is a view of the same stored records, so splitting copies nothing."""
 
-DESCRIPTION_BYTES = 128
+    held_out: np.ndarray | None = None  # [stored clips] bool: the clips that were chosen for validation.
+    in_memory: list[Clip] = field(default_factory=list)  # Empty, or every stored clip. All views share this list.
+
+    @staticmethod
+    def to_record(clip: Clip) -> list[Any]:
+        labels = [clip.path, clip.text, clip.speaker, clip.tags, clip.split, clip.weight, clip.start, clip.end]
+        hashes = [clip.digest.hex(), "" if clip.recording == clip.digest else clip.recording.hex(), clip.stamp.hex()]
+        return [*labels, clip.duration, clip.sample_rate, clip.source, *hashes, clip.channel, clip.member]
+
+    @staticmethod
+    def from_record(record: list[Any]) -> Clip:
+        *plain, digest, recording, stamp, channel, member = record
+        clip = Clip(*plain)
+        clip.digest = bytes.fromhex(digest)
+        clip.recording = bytes.fromhex(recording or digest)
+        clip.stamp = bytes.fromhex(stamp)
+        clip.channel = channel
+        clip.member = audio.Member(*member) if member else None
+        return clip
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"in_memory": []}
+
+    def part(self, split: str) -> Self:
+        rows = _rows_of_split(self, split)
+        return replace(self, rows=rows if self.rows is None else self.rows[rows], identity=key_of(self.identity, split))
+
+    def with_held_out(self, rows: list[int]) -> Self:
+        """The whole table, with the clips at `rows` in the validation split."""
+        held_out = np.zeros(len(self), bool)
+        held_out[rows] = True
+        return replace(self, held_out=held_out, identity=key_of(self.identity, rows))
+
+    def load_into_memory(self) -> None:
+        """For the many passes of a first start, until `Corpus.release`. A view of a few clips loads nothing."""
+        stored = ClipTable(self.folder, self.key, self.identity, self._content)
+        if not self.in_memory and len(self) > len(stored) / 2:
+            self.in_memory.extend(list(stored))
+
+    def _items_at(self, rows: np.ndarray) -> list[Clip]:
+        clips = [self.in_memory[row] for row in rows.tolist()] if self.in_memory else super()._items_at(rows)
+        if self.held_out is not None:
+            for position in np.flatnonzero(self.held_out[rows]).tolist():
+                clips[position] = replace(clips[position], split="valid")
+        return clips
+
+
+class ProblemTable(MappedList[Problem]):
+    @staticmethod
+    def to_record(problem: Problem) -> list[Any]:
+        return [problem.path, problem.reason, problem.detail, problem.dropped]
+
+    @staticmethod
+    def from_record(record: list[Any]) -> Problem:
+        return Problem(*record)
 
 
 def disk_cached(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """For a function of some clips, or of a corpus, that returns an array or what JSON gives back unchanged.
+    """Keep the result in the corpus's index when an argument is mapped. With plain lists, just call the function.
 
-    It must depend on nothing but its arguments, and the others among those must be told apart by their `repr`. With
-    clips in a plain list it is simply called.
+    The function must depend only on its arguments, and return an array or a value that JSON gives back unchanged.
+    Other arguments enter the key by their `repr`, or by the list in their `remembered_by` attribute.
     """
-    return _kept(function, _encoded, lambda store, key, content: _decoded(content))
+    return _cached(function, None)
 
 
 def disk_cached_texts(function: Callable[Arguments, Iterable[str]]) -> Callable[Arguments, Sequence[str]]:
-    """As `disk_cached`, for a text of each clip. The result is mapped too, and can be remembered of in its turn."""
+    """As `disk_cached`, for a text for each clip. The result is mapped, so calls that take it are cached in turn."""
+    return cast(Callable[Arguments, Sequence[str]], _cached(function, MappedList))
 
+
+def _cached(function: Callable[..., Any], list_type: type[MappedList] | None) -> Callable[..., Any]:
     @functools.wraps(function)
-    def listed(*arguments: Arguments.args, **options: Arguments.kwargs) -> Sequence[str]:
-        return list(function(*arguments, **options))
-
-    return _kept(listed, packed, lambda store, key, content: Mapped(store.folder, key, str, key, opened=content))
-
-
-def _kept(
-    function: Callable[Arguments, Result],
-    encode: Callable[[Any], bytes | bytearray],
-    decode: Callable[[Store, bytes, memoryview], Any],
-) -> Callable[Arguments, Result]:
-    @functools.wraps(function)
-    def wrapper(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        parts = list(_parts([*arguments, *options.values()]))
-        mapped = next((part for part in parts if isinstance(part, Mapped)), None)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        parts = [part for value in (*args, *kwargs.values()) for part in getattr(value, "remembered_by", [value])]
+        mapped = next((part for part in parts if isinstance(part, MappedList)), None)
         if mapped is None:
-            return function(*arguments, **options)
-        identities = [part.identity if isinstance(part, Mapped) else part for part in parts]
-        key = key_of(function.__module__, function.__qualname__, identities, list(options))
+            result = function(*args, **kwargs)
+            return list(result) if list_type else result
+
+        identities = [part.identity if isinstance(part, MappedList) else part for part in parts]
+        key = key_of(function.__module__, function.__qualname__, identities, list(kwargs))
         store = Store(mapped.folder)
         content = store.get(key)
         if content is None:
-            mapped.hold()
-            with collecting(False):  # It would go through all the clips again and again.
-                content = store.put(key, encode(function(*arguments, **options)))
-        return cast(Result, decode(store, key, content))
+            with collecting(False):  # The garbage collector would traverse all the clips again and again.
+                if isinstance(mapped, ClipTable):
+                    mapped.load_into_memory()
+                result = function(*args, **kwargs)
+                content = store.put(key, list_type.pack(result) if list_type else _serialize(result))
+        return list_type(mapped.folder, key, key, content) if list_type else _deserialize(content)
 
     return wrapper
 
 
-def _parts(arguments: Iterable[Any]) -> Iterator[Any]:
-    for argument in arguments:
-        yield from getattr(argument, "remembered_by", [argument])
+def _serialize(result: Any) -> bytes:
+    """The value comes first, so that an array is aligned. A trailer of JSON gives an array's dtype and shape."""
+    is_array = isinstance(result, np.ndarray)
+    value = result.tobytes() if is_array else json.dumps(result).encode()
+    trailer = [result.dtype.str, result.shape] if is_array else None
+    return value + json.dumps(trailer).encode().ljust(TRAILER_BYTES)
 
 
-def _encoded(result: Any) -> bytes:
-    """Its values, and then a line of JSON that describes them. An array comes first, so that it is aligned."""
-    if isinstance(result, np.ndarray):
-        values = result.tobytes()
-        description = {"dtype": result.dtype.str, "shape": result.shape}
-    else:
-        values = json.dumps(result).encode()
-        description = {}
-    return values + json.dumps(description).encode().ljust(DESCRIPTION_BYTES)
-
-
-def _decoded(content: memoryview) -> Any:
-    values = content[:-DESCRIPTION_BYTES]
-    description = json.loads(bytes(content[-DESCRIPTION_BYTES:]))
-    if not description:
-        return json.loads(bytes(values))
-    return np.frombuffer(values, description["dtype"]).reshape(description["shape"])
+def _deserialize(content: memoryview) -> Any:
+    value, trailer = content[:-TRAILER_BYTES], json.loads(bytes(content[-TRAILER_BYTES:]))
+    return np.frombuffer(value, trailer[0]).reshape(trailer[1]) if trailer else json.loads(bytes(value))
 
 
 @disk_cached
-def numbers_of(clips: Sequence[Clip], field: str) -> np.ndarray:
-    return np.array([getattr(clip, field) for clip in clips])
+def numbers_of(clips: Sequence[Clip], name: str) -> np.ndarray:
+    """[clips]: a numeric column, such as `duration`."""
+    return np.array([getattr(clip, name) for clip in clips])
 
 
 @disk_cached_texts
@@ -228,214 +286,135 @@ def count_captioned(clips: Sequence[Clip]) -> int:
 
 
 @disk_cached
-def _rows_of_split(clips: Sequence[Any], split: str) -> np.ndarray:
+def _rows_of_split(clips: Sequence[Clip], split: str) -> np.ndarray:
     return np.flatnonzero([clip.split == split for clip in clips])
 
 
-# These change all the time, beside the data, and are never read.
-LOG_ENDINGS = (".log", ".out", ".err", ".DS_Store")
-UNREACHABLE = (-1, 0, 0)
-SUBFOLDER = (-2, 0, 0)
-SECOND = 10**9  # In nanoseconds, as times are here.
-# A change may be dated up to this much before it happened: a tick of the clock, or FAT's two seconds.
-TICK = SECOND // 50
-COARSE_TICK = 2 * SECOND
+_joined_problems = _cached(lambda problems, more: chain(problems, more), ProblemTable)
 
 
-class Fingerprint(NamedTuple):
-    digest: str
-    last_change: int
+class Index:
+    """The stored form of a large corpus. It is valid until a file in the corpus's folders, or our own code, changes.
 
-    def is_older_than(self, moment: int) -> bool:
-        """Whether it is sure that nothing has changed since that time."""
-        return self.last_change + (TICK if self.last_change % SECOND else COARSE_TICK) < moment
+    Create it before reading the corpus. `identity` is everything else that the reading depends on.
+    """
+
+    PARTS: tuple[type[MappedList], ...] = (ClipTable, ProblemTable, MappedList)  # The clips, problems and unread files.
+
+    def __init__(self, cache: Path, *identity: object) -> None:
+        self.folder = cache / "index" / key_of(identity).hex()[:16]
+        self._code = key_of(_source_digest(), registry.plug_in_kinds("layout")).hex()
+        self._created = time.time_ns()
+
+    def open(self) -> Corpus | None:
+        """The stored corpus, or None if it is absent or stale."""
+        stored = Store(self.folder).get(HEADER_KEY)
+        header = json.loads(bytes(stored)) if stored else {}
+        is_fresh = (
+            header.get("code") == self._code
+            and _fingerprint(header["folders"])[0] == header["fingerprint"]
+            and header["working_folder"] in (None, os.getcwd())
+            and all(inspect(path).fault for path in header["faulty"])
+        )
+        return self._mapped_corpus(header) if is_fresh else None
+
+    def store(self, corpus: Corpus, sources: Iterable[str], read_from: set[str], uses_working_folder: bool) -> Corpus:
+        """Return the corpus mapped, or unchanged if it gets no index. `read_from` are the folders of its manifests."""
+        is_built_in = all(kind in registry.BUILT_IN["layout"] for kind in corpus.layout.split(" + "))
+        if len(corpus.clips) < MIN_CLIPS_TO_INDEX or not is_built_in:  # A plug-in may read from anywhere.
+            return corpus
+        audio_folders = {os.path.dirname(clip.member.shard if clip.member else clip.path) for clip in corpus.clips}
+        folders = sorted(read_from | audio_folders | _folders_to_watch(corpus, sources))
+        fingerprint, last_change = _fingerprint(folders)
+        # A change made during the reading may or may not be in the corpus. A folder's own time shows removed files.
+        last_change = max(last_change, *(os.stat(path).st_ctime_ns for path in audio_folders if os.path.isdir(path)), 0)
+        if last_change + (TICK if last_change % SECOND else COARSE_TICK) >= self._created:
+            return corpus
+
+        faulty = [problem.path for problem in corpus.problems if problem.reason in TRANSIENT_FAULTS]
+        header: dict[str, Any] = {
+            "code": self._code,
+            "folders": folders,
+            "fingerprint": fingerprint,
+            "faulty": [path for path in faulty if is_audio(path) and os.path.isfile(path)],
+            "working_folder": os.getcwd() if uses_working_folder else None,
+            "layout": corpus.layout,
+            "notes": corpus.notes,
+            "created": self._created,
+        }
+        with ignore_cache_errors(), locked(self.folder):
+            if made_by_another_rank := self.open():
+                return made_by_another_rank
+            empty(self.folder)
+            store = Store(self.folder)
+            for list_type, items in zip(self.PARTS, (corpus.clips, corpus.problems, corpus.unread), strict=True):
+                store.put(self._key(header, list_type), list_type.pack(items))
+            store.put(HEADER_KEY, json.dumps(header).encode())  # Last, so that a kill leaves no partial index.
+        mapped = self._mapped_corpus(header) or corpus
+        if isinstance(mapped.clips, ClipTable):
+            mapped.clips.in_memory.extend(corpus.clips)
+        return mapped
+
+    def _mapped_corpus(self, header: dict[str, Any]) -> Corpus | None:
+        parts = []
+        for list_type in self.PARTS:
+            key = self._key(header, list_type)
+            content = Store(self.folder).get(key)
+            if content is None:
+                return None
+            parts.append(list_type(self.folder, key, key, content))
+        clips, problems, unread = parts
+        return Corpus(header["layout"], clips, problems, header["notes"], unread=unread)
+
+    @staticmethod
+    def _key(header: dict[str, Any], list_type: type) -> bytes:
+        return key_of(header["fingerprint"], header["created"], list_type.__name__)
 
 
-def folders_behind(corpus: Corpus, paths: Iterable[str], reading: Reading) -> list[str]:
-    """Every folder in which a change could make these sources read otherwise."""
+def _folders_to_watch(corpus: Corpus, sources: Iterable[str]) -> set[str]:
+    """The folders, besides those of the clips and manifests, in which a change could alter the corpus."""
     lacks_files = any(problem.reason == "missing" for problem in corpus.problems)
-    folders = set(reading.folders)
-    for path in paths:
-        root = path if os.path.isdir(path) else os.path.dirname(path)
+    folders = {os.path.dirname(problem.path.partition("::")[0]) for problem in corpus.problems}
+    for source in sources:
+        root = source if os.path.isdir(source) else os.path.dirname(source)
         folders.add(root)
-        if root == path or lacks_files:  # A row's file is looked for in all the folders below its table.
-            folders.update(folder for folder, names in walk(root) if not _is_run(folder, names))
-    folders.update(os.path.dirname(clip.member.shard if clip.member else clip.path) for clip in corpus.clips)
-    folders.update(os.path.dirname(problem.path.partition("::")[0]) for problem in corpus.problems)
-    return sorted(folders)
+        if root == source or lacks_files:  # A missing file could appear in any folder below its table.
+            for folder, names in walk(root):
+                is_run = (ours.RUN_MARK in names or "metrics.jsonl" in names) and ours.is_run(folder)
+                if not is_run:
+                    folders.add(folder)
+    return folders
 
 
-def fingerprint_of(folders: Iterable[str]) -> Fingerprint:
-    """Of their entries' names, sizes and times. The change time counts because no program can set that back."""
+def _fingerprint(folders: Iterable[str]) -> tuple[str, int]:
+    """A hash of the names, sizes and times in these folders, and the time of the last change. No file is opened.
+
+    The ctime is included because, unlike the mtime, no program can set it back.
+    """
     digest = hashlib.blake2b(digest_size=16)
     last_change = 0
     for folder in folders:
         names = [name for name in ours.names_in(folder) if not name.endswith(LOG_ENDINGS)]
-        numbers = array("q", _numbers(folder, names))
+        prefix = os.path.join(folder, "")
+        numbers: list[int] = []
+        for name in names:
+            try:
+                stat = os.stat(prefix + name)
+            except OSError:
+                numbers += (-1, 0, 0)
+            else:  # A subfolder that matters is in `folders` itself, so its own times are ignored.
+                numbers += (-2, 0, 0) if S_ISDIR(stat.st_mode) else (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         digest.update(os.fsencode("\0".join([folder, *names, ""])))
-        digest.update(numbers)
+        digest.update(array("q", numbers))
         last_change = max(last_change, max(numbers[2::3], default=0))
-    return Fingerprint(digest.hexdigest(), last_change)
-
-
-def last_listing_change(folders: Iterable[str]) -> int:
-    """When a file was last added to one of them, or removed."""
-    return max((os.stat(folder).st_ctime_ns for folder in folders if os.path.isdir(folder)), default=0)
-
-
-def _numbers(folder: str, names: list[str]) -> list[int]:
-    """Three for each name. A subfolder's own times say nothing, since it is looked into if it matters."""
-    prefix = os.path.join(folder, "")
-    numbers: list[int] = []
-    for name in names:
-        try:
-            status = os.stat(prefix + name)
-        except OSError:
-            numbers += UNREACHABLE
-        else:
-            numbers += (
-                SUBFOLDER if S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            )
-    return numbers
-
-
-def _is_run(folder: str, names: list[str]) -> bool:
-    return (ours.RUN_MARK in names or "metrics.jsonl" in names) and ours.is_run(folder)
-
-
-FEWEST_CLIPS = 5000  # Fewer are read again in well under a second.
-HEADER = key_of("header")
-MAY_PASS = ("unreadable", "truncated")  # As faults of a disk or a share do.
-
-
-class Index:
-    """There is one for each way of reading some sources. A change to their files replaces it."""
-
-    def __init__(self, cache: Path, *how_it_is_read: object) -> None:
-        self.folder = cache / "index" / key_of(how_it_is_read).hex()[:16]
-        self._rules = key_of(_source_code(), registry.plug_in_kinds("layout")).hex()
-
-    def open(self) -> Corpus | None:
-        """None where there is none, or the files have changed."""
-        stored = Store(self.folder).get(HEADER)
-        header = json.loads(bytes(stored)) if stored else {}
-        if header.get("rules") != self._rules or fingerprint_of(header["folders"]).digest != header["fingerprint"]:
-            return None
-        if header["working_folder"] not in (None, os.getcwd()):
-            return None
-        if not all(inspect(path).fault for path in header["faulty"]):
-            return None
-        return self._corpus(header)
-
-    def store(self, corpus: Corpus, paths: Sequence[str], reading: Reading, began: int) -> Corpus:
-        """Returns the corpus as it is mapped, or as it was if it gets no index. `began` is when it was read."""
-        is_built_in = all(kind in registry.BUILT_IN["layout"] for kind in corpus.layout.split(" + "))
-        if len(corpus.clips) < FEWEST_CLIPS or not is_built_in:  # A plug-in may read from anywhere.
-            return corpus
-        folders = folders_behind(corpus, paths, reading)
-        fingerprint = fingerprint_of(folders)
-        # What changed while the corpus was being read may or may not be in it.
-        audio_folders = {os.path.dirname(clip.path) for clip in corpus.clips}
-        last_change = max(fingerprint.last_change, last_listing_change(audio_folders))
-        if not Fingerprint(fingerprint.digest, last_change).is_older_than(began):
-            return corpus
-
-        faulty = [problem.path for problem in corpus.problems if problem.reason in MAY_PASS]
-        header = {
-            "rules": self._rules,
-            "folders": folders,
-            "fingerprint": fingerprint.digest,
-            "faulty": [path for path in faulty if is_audio(path) and os.path.isfile(path)],
-            "working_folder": os.getcwd() if reading.working_folder_counts else None,
-            "layout": corpus.layout,
-            "notes": corpus.notes,
-            "began": began,
-        }
-        with ignore_cache_errors():
-            with locked(self.folder):
-                made_meanwhile = self.open()  # By another rank.
-                if made_meanwhile:
-                    return made_meanwhile
-                self._write(header, corpus)
-        mapped = self._corpus(header) or corpus
-        if isinstance(mapped.clips, Mapped):
-            mapped.clips.held.extend(corpus.clips)
-        return mapped
-
-    def _write(self, header: dict[str, Any], corpus: Corpus) -> None:
-        empty(self.folder)
-        store = Store(self.folder)
-        store.put(_key(header, "clips"), packed(map(_clip_record, corpus.clips)))
-        store.put(_key(header, "problems"), packed(map(_problem_record, corpus.problems)))
-        store.put(_key(header, "unread"), packed(corpus.unread.items()))
-        store.put(HEADER, json.dumps(header).encode())  # Last, so that a kill leaves no index.
-
-    def _corpus(self, header: dict[str, Any]) -> Corpus | None:
-        parts: dict[str, Mapped[Any]] = {}
-        for name, item_from in (("clips", _clip_from), ("problems", _problem_from), ("unread", tuple)):
-            key = _key(header, name)
-            content = Store(self.folder).get(key)
-            if content is None:
-                return None
-            parts[name] = Mapped(self.folder, key, item_from, key, opened=content)
-        unread = _Unread(parts["unread"])
-        return Corpus(header["layout"], parts["clips"], parts["problems"], header["notes"], unread=unread)
-
-
-class _Unread(Mapping[str, str]):
-    """It is read only if it is asked about."""
-
-    def __init__(self, pairs: Sequence[tuple[str, str]]) -> None:
-        self._pairs = pairs
-
-    @functools.cached_property
-    def _reasons(self) -> dict[str, str]:
-        return dict(self._pairs)
-
-    def __getitem__(self, path: str) -> str:
-        return self._reasons[path]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._reasons)
-
-    def __len__(self) -> int:
-        return len(self._pairs)
-
-
-def _key(header: dict[str, Any], part: str) -> bytes:
-    return key_of(header["fingerprint"], header["began"], part)
-
-
-def _clip_record(clip: Clip) -> list[Any]:
-    described = [clip.path, clip.text, clip.speaker, clip.tags, clip.split, clip.weight, clip.start, clip.end]
-    digests = [clip.digest.hex(), "" if clip.recording == clip.digest else clip.recording.hex(), clip.stamp.hex()]
-    return [*described, clip.duration, clip.sample_rate, clip.source, *digests, clip.channel, clip.member]
-
-
-def _clip_from(record: list[Any]) -> Clip:
-    *plain, digest, recording, stamp, channel, member = record
-    clip = Clip(*plain)
-    clip.digest = bytes.fromhex(digest)
-    clip.recording = bytes.fromhex(recording or digest)
-    clip.stamp = bytes.fromhex(stamp)
-    clip.channel = channel
-    clip.member = audio.Member(*member) if member else None
-    return clip
-
-
-def _problem_record(problem: Problem) -> list[Any]:
-    return [problem.path, problem.reason, problem.detail, problem.dropped]
-
-
-def _problem_from(record: list[Any]) -> Problem:
-    return Problem(*record)
+    return digest.hexdigest(), last_change
 
 
 @functools.cache
-def _source_code() -> str:
-    """An index, and all that is remembered with it, is what this very code made of the files."""
+def _source_digest() -> str:
+    """A hash of audiotrain's source, since an index and its `disk_cached` results are the output of that code."""
     digest = hashlib.blake2b(digest_size=16)
-    package = Path(audio.__file__).parents[1]
+    package = Path(__file__).parents[1]
     for path in sorted([*package.rglob("*.py"), *package.rglob("*.toml")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -13,7 +13,7 @@ from audiotrain.utils.files import write_text
 
 
 class Instrument(NamedTuple):
-    harmonics: tuple[float, ...]  # The strength of each.
+    harmonics: tuple[float, ...]  # The amplitude of each harmonic.
     attack_seconds: float
     decay_rate: float
 

@@ -1,208 +1,250 @@
-"""Finding the audio file that a table names."""
+"""Finding the audio file that a manifest names, when the name may lack its extension or come from another machine."""
 
+import difflib
 import os
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from functools import cached_property
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from audiotrain.audio import EXTENSIONS
-from audiotrain.corpus.names import NameIndex, comparable_parts, stem_of
-from audiotrain.corpus.walking import is_audio, walk
-
-__all__ = ["Finder", "Match", "NotFound", "Way", "is_audio", "walk"]
+from audiotrain.corpus.delimited import SEPARATORS, unguarded
+from audiotrain.corpus.walking import folded, is_audio, stem_of, walk
 
 USUAL_FOLDERS = ("wavs", "clips", "audio", "wav")
 ABSOLUTE_ON_ANY_SYSTEM = re.compile("/|[A-Za-z]:|~")
+MAX_SLOW_SEARCHES = 5  # Each compares one name with all the others.
+NUMERIC_ID = re.compile(r"0*([0-9]+?)(?:\.0)?")  # A spreadsheet drops the zeros of 007, and pandas writes 7.0.
+# How downloaders name the clip of a video: Y<id>, <id>_30_40, [<id>]-[30-40], or Title [<id>].
+VIDEO_IDS = (
+    re.compile(r"y(.{11})"),
+    re.compile(r"y?(.{11})(?:[-_]\d+(?:\.\d+)?){1,2}"),
+    re.compile(r".*?\[(.{11})\].*"),
+)
+SEPARATORS_AND_ZEROS = re.compile(r"[\W_]|(?<!\d)0+(?=\d)")
+
+Folders = tuple[str, ...]
 
 
-class NotFound(LookupError):
-    """The message gives the near match, where there is one."""
-
-    def __init__(self, tried: str, detail: str) -> None:
-        super().__init__(detail)
-        self.tried = tried
-
-
-class Way(Enum):
+class MatchKind(Enum):
     """How a name led to a file. All but the first are guesses."""
 
-    IN_PLACE = auto()
-    RESPELLED = auto()  # It is in place, in another letter case or as another form of the id.
-    MOVED = auto()  # The name has folders above it that are not here.
-    DEEPER = auto()  # It lies in a folder that the name leaves out.
+    EXACT = auto()
+    RESPELLED = auto()  # The file is in the named folder, in another letter case or as another form of the id.
+    MOVED = auto()  # The name has leading folders that are not here.
+    DEEPER = auto()  # The file is in a subfolder that the name leaves out.
 
 
 class Match(NamedTuple):
     path: str
-    way: Way
-
-
-class _Claims(NamedTuple):
-    names: dict[str, set[str]]  # Those of the manifest that lead to each file.
-    any_in_place: bool
+    kind: MatchKind
 
 
 class Finder:
-    """Turns the file names in one manifest into paths."""
+    """Turns the file names of one manifest into absolute paths.
 
-    def __init__(
-        self, folder: str, from_project_root: bool = False, all_names: Callable[[], Iterable[str]] | None = None
-    ) -> None:
-        """Paths start at `folder`, the table's. With `from_project_root`, they may start at any folder above.
+    Names start at `folder`. With `from_project_root`, they may also start at a folder above it or the working folder.
+    """
 
-        `all_names` reads every name in the manifest. It is called only to settle whether a guess is safe.
-        """
+    def __init__(self, folder: str, from_project_root: bool = False) -> None:
         self.folder = folder
-        usual_folders = [os.path.join(folder, name) for name in USUAL_FOLDERS]
-        self._roots = [folder, *filter(os.path.isdir, usual_folders)]
+        self.from_project_root = from_project_root
+        self._roots = [folder, *filter(os.path.isdir, (os.path.join(folder, name) for name in USUAL_FOLDERS))]
         if from_project_root:
-            self._roots += [str(parent) for parent in PurePath(folder).parents]
-            self._roots.append(os.getcwd())
-        self._all_names = all_names
+            self._roots += [*map(str, PurePath(folder).parents), os.getcwd()]
 
-    def find(self, name: str) -> str:
-        """The absolute path for a name, which may lack its extension or come from another machine."""
-        return self.match(name).path
-
-    def finds(self, name: str) -> bool:
-        return self.nearest(name) is not None
-
-    def match(self, name: str) -> Match:
-        """As `find`, with the way that it was found. Raises `NotFound`."""
+    def match(self, name: str) -> Match | None:
+        """The one file that fits a name, whatever the manifest's other rows claim."""
         name = _with_slashes(name)
-        match = self._only_match(name)
-        if match is None:
-            raise NotFound(self.tried(name), self._why_not(name))
-        doubt = self._doubt(name, match)
-        if doubt:
-            raise NotFound(self.tried(name), f"the nearest file is {match.path}, but {doubt}")
-        return match
-
-    def nearest(self, name: str) -> str | None:
-        """The one file that fits the name, whatever other rows may say of it."""
-        match = self._only_match(_with_slashes(name))
-        return match.path if match else None
-
-    def near_match(self, name: str) -> str | None:
-        """The file that a name which fits none most likely meant."""
-        parts = comparable_parts(_with_slashes(name)) or ("",)
-        return self._index.nearest(parts[-1])
-
-    def tried(self, name: str) -> str:
-        return os.path.normpath(os.path.join(self.folder, _with_slashes(name)))
-
-    @cached_property
-    def _index(self) -> NameIndex:
-        """The folder is listed only when a name is not simply there."""
-        return NameIndex(self.folder)
-
-    def _only_match(self, name: str) -> Match | None:
-        path = self._as_written(name)
-        if path:
-            return Match(path, Way.IN_PLACE)
-        paths, way = self._search(name)
+        if path := self._as_written(name):
+            return Match(path, MatchKind.EXACT)
+        paths, kind = self._search(name)
         path = _only_recording(paths, name)
         if path is None:
             return self._from_folder_above(name)
-        if way is Way.RESPELLED and os.path.splitext(path)[0].endswith(f"/{name}"):
-            way = Way.IN_PLACE  # Only the extension was left out.
-        return Match(path, way)
+        only_lacks_extension = kind is MatchKind.RESPELLED and os.path.splitext(path)[0].endswith(f"/{name}")
+        return Match(path, MatchKind.EXACT if only_lacks_extension else kind)
+
+    def match_all(self, names: Iterable[str], check_guesses: bool = True) -> dict[str, Match | str]:
+        """The match for each of a manifest's names, or the reason why it has none.
+
+        `check_guesses` rejects a guess that could give one row the audio of another.
+        """
+        results = {name: self.match(name) or self._why_missing(name) for name in dict.fromkeys(names)}
+        matches = {name: match for name, match in results.items() if isinstance(match, Match)}
+        guesses = {name: match for name, match in matches.items() if match.kind is not MatchKind.EXACT}
+        if not (guesses and check_guesses):
+            return results
+        names_by_path = defaultdict(list)
+        for name, match in matches.items():
+            names_by_path[match.path].append(_with_slashes(name))
+        for name, guess in guesses.items():
+            rival = next((other for other in names_by_path[guess.path] if other != _with_slashes(name)), None)
+            if rival:
+                results[name] = f"the nearest file is {guess.path}, but the row for {rival} fits it too"
+            elif guess.kind is MatchKind.DEEPER and len(guesses) < len(matches):
+                results[name] = (
+                    f"the nearest file is {guess.path}, but the other rows' files are not in that folder. "
+                    "If it is the right file, add its folder to the name"
+                )
+        return results
+
+    def names_audio(self, cell: str) -> bool:
+        """True if a table's cell looks like the name of an audio file."""
+        cell = unguarded(cell)
+        # An extension proves nothing if the cell is a whole row that the wrong separator left in one piece.
+        if is_audio(cell) and not any(separator in cell for separator in SEPARATORS):
+            return True
+        return bool(cell and self.match(cell))
+
+    def near_match(self, name: str) -> str | None:
+        """The file that a name which matches nothing most likely meant."""
+        return self._files.nearest(stem_of(_parts(name)[-1]))
+
+    def path_tried(self, name: str) -> str:
+        return os.path.normpath(os.path.join(self.folder, _with_slashes(name)))
+
+    @cached_property
+    def _files(self) -> "_FileIndex":
+        """The folder is listed only if some name is not there as written."""
+        return _FileIndex(self.folder)
 
     def _as_written(self, name: str) -> str | None:
-        has_extension = is_audio(name)
-        spellings = (name,) if has_extension else (name + ".wav", name + ".flac", name)
-        for spelling in spellings:
+        for spelling in (name,) if is_audio(name) else (name + ".wav", name + ".flac", name):
             for root in self._roots:
                 path = spelling if spelling[:1] == "/" else f"{root}/{spelling}"
-                if not os.path.isfile(path):
-                    continue
-                # A file with no audio extension serves only where no audio file has that stem.
-                if is_audio(path) or not self._index.ending_in(comparable_parts(name)[-1], ()):
+                # A file without an audio extension is used only if no audio file has that stem.
+                if os.path.isfile(path) and (is_audio(path) or not self._files.ending_in(_parts(name)[-1], ())):
                     return os.path.normpath(path)
         return None
 
-    def _search(self, name: str) -> tuple[list[str], Way]:
-        """The namesakes whose folders agree best with those in `name`."""
-        parts = comparable_parts(name) or ("",)
-        folders = parts[:-1]
-        file = parts[-1]
-        here = self._in_roots(file, folders)
-        if here:
-            return here, Way.RESPELLED
-        deeper = self._index.ending_in(file, folders)
-        if deeper:
-            return deeper, Way.DEEPER
+    def _search(self, name: str) -> tuple[list[str], MatchKind]:
+        """The files of that name whose folders agree best with the name's."""
+        parts = _parts(name)
+        folders, file = parts[:-1], parts[-1]
+        if here := self._in_roots(file, folders):
+            return here, MatchKind.RESPELLED
+        if deeper := self._files.ending_in(file, folders):
+            return deeper, MatchKind.DEEPER
         if not folders:
-            by_id = self._index.with_id(file)
+            by_id = self._files.with_id(file)
             is_here = bool(by_id) and os.path.dirname(by_id[0]) in self._roots
-            return by_id, Way.RESPELLED if is_here else Way.DEEPER
-
-        # A folder that exists here and lacks the file is not a path from elsewhere.
-        if not ABSOLUTE_ON_ANY_SYSTEM.match(name) and os.path.isdir(os.path.dirname(self.tried(name))):
-            return [], Way.MOVED
+            return by_id, MatchKind.RESPELLED if is_here else MatchKind.DEEPER
+        # If the named folder exists here and lacks the file, the path is not from another machine.
+        if not ABSOLUTE_ON_ANY_SYSTEM.match(name) and os.path.isdir(os.path.dirname(self.path_tried(name))):
+            return [], MatchKind.MOVED
         for first in range(1, len(folders)):
-            moved = self._index.at(file, folders[first:])
-            if moved:
-                return moved, Way.MOVED
-        return self._in_roots(file, ()), Way.MOVED
+            if moved := self._files.at(file, folders[first:]):
+                return moved, MatchKind.MOVED
+        return self._in_roots(file, ()), MatchKind.MOVED
 
-    def _in_roots(self, file: str, folders: tuple[str, ...]) -> list[str]:
-        places = [folders, *((usual, *folders) for usual in USUAL_FOLDERS)]
-        return [path for place in places for path in self._index.at(file, place)]
+    def _in_roots(self, file: str, folders: Folders) -> list[str]:
+        candidates = [folders, *((usual, *folders) for usual in USUAL_FOLDERS)]
+        return [path for candidate in candidates for path in self._files.at(file, candidate)]
 
     def _from_folder_above(self, name: str) -> Match | None:
-        """As lists in `filelists/` or `etc/` name the files in `wavs/`."""
+        """Lists in `filelists/` or `etc/` name the files in a sibling `wavs/`."""
         spellings = [name] if "/" in name and is_audio(name) else []
-        if self._index.is_empty:
+        if self._files.is_empty:
             spellings += [f"{folder}/{name}{'' if is_audio(name) else '.wav'}" for folder in USUAL_FOLDERS]
-        for spelling in spellings:
-            path = os.path.normpath(os.path.join(self.folder, os.pardir, spelling))
-            if os.path.isfile(path):
-                return Match(path, Way.MOVED)
-        return None
+        paths = (os.path.normpath(os.path.join(self.folder, os.pardir, spelling)) for spelling in spellings)
+        return next((Match(path, MatchKind.MOVED) for path in paths if os.path.isfile(path)), None)
 
-    def _why_not(self, name: str) -> str:
+    def _why_missing(self, name: str) -> str:
+        name = _with_slashes(name)
         paths, _ = self._search(name)
         if paths:
             return f"it could be {paths[0]} or {paths[-1]}; give its folder and name exactly"
-        if self._index.is_empty and "/" not in name:
+        if self._files.is_empty and "/" not in name:
             return "the table's folder holds no audio. Give the folder that holds both the table and the audio"
         nearest = self.near_match(name)
         return f"the nearest file is {nearest}" if nearest else "no file has that name"
 
-    def _doubt(self, name: str, match: Match) -> str:
-        """Why a guess could give a row another's audio, if it could."""
-        if match.way is Way.IN_PLACE:
-            return ""
-        rival = next((other for other in self._claims.names.get(match.path, ()) if other != name), None)
-        if rival:
-            return f"the row for {rival} fits it too"
-        if match.way is Way.DEEPER and self._claims.any_in_place:
-            return "the other rows' files are not in that folder. If it is the one, add its folder to the name"
-        return ""
 
-    @cached_property
-    def _claims(self) -> _Claims:
-        names = defaultdict(set)
-        any_in_place = False
-        for name in set(map(_with_slashes, self._all_names() if self._all_names else ())):
-            match = self._only_match(name)
-            if match:
-                names[match.path].add(name)
-                any_in_place = any_in_place or match.way is Way.IN_PLACE
-        return _Claims(names, any_in_place)
+class _FileIndex:
+    """The audio files under a folder, by every `folded` name that a manifest may use. Lookups take constant time."""
+
+    def __init__(self, root: str) -> None:
+        self._files: list[tuple[str, Folders, str]] = []  # Each path, with its folded folders below the root and name.
+        for folder, names in walk(root):
+            folders = _folded_parts(folder[len(root) :])
+            self._files += [(os.path.join(folder, name), folders, folded(name)) for name in names if is_audio(name)]
+        self.is_empty = not self._files
+        self._indexes: dict[object, dict[Any, list[str]]] = {}
+        self._slow_searches = 0
+
+    def at(self, name: str, folders: Folders) -> list[str]:
+        """The files of that name or stem in exactly those folders."""
+        index = self._index("exact", lambda folders, name: [(name, folders), (stem_of(name), folders)])
+        return index.get((name, folders), [])
+
+    def ending_in(self, name: str, last_folders: Folders) -> list[str]:
+        """The files of that name or stem whose path ends in those folders, which may be none."""
+        depth = len(last_folders)
+
+        def keys(folders: Folders, name: str) -> list[tuple[str, Folders]]:
+            ending = folders[max(len(folders) - depth, 0) :]
+            return [(name, ending), (stem_of(name), ending)]
+
+        return self._index(depth, keys).get((name, last_folders), [])
+
+    def with_id(self, name: str) -> list[str]:
+        """The files whose name is that id, written another way."""
+        number = NUMERIC_ID.fullmatch(name)
+        return self._index("id", lambda _, name: set(_ids_in(stem_of(name)))).get(number[1] if number else name, [])
+
+    def nearest(self, stem: str) -> str | None:
+        by_outline = self._index("outline", lambda _, name: [_outline(stem_of(name))])
+        if alike := self.ending_in(stem, ()) or by_outline.get(_outline(stem)):
+            return alike[0]
+        if self._slow_searches >= MAX_SLOW_SEARCHES:
+            return None
+        self._slow_searches += 1
+        as_word = re.compile(rf"(?<![^\W_]){re.escape(stem)}(?![^\W_])")  # As a0001 is in arctic_a0001_mic1.
+        for path, _, name in self._files:
+            if stem and as_word.search(stem_of(name)):
+                return path
+        close = difflib.get_close_matches(_outline(stem), by_outline, n=1, cutoff=0.75)
+        return by_outline[close[0]][0] if close else None
+
+    def _index(self, kind: object, keys_of: Callable[[Folders, str], Iterable[Any]]) -> dict[Any, list[str]]:
+        """The paths by key, in the order walked. Each `kind` of index is built on its first use."""
+        if kind not in self._indexes:
+            index = self._indexes[kind] = defaultdict(list)
+            for path, folders, name in self._files:
+                for key in keys_of(folders, name):
+                    index[key].append(path)
+        return self._indexes[kind]
 
 
 def _with_slashes(name: str) -> str:
     return name.replace("\\", "/")
 
 
+def _folded_parts(path: str) -> tuple[str, ...]:
+    return tuple(part for part in folded(path).split("/") if part not in ("", "."))
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    """The folded folders and file name in a manifest's name. There is always a file name, though it may be empty."""
+    return _folded_parts(_with_slashes(name)) or ("",)
+
+
+def _ids_in(stem: str) -> Iterator[str]:
+    return (match[1] for pattern in (NUMERIC_ID, *VIDEO_IDS) if (match := pattern.fullmatch(stem)))
+
+
+def _outline(stem: str) -> str:
+    """A stem without accents, separators or leading zeros."""
+    return SEPARATORS_AND_ZEROS.sub("", unicodedata.normalize("NFKD", stem))
+
+
 def _only_recording(paths: list[str], name: str) -> str | None:
-    """The one that `name` stands for, in the most usual of its formats, or None if they are different recordings."""
+    """The path in the most usual format, if all the paths are one recording. Otherwise None."""
     if not paths or os.path.dirname(paths[0]) != os.path.dirname(paths[-1]):
         return None
     stem = stem_of(os.path.basename(name))

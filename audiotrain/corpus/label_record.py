@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import Field
 
 from audiotrain.corpus.audio_info import AudioInfo
-from audiotrain.corpus.clip import Clip, Problem
+from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.reading import Reading
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.ours import LABELS_RECORD
@@ -22,17 +22,17 @@ Fields = dict[str, str]
 
 
 class LabelRecord(Schema):
-    written: list[Fields] = Field(default_factory=list)  # The rows that the table may hold as the model made them.
-    expected: list[Fields] = Field(default_factory=list)  # The rows that the table surely held.
+    written: list[Fields] = Field(default_factory=list)  # The model's rows, which the table may still hold.
+    expected: list[Fields] = Field(default_factory=list)  # The rows that the table certainly held.
     removed: list[Fields] = Field(default_factory=list)  # The rows that the user deleted.
     absent: list[Fields] = Field(default_factory=list)  # The rows of recordings that are gone, until they come back.
-    # These three have an entry for each recording, by its name in the table. Older records have only `digests`.
-    digests: dict[str, str] = Field(default_factory=dict)  # Of the file's bytes.
-    sounds: dict[str, str] = Field(default_factory=dict)  # Of its samples, which retagging does not change.
+    # Each of these has an entry for each recording, by its name in the table. Older records have only `digests`.
+    digests: dict[str, str] = Field(default_factory=dict)  # A hash of the file's bytes.
+    sounds: dict[str, str] = Field(default_factory=dict)  # A hash of its samples, which retagging does not change.
     envelopes: dict[str, str] = Field(default_factory=dict)  # Its loudness over time, to find rows after an edit.
 
     def identities(self, name: str) -> set[str]:
-        """A recording is unchanged if `identities_of` gives any of these. An unknown recording has none."""
+        """The hashes of a recording when it was labelled. It is unchanged if `identities_of` gives any of them."""
         return {known[name] for known in (self.digests, self.sounds) if name in known}
 
 
@@ -47,14 +47,14 @@ def read_record(folder: Path) -> LabelRecord:
         ) from error
 
 
-def identities_of(clip: Clip, facts: AudioInfo) -> set[str]:
-    """The bytes count as well as the samples, because decoders on two machines may round an MP3 differently."""
-    return {clip.digest.hex(), facts.digest, sound_of(facts)}
+def identities_of(clip: Clip, info: AudioInfo) -> set[str]:
+    """A file's hashes. Its bytes count as well as its samples, since two machines may round an MP3 differently."""
+    return {clip.digest.hex(), info.digest, sound_of(info)}
 
 
-def sound_of(facts: AudioInfo) -> str:
+def sound_of(info: AudioInfo) -> str:
     """A hexadecimal digest of a file's samples and their rate."""
-    return f"{facts.sound}{facts.rate:08x}"
+    return f"{info.sound}{info.rate:08x}"
 
 
 def labelled_audio(table: str, reading: Reading) -> dict[str, set[str]]:
@@ -68,10 +68,3 @@ def labelled_audio(table: str, reading: Reading) -> dict[str, set[str]]:
         reading.note(str(error))
         return {}
     return {name: record.identities(name) for name in record.digests}
-
-
-def stale_labels(clip: Clip, facts: AudioInfo, labelled: list[set[str]]) -> Problem | None:
-    """The problem of an audited clip whose audio is not what its labels were made from."""
-    if any(identities.isdisjoint(identities_of(clip, facts)) for identities in labelled):
-        return Problem(clip.path, CHANGED, LABEL_AGAIN)
-    return None

@@ -1,168 +1,192 @@
-"""What every layout's reader works with: the options, and a place to record what goes wrong."""
+"""`Reading`: the context that a layout reads a corpus with. It holds the options, and collects problems and notes."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
-from audiotrain.corpus import aliases, json_files, textfiles
+from audiotrain.corpus import textfiles
 from audiotrain.corpus.clip import Clip, Problem
-from audiotrain.corpus.fields import BadField, clip_from, field_name, text_fields_among
-from audiotrain.corpus.finder import Finder, NotFound, Way
+from audiotrain.corpus.fields import (
+    TEXT_FIELDS,
+    TRANSCRIPT_FIELDS,
+    BadField,
+    clip_from,
+    field_name,
+    plausible_aliases,
+    split_of,
+)
+from audiotrain.corpus.finder import Finder, MatchKind
+from audiotrain.corpus.walking import IN_A_BAD_ROW
 
-IN_A_BAD_ROW = "in a bad row"
-
-
-@dataclass(frozen=True)
-class Guesses:
-    """`datasource.guess`: which guesses may be made. Each one that is made is said."""
-
-    files: bool = True
-    tables: bool = True
-    splits: bool = True
-    speakers: bool | None = None  # None guesses only where it is plain.
+Content = TypeVar("Content")
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The `datasource` keys that override what is recognised from the files."""
+    """The `datasource` keys that override what is detected from the files."""
 
     layout: str | None = None
     columns: Sequence[str] | None = None
     text_column: str | None = None
     encoding: str | None = None
-    guess: Guesses = Guesses()
+    guess_files: bool = True
+    guess_tables: bool = True
+    guess_splits: bool = True
+    guess_speakers: bool | None = None  # None guesses only when the folders are clearly named after people.
     trim_silence: bool = True
-    borrowed: bool = False  # `columns` and `text_column` are those of other data, and hold only where they fit.
-    first_rules: bool = False  # Read as the first release did, so that a run which it started keeps its clips.
-    language: str | None = None  # The one that is spoken, for choosing among subtitles.
+    language: str | None = None  # The spoken language, for choosing among subtitles.
+    borrowed: bool = False  # `columns` and `text_column` were set for other data, and apply only where they fit.
     whole_files: bool = False  # For labelling: timed text cuts no file, and folders may name speakers.
+    first_release: bool = False  # Turn off every rule that the first release lacked. Only `migrate` sets this.
+
+
+class Row(NamedTuple, Generic[Content]):
+    """One entry of a manifest, before its audio file has been found."""
+
+    place: str  # Such as "line 3".
+    file: str  # As the manifest writes it.
+    content: Content
 
 
 @dataclass
 class Reading:
-    """One reading of a corpus. It opens text files for a layout, and gathers the problems and notes for the user.
+    """One pass over a corpus. It opens text files for a layout, and collects the problems and notes for the user.
 
-    A `reason` is a short fixed phrase to count by, such as "bad row". A `place` is where in a file, such as "line 3".
+    A `reason` is a short fixed phrase by which problems are counted, such as "bad row".
     """
 
     options: ReadOptions = field(default_factory=ReadOptions)
-    problems: list[Problem] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
     is_speech: bool = False
-    unread: dict[str, str] = field(default_factory=dict)  # Why each audio file gave no clip, if it gave none.
-    folders: set[str] = field(default_factory=set)  # Those that a text was read from.
-    working_folder_counts: bool = False  # Whether a path may have started there.
-    rows_by_member: dict[str, dict[str, list[dict[str, str]]]] = field(default_factory=dict)  # Of shards, by manifest.
-    labelled: dict[str, list[set[str]]] = field(default_factory=dict)  # By path, the audio that `label` heard.
-    segment_sidecars: set[str] = field(default_factory=set)  # JSON sidecars whose segments cut their recording.
-    _topics_noted: set[str] = field(default_factory=set)
+    problems: list[Problem] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)  # By topic.
+    unread: dict[str, str] = field(default_factory=dict)  # The reason for each audio file that gave no clip.
+    folders: set[str] = field(default_factory=set)  # The folders that text was read from.
+    uses_working_folder: bool = False  # True if a manifest's paths may start at the working folder.
+    labelled: dict[str, list[set[str]]] = field(default_factory=dict)  # By path: hashes of the audio `label` heard.
 
-    def scratch(self) -> "Reading":
-        """For a reading that the user is not told of."""
-        return Reading(self.options, is_speech=self.is_speech)
+    def trial(self) -> "Reading":
+        """A separate reading, whose problems and notes reach the user only if it is passed to `adopt`."""
+        return Reading(self.options, self.is_speech)
+
+    def adopt(self, trial: "Reading") -> None:
+        self.problems += trial.problems
+        for topic, line in trial.notes.items():
+            self.note(line, topic)
+        self.unread |= trial.unread
+        self.folders |= trial.folders
+        self.uses_working_folder |= trial.uses_working_folder
+        self.labelled |= trial.labelled
 
     def drop(self, path: str, reason: str, detail: str) -> None:
-        """Record a problem that costs a clip."""
+        """Record a problem that loses a clip."""
         self.problems.append(Problem(os.fspath(path), reason, detail))
 
     def warn(self, path: str, reason: str, detail: str) -> None:
-        """Record a problem that costs no clip."""
+        """Record a problem that loses no clip."""
         self.problems.append(Problem(os.fspath(path), reason, detail, dropped=False))
 
     def note(self, line: str, topic: str | None = None) -> None:
-        """Tell the user of a choice that was made, once however often it is made. A `topic` gets only its first."""
-        if (topic or line) not in self._topics_noted:
-            self._topics_noted.add(topic or line)
-            self.notes.append(line)
+        """Tell the user of a choice that was made. A repeated line is shown once, and so is each `topic`."""
+        self.notes.setdefault(topic or line, line)
 
-    def text(self, path: str) -> str:
-        """A file's text, in any usual encoding, and perhaps gzipped."""
+    def text(self, path: str, content: bytes | None = None) -> str:
+        """A file's text, in any usual encoding and perhaps gzipped. Give the `content` of a file inside an archive."""
+        on_guess = partial(self._warn_of_encoding, path)
+        if content is not None:
+            return textfiles.text_of(path, content, self.options.encoding, on_guess)
         self.folders.add(os.path.dirname(path))
-        return textfiles.read_text(path, self.options.encoding, partial(self._warn_of_guess, path))
+        return textfiles.read_text(path, self.options.encoding, on_guess)
 
-    def decoded(self, path: str, data: bytes) -> str:
-        """As `text`, for the content of a file that lies inside another."""
-        return textfiles.text_of(path, data, self.options.encoding, partial(self._warn_of_guess, path))
-
-    def _warn_of_guess(self, path: str, guess: str) -> None:
+    def _warn_of_encoding(self, path: str, guess: str) -> None:
         self.warn(path, "encoding guessed", f"{guess}. If that is wrong, set datasource.encoding")
 
     def lines(self, path: str) -> list[str]:
-        """A file's lines without their ends, empty ones included."""
+        """A file's lines without their line ends, empty lines included."""
         return textfiles.split_lines(path, self.text(path))
 
-    def records(self, path: str) -> Iterator[json_files.PlacedRecord]:
-        """The objects of a JSON or JSON Lines file, with their places. Anything else in it is a bad row."""
+    def records(self, path: str) -> Iterator[textfiles.PlacedRecord]:
+        """The objects of a JSON or JSON Lines file, each after its place. Anything else is dropped as a bad row."""
+        for place, value in textfiles.json_values(path, self.text(path), partial(self.drop, path, "bad row")):
+            if isinstance(value, dict):
+                yield place, value
+            else:
+                self.drop(path, "bad row", f"{place} is not a JSON object")
 
-        def drop_row(cause: str) -> None:
-            self.drop(path, "bad row", cause)
+    def find_files(
+        self, finder: Finder, manifest: str, rows: Sequence[Row[Content]]
+    ) -> Iterator[tuple[str, Row[Content]]]:
+        """Each row whose audio file is found, after that file's path. The other rows are recorded as problems."""
+        self.folders.add(finder.folder)
+        self.uses_working_folder |= finder.from_project_root
+        matches = finder.match_all((row.file for row in rows if row.file), not self.options.first_release)
+        for row in rows:
+            if not row.file:
+                self.drop(manifest, "bad row", f"{row.place} names no audio file")
+                continue
+            match = matches[row.file]
+            if isinstance(match, str) or not (match.kind is MatchKind.EXACT or self.options.guess_files):
+                why = match if isinstance(match, str) else f"the nearest file is {match.path}"
+                detail = f"{row.place} of {os.path.basename(manifest)} names it; {why}"
+                self.drop(finder.path_tried(row.file), "missing", detail)
+                continue
+            if match.kind is not MatchKind.EXACT:
+                self.note(
+                    f"files that are not where a row says are found by name, such as {row.file} at {match.path} "
+                    "(datasource.guess.files=false turns that off)",
+                    topic="guessed files",
+                )
+            yield match.path, row
 
-        return json_files.json_records(path, self.text(path), drop_row)
-
-    def finder(self, folder: str, all_names: Callable[[], Iterable[str]], from_project_root: bool = False) -> Finder:
-        """For a manifest whose paths start at `folder`. `all_names` reads every file name in it."""
-        self.folders.add(folder)
-        self.working_folder_counts |= from_project_root
-        return Finder(folder, from_project_root, None if self.options.first_rules else all_names)
-
-    def find(self, finder: Finder, name: str, table: str, place: str) -> str | None:
-        """The file that `place` in `table` names, or None once the problem is recorded."""
-        if not name:
-            self.drop(table, "bad row", f"{place} names no audio file")
-            return None
-        row = f"{place} of {os.path.basename(table)}"
+    def clip(
+        self, path: str, fields: Mapping[str, str], manifest: str, place: str, text_field: str = ""
+    ) -> Clip | None:
+        """The clip that a row's fields describe. If a value is invalid, record a bad row and return None."""
         try:
-            path, way = finder.match(name)
-        except NotFound as error:
-            self.drop(error.tried, "missing", f"{row} names it; {error}")
-            return None
-        if way is Way.IN_PLACE:
-            return path
-        if not self.options.guess.files:
-            self.drop(finder.tried(name), "missing", f"{row} names it; the nearest file is {path}")
-            return None
-        self.note(
-            f"files that are not where a row says are found by name, such as {name} at {path} "
-            "(datasource.guess.files=false turns that off)",
-            topic="guessed files",
-        )
-        return path
-
-    def clip(self, path: str, fields: Mapping[str, str], table: str, place: str) -> Clip | None:
-        """The clip that a row describes, or None once the problem is recorded."""
-        try:
-            return self.described(path, fields)
+            return clip_from(path, fields, text_field or self.text_field(fields), self.options.first_release)
         except BadField as error:
-            self.drop(table, "bad row", f"{place}: {error}")
+            self.drop(manifest, "bad row", f"{place}: {error}")
             self.unread[path] = IN_A_BAD_ROW
             return None
 
-    def described(self, path: str, fields: Mapping[str, str]) -> Clip:
-        """As `clip`, but it raises `BadField`."""
-        return clip_from(path, fields, self.text_field(fields), self.options.first_rules)
+    @property
+    def text_column(self) -> str:
+        """`datasource.text_column` as a field name, or an empty string."""
+        return field_name(self.options.text_column or "")
 
     def text_field(self, fields: Mapping[str, str]) -> str:
-        """The field that holds a record's text: `datasource.text_column`, or else the best that has a value."""
-        chosen = field_name(self.options.text_column or "")
-        if chosen and (chosen in fields or not self.options.borrowed):
-            return chosen
-        return next((name for name in text_fields_among(fields, self.is_speech) if fields[name]), "text")
+        """The field that holds a record's text: `datasource.text_column`, or else the best field that has a value."""
+        if self.text_column and (self.text_column in fields or not self.options.borrowed):
+            return self.text_column
+        # A prompt or a description never stands in for an empty transcript.
+        has_transcript = self.is_speech and not fields.keys().isdisjoint(TRANSCRIPT_FIELDS)
+        return next(filter(fields.get, TRANSCRIPT_FIELDS if has_transcript else TEXT_FIELDS), "text")
 
-    def usual_names(self, sample: Mapping[str, Sequence[str]]) -> dict[str, str]:
-        """The usual name for each field that goes by another. `sample` holds some values of each field."""
-        if self.options.first_rules:
+    def aliases(self, sample: Mapping[str, Sequence[str]]) -> dict[str, str]:
+        """The standard name for each field that has another, with a note. `sample` has some values of each field."""
+        if self.options.first_release:
             return {}
-        chosen = field_name(self.options.text_column or "")
-        renamed = aliases.plausible_aliases(sample, self.is_speech)
-        renamed.pop(chosen, None)
-        for alias, usual in renamed.items():
-            if usual != "text":
-                self.note(f"the field {alias} is read as the {usual}")
-            elif not chosen:
+        aliases = plausible_aliases(sample, self.is_speech)
+        aliases.pop(self.text_column, None)
+        for alias, standard in aliases.items():
+            if standard != "text":
+                self.note(f"the field {alias} is read as the {standard}")
+            elif not self.text_column:
                 self.note(f"the field {alias} is read as the text (datasource.text_column overrides)")
-        return renamed
+        return aliases
 
-    def with_usual_names(self, fields: dict[str, str]) -> dict[str, str]:
-        renamed = self.usual_names({name: [value] for name, value in fields.items()})
-        return {renamed.get(name, name): value for name, value in fields.items()} if renamed else fields
+    def with_standard_names(self, fields: dict[str, str]) -> dict[str, str]:
+        aliases = self.aliases({name: [value] for name, value in fields.items()})
+        return {aliases.get(name, name): value for name, value in fields.items()} if aliases else fields
+
+    def guess_split(self, names: Iterable[str], any_word: bool = False) -> str:
+        """The split of the first file or folder name that stands for one, if `datasource.guess.splits` allows."""
+        for name in names if self.options.guess_splits else ():
+            split = split_of(name, any_word)
+            if split in ("valid", "test"):
+                undo = "datasource.guess.splits=false trains on it"
+                self.note(f"{name} is held out as the {split} split, by its name ({undo})")
+            if split:
+                return split
+        return ""

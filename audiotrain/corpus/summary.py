@@ -1,17 +1,18 @@
-"""A corpus and its problems, in words."""
+"""Describing a corpus and its problems, as `check` and the start of training print them."""
 
 import math
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from audiotrain.audio import EXTENSIONS
-from audiotrain.corpus.accounting import account_of
+from audiotrain.corpus import walking
 from audiotrain.corpus.audit import Limits
-from audiotrain.corpus.clip import SPLIT_NAMES, Clip, Corpus, Problem
-from audiotrain.corpus.clip_table import disk_cached, seconds_of
+from audiotrain.corpus.clip import SPLIT_NAMES, Clip, Problem
+from audiotrain.corpus.clip_table import Corpus, disk_cached, seconds_of
 from audiotrain.utils.console import count, span
 from audiotrain.utils.errors import listing
 
@@ -20,11 +21,52 @@ HISTOGRAM_WIDTH = 40
 SPEAKERS_LISTED = 6
 MAX_SPEAKER_CHARACTERS = 20
 MAX_REPEATED_CHARACTERS = 80  # A longer detail is not printed twice in a row.
-USUAL_EXTENSIONS = EXTENSIONS[:6]
-FIXES = {"too short": "lower datasource.min_duration", "too long": "raise datasource.max_duration"}
-LABEL_FIX = "cut and transcribe the recordings with `python -m audiotrain label PATH OUT`"
-CLIP_KEYS = ("path", "start", "duration", "text", "speaker", "split", "sample_rate", "tags")
-PROBLEM_KEYS = ("path", "reason", "dropped", "detail")
+FIXES_FOR_DROPPED = {"too short": "lower datasource.min_duration", "too long": "raise datasource.max_duration"}
+FIXES_FOR_UNREAD = {
+    walking.UNLISTED: "datasource.layout=folder uses every file and ignores manifests",
+    walking.HIDDEN: "To use one, rename it or its folder",
+    walking.GENERATED: "To train on generated audio, list it in a metadata.csv",
+    walking.UNKNOWN_EXTENSION: "To use one, give it its format's extension",
+}
+
+
+class FileCounts(NamedTuple):
+    """What became of every audio file. The used files and those left out add up to what is on the disk."""
+
+    used: int
+    left_out: dict[str, str]  # The reason for each file.
+
+    @property
+    def found(self) -> int:
+        return self.used + len(self.left_out)
+
+    def __str__(self) -> str:
+        """Such as "9 on the disk: 7 used, 1 silent, 1 hidden"."""
+        reasons = [f"{times:,} {reason}" for reason, times in Counter(self.left_out.values()).most_common()]
+        return f"{self.found:,} on the disk: " + ", ".join([f"{self.used:,} used", *reasons])
+
+
+def count_files(corpus: Corpus) -> FileCounts:
+    """A file counts as used if any of its clips is."""
+    used = {clip.path for clip in corpus.clips}
+    left_out = {path: reason for path, reason in corpus.unread if path not in used}
+    for problem in corpus.problems:
+        if problem.dropped and problem.path not in used:
+            shard, is_member, _ = problem.path.partition("::")
+            is_audio_file = walking.is_audio(problem.path) and os.path.lexists(problem.path)
+            if is_audio_file or (is_member and os.path.isfile(shard)):
+                left_out[problem.path] = problem.reason
+    return FileCounts(len(used), left_out)
+
+
+def notes_on_unread(unread: dict[str, str]) -> list[str]:
+    """A line with an example for each reason why audio files were skipped. These files have no `Problem`."""
+    examples = {reason: path for path, reason in reversed(unread.items())}
+    notes = []
+    for reason, times in Counter(unread.values()).items():
+        fix = f". {FIXES_FOR_UNREAD[reason]}" if reason in FIXES_FOR_UNREAD else ""
+        notes.append(f"audio files left out as {reason}: {times:,}, such as {examples[reason]}{fix}")
+    return notes
 
 
 def size(clips: Sequence[Clip]) -> str:
@@ -37,47 +79,29 @@ def overview(corpus: Corpus) -> list[str]:
     """The lines with which `check` describes a corpus."""
     lines = [f"Layout    {corpus.layout}"]
     lines += [f"          {note}" for note in corpus.notes]
-    lines.append(f"Files     {account_of(corpus)}")
+    lines.append(f"Files     {count_files(corpus)}")
     clips = corpus.clips
     if not clips:
         return [*lines, "Clips     none usable"]
 
     durations = [clip.duration for clip in clips]
     seconds = sum(durations)
-    captioned = sum(clip.captioned for clip in clips)
-    lines += [
+    splits = [f"{split}: {size(part)}" for split in SPLIT_NAMES if (part := corpus.part(split))]
+    tags = Counter(name for clip in clips for name in clip.tags).most_common()
+    rates = Counter(clip.sample_rate for clip in clips).most_common()
+    speakers = Counter(clip.speaker for clip in clips if clip.speaker).most_common()
+    names = listing((f"{name[:MAX_SPEAKER_CHARACTERS]} ({times})" for name, times in speakers), SPEAKERS_LISTED)
+    return [
+        *lines,
         f"Clips     {len(clips):,} usable, {span(seconds)} ({seconds / 3600:.2f} hours)",
-        f"Splits    {_splits(corpus)}",
-        f"Captions  {captioned:,} of {count(len(clips), 'clip')}",
-        f"Tags      {_tags(clips)}",
-        f"Speakers  {_speakers(clips)}",
-        f"Rates     {_rates(clips)}",
+        f"Splits    {'; '.join(splits)}",
+        f"Captions  {sum(clip.captioned for clip in clips):,} of {count(len(clips), 'clip')}",
+        f"Tags      {listing(f'{name} ({times:,})' for name, times in tags) or 'none'}",
+        f"Speakers  {len(speakers):,}: {names}" if speakers else "Speakers  0",
+        f"Rates     {listing(f'{rate} Hz ({times:,})' for rate, times in rates)}",
         f"Lengths   {span(min(durations))} to {span(max(durations))}",
+        *_histogram(durations),
     ]
-    return lines + _histogram(durations)
-
-
-def _splits(corpus: Corpus) -> str:
-    parts = {split: corpus.part(split) for split in SPLIT_NAMES}
-    return "; ".join(f"{split}: {size(clips)}" for split, clips in parts.items() if clips)
-
-
-def _tags(clips: Sequence[Clip]) -> str:
-    tags = Counter(name for clip in clips for name in clip.tags)
-    return listing(f"{name} ({times:,})" for name, times in tags.most_common()) or "none"
-
-
-def _speakers(clips: Sequence[Clip]) -> str:
-    speakers = Counter(clip.speaker for clip in clips if clip.speaker)
-    if not speakers:
-        return "0"
-    names = [f"{name[:MAX_SPEAKER_CHARACTERS]} ({times})" for name, times in speakers.most_common()]
-    return f"{len(speakers):,}: {listing(names, SPEAKERS_LISTED)}"
-
-
-def _rates(clips: Sequence[Clip]) -> str:
-    rates = Counter(clip.sample_rate for clip in clips)
-    return listing(f"{rate} Hz ({times:,})" for rate, times in rates.most_common())
 
 
 def _histogram(durations: list[float]) -> list[str]:
@@ -94,52 +118,39 @@ def _histogram(durations: list[float]) -> list[str]:
 
 @disk_cached
 def problem_lines(problems: Sequence[Problem], limit: int | None) -> list[str]:
-    """Problems by reason, dropped ones first, with at most `limit` of each in full."""
-    dropped_first = sorted(problems, key=lambda problem: not problem.dropped)
+    """Problems grouped by reason, those that drop clips first. At most `limit` of each group are shown."""
     groups = defaultdict(list)
-    for problem in dropped_first:
+    for problem in sorted(problems, key=lambda problem: not problem.dropped):
         groups[problem.reason, problem.dropped].append(problem)
 
     lines = []
     for (reason, dropped), group in groups.items():
-        outcome = "dropped" if dropped else "kept"
-        lines.append(f"{reason}: {len(group):,} {outcome}")
-        lines += _details(group[:limit])
+        lines.append(f"{reason}: {len(group):,} {'dropped' if dropped else 'kept'}")
+        previous = None
+        for problem in group[:limit]:
+            is_long_repeat = problem.detail == previous and len(problem.detail) > MAX_REPEATED_CHARACTERS
+            detail = "as above" if is_long_repeat else problem.detail
+            lines.append(f"  {problem.path}: {detail}" if detail else f"  {problem.path}")
+            previous = problem.detail
         if limit is not None and len(group) > limit:
             lines.append(f"  and {len(group) - limit:,} more, which `check --all` lists")
     return lines
 
 
-def _details(problems: Sequence[Problem]) -> list[str]:
-    lines = []
-    previous_detail = None
-    for problem in problems:
-        if not problem.detail:
-            lines.append(f"  {problem.path}")
-        elif problem.detail == previous_detail and len(problem.detail) > MAX_REPEATED_CHARACTERS:
-            lines.append(f"  {problem.path}: as above")
-        else:
-            lines.append(f"  {problem.path}: {problem.detail}")
-        previous_detail = problem.detail
-    return lines
-
-
 @disk_cached
 def refusal(corpus: Corpus, limits: Limits) -> str | None:
-    """Why training on this corpus must not start, if it must not."""
+    """The message that stops training on this corpus, or None if training may start."""
     by_reason = Counter(problem.reason for problem in corpus.problems if problem.dropped)
     dropped = by_reason.total()
     total = dropped + len(corpus.clips)
     if not total:
-        extensions = ", ".join(USUAL_EXTENSIONS)
-        cause = f"No audio can be used ({account_of(corpus)})" if corpus.unread else "No audio was found"
-        return f"{cause}. Give a folder with files such as {extensions}, or a table of them."
+        cause = f"No audio can be used ({count_files(corpus)})" if corpus.unread else "No audio was found"
+        return f"{cause}. Give a folder with files such as {', '.join(EXTENSIONS[:6])}, or a table of them."
 
     reasons = ", ".join(f"{times:,} {reason}" for reason, times in by_reason.most_common())
-    fixes = ["Mend what is listed"]
-    fixes += [fix for reason, fix in FIXES.items() if reason in by_reason]
+    fixes = ["Fix the problems listed", *(fix for reason, fix in FIXES_FOR_DROPPED.items() if reason in by_reason)]
     if limits.transcripts and by_reason.keys() & {"no caption", "too long"}:
-        fixes.append(LABEL_FIX)
+        fixes.append("cut and transcribe the recordings with `python -m audiotrain label PATH OUT`")
     if not corpus.clips:
         return f"No clip is usable: {reasons}. {', or '.join(fixes)}."
     if dropped > limits.max_dropped * total:
@@ -153,16 +164,14 @@ def refusal(corpus: Corpus, limits: Limits) -> str | None:
 
 def as_json(corpus: Corpus) -> dict[str, Any]:
     """What `check --json` prints."""
-    account = account_of(corpus)
-    left_out = [{"path": path, "reason": reason} for path, reason in account.left_out.items()]
+    files = count_files(corpus)
+    left_out = [{"path": path, "reason": reason} for path, reason in files.left_out.items()]
+    clip_keys = ("path", "start", "duration", "text", "speaker", "split", "sample_rate", "tags")
+    problem_keys = ("path", "reason", "dropped", "detail")
     return {
         "layout": corpus.layout,
         "notes": corpus.notes,
-        "clips": [_attributes(clip, CLIP_KEYS) for clip in corpus.clips],
-        "problems": [_attributes(problem, PROBLEM_KEYS) for problem in corpus.problems],
-        "files": {"found": account.found, "used": account.used, "left_out": left_out},
+        "clips": [{key: getattr(clip, key) for key in clip_keys} for clip in corpus.clips],
+        "problems": [{key: getattr(problem, key) for key in problem_keys} for problem in corpus.problems],
+        "files": {"found": files.found, "used": files.used, "left_out": left_out},
     }
-
-
-def _attributes(record: Clip | Problem, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in names}

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from audiotrain.corpus import delimited
+from audiotrain.corpus.columns import shape_of
+from audiotrain.corpus.delimited import GUARDS, guarded, unguarded
 from audiotrain.corpus.fields import TEXT_FIELDS, field_name
 from audiotrain.corpus.label_record import Fields
-from audiotrain.corpus.tables import delimited
-from audiotrain.corpus.tables.columns import shape_of
-from audiotrain.corpus.tables.debris import GUARDS, guarded, unguarded
 from audiotrain.corpus.textfiles import encoding_of, read_text
 from audiotrain.corpus.walking import is_audio
 from audiotrain.utils.errors import UserError

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from audiotrain.corpus.audit import Limits
-from audiotrain.corpus.clip import Clip, Corpus, Problem
+from audiotrain.corpus.clip import Clip, Problem
+from audiotrain.corpus.clip_table import Corpus
 from audiotrain.tasks.speech import Speech, language_for
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError, listing

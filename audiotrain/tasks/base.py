@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from audiotrain.codec.base import Codec
     from audiotrain.config.settings import Settings
     from audiotrain.corpus.audit import Limits
-    from audiotrain.corpus.clip import Clip, Corpus
+    from audiotrain.corpus.clip import Clip
+    from audiotrain.corpus.clip_table import Corpus
     from audiotrain.data.batches import Batch, BatchSource
     from audiotrain.metrics.base import Metric
     from audiotrain.metrics.speech import TextFile

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from audiotrain.corpus.audit import Limits
-from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Corpus, Problem
-from audiotrain.corpus.clip_table import count_captioned, disk_cached, disk_cached_texts, texts_of
+from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Problem
+from audiotrain.corpus.clip_table import Corpus, count_captioned, disk_cached, disk_cached_texts, texts_of
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
 from audiotrain.text.captions import MAX_CAPTION_TOKENS, caption
 from audiotrain.text.tokenizers import words

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from audiotrain.config.inherited import TEXT_ENCODER
-from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.clip_table import disk_cached
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import Corpus, disk_cached
 from audiotrain.tasks.speech import Speech
 from audiotrain.utils.console import count
 from audiotrain.utils.errors import UserError

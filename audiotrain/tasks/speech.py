@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from audiotrain.corpus.audit import Limits
-from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.clip_table import disk_cached, seconds_of, texts_of
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import Corpus, disk_cached, seconds_of, texts_of
 from audiotrain.tasks.base import EvaluationData, Judges, Task, grow_vocabulary_for
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.console import count

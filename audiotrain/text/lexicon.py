@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from audiotrain.corpus.tables.delimited import split_cells
+from audiotrain.corpus.delimited import split_cells
 from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.text.language import Language, language_named
 from audiotrain.text.normalisation import TYPOGRAPHY, normalise

@@ -8,8 +8,8 @@ import torch
 from audiotrain.config import arguments, targets
 from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
-from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.clip_table import numbers_of, texts_of
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import Corpus, numbers_of, texts_of
 from audiotrain.data.augment import Augmentation, code_of, identity_of
 from audiotrain.data.batches import Batch, BatchSource, RankShare, TrainingBatches, validation_batches
 from audiotrain.data.cache import cached_tokens
@@ -23,7 +23,7 @@ from audiotrain.nn.conditioners.prompts import Prompt
 from audiotrain.tasks import TASKS
 from audiotrain.text.captions import CaptionDropout
 from audiotrain.training.datamodule import DataModule, Example
-from audiotrain.training.sources import audited_corpus
+from audiotrain.training.sources import Sources
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.cores import usable_cores
 
@@ -168,7 +168,8 @@ def _candidate_clips(settings: Settings, corpus: Corpus, wanted: int) -> Iterato
     pools = [corpus.part("valid"), corpus.part("train")]
     source = settings.datasource
     if source.generate and source.generate != source.train:
-        pools.insert(0, audited_corpus(settings, {"train": "generate"}).clips)
+        sources = Sources(settings)
+        pools.insert(0, sources.read({"train": sources.with_label_tables(source.paths("generate"))}).clips)
     for pool in pools:
         is_short = numbers_of(pool, "duration") <= TASKS[settings.task].longest_example
         rows = np.flatnonzero(is_short) if is_short.any() else np.arange(len(pool))

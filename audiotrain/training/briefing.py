@@ -7,8 +7,8 @@ from audiotrain import audio
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.config.settings import Settings
 from audiotrain.corpus import summary
-from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.clip_table import count_captioned, disk_cached
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import Corpus, count_captioned, disk_cached
 from audiotrain.models.base import AudioLM
 from audiotrain.report.curves import verdict_on
 from audiotrain.tasks import TASKS

@@ -15,14 +15,14 @@ from audiotrain.config.overrides import as_overrides
 from audiotrain.config.request import Request
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.addresses import public_addresses
-from audiotrain.corpus.clip import Corpus
-from audiotrain.corpus.clip_table import seconds_of
+from audiotrain.corpus.clip_table import Corpus, seconds_of
 from audiotrain.training.global_state import restore_global_state
 from audiotrain.training.host import is_first_rank
 from audiotrain.training.job import Job
 from audiotrain.training.raw_sources import check_may_label, note_unused_recogniser, script_of, unlabelled_sources
 from audiotrain.training.resume_checks import config_changes
-from audiotrain.training.run_data import RunData, read_run_data
+from audiotrain.training.run_data import RunData, SavedRun, read_run_data
+from audiotrain.training.sources import Sources
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder, locked
 from audiotrain.utils.files import StrPath
@@ -79,8 +79,7 @@ def job_for(request: Request, callbacks: Sequence[Any] = (), job_class: type[Job
             started_with = resume.checkpoint["audiotrain"].get("defaults") or defaults.released_defaults()
             settings, data = _continued(request, started_with, run, resume)
             return job_class(settings, resume, started_with, callbacks, data)
-        _label_if_needed(settings, run, None)
-        data = read_run_data(settings)
+        data = read_run_data(_labelled_sources(settings, run, None))
         started_with = defaults.current_defaults()
         if settings.datasource.minutes is None:
             settings = request.settings_under(started_with, {"datasource.minutes": _minutes(data.corpus)})
@@ -96,8 +95,7 @@ def _continued(
     if request.settings.datasource.minutes is None and stored["config"]["datasource"].get("minutes"):
         values["datasource.minutes"] = stored["config"]["datasource"]["minutes"]
     settings = request.settings_under(started_with, values)
-    _label_if_needed(settings, run, resume)
-    data = read_run_data(settings, resume.path, stored)
+    data = read_run_data(_labelled_sources(settings, run, resume), SavedRun(resume.path, stored))
 
     # Where new data once began a schedule of its own, that schedule holds.
     start = stored["config"]["schedule"]["cosine"].get("start", 0)
@@ -116,20 +114,22 @@ def _continued(
     return settings, data
 
 
-def _label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) -> None:
-    note_unused_recogniser(settings)
+def _labelled_sources(settings: Settings, run: RunFolder, resume: Resume | None) -> Sources:
+    """The run's sources, after labelling those that have no transcripts."""
+    sources = Sources(settings)
+    note_unused_recogniser(sources)
     options = settings.datasource.label
     cache = cache_folder(settings.cache.path)
-    unlabelled = unlabelled_sources(settings)
+    unlabelled = unlabelled_sources(sources)
     for source, folder in unlabelled.items():
-        check_may_label(settings, source, folder, resume)
+        check_may_label(sources, source, folder, resume)
     if resume:
         config_changes(settings.as_dict(), resume)  # Another model is refused before any audio is worked on.
     for source, folder in unlabelled.items():
         from audiotrain.labelling.label import label
 
         with locked(cache / "labels"):  # Ranks that a cluster starts together wait for the first.
-            if source in unlabelled_sources(settings):
+            if source in unlabelled_sources(Sources(settings)):
                 console.info(
                     f"{public_addresses(source)} is cut and transcribed first. "
                     "datasource.label.use=false turns that off."
@@ -142,10 +142,11 @@ def _label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) 
                     task="speech",
                     language=settings.speech.language,
                     asr=options.asr,
-                    script=script_of(source, settings),
+                    script=script_of(sources, source),
                     device=device,
                     cache=cache.parent,
                 )
+    return Sources(settings) if unlabelled else sources
 
 
 def _minutes(corpus: Corpus) -> float:

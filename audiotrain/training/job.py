@@ -20,7 +20,8 @@ from audiotrain.config import arguments, targets
 from audiotrain.config.compose import to_yaml
 from audiotrain.config.settings import Settings
 from audiotrain.corpus import summary
-from audiotrain.corpus.clip import Clip, Corpus
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import Corpus
 from audiotrain.data.augment import code_of
 from audiotrain.data.batches import RankShare
 from audiotrain.models.base import AudioLM
@@ -40,15 +41,12 @@ from audiotrain.training.footprint import Footprint
 from audiotrain.training.global_state import restore_global_state
 from audiotrain.training.optimizers import OptimizerConfig
 from audiotrain.training.other_ranks import WorkerSpec
-from audiotrain.training.own_labels import labelled_sources
-from audiotrain.training.run_data import Change, RunData, data_record, read_run_data
+from audiotrain.training.run_data import Change, RunData, SavedRun, data_record, read_run_data
 from audiotrain.training.solver import Solver
-from audiotrain.training.source_files import source_folders
-from audiotrain.training.sources import limits_of
+from audiotrain.training.sources import Sources
 from audiotrain.training.stored_state import check_training_state
 from audiotrain.training.trainer import ManagedTrainer
 from audiotrain.utils import console
-from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.cores import sharing_cores
 from audiotrain.utils.errors import UserError
 
@@ -89,6 +87,7 @@ class Job:
         if resume:
             self._run_start.restarts_validation = resume_checks.changes_validation(config.as_dict(), resume)
         self._data = data
+        self._sources = data.sources if data else Sources(config)
         self._data_change: Change | None = None
         self._stored = resume.checkpoint["audiotrain"] if resume else None
         self._resume = resume
@@ -103,17 +102,18 @@ class Job:
     @cached_property
     def corpus(self) -> Corpus:
         """The audited data. Raises if too much of it is unusable."""
-        data = self._data or read_run_data(self.config, self.checkpoint, self._stored)
+        saved = SavedRun(self.checkpoint, self._stored) if self.checkpoint and self._stored else None
+        data = self._data or read_run_data(self._sources, saved)
         corpus = data.corpus
         unshown_problems = briefing.say_data(self.config, corpus)
         if unshown_problems and self._trainer.rank == 0:
             self._keep_problems(unshown_problems)
-        refusal = summary.refusal(corpus, limits_of(self.config))
+        refusal = summary.refusal(corpus, self._sources.limits)
         if refusal:
             raise UserError(refusal)
 
         if self.checkpoint and data.change and not self.config.datasource.allow_change:
-            tables = labelled_sources(self.config).values()
+            tables = self._sources.labelled.values()
             keeping = [f"A new run has your corrections only with dset={folder}." for folder in tables]
             raise UserError(*data.change.refusal(self.checkpoint).args, *keeping)
         self._data_change = data.change
@@ -214,9 +214,8 @@ class Job:
     @cached_property
     def solver(self) -> Solver:
         self._run_start.data_report = briefing.data_report(self.corpus)
-        record = data_record(self.config, self.corpus) | {"transform_code": code_of(self._augmentation.transforms)}
-        folders = source_folders(self.config)
-        clip_list = encode_clip_list(self.corpus, folders, cache_folder(self.config.cache.path))
+        record = data_record(self._sources, self.corpus) | {"transform_code": code_of(self._augmentation.transforms)}
+        clip_list = encode_clip_list(self.corpus, self._sources.folders, self._sources.cache)
         self._run_start.clip_list = (record["digest"], clip_list)
         provenance = {
             "config": self.config.as_dict(),

@@ -1,4 +1,4 @@
-"""An append-only store of byte strings by key: the ground under every cache.
+"""An append-only store of byte strings by key, on which every cache is built.
 
 Each writer appends to a shard of its own, so processes never collide and a kill costs one write at most.
 A shard is `NAME.data`, the values end to end, and `NAME.index`, one `RECORD` for each.
@@ -30,7 +30,7 @@ from audiotrain.utils.ours import LOCK, MIRROR_MARK, SHARD
 FORMAT = 1
 RECORD = np.dtype([("key", "S16"), ("offset", "<i8"), ("size", "<i8"), ("crc", "<u4")])
 PLACE = np.dtype([("shard", "<i4"), ("offset", "<i8"), ("size", "<i8"), ("crc", "<u4")])
-# The `shard` of a place that cannot be read.
+# A place is the location of one value. These are the `shard` of a place that cannot be read.
 MISSING = -1
 DAMAGED = -2
 PLACES_AT_ONCE = 4096  # Tuples are faster to walk than an array's rows, but too large to make for every place.
@@ -52,7 +52,7 @@ def key_of(*parts: object) -> bytes:
 
 
 def plug_in_code(plug_in: object) -> str:
-    """A digest of the code behind a user's object or function, so that an edit makes new keys. It is empty for ours.
+    """A digest of the code behind a user's object or function, so that an edit makes new keys. Built-ins have none.
 
     It covers the functions, classes and plain constants of the same package that the code names. Bytecode is read, and
     not source, because a class from a notebook has no file.
@@ -64,7 +64,7 @@ def plug_in_code(plug_in: object) -> str:
         return ""
     parts: list[object] = []
     seen = set()
-    waiting: list[tuple[Any, dict[str, Any]]] = [(root, {})]  # Each with the globals that its names refer to.
+    waiting: list[tuple[Any, dict[str, Any]]] = [(root, {})]  # Each item, with the globals that its names refer to.
     while waiting:
         item, names = waiting.pop()
         if isinstance(item, str | int | float | tuple):
@@ -88,7 +88,7 @@ def plug_in_code(plug_in: object) -> str:
 
 @contextmanager
 def locked(folder: Path, slot: int = 0, quietly: bool = False) -> Iterator[None]:
-    """Wait for any other process that is filling this slot of a folder. A killed one lets go at once."""
+    """Wait for any other process that is filling this slot of a folder. A killed process releases its lock at once."""
     lock_name = f".lock{slot}" if slot else ".lock"
     make_folder(folder)
     with writing(folder):
@@ -107,7 +107,7 @@ def locked(folder: Path, slot: int = 0, quietly: bool = False) -> Iterator[None]
 
 @contextmanager
 def ignore_cache_errors() -> Iterator[None]:
-    """For writing what a start can do without. A full cache may be shared read-only."""
+    """Turn a failed write into a warning, for entries that only save time. A filled cache may be shared read-only."""
     try:
         yield
     except UserError as error:
@@ -125,7 +125,7 @@ def remove(folder: Path) -> None:
         held = [path for path in folder.iterdir() if LOCK.fullmatch(path.name)]
         contents = set(folder.rglob("*")) - set(held)
         for path in sorted(contents, key=lambda path: (path.name != MIRROR_MARK, path), reverse=True):
-            delete(path)  # What a folder holds before the folder, and last of all the mark that says it is ours.
+            delete(path)  # A folder's content before the folder, and last of all the file that marks it as ours.
     # Windows cannot delete a lock that is held. A run that was waiting for a lock may already be using the folder.
     with suppress(UserError):
         for path in held:
@@ -146,7 +146,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.shards: list[Path] = []  # The index files, which a place counts among.
+        self.shards: list[Path] = []  # The index files. A place's `shard` is a position in this list.
         self._maps: dict[int, memoryview] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -155,7 +155,7 @@ class Store:
     def locate(self, keys: Sequence[bytes] | np.ndarray) -> np.ndarray:
         """A `PLACE` for each key, checked against its checksum; `shard` is MISSING or DAMAGED where unusable.
 
-        Places hold until the next call.
+        Places stay valid until the next call.
         """
         self.shards = sorted(self.folder.glob("*.index"))
         self._maps = {}
@@ -164,7 +164,7 @@ class Store:
         return places
 
     def get(self, key: bytes) -> memoryview | None:
-        """One value, if it is there and sound. However large it is, none of it is in memory until it is used."""
+        """One value, or None if it is absent or damaged. It is memory-mapped, so its size costs no memory."""
         self.shards = sorted(self.folder.glob("*.index"))
         self._maps = {}
         try:
@@ -177,10 +177,9 @@ class Store:
         return self.read(place)
 
     def put(self, key: bytes, value: bytes | bytearray) -> memoryview:
-        """Store one value if that can be done, and return it as `get` does."""
-        with ignore_cache_errors():
-            with self.appending() as put:
-                put({key: value})
+        """Store one value if the cache is writable, and return it as `get` does."""
+        with ignore_cache_errors(), self.appending() as put:
+            put({key: value})
         return self.get(key) or memoryview(value)
 
     def read(self, place: Any) -> memoryview:
@@ -195,7 +194,7 @@ class Store:
         # Touching a map past the end of a file that has shrunk would kill the process.
         is_whole = isinstance(mapped, mmap.mmap) and offset + size <= mapped.size()
         if not is_whole or zlib.crc32(self.read(place)) != crc:
-            touch(self.shards[shard])  # So that the next start checks it, though its times may be as they were.
+            touch(self.shards[shard])  # Makes the next start verify the shard, even if its times are unchanged.
             raise UserError(
                 f"{self.shards[shard].with_suffix('.data')} was changed or removed while this run was using it. "
                 "Run the command again: it encodes what is damaged anew, and carries on from the last checkpoint."
@@ -204,7 +203,7 @@ class Store:
 
     @contextmanager
     def appending(self) -> Iterator[Callable[[Entries], None]]:
-        """Yield `put(entries)`. They appear together, and outlive this process as soon as `put` returns."""
+        """Yield `put(entries)`. One call's entries appear together, and survive a kill once `put` has returned."""
         shard = self.folder / f"{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"  # So names sort by age.
         with writing(self.folder), ExitStack() as files:
             data = files.enter_context(create(shard.with_suffix(".data")))
@@ -215,7 +214,7 @@ class Store:
                 for key, value in entries.items():
                     records.append((key, data.tell(), len(value), zlib.crc32(value)))
                     data.write(value)
-                data.flush()  # Before the records, so that none points at nothing.
+                data.flush()  # Before the records, so that no record points at unwritten data.
                 index.write(np.array(records, RECORD).tobytes())
                 index.flush()
 
@@ -252,7 +251,7 @@ class Store:
 
 
 def _sorted_records(index: Path) -> np.ndarray:
-    """An index's whole records by key, and those of one key in the order that they were written."""
+    """An index file's complete records, sorted by key and then by age."""
     whole_records = index.stat().st_size // RECORD.itemsize
     records = np.fromfile(index, RECORD, whole_records)
     return records[np.argsort(records["key"], kind="stable")]

@@ -37,14 +37,14 @@ BUILT_IN: dict[str, dict[str, str]] = {
     "metric": {},
     # In the order that they are tried.
     "layout": {
-        "audiocraft": "audiotrain.corpus.layouts.audiocraft:AudioCraft",
-        "kaldi": "audiotrain.corpus.layouts.kaldi:Kaldi",
-        "lhotse": "audiotrain.corpus.layouts.lhotse:Lhotse",
-        "commonvoice": "audiotrain.corpus.layouts.commonvoice:CommonVoice",
-        "shards": "audiotrain.corpus.layouts.shards:Shards",
-        "table": "audiotrain.corpus.layouts.table:Table",
-        "vctk": "audiotrain.corpus.layouts.vctk:Vctk",
-        "folder": "audiotrain.corpus.layouts.folder:Folder",
+        "audiocraft": "audiotrain.corpus.layouts:AudioCraft",
+        "kaldi": "audiotrain.corpus.layouts:Kaldi",
+        "lhotse": "audiotrain.corpus.layouts:Lhotse",
+        "commonvoice": "audiotrain.corpus.layouts:CommonVoice",
+        "shards": "audiotrain.corpus.layouts:Shards",
+        "table": "audiotrain.corpus.layouts:Table",
+        "vctk": "audiotrain.corpus.layouts:Vctk",
+        "folder": "audiotrain.corpus.layouts:Folder",
     },
 }
 # What `register` was given in this process, by group and kind.

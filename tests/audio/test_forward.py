@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from audiotrain import audio
-from audiotrain.audio import forward
+from audiotrain.audio import reading
 
 STARTS = (0, 1.5, 9.99, 10, 47.3, 47.3, 5, 58)
 
@@ -13,7 +13,7 @@ def test_reading_forward_gives_the_same_samples_and_decodes_an_mp3_again_only_to
     one_by_one = [audio.read(name, 16000, start, 40_000) for start in STARTS]
 
     opened = []
-    monkeypatch.setattr(forward, "decode", lambda path: opened.append(path) or audio.decode(path))
+    monkeypatch.setattr(reading, "decode", lambda path: opened.append(path) or audio.decode(path))
     with audio.reading_forward():
         for start, expected in zip(STARTS, one_by_one, strict=True):
             np.testing.assert_array_equal(audio.read(name, 16000, start, 40_000), expected)

@@ -9,7 +9,7 @@ import pytest
 from helpers import corpus_at, reasons, texts, tone
 
 import audiotrain
-from audiotrain.corpus.accounting import account_of
+from audiotrain.corpus.summary import count_files
 
 
 def write(name, text):
@@ -36,7 +36,7 @@ def test_files_used_and_left_out_add_up_to_those_on_the_disk(cli):
     tone("set/short.wav", seconds=0.01)
     write("set/broken.wav", "not audio")
     write("set/metadata.csv", "file_name,text,start\na.wav,x,\nb.wav,x,#REF!\nshort.wav,x,\nbroken.wav,x,\ngone.wav,x,")
-    account = account_of(corpus_at("set"))
+    account = count_files(corpus_at("set"))
     assert account.used == 1
     assert {Path(path).name: reason for path, reason in account.left_out.items()} == {
         "b.wav": "in a bad row",
@@ -55,7 +55,7 @@ def test_a_file_whose_row_has_too_many_cells_is_not_called_unlisted(name):
     tone("set/c.wav")
     lost = tone("set/b.wav")
     write("set/metadata.csv", f"file_name,text,artist\na.wav,x,Ana\n{name},one, two,Ana\nc.wav,x,Ana")
-    assert account_of(corpus_at("set")).left_out == {str(lost.absolute()): "in a bad row"}
+    assert count_files(corpus_at("set")).left_out == {str(lost.absolute()): "in a bad row"}
 
 
 def test_titles_that_start_with_a_dot_are_clips():

@@ -9,14 +9,14 @@ from helpers import wav_bytes as wav
 
 import audiotrain
 from audiotrain.corpus import clip_table, load
-from audiotrain.corpus.clip_table import Mapped
+from audiotrain.corpus.clip_table import ClipTable
 from audiotrain.utils import cache_store
 from audiotrain.utils.cache_store import cache_folder
 
 
 @pytest.fixture(autouse=True)
 def every_corpus_is_large(monkeypatch, tmp_path):
-    monkeypatch.setattr(clip_table, "FEWEST_CLIPS", 1)
+    monkeypatch.setattr(clip_table, "MIN_CLIPS_TO_INDEX", 1)
     monkeypatch.setenv("AUDIOTRAIN_CACHE", str(tmp_path / "cache"))
 
 
@@ -56,7 +56,7 @@ def test_a_second_start_maps_the_same_corpus_and_reads_no_table(table, monkeypat
     Path("data/train.log").write_text("A log is no change.")
     monkeypatch.setattr(load, "read_layout", None)
     mapped = read(table)
-    assert isinstance(mapped.clips, Mapped)
+    assert isinstance(mapped.clips, ClipTable)
     assert contents(mapped) == plain
     assert list(pickle.loads(pickle.dumps(mapped.part("train")))) == plain[1]
 
@@ -92,12 +92,12 @@ def test_a_new_sidecar_and_a_changed_shard_are_noticed():
 
 
 def test_what_changes_while_it_is_read_gets_no_index(table, monkeypatch):
-    def split_and_edit(clips, *arguments):
+    def edit(clips):
         CHANGES["a caption"]()
-        return clips, []
+        return []
 
     with monkeypatch.context() as patched:
-        patched.setattr(load, "assign_splits", split_and_edit)
+        patched.setattr(load, "settle_given_splits", edit)
         read(table)
     assert read(table).clips[1].text == "Txo"
 
@@ -119,19 +119,19 @@ def test_training_from_the_index_is_exact_and_makes_no_pass_over_the_clips(task,
 
     (make_speech if task == "speech" else make_songs)(Path("data"), count=40)
     with monkeypatch.context() as patched:
-        patched.setattr(clip_table, "FEWEST_CLIPS", 1000)
+        patched.setattr(clip_table, "MIN_CLIPS_TO_INDEX", 1000)
         audiotrain.train(**arguments("plain"))
     audiotrain.train(**arguments("first"))
 
     passes = []
-    iterate = Mapped.__iter__
-    monkeypatch.setattr(Mapped, "__iter__", lambda self: passes.append((self.item_from, len(self))) or iterate(self))
+    iterate = ClipTable.__iter__
+    monkeypatch.setattr(ClipTable, "__iter__", lambda self: passes.append(len(self)) or iterate(self))
     monkeypatch.setattr(
         cache_store.Store, "_mark_damaged", lambda store, places: passes.append(store.folder.parent.name)
     )
     audiotrain.train(**arguments("second"))
     assert "tokens" not in passes
-    assert not [one for one in passes if one[0] is clip_table._clip_from and one[1] > 20]
+    assert not [one for one in passes if isinstance(one, int) and one > 20]
     assert_same_weights("plain", "second")
     assert checkpoint("plain")["audiotrain"]["data"] == checkpoint("second")["audiotrain"]["data"]
 

@@ -10,8 +10,7 @@ from helpers import ROOT, corpus_at, reasons, texts, tone
 
 import audiotrain
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.layouts import LAYOUTS, Layout
-from audiotrain.corpus.layouts.table import Table
+from audiotrain.corpus.layouts import Layout, Table
 from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError
 
@@ -141,17 +140,6 @@ def test_a_plug_in_can_extend_a_built_in_layout():
     Path("set/index.csv").write_text("file_name,text,genre\na,calm,folk\n")
     (clip,) = corpus_at("set").clips
     assert (clip.text, clip.tags) == ("calm", {"genre": "folk"})
-
-
-def test_a_layout_of_two_functions_can_be_put_among_the_built_in_ones(monkeypatch):
-    def manifests(folder, names):
-        return [os.path.join(folder, name) for name in names if name.endswith(".session")]
-
-    def read(path, reading):
-        yield Clip(os.path.abspath("set/audio/a.wav"), "by hand")
-
-    monkeypatch.setitem(LAYOUTS, "pair", Layout(manifests, read=read))
-    assert texts(corpus_at("set")) == {"a.wav": "by hand"}
 
 
 def test_check_finds_the_docs_layout_in_an_installed_package_and_needs_no_torch(monkeypatch):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import audiotrain
-from audiotrain.corpus.accounting import account_of
+from audiotrain.corpus.summary import count_files
 from audiotrain.utils.errors import UserError
 
 
@@ -135,4 +135,4 @@ def test_a_table_with_any_debris_is_refused_by_name_or_accounts_for_every_file(t
     except UserError as error:
         assert "metadata.csv" in str(error)
     else:
-        assert account_of(corpus).found == 3
+        assert count_files(corpus).found == 3

@@ -11,7 +11,7 @@ import pytest
 from helpers import SMALLEST, corpus_at, finish, launch, tone, wav_bytes, write_tar
 
 import audiotrain
-from audiotrain.corpus.remote import server as remote
+from audiotrain.corpus import remote
 from audiotrain.utils.errors import UserError
 
 

@@ -10,7 +10,7 @@ from helpers import assert_same_weights, corpus_at, reasons, small, tone, wav_by
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.audio import members
+from audiotrain.audio import decoding
 from audiotrain.utils.cache_store import cache_folder
 
 
@@ -115,9 +115,9 @@ def test_each_row_group_is_read_once_to_fill_the_token_cache(monkeypatch):
     arguments = small("data", datasource__valid_fraction=0)
     audiotrain.build(**arguments)
     shutil.rmtree(cache_folder() / "tokens")
-    members._row_group.cache_clear()
+    decoding._row_group.cache_clear()
     audiotrain.build(**arguments)
-    assert members._row_group.cache_info().misses == 12
+    assert decoding._row_group.cache_info().misses == 12
 
 
 def test_a_backup_beside_the_audio_is_not_a_second_corpus():

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from audiotrain.corpus.fields import clean
-from audiotrain.corpus.layouts import read_layout
+from audiotrain.corpus.load import read_layout
 from audiotrain.corpus.reading import Reading
 from audiotrain.utils.errors import UserError
 

@@ -36,6 +36,7 @@ from audiotrain.training.global_state import restore_global_state
 from audiotrain.training.host import cluster_shape
 from audiotrain.training.job import make_loggers
 from audiotrain.training.raw_sources import check_may_label, unlabelled_sources
+from audiotrain.training.sources import Sources
 from audiotrain.utils import console
 from audiotrain.utils.devices import unused_gpu
 from audiotrain.utils.errors import UserError, listing
@@ -119,10 +120,11 @@ class _Examination:
     def _with_transcripts(self, request: Request, folder: Path) -> Request:
         """The request itself, unless its recordings would be labelled first."""
         with self._checking("data"):
-            sources = unlabelled_sources(request.settings)
+            data = Sources(request.settings)
+            sources = unlabelled_sources(data)
             run = RunFolder(Path(request.settings.run_dir).expanduser())
             for source, labels in sources.items():
-                check_may_label(request.settings, source, labels, run.find_resume(None))
+                check_may_label(data, source, labels, run.find_resume(None))
         if not sources:
             return request
         with self._checking("labelling") as findings:

@@ -10,15 +10,15 @@ import numpy as np
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.checkpoints.history import Record
 from audiotrain.config.request import Request
-from audiotrain.corpus.clip import Clip, Corpus
-from audiotrain.corpus.clip_table import numbers_of, seconds_of
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import Corpus, numbers_of, seconds_of
 from audiotrain.data.augment import Augmentation
 from audiotrain.tasks import TASKS
 from audiotrain.training.build import job_for
 from audiotrain.training.callbacks.measuring import Measuring
 from audiotrain.training.footprint import SAVING_MEMORY, memory_of
 from audiotrain.training.job import Job
-from audiotrain.training.own_labels import labelled_sources
+from audiotrain.training.sources import Sources
 from audiotrain.training.trainer import ManagedTrainer
 from audiotrain.utils import console, files
 from audiotrain.utils.cache_store import cache_folder
@@ -127,7 +127,7 @@ class Trial:
             overrides["from_checkpoint"] = None
         if settings.datasource.minutes:
             overrides["datasource.minutes"] = settings.datasource.minutes
-        labelled = labelled_sources(settings)
+        labelled = Sources(settings).labelled
         if labelled:
             overrides["datasource.train"] = [labelled.get(path, path) for path in settings.datasource.paths("train")]
         return overrides

@@ -1,1 +1,0 @@
-"""Sources at an address, which are copied into the cache once and then read like any other."""

@@ -1,1 +1,0 @@
-"""Corpora whose audio lies inside tar or Parquet files."""

@@ -1,1 +1,0 @@
-"""Timed text beside a long recording: subtitles, Audacity's labels and Praat's TextGrids."""
