@@ -15,8 +15,8 @@ from audiotrain.utils.errors import UserError
 from audiotrain.utils.registry import register
 
 if TYPE_CHECKING:
+    from audiotrain.checkpoints.folder import Run
     from audiotrain.checkpoints.loading import load
-    from audiotrain.checkpoints.run import Run
     from audiotrain.codec.base import Codec
     from audiotrain.commands.check import check
     from audiotrain.commands.compare import compare
@@ -63,7 +63,7 @@ _MODULE_OF = {
     "Job": "training.job",
     "Layout": "corpus.layouts",
     "Metric": "metrics.base",
-    "Run": "checkpoints.run",
+    "Run": "checkpoints.folder",
     "TextEncoder": "nn.conditioners.text_encoder",
     "build": "training.build",
     "check": "commands.check",

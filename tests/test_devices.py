@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from audiotrain.utils import console
-from audiotrain.utils.devices import check_runs, unused_gpu
+from audiotrain.utils.devices import check_device_works, unused_gpu
 from audiotrain.utils.errors import UserError
 
 CARD = "echo 'NVIDIA GeForce RTX 3090, 470.82.01'"
@@ -78,4 +78,4 @@ def test_an_apple_gpu_is_named_with_the_way_to_try_it(monkeypatch):
 
 def test_a_device_that_computes_nothing_is_refused():
     with pytest.raises(UserError, match="cannot run on meta"):
-        check_runs(torch.device("meta"))
+        check_device_works(torch.device("meta"))

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from audiotrain.config.compose import compose_settings
-from audiotrain.utils.escaping import markdown, printable, shell_command
+from audiotrain.utils.errors import markdown, printable, shell_command
 
 HOSTILE = "<img src=x> [a](http://b.c) *d* \x1b[2J\nNext: e"
 TEXT = st.text(st.sampled_from("a é'\"\\$`;*_[]()<>&#!\n\x1b"), min_size=1, max_size=12)

@@ -4,7 +4,7 @@ from transformers import EncodecModel
 from transformers.utils import logging
 
 from audiotrain.utils.errors import UserError
-from audiotrain.utils.pretrained import load_pretrained, transformers_quieted
+from audiotrain.utils.hub import load_pretrained, transformers_quieted
 
 
 def output_settings():

@@ -13,10 +13,16 @@ import soundfile
 
 from audiotrain.audio.decoding import BLOCK_FRAMES
 from audiotrain.audio.reading import channels_of
-from audiotrain.utils.destinations import check_file
+from audiotrain.utils.destinations import (
+    AUDIO_COMMENT,
+    BEFORE_CHECKSUM,
+    BYTES_READ,
+    check_file,
+    checksum_from,
+    is_unedited_audio,
+)
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import StrPath, atomic, writing
-from audiotrain.utils.ours import AUDIO_COMMENT, BEFORE_CHECKSUM, BYTES_READ, checksum_from, is_unedited_audio
 
 WRITABLE = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 MAX_PEAK = 0.99

@@ -1,4 +1,4 @@
-"""A run's folder, checkpoints and metrics. Nothing outside this package knows their paths.
+"""A run's folder, and saving, loading, importing and exporting models.
 
-Only reading a checkpoint imports torch, so that looking at runs is quick.
+`folder`, `history` and `reading` import torch only to read a checkpoint, so that inspecting runs is quick.
 """

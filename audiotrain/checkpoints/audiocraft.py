@@ -23,7 +23,7 @@ from audiotrain.nn.delay import DelayPattern
 from audiotrain.nn.lm import LanguageModel
 from audiotrain.nn.sampling import Sampling
 from audiotrain.utils.errors import UserError
-from audiotrain.utils.pretrained import AUDIOCRAFT_DACS, public_name
+from audiotrain.utils.hub import AUDIOCRAFT_DACS, public_name
 
 LM_FILE = "state_dict.bin"
 CODEC_FILE = "compression_state_dict.bin"

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from audiotrain import audio
-from audiotrain.checkpoints import names
 from audiotrain.corpus.audio_info import with_audio_info
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, disk_cached
@@ -24,6 +23,7 @@ from audiotrain.utils import console
 from audiotrain.utils.errors import first_line
 
 FORMAT = 1
+CLIP_LISTS = "clip_lists"  # The subfolder of a run.
 NAME_CHARACTERS = 16
 DEFAULTS = {field.name: getattr(Clip(""), field.name) for field in fields(Clip) if field.name != "stamp"}
 DIGEST_FIELDS = ("digest", "recording")
@@ -59,7 +59,7 @@ class ClipList(NamedTuple):
 
 def clip_list_path(run: Path, data_digest: str) -> Path:
     """A checkpoint finds its list by the data digest, so a run that was given new data has several lists."""
-    return run / names.CLIP_LISTS / f"{data_digest[:NAME_CHARACTERS]}.jsonl.gz"
+    return run / CLIP_LISTS / f"{data_digest[:NAME_CHARACTERS]}.jsonl.gz"
 
 
 def encode_clip_list(corpus: Corpus, folders: Sequence[str], cache: Path) -> bytes:

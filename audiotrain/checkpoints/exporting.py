@@ -13,10 +13,9 @@ from audiotrain.models.base import AudioLM, merged
 from audiotrain.models.card import model_card
 from audiotrain.models.described_voice import ParlerTTS
 from audiotrain.utils.destinations import check_new_folder
-from audiotrain.utils.errors import UserError, first_line
-from audiotrain.utils.escaping import without_local_paths
+from audiotrain.utils.errors import UserError, first_line, without_local_paths
 from audiotrain.utils.files import staged_folder, write_text
-from audiotrain.utils.pretrained import HUB_NAME
+from audiotrain.utils.hub import HUB_NAME
 
 CARD_FILE = "README.md"
 

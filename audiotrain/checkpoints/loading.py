@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from audiotrain.checkpoints.audiocraft import LM_FILE, from_audiocraft
-from audiotrain.checkpoints.folder import RunFolder, find_base, is_run
+from audiotrain.checkpoints.folder import BASE_FILE, RunFolder, find_base, is_run
 from audiotrain.checkpoints.musicgen import ADVICE, MELODY_TYPE, from_transformers
-from audiotrain.checkpoints.names import BASE_FILE
 from audiotrain.checkpoints.native import CONFIG_FILE, from_native, is_native, read_tensors
 from audiotrain.checkpoints.parler import PARLER_TYPE, from_parler
 from audiotrain.checkpoints.reading import Checkpoint, Which, find_checkpoint, refuse_choice
@@ -25,7 +24,7 @@ from audiotrain.nn.quantization import set_precision
 from audiotrain.utils.devices import usable_device
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.files import StrPath
-from audiotrain.utils.pretrained import read_config
+from audiotrain.utils.hub import read_config
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 AUDIOCRAFT_HUB_PREFIX = "//pretrained/"

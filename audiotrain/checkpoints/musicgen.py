@@ -25,7 +25,7 @@ from audiotrain.nn.sampling import Sampling
 from audiotrain.text.captions import MAX_CAPTION_TOKENS
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import write_text
-from audiotrain.utils.pretrained import load_pretrained, public_name, transformers_quieted
+from audiotrain.utils.hub import load_pretrained, public_name, transformers_quieted
 
 SECONDS = 30  # What the published models were trained on.
 MIN_POSITIONS = 2048  # What the published models have.

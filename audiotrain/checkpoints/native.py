@@ -10,8 +10,7 @@ from torch import Tensor
 
 from audiotrain.models.base import AudioLM
 from audiotrain.models.description import Description, describe, rebuild
-from audiotrain.utils.errors import UserError, first_line
-from audiotrain.utils.escaping import is_utf8
+from audiotrain.utils.errors import UserError, first_line, is_utf8
 from audiotrain.utils.files import atomic, write_text
 
 CONFIG_FILE = "config.json"  # transformers' folders have a file of this name too.

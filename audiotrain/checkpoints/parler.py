@@ -19,10 +19,16 @@ from audiotrain.nn.conditioners.t5 import T5_ARCHITECTURE, T5Encoder
 from audiotrain.nn.parler_lm import ParlerLanguageModel
 from audiotrain.nn.positions import sinusoids
 from audiotrain.nn.sampling import Sampling
-from audiotrain.utils.downloads import CONFIG_FILE, folder_with_weights, shards_in
 from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.files import write_text
-from audiotrain.utils.pretrained import explaining_failure, public_name, read_config
+from audiotrain.utils.hub import (
+    CONFIG_FILE,
+    explaining_failure,
+    folder_with_weights,
+    public_name,
+    read_config,
+    shards_in,
+)
 
 PARLER_TYPE = "parler_tts"
 ADVICE = "Give a Parler-TTS such as parler-tts/parler-tts-mini-v1, or the folder of one that its package saved."

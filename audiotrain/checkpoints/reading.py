@@ -1,4 +1,4 @@
-"""Finding and reading checkpoints, without running any of their content."""
+"""Choosing one of a run's checkpoints, and reading it without executing any of its content."""
 
 import pickle
 import re
@@ -6,12 +6,13 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from audiotrain.checkpoints import history, names
+from audiotrain.checkpoints import history
 from audiotrain.utils import console
-from audiotrain.utils.errors import UserError, listing, suggest
-from audiotrain.utils.escaping import is_utf8
+from audiotrain.utils.errors import UserError, is_utf8, listing, suggest
 
-EXPORT_FILE = "config.json"  # Every export has one.
+CHECKPOINTS = "checkpoints"  # The subfolder of a run.
+RUN_CONFIG_FILE = "config.yaml"
+EXPORT_FILE = "config.json"  # Every export has this file.
 MAX_LISTED_STEPS = 40
 
 Checkpoint = dict[str, Any]
@@ -25,11 +26,11 @@ class DamagedFile(UserError):
 def checkpoints_in(folder: Path) -> dict[int, Path]:
     """A folder's checkpoints by step, oldest first."""
     paths = [path for path in folder.glob("step_*.ckpt") if re.fullmatch(r"step_\d+", path.stem)]
-    return {names.step_of(path): path for path in sorted(paths, key=names.step_of)}
+    return {history.step_of(path): path for path in sorted(paths, key=history.step_of)}
 
 
 def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
-    """A checkpoint with its tensors mapped from disk, so that only those used take memory."""
+    """Read a checkpoint with memory-mapped tensors. `verify` compares the file's checksums first."""
     import torch
 
     from audiotrain.checkpoints.contents import check_contents
@@ -37,7 +38,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
     if path.suffix == ".safetensors" or path.name == EXPORT_FILE:
         raise UserError(f"{path} is not a checkpoint. If it is part of an export, give the export's folder.")
     try:
-        with zipfile.ZipFile(path) as archive:  # torch checks no checksum, and would load damaged numbers.
+        with zipfile.ZipFile(path) as archive:  # torch.load ignores checksums, and would load damaged weights.
             if verify and archive.testzip():
                 raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=is_utf8(path))
@@ -46,7 +47,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
             f"{path} holds Python objects, which are never loaded: it is not an audiotrain checkpoint. "
             "If it is AudioCraft's, export it there with audiocraft.utils.export."
         ) from error
-    except Exception as error:  # Damage shows as any of a dozen kinds.
+    except Exception as error:  # A damaged file raises any of a dozen exception types.
         raise DamagedFile(
             f"{path} is damaged, or is not an audiotrain checkpoint. Copy it again, or use an earlier one."
         ) from error
@@ -57,7 +58,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
 
 
 def newest_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
-    """The newest checkpoint of a folder that can be read, or None if the folder has none at all."""
+    """The newest readable checkpoint in a folder, or None if the folder has no checkpoint files."""
     saved = checkpoints_in(folder)
     if not saved:
         return None
@@ -65,17 +66,18 @@ def newest_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
         try:
             checkpoint = _read_step(path)
         except DamagedFile:
-            console.warn(f"{path} is damaged, and is passed over.")
+            console.warn(f"{path} is damaged, and is skipped.")
             continue
+        # A renamed file may hold an earlier step than the next file does.
         if not any(checkpoint["global_step"] <= step < named_step for step in saved):
             return path, checkpoint
     raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or train again in a new run_dir.")
 
 
 def find_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
-    """The checkpoint that a file, a run folder or its `checkpoints` folder stands for.
+    """Read the checkpoint to use for inference, given a file, a run folder or its `checkpoints` folder.
 
-    `which` is "last", "best" (in validation loss) or a step. None gives the best, or the last where no saved step was
+    `which` is "last", "best" (in validation loss) or a step. None gives the best, or the last if no saved step was
     validated.
     """
     if which is not None or not path.is_dir():
@@ -87,7 +89,7 @@ def find_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
         try:
             checkpoint = _read_step(saved[step])
         except DamagedFile:
-            console.warn(f"{saved[step]} is damaged, and is passed over.")
+            console.warn(f"{saved[step]} is damaged, and is skipped.")
             continue
         if step != max(saved):
             console.warn(f"using step {step:,}, the best in validation. --checkpoint last takes step {max(saved):,}.")
@@ -96,7 +98,7 @@ def find_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
 
 
 def select_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
-    """As `find_checkpoint`, but None gives the last, from which training goes on."""
+    """As `find_checkpoint`, but None gives the last, as resuming needs."""
     which = parse_which(which)
     if not path.exists():
         nearest = suggest(path.name, [other.name for other in path.parent.glob("*") if other.is_dir()])
@@ -115,15 +117,15 @@ def select_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint
 
 
 def _read_step(path: Path) -> Checkpoint:
-    """A checkpoint that was chosen by the step in its name."""
+    """Read a checkpoint that was chosen by the step in its name, and warn if it holds another step."""
     checkpoint = read_checkpoint(path)
-    if checkpoint["global_step"] != names.step_of(path):
+    if checkpoint["global_step"] != history.step_of(path):
         console.warn(f"{path} holds step {checkpoint['global_step']:,}, whatever its name says, and counts as that.")
     return checkpoint
 
 
 def parse_which(which: Which) -> Which:
-    """Check a choice of checkpoint. Digits, as the command line gives them, become a step."""
+    """Validate a choice of checkpoint. A string of digits becomes an integer."""
     if which in (None, "best", "last"):
         return which
     if re.fullmatch(r"[0-9]+", str(which)):
@@ -132,7 +134,7 @@ def parse_which(which: Which) -> Which:
 
 
 def refuse_choice(model: Path | str, which: Which) -> None:
-    """For a model that is no run, such as an export: raise if a checkpoint of it is asked for."""
+    """Raise if a checkpoint is requested from a model that is not a run, such as an export."""
     if which is not None:
         raise UserError(
             f"{model} is a single model, so there is no checkpoint {which} to choose. "
@@ -141,7 +143,7 @@ def refuse_choice(model: Path | str, which: Which) -> None:
 
 
 def choose_step(folder: Path, which: Which) -> int:
-    """The step that `which` stands for among a folder's checkpoints. None of them is opened."""
+    """Resolve `which` to the step of one of a folder's checkpoints, without opening any of them."""
     which = parse_which(which)
     steps = list(checkpoints_in(folder))
     if not steps:
@@ -152,7 +154,7 @@ def choose_step(folder: Path, which: Which) -> int:
     saved = listing(map(str, steps), MAX_LISTED_STEPS)
     if which == "best":
         best = history.best_step(_validation_losses(folder), steps)
-        if best is None and _was_validated(folder):  # By figures that cannot be compared, so the last is the default.
+        if best is None and _was_validated(folder):  # Only on an earlier validation set, or by an older metric.
             return steps[-1]
         if best is None:
             raise UserError(
@@ -166,14 +168,14 @@ def choose_step(folder: Path, which: Which) -> int:
 
 
 def _checkpoint_folder(path: Path, which: Which) -> Path:
-    """Where the checkpoints of `path` lie. Where it has none, the error says what it is instead."""
-    for folder in (path / names.CHECKPOINTS, path):
+    """The folder that holds the checkpoints of `path`. If there is none, the error says what `path` is instead."""
+    for folder in (path / CHECKPOINTS, path):
         if checkpoints_in(folder):
             return folder
     if (path / EXPORT_FILE).is_file():
         refuse_choice(path, which)
         raise UserError(f"{path} is an export, which has no optimizer state. To train from it, use init_from.")
-    if (path / names.CONFIG_FILE).is_file():
+    if (path / RUN_CONFIG_FILE).is_file():
         raise _no_checkpoint_yet(path)
     raise UserError(f"{path} holds no model. Give a run folder, a checkpoint or an export.")
 
@@ -193,6 +195,6 @@ def _was_validated(folder: Path) -> bool:
 def _records(folder: Path) -> list[history.Record]:
     """The metrics of the run whose `checkpoints` folder this is. Any other folder has none."""
     folder = folder.absolute()
-    if folder.name != names.CHECKPOINTS:
+    if folder.name != CHECKPOINTS:
         return []
-    return list(history.read_records(folder.parent / names.METRICS_FILE))
+    return list(history.read_records(folder.parent / history.METRICS_FILE))

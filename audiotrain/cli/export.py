@@ -5,7 +5,7 @@ import argparse
 from audiotrain.cli.options import model_parser
 from audiotrain.cli.starting import importing_torch, sigterm_as_ctrl_c
 from audiotrain.utils import console
-from audiotrain.utils.escaping import as_argument
+from audiotrain.utils.errors import as_argument
 
 
 def main(argv: list[str]) -> None:

@@ -12,9 +12,9 @@ def importing_torch() -> Iterator[None]:
     """Import it quickly, and then keep its threads to the cores that this process may use."""
     with importing_libraries():
         yield
-        from audiotrain.utils.cores import keep_to_quota
+        from audiotrain.utils.cores import limit_threads
 
-    keep_to_quota()
+    limit_threads()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from audiotrain.codec.rebuildable import Rebuildable, check_settings, load_weights
 from audiotrain.utils.errors import UserError, first_line
-from audiotrain.utils.pretrained import load_pretrained, transformers_quieted
+from audiotrain.utils.hub import load_pretrained, transformers_quieted
 
 FINGERPRINT_DIGITS = 32
 CPU_BATCH_SAMPLES = 500_000

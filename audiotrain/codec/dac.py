@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from audiotrain.codec.base import TransformersCodec, convolution_batches
 from audiotrain.utils.errors import UserError
-from audiotrain.utils.pretrained import AUDIOCRAFT_DACS
+from audiotrain.utils.hub import AUDIOCRAFT_DACS
 
 ARCHITECTURE = (
     "encoder_hidden_size",

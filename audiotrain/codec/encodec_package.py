@@ -9,7 +9,7 @@ from torch import Tensor
 
 from audiotrain.codec.base import Codec, convolution_batches
 from audiotrain.utils.errors import UserError, first_line
-from audiotrain.utils.pretrained import import_without
+from audiotrain.utils.hub import import_without
 
 DOWNLOAD = "encodec_24khz"  # This checkpoint name makes the package download its weights.
 BITS_PER_TOKEN = 10

@@ -19,7 +19,7 @@ from audiotrain.codec.source_filter import (
     bandwidth_of,
     synthesise,
 )
-from audiotrain.utils.threads import in_threads
+from audiotrain.utils.cores import thread_map
 
 MAX_FITTED_POINTS = 20_000
 SPREAD = 0.5  # Noise added while fitting, so that the codes also cover other voices.
@@ -118,13 +118,13 @@ class Vocoder(Codec):
     def fit(self, excerpts: Iterable[Tensor]) -> None:
         excerpts = list(excerpts)
         self.top_hertz.fill_(bandwidth_of(excerpts, self.sample_rate))
-        semitones, aperiodicity, envelope = zip(*map(_by_frame, in_threads(self._analyse, excerpts)), strict=True)
+        semitones, aperiodicity, envelope = zip(*map(_by_frame, thread_map(self._analyse, excerpts)), strict=True)
         self.usual_pitch.fill_(torch.cat(semitones).median())
         self.aperiodicity.fit(torch.cat(aperiodicity))
         self.envelope.fit(torch.cat(envelope))
 
     def encode(self, audio: Tensor) -> Tensor:
-        return torch.stack(in_threads(self._encode_row, audio))
+        return torch.stack(thread_map(self._encode_row, audio))
 
     def decode(self, tokens: Tensor) -> Tensor:
         rows = [synthesise(self.features(row), self.sample_rate, self._step, float(self.top_hertz)) for row in tokens]

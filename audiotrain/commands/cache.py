@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from audiotrain.utils.cache_store import RECORD, cache_folder, remove
-from audiotrain.utils.destinations import check_cache_part
+from audiotrain.utils.destinations import check_cache_part, names_in, without_system_files
 from audiotrain.utils.errors import UserError, suggest
 from audiotrain.utils.files import StrPath
-from audiotrain.utils.ours import names_in, without_debris
 
 # Only the folders that audiotrain makes, whatever else a mistaken path holds.
 FOLDER_PATTERNS = (
@@ -62,7 +61,7 @@ def clear_cache(names: Sequence[str] = (), path: StrPath | None = None) -> Cache
     """Delete what `list_cache` lists, once no run is filling it, and return that listing."""
     listing = list_cache(names, path)
     given = listing.folder.parent
-    if not listing.folder.is_dir() and (given.is_file() or without_debris(names_in(given))):
+    if not listing.folder.is_dir() and (given.is_file() or without_system_files(names_in(given))):
         raise UserError(f"{given} is not a cache, so nothing was cleared. Give the folder that cache.path names.")
     for part in listing.parts:  # All of them first, so that a refusal leaves everything as it is.
         check_cache_part(listing.folder / part.name)

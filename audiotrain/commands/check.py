@@ -20,8 +20,7 @@ from audiotrain.training.raw_sources import unlabelled_sources
 from audiotrain.training.sources import KEY_OF_SPLIT, Sources
 from audiotrain.utils import console
 from audiotrain.utils.destinations import check_new_folder
-from audiotrain.utils.errors import UserError
-from audiotrain.utils.escaping import printable
+from audiotrain.utils.errors import UserError, printable
 from audiotrain.utils.files import StrPath, link, write_text, writing
 
 if TYPE_CHECKING:

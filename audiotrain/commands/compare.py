@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from audiotrain.checkpoints import history, names
+from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import RunFolder, is_run, runs_under
+from audiotrain.checkpoints.history import flat_scores
 from audiotrain.checkpoints.reading import Which, parse_which
-from audiotrain.checkpoints.scores import flat_scores
 from audiotrain.metrics.base import method
 from audiotrain.report.comparison import ComparedRun, Comparison, SeedGroup
 from audiotrain.utils.errors import UserError, listing
@@ -140,7 +140,7 @@ def _read_run(name: str, folder: RunFolder, config: dict[str, Any], settings: di
         history.validation_metric(records),
         evaluation,
         data_overview=tuple((folder.read_data_report() or {}).get("overview", ())),
-        data_digests=tuple(sorted(path.name for path in (folder.path / names.CLIP_LISTS).glob("[!.]*.gz"))),
+        data_digests=tuple(sorted(path.name for path in folder.clip_lists.glob("[!.]*.gz"))),
     )
 
 

@@ -22,9 +22,9 @@ from audiotrain.models.takes import Take
 from audiotrain.models.voice import TTSModel
 from audiotrain.text.documents import Cue, Sentence, check_destination, split_document, write_subtitles
 from audiotrain.utils import console
+from audiotrain.utils.destinations import AUDIO_COMMENT
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import StrPath, binary_stdout
-from audiotrain.utils.ours import AUDIO_COMMENT
 
 MARKDOWN_SUFFIXES = (".md", ".markdown", ".mdown", ".mkd")
 OTHER_SUFFIXES = (".pdf", ".doc", ".docx", ".odt", ".epub", ".pages")

@@ -154,7 +154,7 @@ def _own_dataset_if_useful(model: AudioLM, run: SavedRun | None) -> Dataset | No
     try:
         return _own_dataset(model, run)
     except UserError as error:
-        console.carry_on(error, f"the run's own data cannot be read. {error}")
+        console.warn_exception(error, f"the run's own data cannot be read. {error}")
         return None
 
 
@@ -165,7 +165,7 @@ def _own_dataset(model: AudioLM, run: SavedRun) -> Dataset:
     config["datasource"]["allow_change"] = False
     for key, value in TASKS[model.task].fixed_settings(model).items():  # A fine-tune's config only says "inherited".
         set_key(config, key, value)
-    folder = RunFolder.holding(run.checkpoint)
+    folder = RunFolder.of_checkpoint(run.checkpoint)
     if folder:  # It may have moved, with the labels in it.
         config["run_dir"] = str(folder.path)
     started_in = stored["folder"] if Path(stored["folder"]).is_dir() else "."
@@ -233,12 +233,12 @@ def evaluate(
 
     loaded = load(model, checkpoint=checkpoint, device=device, weights=weights, precision=precision, base=base)
     results = _evaluate(loaded, given, lines, judges, limit, seed)
-    run = RunFolder.holding(loaded.origin["source"])
+    run = RunFolder.of_checkpoint(loaded.origin["source"])
     if run and precision == "float32":
         try:
-            run.keep_evaluation(results, given=bool(given or lines))
+            run.write_evaluation(results, given=bool(given or lines))
         except UserError as error:
-            console.carry_on(error, f"the result is not kept for `report`. {error}")
+            console.warn_exception(error, f"the result is not kept for `report`. {error}")
     return results
 
 

@@ -106,6 +106,6 @@ def _copy_to_export(model: AudioLM, adapter: bool) -> AudioLM:
 def _add_evaluation_scores(bundle: AudioLM) -> None:
     """For the model card: what `evaluate` measured of exactly these weights."""
     origin = bundle.origin
-    run = RunFolder.holding(origin["source"])
+    run = RunFolder.of_checkpoint(origin["source"])
     scores = run.scores(origin.get("step"), origin["weights"]) if run else {}
     origin["metrics"] = {**origin.get("metrics", {}), **scores}

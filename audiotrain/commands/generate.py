@@ -15,10 +15,9 @@ from audiotrain.models.base import AudioLM
 from audiotrain.models.description import BUNDLE_CLASSES
 from audiotrain.tasks import TASKS
 from audiotrain.utils import console
-from audiotrain.utils.destinations import check_file
+from audiotrain.utils.destinations import check_file, is_unedited_audio
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import StrPath
-from audiotrain.utils.ours import is_unedited_audio
 
 STANDARD_STREAM = "-"
 SEED_LIMIT = 1_000_000  # Of a seed that is drawn, so that it is easy to type again.

@@ -33,7 +33,7 @@ from audiotrain.config.settings import Settings
 from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError, first_line, suggest, without_credentials
 from audiotrain.utils.files import StrPath
-from audiotrain.utils.pretrained import AUDIOCRAFT_DACS
+from audiotrain.utils.hub import AUDIOCRAFT_DACS
 
 USER_PRIMARY = "your_config"  # Its name in Hydra. Its own may be `config`, like the built-in one's.
 CONDITIONER = "conditioner"

@@ -12,8 +12,7 @@ from typing import Any
 import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from audiotrain.utils.errors import UserError
-from audiotrain.utils.escaping import shell_command
+from audiotrain.utils.errors import UserError, shell_command
 from audiotrain.utils.files import StrPath
 
 # Paths and prompts are taken as typed, where other values go through Hydra's grammar.

@@ -100,8 +100,8 @@ def _callbacks_today(callbacks: Config) -> Config:
     todays = read_config(CONF / "callbacks/default.yaml")
     kept = {}
     for name, node in callbacks.items():
-        is_ours = isinstance(node, dict) and str(node.get("_target_")).startswith("audiotrain.")
-        if not is_ours:
+        is_generated = isinstance(node, dict) and str(node.get("_target_")).startswith("audiotrain.")
+        if not is_generated:
             kept[name] = node
         elif name in todays:
             kept[name] = {key: value for key, value in node.items() if key in todays[name] and key != "_target_"}

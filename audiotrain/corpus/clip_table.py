@@ -24,7 +24,7 @@ from audiotrain import audio
 from audiotrain.corpus.audio_info import inspect
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.walking import LOG_ENDINGS, is_audio, walk
-from audiotrain.utils import ours, registry
+from audiotrain.utils import destinations, registry
 from audiotrain.utils.cache_store import Store, empty, ignore_cache_errors, key_of, locked
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.garbage_collection import collecting
@@ -380,7 +380,7 @@ def _folders_to_watch(corpus: Corpus, sources: Iterable[str]) -> set[str]:
         folders.add(root)
         if root == source or lacks_files:  # A missing file could appear in any folder below its table.
             for folder, names in walk(root):
-                is_run = (ours.RUN_MARK in names or "metrics.jsonl" in names) and ours.is_run(folder)
+                is_run = (destinations.RUN_MARK in names or "metrics.jsonl" in names) and destinations.is_run(folder)
                 if not is_run:
                     folders.add(folder)
     return folders
@@ -394,7 +394,7 @@ def _fingerprint(folders: Iterable[str]) -> tuple[str, int]:
     digest = hashlib.blake2b(digest_size=16)
     last_change = 0
     for folder in folders:
-        names = [name for name in ours.names_in(folder) if not name.endswith(LOG_ENDINGS)]
+        names = [name for name in destinations.names_in(folder) if not name.endswith(LOG_ENDINGS)]
         prefix = os.path.join(folder, "")
         numbers: list[int] = []
         for name in names:

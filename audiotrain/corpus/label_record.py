@@ -11,8 +11,8 @@ from pydantic import Field
 from audiotrain.corpus.audio_info import AudioInfo
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.reading import Reading
+from audiotrain.utils.destinations import LABELS_RECORD
 from audiotrain.utils.errors import UserError, first_line
-from audiotrain.utils.ours import LABELS_RECORD
 from audiotrain.utils.schemas import Schema
 
 CHANGED = "changed since it was labelled"

@@ -23,7 +23,7 @@ from audiotrain.corpus.splits import hold_out_validation, settle_given_splits
 from audiotrain.corpus.summary import notes_on_unread
 from audiotrain.corpus.tables import read_table, refuse_conflicts
 from audiotrain.corpus.walking import Tree, audio_in, first_bytes, is_audio, list_folder, stem_of, survey, walk
-from audiotrain.utils import ours, registry
+from audiotrain.utils import destinations, registry
 from audiotrain.utils.errors import UserError, listing, suggest
 from audiotrain.utils.garbage_collection import collecting
 
@@ -84,7 +84,9 @@ def _read_and_audit(paths: Mapping[str, list[list[str]]], limits: Limits, cache:
                 continue
             listed = []
             for path in source:
-                if len(source) > 1 and is_audio(path) and ours.is_generated_audio(path):  # A pattern matched it.
+                if (
+                    len(source) > 1 and is_audio(path) and destinations.is_generated_audio(path)
+                ):  # A pattern matched it.
                     reading.unread[path] = walking.GENERATED
                     continue
                 layouts[path], path_clips = read_layout(path, reading.trial() if is_repeat else reading)
@@ -294,7 +296,7 @@ class _TriedTable(NamedTuple):
 def _read_without_manifests(tree: Tree, root: str, reading: Reading) -> tuple[str, list[Clip]]:
     options = reading.options
     # A model's own output is not training data, unless a standard manifest lists it.
-    generated = {path: walking.GENERATED for path in audio_in(tree) if ours.is_generated_audio(path)}
+    generated = {path: walking.GENERATED for path in audio_in(tree) if destinations.is_generated_audio(path)}
     reading.unread |= generated
     tree = [(folder, [name for name in names if os.path.join(folder, name) not in generated]) for folder, names in tree]
     from_sidecars = reading.trial()
@@ -329,7 +331,7 @@ def _read_without_manifests(tree: Tree, root: str, reading: Reading) -> tuple[st
 def _possible_tables(tree: Tree) -> list[str]:
     paths = []
     for folder, names in tree:
-        if "metrics.jsonl" in names and ours.is_run(folder):
+        if "metrics.jsonl" in names and destinations.is_run(folder):
             continue
         audio_stems = {name.partition(".")[0] for name in names if is_audio(name)}
         paths += [os.path.join(folder, name) for name in names if _may_be_table(name, audio_stems)]

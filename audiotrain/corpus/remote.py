@@ -21,9 +21,9 @@ from audiotrain.corpus.tables import read_rows
 from audiotrain.corpus.walking import is_audio
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import key_of, locked
+from audiotrain.utils.destinations import MIRROR_MARK
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.files import append_text, delete, move, write_at, write_text
-from audiotrain.utils.ours import MIRROR_MARK
 
 TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".json", ".list", ".txt", ".xlsx")
 # The query parameters that sign a URL for S3, Google Cloud Storage, CloudFront, Azure and most other servers.

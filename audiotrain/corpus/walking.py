@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from audiotrain.audio import EXTENSIONS
-from audiotrain.utils import ours
+from audiotrain.utils import destinations
 
 # Reasons why an audio file is not read. They complete the phrase "left out as".
 HIDDEN = "hidden"
@@ -76,9 +76,9 @@ def list_folder(folder: str, skipped: dict[str, str] | None = None) -> tuple[lis
                 skipped[entry.path] = HIDDEN
             elif not entry.is_dir():
                 names.append(entry.name)
-            elif entry.name in ours.RUN_FOLDERS and ours.is_run(folder):
+            elif entry.name in destinations.RUN_FOLDERS and destinations.is_run(folder):
                 skipped[entry.path] = IN_A_RUN
-            elif ours.is_cache(entry.path):
+            elif destinations.is_cache(entry.path):
                 skipped[entry.path] = IN_A_CACHE
             elif os.path.isfile(os.path.join(entry.path, "pyvenv.cfg")):
                 skipped[entry.path] = IN_AN_ENVIRONMENT

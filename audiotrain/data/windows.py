@@ -17,7 +17,7 @@ from audiotrain.corpus.audio_info import stamp_of
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.augment import Augmentation, stretch
 from audiotrain.data.variants import Variant
-from audiotrain.utils.threads import in_threads
+from audiotrain.utils.cores import thread_map
 
 
 @dataclass
@@ -116,7 +116,7 @@ def encode(windows: Sequence[Window], codec: Codec, augmentation: Augmentation, 
     to_tokens = partial(encode_channels, codec)
     with torch.autocast(device.type, enabled=False):
         batches = (_samples([windows[index] for index in group], codec, augmentation, device) for group in groups)
-        encoded = in_threads(to_tokens, batches) if codec.encodes_in_threads else map(to_tokens, batches)
+        encoded = thread_map(to_tokens, batches) if codec.encodes_in_threads else map(to_tokens, batches)
         for group, rows in zip(groups, encoded, strict=True):
             tokens.update(zip(group, rows, strict=True))
     return [tokens[index][:, window.keep.start : window.keep.stop] for index, window in enumerate(windows)]

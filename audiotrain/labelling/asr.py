@@ -16,10 +16,9 @@ from torch import Tensor
 
 from audiotrain.corpus.fields import clean
 from audiotrain.utils import console
-from audiotrain.utils.devices import is_out_of_memory, without_cudnn_attention
+from audiotrain.utils.devices import is_out_of_memory, preserve_random_state, without_cudnn_attention
 from audiotrain.utils.errors import UserError, suggest
-from audiotrain.utils.pretrained import explaining_failure, load_pretrained, transformers_quieted
-from audiotrain.utils.randomness import random_state_kept
+from audiotrain.utils.hub import explaining_failure, load_pretrained, transformers_quieted
 
 RATE = 16000
 ADVICE = "Give --asr a Whisper by hub name or folder, such as openai/whisper-base."
@@ -55,7 +54,7 @@ class Whisper:
     def model(self) -> Any:
         from transformers import WhisperForConditionalGeneration
 
-        with random_state_kept(self.device):
+        with preserve_random_state(self.device):
             model = load_pretrained(WhisperForConditionalGeneration, self.name, advice=ADVICE)
         self._complete_generation_config(model)
         return model.to(self.device, self.dtype)

@@ -18,11 +18,10 @@ from audiotrain.labelling.table import LabelTable, Merge
 from audiotrain.labelling.vad import is_mostly_speech
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder
-from audiotrain.utils.destinations import check_labels_folder
+from audiotrain.utils.destinations import check_labels_folder, is_run
 from audiotrain.utils.devices import usable_device
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import StrPath, delete, write_text
-from audiotrain.utils.ours import is_run
 
 DEFAULT_ASR = "openai/whisper-small"
 LEFT_OUT_FILE = "left_out.log"

@@ -23,7 +23,7 @@ from audiotrain.labelling.scorer import CLAP_SECONDS, Scorer
 from audiotrain.text.captions import caption
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
-from audiotrain.utils.pretrained import public_name
+from audiotrain.utils.hub import public_name
 
 RATE = 24000
 WINDOW_SECONDS = 30

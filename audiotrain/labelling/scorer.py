@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from audiotrain.utils.devices import preserve_random_state
 from audiotrain.utils.errors import UserError, first_line
-from audiotrain.utils.pretrained import load_pretrained, transformers_quieted
-from audiotrain.utils.randomness import random_state_kept
+from audiotrain.utils.hub import load_pretrained, transformers_quieted
 
 ADVICE = (
     "Give the scorer as a CLAP or an audio encoder, by hub name or folder, such as openai/whisper-tiny; or as none."
@@ -41,7 +41,7 @@ class Scorer:
             raise UserError(f"Cannot load the scorer {name} ({first_line(error)}). {advice}") from error
         self.name = name
         self.kind = config.model_type
-        with random_state_kept(device):
+        with preserve_random_state(device):
             self._model = load_pretrained(model_class, name, advice=advice, spare_heads=True).to(device)
         if self.embeds_text:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -70,7 +70,7 @@ class Scorer:
 
     def _refuse_if_collapsed(self, advice: str) -> None:
         """Some published conversions give every input the same embedding, and would score any model as perfect."""
-        with random_state_kept(self._model.device):
+        with preserve_random_state(self._model.device):
             probes = {"sounds": self.audio(_probe_clips(self._rate), self._rate)}
             if self.embeds_text:
                 probes["captions"] = self.text(PROBE_CAPTIONS)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from audiotrain.utils.downloads import file_from_wheel
-from audiotrain.utils.randomness import random_state_kept
+from audiotrain.utils.devices import preserve_random_state
+from audiotrain.utils.hub import file_from_wheel
 
 # Resemblyzer cannot be installed without a compiler, so only its weights are taken.
 WEIGHTS = ("resemblyzer", "0.1.4", "resemblyzer/pretrained.pt")
@@ -49,7 +49,7 @@ class SpeakerEncoder(nn.Module):
         from transformers.audio_utils import mel_filter_bank
 
         super().__init__()
-        with random_state_kept(device):
+        with preserve_random_state(device):
             self.lstm = nn.LSTM(MELS, WIDTH, LAYERS, batch_first=True)
             self.linear = nn.Linear(WIDTH, WIDTH)
         # The file predates the format that weights_only reads. Its checksum proves that it is the published file.

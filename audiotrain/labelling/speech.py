@@ -28,7 +28,7 @@ from audiotrain.labelling.script import UNSPACED_END, Script, ScriptFile, bounda
 from audiotrain.labelling.speakers import SpeakerEncoder, cluster_speakers
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
-from audiotrain.utils.pretrained import public_name
+from audiotrain.utils.hub import public_name
 
 MIN_SHARE_IN_SCRIPT = 0.2
 CUT_THRESHOLD = 0.75  # Between the boundary scores of a clause and of a sentence, so only sentence ends attract cuts.

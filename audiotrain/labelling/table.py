@@ -29,9 +29,9 @@ from audiotrain.labelling.base import MAIN_SPEAKER, SECOND_SPEAKER, Row, cached_
 from audiotrain.labelling.csv_file import FILE, CsvFile, names_a_file
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder, locked
+from audiotrain.utils.destinations import LABELS_RECORD, LABELS_TABLE
 from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.files import append_text, write_text
-from audiotrain.utils.ours import LABELS_RECORD, LABELS_TABLE
 
 IGNORED_COLUMNS = ("confidence", LABELLED_BY)
 OVERLAP_SECONDS = 0.25  # Adjacent rows may share this much silence without overlapping.

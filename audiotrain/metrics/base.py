@@ -8,11 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from audiotrain.checkpoints.scores import ROWS
+from audiotrain.checkpoints.history import ROWS
 from audiotrain.utils import registry
 from audiotrain.utils.console import count
-from audiotrain.utils.errors import UserError, listing
-from audiotrain.utils.escaping import printable
+from audiotrain.utils.errors import UserError, listing, printable
 
 TITLE_WIDTH = 26
 CELL_WIDTH = 18

@@ -21,8 +21,8 @@ from audiotrain.models.base import AudioLM
 from audiotrain.models.melody_composer import MelodyModel
 from audiotrain.nn.conditioners.prompts import Prompt
 from audiotrain.utils import console
+from audiotrain.utils.devices import preserve_random_state
 from audiotrain.utils.errors import UserError
-from audiotrain.utils.randomness import random_state_kept
 
 LONGEST_SECONDS = 10
 BATCH_SIZE = 16
@@ -55,7 +55,7 @@ def evaluate(
     prompts = [_prompt_at(model, clip, offset) for clip, offset in starts]
     captions = [prompt.text for prompt in prompts]
 
-    with random_state_kept(model.device):
+    with preserve_random_state(model.device):
         sounds, tokens = _make_rows(model, real, prompts, seed)
         results: dict[str, Any] = {"clips": len(starts), "seconds": seconds}
         for row in tokens:

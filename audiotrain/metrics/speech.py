@@ -26,9 +26,9 @@ from audiotrain.metrics.base import Metric, plug_in_scores
 from audiotrain.models.voice import TTSModel
 from audiotrain.text.normalisation import normalise
 from audiotrain.utils import console, registry
+from audiotrain.utils.devices import preserve_random_state, seeded
 from audiotrain.utils.errors import UserError, first_line, listing
-from audiotrain.utils.pretrained import import_without, transformers_quieted
-from audiotrain.utils.randomness import random_state_kept, seeded
+from audiotrain.utils.hub import import_without, transformers_quieted
 
 DIGEST_LENGTH = 8
 
@@ -75,7 +75,7 @@ def evaluate(
     rate = model.sample_rate
     results: dict[str, Any] = {"asr": asr.name, "clips": len(clips), "not_measured": []}
 
-    with random_state_kept(model.device):
+    with preserve_random_state(model.device):
         rows = _make_rows(model, clips, lines, seed)
         for row, utterances in rows.items():
             transcripts = asr([utterance.sound for utterance in utterances], rate, f"Transcribing ({row})")
@@ -311,7 +311,7 @@ class MosPredictor:
             distillmos = import_without("distillmos", unused="torchaudio")
         except ImportError as error:
             raise UserError(f"MOS needs Distill-MOS ({first_line(error)}): pip install distillmos") from error
-        with random_state_kept(device), redirect_stdout(io.StringIO()):  # The model prints its weights' path.
+        with preserve_random_state(device), redirect_stdout(io.StringIO()):  # The model prints its weights' path.
             self._model = distillmos.ConvTransformerSQAModel().eval().to(device)
         self._device = device
 

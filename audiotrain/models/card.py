@@ -5,8 +5,7 @@ import re
 from audiotrain.models.base import MAX_LISTED_VALUES, AudioLM
 from audiotrain.models.described_voice import ParlerTTS
 from audiotrain.utils.console import count
-from audiotrain.utils.errors import listing
-from audiotrain.utils.escaping import markdown, markdown_code, python_string
+from audiotrain.utils.errors import listing, markdown, markdown_code, python_string
 
 NON_COMMERCIAL = "CC BY-NC 4.0: **non-commercial use only**"
 # By a pattern for the published model's name.

@@ -193,7 +193,7 @@ def _graphed_if_possible(step: Callable[[], Tensor], device: torch.device) -> Ca
             return _graphed(step)
     except (RuntimeError, AssertionError) as error:
         line = f"decoding is slower, because it cannot run as a CUDA graph here: {first_line(error)}."
-        console.carry_on(error, line)
+        console.warn_exception(error, line)
         return step
 
 

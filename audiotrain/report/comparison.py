@@ -13,7 +13,7 @@ import numpy as np
 from rich.cells import cell_len
 
 from audiotrain.metrics.base import MEASURES, Measure
-from audiotrain.utils.escaping import printable
+from audiotrain.utils.errors import printable
 
 PAGE_WIDTH = 120
 GAP = "  "

@@ -14,17 +14,14 @@ from PIL import Image
 
 from audiotrain import audio
 from audiotrain.checkpoints import history
-from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.checkpoints.folder import Reference, RunFolder, Sample
 from audiotrain.checkpoints.reading import Which
-from audiotrain.checkpoints.samples import Reference, Sample
 from audiotrain.metrics.base import method, table
 from audiotrain.report import curves, pictures
 from audiotrain.utils import console
-from audiotrain.utils.destinations import check_file
-from audiotrain.utils.errors import UserError, without_credentials
-from audiotrain.utils.escaping import printable, without_local_paths
+from audiotrain.utils.destinations import check_file, is_report, with_checksum
+from audiotrain.utils.errors import UserError, printable, without_credentials, without_local_paths
 from audiotrain.utils.files import StrPath, write_bytes
-from audiotrain.utils.ours import is_report, with_checksum
 
 # These limits keep the page small enough to send by e-mail.
 MAX_STEPS = 5
@@ -66,13 +63,13 @@ def samples_by_prompt(
 
     A prompt that changed when the run was resumed counts as another prompt.
     """
-    steps = [step for step in run.sample_files.steps() if last_step is None or step <= last_step]
+    steps = [step for step in run.samples.steps() if last_step is None or step <= last_step]
     if len(steps) > MAX_STEPS:
         steps = [steps[round(index)] for index in np.linspace(0, len(steps) - 1, MAX_STEPS)]
     grouped = defaultdict(list)
     for step in steps:
-        for sample in run.sample_files.at(step)[:MAX_PROMPTS]:
-            grouped[sample.number, sample.prompt, run.references.find(sample)].append(sample)
+        for sample in run.samples.at(step)[:MAX_PROMPTS]:
+            grouped[sample.number, sample.prompt, run.samples.reference(sample)].append(sample)
     return grouped
 
 
@@ -123,7 +120,7 @@ def _players(files: dict[str, Path]) -> list[dict[str, str]]:
         try:
             stereo = audio.read(path, RATE, samples=MAX_SECONDS * RATE, channels=2)
         except audio.AudioError as error:
-            console.carry_on(error, f"a sample is left out. {error}")
+            console.warn_exception(error, f"a sample is left out. {error}")
             continue
         mp3, jpeg = io.BytesIO(), io.BytesIO()
         soundfile.write(mp3, stereo[0] if np.array_equal(*stereo) else stereo.T, RATE, format="MP3")

@@ -11,7 +11,7 @@ from audiotrain.audio.encoding import encoded
 from audiotrain.serve.options import MAX_CHARACTERS
 from audiotrain.serve.refusals import Refusal
 from audiotrain.serve.shelf import ModelRegistry, named
-from audiotrain.utils.escaping import printable
+from audiotrain.utils.errors import printable
 
 RATE = 32000
 MAX_SECONDS = 60  # Of a clip that is played.

@@ -20,9 +20,8 @@ from audiotrain.labelling.table import LabelTable, span_of
 from audiotrain.serve.refusals import Refusal
 from audiotrain.text.captions import caption
 from audiotrain.utils.cache_store import key_of
-from audiotrain.utils.errors import UserError
-from audiotrain.utils.escaping import printable
-from audiotrain.utils.ours import LABELS_RECORD, LABELS_TABLE
+from audiotrain.utils.destinations import LABELS_RECORD, LABELS_TABLE
+from audiotrain.utils.errors import UserError, printable
 
 SHOWN_FIELDS = ("speaker", "artist", "genre", "key", "bpm")
 

@@ -8,8 +8,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from audiotrain.utils.errors import UserError
-from audiotrain.utils.escaping import printable, without_local_paths
+from audiotrain.utils.errors import UserError, printable, without_local_paths
 
 MAX_MESSAGE = 1000  # Characters. A message may quote a request.
 TYPE_OF_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}

@@ -14,8 +14,8 @@ from audiotrain.models.base import AudioLM
 from audiotrain.models.takes import Take
 from audiotrain.serve.refusals import refusal_for
 from audiotrain.serve.scheduler import EvaluationASR, Scheduler
-from audiotrain.utils.escaping import without_local_paths
-from audiotrain.utils.ours import AUDIO_COMMENT
+from audiotrain.utils.destinations import AUDIO_COMMENT
+from audiotrain.utils.errors import without_local_paths
 
 MAX_NOTES = 4
 MAX_NOTE_CHARACTERS = 200  # They go in a header.

@@ -24,11 +24,11 @@ def run_routes(shelf: ModelRegistry) -> APIRouter:
     @router.get("/samples/{step}/{number}/{kind}")
     def get_sample(name: str, step: int, number: int, kind: Literal["generated", "real", "round_trip"]) -> Response:
         run = named("run", name, shelf.runs)
-        at_step = run.sample_files.at(step) if step in run.sample_files.steps() else []
+        at_step = run.samples.at(step) if step in run.samples.steps() else []
         sample = next((sample for sample in at_step if sample.number == number), None)
         path: Path | None = sample.path if sample else None
         if sample and kind != "generated":
-            path = getattr(run.references.find(sample), kind, None)
+            path = getattr(run.samples.reference(sample), kind, None)
         if path is None or not path.is_file():
             raise Refusal(404, "This run no longer has that sample.")
         return Response(path.read_bytes(), media_type="audio/wav")

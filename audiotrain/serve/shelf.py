@@ -17,9 +17,8 @@ from audiotrain.models.base import AudioLM
 from audiotrain.serve.datasets import Dataset, open_dataset
 from audiotrain.serve.refusals import Refusal
 from audiotrain.utils import console
-from audiotrain.utils.errors import listing, suggest
-from audiotrain.utils.escaping import printable
-from audiotrain.utils.ours import is_run
+from audiotrain.utils.destinations import is_run
+from audiotrain.utils.errors import listing, printable, suggest
 
 STOCK_MODELS = ("tts-1", "gpt-4o-mini-tts")  # And all that start so.
 OTHER_CHECKPOINTS_KEPT = 3  # In memory, beside each run's own.

@@ -13,10 +13,9 @@ from markdown_it import MarkdownIt
 from audiotrain.text.normalisation import normalise
 from audiotrain.text.transcripts import split_text
 from audiotrain.utils import console
-from audiotrain.utils.destinations import check_file
+from audiotrain.utils.destinations import check_file, has_checksum, with_checksum
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import write_bytes
-from audiotrain.utils.ours import has_checksum, with_checksum
 
 # In seconds, added to the silence that a voice itself leaves around a sentence.
 SENTENCE_PAUSE = 0.15

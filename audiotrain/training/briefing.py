@@ -15,8 +15,7 @@ from audiotrain.tasks import TASKS
 from audiotrain.training.datamodule import Example
 from audiotrain.training.models import label_values
 from audiotrain.utils.console import count, info, print_next_command, warn
-from audiotrain.utils.errors import listing
-from audiotrain.utils.escaping import as_argument, as_option
+from audiotrain.utils.errors import as_argument, as_option, listing
 
 TITLE_WIDTH = 11
 PROBLEMS_PRINTED_OF_EACH_KIND = 3

@@ -6,8 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from audiotrain.checkpoints.folder import Resume, RunFolder
-from audiotrain.checkpoints.run import Run
+from audiotrain.checkpoints.folder import Resume, Run, RunFolder
 from audiotrain.commands.check import Overrides
 from audiotrain.config import defaults
 from audiotrain.config.keys import total_steps

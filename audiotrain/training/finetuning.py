@@ -21,7 +21,7 @@ from audiotrain.training.briefing import print_section
 from audiotrain.training.models import label_values, labels_of
 from audiotrain.training.parts import kind_named_by
 from audiotrain.utils.errors import UserError, listing
-from audiotrain.utils.pretrained import public_name
+from audiotrain.utils.hub import public_name
 
 # What to say of a base model that does not fit one of these.
 KEPT_OR_ADDED = {

@@ -14,7 +14,7 @@ import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 
 from audiotrain.training.host import STOP_SIGNALS
-from audiotrain.utils.cores import keep_to_quota
+from audiotrain.utils.cores import limit_threads
 
 LIGHTNING_LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric")
 # Each is advice that does not apply here.
@@ -42,7 +42,7 @@ def restore_global_state() -> Iterator[None]:
         _save_random_state(undo)
         _save_torch_settings(undo)
         _quiet_lightning(undo)
-        keep_to_quota()
+        limit_threads()
         yield
 
 

@@ -12,10 +12,9 @@ from typing import Any, NoReturn
 from audiotrain import __version__
 from audiotrain.checkpoints import history
 from audiotrain.checkpoints.clip_lists import encode_clip_list
-from audiotrain.checkpoints.folder import Resume, RunFolder
+from audiotrain.checkpoints.folder import Resume, Run, RunFolder
 from audiotrain.checkpoints.loading import model_from_checkpoint
 from audiotrain.checkpoints.reading import read_checkpoint
-from audiotrain.checkpoints.run import Run
 from audiotrain.config import arguments, targets
 from audiotrain.config.compose import to_yaml
 from audiotrain.config.settings import Settings
@@ -243,7 +242,7 @@ class Job:
         with ExitStack() as stack:
             stack.enter_context(restore_global_state())
             stack.enter_context(sharing_cores())
-            stack.enter_context(self.folder.held() if self._trainer.rank == 0 else console.muted())
+            stack.enter_context(self.folder.locked() if self._trainer.rank == 0 else console.muted())
             stopped_by = self._train()
         if stopped_by:
             self._pass_on(stopped_by)
@@ -283,7 +282,7 @@ class Job:
 
     def _run_id(self) -> str | None:
         """Only the first rank logs, and only it may write."""
-        return self.folder.identity(anew=not self.step) if self._trainer.rank == 0 else None
+        return self.folder.logger_id(renew=not self.step) if self._trainer.rank == 0 else None
 
     def _examples(self) -> list[Example]:
         """The prompts of the run's samples, and then one that it has trained on."""

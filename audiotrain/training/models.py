@@ -23,7 +23,7 @@ from audiotrain.training.parts import check_if_plug_in, make_codec, make_text_en
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError, listing, suggest
-from audiotrain.utils.pretrained import public_name
+from audiotrain.utils.hub import public_name
 
 
 def new_model(settings: Settings, clips: Sequence[Clip]) -> AudioLM:

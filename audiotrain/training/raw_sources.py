@@ -11,8 +11,8 @@ from audiotrain.tasks import TASKS
 from audiotrain.training.run_data import FILES_NAMED, Change, SavedRun
 from audiotrain.training.sources import Sources
 from audiotrain.utils import console
+from audiotrain.utils.destinations import LABELS_RECORD, LABELS_TABLE
 from audiotrain.utils.errors import listing
-from audiotrain.utils.ours import LABELS_RECORD, LABELS_TABLE
 
 # The reasons for which speech without a transcript is dropped. An embedded description may pass for a short transcript.
 NO_TRANSCRIPT = ("no caption", "transcript too short")

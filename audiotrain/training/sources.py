@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from audiotrain.checkpoints.names import LABELS
+from audiotrain.checkpoints.folder import LABELS
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.addresses import is_address, public_addresses
 from audiotrain.corpus.audit import Limits
@@ -24,8 +24,8 @@ from audiotrain.labelling.recordings import find_recordings
 from audiotrain.tasks import TASKS
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder, key_of
+from audiotrain.utils.destinations import LABELS_RECORD, LABELS_TABLE
 from audiotrain.utils.errors import UserError, listing
-from audiotrain.utils.ours import LABELS_RECORD, LABELS_TABLE
 
 KEY_OF_SPLIT = {"train": "train", "valid": "valid", "test": "evaluate"}
 MAX_HASHED_BYTES = 1 << 26  # A larger file, such as a shard, is identified by its size and its time.

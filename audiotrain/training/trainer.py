@@ -28,7 +28,7 @@ from audiotrain.training.sharding import ShardedStrategy
 from audiotrain.training.solver import Solver
 from audiotrain.training.trainer_options import check_trainer_options
 from audiotrain.utils import console
-from audiotrain.utils.devices import check_runs, has_cuda, is_out_of_memory, unused_gpu, usable_device
+from audiotrain.utils.devices import check_device_works, has_cuda, is_out_of_memory, unused_gpu, usable_device
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.files import atomic
 
@@ -96,7 +96,7 @@ class ManagedTrainer:
         """
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-            check_runs(self.device)
+            check_device_works(self.device)
         if self._own_ranks is None:
             yield
             return

@@ -22,10 +22,9 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from audiotrain.utils import console
-from audiotrain.utils.destinations import check_cache_part
+from audiotrain.utils.destinations import LOCK, MIRROR_MARK, SHARD, check_cache_part
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import StrPath, create, delete, make_folder, touch, writing
-from audiotrain.utils.ours import LOCK, MIRROR_MARK, SHARD
 
 FORMAT = 1
 RECORD = np.dtype([("key", "S16"), ("offset", "<i8"), ("size", "<i8"), ("crc", "<u4")])

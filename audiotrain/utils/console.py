@@ -1,4 +1,4 @@
-"""What a person sees: plain lines, notes and progress bars. Each line is escaped, since any may hold users' text."""
+"""Terminal output: messages, warnings and progress bars. Every line is escaped, since it may hold user data."""
 
 import functools
 import os
@@ -10,24 +10,23 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from audiotrain.utils.errors import UserError, first_line
-from audiotrain.utils.escaping import printable, shell_command
+from audiotrain.utils.errors import UserError, first_line, printable, shell_command
 from audiotrain.utils.files import append_text, writing
 
 SECONDS_BETWEEN_LINES = 10.0
 _muted = False
-_collected_notes: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+_collected_warnings: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
 
 def mute() -> None:
-    """Silence this process, so that several ranks speak with one voice."""
+    """Silence this process for good. Every rank but the first does this."""
     global _muted
     _muted = True
 
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """Silence this process for a while."""
+    """Silence this process during the block."""
     global _muted
     was_muted = _muted
     _muted = True
@@ -37,6 +36,10 @@ def muted() -> Iterator[None]:
         _muted = was_muted
 
 
+def is_muted() -> bool:
+    return _muted
+
+
 def info(line: str = "") -> None:
     """Print a line of ordinary output."""
     if not _muted:
@@ -44,13 +47,13 @@ def info(line: str = "") -> None:
 
 
 def write(text: str) -> None:
-    """Print text as it is."""
+    """Print text to standard output without escaping it."""
     with writing("to standard output"):
         print(text, end="", flush=True)
 
 
 def info_lines(text: str) -> None:
-    """Print what is already laid out in lines, with any users' text in it made `printable`."""
+    """Print several lines. The caller must have passed any user data in them through `printable`."""
     for line in text.splitlines():
         info(line)
 
@@ -61,8 +64,8 @@ def print_next_command(*arguments: str) -> None:
 
 
 def warn(line: str) -> None:
-    """Something was not done as asked, or deserves a look."""
-    collected = _collected_notes.get()
+    """Print a warning to standard error, as "Note: ..."."""
+    collected = _collected_warnings.get()
     if collected is not None:
         collected.append(printable(line))
     elif not _muted:
@@ -71,29 +74,29 @@ def warn(line: str) -> None:
 
 @contextmanager
 def collect_warnings() -> Iterator[list[str]]:
-    """For a while this thread's notes go to a list, for someone who does not see the terminal."""
+    """Collect this thread's warnings in a list instead of printing them, as the server does for its clients."""
     notes: list[str] = []
-    token = _collected_notes.set(notes)
+    token = _collected_warnings.set(notes)
     try:
         yield notes
     finally:
-        _collected_notes.reset(token)
+        _collected_warnings.reset(token)
 
 
 @functools.cache
 def warn_once(line: str) -> None:
-    """For a fault in a file that is read many times."""
+    """As `warn`, but each distinct line is printed only once in a process."""
     warn(line)
 
 
 def print_error(error: UserError) -> None:
-    """Print what ended a command."""
+    """Print the error that ended a command."""
     lines = [printable(str(line)) for line in error.args]
     print("Error: " + "\n".join(lines), file=sys.stderr, flush=True)
 
 
-def carry_on(error: BaseException, line: str) -> None:
-    """Note an error that does not end the job. Its traceback goes to the file that AUDIOTRAIN_TRACEBACKS names."""
+def warn_exception(error: BaseException, line: str) -> None:
+    """Warn of a non-fatal error. Its traceback is appended to the file that AUDIOTRAIN_TRACEBACKS names, if set."""
     warn(line)
     path = os.environ.get("AUDIOTRAIN_TRACEBACKS")
     if path:
@@ -102,15 +105,15 @@ def carry_on(error: BaseException, line: str) -> None:
 
 @contextmanager
 def log_errors(failure: str) -> Iterator[None]:
-    """Report any error in a side job, such as logging or sampling, and carry on."""
+    """Turn any error in the block into a warning. For side jobs of training, such as logging or sampling."""
     try:
         yield
     except Exception as error:
-        carry_on(error, f"{failure}, and training goes on: {first_line(error)}.")
+        warn_exception(error, f"{failure}, and training goes on: {first_line(error)}.")
 
 
 def span(seconds: float) -> str:
-    """A length of time in the unit that suits it."""
+    """Format a length of time, such as "12 s" or "2.5 h"."""
     if seconds < 10:
         return f"{seconds:.1f} s"
     if seconds < 100:
@@ -121,29 +124,25 @@ def span(seconds: float) -> str:
 
 
 def size(number_of_bytes: float) -> str:
-    """Such as "7.4 GB" or "320 MB"."""
-    for unit, bytes_in_it in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
-        amount = number_of_bytes / bytes_in_it
+    """Format a size, such as "7.4 GB" or "320 MB"."""
+    for unit, unit_bytes in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        amount = number_of_bytes / unit_bytes
         if amount >= 1:
             return f"{amount:.1f} {unit}" if amount < 100 else f"{amount:.0f} {unit}"
     return f"{number_of_bytes / 1e3:.0f} kB"
 
 
 def count(number: int, noun: str) -> str:
-    """Such as "1 clip" or "1,200 clips"."""
+    """Format a count, such as "1 clip" or "1,200 clips"."""
     if number == 1:
         return f"{number:,} {noun}"
     return f"{number:,} {noun}s"
 
 
-def is_muted() -> bool:
-    return bool(_muted)
-
-
 @contextmanager
 def progress(title: str, total: float, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(amount, detail="")`. It draws a bar on a terminal, and prints a line now and then in a log."""
-    from rich.console import Console  # Here, so that `--help` stays quick.
+    """Yield `advance(amount, detail="")`. Progress is a bar on a terminal, and an occasional line in a log file."""
+    from rich.console import Console  # Imported here, so that `--help` stays quick.
     from rich.progress import BarColumn, Progress, TextColumn
 
     meter = _Meter(title, total, done)

@@ -1,31 +1,34 @@
-"""Keeping to the cores and memory that this process may use, and sharing the cores with other programs."""
+"""CPU resources: the cores and memory that this process may use, thread pools, and sharing cores with others."""
 
 import math
 import os
 import platform
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import loky
 import psutil
 import torch
 
-from audiotrain.utils.threads import in_background
-
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")  # The first two are cgroup v2's.
-SECONDS_BETWEEN_LOOKS = 0.5
-CROWDING_CORES = 0.3  # How much of our cores others must take, for our threads to stop spinning.
+POLL_SECONDS = 0.5
+CROWDING_CORES = 0.3  # The load from other programs, in cores, at which our threads stop spinning.
 PARALLEL_ELEMENTS = 1 << 17  # Enough for torch to start all its threads.
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
-    """As the CPU affinity and any cgroup's quota limit them. torch and `os.cpu_count` miss the quota."""
+    """The number of cores allowed by CPU affinity and cgroup quotas. torch and `os.cpu_count` ignore the quotas."""
     limits = [int(loky.cpu_count())]
     for folder in _cgroups("cpu"):
         quota = _numbers_in(folder, "cpu.max") or _numbers_in(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -53,7 +56,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _numbers_in(folder: Path, *names: str) -> list[int]:
-    """The numbers in those of a cgroup's files that exist. "max" and -1, which mean no limit, are left out."""
+    """The numbers in the named cgroup files, where they exist. "max" and -1, which mean no limit, are skipped."""
     words = []
     for name in names:
         with suppress(OSError):
@@ -61,8 +64,8 @@ def _numbers_in(folder: Path, *names: str) -> list[int]:
     return [int(word) for word in words if word.isdigit()]
 
 
-def keep_to_quota() -> None:
-    """Run no more threads than there are cores, unless the user has chosen a number."""
+def limit_threads() -> None:
+    """Limit torch's threads to `usable_cores`, unless the user has set a thread count."""
     is_chosen = "OMP_NUM_THREADS" in os.environ or "MKL_NUM_THREADS" in os.environ
     if not is_chosen and torch.get_num_threads() > usable_cores():
         torch.set_num_threads(usable_cores())
@@ -70,10 +73,10 @@ def keep_to_quota() -> None:
 
 @contextmanager
 def sharing_cores() -> Iterator[None]:
-    """While other programs want our cores, torch's threads sleep between operations, where they would spin.
+    """During the block, make torch's threads sleep instead of spin-waiting whenever other programs load our cores.
 
-    A thread that spins while its fellow waits for a core makes a step several times slower. Always sleeping costs
-    a sixth on an idle machine, and using fewer threads would change the rounding.
+    A thread that spins while another thread of its team waits for a core makes a step several times slower. Always
+    sleeping would cost a sixth of the speed on an idle machine, and using fewer threads would change the rounding.
     """
     has_gnu_openmp = platform.system() == "Linux"
     is_chosen = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
@@ -89,35 +92,65 @@ def _watch(finished: threading.Event, threads: int) -> None:
     spare_cores = max(len(cores) - threads, 0)
     load = _OthersLoad(cores)
     with ExitStack() as sleeping:
-        while not finished.wait(SECONDS_BETWEEN_LOOKS):
-            sleeping.close()  # Even if it is still crowded, since teams that start during `in_threads` are empty.
-            if load.since_last_look() > spare_cores + CROWDING_CORES:
+        while not finished.wait(POLL_SECONDS):
+            sleeping.close()  # Restart the idle teams each time: any that started during `thread_map` are empty.
+            if load.since_last_poll() > spare_cores + CROWDING_CORES:
                 teams = math.ceil((spare_cores + 1) / (threads - 1))
                 sleeping.enter_context(in_background(_keep_an_idle_team, "idle team", teams))
 
 
 def _keep_an_idle_team(dismissed: threading.Event) -> None:
-    """GNU OpenMP reads its wait policy only once. But it hardly spins while it has more threads than cores."""
+    """Hold an idle OpenMP team. GNU OpenMP's wait policy is fixed, but it hardly spins with more threads than cores."""
     torch.ones(PARALLEL_ELEMENTS)
     dismissed.wait()
 
 
 class _OthersLoad:
-    """How many of these cores other processes keep busy."""
+    """Measures how many of the given cores other processes keep busy."""
 
     def __init__(self, cores: list[int]) -> None:
         self._cores = cores
-        self._looked_at = time.monotonic()
+        self._polled_at = time.monotonic()
         self._seconds = self._others_seconds()
 
-    def since_last_look(self) -> float:
+    def since_last_poll(self) -> float:
         now = time.monotonic()
         seconds = self._others_seconds()
-        load = (seconds - self._seconds) / (now - self._looked_at)
-        self._looked_at = now
+        load = (seconds - self._seconds) / (now - self._polled_at)
+        self._polled_at = now
         self._seconds = seconds
         return load
 
     def _others_seconds(self) -> float:
-        ours = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
-        return sum(times.user + times.nice + times.system for times in ours) - time.process_time()
+        core_times = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
+        return sum(times.user + times.nice + times.system for times in core_times) - time.process_time()
+
+
+def thread_map(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Map `work` over the items, in order, with one thread for each core that torch may use.
+
+    torch is single-threaded within each thread, so results do not depend on the number of cores.
+    """
+    cores = torch.get_num_threads()
+    if cores == 1:
+        return [work(item) for item in items]
+    try:
+        with ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            return list(pool.map(work, items))
+    finally:
+        torch.set_num_threads(cores)  # The threads' setting is also the default of any later thread.
+
+
+@contextmanager
+def in_background(work: Callable[[threading.Event], None], name: str, count: int = 1) -> Iterator[None]:
+    """Run `work` in `count` threads during the block. `work` must return once its event is set, and is then joined."""
+    finished = threading.Event()
+    threads = [threading.Thread(target=work, args=(finished,), name=name, daemon=True) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        for thread in threads:
+            thread.join()

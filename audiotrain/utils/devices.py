@@ -1,6 +1,7 @@
-"""Which device to use, and why a GPU that is there cannot be."""
+"""Choosing a torch device, explaining why a GPU cannot be used, and scoping a device's global state."""
 
 import os
+import random
 import shutil
 import subprocess
 import warnings
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+import numpy as np
 import torch
 
 from audiotrain.utils import console
@@ -23,7 +25,7 @@ APPLE_GPU = (
 
 
 def usable_device(name: str) -> torch.device:
-    """For "auto", a CUDA GPU if torch can use one, and else the CPU, with a note if that leaves a GPU idle."""
+    """Resolve a device name. "auto" is a CUDA GPU if usable, else the CPU, with a warning if a GPU is left idle."""
     if name == "auto":
         reason = unused_gpu()
         if reason:
@@ -38,7 +40,7 @@ def usable_device(name: str) -> torch.device:
 
 
 def has_cuda() -> bool:
-    with warnings.catch_warnings(action="ignore"):  # `unused_gpu` says it better.
+    with warnings.catch_warnings(action="ignore"):  # `unused_gpu` gives a clearer message.
         return torch.cuda.is_available()
 
 
@@ -51,11 +53,11 @@ def unused_gpu() -> str | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     nvidia_smi = shutil.which("nvidia-smi")
-    return _why_not_nvidia(nvidia_smi) if nvidia_smi else None
+    return _nvidia_problem(nvidia_smi) if nvidia_smi else None
 
 
-def _why_not_nvidia(nvidia_smi: str) -> str | None:
-    answered, answer = _ask(nvidia_smi)
+def _nvidia_problem(nvidia_smi: str) -> str | None:
+    answered, answer = _query_gpu(nvidia_smi)
     if answer.startswith("No devices"):
         return None
     if not answered:
@@ -75,8 +77,8 @@ def _why_not_nvidia(nvidia_smi: str) -> str | None:
 
 
 @cache
-def _ask(nvidia_smi: str) -> tuple[bool, str]:
-    """Whether it worked, and the first line that it printed."""
+def _query_gpu(nvidia_smi: str) -> tuple[bool, str]:
+    """Run nvidia-smi. Return whether it succeeded, and the first line of its output."""
     command = [nvidia_smi, "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         result = subprocess.run(command, capture_output=True, text=True, timeout=NVIDIA_SMI_SECONDS)
@@ -86,8 +88,8 @@ def _ask(nvidia_smi: str) -> tuple[bool, str]:
     return result.returncode == 0, printed.partition("\n")[0].rstrip(". ")
 
 
-def check_runs(device: torch.device) -> None:
-    """torch calls a GPU available even if it is full, or is of a generation that this build has no code for."""
+def check_device_works(device: torch.device) -> None:
+    """Run one small kernel. torch reports a GPU as available even if it is full, or this build does not support it."""
     try:
         torch.ones(2, device=device).sum().item()
     except RuntimeError as error:
@@ -106,10 +108,35 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """On newer GPUs torch prefers cuDNN's attention, which makes a new plan for every length that it meets."""
+    """Disable cuDNN attention. torch prefers it on newer GPUs, but it builds a new plan for every sequence length."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
+def preserve_random_state(device: torch.device) -> Iterator[None]:
+    """Restore Python's, NumPy's and torch's random state after the block, so that scoring cannot alter a run."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    gpus = [device] if device.type == "cuda" else []
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed torch on the CPU and `device` during the block. `torch.manual_seed` would also reseed every other GPU."""
+    with preserve_random_state(device):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield

@@ -1,6 +1,7 @@
-"""Every write to the disk goes through this module, so that a crash leaves the old content or the new, never a part.
+"""Atomic file operations: a crash leaves the old content or the new, never a partial file.
 
-A command first checks each path that the user named with `destinations`, and then writes there with these functions.
+Every write to disk goes through this module. A command first checks each output path that the user gave with
+`destinations`, and then writes there with these functions.
 """
 
 import os
@@ -30,7 +31,7 @@ _next_cleanup: dict[Path, float] = {}
 
 @contextmanager
 def writing(target: StrPath) -> Iterator[None]:
-    """Turn a failure to write into an error that names the place."""
+    """Turn an OSError in the block into a `UserError` that names the target."""
     try:
         yield
     except BrokenPipeError:  # The reader has left, as after `| head`.
@@ -42,7 +43,7 @@ def writing(target: StrPath) -> Iterator[None]:
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yield a path to write to, which becomes `target` when the block ends well."""
+    """Yield a temporary path to write to. It is renamed to `target` if the block succeeds."""
     with writing(target), _partial_in(target.parent) as partial:
         yield partial
         with open(partial, "rb+") as file:
@@ -52,7 +53,7 @@ def atomic(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged_folder(target: Path, last: str = "") -> Iterator[Path]:
-    """Yield a folder to write to, whose files become `target`'s when the block ends well. `last` arrives last."""
+    """Yield a temporary folder, whose files move to `target` if the block succeeds. The file `last` moves last."""
     with writing(target), _partial_in(Path(os.path.abspath(target)).parent) as staged:
         staged.mkdir()
         try:
@@ -93,21 +94,21 @@ def append_text(target: Path, text: str) -> None:
 
 
 def write_at(target: Path, offset: int, content: bytes) -> None:
-    """For a file that arrives in pieces. Whatever it held from `offset` on is replaced."""
+    """Replace a file's content from `offset` on, as when resuming a download. This is not atomic."""
     with writing(target), open(target, "ab") as file:
         file.truncate(offset)
         file.write(content)
 
 
 def create(target: Path) -> BinaryIO:
-    """Open a file that must be new."""
+    """Open a new file for writing. It must not exist yet."""
     make_folder(target.parent)
     with writing(target):
         return open(target, "xb")
 
 
 def touch(target: Path) -> None:
-    """Mark a file as changed, if it is there and may be written."""
+    """Update a file's modification time, if it exists and is writable."""
     with suppress(OSError):
         os.utime(target)
 
@@ -123,7 +124,7 @@ def copy(source: StrPath, target: Path) -> None:
 
 
 def link(source: StrPath, target: Path) -> None:
-    """A new link to a file, or a copy of it where the system has no links."""
+    """Create a symbolic link, or a copy where the file system has no links."""
     _require_new(target)
     make_folder(target.parent)
     try:
@@ -133,7 +134,7 @@ def link(source: StrPath, target: Path) -> None:
 
 
 def move(source: Path, target: Path) -> None:
-    """To a new name, which may be on another disk."""
+    """Move a file or folder, possibly to another disk. The target must not exist."""
     _require_new(target)
     make_folder(target.parent)
     with writing(target):
@@ -141,7 +142,7 @@ def move(source: Path, target: Path) -> None:
 
 
 def delete(path: Path) -> None:
-    """A file or an empty folder, if it is there. Nothing deletes a folder with whatever it holds."""
+    """Delete a file or an empty folder, if it exists. There is deliberately no recursive delete."""
     with writing(path):
         if path.is_dir() and not path.is_symlink():
             path.rmdir()
@@ -164,7 +165,7 @@ def _partial_in(folder: Path) -> Iterator[Path]:
     _remove_abandoned(folder)
     partial = folder / f".{uuid.uuid4().hex}.partial"
     with ExitStack() as cleanup:
-        cleanup.callback(_remove_partial, partial.with_suffix(LOCK_SUFFIX))  # Last: Windows deletes no open file.
+        cleanup.callback(_remove_partial, partial.with_suffix(LOCK_SUFFIX))  # Windows cannot delete it while open.
         with suppress(*NO_LOCK):
             cleanup.enter_context(_lock_of(partial))
         cleanup.callback(_remove_partial, partial)

@@ -1,4 +1,4 @@
-"""Pausing Python's collector of cycles, where it would walk many objects again and again for nothing."""
+"""Pausing Python's cyclic garbage collector while many long-lived objects are created."""
 
 import gc
 import sys
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collecting(wanted: bool) -> Iterator[None]:
-    """Turn the collector on or off for a while, and then put it back as it was."""
+    """Enable or disable the garbage collector during the block."""
     was_enabled = gc.isenabled()
     _set_enabled(wanted)
     try:
@@ -19,9 +19,9 @@ def collecting(wanted: bool) -> Iterator[None]:
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """For a command's first import of torch and the rest. What they make lives until the end, so is never walked.
+    """Speed up the first import of torch and other large libraries, and exclude their objects from later collections.
 
-    That lasts for the rest of the process, so this is for the command line and not for library calls.
+    The exclusion lasts for the rest of the process, so only the command line may use this, not library calls.
     """
     is_first_import = "torch" not in sys.modules
     with collecting(False):

@@ -16,7 +16,7 @@ from tinytag import TinyTag
 from audiotrain import UserError, audio
 from audiotrain.audio.writing import write_normalised
 from audiotrain.cli.main import main
-from audiotrain.utils.ours import AUDIO_COMMENT, is_generated_audio
+from audiotrain.utils.destinations import AUDIO_COMMENT, is_generated_audio
 
 EXPORT = ROOT / "tests/stored/format_1/export"
 VOICE = ROOT / "tests/stored/format_1/voice"

@@ -23,7 +23,7 @@ INSIDE_THE_GATE = {
     ("checkpoints/musicgen.py", "tokenizer.save_pretrained"),
     ("checkpoints/parler.py", "safetensors.torch.save_file"),
     ("audio/encoding.py", "av.open"),  # Memory.
-    ("report/players.py", "soundfile.write"),  # Memory.
+    ("report/page.py", "soundfile.write"),  # Memory.
     ("training/callbacks/checkpoints.py", "self.trainer.save_checkpoint"),  # Through AtomicCheckpointIO.
 }
 
@@ -58,7 +58,7 @@ def test_only_the_gate_writes():
     found = {
         (path.relative_to(package).as_posix(), call)
         for path in package.rglob("*.py")
-        if path.name not in ("files.py", "destinations.py", "ours.py")
+        if path.name != "files.py"
         for call in writes_in(ast.parse(path.read_bytes()))
     }
     assert found == INSIDE_THE_GATE

@@ -9,7 +9,7 @@ from transformers.utils import logging
 
 import audiotrain
 from audiotrain import UserError
-from audiotrain.checkpoints.scores import flat_scores
+from audiotrain.checkpoints.history import flat_scores
 from audiotrain.metrics import music, speech
 from audiotrain.metrics.base import Evaluation, Metric, metrics_for, plug_in_scores
 from audiotrain.metrics.music import Scorer

@@ -8,8 +8,7 @@ import yaml
 from helpers import RELEASE
 
 from audiotrain import UserError
-from audiotrain.checkpoints.folder import RunFolder
-from audiotrain.checkpoints.run import Run
+from audiotrain.checkpoints.folder import Run, RunFolder
 from audiotrain.commands.compare import compare
 
 RELEASED = RunFolder(RELEASE / "music")
@@ -78,7 +77,7 @@ def test_a_new_key_or_a_callback_that_is_set_directly_is_shown(changes, key):
 
 
 def test_perplexity_is_that_of_the_real_audio_and_not_of_the_models_own_samples():
-    make_run("a").keep_evaluation(
+    make_run("a").write_evaluation(
         evaluation(30, perplexity=[3], copied=0.1) | {"real": {"perplexity": [10], "copied": 0}}
     )
     assert compare("a").runs[0].scores == {"perplexity_1": 10, "copied": 0.1}
@@ -88,7 +87,7 @@ def test_a_sweeps_folder_stands_for_its_runs_in_numeric_order_within_the_page():
     widths = range(8, 168, 8)
     for width in widths:
         run = make_run(f"sweep/transformer_lm.dim-{width}", {"transformer_lm.dim": width})
-        run.keep_evaluation(evaluation(30, perplexity=[9, 8, 7, 6], brightness=width))
+        run.write_evaluation(evaluation(30, perplexity=[9, 8, 7, 6], brightness=width))
     comparison = compare("sweep")
     assert [run.name for run in comparison.runs] == [f"transformer_lm.dim-{width}" for width in widths]
     assert comparison.runs[0].scores["brightness"] == 8
@@ -105,7 +104,7 @@ def test_a_run_with_a_sweep_inside_brings_it_along_only_when_given_alone():
 
 
 def test_a_checkpoint_shows_each_run_as_of_its_step():
-    make_run("a").keep_evaluation(evaluation(30, key=0.5))
+    make_run("a").write_evaluation(evaluation(30, key=0.5))
     make_run("just_started", losses=())
     comparison = compare("a", "just_started", checkpoint="best")
     best, unstarted = comparison.runs
@@ -118,11 +117,11 @@ def test_a_checkpoint_shows_each_run_as_of_its_step():
 
 
 def test_losses_and_scores_that_are_not_comparable_get_a_warning():
-    make_run("a").keep_evaluation(evaluation(30, key=0.5))
+    make_run("a").write_evaluation(evaluation(30, key=0.5))
     make_run("codec", {"codec.codebooks": 8})
     make_run("path", {"datasource.train": "elsewhere"})
     make_run("files").write_data_report({"overview": ["Clips 7"], "problems": []})
-    make_run("judge").keep_evaluation(evaluation(30, clips=9, key=0.5))
+    make_run("judge").write_evaluation(evaluation(30, clips=9, key=0.5))
     expected = {
         "codec": "different codecs (codec.codebooks)",
         "path": "differ in datasource.train",
@@ -246,12 +245,12 @@ def test_seeds_that_stopped_at_different_steps_are_averaged_only_where_that_is_m
 
 def test_scores_are_averaged_only_when_every_seed_was_evaluated_in_the_same_way():
     first, second = make_seeds("sweep", [2.0, 2.2])
-    first.keep_evaluation(evaluation(20, key=0.5))
+    first.write_evaluation(evaluation(20, key=0.5))
     assert compare("sweep").groups[0].scores == {}
     assert "scores of seed-1, seed-2 are not averaged" in compare("sweep").warnings[0]
-    second.keep_evaluation(evaluation(20, key=0.7))
+    second.write_evaluation(evaluation(20, key=0.7))
     assert compare("sweep").groups[0].scores["key"].mean == pytest.approx(0.6)
-    second.keep_evaluation(evaluation(20, clips=9, key=0.7))
+    second.write_evaluation(evaluation(20, clips=9, key=0.7))
     assert compare("sweep").groups[0].scores == {}
 
 

@@ -98,9 +98,9 @@ def sampled_run():
     run = RunFolder(shutil.copytree(RELEASE / "music", Path("run")))
     sound = np.sin(np.arange(2000, dtype=np.float32)) / 2
     for step in (1, 2, 3):
-        run.write_sample(step, 0, "from a clip", sound, 8000)
-        run.write_reference(step, 0, sound, sound / 2, 8000)
-        run.write_sample(step, 1, "typed", sound, 8000)
+        run.samples.write(step, 0, "from a clip", sound, 8000)
+        run.samples.write_reference(step, 0, sound, sound / 2, 8000)
+        run.samples.write(step, 1, "typed", sound, 8000)
     return run
 
 
@@ -122,7 +122,7 @@ def test_a_checkpoint_shows_the_run_as_of_its_step(sampled_run, cli):
     sampled_run.checkpoint(2).touch()
     scores = {"brightness": 0.5}
     facts = {"step": 3, "weights": "ema", "split": "validation", "clips": 1}
-    sampled_run.keep_evaluation(facts | {"real": scores, "codec": scores, "model": scores})
+    sampled_run.write_evaluation(facts | {"real": scores, "codec": scores, "model": scores})
     assert "brightness" in report("run").read_text()
 
     cli("report", "run", "--checkpoint", "2", "--out", "page.html")

@@ -65,10 +65,10 @@ def test_a_voice_is_chosen_by_its_error_and_one_that_logged_none_by_its_last_ste
         assert find_checkpoint(run.path, which)[0] == run.checkpoint(best)
 
 
-def test_a_damaged_last_checkpoint_is_passed_over_but_a_chosen_one_is_not(overfitted, capsys):
+def test_a_damaged_last_checkpoint_is_skipped_but_a_chosen_one_is_not(overfitted, capsys):
     overfitted.checkpoint(5).write_bytes(b"torn")
     assert find_checkpoint(overfitted.path, "last")[0] == overfitted.checkpoint(4)
-    assert "passed over" in capsys.readouterr().err
+    assert "skipped" in capsys.readouterr().err
     with pytest.raises(UserError, match="is damaged"):
         find_checkpoint(overfitted.path, 5)
 

@@ -18,7 +18,7 @@ def test_a_quick_evaluation_does_not_replace_a_fuller_one(cli, trained, songs):
 def test_on_as_many_clips_the_evaluation_with_more_measures_is_kept_or_else_the_newer():
     def keep(**scores):
         facts = {"step": 3, "weights": "ema", "clips": 9, "split": "validation"}
-        run.keep_evaluation(facts | {"real": scores, "codec": scores, "model": scores})
+        run.write_evaluation(facts | {"real": scores, "codec": scores, "model": scores})
 
     run = RunFolder(Path("run"))
     keep(wer=0.3, mos=3.0)

@@ -10,8 +10,7 @@ from helpers import RELEASE
 
 from audiotrain import UserError
 from audiotrain.checkpoints import folder
-from audiotrain.checkpoints.folder import RunFolder, find_base, is_run
-from audiotrain.checkpoints.run import Run
+from audiotrain.checkpoints.folder import Run, RunFolder, find_base, is_run
 
 RATE = 8000
 
@@ -32,22 +31,22 @@ def results(step, wer, weights="ema"):
 
 
 def reference_at(run, step):
-    return run.references.find(run.sample_files.at(step)[0])
+    return run.samples.reference(run.samples.at(step)[0])
 
 
 def test_looking_at_runs_imports_no_torch():
-    code = "import sys, audiotrain.checkpoints.run, audiotrain.commands.compare, audiotrain.metrics.base"
+    code = "import sys, audiotrain.checkpoints.folder, audiotrain.commands.compare, audiotrain.metrics.base"
     subprocess.run([sys.executable, "-c", f"{code}; sys.exit('torch' in sys.modules)"], check=True)
 
 
 def test_the_holder_of_a_folder_may_enter_again_and_still_keeps_others_out(run, monkeypatch):
     monkeypatch.setattr(folder, "LOCK_WAIT_SECONDS", 0)
-    with run.held():
-        with run.held():
+    with run.locked():
+        with run.locked():
             pass
-        with pytest.raises(UserError, match="Another job"), RunFolder(run.path).held():
+        with pytest.raises(UserError, match="Another job"), RunFolder(run.path).locked():
             pass
-    with RunFolder(run.path).held():
+    with RunFolder(run.path).locked():
         pass
 
 
@@ -61,8 +60,8 @@ def test_validations_are_counted_from_the_lowest_loss(run, losses, since):
 
 def test_a_checkpoint_leads_to_its_run_and_its_base():
     checkpoint = RELEASE / "lora/checkpoints/step_000003.ckpt"
-    assert RunFolder.holding(checkpoint).path == RELEASE / "lora"
-    assert RunFolder.holding("checkpoints/an_export") is None
+    assert RunFolder.of_checkpoint(checkpoint).path == RELEASE / "lora"
+    assert RunFolder.of_checkpoint("checkpoints/an_export") is None
     assert find_base(checkpoint) == RELEASE / "lora/base.safetensors"
     assert find_base(RELEASE / "music/checkpoints/step_000003.ckpt") is None
     assert is_run(RELEASE / "lora")
@@ -70,9 +69,9 @@ def test_a_checkpoint_leads_to_its_run_and_its_base():
 
 
 def test_scores_are_those_of_exactly_these_weights_on_held_out_audio(run):
-    run.keep_evaluation(results(1_000_000, 0.1))
-    run.keep_evaluation(results(200_000, 0.2))
-    run.keep_evaluation(results(3, 0.3), given=True)
+    run.write_evaluation(results(1_000_000, 0.1))
+    run.write_evaluation(results(200_000, 0.2))
+    run.write_evaluation(results(3, 0.3), given=True)
     assert [kept["step"] for kept in run.evaluations()] == [200_000, 1_000_000]
     assert [kept["step"] for kept in run.evaluations(given=True)] == [3]
     assert run.scores(200_000, "ema")["model/wer"] == 0.2
@@ -81,16 +80,16 @@ def test_scores_are_those_of_exactly_these_weights_on_held_out_audio(run):
 
 def test_a_clip_is_stored_once_and_stays_with_its_prompt(run):
     for step in (1, 2):
-        run.write_sample(step, 0, "a flute", noise(step), RATE)
-        run.write_reference(step, 0, noise(10), noise(11), RATE)
-    run.write_sample(3, 0, "a flute", noise(3), RATE)
+        run.samples.write(step, 0, "a flute", noise(step), RATE)
+        run.samples.write_reference(step, 0, noise(10), noise(11), RATE)
+    run.samples.write(3, 0, "a flute", noise(3), RATE)
     assert sorted(path.name for path in Path("run/samples/step_000001").iterdir()) == ["0000.txt", "0000.wav"]
     assert sorted(Path("run/references").glob("*.wav")) == sorted(reference_at(run, 1))
     assert reference_at(run, 1) == reference_at(run, 2) == reference_at(run, 3)
 
-    run.write_sample(4, 0, "typed by hand", noise(4), RATE)
-    run.write_sample(5, 0, "a flute", noise(5), RATE)
-    run.write_reference(5, 0, noise(12), noise(13), RATE)
+    run.samples.write(4, 0, "typed by hand", noise(4), RATE)
+    run.samples.write(5, 0, "a flute", noise(5), RATE)
+    run.samples.write_reference(5, 0, noise(12), noise(13), RATE)
     assert reference_at(run, 4) is None
     assert reference_at(run, 5) not in (None, reference_at(run, 3))
 
@@ -100,12 +99,12 @@ def test_rewinding_leaves_nothing_of_later_steps_in_place(run):
     for step in (1, 2):
         run.checkpoint(step).touch()
         run.log({"step": step})
-        run.write_sample(step, 0, "a flute", noise(0), RATE)
-        run.write_reference(step, 0, noise(step), noise(step), RATE)
-        run.keep_evaluation(results(step, 0.1))
-        run.keep_evaluation(results(step, 0.1), given=True)
+        run.samples.write(step, 0, "a flute", noise(0), RATE)
+        run.samples.write_reference(step, 0, noise(step), noise(step), RATE)
+        run.write_evaluation(results(step, 0.1))
+        run.write_evaluation(results(step, 0.1), given=True)
     run.rewind(1)
-    assert run.steps() == run.sample_files.steps() == [1]
+    assert run.steps() == run.samples.steps() == [1]
     assert list(run.records()) == [{"step": 1}]
     assert run.evaluations() == run.evaluations(given=True) == [results(1, 0.1)]
     assert sorted(Path("run/references").glob("*.wav")) == sorted(reference_at(run, 1))

@@ -13,7 +13,7 @@ from serving import serving, write_labels
 from audiotrain import UserError
 from audiotrain.serve import server
 from audiotrain.serve.options import ServerOptions
-from audiotrain.utils.escaping import without_local_paths
+from audiotrain.utils.errors import without_local_paths
 
 SPOKEN_PATH = "Type /usr/bin/env and press Enter."
 

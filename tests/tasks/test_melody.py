@@ -15,7 +15,7 @@ from audiotrain.corpus import demo
 from audiotrain.data import melodies
 from audiotrain.nn.conditioners.melody import MelodyPrompt
 from audiotrain.nn.conditioners.prompts import Prompt
-from audiotrain.utils.pretrained import import_without
+from audiotrain.utils.hub import import_without
 
 MELODY = "conditioners.melody.use=true"
 C, E, G, A = 0, 4, 7, 9

@@ -98,7 +98,7 @@ def test_checkpoints_are_also_saved_by_the_clock(train):
 
 
 def test_a_second_job_in_the_same_folder_is_refused(songs):
-    with RunFolder(Path("run")).held():
+    with RunFolder(Path("run")).locked():
         assert "Another job" in finish(launch(*train_command(songs, "run")), code=2)
 
 

@@ -35,7 +35,7 @@ from audiotrain.audio.encoding import encoded
 from audiotrain.cli.main import main
 from audiotrain.codec.encodec_package import PackagedEncodec
 from audiotrain.corpus import demo
-from audiotrain.utils.ours import is_generated_audio
+from audiotrain.utils.destinations import is_generated_audio
 
 STORED = Path(__file__).absolute().parents[1] / "stored"
 ASR = "openai/whisper-tiny"

@@ -19,7 +19,7 @@ from audiotrain.data.variants import variant_of
 from audiotrain.data.windows import Framing, encode
 from audiotrain.tasks import TASKS
 from audiotrain.utils.cache_store import cache_folder
-from audiotrain.utils.threads import in_background
+from audiotrain.utils.cores import in_background
 
 TIMED_AUDIO_SECONDS = 30
 MEMORY_POLL_SECONDS = 0.02

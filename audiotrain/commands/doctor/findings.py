@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from audiotrain.utils import console
-from audiotrain.utils.escaping import printable
+from audiotrain.utils.errors import printable
 
 Status = Literal["ok", "warning", "failed"]
 STATUS_WIDTH = 9

@@ -22,7 +22,7 @@ from audiotrain.training.sources import Sources
 from audiotrain.training.trainer import ManagedTrainer
 from audiotrain.utils import console, files
 from audiotrain.utils.cache_store import cache_folder
-from audiotrain.utils.devices import check_runs
+from audiotrain.utils.devices import check_device_works
 from audiotrain.utils.errors import UserError
 
 SAVED_STEP = 3
@@ -87,7 +87,7 @@ class Trial:
     def start(self) -> TrialJob:
         """The job for the first steps, with its model made."""
         job = self._job({"generate.every_steps": 0})
-        check_runs(job.trainer.device)
+        check_device_works(job.trainer.device)
         _ = job.corpus
         _ = job.model
         _check_main_memory(job)

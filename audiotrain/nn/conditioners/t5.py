@@ -11,7 +11,7 @@ from audiotrain.nn.conditioners.known_states import KnownStates
 from audiotrain.nn.conditioners.text_encoder import TextEncoder
 from audiotrain.text.tokenizers import SubwordTokenizer
 from audiotrain.utils.errors import UserError
-from audiotrain.utils.pretrained import load_pretrained, public_name, transformers_quieted
+from audiotrain.utils.hub import load_pretrained, public_name, transformers_quieted
 
 # Only these pass from a stored model to transformers, whose other options can fetch code.
 T5_ARCHITECTURE = (

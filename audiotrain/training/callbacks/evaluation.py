@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lightning.pytorch import LightningModule, Trainer
 
-from audiotrain.checkpoints.scores import flat_scores
+from audiotrain.checkpoints.history import flat_scores
 from audiotrain.metrics.base import metrics_for, table
 from audiotrain.tasks.base import EvaluationData, Judges
 from audiotrain.tasks.evaluation import evaluate_model
@@ -49,7 +49,7 @@ class Evaluation(StepCallback):
         results["step"] = step
         results["weights"] = "ema" if average_of(self.trainer) else "raw"
 
-        self.solver.run.keep_evaluation(results)
+        self.solver.run.write_evaluation(results)
         self.solver.record(step, {f"evaluate/{name}": value for name, value in flat_scores(results).items()})
         measures = [f"{row[0]} {row[-1]}" for row in table(results)[1:]]
         console.info(f"Step {step:,}: {'; '.join(measures)}")

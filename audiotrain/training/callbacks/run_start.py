@@ -29,7 +29,7 @@ class RunStart(StepCallback):
         super().setup(trainer, pl_module, stage)
         if stage != "fit" or not trainer.is_global_zero:
             return
-        self._holding.enter_context(self.run.held())
+        self._holding.enter_context(self.run.locked())
         if self.run.steps() != self._saved_steps:
             raise UserError(
                 f"Another job has trained in {self.run.path} since this one was built. Build or run this one again."

@@ -15,7 +15,7 @@ from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.callbacks.ema import evaluating
 from audiotrain.training.datamodule import Example
 from audiotrain.utils import console
-from audiotrain.utils.escaping import markdown
+from audiotrain.utils.errors import markdown
 
 
 class Samples(StepCallback):
@@ -56,10 +56,10 @@ class Samples(StepCallback):
         written = example.prompt
         if example.clip:  # A voice's own prompt may be in phonemes.
             written = replace(written, text=self.solver.task.text_to_type(written, example.clip))
-        run.write_sample(step, number, _in_words(written), sounds["generated"], model.sample_rate)
+        run.samples.write(step, number, _in_words(written), sounds["generated"], model.sample_rate)
         if example.clip and not self._wrote_references:  # The codec is frozen, so once is enough.
             round_trip = model.to_audio(model.to_tokens(sounds["real"]))
-            run.write_reference(step, number, sounds["real"], round_trip, model.sample_rate)
+            run.samples.write_reference(step, number, sounds["real"], round_trip, model.sample_rate)
         if isinstance(self.trainer.logger, TensorBoardLogger):
             mono = {name: audio.mixed_down(sound) for name, sound in sounds.items()}  # It takes nothing else.
             self._show(self.trainer.logger.experiment, step, number, example.prompt, tokens, mono)
