@@ -39,7 +39,7 @@ def bins_to_points(points: int, top_hertz: float, fft: int, rate: int) -> Tensor
 
 def bandwidth_of(excerpts: list[Tensor], rate: int) -> float:
     """The highest frequency in Hz at which the 1-D excerpts have content."""
-    window = torch.kaiser_window(BAND_FFT, True, 12.0)  # Its leakage is far below what counts as empty.
+    window = torch.kaiser_window(BAND_FFT, True, 12.0)  # This window's leakage is far below EMPTY_BELOW_PEAK_DB.
     power = torch.zeros(BAND_FFT // 2 + 1)
     for excerpt in excerpts:
         spectra = torch.stft(excerpt, BAND_FFT, window=window, pad_mode="constant", return_complex=True)

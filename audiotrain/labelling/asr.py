@@ -28,7 +28,7 @@ MULTILINGUAL_VOCABULARY = 51865  # The models for English alone have one token f
 BROADER_LANGUAGES = {"nb": "no", "yue": "zh"}
 
 WINDOW_SECONDS = 30
-MAX_TOKENS = 440  # The decoder has 448 positions, and its prompt takes some.
+MAX_TOKENS = 440  # The decoder has 448 positions, some of which the prompt takes.
 SPARE_TOKENS = 10
 FAST_SPEECH = 20  # Characters a second.
 MIN_TOKENS_PER_SECOND = 10

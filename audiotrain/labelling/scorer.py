@@ -37,7 +37,7 @@ class Scorer:
             self._extractor = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
             self._rate = self._extractor.sampling_rate
             model_class = transformers.MODEL_MAPPING[type(config)]
-        except Exception as error:  # The hub client raises kinds of its own.
+        except Exception as error:  # The hub client has its own exception types.
             raise UserError(f"Cannot load the scorer {name} ({first_line(error)}). {advice}") from error
         self.name = name
         self.kind = config.model_type

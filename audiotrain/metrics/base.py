@@ -118,7 +118,7 @@ class Metric(ABC):
                 return max(abs(sound).max() for sound in sounds)
     """
 
-    kind: ClassVar[str]  # Registering sets it.
+    kind: ClassVar[str]  # Set by `audiotrain.register`.
     tasks: ClassVar[Sequence[str]] = ("music", "speech")  # The kinds of model that the metric applies to.
 
     @abstractmethod

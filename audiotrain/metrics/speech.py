@@ -81,7 +81,7 @@ def evaluate(
             transcripts = asr([utterance.sound for utterance in utterances], rate, f"Transcribing ({row})")
             for utterance, transcript in zip(utterances, transcripts, strict=True):
                 utterance.transcript = transcript
-        # A plug-in that has one of these measures' names takes its place.
+        # A plug-in named "mos" or "speaker_similarity" replaces the built-in measure.
         plug_ins = {registry.kind_of("metric", type(metric)) for metric in metrics}
         if "mos" not in plug_ins:
             results["not_measured"] += _add_mos(model, rows)
@@ -360,6 +360,6 @@ class SpeakerReferences:
 
 
 def _share_audio(a: Clip, b: Clip) -> bool:
-    """Whether they overlap in one file, or in copies of it."""
+    """Whether two clips overlap in the same file, or in copies of one file."""
     same_file = a.path == b.path or (bool(a.digest) and a.digest == b.digest)
     return same_file and a.start < b.start + b.duration and b.start < a.start + a.duration

@@ -4,7 +4,17 @@ import scipy.linalg
 import torch
 
 from audiotrain.corpus import demo
-from audiotrain.metrics.music import Scorer, frechet
+from audiotrain.metrics import musical
+from audiotrain.metrics.music import Scorer, copied_shares, frechet
+
+
+def test_copying_is_found_despite_slips_and_never_in_silence_or_new_music():
+    rng = np.random.default_rng(0)
+    song, new = rng.integers(2048, size=(2, 900))
+    song[:200] = 7
+    slipped = np.where(np.arange(200) % 9, song[400:600], 0)
+    samples = [song[700:900], slipped, np.concatenate([new[:100], song[300:400]]), new[:200], song[:200], song[300:310]]
+    assert copied_shares(samples, [new[500:503], song], 50) == pytest.approx([1, 1, 0.55, 0, 0, 0], abs=0.02)
 
 
 def tunes(instrument, seeds):
@@ -44,3 +54,27 @@ def test_clap_embeddings_give_transformers_own_similarity(clap_folder):
     theirs = ClapModel.from_pretrained(clap_folder)(**inputs)
     ours = scorer.audio(sounds, 32000) @ scorer.text(texts).T
     torch.testing.assert_close(ours.float(), theirs.audio_embeds @ theirs.text_embeds.T, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("caption", "scale", "tempo"),
+    [
+        ("flute, D major, 120 bpm", 2, 120),
+        ("in F# minor at 92.5 BPM", 9, 92.5),
+        ("B flat major", 10, None),
+        ("Am, slow", 0, None),
+        ("a hit in A major", 9, None),
+        ("A major hit", None, None),
+        ("a calm tune", None, None),
+    ],
+)
+def test_key_and_tempo_are_read_from_captions(caption, scale, tempo):
+    assert (musical.scale_in_caption(caption), musical.tempo_in_caption(caption)) == (scale, tempo)
+
+
+def test_key_and_tempo_match_true_captions_and_not_false_ones():
+    asked = [("flute", "C", 90), ("piano", "E", 120), ("organ", "A", 150), ("piano", "F", 90)]
+    sounds = [np.concatenate([demo.tune(*tune, np.random.default_rng(n)) for n in (1, 2)]) for tune in asked]
+    captions = [f"{key} major, {bpm} bpm" for _, key, bpm in asked]
+    assert musical.matches(captions, sounds, 32000) == {"key": 1, "tempo": 1}
+    assert musical.matches(["Ab major, 100 bpm"] * 4, sounds, 32000) == {"key": 0, "tempo": 0}
