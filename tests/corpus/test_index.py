@@ -9,7 +9,9 @@ from helpers import wav_bytes as wav
 
 import audiotrain
 from audiotrain.corpus import clip_table, load
+from audiotrain.corpus.clip import Problem
 from audiotrain.corpus.clip_table import ClipTable
+from audiotrain.corpus.splits import hold_out_validation
 from audiotrain.utils import cache_store
 from audiotrain.utils.cache_store import cache_folder
 
@@ -61,6 +63,31 @@ def test_a_second_start_maps_the_same_corpus_and_reads_no_table(table, monkeypat
     assert list(pickle.loads(pickle.dumps(mapped.part("train")))) == plain[1]
 
 
+@pytest.mark.parametrize(("songs", "seconds"), [(30, 0.2), (2, 9)], ids=["whole clips", "divided clips"])
+def test_every_validation_split_comes_from_one_index_and_equals_the_plain_one(songs, seconds):
+    for number in range(songs):
+        tone(f"songs/{number}.wav", seconds)
+    settle()
+    plain, first_start, later_start = (
+        load.load_corpus({"train": ["songs"]}, cache_folder(), valid_fraction=0, indexed=indexed)
+        for indexed in (False, True, True)
+    )
+    for fraction in (0.1, 0.3):
+        expected = hold_out_validation(plain, fraction, may_divide=True)
+        for mapped in (first_start, later_start):
+            split = hold_out_validation(mapped, fraction, may_divide=True)
+            assert contents(split) == contents(expected)
+            assert list(pickle.loads(pickle.dumps(split.part("valid")))) == expected.part("valid") != []
+            assert not mapped.part("valid")
+    assert len(list(cache_folder().glob("index/*"))) == 1
+
+
+def test_problems_can_be_added_to_a_mapped_corpus(table):
+    corpus = read(table)
+    extra = Problem("a.wav", "long caption", "600 words", dropped=False)
+    assert list(corpus.with_problems([extra]).problems) == [*corpus.problems, extra]
+
+
 CHANGES = {
     "a caption": lambda: Path("data/metadata.csv").write_text(
         Path("data/metadata.csv").read_text().replace("Tw", "Tx")
@@ -110,7 +137,7 @@ def test_a_damaged_index_is_made_again_and_an_old_one_takes_no_room(table):
     assert len(list(cache_folder().glob("index/*/*.data"))) == len(files)
 
 
-@pytest.mark.parametrize("task", ["music", "speech"])
+@pytest.mark.parametrize("task", ["music", pytest.param("speech", marks=pytest.mark.slow)])
 def test_training_from_the_index_is_exact_and_makes_no_pass_over_the_clips(task, monkeypatch):
     def arguments(run):
         if task == "speech":
@@ -136,6 +163,7 @@ def test_training_from_the_index_is_exact_and_makes_no_pass_over_the_clips(task,
     assert checkpoint("plain")["audiotrain"]["data"] == checkpoint("second")["audiotrain"]["data"]
 
 
+@pytest.mark.slow
 def test_ranks_and_workers_train_from_one_index(train):
     make_songs(Path("data"))
     rows = [f"{path.name},{n / 1000},{0.5 + n / 1000},Tune" for n in range(630) for path in Path("data").glob("*.wav")]

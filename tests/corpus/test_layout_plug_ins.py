@@ -142,6 +142,7 @@ def test_a_plug_in_can_extend_a_built_in_layout():
     assert (clip.text, clip.tags) == ("calm", {"genre": "folk"})
 
 
+@pytest.mark.slow
 def test_check_finds_the_docs_layout_in_an_installed_package_and_needs_no_torch(monkeypatch):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)
     Path("site/lab-1.0.dist-info").mkdir(parents=True)

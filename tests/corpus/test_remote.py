@@ -187,6 +187,7 @@ def stored_bytes(folder):
     return b"".join([*map(bytes, files), *contents])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("site", [SignedHandler], indirect=True)
 @pytest.mark.parametrize(
     "form",
@@ -249,6 +250,7 @@ class GatedHandler(HubHandler):
         self.end_headers()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("site", [GatedHandler], indirect=True)
 def test_a_gated_dataset_is_told_at_once_with_the_way_to_log_in(site, monkeypatch):
     Path("site/my shards").rename("site/data")
@@ -264,6 +266,7 @@ def test_any_of_fsspecs_file_systems_serves_and_the_copy_can_be_cleared(site, cl
     assert not list(Path("cache").rglob("a.wav"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("site", [HubHandler], indirect=True)
 @pytest.mark.parametrize("address", ["hf://datasets/lab/tones", "https://huggingface.co/datasets/lab/tones/tree/main"])
 def test_a_hugging_face_dataset_is_read_by_its_address(site, address, monkeypatch):

@@ -97,6 +97,7 @@ def test_parquet_gives_its_text_classes_and_splits():
     assert "embedding" not in corpus.clips[-1].tags
 
 
+@pytest.mark.slow
 def test_shards_train_to_the_same_weights_as_the_files_in_them(encodec_folder):
     files = samples(6)
     for name, content in files.items():

@@ -2,12 +2,16 @@
 
 import itertools
 from pathlib import Path
+from random import Random
 
 import pytest
 from helpers import metrics, tone
 
 import audiotrain
 from audiotrain.commands.check import prepare
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import Corpus
+from audiotrain.corpus.splits import hold_out_validation
 
 
 def valid_share(corpus):
@@ -20,18 +24,29 @@ def write_album(folder, lengths):
     return folder
 
 
+def random_corpus(lengths, seed, characters_a_second=0):
+    """Audited clips of these lengths. The seed sets their digests, by which recordings are chosen."""
+    random = Random(seed)
+    clips = [
+        Clip(f"{number}.wav", "x" * characters_a_second * seconds, split="train", duration=seconds)
+        for number, seconds in enumerate(lengths)
+    ]
+    for clip in clips:
+        clip.recording = random.randbytes(16)
+    return Corpus("folder", clips, [])
+
+
 @pytest.mark.parametrize("lengths", [[300, 3, 3, 3, 3], [200, 20, 20, 20, 20], [20] * 5, [60, 50, *[4] * 20]], ids=str)
 def test_validation_is_a_small_share_of_the_duration_whatever_the_content(lengths):
-    for draw in range(12):  # The folder's name sets the pitches, and so the digests.
-        assert 0.025 <= valid_share(audiotrain.check(write_album(f"album{draw}", lengths))) <= 0.1
+    for seed in range(100):
+        unsplit = random_corpus(lengths, seed)
+        assert 0.025 <= valid_share(hold_out_validation(unsplit, 0.05, may_divide=True)) <= 0.1
+        assert unsplit == random_corpus(lengths, seed)
 
 
 def test_short_clips_beside_a_long_transcribed_recording_are_the_ones_held_out():
-    for draw in range(12):
-        folder = write_album(f"talk{draw}", [100, 2, 2, 2, 2])
-        for number, words in enumerate([200, 4, 4, 4, 4]):
-            Path(folder, f"{number}.txt").write_text("the sea " * (words // 2))
-        corpus = audiotrain.check(folder, "tts/mini", {"datasource.max_duration": 200, "dataset.segment_duration": 200})
+    for seed in range(100):
+        corpus = hold_out_validation(random_corpus([100, 2, 2, 2, 2], seed, characters_a_second=8), 0.05)
         assert len(corpus.clips) == 5
         assert 0 < valid_share(corpus) < 0.1
 
@@ -63,6 +78,7 @@ def test_a_transcribed_clip_is_never_divided_and_prepare_divides_none():
     assert len(audiotrain.check("album").clips) == 2
 
 
+@pytest.mark.slow
 def test_four_songs_are_validated_and_evaluated(train, cli):
     train(dset=write_album("album", [30] * 4))
     assert metrics("run", "valid/ce")

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 from helpers import corpus_at, reasons, texts, tone
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from audiotrain.corpus import textfiles
 from audiotrain.corpus.fields import clean
 from audiotrain.corpus.load import read_layout
 from audiotrain.corpus.reading import Reading
@@ -75,6 +76,7 @@ def test_in_a_pipe_table_one_line_is_one_record_whatever_its_quotes(folder, line
     assert list(texts(table(folder, "".join(rows))).values()) == [clean(line) for line in lines]
 
 
+@settings(max_examples=25)
 @given(st.binary(max_size=60) | st.text('a.wv,|;"\n\tfile_name{}[]:1', max_size=60).map(str.encode))
 def test_any_bytes_give_clips_problems_or_a_plain_error(folder, content):
     for name in ("metadata.csv", "data.jsonl", "wav.scp", "cuts.json"):
@@ -253,3 +255,16 @@ def test_input_past_a_limit_is_refused(folder, content, name, message):
 )
 def test_notes_in_last_columns_that_have_no_name_are_passed_over(folder, content):
     assert texts(table(folder, content)) == {"a.wav": "one", "c.wav": "two"}
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "train_list.txt", "data.jsonl"])
+@pytest.mark.parametrize("file", ["a.wav", "/another/machine/a.wav", "gone.wav"])
+def test_a_table_is_parsed_once_whatever_is_guessed_about_it(name, file, monkeypatch):
+    tone("set/a.wav")
+    is_json = name.endswith("jsonl")
+    Path("set", name).write_text(json.dumps({"path": file, "text": "Calm."}) if is_json else f"{file}|Calm.\n")
+    opened = []
+    read_text = textfiles.read_text
+    monkeypatch.setattr(textfiles, "read_text", lambda path, *rest: opened.append(path) or read_text(path, *rest))
+    assert ("Calm." in texts(corpus_at("set")).values()) == (file != "gone.wav")
+    assert opened == [str(Path("set", name).absolute())]

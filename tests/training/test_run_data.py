@@ -4,13 +4,16 @@ import gzip
 import json
 import os
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SMALLEST, assert_same_weights, checkpoint, metrics, tone
+from helpers import ROOT, SMALLEST, assert_same_weights, checkpoint, metrics, tone, train_command
 
 import audiotrain
+from audiotrain.checkpoints import clip_lists
+from audiotrain.cli.main import main
 from audiotrain.corpus import load
 from audiotrain.utils.errors import UserError
 
@@ -36,6 +39,34 @@ def held_out(run="run"):
     return {(Path(row["path"]).name, row.get("start", 0)) for row in stored_clips(run) if row["split"] == "valid"}
 
 
+@pytest.fixture(scope="module")
+def trained_elsewhere(tmp_path_factory, shared_cache):
+    folder = tmp_path_factory.mktemp("first_home")
+    with chdir(folder):
+        assert main(train_command(album(), "whole")) == 0
+        assert main(train_command("album", "run", "trainer.max_steps=2")) == 0
+    return folder.rename(folder.with_name("runs_and_album"))  # So that no test reads the album where it was.
+
+
+@pytest.fixture
+def halfway(trained_elsewhere, own_folder):
+    """`album`, a finished run on it in `whole`, and the same run stopped halfway in `run`."""
+    shutil.copytree(trained_elsewhere, ".", dirs_exist_ok=True)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """A function that returns the names of the sources and clip lists that were read since it was last called."""
+    names = []
+
+    def counted(function, name_of):
+        return lambda first, *rest: names.append(name_of(first)) or function(first, *rest)
+
+    monkeypatch.setattr(load, "read_layout", counted(load.read_layout, os.path.basename))
+    monkeypatch.setattr(clip_lists, "_decoded", counted(clip_lists._decoded, lambda _: "clip list"))
+    return lambda: [names.pop(0) for _ in list(names)]
+
+
 @pytest.fixture
 def change_the_reader(monkeypatch):
     """As a later release might: it finds one file fewer, and reads other captions."""
@@ -49,9 +80,30 @@ def change_the_reader(monkeypatch):
     return lambda: monkeypatch.setattr(load, "read_layout", read_layout)
 
 
-def test_a_change_to_the_reader_does_not_alter_a_run_even_when_its_data_has_moved(train, change_the_reader):
-    train(dset=album(), run="whole")
-    train("trainer.max_steps=2", dset="album")
+def test_a_start_reads_the_corpus_once(halfway, train, reads):
+    train(dset="album", run="new")
+    assert reads() == ["album"]
+    train("trainer.max_steps=3", dset="album")
+    assert reads() == ["album"]
+    album(names="e")
+    assert "added: e.wav" in train(ALLOW, "trainer.max_steps=4", dset="album")
+    assert reads() == ["album", "clip list"]
+
+
+def test_a_solver_that_labels_its_data_reads_transcribed_data_once(cli, recordings, reads):
+    # Every clip is over the limit, so the start stops once it has decided not to label them.
+    assert "too long" in cli("solver=tts/voice", f"dset={recordings}", "datasource.max_duration=0.11", code=2)
+    assert reads() == [recordings.name]
+
+
+def test_evaluation_reads_the_clip_list_and_any_given_audio_once(halfway, reads):
+    audiotrain.evaluate("whole", scorer="none")
+    assert reads() == ["clip list"]
+    audiotrain.evaluate("whole", album("other", "x"), scorer="none")
+    assert reads() == ["other", "clip list"]
+
+
+def test_a_change_to_the_reader_does_not_alter_a_run_even_when_its_data_has_moved(halfway, train, change_the_reader):
     change_the_reader()
     shutil.copytree("album", "moved", copy_function=shutil.copy)
     shutil.rmtree("album")
@@ -61,9 +113,7 @@ def test_a_change_to_the_reader_does_not_alter_a_run_even_when_its_data_has_move
     assert_same_weights("whole", "run")
 
 
-def test_a_reader_that_refuses_the_folder_does_not_stop_its_run(train, monkeypatch):
-    train("trainer.max_steps=2", dset=album())
-
+def test_a_reader_that_refuses_the_folder_does_not_stop_its_run(halfway, train, monkeypatch):
     def refuse(*arguments):
         raise UserError("This folder is ambiguous.")
 
@@ -72,15 +122,13 @@ def test_a_reader_that_refuses_the_folder_does_not_stop_its_run(train, monkeypat
     assert "ambiguous" in train(dset="album", run="new", code=2)
 
 
-def test_an_edit_is_noticed_beside_a_change_to_the_reader(train, change_the_reader):
-    train("trainer.max_steps=2", dset=album())
+def test_an_edit_is_noticed_beside_a_change_to_the_reader(halfway, train, change_the_reader):
     change_the_reader()
     Path("album/b.txt").write_text("a wild tone")
     assert "data has changed" in train(dset="album", code=2)
 
 
-def test_the_changed_files_are_named(train):
-    train("trainer.max_steps=2", dset=album())
+def test_the_changed_files_are_named(halfway, train):
     album(names="e")
     os.remove("album/a.wav")
     Path("album/b.txt").write_text("a wild tone")
@@ -91,9 +139,7 @@ def test_the_changed_files_are_named(train):
     assert "d.wav" not in printed
 
 
-def test_renamed_files_and_unrelated_files_change_nothing(train):
-    train(dset=album(), run="whole")
-    train("trainer.max_steps=2", dset="album")
+def test_renamed_files_and_unrelated_files_change_nothing(halfway, train):
     for suffix in (".wav", ".txt"):
         os.rename(f"album/a{suffix}", f"album/z{suffix}")
     Path("album/cover.jpg").write_bytes(b"a picture")
@@ -101,11 +147,11 @@ def test_renamed_files_and_unrelated_files_change_nothing(train):
     assert_same_weights("whole", "run")
 
 
-def test_another_validation_share_is_a_change_of_data(train):
-    train("trainer.max_steps=2", dset=album())
+def test_another_validation_share_is_a_change_of_data(halfway, train):
     assert "another split" in train("datasource.valid_fraction=0.2", dset="album", code=2)
 
 
+@pytest.mark.slow
 def test_adding_recordings_to_a_finished_run_trains_on_them_and_keeps_the_split(train):
     train("optim.steps=20", "valid.every_steps=5", dset=album(names="abcdefghijkl"))
     before = held_out()
@@ -127,6 +173,7 @@ def test_adding_recordings_to_a_finished_run_trains_on_them_and_keeps_the_split(
     assert_same_weights("halfway", "run")
 
 
+@pytest.mark.slow
 def test_a_voice_that_is_given_more_recordings_learns_their_speaker_and_letters(train_voice, recordings):
     shutil.copytree(recordings, "speech")
     train_voice("speech.ctc_weight=1", "optim.optimizer=adamw", dset="speech")
@@ -140,6 +187,7 @@ def test_a_voice_that_is_given_more_recordings_learns_their_speaker_and_letters(
     assert model.generate("ač", speaker="third", seed=0).size
 
 
+@pytest.mark.slow
 def test_the_best_step_and_patience_start_again_on_new_data(train):
     often = ("valid.every_steps=1", "checkpoint.keep_last=1", "optim.patience=2")
     train(*often, "optim.steps=40", dset=album())
@@ -155,20 +203,19 @@ def test_the_best_step_and_patience_start_again_on_new_data(train):
     assert audiotrain.load("run").origin["step"] == min(new, key=new.get)
 
 
-def test_evaluation_uses_the_runs_own_held_out_clips_after_its_folder_has_changed(train):
-    train(dset=album())
+def test_evaluation_uses_the_runs_own_held_out_clips_after_its_folder_has_changed(halfway):
     before = audiotrain.evaluate("run", scorer="none")
     album(names="efghijklmnopqrst")
     assert audiotrain.evaluate("run", scorer="none") == before
 
 
-def test_other_recordings_are_never_advised_into_a_run(train):
-    train(dset=album("alice"))
+def test_other_recordings_are_never_advised_into_a_run(halfway, train):
     printed = train(dset=album("bob", "efgh"), code=2)
     assert "trained on other recordings" in printed
     assert "allow_change" not in printed
 
 
+@pytest.mark.slow
 def test_two_tables_in_one_folder_are_two_runs(cli):
     for name, songs in (("alice", "ab"), ("bob", "cd")):
         album(names=songs, seconds=1)
@@ -181,6 +228,7 @@ def test_two_tables_in_one_folder_are_two_runs(cli):
     assert "musicgen-mini-bob, resuming" in cli(*SMALLEST, "dset=album/bob.csv", "optim.steps=5")
 
 
+@pytest.mark.slow
 def test_two_folders_of_one_name_are_two_runs_and_a_copy_is_the_same_run(cli):
     cli(*SMALLEST, f"dset={album('alice/songs', 'ab', 1)}")
     cli(*SMALLEST, f"dset={album('bob/songs', 'ab', 2)}")
@@ -190,6 +238,7 @@ def test_two_folders_of_one_name_are_two_runs_and_a_copy_is_the_same_run(cli):
     assert "bob-songs, resuming" in cli(*SMALLEST, "dset=bob/songs", "optim.steps=5")
 
 
+@pytest.mark.slow
 def test_default_steps_and_validations_follow_the_amount_of_audio():
     plans = {}
     for name, seconds in (("little", 5), ("more", 20)):
@@ -204,6 +253,7 @@ def test_a_short_run_reaches_its_full_rate(cli, songs):
     assert max(rate for _, rate in metrics("run", "lr")) == pytest.approx(6e-3)
 
 
+@pytest.mark.slow
 def test_the_best_step_is_saved_between_checkpoints_and_is_the_default_everywhere(train, cli):
     train("optim.steps=40", "optim.lr=0.5", "schedule.cosine.warmup=40", "valid.every_steps=3", "optim.ema.use=false")
     best, _ = min(metrics("run", "valid/ce"), key=lambda row: row[1])
@@ -245,6 +295,7 @@ class TestRunsOfTheSecondRelease:
         assert "resuming from step 3" in cli(*self.commands["four"])
 
 
+@pytest.mark.slow
 def test_added_recordings_are_learnt_from_the_best_weights_whose_checkpoint_is_kept(train, songs):
     shutil.copytree(songs, "songs")
     overfits = ("optim.steps=80", "optim.lr=5e-2", "valid.every_steps=5", "checkpoint.keep_last=1")
@@ -260,8 +311,7 @@ def test_added_recordings_are_learnt_from_the_best_weights_whose_checkpoint_is_k
     torch.testing.assert_close(after["ema"][name], before["ema"][name], atol=0.05, rtol=0)
 
 
-def test_a_renamed_file_is_not_told_of_as_added(train):
-    train(dset=album())
+def test_a_renamed_file_is_not_reported_as_added(halfway, train):
     for suffix in ("wav", "txt"):
         Path(f"album/a.{suffix}").rename(f"album/z.{suffix}")
     album(names="e")
@@ -270,13 +320,13 @@ def test_a_renamed_file_is_not_told_of_as_added(train):
     assert "removed" not in printed
 
 
-def test_evaluating_on_the_runs_data_in_a_new_place_uses_the_runs_split(train):
-    train(dset=album())
+def test_evaluating_on_the_runs_data_in_a_new_place_uses_the_runs_split(halfway):
     before = audiotrain.evaluate("run", scorer="none")
     Path("album").rename("moved")
     assert audiotrain.evaluate("run", "moved", scorer="none")["real"] == before["real"]
 
 
+@pytest.mark.slow
 def test_one_shared_song_does_not_put_two_albums_into_one_run(cli):
     album("alice/tracks", "ab")
     album("bob/tracks", "cd")
@@ -286,6 +336,7 @@ def test_one_shared_song_does_not_put_two_albums_into_one_run(cli):
     assert sorted(os.listdir("runs")) == ["musicgen-mini-bob-tracks", "musicgen-mini-tracks"]
 
 
+@pytest.mark.slow
 def test_a_run_folder_that_is_named_by_the_overrides_has_only_the_typed_ones(cli):
     Path("mine").mkdir()
     excluded = ",".join(setting.partition("=")[0] for setting in SMALLEST)
@@ -295,6 +346,7 @@ def test_a_run_folder_that_is_named_by_the_overrides_has_only_the_typed_ones(cli
     assert list(Path("mine/dset=album/checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_a_base_may_be_written_another_way_on_resuming(cli, songs, trained):
     tune = ["solver=musicgen/mini", f"dset={songs}", "dataset.segment_duration=1", "generate.every_steps=0"]
     cli(*tune, f"init_from={trained}", "optim.steps=1")
