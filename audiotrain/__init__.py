@@ -15,6 +15,7 @@ from audiotrain.utils.errors import UserError
 from audiotrain.utils.registry import register
 
 if TYPE_CHECKING:
+    from audiotrain import nn
     from audiotrain.checkpoints.folder import Run
     from audiotrain.checkpoints.loading import load
     from audiotrain.codec.base import Codec
@@ -27,7 +28,9 @@ if TYPE_CHECKING:
     from audiotrain.corpus.layouts import Layout
     from audiotrain.labelling.label import label
     from audiotrain.metrics.base import Metric
-    from audiotrain.nn.conditioners.text_encoder import TextEncoder
+    from audiotrain.models.losses import Loss
+    from audiotrain.nn.conditioners import FrameConditioner
+    from audiotrain.nn.text_encoders import TextEncoder
     from audiotrain.text.transcripts import spell_out
     from audiotrain.training.build import build, train
     from audiotrain.training.job import Job
@@ -36,8 +39,10 @@ __version__ = "0.1.0"
 __all__ = [
     "Clip",
     "Codec",
+    "FrameConditioner",
     "Job",
     "Layout",
+    "Loss",
     "Metric",
     "Run",
     "TextEncoder",
@@ -50,6 +55,7 @@ __all__ = [
     "export",
     "label",
     "load",
+    "nn",
     "register",
     "run",
     "spell_out",
@@ -60,11 +66,13 @@ __all__ = [
 _MODULE_OF = {
     "Clip": "corpus.clip",
     "Codec": "codec.base",
+    "FrameConditioner": "nn.conditioners",
     "Job": "training.job",
     "Layout": "corpus.layouts",
+    "Loss": "models.losses",
     "Metric": "metrics.base",
     "Run": "checkpoints.folder",
-    "TextEncoder": "nn.conditioners.text_encoder",
+    "TextEncoder": "nn.text_encoders",
     "build": "training.build",
     "check": "commands.check",
     "compare": "commands.compare",
@@ -79,6 +87,8 @@ _MODULE_OF = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module(f"{__name__}.nn")
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -13,15 +13,15 @@ from audiotrain.utils.errors import UserError, without_credentials
 
 # Import paths that stored configs hold in `_target_`, and where each class is now.
 MOVED_TARGETS = {
-    "audiotrain.model.config.TransformerConfig": "audiotrain.nn.config.TransformerConfig",
-    "audiotrain.model.transformer.TransformerConfig": "audiotrain.nn.config.TransformerConfig",
-    "audiotrain.model.text_encoders.T5Encoder": "audiotrain.nn.conditioners.t5.T5Encoder",
-    "audiotrain.model.text_encoders.BuiltinEncoder": "audiotrain.nn.conditioners.trained.BuiltinEncoder",
-    "audiotrain.model.text_encoders.TranscriptEncoder": "audiotrain.nn.conditioners.trained.TranscriptEncoder",
-    "audiotrain.model.conditioners.t5.T5Encoder": "audiotrain.nn.conditioners.t5.T5Encoder",
-    "audiotrain.model.conditioners.trained.BuiltinEncoder": "audiotrain.nn.conditioners.trained.BuiltinEncoder",
-    "audiotrain.model.conditioners.trained.TranscriptEncoder": "audiotrain.nn.conditioners.trained.TranscriptEncoder",
-    "audiotrain.model.conditioners.phones.PhoneEncoder": "audiotrain.nn.conditioners.phones.PhoneEncoder",
+    "audiotrain.model.config.TransformerConfig": "audiotrain.nn.TransformerConfig",
+    "audiotrain.model.transformer.TransformerConfig": "audiotrain.nn.TransformerConfig",
+    "audiotrain.model.text_encoders.T5Encoder": "audiotrain.nn.text_encoders.T5Encoder",
+    "audiotrain.model.text_encoders.BuiltinEncoder": "audiotrain.nn.text_encoders.BuiltinEncoder",
+    "audiotrain.model.text_encoders.TranscriptEncoder": "audiotrain.nn.text_encoders.TranscriptEncoder",
+    "audiotrain.model.conditioners.t5.T5Encoder": "audiotrain.nn.text_encoders.T5Encoder",
+    "audiotrain.model.conditioners.trained.BuiltinEncoder": "audiotrain.nn.text_encoders.BuiltinEncoder",
+    "audiotrain.model.conditioners.trained.TranscriptEncoder": "audiotrain.nn.text_encoders.TranscriptEncoder",
+    "audiotrain.model.conditioners.phones.PhoneEncoder": "audiotrain.nn.phones.PhoneEncoder",
 }
 
 
@@ -31,6 +31,33 @@ def current_target(path: str) -> str:
         if path == old or path.startswith(f"{old}."):
             return new + path.removeprefix(old)
     return path
+
+
+def upgrade_description(stored: dict[str, Any]) -> dict[str, Any]:
+    """A model's description of format 1 or 2 in format 3, which names its family. No tensor has changed its name."""
+    if stored["audiotrain_format"] >= 3:
+        return stored
+    new: dict[str, Any] = {"channels": 1, "default_caption": "", **stored}
+    new |= {"audiotrain_format": 3, "classes": {}, "conditioners": {}}
+
+    conditioner = new.pop("conditioner", {})
+    if "steps_per_frame" in conditioner:
+        melody = {name: conditioner[name] for name in ("steps", "steps_per_frame")}
+        encoder = {"kind": "melody", "fuse_method": conditioner["place"], **melody}
+        new["conditioners"]["melody"] = {"reads": "audio", "encoder": encoder}
+    if "t5" in conditioner:
+        new["conditioners"]["description"] = {"reads": "column", "encoder": {"kind": "t5", **conditioner["t5"]}}
+
+    speaking = new.pop("speaking")
+    if not speaking:
+        return new | {"family": "music"}
+    # Before the rules had a version, a flag told version 1 from version 2.
+    rules = speaking.get("phoneme_rules") or (1 if speaking.get("raw_phonemes", True) else 2)
+    new["speaking"] = {"lexicon": {}} | speaking | {"phoneme_rules": rules}
+    new["speaking"].pop("raw_phonemes", None)
+    if (stored["text_encoder"] or {}).get("kind") == "phones":
+        return new | {"family": "voice"}
+    return new | {"family": "parler" if "descriptions" in stored else "speech"}
 
 
 # The first two releases (88bb2c5 and 10f4733) stored a digest of a run's clips, and no clip list. Such a run's clips

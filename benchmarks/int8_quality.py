@@ -13,7 +13,7 @@ import audiotrain
 from audiotrain.checkpoints.folder import Resume
 from audiotrain.checkpoints.reading import find_checkpoint
 from audiotrain.config.settings import Settings
-from audiotrain.nn.kernels import linear
+from audiotrain.nn import kernels
 from audiotrain.training.global_state import restore_global_state
 from audiotrain.training.job import Job
 from audiotrain.utils import console
@@ -28,7 +28,7 @@ def main(run: str) -> None:
     with console.muted(), restore_global_state():
         validation = Job(settings, resume, {}).datamodule.validation
     models = {precision: audiotrain.load(run, device="cpu", precision=precision) for precision in PRECISIONS}
-    linear.MAX_INT8_ROWS = sys.maxsize  # So that whole segments go through the kernel that decoding uses.
+    kernels.MAX_INT8_ROWS = sys.maxsize  # So that whole segments go through the kernel that decoding uses.
 
     totals = dict.fromkeys(["float32_loss", "int8_loss", "divergence", "same_likeliest_token"], 0.0)
     tokens = 0

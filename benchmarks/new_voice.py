@@ -18,7 +18,7 @@ import audiotrain
 from audiotrain import audio
 from audiotrain.corpus.load import load_corpus
 from audiotrain.metrics.speech import EvaluationASR, error_rates
-from audiotrain.models.voice import TTSModel
+from audiotrain.models.tts import TTSModel
 from audiotrain.utils.cache_store import cache_folder
 
 RECIPE_CONFIGS = Path(__file__).parent.parent / "egs/fsdd/conf"

@@ -17,7 +17,7 @@ from audiotrain import audio
 from audiotrain.commands.evaluate import evaluation_data
 from audiotrain.data.sampler import BucketSampler, Sampler
 from audiotrain.metrics.speech import EvaluationASR, error_rates
-from audiotrain.models.voice import TTSModel
+from audiotrain.models.tts import TTSModel
 
 TIMED_RUN_STEPS = 30
 WARM_UP_STEPS = 5

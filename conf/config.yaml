@@ -105,6 +105,7 @@ model:  # Your own subclasses of audiotrain.nn's classes. Keys beside a _target_
   block: {_target_: null}
   attention: {_target_: null}  # The self-attention.
 
+plugins: []  # Modules with the custom classes of the model that init_from names. --plugin MODULE adds one.
 losses: {}  # losses.NAME._target_ is an audiotrain.Loss, which is logged as train/NAME and scaled by losses.NAME.weight.
 
 codebooks_pattern:
@@ -113,7 +114,7 @@ codebooks_pattern:
     delays: null  # The delay of each stream, in steps. By default codebook k runs k steps late.
 
 transformer_lm:  # The model group sets dim, num_layers and num_heads.
-  _target_: audiotrain.nn.config.TransformerConfig
+  _target_: audiotrain.nn.TransformerConfig
   hidden_scale: 4
   dropout: 0.0
   checkpointing: false  # Compute activations again in the backward pass: a third more time, far less memory.
@@ -124,23 +125,23 @@ conditioners:
   description:
     model: t5  # t5, builtin or a plug-in's kind for captions, transcript or phones for speech, or null to ignore text.
     t5:
-      _target_: audiotrain.nn.conditioners.t5.T5Encoder.for_captions
+      _target_: audiotrain.nn.text_encoders.T5Encoder.for_captions
       name: google-t5/t5-base
       word_dropout: 0.3
     builtin:
-      _target_: audiotrain.nn.conditioners.trained.BuiltinEncoder.for_captions
+      _target_: audiotrain.nn.text_encoders.BuiltinEncoder.for_captions
       dim: 128
       num_layers: 1
       num_heads: 4
       max_words: 8192
       word_dropout: 0.0
     transcript:
-      _target_: audiotrain.nn.conditioners.trained.TranscriptEncoder.for_captions
+      _target_: audiotrain.nn.text_encoders.TranscriptEncoder.for_captions
       dim: 256
       num_layers: 4
       num_heads: 4
     phones:
-      _target_: audiotrain.nn.conditioners.phones.PhoneEncoder.for_captions
+      _target_: audiotrain.nn.phones.PhoneEncoder.for_captions
       dim: 128
       num_layers: 3
       dropout: 0.2

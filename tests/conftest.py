@@ -7,7 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, make_songs, make_speech, save_clap, save_encodec, save_musicgen, speech_command, train_command
+from helpers import (
+    ROOT,
+    make_songs,
+    make_speech,
+    save_clap,
+    save_encodec,
+    save_musicgen,
+    speech_command,
+    tiny_t5,
+    train_command,
+)
 from hypothesis import settings
 
 from audiotrain.cli.main import main
@@ -113,6 +123,15 @@ def songs(tmp_path_factory):
 @pytest.fixture(scope="session")
 def encodec_folder(tmp_path_factory):
     return save_encodec(tmp_path_factory.mktemp("encodec"), num_filters=4)
+
+
+@pytest.fixture(scope="session")
+def t5_folder(tmp_path_factory):
+    """Stands in for a T5 on the hub, as `conditioners.description.t5.name`."""
+    folder = tmp_path_factory.mktemp("t5")
+    for part in tiny_t5():
+        part.save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import argparse
+import dataclasses
 import io
 import itertools
 import json
@@ -21,8 +22,7 @@ from audiotrain.corpus import demo
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import ReadOptions
-from audiotrain.nn.conditioners.melody import MelodyPrompt
-from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners import Prompt
 from audiotrain.utils.cache_store import cache_folder
 
 ROOT = Path(__file__).parent.parent
@@ -153,13 +153,23 @@ def save_encodec(folder, num_filters=64):
     return folder
 
 
+def tiny_t5():
+    """A T5 encoder with random weights, and a tokenizer of single letters. Neither needs a download."""
+    import transformers as hf
+
+    torch.manual_seed(0)
+    tokenizer = hf.T5Tokenizer.from_pretrained(ROOT / "tests/stored/parler")
+    size = {"d_model": 8, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    return hf.T5EncoderModel(hf.T5Config(vocab_size=len(tokenizer), **size)), tokenizer
+
+
 def save_musicgen(folder, encodec_folder, t5=None, channels=1, melody=False, **decoder):
     """transformers' MusicGen with random weights, saved as the published ones are. Small unless told otherwise."""
     import transformers as hf
 
     torch.manual_seed(0)
     size = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "ffn_dim": 128}
-    text = t5 or hf.T5EncoderModel(hf.T5Config(d_model=8, d_kv=4, d_ff=16, num_layers=1, num_heads=2))
+    text, tokenizer = (t5, hf.AutoTokenizer.from_pretrained("google-t5/t5-small")) if t5 else tiny_t5()
     kind = "MusicgenMelody" if melody else "Musicgen"
     config = getattr(hf, f"{kind}DecoderConfig")(audio_channels=channels, num_codebooks=4 * channels, **size | decoder)
     lm = getattr(hf, f"{kind}ForCausalLM")(config)
@@ -172,7 +182,7 @@ def save_musicgen(folder, encodec_folder, t5=None, channels=1, melody=False, **d
         weight.data += 0.5 / lm.config.hidden_size**0.5 * torch.randn_like(weight)
     model.generation_config = hf.GenerationConfig(bos_token_id=2048, pad_token_id=2048, decoder_start_token_id=2048)
     model.save_pretrained(folder)
-    hf.AutoTokenizer.from_pretrained("google-t5/t5-small").save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -290,7 +300,27 @@ def speech_command(dset, run, *overrides):
     return [*SPEECH, f"dset={dset}", f"run_dir={run}", *overrides]
 
 
+BRIEF = [setting for setting in SMALLEST if not setting.startswith(("solver", "transformer", "cond", "codec"))]
+ESPEAK_SPEECH = ROOT / "tests/stored/release_10f4733_families/speech_labels"
+
+
+def family_command(family, songs):
+    """A few steps of music, tts, voice or parler, on data that needs no download. Add `run_dir` and any changes."""
+    on_beeps = [f"dset={RELEASE / 'beeps'}", "dataset.segment_duration=3"]
+    voice = ["transformer_lm={dim:32,num_layers:1}", "conditioners.description.phones={dim:16,num_layers:1}"]
+    return {
+        "music": [*SMALLEST, f"dset={songs}"],
+        "tts": [*SPEECH, *on_beeps],
+        "voice": ["solver=tts/voice", *BRIEF, f"dset={ESPEAK_SPEECH}", *voice, "codec.codebook_size=16"],
+        "parler": ["solver=tts", *BRIEF, *on_beeps, f"init_from={ROOT / 'tests/stored/parler'}", "cache.variants=1"],
+    }[family]
+
+
 SMALL_CODEC = ("codec.sample_rate=8000", "codec.hop=160", "codec.window=256", "codec.mels=16", "transformer_lm.dim=16")
+
+
+def with_melody(prompt, pitch_classes):
+    return dataclasses.replace(prompt, features={"melody": np.eye(12, dtype=np.float32)[pitch_classes]})
 
 
 @torch.no_grad()
@@ -298,7 +328,7 @@ def stored_logits(path):
     model = audiotrain.load(path)
     prompt = Prompt("a flute", {name: values[0] for name, values in model.labels.items()}, frames=10)
     if "melody" in model.option_names():
-        prompt = MelodyPrompt.of(prompt, [2, 7, 11])
+        prompt = with_melody(prompt, [2, 7, 11])
     if "description" in model.option_names():
         prompt = Prompt("a flute", {"description": model.default_caption})
     return model.lm(model.to_tokens(beeps("ab"))[None], model.context([prompt]))

@@ -8,14 +8,14 @@ from lightning.pytorch import Callback
 
 from audiotrain.codec.spectral import Spectral
 from audiotrain.data import cache
-from audiotrain.models.composer import MusicModel
+from audiotrain.models.music import MusicModel
 from audiotrain.training.solver import Solver
 
 MOMENTS = {
     "cache": (Spectral, "encode"),
     "step": (Solver, "training_step"),
     "validation": (Solver, "validation_step"),
-    "sampling": (MusicModel, "demonstrate"),
+    "sampling": (MusicModel, "sample_previews"),
     "save": (torch, "save"),
 }
 

@@ -13,15 +13,15 @@ from audiotrain.codec import chroma
 from audiotrain.codec.base import Codec
 from audiotrain.codec.dac import Dac
 from audiotrain.codec.encodec import Encodec
-from audiotrain.models.composer import MusicModel
 from audiotrain.models.description import opening
-from audiotrain.models.melody_composer import MelodyModel
-from audiotrain.nn.conditioners.conditioner import Conditioner
-from audiotrain.nn.conditioners.t5 import T5Encoder
-from audiotrain.nn.config import TransformerConfig
-from audiotrain.nn.delay import DelayPattern
+from audiotrain.models.melody import Melody, melody_of
+from audiotrain.models.music import MusicModel
+from audiotrain.nn.conditioners import Conditioner
+from audiotrain.nn.decoding import Sampling
 from audiotrain.nn.lm import LanguageModel
-from audiotrain.nn.sampling import Sampling
+from audiotrain.nn.patterns import DelayPattern
+from audiotrain.nn.text_encoders import T5Encoder
+from audiotrain.nn.transformer import TransformerConfig
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.hub import AUDIOCRAFT_DACS, public_name
 
@@ -122,18 +122,19 @@ def from_audiocraft(path: Path) -> MusicModel:
         conditioner = Conditioner(lm.config.dim, text_encoder, labels={}, projected=True)
         seconds = package.get(TRAINED_SECONDS) or package.get("dataset.segment_duration", DEFAULT_SECONDS)
         sampling = Sampling(guidance=package.get("classifier_free_guidance.inference_coef", DEFAULT_GUIDANCE))
-        bundle = MusicModel(codec, conditioner, lm, round(seconds * codec.frame_rate), sampling)
+        model = MusicModel(codec, conditioner, lm, round(seconds * codec.frame_rate), sampling)
         if has_melody:
-            bundle = MelodyModel.around(bundle, "prefix")
-        _load_weights(package, bundle, text_encoder)
+            conditioner.add("melody", Melody.at_frame_rate(codec.frame_rate, "prefix"), "audio")
+            model.set_window(model.window)
+        _load_weights(package, model, text_encoder)
 
-    restore_extras(bundle, package.get(EXTRAS), str(path))
-    bundle.sources = {
+    restore_extras(model, package.get(EXTRAS), str(path))
+    model.sources = {
         "language model": public_name(str(path.parent)),
         "codec": codec_source,
         "text encoder": text_encoder.name,
     }
-    return bundle
+    return model
 
 
 def _empty_language_model(package: Package, codec: Codec, conditioned: bool) -> LanguageModel:
@@ -150,20 +151,20 @@ def _empty_language_model(package: Package, codec: Codec, conditioned: bool) -> 
         hidden_scale=package.get("transformer_lm.hidden_scale"),
     )
     with torch.device("meta"):
-        return LanguageModel(size, streams, codec.codebook_size, conditioned, delay_pattern=pattern)
+        return LanguageModel(size, streams, codec.codebook_size, conditioned, delay_pattern=pattern.delays)
 
 
-def _load_weights(package: Package, bundle: MusicModel, text_encoder: T5Encoder) -> None:
-    lm = bundle.lm
+def _load_weights(package: Package, model: MusicModel, text_encoder: T5Encoder) -> None:
+    lm = model.lm
     weights = package.weights(LM_NAMES)
-    package.fill(bundle.conditioner.project, take_weights(weights, TEXT_PROJECTION))
+    package.fill(model.conditioner.project, take_weights(weights, TEXT_PROJECTION))
     if package.get("conditioners.description.t5.finetune"):
         package.fill(text_encoder.encoder, take_weights(weights, f"{TEXT_ENCODER}.encoder"))
         take_weights(weights, f"{TEXT_ENCODER}.shared")  # The encoder has the same table.
         text_encoder.requires_grad_(False)
         text_encoder.name = public_name(str(package.path.parent))
-    if isinstance(bundle, MelodyModel):
-        package.fill(bundle.conditioner.chroma, take_weights(weights, f"{MELODY}.output_proj"))
+    if melody_of(model.conditioner):
+        package.fill(model.conditioner.projection("melody"), take_weights(weights, f"{MELODY}.output_proj"))
         take_weights(weights, f"{MELODY}.chroma")  # Only its window.
 
     # They have a table and a head for each codebook, and ours lie end to end.

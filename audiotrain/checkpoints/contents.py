@@ -6,8 +6,7 @@ from typing import Any
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from audiotrain.models.description import check_format, opening
-from audiotrain.models.schema import DataSizes
+from audiotrain.models.description import DataSizes, current_description, opening
 from audiotrain.utils.schemas import Schema
 
 
@@ -53,6 +52,7 @@ class _Checkpoint(Schema):
 
 
 def check_contents(checkpoint: dict[str, Any], path: Path) -> None:
+    """Raise if the checkpoint is damaged. Its model's description is upgraded to today's format, in place."""
     with opening(path):
         _Checkpoint.check(checkpoint)
-        check_format(checkpoint["audiotrain"]["model"], path)
+        checkpoint["audiotrain"]["model"] = current_description(checkpoint["audiotrain"]["model"], path)

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import Field
 
 from audiotrain.models.base import AudioLM
-from audiotrain.models.described_voice import ParlerTTS
 from audiotrain.models.description import opening
+from audiotrain.models.parler import ParlerTTS
 from audiotrain.utils.schemas import Schema
 
 EXTRAS = "audiotrain"
@@ -18,14 +18,14 @@ class _Extras(Schema):
     descriptions: dict[str, str] = Field(default_factory=dict)
 
 
-def extras_of(bundle: AudioLM) -> dict[str, Any]:
-    descriptions = bundle.descriptions if isinstance(bundle, ParlerTTS) else {}
-    return _Extras(default_caption=bundle.default_caption, descriptions=descriptions).model_dump()
+def extras_of(model: AudioLM) -> dict[str, Any]:
+    descriptions = model.descriptions if isinstance(model, ParlerTTS) else {}
+    return _Extras(default_caption=model.default_caption, descriptions=descriptions).model_dump()
 
 
-def restore_extras(bundle: AudioLM, stored: Any, source: str) -> None:
+def restore_extras(model: AudioLM, stored: Any, source: str) -> None:
     with opening(Path(source)):
         extras = _Extras.model_validate(stored or {})
-    bundle.default_caption = extras.default_caption or bundle.default_caption
-    if isinstance(bundle, ParlerTTS):
-        bundle.descriptions = extras.descriptions
+    model.default_caption = extras.default_caption or model.default_caption
+    if isinstance(model, ParlerTTS):
+        model.descriptions = extras.descriptions

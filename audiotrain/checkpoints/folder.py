@@ -41,6 +41,7 @@ from audiotrain.utils import console, files
 from audiotrain.utils.destinations import AUDIO_COMMENT, RUN_FOLDERS, RUN_MARK, check_mounted, check_run_folder
 from audiotrain.utils.errors import UserError, first_line, without_credentials
 from audiotrain.utils.files import PARTIAL, StrPath, write_text, writing
+from audiotrain.utils.registry import PlugIns
 from audiotrain.utils.schemas import Schema
 
 if TYPE_CHECKING:
@@ -417,8 +418,10 @@ class Run(os.PathLike[str]):
     Only the path is stored, so each property reads the folder again.
     """
 
-    def __init__(self, path: StrPath) -> None:
+    def __init__(self, path: StrPath, plugins: PlugIns = None) -> None:
+        """`plugins` are the default for `load`. A run that `train` returns has those of its config."""
         self.path = Path(path).expanduser().absolute()
+        self._plugins = plugins
 
     @property
     def step(self) -> int:
@@ -437,6 +440,7 @@ class Run(os.PathLike[str]):
 
     def load(self, checkpoint: Which = None, **options: Any) -> AudioLM:
         """The model at "best", which is the default, "last" or a step. The options are those of `audiotrain.load`."""
+        options.setdefault("plugins", self._plugins)
         return audiotrain.load(self.path, checkpoint=checkpoint, **options)
 
     def __fspath__(self) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
@@ -16,11 +17,10 @@ from audiotrain.checkpoints.native import CONFIG_FILE, from_native, is_native, r
 from audiotrain.checkpoints.parler import PARLER_TYPE, from_parler
 from audiotrain.checkpoints.reading import Checkpoint, Which, find_checkpoint, refuse_choice
 from audiotrain.codec.base import fingerprint_of
-from audiotrain.models.base import AudioLM, merged
-from audiotrain.models.description import Description, check_format, check_kinds, opening, rebuild
-from audiotrain.models.schema import Origin
-from audiotrain.models.weights import check_finite
-from audiotrain.nn.quantization import set_precision
+from audiotrain.models.base import AudioLM
+from audiotrain.models.description import Origin, check_finite, current_description, from_config, opening, specs_of
+from audiotrain.nn.fast_decoding import set_precision
+from audiotrain.utils import registry
 from audiotrain.utils.devices import usable_device
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.files import StrPath
@@ -39,6 +39,7 @@ def load(
     weights: str | None = None,
     precision: str = "float32",
     base: StrPath | None = None,
+    plugins: registry.PlugIns = None,
 ) -> AudioLM:
     """Open a run folder, a checkpoint, an export, a MusicGen or a Parler-TTS, ready to `generate`.
 
@@ -46,35 +47,39 @@ def load(
     - `weights`: "ema" or "raw". By default the average, where the run kept one.
     - `precision`: "bfloat16" is faster on a GPU, and "int8" on a CPU.
     - `base`: where a LoRA's base model has moved to.
+    - `plugins`: the modules, module names or classes that hold the model's custom parts, unless those are registered.
     """
     target = usable_device(device)
-    bundle = merged(open_model(model, weights, base, checkpoint))
-    bundle.to(target).eval()
-    set_precision(bundle.lm, precision)
-    bundle.fast = True
-    return bundle
+    loaded = open_model(model, weights, base, checkpoint, plugins).merge_lora().to(target).eval()
+    set_precision(loaded.lm, precision)
+    loaded.lm.fast = True
+    return loaded
 
 
 def open_model(
-    model: StrPath, weights: str | None = None, base: StrPath | None = None, checkpoint: Which = None
+    location: StrPath,
+    weights: str | None = None,
+    base: StrPath | None = None,
+    checkpoint: Which = None,
+    plugins: registry.PlugIns = None,
 ) -> AudioLM:
-    """As `load`, but on the CPU and with any LoRA still apart. `origin["source"]` names exactly what was read."""
+    """As `load`, but on the CPU and with any LoRA still unmerged. `origin["source"]` names exactly what was read."""
     if weights not in (None, "ema", "raw"):
         raise UserError(f"weights must be ema or raw, not {weights}.")
-    if not isinstance(model, str | os.PathLike):
-        raise UserError(f"The model must be a path or a name on the hub, not a {type(model).__name__}.")
-    name = os.fspath(model).removeprefix(AUDIOCRAFT_HUB_PREFIX)
+    if not isinstance(location, str | os.PathLike):
+        raise UserError(f"The model must be a path or a name on the hub, not a {type(location).__name__}.")
+    name = os.fspath(location).removeprefix(AUDIOCRAFT_HUB_PREFIX)
     # Building a module draws random weights, which must not move the caller's random numbers.
-    with torch.random.fork_rng(devices=[]):
-        bundle, source = _read(name, weights, base, checkpoint)
+    with torch.random.fork_rng(devices=[]), registry.providing(plugins):
+        model, source = _read(name, weights, base, checkpoint)
     with opening(Path(source)):
-        check_finite(bundle)
+        check_finite(model)
 
-    stored_weights = bundle.origin.setdefault("weights", "published")
+    stored_weights = model.origin.setdefault("weights", "published")
     if weights not in (None, stored_weights):
         raise UserError(f"{name} holds only {stored_weights} weights. Take {weights} ones from the run that made it.")
-    bundle.origin["source"] = source
-    return bundle
+    model.origin["source"] = source
+    return model
 
 
 def model_from_checkpoint(
@@ -93,14 +98,14 @@ def model_from_checkpoint(
         state |= _base_weights(stored["model"], path, base or find_base(path))
         if weights == "ema":
             state |= average
-        bundle = rebuild(stored["model"], state)
-        bundle.origin = {
+        model = from_config(stored["model"], state)
+        model.origin = {
             "step": checkpoint["global_step"],
             "weights": weights,
             "metrics": stored["metrics"],
             "data": {name: stored["data"][name] for name in ("train", "valid", "labels") if name in stored["data"]},
         }
-    return bundle
+    return model
 
 
 def _read(name: str, weights: str | None, base: StrPath | None, which: Which) -> tuple[AudioLM, str]:
@@ -132,7 +137,7 @@ def _read_folder(folder: Path, base: StrPath | None) -> AudioLM:
             raise TypeError("it is not a JSON object")
     if is_native(config):
         with opening(folder / CONFIG_FILE):
-            check_format(config, folder)
+            config = current_description(config, folder)
             Origin.check(config.get("origin"), within="origin")
         with opening(folder):
             own_base = folder / BASE_FILE if (folder / BASE_FILE).is_file() else None
@@ -155,7 +160,7 @@ def _read_published(name: str, model_type: object) -> AudioLM:
 
 
 def _is_on_the_hub(name: str) -> bool:
-    """A folder may well be called facebook. But where it holds runs, the name is a slip for one of them."""
+    """Whether a name that is no local path means the hub. In a folder of runs, it is taken for a typing mistake."""
     if not HUB_NAME.fullmatch(name) or os.path.lexists(name):
         return False
     parent = Path(name).parent
@@ -164,12 +169,12 @@ def _is_on_the_hub(name: str) -> bool:
     return parent.name != "runs" and not any(map(is_run, parent.iterdir()))
 
 
-def _base_weights(description: Description, path: Path, base: StrPath | None) -> dict[str, Tensor]:
-    """What a LoRA leaves out, from `base` or else from the model that it started from. Other models leave out none."""
+def _base_weights(description: dict[str, Any], path: Path, base: StrPath | None) -> dict[str, Tensor]:
+    """The frozen tensors that a LoRA does not store: from `base`, or else from the model that it started from."""
     adapter = description["adapter"]
     if not adapter:
         return {}
-    check_kinds(description)  # Or a missing plug-in would be blamed on the base.
+    specs_of(description)  # Or a missing plug-in would be blamed on the base.
     source = os.fspath(base or adapter["source"])
     advice = f"Name that model, or the {BASE_FILE} in the LoRA's run folder, with --base."
     try:
@@ -186,4 +191,4 @@ def _base_weights(description: Description, path: Path, base: StrPath | None) ->
 def _state_dict_at(source: str) -> dict[str, Tensor]:
     if source.endswith(".safetensors"):
         return read_tensors(Path(source))
-    return merged(open_model(source)).state_dict()
+    return open_model(source).merge_lora().state_dict()

@@ -15,13 +15,13 @@ from audiotrain.checkpoints.obstacles import musicgen_obstacles, refuse_obstacle
 from audiotrain.codec import chroma
 from audiotrain.codec.encodec import ARCHITECTURE, Encodec
 from audiotrain.models.base import AudioLM
-from audiotrain.models.composer import MusicModel
-from audiotrain.models.melody_composer import MelodyModel
-from audiotrain.nn.conditioners.conditioner import Conditioner
-from audiotrain.nn.conditioners.t5 import T5_ARCHITECTURE, T5Encoder
-from audiotrain.nn.delay import DelayPattern
+from audiotrain.models.melody import Melody, melody_of
+from audiotrain.models.music import MusicModel
+from audiotrain.nn.conditioners import Conditioner
+from audiotrain.nn.decoding import Sampling
 from audiotrain.nn.lm import LanguageModel
-from audiotrain.nn.sampling import Sampling
+from audiotrain.nn.patterns import DelayPattern
+from audiotrain.nn.text_encoders import T5_ARCHITECTURE, T5Encoder
 from audiotrain.text.captions import MAX_CAPTION_TOKENS
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import write_text
@@ -45,26 +45,25 @@ def from_transformers(name: str, model_type: str = "musicgen") -> MusicModel:
         raise UserError(f"{name} is a MusicGen whose decoder and codec differ in their codebooks. {ADVICE}")
 
     size = decoder_size(decoder.to_dict())
-    conditioner = Conditioner(size.dim, T5Encoder.around(musicgen.text_encoder, name), labels={})
+    conditioner = Conditioner(size.dim, T5Encoder.from_loaded(musicgen.text_encoder, name), labels={})
     if conditioner.projected:
         conditioner.project.load_state_dict(musicgen.enc_to_dec_proj.state_dict())
     pattern = DelayPattern.staggered(streams, decoder.audio_channels)
     with torch.device("meta"):
-        lm = LanguageModel(size, streams, codec.codebook_size, conditioned=not has_melody, delay_pattern=pattern)
+        lm = LanguageModel(size, streams, codec.codebook_size, conditioned=not has_melody, delay_pattern=pattern.delays)
     load_musicgen_decoder(lm, musicgen.decoder.state_dict())
 
-    bundle = MusicModel(codec, conditioner, lm, round(SECONDS * codec.frame_rate), Sampling())
-    bundle.sources = dict.fromkeys(["language model", "codec", "text encoder"], public_name(name))
-    restore_extras(bundle, getattr(musicgen.config, EXTRAS, None), name)
+    model = MusicModel(codec, conditioner, lm, round(SECONDS * codec.frame_rate), Sampling())
+    model.sources = dict.fromkeys(["language model", "codec", "text encoder"], public_name(name))
+    restore_extras(model, getattr(musicgen.config, EXTRAS, None), name)
     if not has_melody:
-        return bundle
+        return model
     steps = musicgen.config.chroma_length
-    frames_with_a_tune = math.ceil(steps * codec.frame_rate / chroma.STEPS_PER_SECOND) - 1
-    bundle.window = min(bundle.window, frames_with_a_tune)
-    with_melody = MelodyModel.around(bundle, "prefix")
-    with_melody.conditioner.steps = steps
-    with_melody.conditioner.chroma.load_state_dict(musicgen.audio_enc_to_dec_proj.state_dict())
-    return with_melody
+    frames_with_a_melody = math.ceil(steps * codec.frame_rate / chroma.STEPS_PER_SECOND) - 1
+    model.window = min(model.window, frames_with_a_melody)
+    conditioner.add("melody", Melody("prefix", steps, chroma.STEPS_PER_SECOND / codec.frame_rate), "audio")
+    conditioner.projection("melody").load_state_dict(musicgen.audio_enc_to_dec_proj.state_dict())
+    return model
 
 
 class _Classes(NamedTuple):
@@ -108,48 +107,48 @@ def _unusable_variant(config: dict[str, Any]) -> str | None:
     return None
 
 
-def to_transformers(bundle: AudioLM, folder: Path) -> None:
+def to_transformers(model: AudioLM, folder: Path) -> None:
     """Write what `from_pretrained` and the text-to-audio pipeline read. Raises if MusicGen cannot express the model."""
-    text_encoder = bundle.conditioner.text
-    obstacles = musicgen_obstacles(bundle)
-    if text_encoder is not None and bundle.conditioner.projected and text_encoder.dim == bundle.lm.config.dim:
+    text_encoder = model.conditioner.text
+    obstacles = musicgen_obstacles(model)
+    if text_encoder is not None and model.conditioner.projected and text_encoder.dim == model.lm.config.dim:
         obstacles.append("it projects the text although transformer_lm.dim equals T5's width")
-    refuse_obstacles("transformers", obstacles)
+    refuse_obstacles("The MusicGen of transformers", obstacles)
     assert isinstance(text_encoder, T5Encoder)
     with transformers_quieted():
-        config = _musicgen_config(bundle, text_encoder)
-        setattr(config, EXTRAS, extras_of(bundle))
+        config = _musicgen_config(model, text_encoder)
+        setattr(config, EXTRAS, extras_of(model))
         with torch.device("meta"):
-            musicgen = _classes(isinstance(bundle, MelodyModel)).model(config)
-        musicgen.load_state_dict(_musicgen_state(bundle, text_encoder), assign=True)
-        musicgen.generation_config = _generation_config(bundle)
+            musicgen = _classes(bool(melody_of(model.conditioner))).model(config)
+        musicgen.load_state_dict(_musicgen_state(model, text_encoder), assign=True)
+        musicgen.generation_config = _generation_config(model)
         musicgen.save_pretrained(folder)
-        _save_processor(bundle, text_encoder, folder)
+        _save_processor(model, text_encoder, folder)
 
 
-def _musicgen_config(bundle: AudioLM, text_encoder: T5Encoder) -> Any:
+def _musicgen_config(model: AudioLM, text_encoder: T5Encoder) -> Any:
     import transformers
 
-    lm = bundle.lm
+    lm = model.lm
     size = lm.config
     t5_settings = text_encoder.settings()
-    codec_settings = bundle.codec.settings()
-    melody = {"chroma_length": bundle.conditioner.steps} if isinstance(bundle, MelodyModel) else {}
+    codec_settings = model.codec.settings()
+    melody = melody_of(model.conditioner)
     classes = _classes(bool(melody))
-    prefix = melody["chroma_length"] + MAX_CAPTION_TOKENS if melody else 0
+    prefix = melody.steps + MAX_CAPTION_TOKENS if melody else 0
     return classes.config(
-        **melody,
+        **({"chroma_length": melody.steps} if melody else {}),
         text_encoder=transformers.T5Config(**{key: t5_settings[key] for key in T5_ARCHITECTURE}),
         audio_encoder=transformers.EncodecConfig(**{key: codec_settings[key] for key in ARCHITECTURE}),
         decoder=classes.decoder_config(
-            audio_channels=bundle.channels,
+            audio_channels=model.channels,
             vocab_size=lm.codebook_size,
             num_codebooks=lm.codebooks,
             hidden_size=size.dim,
             num_hidden_layers=size.num_layers,
             num_attention_heads=size.num_heads,
             ffn_dim=size.hidden_scale * size.dim,
-            max_position_embeddings=max(MIN_POSITIONS, prefix + bundle.window + lm.codebooks),
+            max_position_embeddings=max(MIN_POSITIONS, prefix + model.window + lm.codebooks),
             dropout=size.dropout,
             pad_token_id=lm.padding_token,
             bos_token_id=lm.padding_token,
@@ -157,22 +156,22 @@ def _musicgen_config(bundle: AudioLM, text_encoder: T5Encoder) -> Any:
     )
 
 
-def _musicgen_state(bundle: AudioLM, text_encoder: T5Encoder) -> dict[str, Tensor]:
-    assert isinstance(bundle.codec, Encodec)
-    state = {f"decoder.{name}": tensor for name, tensor in decoder_state(bundle.lm).items()}
+def _musicgen_state(model: AudioLM, text_encoder: T5Encoder) -> dict[str, Tensor]:
+    assert isinstance(model.codec, Encodec)
+    state = {f"decoder.{name}": tensor for name, tensor in decoder_state(model.lm).items()}
     state |= text_encoder.published_state("text_encoder.")
-    state |= bundle.codec.model.state_dict(prefix="audio_encoder.")
-    state |= bundle.conditioner.project.state_dict(prefix="enc_to_dec_proj.")
-    if isinstance(bundle, MelodyModel):
-        state |= bundle.conditioner.chroma.state_dict(prefix="audio_enc_to_dec_proj.")
+    state |= model.codec.model.state_dict(prefix="audio_encoder.")
+    state |= model.conditioner.project.state_dict(prefix="enc_to_dec_proj.")
+    if melody_of(model.conditioner):
+        state |= model.conditioner.projection("melody").state_dict(prefix="audio_enc_to_dec_proj.")
     return state
 
 
-def _generation_config(bundle: AudioLM) -> Any:
+def _generation_config(model: AudioLM) -> Any:
     import transformers
 
-    sampling = bundle.sampling
-    padding_token = bundle.lm.padding_token
+    sampling = model.sampling
+    padding_token = model.lm.padding_token
     options: dict[str, Any] = {}  # transformers is greedy by default, and refuses a temperature of 0.
     if sampling.temperature:
         options = {
@@ -186,22 +185,22 @@ def _generation_config(bundle: AudioLM) -> Any:
         bos_token_id=padding_token,
         decoder_start_token_id=padding_token,
         guidance_scale=sampling.guidance,
-        max_length=bundle.window + bundle.codec.codebooks,
+        max_length=model.window + model.codec.codebooks,
         **options,
     )
 
 
-def _save_processor(bundle: AudioLM, text_encoder: T5Encoder, folder: Path) -> None:
+def _save_processor(model: AudioLM, text_encoder: T5Encoder, folder: Path) -> None:
     import transformers
 
     write_text(folder / "tokenizer.json", text_encoder.settings()["tokenizer"])
     tokenizer = transformers.T5Tokenizer.from_pretrained(folder)
-    if not isinstance(bundle, MelodyModel):
-        extractor = transformers.EncodecFeatureExtractor(bundle.channels, bundle.sample_rate)
+    if not melody_of(model.conditioner):
+        extractor = transformers.EncodecFeatureExtractor(model.channels, model.sample_rate)
         transformers.MusicgenProcessor(extractor, tokenizer).save_pretrained(folder)
         return
     # Its processor cannot be built without torchaudio. Its defaults are the chroma that we use.
     tokenizer.save_pretrained(folder)
     classes = {"feature_extractor_type": "MusicgenMelodyFeatureExtractor", "processor_class": "MusicgenMelodyProcessor"}
-    seconds = math.ceil(bundle.window / bundle.codec.frame_rate)
+    seconds = math.ceil(model.window / model.codec.frame_rate)
     write_text(folder / "preprocessor_config.json", json.dumps(classes | {"chunk_length": seconds}, indent=2))

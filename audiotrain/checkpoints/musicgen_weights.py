@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from audiotrain.nn.config import TransformerConfig
 from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.transformer import TransformerConfig
 
 # Ours, then theirs. Where several are listed, ours is their rows end to end.
 BLOCK_NAMES = {

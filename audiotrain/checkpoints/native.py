@@ -4,12 +4,13 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
 from audiotrain.models.base import AudioLM
-from audiotrain.models.description import Description, describe, rebuild
+from audiotrain.models.description import Description, from_config, to_config
 from audiotrain.utils.errors import UserError, first_line, is_utf8
 from audiotrain.utils.files import atomic, write_text
 
@@ -24,39 +25,39 @@ def is_native(config: Mapping[str, object]) -> bool:
     return "audiotrain_format" in config
 
 
-def to_native(bundle: AudioLM, folder: Path) -> None:
+def to_native(model: AudioLM, folder: Path) -> None:
     """Write a model into a folder. A LoRA that is not merged is written apart from its base."""
-    config = {"origin": bundle.origin, **describe(bundle)}
+    config = {"origin": model.origin, **to_config(model)}
     _refuse_local_settings(config)
-    weights = bundle.state_dict()
-    if bundle.adapter:
-        frozen = set(bundle.adapter["frozen"])
+    weights = model.state_dict()
+    if model.adapter:
+        frozen = set(model.adapter["frozen"])
         write_tensors(folder / ADAPTER_FILE, {name: weights[name] for name in weights if name not in frozen})
-        if bundle.adapter["source"] == BASE_FILE:
+        if model.adapter["source"] == BASE_FILE:
             write_tensors(folder / BASE_FILE, {name: weights[name] for name in frozen})
     else:
         write_tensors(folder / MODEL_FILE, weights)
     write_text(folder / CONFIG_FILE, json.dumps(config, indent=2, ensure_ascii=False) + "\n")
 
 
-def _refuse_local_settings(config: Description) -> None:
+def _refuse_local_settings(config: dict[str, Any]) -> None:
     """A plug-in is rebuilt from its settings, so a path among them can be neither published nor left out."""
-    for part in ("codec", "text_encoder"):
-        for name, value in (config[part] or {}).items():
+    for group, part in Description.check(config).parts().values():
+        for name, value in (part.model_extra or {}).items():
             if isinstance(value, str) and Path(value).name and os.path.isabs(value):
                 raise UserError(
-                    f"The {part} {config[part]['kind']} has the setting {name}={value}, a path on this machine, "
+                    f"The {group} {part.kind} has the setting {name}={value}, a path on this machine, "
                     "which an export cannot hold. Make its settings() return values that rebuild it without files."
                 )
 
 
-def from_native(folder: Path, config: Description, base_weights: Mapping[str, Tensor]) -> AudioLM:
+def from_native(folder: Path, config: dict[str, Any], base_weights: Mapping[str, Tensor]) -> AudioLM:
     """The model in a folder. `base_weights` are those that an adapter leaves out."""
     file = ADAPTER_FILE if config["adapter"] else MODEL_FILE
     weights = read_tensors(folder / file)
-    bundle = rebuild(config, {**weights, **base_weights})
-    bundle.origin = config["origin"]
-    return bundle
+    model = from_config(config, {**weights, **base_weights})
+    model.origin = config["origin"]
+    return model
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

@@ -11,14 +11,16 @@ from torch import Tensor
 from audiotrain.checkpoints.descript import dac_from_descript
 from audiotrain.checkpoints.extras import EXTRAS, extras_of, restore_extras
 from audiotrain.checkpoints.musicgen_weights import decoder_size, decoder_state, load_musicgen_decoder, take_weights
+from audiotrain.checkpoints.obstacles import custom_part_obstacles, refuse_obstacles
 from audiotrain.codec import dac
-from audiotrain.models.described_voice import ParlerTTS
 from audiotrain.models.pace import ANYONE, Pace, SpeechProfile
-from audiotrain.nn.conditioners.described import DescribedConditioner, SubwordEmbedding
-from audiotrain.nn.conditioners.t5 import T5_ARCHITECTURE, T5Encoder
-from audiotrain.nn.parler_lm import ParlerLanguageModel
-from audiotrain.nn.positions import sinusoids
-from audiotrain.nn.sampling import Sampling
+from audiotrain.models.parler import DESCRIPTION, ParlerTTS
+from audiotrain.nn.attention import sinusoids
+from audiotrain.nn.conditioners import Conditioner
+from audiotrain.nn.decoding import Sampling
+from audiotrain.nn.lm import ParlerLanguageModel
+from audiotrain.nn.patterns import DelayPattern
+from audiotrain.nn.text_encoders import T5_ARCHITECTURE, SubwordEmbedding, T5Encoder
 from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.files import write_text
 from audiotrain.utils.hub import (
@@ -60,10 +62,10 @@ def from_parler(name: str) -> ParlerTTS:
 
     speaking = SpeechProfile("en", phonemes=False, paces={ANYONE: USUAL_PACE}, longest=LONGEST_PIECE)
     sampling = Sampling(temperature=1.0, top_k=50, guidance=1.0)
-    voice = ParlerTTS(codec, conditioner, lm, round(SECONDS * codec.frame_rate), sampling, speaking)
-    voice.sources = dict.fromkeys(["language model", "codec", "text encoder"], public_name(name))
-    restore_extras(voice, config.get(EXTRAS), name)
-    return voice
+    model = ParlerTTS(codec, conditioner, lm, round(SECONDS * codec.frame_rate), sampling, speaking=speaking)
+    model.sources = dict.fromkeys(["language model", "codec", "text encoder"], public_name(name))
+    restore_extras(model, config.get(EXTRAS), name)
+    return model
 
 
 def _check_usable(name: str, config: dict[str, Any]) -> None:
@@ -110,7 +112,7 @@ def _language_model(config: dict[str, Any], codec: dac.Dac, weights: dict[str, T
     codec.codebooks = min(codec.codebooks, config["num_codebooks"])
     with torch.device("meta"):
         lm = ParlerLanguageModel(
-            decoder_size(config), config["num_codebooks"], codec.codebook_size, True, config["vocab_size"]
+            decoder_size(config), config["num_codebooks"], codec.codebook_size, True, vocabulary=config["vocab_size"]
         )
     fits = (codec.codebooks, lm.padding_token, lm.start_token)
     if (config["num_codebooks"], config["eos_token_id"], config["bos_token_id"]) != fits:
@@ -124,81 +126,86 @@ def _language_model(config: dict[str, Any], codec: dac.Dac, weights: dict[str, T
     return lm
 
 
-def _conditioner(config: dict[str, Any], name: str, tokenizer: str, weights: dict[str, Tensor]) -> DescribedConditioner:
+def _conditioner(config: dict[str, Any], name: str, tokenizer: str, weights: dict[str, Tensor]) -> Conditioner:
     dim = config["decoder"]["hidden_size"]
     with torch.device("meta"):
         t5 = T5Encoder(name, tokenizer, **{key: config["text_encoder"][key] for key in T5_ARCHITECTURE})
         words = SubwordEmbedding(tokenizer, config["vocab_size"], dim)
-        conditioner = DescribedConditioner(dim, words, {}, t5=t5)
+        conditioner = Conditioner(dim, words, {})
+        conditioner.add(DESCRIPTION, t5, "column")
     encoder = take_weights(weights, "text_encoder.encoder")
     shared = take_weights(weights, "text_encoder.shared")
     if shared:  # A file holds the table under either name.
         encoder["embed_tokens.weight"] = shared["weight"]
     t5.encoder.load_state_dict(encoder, assign=True)
     words.embedding.load_state_dict(take_weights(weights, "embed_prompts"), assign=True)
-    conditioner.project_description.load_state_dict(take_weights(weights, "enc_to_dec_proj"), assign=True)
+    conditioner.projection(DESCRIPTION).load_state_dict(take_weights(weights, "enc_to_dec_proj"), assign=True)
     return conditioner
 
 
-def to_parler(voice: ParlerTTS, folder: Path) -> None:
+def to_parler(model: ParlerTTS, folder: Path) -> None:
     """Write what `ParlerTTSForConditionalGeneration.from_pretrained` and `AutoTokenizer` read."""
-    conditioner = voice.conditioner
-    assert isinstance(conditioner.text, SubwordEmbedding) and isinstance(voice.codec, dac.Dac)
-    state = {f"decoder.{name}": tensor for name, tensor in decoder_state(voice.lm).items()}
-    state["decoder.model.decoder.embed_positions.weights"] = sinusoids(torch.arange(POSITIONS), voice.lm.config.dim)
-    state |= conditioner.t5.published_state("text_encoder.")
+    obstacles = custom_part_obstacles(model)
+    if model.lm.delay_pattern != DelayPattern.staggered(model.lm.codebooks):
+        obstacles.append(f"its codebooks_pattern has the delays {list(model.lm.delay_pattern.delays)}")
+    refuse_obstacles("The parler-tts package", obstacles)
+    conditioner = model.conditioner
+    assert isinstance(conditioner.text, SubwordEmbedding) and isinstance(model.codec, dac.Dac)
+    state = {f"decoder.{name}": tensor for name, tensor in decoder_state(model.lm).items()}
+    state["decoder.model.decoder.embed_positions.weights"] = sinusoids(torch.arange(POSITIONS), model.lm.config.dim)
+    state |= conditioner.named[DESCRIPTION].published_state("text_encoder.")
     del state["text_encoder.encoder.embed_tokens.weight"]  # It is tied to the shared one.
-    state |= voice.codec.model.state_dict(prefix="audio_encoder.")
+    state |= model.codec.model.state_dict(prefix="audio_encoder.")
     state |= conditioner.text.embedding.state_dict(prefix="embed_prompts.")
-    state |= conditioner.project_description.state_dict(prefix="enc_to_dec_proj.")
+    state |= conditioner.projection(DESCRIPTION).state_dict(prefix="enc_to_dec_proj.")
     tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
     safetensors.torch.save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
 
-    write_text(folder / TOKENIZER_FILE, conditioner.t5.settings()["tokenizer"])
+    write_text(folder / TOKENIZER_FILE, conditioner.named[DESCRIPTION].settings()["tokenizer"])
     documents = {
-        CONFIG_FILE: _config(voice, conditioner.text.embedding.num_embeddings),
-        "generation_config.json": _generation_config(voice),
+        CONFIG_FILE: _config(model, conditioner.text.embedding.num_embeddings),
+        "generation_config.json": _generation_config(model),
         "tokenizer_config.json": {"tokenizer_class": "T5Tokenizer", "padding_side": "left"},
     }
     for name, document in documents.items():
         write_text(folder / name, json.dumps(document, indent=2))
 
 
-def _special_tokens(voice: ParlerTTS) -> dict[str, int]:
-    lm = voice.lm
+def _special_tokens(model: ParlerTTS) -> dict[str, int]:
+    lm = model.lm
     return {"pad_token_id": lm.padding_token, "eos_token_id": lm.padding_token, "bos_token_id": lm.start_token}
 
 
-def _config(voice: ParlerTTS, prompt_tokens: int) -> dict[str, Any]:
-    size = voice.lm.config
-    t5 = voice.conditioner.t5.settings()
-    codec = voice.codec.settings()
+def _config(model: ParlerTTS, prompt_tokens: int) -> dict[str, Any]:
+    size = model.lm.config
+    t5 = model.conditioner.named[DESCRIPTION].settings()
+    codec = model.codec.settings()
     return {
         "model_type": PARLER_TYPE,
         "architectures": ["ParlerTTSForConditionalGeneration"],
         "transformers_version": NEWER_THAN_DESCRIPT,
-        EXTRAS: extras_of(voice),
+        EXTRAS: extras_of(model),
         "vocab_size": prompt_tokens,
-        "pad_token_id": voice.lm.padding_token,
-        "decoder_start_token_id": voice.lm.start_token,
+        "pad_token_id": model.lm.padding_token,
+        "decoder_start_token_id": model.lm.start_token,
         "text_encoder": {"model_type": "t5", **{key: t5[key] for key in T5_ARCHITECTURE}},
         "audio_encoder": {"model_type": "dac", **{key: codec[key] for key in dac.ARCHITECTURE}},
         "decoder": {
-            "vocab_size": voice.lm.head_size,
-            "num_codebooks": voice.lm.codebooks,
+            "vocab_size": model.lm.head_size,
+            "num_codebooks": model.lm.codebooks,
             "hidden_size": size.dim,
             "num_hidden_layers": size.num_layers,
             "num_attention_heads": size.num_heads,
             "ffn_dim": size.hidden_scale * size.dim,
             "max_position_embeddings": POSITIONS,
-            **_special_tokens(voice),
+            **_special_tokens(model),
         },
     }
 
 
-def _generation_config(voice: ParlerTTS) -> dict[str, Any]:
-    sampling = voice.sampling
-    options: dict[str, Any] = {"max_length": voice.window, "decoder_start_token_id": voice.lm.start_token}
+def _generation_config(model: ParlerTTS) -> dict[str, Any]:
+    sampling = model.sampling
+    options: dict[str, Any] = {"max_length": model.window, "decoder_start_token_id": model.lm.start_token}
     if sampling.temperature:  # transformers is greedy by default, and refuses a temperature of 0.
         options |= {
             "do_sample": True,
@@ -206,4 +213,4 @@ def _generation_config(voice: ParlerTTS) -> dict[str, Any]:
             "top_k": sampling.top_k,
             "top_p": sampling.top_p or 1.0,
         }
-    return options | _special_tokens(voice)
+    return options | _special_tokens(model)

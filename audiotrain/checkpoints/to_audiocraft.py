@@ -15,9 +15,9 @@ from audiotrain.checkpoints.obstacles import musicgen_obstacles, refuse_obstacle
 from audiotrain.codec import chroma
 from audiotrain.codec.encodec import Encodec
 from audiotrain.models.base import AudioLM
-from audiotrain.models.melody_composer import MelodyModel
-from audiotrain.nn.conditioners.t5 import T5Encoder
+from audiotrain.models.melody import melody_of
 from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.text_encoders import T5Encoder
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import atomic
 
@@ -72,25 +72,25 @@ LM_OPTIONS = {
 }
 
 
-def to_audiocraft(bundle: AudioLM, folder: Path) -> None:
+def to_audiocraft(model: AudioLM, folder: Path) -> None:
     """Raises if its MusicGen cannot express the model."""
-    if bundle.makes != "music":
+    if model.makes != "music":
         raise UserError("AudioCraft has no speech models. Leave out --format, or for Parler-TTS give transformers.")
-    refuse_obstacles("AudioCraft", _obstacles(bundle))
-    text_encoder = bundle.conditioner.text
-    assert isinstance(text_encoder, T5Encoder) and isinstance(bundle.codec, Encodec)
-    state = _lm_state(bundle.lm) | _conditioner_state(bundle, text_encoder)
-    _save(folder / audiocraft.LM_FILE, _lm_settings(bundle, text_encoder), state)
-    _save(folder / audiocraft.CODEC_FILE, _codec_settings(bundle.codec), _codec_state(bundle.codec))
+    refuse_obstacles("The MusicGen of AudioCraft", _obstacles(model))
+    text_encoder = model.conditioner.text
+    assert isinstance(text_encoder, T5Encoder) and isinstance(model.codec, Encodec)
+    state = _lm_state(model.lm) | _conditioner_state(model, text_encoder)
+    _save(folder / audiocraft.LM_FILE, _lm_settings(model, text_encoder), state)
+    _save(folder / audiocraft.CODEC_FILE, _codec_settings(model.codec), _codec_state(model.codec))
 
 
-def _obstacles(bundle: AudioLM) -> list[str]:
-    obstacles = musicgen_obstacles(bundle)
-    text_encoder = bundle.conditioner.text
+def _obstacles(model: AudioLM) -> list[str]:
+    obstacles = musicgen_obstacles(model)
+    text_encoder = model.conditioner.text
     if isinstance(text_encoder, T5Encoder) and not _t5_name(text_encoder):
         obstacles.append("its T5 has the size of none that AudioCraft knows, such as google-t5/t5-base")
-    if isinstance(bundle, MelodyModel) and _seconds(bundle) <= STRIDE_SECONDS:
-        obstacles.append(f"it follows a tune over a dataset.segment_duration of {STRIDE_SECONDS} s or less")
+    if melody_of(model.conditioner) and _seconds(model) <= STRIDE_SECONDS:
+        obstacles.append(f"it follows a melody over a dataset.segment_duration of {STRIDE_SECONDS} s or less")
     return obstacles
 
 
@@ -104,31 +104,32 @@ def _holds_own_t5(text_encoder: T5Encoder) -> bool:
     return not PUBLISHED_T5.fullmatch(text_encoder.name)
 
 
-def _seconds(bundle: AudioLM) -> float:
-    """AudioCraft works out the length of a tune's prefix from this."""
-    seconds = bundle.window / bundle.codec.frame_rate
-    if isinstance(bundle, MelodyModel) and chroma.steps_in(seconds) != bundle.conditioner.steps:
-        return (bundle.conditioner.steps - 0.5) / chroma.STEPS_PER_SECOND
+def _seconds(model: AudioLM) -> float:
+    """AudioCraft works out the length of a melody's prefix from this."""
+    seconds = model.window / model.codec.frame_rate
+    melody = melody_of(model.conditioner)
+    if melody and chroma.steps_in(seconds) != melody.steps:
+        return (melody.steps - 0.5) / chroma.STEPS_PER_SECOND
     return seconds
 
 
-def _lm_settings(bundle: AudioLM, text_encoder: T5Encoder) -> Config:
-    lm = bundle.lm
-    seconds = _seconds(bundle)
+def _lm_settings(model: AudioLM, text_encoder: T5Encoder) -> Config:
+    lm = model.lm
+    seconds = _seconds(model)
     settings = {
         **audiocraft.LM_SETTINGS,
         **LM_OPTIONS,
-        **(audiocraft.MELODY_SETTINGS if isinstance(bundle, MelodyModel) else audiocraft.TEXT_SETTINGS),
-        EXTRAS: extras_of(bundle),
-        "sample_rate": bundle.sample_rate,
-        "channels": bundle.channels,
-        "interleave_stereo_codebooks.use": bundle.channels == 2,
+        **(audiocraft.MELODY_SETTINGS if melody_of(model.conditioner) else audiocraft.TEXT_SETTINGS),
+        EXTRAS: extras_of(model),
+        "sample_rate": model.sample_rate,
+        "channels": model.channels,
+        "interleave_stereo_codebooks.use": model.channels == 2,
         "codebooks_pattern.delay.delays": list(lm.delay_pattern.delays),
         "transformer_lm.n_q": lm.codebooks,
         "transformer_lm.card": lm.codebook_size,
         "conditioners.description.t5.name": _t5_name(text_encoder),
         "conditioners.description.t5.finetune": _holds_own_t5(text_encoder),  # Only then does it read T5's weights.
-        "classifier_free_guidance.inference_coef": bundle.sampling.guidance,
+        "classifier_free_guidance.inference_coef": model.sampling.guidance,
         "dataset.segment_duration": seconds if seconds > STRIDE_SECONDS else audiocraft.DEFAULT_SECONDS,
         audiocraft.TRAINED_SECONDS: seconds,
     }
@@ -147,15 +148,15 @@ def _lm_state(lm: LanguageModel) -> dict[str, Tensor]:
     return state
 
 
-def _conditioner_state(bundle: AudioLM, text_encoder: T5Encoder) -> dict[str, Tensor]:
-    dim = bundle.lm.config.dim
+def _conditioner_state(model: AudioLM, text_encoder: T5Encoder) -> dict[str, Tensor]:
+    dim = model.lm.config.dim
     # It always projects the text.
-    projection = bundle.conditioner.project.state_dict() or {"weight": torch.eye(dim), "bias": torch.zeros(dim)}
+    projection = model.conditioner.project.state_dict() or {"weight": torch.eye(dim), "bias": torch.zeros(dim)}
     state = {f"{audiocraft.TEXT_PROJECTION}.{name}": tensor for name, tensor in projection.items()}
     if _holds_own_t5(text_encoder):
         state |= text_encoder.published_state(f"{audiocraft.TEXT_ENCODER}.")
-    if isinstance(bundle, MelodyModel):
-        state |= bundle.conditioner.chroma.state_dict(prefix=f"{audiocraft.MELODY}.output_proj.")
+    if melody_of(model.conditioner):
+        state |= model.conditioner.projection("melody").state_dict(prefix=f"{audiocraft.MELODY}.output_proj.")
         state[f"{audiocraft.MELODY}.chroma.spec.window"] = torch.hann_window(chroma.WINDOW)
     return state
 

@@ -22,13 +22,15 @@ def main(argv: list[str]) -> None:
             checkpoint=args.checkpoint,
             weights=args.weights,
             base=args.base,
+            plugins=args.plugins,
         )
 
     of_step = "" if exported.step is None else f" of step {exported.step:,}"
     console.info(f"Wrote {args.out} with the {exported.weights} weights{of_step}.")
     if exported.base:
         console.info(f"The adapter loads its base from {exported.base}, or from where --base says.")
-    console.print_next_command("generate", as_argument(args.out), "--text", "TEXT", "--out", "a.wav")
+    plugins = [word for name in args.plugins for word in ("--plugin", as_argument(name))]
+    console.print_next_command("generate", as_argument(args.out), *plugins, "--text", "TEXT", "--out", "a.wav")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -18,7 +18,10 @@ LUFS = re.compile(r"-[1-6]?\d(\.\d*)?")  # Above -70, where BS.1770 hears silenc
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
     text = _only_text(args.text)
-    labels = _parse_labels(args.label, args.speaker)
+    labels = _by_name("--label", args.label, "artist")
+    if args.speaker is not None:
+        labels["speaker"] = args.speaker
+    conditions = _by_name("--condition", args.condition, "melody")
     is_streamed = args.document is not None or args.subtitles is not None or args.out == "-"
     if is_streamed and args.text_file:
         raise UserError("--text-file makes a folder of files. For one recording of a file's text, use --document.")
@@ -38,6 +41,7 @@ def main(argv: list[str]) -> None:
             "weights": args.weights,
             "precision": args.precision,
             "base": args.base,
+            "plugins": args.plugins,
         },
         "labels": labels,
         "duration": args.duration,
@@ -45,6 +49,7 @@ def main(argv: list[str]) -> None:
         "pitch": args.pitch,
         "lexicon": args.lexicon,
         "melody": args.melody,
+        "conditions": conditions or None,
         "description": args.description,
         "prompt_audio": args.prompt_audio,
         "prompt_text": args.prompt_text,
@@ -90,6 +95,13 @@ def _parser() -> argparse.ArgumentParser:
         "--duration", type=float, metavar="SECONDS", help="music: by default the model's window; speech: a cap"
     )
     parser.add_argument("--melody", metavar="FILE", help="melody models: follow this recording's tune, for as long")
+    parser.add_argument(
+        "--condition",
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="a recording for a frame conditioner to follow, or the text for a text encoder that reads a column",
+    )
     parser.add_argument("--description", metavar="TEXT", help="Parler-TTS: how the voice sounds")
     parser.add_argument("--speaker", metavar="NAME", help="speech: whose voice")
     parser.add_argument("--speed", type=float, help="speech: 1 is the speaker's own pace")
@@ -135,13 +147,10 @@ def _only_text(texts: list[str] | None) -> str:
     return texts[0]
 
 
-def _parse_labels(assignments: list[str], speaker: str | None) -> dict[str, str]:
-    labels = {}
+def _by_name(flag: str, assignments: list[str], example: str) -> dict[str, str]:
     for assignment in assignments:
         if "=" not in assignment:
-            raise UserError(f"--label {assignment} is not of the form NAME=VALUE, such as --label artist={assignment}.")
-        name, value = assignment.split("=", 1)
-        labels[name] = value
-    if speaker is not None:
-        labels["speaker"] = speaker
-    return labels
+            raise UserError(
+                f"{flag} {assignment} is not of the form NAME=VALUE, such as {flag} {example}={assignment}."
+            )
+    return dict(assignment.split("=", 1) for assignment in assignments)

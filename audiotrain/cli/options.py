@@ -21,6 +21,7 @@ def add_loading_arguments(parser: argparse.ArgumentParser, runs_it: bool) -> Non
     )
     parser.add_argument("--weights", choices=["ema", "raw"], help="by default the average, if the run kept one")
     parser.add_argument("--base", metavar="MODEL", help="for a LoRA whose base model has moved: where it is now")
+    add_plugin_argument(parser)
     if runs_it:
         parser.add_argument("--device", default="auto", help="cpu, cuda or cuda:N")
         parser.add_argument(
@@ -29,3 +30,14 @@ def add_loading_arguments(parser: argparse.ArgumentParser, runs_it: bool) -> Non
             default="float32",
             help="of the weights: bfloat16 is faster on a GPU, and int8 on a CPU",
         )
+
+
+def add_plugin_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugin",
+        dest="plugins",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module with the model's custom classes, such as mylab for mylab.py; may be repeated",
+    )

@@ -26,7 +26,9 @@ def main(argv: list[str]) -> None:
     with importing_torch():
         from audiotrain.serve.server import serve
 
-    loading = {name: getattr(args, name) for name in ("checkpoint", "device", "weights", "precision", "base")}
+    loading = {
+        name: getattr(args, name) for name in ("checkpoint", "device", "weights", "precision", "base", "plugins")
+    }
     serve(args.sources, options, loading, args.solver)
 
 

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from audiotrain import __version__
 from audiotrain.cli.main import COMMANDS
+from audiotrain.cli.options import add_plugin_argument
 from audiotrain.config import CONF
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.garbage_collection import importing_libraries
+from audiotrain.utils.registry import import_plugin
 
 USAGE = """\
 python -m audiotrain solver=NAME dset=PATH [KEY=VALUE ...]
@@ -102,6 +104,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         raise UserError("--package chooses what --cfg prints. Add --cfg job.")
     if args.checkpoint:
         args.overrides = [*args.overrides, f"from_checkpoint={args.checkpoint}"]
+    if args.plugins:  # Imported now, so that the config can name the kinds that they register.
+        names = [import_plugin(name).__name__ for name in args.plugins]
+        args.overrides = [*args.overrides, f"plugins=[{','.join(names)}]"]
     if args.config_path:
         args.config_dir = args.config_path
         has_primary = Path(args.config_path, "config.yaml").expanduser().is_file()
@@ -125,6 +130,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="choose a config or set a key")
     parser.add_argument("--checkpoint", metavar="best|last|STEP", help="of the run that resume_from or init_from names")
+    add_plugin_argument(parser)
     parser.add_argument("--multirun", "-m", action="store_true", help="train once for each value in KEY=A,B")
 
     folder = parser.add_mutually_exclusive_group()

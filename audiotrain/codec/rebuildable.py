@@ -5,7 +5,7 @@ import math
 from abc import ABCMeta
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -28,6 +28,7 @@ class _RecordsArguments(ABCMeta):
         keyword_copies = {name: _plain_copy(value) for name, value in keywords.items()}
         module = super().__call__(*arguments, **keywords)
         module._recorded_call = (argument_copies, keyword_copies)
+        module.built_class = vars(cls).get("stands_for", cls)
         module._after_init()
         return module
 
@@ -39,10 +40,29 @@ class _RecordsArguments(ABCMeta):
         return signature.replace(parameters=without_self)
 
 
+class Spec(NamedTuple):
+    """A class and the plain values of its own arguments. Call it with the `supplied` arguments to build the module."""
+
+    cls: type
+    settings: dict[str, Any]
+
+    def __call__(self, **supplied: Any) -> Any:
+        try:
+            inspect.signature(self.cls).bind(**supplied, **self.settings)
+        except TypeError as error:
+            raise UserError(
+                f"{self.cls.__name__} cannot be built: {error}. Its constructor must take `*args, **kwargs` beside "
+                "its own arguments, and pass them to `super().__init__`."
+            ) from error
+        return self.cls(**supplied, **self.settings)
+
+
 class Rebuildable(nn.Module, metaclass=_RecordsArguments):
     """A part of a model that is stored as its kind, its `settings()` and its `state_dict()`."""
 
     kind: ClassVar[str]  # Its name in configs and stored models. `audiotrain.register` sets it.
+    supplied: ClassVar[tuple[str, ...]] = ()  # The arguments that the model around it provides. They are no settings.
+    built_class: type  # The class to store. It stays the same when FSDP replaces the module's class by a subclass.
     _recorded_call: tuple[list[Any], dict[str, Any]]
 
     def settings(self) -> dict[str, Any]:
@@ -56,17 +76,34 @@ class Rebuildable(nn.Module, metaclass=_RecordsArguments):
         given = signature.bind(*arguments, **keywords).arguments
         settings = {}
         for name, parameter in signature.parameters.items():
+            if parameter.kind is parameter.VAR_POSITIONAL and self.supplied:
+                continue
             if parameter.kind is parameter.VAR_KEYWORD:
                 settings.update(given.get(name, {}))
             elif name in given:
                 settings[name] = given[name]
             elif is_plain(parameter.default):
                 settings[name] = parameter.default
+        settings = {name: value for name, value in settings.items() if name not in self.supplied}
         check_settings(type(self), settings)
         return _plain_copy(settings)
 
+    def spec(self) -> Spec:
+        settings = self.settings()
+        check_settings(self.built_class, settings)  # A subclass may have overridden `settings`.
+        return Spec(self.built_class, settings)
+
+    def overrides(self, *methods: str) -> bool:
+        """Whether a user's class, or this instance, has replaced any of these methods."""
+        owners = (base for base in type(self).__mro__[: type(self).__mro__.index(Rebuildable)] if not is_built_in(base))
+        return any(not vars(owner).keys().isdisjoint(methods) for owner in (self, *owners))
+
     def _after_init(self) -> None:
         """Called once the outermost constructor has returned."""
+
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("audiotrain.")
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], assign: bool = False) -> None:

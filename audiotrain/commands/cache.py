@@ -15,6 +15,7 @@ FOLDER_PATTERNS = (
     "audit",
     "chroma",
     "codecs",
+    "conditions",
     "demo",
     "index/*",
     "labels",
@@ -26,8 +27,9 @@ FOLDER_PATTERNS = (
 ENTRY_NOUNS = {
     "alignments": "aligned corpora",
     "audit": "audio files checked",
-    "chroma": "tunes",
+    "chroma": "melodies",
     "codecs": "fitted codecs",
+    "conditions": "extracted features",
     "labels": "results of labelling",
     "phonemes": "transcripts",
     "tokens": "encoded variants",

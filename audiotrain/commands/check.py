@@ -15,7 +15,7 @@ from audiotrain.corpus.clip_table import Corpus
 from audiotrain.corpus.fields import TIME_FIELD
 from audiotrain.corpus.load import LAYOUTS
 from audiotrain.corpus.walking import is_audio
-from audiotrain.tasks import TASKS
+from audiotrain.data.review import rare_sounds_in
 from audiotrain.training.raw_sources import unlabelled_sources
 from audiotrain.training.sources import KEY_OF_SPLIT, Sources
 from audiotrain.utils import console
@@ -111,7 +111,7 @@ def _audit(sources: Sources, whole_clips: bool) -> Audit:
         corpus.notes,
         unread=list(corpus.unread),
         refusal=None if awaits_labels else summary.refusal(corpus, sources.limits),
-        rare_sounds=TASKS[settings.task].rare_sounds(settings, training_clips) if training_clips else None,
+        rare_sounds=rare_sounds_in(settings, training_clips) if training_clips else None,
         awaits_labels=awaits_labels,
     )
 

@@ -17,9 +17,8 @@ from audiotrain.checkpoints.loading import load
 from audiotrain.commands import generate
 from audiotrain.commands.generate import STANDARD_STREAM, GeneratedFile
 from audiotrain.models.base import AudioLM
-from audiotrain.models.pieces import NothingToSay
-from audiotrain.models.takes import Take
-from audiotrain.models.voice import TTSModel
+from audiotrain.models.takes import NothingToSay, Take
+from audiotrain.models.tts import TTSModel
 from audiotrain.text.documents import Cue, Sentence, check_destination, split_document, write_subtitles
 from audiotrain.utils import console
 from audiotrain.utils.destinations import AUDIO_COMMENT
@@ -62,7 +61,7 @@ def stream_to(
         seed = secrets.randbelow(generate.SEED_LIMIT)
 
     bundle = load(model, **(load_options or {}))
-    generate.refuse_options_of_other_tasks(options, bundle, model)
+    generate.refuse_options_of_other_families(options, bundle, model)
     if isinstance(bundle, TTSModel):
         is_markdown = document == STANDARD_STREAM or str(document).lower().endswith(MARKDOWN_SUFFIXES)
         spoken = _spoken(bundle, content, is_markdown, batch_size, seed, options)

@@ -21,20 +21,21 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus
 from audiotrain.data.augment import Augmentation, identity_of
 from audiotrain.data.cache import CacheEntries, cached_tokens
+from audiotrain.data.review import review_corpus
 from audiotrain.metrics.base import Evaluation
+from audiotrain.metrics.evaluation import EvaluationData, Judges, evaluate_model
 from audiotrain.metrics.speech import TextFile
 from audiotrain.models.base import AudioLM
-from audiotrain.models.voice import TTSModel
-from audiotrain.tasks import TASKS
-from audiotrain.tasks.base import EvaluationData, Judges
-from audiotrain.tasks.evaluation import evaluate_model
+from audiotrain.models.tts import TTSModel
 from audiotrain.training.run_data import SavedRun, read_run_data
 from audiotrain.training.sources import Sources
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.files import StrPath
+from audiotrain.utils.registry import PlugIns
 
+SPEECH_OVERRIDES = ("solver=tts", "datasource.max_duration=600")  # For reading the speech that is given.
 READING_KEYS = ("dset", "datasource", "speech.language", "cache.path")
 COLUMN_KEYS = {"datasource.columns", "datasource.text_column"}
 BORROWED_KEYS = (*COLUMN_KEYS, "datasource.encoding", "datasource.guess", "datasource.trim_silence")
@@ -115,11 +116,13 @@ def _given_dataset(model: AudioLM, given: Sequence[str], run: SavedRun | None) -
     names_columns = bool(keys & COLUMN_KEYS)
     if names_columns:
         borrowed = {key: value for key, value in borrowed.items() if key not in COLUMN_KEYS}
-    settings = compose_settings([*TASKS[model.task].held_out_overrides, *as_overrides(overrides=borrowed), *given])
+    settings = compose_settings(
+        [*(SPEECH_OVERRIDES if model.makes == "speech" else ()), *as_overrides(overrides=borrowed), *given]
+    )
     sources = Sources(settings, borrowed=not names_columns)
     for guess in sources.audited.notes:
         console.warn(guess)
-    return Dataset(sources, TASKS[model.task].review(settings, sources.audited))
+    return Dataset(sources, review_corpus(settings, sources.audited, model.configured_as))
 
 
 def _reading_of_run(run: SavedRun | None) -> dict[str, Any]:
@@ -149,7 +152,7 @@ def _saved_run(model: AudioLM) -> SavedRun | None:
 
 
 def _own_dataset_if_useful(model: AudioLM, run: SavedRun | None) -> Dataset | None:
-    if run is None or not TASKS[model.task].evaluation_uses_training_audio:
+    if run is None or model.makes != "music":  # Only music is compared with its training audio.
         return None
     try:
         return _own_dataset(model, run)
@@ -163,7 +166,7 @@ def _own_dataset(model: AudioLM, run: SavedRun) -> Dataset:
     stored = run.stored
     config = stored["config"]
     config["datasource"]["allow_change"] = False
-    for key, value in TASKS[model.task].fixed_settings(model).items():  # A fine-tune's config only says "inherited".
+    for key, value in model.fixed_settings().items():  # A fine-tune's config only says "inherited".
         set_key(config, key, value)
     folder = RunFolder.of_checkpoint(run.checkpoint)
     if folder:  # It may have moved, with the labels in it.
@@ -207,6 +210,7 @@ def evaluate(
     weights: str | None = None,
     precision: str = "float32",
     base: StrPath | None = None,
+    plugins: PlugIns = None,
 ) -> Evaluation:
     """Score a model beside real held-out audio and its codec round trip, as in `result["model"]["wer"]`.
 
@@ -231,7 +235,9 @@ def evaluate(
             raise UserError("This model is already loaded. Give those options to audiotrain.load, or give its path.")
         return _evaluate(model, given, lines, judges, limit, seed)
 
-    loaded = load(model, checkpoint=checkpoint, device=device, weights=weights, precision=precision, base=base)
+    loaded = load(
+        model, checkpoint=checkpoint, device=device, weights=weights, precision=precision, base=base, plugins=plugins
+    )
     results = _evaluate(loaded, given, lines, judges, limit, seed)
     run = RunFolder.of_checkpoint(loaded.origin["source"])
     if run and precision == "float32":
@@ -259,7 +265,7 @@ def _evaluate(
     seed: int,
 ) -> Evaluation:
     if text_file and not isinstance(model, TTSModel):
-        raise UserError(f"--text-file gives words to say, and this is a {model.task} model. Leave it out.")
+        raise UserError(f"--text-file gives words to say, and this is a {model.family} model. Leave it out.")
     data = evaluation_data(model, given)._replace(text_file=text_file)
     was_training = model.training
     try:

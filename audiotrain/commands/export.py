@@ -10,11 +10,12 @@ from audiotrain.checkpoints import exporting
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.checkpoints.loading import open_model
 from audiotrain.checkpoints.reading import Which
-from audiotrain.models.base import AudioLM, sharing_weights
-from audiotrain.nn.quantization import Int8Linear
+from audiotrain.models.base import AudioLM
+from audiotrain.nn.fast_decoding import Int8Linear
 from audiotrain.utils.destinations import check_new_folder
 from audiotrain.utils.errors import UserError, listing, suggest
 from audiotrain.utils.files import StrPath
+from audiotrain.utils.registry import PlugIns
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,7 @@ def export(
     checkpoint: Which = None,
     weights: str | None = None,
     base: StrPath | None = None,
+    plugins: PlugIns = None,
 ) -> Export:
     """Write a model, with its codec, text encoder and model card, to the new or empty folder `out`.
 
@@ -58,7 +60,7 @@ def export(
     - `format`: "audiotrain"; or for a model that MusicGen can express, "transformers" or "audiocraft". A Parler-TTS in
       the format "transformers" is read by the parler-tts package.
     - `adapter`: write a LoRA as a small file, and do not merge it. A base that is not on the hub is written beside it.
-    - `checkpoint`, `weights` and `base` are those of `load`.
+    - `checkpoint`, `weights`, `base` and `plugins` are those of `load`.
     """
     _check_format(format, adapter)
     folder = Path(out).expanduser()
@@ -66,14 +68,14 @@ def export(
     if isinstance(model, AudioLM):
         if checkpoint is not None or weights is not None or base is not None:
             raise UserError("checkpoint, weights and base choose what is loaded. Give a path, or leave them out.")
-        bundle = _copy_to_export(model, adapter)
+        exported = _copy_to_export(model, adapter)
     else:
-        bundle = open_model(model, weights, base, checkpoint)
-        _add_evaluation_scores(bundle)
+        exported = open_model(model, weights, base, checkpoint, plugins)
+        _add_evaluation_scores(exported)
 
-    exporting.export(bundle, folder, "adapter" if adapter else format)
-    needed_base = bundle.adapter["source"] if bundle.adapter else None
-    return Export(folder, bundle.origin["weights"], bundle.origin.get("step"), needed_base)
+    exporting.export(exported, folder, "adapter" if adapter else format)
+    needed_base = exported.adapter["source"] if exported.adapter else None
+    return Export(folder, exported.origin["weights"], exported.origin.get("step"), needed_base)
 
 
 def _check_format(format: str, adapter: bool) -> None:
@@ -86,7 +88,7 @@ def _check_format(format: str, adapter: bool) -> None:
 
 def _copy_to_export(model: AudioLM, adapter: bool) -> AudioLM:
     is_quantised = any(isinstance(layer, Int8Linear) for layer in model.lm.modules())
-    if is_quantised or model.lm.embedding.weight.dtype != torch.float32:
+    if is_quantised or model.lm.dtype != torch.float32:
         raise UserError(
             "This model's weights are rounded to a lower precision, and an export holds float32. "
             "Give its path, or load it without precision."
@@ -94,18 +96,18 @@ def _copy_to_export(model: AudioLM, adapter: bool) -> AudioLM:
     if adapter and not model.adapter:
         raise UserError("This model has no adapter apart: load merges a LoRA into its base. Give the run's path.")
 
-    bundle = sharing_weights(model)
+    exported = model.sharing_weights()
     # A model in training has moved on from the step and the scores that it was opened with.
     if model.training or "source" not in model.origin:
-        bundle.origin = {"weights": "raw"}
+        exported.origin = {"weights": "raw"}
     else:
-        _add_evaluation_scores(bundle)
-    return bundle
+        _add_evaluation_scores(exported)
+    return exported
 
 
-def _add_evaluation_scores(bundle: AudioLM) -> None:
+def _add_evaluation_scores(exported: AudioLM) -> None:
     """For the model card: what `evaluate` measured of exactly these weights."""
-    origin = bundle.origin
+    origin = exported.origin
     run = RunFolder.of_checkpoint(origin["source"])
     scores = run.scores(origin.get("step"), origin["weights"]) if run else {}
     origin["metrics"] = {**origin.get("metrics", {}), **scores}

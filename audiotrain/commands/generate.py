@@ -12,8 +12,7 @@ from audiotrain.audio.writing import write_normalised
 from audiotrain.checkpoints.loading import load
 from audiotrain.corpus.textfiles import read_text_noting_guess, text_of
 from audiotrain.models.base import AudioLM
-from audiotrain.models.description import BUNDLE_CLASSES
-from audiotrain.tasks import TASKS
+from audiotrain.models.description import FAMILIES
 from audiotrain.utils import console
 from audiotrain.utils.destinations import check_file, is_unedited_audio
 from audiotrain.utils.errors import UserError
@@ -66,7 +65,7 @@ def generate_files(
         seed = secrets.randbelow(SEED_LIMIT)
 
     bundle = load(model, **(load_options or {}))
-    refuse_options_of_other_tasks(options, bundle, model)
+    refuse_options_of_other_families(options, bundle, model)
     seeds = range(seed, seed + len(texts))
     written = []
     for start in range(0, len(texts), batch_size):
@@ -120,23 +119,21 @@ def check_output(path: Path, format: str | None, overwrite: bool, inputs: Sequen
 
 
 def files_among(options: Mapping[str, Any]) -> list[Any]:
-    return [options.get(name) for name in ("prompt_audio", "lexicon", "melody")]
+    conditions = options.get("conditions") or {}
+    return [*(options.get(name) for name in ("prompt_audio", "lexicon", "melody")), *conditions.values()]
 
 
 def as_paths(inputs: Sequence[Any]) -> list[Path]:
     return [Path(source).expanduser() for source in inputs if isinstance(source, str | os.PathLike)]
 
 
-def refuse_options_of_other_tasks(names: Iterable[str], bundle: AudioLM, model: StrPath) -> None:
-    """A name that no task takes is left to the model, which suggests the nearest of its own."""
+def refuse_options_of_other_families(names: Iterable[str], bundle: AudioLM, model: StrPath) -> None:
+    """A name that no family takes is left to the model, which suggests the nearest of its own."""
     for name in names:
-        owners = [bundle_class for bundle_class in BUNDLE_CLASSES if name in bundle_class.option_names()]
-        if not owners or name in bundle.option_names():
+        owners = [family for family in FAMILIES.values() if name in family.family_options()]
+        if not owners or name in bundle.family_options():
             continue
         flag = "--" + name.replace("_", "-")
         if owners[0].makes == bundle.makes:
-            solvers = TASKS[owners[0].task].solvers
-            if name == "melody":
-                solvers = "solver=musicgen/melody or conditioners.melody.use=true"
-            raise UserError(f"{flag} needs a model from {solvers}, and {model} is none.")
+            raise UserError(f"{flag} needs a model from {owners[0].solvers}, and {model} is not one.")
         raise UserError(f"{flag} is for {owners[0].makes} models, and {model} makes {bundle.makes}.")

@@ -97,6 +97,11 @@ def _belongs_to_plug_in(key: str, config: Config) -> bool:
         section, name, *_ = [*key.split("."), ""]
         node = config["conditioners"][name] if section == "conditioners" else None
         return isinstance(node, dict) and "_target_" in node
+    if (
+        "_target_" in config["conditioners"]["description"]
+        and key.split(".")[2] not in registry.BUILT_IN["text_encoder"]
+    ):
+        return True
     kinds = registry.plug_in_kinds("text_encoder")
     chosen = config["conditioners"]["description"].get("model")
     if chosen not in registry.kinds("text_encoder"):

@@ -58,6 +58,7 @@ class Settings(Section):
     cache: sections.Cache
     augment: sections.Augment
     model: dict[str, Any]
+    plugins: Texts | None
     losses: dict[str, sections.Node | None]
     codebooks_pattern: sections.CodebooksPattern
     transformer_lm: sections.TransformerLM

@@ -1,1 +1,1 @@
-"""From clips to batches of tokens: augmentation, the token cache and the sampler."""
+"""From clips to batches: reviewing a corpus, augmentation, the caches of tokens and features, and the sampler."""

@@ -111,8 +111,12 @@ class Augmentation:
 
     speeds: Sequence[float] = (1.0,)
     transforms: Sequence[Callable[..., Any]] = ()
-    identity: str = field(default="", compare=False)  # The transforms in words, for cache keys. See `identity_of`.
-    text_fits_any_speed: bool = False  # As a transcript does. A caption that states a key or a tempo does not.
+    identity: str = field(
+        default="", compare=False
+    )  # A description of the transforms, for cache keys. See `identity_of`.
+    text_fits_any_speed: bool = (
+        False  # True for transcripts. A caption may state a key or a tempo, which speed changes.
+    )
 
     @property
     def remembered_by(self) -> list[object]:
@@ -138,7 +142,7 @@ class Augmentation:
 
 
 def identity_of(transform_nodes: Mapping[str, Any], code: str = "") -> str:
-    """A config's `augment.transforms` in words, with their `code_of`. Ours are named by kind, wherever they live."""
+    """A config's `augment.transforms` and their `code_of` as a string. It does not change if a built-in class moves."""
     return repr({name: _named_by_kind(node) for name, node in transform_nodes.items()}) + code
 
 

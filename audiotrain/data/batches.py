@@ -1,40 +1,48 @@
-"""Batches for training and validation. Each is a pure function of its number, so any worker can make any."""
+"""Batches for training and validation. Each is a pure function of its number, so any worker can make any batch."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached, numbers_of
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.cache import CachedTokens
-from audiotrain.data.prompts import ConditionDropout, full_prompt
+from audiotrain.data.features import ClipFeatures
 from audiotrain.data.sampler import BucketSampler, Sampler, evenly
-from audiotrain.data.variants import Segment, Variant, variant_of
-from audiotrain.data.windows import Framing, Window
-from audiotrain.nn.conditioners.prompts import Conditions, Prompt, PromptEncoder, Prosody
+from audiotrain.data.windows import Framing, Segment, Variant, Window, variant_of
+from audiotrain.nn.conditioners import ABSENT, Conditions, Prompt, PromptEncoder
+from audiotrain.nn.phones import Prosody
+from audiotrain.text.captions import CaptionDropout, caption
 from audiotrain.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from audiotrain.labelling.alignments import Alignment
 
 # A step's separate streams of random numbers.
 SEGMENT_STREAM = 1
 PROMPT_STREAM = 2
 MODEL_STREAM = 3
 SEED_LIMIT = 2**62
+CONTEXT_PHONES = 6  # To either side of an aligned crop: as far as the phone encoder and the prosody predictor look.
 
 
 class Batch(NamedTuple):
+    """One micro-batch. Rows with the null condition come last, and `conditions` covers only the others."""
+
     tokens: Tensor  # [B, K, T], padded. Without a cache it is all padding, to be filled by encoding `windows`.
     windows: list[Window]
     conditions: Conditions
-    scored: int  # Real tokens in the whole step, over all micro-batches and ranks.
+    scored: int  # The real tokens in the whole step, over all micro-batches and ranks.
     seed: int = 0  # For dropout inside the model.
-    transcripts: Tensor | None = None  # [B, S], whole even where the condition is dropped.
-    prosody: Prosody | None = None  # For each phone of `conditions.text`, where the model is given its alignment.
+    transcripts: Tensor | None = None  # [B, S] ids, padded with -1. They are whole even where the condition is dropped.
+    prosody: Prosody | None = None  # For each phone of `conditions.text`, if the model is given its alignment.
 
 
 @dataclass(frozen=True)
@@ -51,69 +59,147 @@ class RankShare:
         return cls(rank, ranks, math.ceil(batch_size / (ranks * micro_batch_size)))
 
 
+@dataclass(frozen=True)
+class ConditionDropout:
+    """The probabilities with which training drops a prompt, or parts of it."""
+
+    whole: float = 0.0  # Everything. That gives the null condition, which guidance needs.
+    label: float = 0.0  # Each label, and the caption where a label remains, so that either can be given alone.
+    caption: CaptionDropout = field(default_factory=CaptionDropout)
+    length_jitter: float = 0.0  # Generation can only guess how long a transcript takes, so training's length is rough.
+    features: Mapping[str, float] = field(default_factory=dict)  # Each frame conditioner's features, by its name.
+
+
+def full_prompt(
+    clip: Clip, names: Sequence[str], transcript: str = "", frames: int = 1, default_caption: str = ""
+) -> Prompt:
+    """The transcript or else the clip's caption, with those of the named labels that the clip has."""
+    text = transcript or caption(clip.text_or(default_caption), clip.tags)
+    return Prompt(text, _labels_of(clip, names), frames)
+
+
+def _labels_of(clip: Clip, names: Sequence[str]) -> dict[str, str]:
+    return {name: clip.label(name) for name in names if clip.label(name)}
+
+
 @dataclass
 class BatchSource:
-    """Clips, and the means to turn segments of them into a batch."""
+    """Clips, and all that turns segments of them into a batch. It holds no model, so it can go to loader workers.
+
+    A model family fills in the optional fields through its `batch_options`.
+    """
 
     clips: Sequence[Clip]
     tokens: CachedTokens | None  # None reads the audio for every batch.
     framing: Framing
     codebooks: int
     padding_token: int
+    end_tokens: int  # How many streams are scored on an end token.
     encode_prompts: PromptEncoder
+    default_caption: str = ""
+    features: Mapping[str, ClipFeatures] = field(default_factory=dict)
+    mutes: bool = False  # Whether the null condition is a muted prompt, and not an empty one.
     transcripts: Sequence[str] | None = None  # Each clip's words in the model's symbols, in place of its caption.
-    end_token: int = 0  # How many streams are scored on an end token.
-    default_caption: str = field(default="", kw_only=True)
+    with_transcript_ids: bool = False  # Whether a batch also holds its `transcripts`, for a loss to read.
+    fixed_labels: Callable[[Clip], dict[str, str]] | None = None  # Labels that every prompt has, and never drops.
+    # With these, any part of a clip can be cut out with its own phones.
+    alignments: Sequence["Alignment"] = ()
+    phone_ids: Sequence[np.ndarray] = ()  # For each clip, an id for each of its alignment's intervals.
 
     @property
     def whole_clips(self) -> bool:
-        """Whether clips must not be cropped. A transcript is true only of a whole clip."""
-        return bool(self.transcripts)
+        """Whether clips must not be cropped. Without an alignment, a transcript is true only of a whole clip."""
+        return bool(self.transcripts) and not self.alignments
 
-    @property
-    def label_names(self) -> list[str]:
-        return list(self.encode_prompts.rows)
-
-    def transcript(self, segment: Segment) -> str:
-        return self.transcripts[segment.clip] if self.transcripts else ""
-
-    def full_prompt(self, segment: Segment) -> Prompt:
-        clip = segment.audio.clip
-        return full_prompt(clip, self.label_names, self.transcript(segment), segment.frames, self.default_caption)
-
-    def training_prompt(self, segment: Segment, dropout: ConditionDropout, rng: np.random.Generator) -> Prompt:
-        return dropout(segment, self.label_names, rng, self.transcript(segment), self.default_caption)
+    # Segments
 
     def usable_frames(self, clip: int, variant: Variant) -> range:
-        """The frames of a clip's variant that segments are taken from."""
-        return range(self.framing.frames(variant))
+        """The frames of a variant that segments are taken from. An alignment leaves out the silence at its ends."""
+        frames = self.framing.frames(variant)
+        if not self.alignments:
+            return range(frames)
+        edges = self._phone_edges(clip, variant)
+        stop = max(min(math.ceil(edges[-1]), frames), 1)
+        return range(min(int(edges[0]), stop - 1), stop)
 
     def crop(self, usable: range, window: int, rng: np.random.Generator) -> range:
+        """A random run of at most `window` frames."""
         frames = min(len(usable), window)
-        first = int(rng.integers(len(usable) - frames + 1))
+        last_start = len(usable) - frames
+        # Aligned crops may overhang an end and are then moved inside, or a sentence's ends would hardly ever be seen.
+        overhang = frames // 2 if self.alignments else 0
+        first = min(max(int(rng.integers(-overhang, last_start + overhang + 1)), 0), last_start)
         return usable[first : first + frames]
 
     def scored(self, segments: Sequence[Segment]) -> int:
         """How many tokens of these segments the loss is over."""
-        end_tokens = len(segments) * self.end_token
-        return self.codebooks * sum(segment.frames for segment in segments) + end_tokens
+        return self.codebooks * sum(segment.frames for segment in segments) + len(segments) * self.end_tokens
+
+    # Prompts
+
+    def full_prompt(self, segment: Segment) -> Prompt:
+        """A segment's prompt with nothing dropped."""
+        features = {name: of_clips(segment) for name, of_clips in self.features.items()}
+        return self._completed(self._text_prompt(segment), segment, features)
+
+    def training_prompt(self, segment: Segment, dropout: ConditionDropout, rng: np.random.Generator) -> Prompt:
+        if rng.random() < dropout.whole:
+            return replace(self._text_prompt(segment), muted=True) if self.mutes else Prompt()
+        for of_clips in self.features.values():
+            rng.random(of_clips.reader.unused_draws)
+        prompt = self._partly_dropped(segment, dropout, rng)
+        kept = [name for name in self.features if rng.random() >= dropout.features.get(name, 0)]
+        prompt = self._completed(prompt, segment, {name: self.features[name](segment) for name in kept})
+        return replace(prompt, muted=True) if self.mutes and prompt.null else prompt
+
+    def _text_prompt(self, segment: Segment) -> Prompt:
+        names = self.encode_prompts.label_names
+        return full_prompt(segment.audio.clip, names, self._transcript(segment), segment.frames, self.default_caption)
+
+    def _partly_dropped(self, segment: Segment, dropout: ConditionDropout, rng: np.random.Generator) -> Prompt:
+        clip = segment.audio.clip
+        all_labels = _labels_of(clip, self.encode_prompts.label_names)
+        labels = {name: value for name, value in all_labels.items() if rng.random() >= dropout.label}
+        transcript = self._transcript(segment)
+        if transcript:  # It is given whole or not at all.
+            rough_frames = round(segment.frames * rng.lognormal(0, dropout.length_jitter))
+            return Prompt(transcript, labels, max(1, rough_frames))
+        if labels and rng.random() < dropout.label:
+            return Prompt("", labels)
+        return Prompt(dropout.caption(clip.text_or(self.default_caption), clip.tags, rng), labels)
+
+    def _completed(self, prompt: Prompt, segment: Segment, features: dict[str, np.ndarray]) -> Prompt:
+        if self.fixed_labels:
+            prompt = replace(prompt, labels={**prompt.labels, **self.fixed_labels(segment.audio.clip)})
+        return replace(prompt, features=features) if features else prompt
+
+    def _transcript(self, segment: Segment) -> str:
+        return self.transcripts[segment.clip] if self.transcripts else ""
+
+    # Batches
 
     def batch(self, segments: Sequence[Segment], prompts: Sequence[Prompt], scored: int, seed: int = 0) -> Batch:
         # Rows with the null condition come last and get no context, so that they skip cross-attention.
         order = sorted(range(len(prompts)), key=lambda row: prompts[row].null)
         segments = [segments[row] for row in order]
         conditioned = [prompt for prompt in prompts if not prompt.null]
-        return Batch(
-            tokens=self._padded_tokens(segments),
-            windows=self._windows(segments),
-            conditions=self.encode_prompts(conditioned or [Prompt()]),
-            scored=scored,
-            seed=seed,
-            transcripts=self._transcript_ids(segments),
-        )
+
+        prosody = None
+        if self.alignments:
+            phone_ids, prosody = self._phones(segments[: len(conditioned)])
+            conditions = self.encode_prompts(conditioned or [Prompt()], phone_ids)
+        else:
+            conditions = self.encode_prompts(conditioned or [Prompt()])
+        transcripts = None
+        if self.with_transcript_ids:
+            transcripts = self.encode_prompts.text_ids([self._transcript(segment) for segment in segments] or [""])
+        windows = []
+        if self.tokens is None:
+            windows = [self.framing.read(segment.audio, segment.first, segment.frames) for segment in segments]
+        return Batch(self._padded_tokens(segments), windows, conditions, scored, seed, transcripts, prosody)
 
     def _padded_tokens(self, segments: Sequence[Segment]) -> Tensor:
-        # A rank with no segments still runs the model, on a row of padding, to keep in step with the others.
+        # A rank with no segments still runs the model, on a row of padding, to keep in step with the other ranks.
         rows = max(len(segments), 1)
         longest = max((segment.frames for segment in segments), default=1)
         tokens = np.full((rows, self.codebooks, longest), self.padding_token, np.int64)
@@ -123,16 +209,23 @@ class BatchSource:
                 tokens[row, :, : segment.frames] = whole[:, segment.first : segment.first + segment.frames]
         return torch.from_numpy(tokens)
 
-    def _windows(self, segments: Sequence[Segment]) -> list[Window]:
-        if self.tokens is not None:
-            return []
-        return [self.framing.read(segment.audio, segment.first, segment.frames) for segment in segments]
+    def _phones(self, segments: Sequence[Segment]) -> tuple[Tensor, Prosody]:
+        """The [B, S] ids of the phones that are spoken in and around each segment, and their prosody."""
+        rows = []
+        for segment in segments:
+            edges = self._phone_edges(segment.clip, segment.audio) - segment.first
+            first, stop = np.searchsorted(edges, [0, segment.frames])
+            kept = slice(max(first - 1 - CONTEXT_PHONES, 0), stop + CONTEXT_PHONES)
+            semitones = self.alignments[segment.clip].semitones + 12 * math.log2(segment.audio.speed)
+            columns = (self.phone_ids[segment.clip], edges[:-1], np.diff(edges), semitones)
+            rows.append([torch.from_numpy(column[kept]) for column in columns])
+        no_phones = [torch.tensor([ABSENT]), *torch.zeros(3, 1)]
+        ids, *prosody = map(list, zip(*rows or [no_phones], strict=True))
+        return pad_sequence(ids, True, ABSENT), Prosody(*(pad_sequence(values, True).float() for values in prosody))
 
-    def _transcript_ids(self, segments: Sequence[Segment]) -> Tensor | None:
-        if not self.transcripts:
-            return None
-        prompts = [Prompt(self.transcript(segment)) for segment in segments]
-        return self.encode_prompts(prompts or [Prompt()]).text
+    def _phone_edges(self, clip: int, variant: Variant) -> np.ndarray:
+        """The boundaries of a clip's phones, in the variant's frames."""
+        return self.alignments[clip].edges * self.framing.sample_rate / self.framing.hop / variant.speed
 
 
 @dataclass(eq=False)
@@ -167,9 +260,9 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
         part = micro_batch * share.ranks + share.rank
         rows = range(part, len(step_segments), share.ranks * share.micro_batches)
         segments = [step_segments[row] for row in rows]
-        prompts = [self._prompt(step_segments[row], step, row) for row in rows]
         seed = int(self._rng(step, MODEL_STREAM, part).integers(SEED_LIMIT))
         try:
+            prompts = [self._prompt(step_segments[row], step, row) for row in rows]
             return self.source.batch(segments, prompts, self.source.scored(step_segments), seed)
         except UserError as error:
             return error  # Raised in a loader worker, it would reach the user wrapped in a traceback.
@@ -180,7 +273,7 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
         return math.ceil(self.sampler.batch_size / (self.share.ranks * self.share.micro_batches))
 
     def longest(self, rows: int) -> Batch:
-        """So many copies of the longest clean segment, to try the memory with."""
+        """A batch of `rows` copies of the longest clean segment, to test whether it fits in memory."""
         segments = [self.longest_segment()] * rows
         prompts = [self.source.full_prompt(segment) for segment in segments]
         return self.source.batch(segments, prompts, self.source.scored(segments))
@@ -193,7 +286,7 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
         return Segment(clip, 0, clean, usable.start, frames)
 
     def segments(self, step: int) -> list[Segment]:
-        """A step's whole batch. Every rank works it out, so none has to ask how many tokens the others have."""
+        """A step's global batch. Every rank works it out, so that no rank has to ask for the others' token counts."""
         if step not in self._latest_segments:
             self._latest_segments = {step: self._draw_segments(step)}
         return self._latest_segments[step]
@@ -230,7 +323,7 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
 def _frames_of(
     clips: Sequence[Clip], variants: int, is_cached: bool, framing: Framing, augmentation: Augmentation
 ) -> np.ndarray:
-    """[clips, variants]"""
+    """[clips, variants]: the length of each variant."""
     drawn = (_drawn(clip, number, is_cached, 0, augmentation) for clip in clips for number in range(variants))
     return np.fromiter(map(framing.frames, drawn), int).reshape(-1, variants)
 

@@ -1,33 +1,46 @@
 """The token cache: every variant of every clip, encoded once and shared by all runs."""
 
+import hashlib
 import itertools
+import json
 import math
+import queue
+import threading
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from audiotrain import audio
 from audiotrain.codec.base import Codec
+from audiotrain.corpus.audio_info import stamp_of
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached, numbers_of
 from audiotrain.data.augment import Augmentation
-from audiotrain.data.chunks import KeyedWindow, batched, chunks_of_file, read_ahead
-from audiotrain.data.encoding import EncodingWithinMemory
-from audiotrain.data.places import checked_places
-from audiotrain.data.variants import Variant, variant_of
-from audiotrain.data.windows import Framing
+from audiotrain.data.windows import Framing, Variant, Window, check_unchanged, encode, variant_of
 from audiotrain.utils import console
-from audiotrain.utils.cache_store import DAMAGED, Store, key_of, locked, plug_in_code
+from audiotrain.utils.cache_store import DAMAGED, PLACE, Store, ignore_cache_errors, key_of, locked, plug_in_code
 from audiotrain.utils.cores import usable_cores
+from audiotrain.utils.devices import is_out_of_memory
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import write_bytes
 
 METHOD = 1  # Raise it when decoding, resampling, chunking or a built-in transform changes its output.
 CHUNK_SECONDS = 30
 BATCH_SECONDS = {"cpu": 100, "cuda": 180}  # On a GPU, EnCodec needs about 35 MB for each second in a batch.
 MAX_READER_THREADS = 8
 TOKEN_DTYPE = "<u2"  # An entry is [T, K] of these.
+ITEMS_AHEAD = 3  # For each reader thread.
+
+KeyedWindow = tuple[bytes, Window]  # A window, and the key of the cache entry that its tokens are a part of.
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -115,10 +128,11 @@ class CacheEntries:
 def _keys(clips: Sequence[Clip], variants: int, augmentation: Augmentation, channels: int) -> np.ndarray:
     transforms_key = key_of(augmentation.identity)
     all_variants = (variant_of(clip, number, augmentation) for clip in clips for number in range(variants))
-    return np.fromiter((_key(variant, transforms_key, channels) for variant in all_variants), "S16")
+    return np.fromiter((variant_key(variant, transforms_key, channels) for variant in all_variants), "S16")
 
 
-def _key(variant: Variant, transforms_key: bytes, channels: int) -> bytes:
+def variant_key(variant: Variant, transforms_key: bytes, channels: int) -> bytes:
+    """A key for all that decides the samples of a variant."""
     clip = variant.clip
     clean: list[object] = [METHOD, CHUNK_SECONDS, clip.digest, clip.start, clip.duration]
     if channels > 1:
@@ -141,8 +155,8 @@ def cached_tokens(
 ) -> CachedTokens:
     """The clips' tokens, encoding whichever variants the cache lacks.
 
-    Each rank makes its share of the parts, and then whatever is left of the others' shares. They meet only at file
-    locks, so none can time out, and none depends on another being alive.
+    Each rank encodes its share of the parts, and then whatever is left of the other ranks' shares. Ranks meet only at
+    file locks, so no rank can time out, and none depends on another being alive.
     """
     entries = CacheEntries(clips, variants, codec, augmentation, cache, channels)
     tokens = entries.tokens()
@@ -168,7 +182,7 @@ def _batch_seconds(device: torch.device) -> float:
 
 
 def _missing_rows(entries: CacheEntries, parts: list[list[int]]) -> list[list[int]]:
-    """The parts without their stored rows, and without those that this leaves empty."""
+    """Each part's rows that are not stored yet. Parts that are complete are left out."""
     is_stored = entries.tokens().is_stored.ravel()
     missing = []
     for part in parts:
@@ -190,9 +204,9 @@ def _encode_parts(entries: CacheEntries, parts: list[list[int]], codec: Codec, d
     encode = EncodingWithinMemory(codec, entries.augmentation, device)
     with entries.store.appending() as put, console.progress("Encoding", total_frames) as advance:
         for part, batch in read_ahead(readers):
-            encoded = encode([chunk.window for chunk in batch])
-            for chunk, tokens in zip(batch, encoded, strict=True):
-                unfinished[part][chunk.key] += tokens.T.cpu().numpy().astype(TOKEN_DTYPE).tobytes()
+            encoded = encode([window for _, window in batch])
+            for (key, _), tokens in zip(batch, encoded, strict=True):
+                unfinished[part][key] += tokens.T.cpu().numpy().astype(TOKEN_DTYPE).tobytes()
             if batch:
                 advance(sum(tokens.shape[1] for tokens in encoded))
             else:
@@ -219,3 +233,200 @@ def _chunks_of_part(entries: CacheEntries, rows: list[int], framing: Framing) ->
     chunk_frames = round(CHUNK_SECONDS * framing.sample_rate / framing.hop)
     for file_variants in variants_by_file.values():
         yield from chunks_of_file(file_variants, framing, chunk_frames)
+
+
+# Reading whole files: in chunks, in batches, and ahead of the codec
+
+
+def chunks_of_file(variants: Mapping[bytes, Variant], framing: Framing, chunk_frames: int) -> Iterator[KeyedWindow]:
+    """The overlapping chunks of one file's variants. The file is decoded once, and little of it is in memory."""
+    plan: list[KeyedWindow] = []
+    for key, variant in variants.items():
+        total = framing.frames(variant)
+        for first in range(0, total, chunk_frames):
+            frames = min(chunk_frames, total - first)
+            plan.append((key, framing.locate(variant, first, frames)))
+    plan.sort(key=lambda item: item[1].start)
+
+    clip = next(iter(variants.values())).clip
+    with closing(clip.stream(framing.sample_rate, framing.channels)) as blocks:
+        reader = _ForwardReader(blocks, framing.channels)
+        for key, window in plan:
+            samples = reader.read(window.start, window.stop)
+            check_unchanged(clip)  # Or these tokens would be stored under the old content's key.
+            yield key, window.filled(samples)
+
+
+class _ForwardReader:
+    """Ranges of a stream of samples. They may overlap, but none may start before the one before it."""
+
+    def __init__(self, blocks: Iterator[np.ndarray], channels: int) -> None:
+        self._blocks = blocks
+        self._buffer = audio.silence(0, channels)  # The samples that lie just before `_position`.
+        self._position = 0
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        pieces = [self._buffer]
+        while self._position < stop:
+            block = next(self._blocks, None)
+            if block is None:
+                break
+            if self._position <= start:
+                pieces.clear()
+            pieces.append(block)
+            self._position += block.shape[-1]
+
+        samples = np.concatenate(pieces, -1)
+        samples_start = self._position - samples.shape[-1]
+        self._buffer = samples[..., max(start - samples_start, 0) :]
+        return self._buffer[..., : stop - start]
+
+
+def batched(chunks: Iterable[KeyedWindow], batch_frames: float) -> Iterator[list[KeyedWindow]]:
+    """Lists of chunks, each of which ends as soon as it has `batch_frames`."""
+    batch = []
+    frames = 0
+    for key, window in chunks:
+        batch.append((key, window))
+        frames += window.frames
+        if frames >= batch_frames:
+            yield batch
+            batch = []
+            frames = 0
+    if batch:
+        yield batch
+
+
+def read_ahead(readers: Sequence[Iterator[Item]]) -> Iterator[Item]:
+    """Run each reader in a thread, and take their items in turn so that the order never varies."""
+    threads = [_ReaderThread(reader) for reader in readers]
+    for thread in threads:
+        thread.start()
+    try:
+        while threads:
+            for thread in list(threads):
+                item = thread.next_item()
+                if item is None:
+                    threads.remove(thread)
+                else:
+                    yield item
+    finally:
+        for thread in threads:
+            thread.stop()
+
+
+class _ReaderThread(threading.Thread):
+    def __init__(self, reader: Iterator[Any]) -> None:
+        super().__init__(daemon=True)
+        self._reader = reader
+        self._ready: queue.Queue[Any] = queue.Queue(ITEMS_AHEAD)
+        self._abandoned = threading.Event()
+
+    def run(self) -> None:
+        try:
+            for item in self._reader:
+                self._ready.put(item)
+                if self._abandoned.is_set():
+                    return
+            self._ready.put(None)
+        except Exception as error:
+            self._ready.put(error)
+
+    def next_item(self) -> Any:
+        """None at the end. What the reader raised is raised here."""
+        item = self._ready.get()
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    def stop(self) -> None:
+        self._abandoned.set()
+        with suppress(queue.Empty):
+            self._ready.get_nowait()  # It may be waiting for room.
+
+
+# Encoding on a device that may not hold a whole batch
+
+
+class EncodingWithinMemory:
+    """Encodes windows. A batch that runs out of memory is halved, and so is every later batch that is as large."""
+
+    def __init__(self, codec: Codec, augmentation: Augmentation, device: torch.device) -> None:
+        self._codec = codec
+        self._augmentation = augmentation
+        self._device = device
+        self._too_many_frames = float("inf")
+
+    def __call__(self, windows: Sequence[Window]) -> list[Tensor]:
+        frames = sum(window.frames for window in windows)
+        if frames < self._too_many_frames or len(windows) == 1:
+            tokens = self._try(windows)
+            if tokens is not None:
+                return tokens
+            self._learn_from_failure(frames, len(windows))
+        half = len(windows) // 2
+        return self(windows[:half]) + self(windows[half:])
+
+    def _try(self, windows: Sequence[Window]) -> list[Tensor] | None:
+        """None if memory ran out. The error ends here, since its traceback holds on to the tensors."""
+        try:
+            return encode(windows, self._codec, self._augmentation, self._device)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        return None
+
+    def _learn_from_failure(self, frames: int, windows: int) -> None:
+        seconds = frames / self._codec.frame_rate
+        if windows == 1:
+            raise UserError(
+                f"Out of memory on {self._device} while encoding only {seconds:.0f} s of audio. Close other programs "
+                "that use it, or build the cache with trainer.accelerator=cpu. What is already encoded is kept."
+            )
+        console.warn(f"{seconds:.0f} s of audio do not fit on {self._device} at once, so less is encoded at a time.")
+        self._too_many_frames = frames
+        torch.cuda.empty_cache()
+
+
+# Finding entries without verifying them at every start
+
+
+def checked_places(store: Store, keys: np.ndarray) -> np.ndarray:
+    """`store.locate`, but the checksums are verified only once, and again after a shard's file has changed.
+
+    Damage that leaves a file's times alone is still found, when the entry is read.
+    """
+    record = store.folder / f"{hashlib.blake2b(keys.data, digest_size=16).hexdigest()}.checked"
+    places = _as_last_checked(record, store)
+    if places is not None:
+        return places
+
+    stamps = {shard: _stamp(shard) for shard in store.folder.glob("*.index")}  # First, so that no change is missed.
+    places = store.locate(keys)
+    if len(places) and (places["shard"] >= 0).all():
+        used = set(np.unique(places["shard"]).tolist())
+        shards = {shard.name: stamps.get(shard) if n in used else "" for n, shard in enumerate(store.shards)}
+        header = json.dumps({"shards": shards, "crc": zlib.crc32(places.data)})
+        with ignore_cache_errors():
+            write_bytes(record, header.encode() + b"\n" + places.tobytes())
+    return places
+
+
+def _as_last_checked(record: Path, store: Store) -> np.ndarray | None:
+    """The recorded places, or None if they are out of date. They are memory-mapped, so that all ranks share them."""
+    try:
+        with open(record, "rb") as file:
+            header = json.loads(file.readline())
+            places = np.asarray(np.memmap(file, PLACE, "r", offset=file.tell()))
+        stamps = {store.folder / name: stamp for name, stamp in header["shards"].items()}
+        is_sound = zlib.crc32(places.data) == header["crc"]
+    except (OSError, ValueError, KeyError):
+        return None
+    if not is_sound or any(stamp not in ("", _stamp(shard)) for shard, stamp in stamps.items()):
+        return None
+    store.shards = list(stamps)
+    return places
+
+
+def _stamp(shard: Path) -> str:
+    return key_of(stamp_of(shard), stamp_of(shard.with_suffix(".data"))).hex()

@@ -14,8 +14,7 @@ from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached
 from audiotrain.data.augment import seeded_globally
-from audiotrain.data.variants import Variant
-from audiotrain.data.windows import Framing
+from audiotrain.data.windows import Framing, Variant
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import Store, key_of, locked, plug_in_code
 
@@ -33,7 +32,7 @@ def fit_codec(
     """Call `codec.fit` on excerpts of the clips, or load the weights that this gave before.
 
     The result is cached by the codec's kind, code and settings, and the clips' content. A codec with no `fit` is left
-    alone. `check` sees a new fit before that, so that a faulty one is not kept.
+    alone. `check` is called on a new fit before it is cached, so that a faulty fit is not kept.
     """
     if not codec.needs_fitting:
         return
@@ -63,7 +62,7 @@ def fit_codec(
 
 @disk_cached
 def _rows_to_fit_on(clips: Sequence[Clip]) -> list[int]:
-    """By content, so that neither names nor order matter."""
+    """The indices of at most MAX_CLIPS clips, chosen by content so that neither names nor order matter."""
     contents = [(clip.digest, clip.start) for clip in clips]
     return sorted(range(len(clips)), key=contents.__getitem__)[:: math.ceil(len(clips) / MAX_CLIPS)]
 
@@ -78,7 +77,7 @@ def _key(codec: Codec, clips: Sequence[Clip]) -> bytes:
 
 
 def _excerpts(clips: Sequence[Clip], framing: Framing) -> Iterator[Tensor]:
-    """The same fraction of every clip."""
+    """Mono excerpts that cover the same fraction of every clip."""
     lengths = [framing.frames(Variant(clip)) for clip in clips]
     fraction = min(1.0, TOTAL_FRAMES / framing.channels / sum(lengths))
     rng = np.random.default_rng(0)

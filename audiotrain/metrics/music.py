@@ -12,14 +12,13 @@ from torch.nn.functional import cross_entropy, normalize
 from audiotrain.audio import mixed_down
 from audiotrain.codec.chroma import agreement
 from audiotrain.corpus.clip import Clip
-from audiotrain.data.batches import full_prompt
 from audiotrain.data.sampler import evenly
 from audiotrain.labelling.scorer import Scorer
 from audiotrain.metrics import musical
 from audiotrain.metrics.base import Metric, plug_in_scores
 from audiotrain.models.base import AudioLM
-from audiotrain.models.melody_composer import MelodyModel
-from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.models.melody import melody_of, pitch_classes_of
+from audiotrain.nn.conditioners import Prompt
 from audiotrain.utils import console
 from audiotrain.utils.devices import preserve_random_state
 from audiotrain.utils.errors import UserError
@@ -52,7 +51,7 @@ def evaluate(
     rate = model.sample_rate
     starts = _excerpt_starts(held_out, seconds, limit)
     real = _excerpts(starts, seconds, rate, model.channels)
-    prompts = [_prompt_at(model, clip, offset) for clip, offset in starts]
+    prompts = [model.prompt_for(clip, offset) for clip, offset in starts]
     captions = [prompt.text for prompt in prompts]
 
     with preserve_random_state(model.device):
@@ -65,7 +64,7 @@ def evaluate(
             results["stereo"] = True
 
         _add_key_and_tempo(results, sounds, captions, rate)
-        if isinstance(model, MelodyModel):
+        if melody_of(model.conditioner):
             _add(results, _melody_scores(model, sounds))
         if not trained_on:
             results["not_measured"].append("Copying and distance need the training audio, which was not given.")
@@ -85,14 +84,12 @@ def evaluate(
 @torch.no_grad()
 def perplexity(model: AudioLM, rows: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[float]:
     """For each codebook, over all the [K, T] rows."""
-    summed_losses = []
+    losses, scored = [], []
     for tokens, prompt in zip(rows, prompts, strict=True):
-        targets = tokens[None]
-        logits = model.lm.teacher_forced_logits(targets, model.context([prompt])).float()
-        losses = cross_entropy(logits.movedim(-1, 1), targets, ignore_index=model.lm.padding_token, reduction="none")
-        summed_losses.append(losses.sum(2))
-    frames = sum(tokens.shape[1] for tokens in rows)
-    return (torch.cat(summed_losses).sum(0) / frames).exp().tolist()
+        output = model.lm.compute_predictions(tokens[None], model.context([prompt]))
+        losses.append(cross_entropy(output.logits.movedim(-1, 1), output.targets, reduction="none").sum(2))
+        scored.append(output.mask.sum(2))
+    return (torch.cat(losses).sum(0) / torch.cat(scored).sum(0).clamp(min=1)).exp().tolist()
 
 
 def _excerpt_starts(clips: Sequence[Clip], seconds: float, limit: int) -> list[tuple[Clip, float]]:
@@ -106,11 +103,6 @@ def _excerpt_starts(clips: Sequence[Clip], seconds: float, limit: int) -> list[t
 
 def _excerpts(starts: list[tuple[Clip, float]], seconds: float, rate: int, channels: int = 1) -> list[np.ndarray]:
     return [clip.read(rate, offset, round(min(seconds, clip.duration) * rate), channels) for clip, offset in starts]
-
-
-def _prompt_at(model: AudioLM, clip: Clip, offset: float) -> Prompt:
-    prompt = full_prompt(clip, list(model.labels), default_caption=model.default_caption)
-    return model.prompt_for(prompt, clip, offset)
 
 
 def _make_rows(model: AudioLM, real: list[np.ndarray], prompts: list[Prompt], seed: int) -> tuple[Sounds, Tokens]:
@@ -156,14 +148,14 @@ def _add_key_and_tempo(results: dict[str, Any], sounds: Sounds, captions: list[s
         results["not_measured"].append(f"{' or '.join(missing).capitalize()} needs {needs}.")
 
 
-def _melody_scores(model: MelodyModel, sounds: Sounds) -> Scores:
+def _melody_scores(model: AudioLM, sounds: Sounds) -> Scores:
     """Each row's chroma agreement with the real excerpts and, as a chance level, with other real excerpts."""
-    tunes = [model.tune_in(sound) for sound in sounds["real"]]
+    tunes = [pitch_classes_of(sound, model.sample_rate) for sound in sounds["real"]]
     half = len(tunes) // 2
     others = tunes[half:] + tunes[:half]
     scores = {}
     for row in sounds:
-        found = [model.tune_in(sound) for sound in sounds[row]]
+        found = [pitch_classes_of(sound, model.sample_rate) for sound in sounds[row]]
         scores[row] = {"melody": float(np.mean(list(map(agreement, tunes, found))))}
         if half:
             scores[row]["other_melody"] = float(np.mean(list(map(agreement, others, found))))

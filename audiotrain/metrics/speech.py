@@ -23,7 +23,7 @@ from audiotrain.data.sampler import evenly
 from audiotrain.labelling.asr import MAX_TOKENS, RATE, SPARE_TOKENS, Whisper, repeats_itself
 from audiotrain.labelling.speakers import SpeakerEncoder
 from audiotrain.metrics.base import Metric, plug_in_scores
-from audiotrain.models.voice import TTSModel
+from audiotrain.models.tts import TTSModel
 from audiotrain.text.normalisation import normalise
 from audiotrain.utils import console, registry
 from audiotrain.utils.devices import preserve_random_state, seeded

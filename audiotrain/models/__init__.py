@@ -1,1 +1,1 @@
-"""A whole model: the language model with its codec and its text side."""
+"""Whole models: a class for each family, over a codec, a conditioner and a language model."""

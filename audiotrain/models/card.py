@@ -3,7 +3,8 @@
 import re
 
 from audiotrain.models.base import MAX_LISTED_VALUES, AudioLM
-from audiotrain.models.described_voice import ParlerTTS
+from audiotrain.models.parler import ParlerTTS
+from audiotrain.utils import registry
 from audiotrain.utils.console import count
 from audiotrain.utils.errors import listing, markdown, markdown_code, python_string
 
@@ -17,6 +18,7 @@ LICENCES = {
     r"kyutai/mimi": "CC BY 4.0, which permits commercial use, with credit to Kyutai",
 }
 UNKNOWN = "not known here. Meta's MusicGen and EnCodec, and all that is made from them, are non-commercial."
+PIPELINE_TAGS = {"music": "text-to-audio", "speech": "text-to-speech"}  # The Hugging Face hub's names.
 WEIGHTS = {"ema": "the moving average (EMA) of the weights", "raw": "the raw weights"}
 USAGE = {
     "transformers": 'from transformers import pipeline\n\nsound = pipeline("text-to-audio", {name})("calm piano")',
@@ -25,85 +27,93 @@ USAGE = {
         "from parler_tts import ParlerTTSForConditionalGeneration\n\n"
         "model = ParlerTTSForConditionalGeneration.from_pretrained({name})"
     ),
-    "audiotrain": 'import audiotrain\n\nsamples = audiotrain.load({name}).generate("your text")',
+    "audiotrain": 'import audiotrain\n\nsamples = audiotrain.load({name}{plugins}).generate("your text")',
 }
 
 
-def model_card(bundle: AudioLM, name: str, kind: str) -> str:
+def model_card(model: AudioLM, name: str, kind: str) -> str:
     """The README.md of an export. `kind` is a format, or adapter."""
     library = "audiotrain" if kind == "adapter" else kind
-    if (kind, bundle.task) == ("transformers", "parler"):
+    if (kind, model.family) == ("transformers", "parler"):
         library = "parler-tts"
+    modules = model.plugin_modules()
+    plugins = f", plugins=[{', '.join(map(python_string, modules))}]" if modules else ""
     paragraphs = [
-        _front_matter(bundle, library),
+        _front_matter(model, library),
         [f"# {markdown(name)}"],
-        _summary(bundle, kind),
-        ["```python", USAGE[library].format(name=python_string(name)), "```"],
+        _summary(model, kind),
+        ["```python", USAGE[library].format(name=python_string(name), plugins=plugins), "```"],
         ["## Data"],
-        _data(bundle),
+        _data(model),
         ["## Metrics"],
-        _metrics(bundle),
+        _metrics(model),
         ["## Licences"],
-        _licences(bundle),
+        _licences(model),
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs) + "\n"
 
 
-def _front_matter(bundle: AudioLM, library: str) -> list[str]:
+def _front_matter(model: AudioLM, library: str) -> list[str]:
     """What the Hugging Face hub reads."""
-    fields = [f"library_name: {library}", f"pipeline_tag: {bundle.pipeline_tag}"]
-    if any(_licence_of(source) == NON_COMMERCIAL for source in bundle.sources.values()):
+    fields = [f"library_name: {library}", f"pipeline_tag: {PIPELINE_TAGS[model.makes]}"]
+    if any(_licence_of(source) == NON_COMMERCIAL for source in model.sources.values()):
         fields.append("license: cc-by-nc-4.0")
     return ["---", *fields, "---"]
 
 
-def _summary(bundle: AudioLM, kind: str) -> list[str]:
-    size = bundle.lm.config
-    weights = WEIGHTS.get(bundle.origin.get("weights", ""), "its source's weights")
-    if "step" in bundle.origin:
-        weights += f" at step {bundle.origin['step']:,}"
-    layout = "mono" if bundle.channels == 1 else "stereo"
+def _summary(model: AudioLM, kind: str) -> list[str]:
+    size = model.lm.config
+    weights = WEIGHTS.get(model.origin.get("weights", ""), "its source's weights")
+    if "step" in model.origin:
+        weights += f" at step {model.origin['step']:,}"
+    layout = "mono" if model.channels == 1 else "stereo"
     lines = [
-        f"A text-to-{bundle.makes} model of width {size.dim} with {count(size.num_layers, 'layer')}, over "
-        f"the {bundle.codec.kind} codec, {layout} at {bundle.sample_rate:,} Hz. It holds {weights}."
+        f"A text-to-{model.makes} model of width {size.dim} with {count(size.num_layers, 'layer')}, over "
+        f"the {model.codec.kind} codec, {layout} at {model.sample_rate:,} Hz. It holds {weights}."
     ]
-    if bundle.adapter:
+    if model.adapter:
         state = "merged into its base"
         if kind == "adapter":
-            state = f"kept apart from its base, {markdown_code(bundle.adapter['source'])}"
-        lines.append(f"It is a LoRA of rank {bundle.adapter['rank']}, {state}.")
+            state = f"kept apart from its base, {markdown_code(model.adapter['source'])}"
+        lines.append(f"It is a LoRA of rank {model.adapter['rank']}, {state}.")
+    custom = [
+        f"{markdown_code(registry.display_name(cls))} as {markdown_code(key)}"
+        for key, cls in model.custom_parts().items()
+    ]
+    if custom:
+        lines.append(f"It has custom parts, whose code is not in this folder: {', '.join(custom)}.")
     return lines
 
 
-def _data(bundle: AudioLM) -> list[str]:
-    data = bundle.origin.get("data")
+def _data(model: AudioLM) -> list[str]:
+    data = model.origin.get("data")
     sizes = f"Trained on {data['train']}; validated on {data['valid']}." if data else "Not recorded."
     lines = [f"- {markdown(sizes)}"]
     for maker, clips in ((data or {}).get("labels") or {}).items():
         lines.append(f"- The labels of {count(clips, 'clip')} are {markdown(maker)}, apart from any corrections.")
-    if bundle.default_caption:
-        lines.append(f"- Its default prompt is {markdown_code(bundle.default_caption)}.")
-    if isinstance(bundle, ParlerTTS):
+    if model.default_caption:
+        lines.append(f"- Its default prompt is {markdown_code(model.default_caption)}.")
+    if isinstance(model, ParlerTTS):
         lines += [
-            f"- {markdown(name)} is described as {markdown_code(text)}." for name, text in bundle.descriptions.items()
+            f"- {markdown(name)} is described as {markdown_code(text)}." for name, text in model.descriptions.items()
         ]
-    for label, values in bundle.labels.items():
+    for label, values in model.labels.items():
         lines.append(f"- Label {markdown_code(label)}: {markdown(listing(values, MAX_LISTED_VALUES))}.")
     return lines
 
 
-def _metrics(bundle: AudioLM) -> list[str]:
-    metrics = bundle.origin.get("metrics")
+def _metrics(model: AudioLM) -> list[str]:
+    metrics = model.origin.get("metrics")
     if not metrics:
         return ["None recorded."]
     return [f"- {markdown_code(name)}: {value:.4g}" for name, value in metrics.items()]
 
 
-def _licences(bundle: AudioLM) -> list[str]:
+def _licences(model: AudioLM) -> list[str]:
     lines = []
-    for part, source in bundle.sources.items():
+    for part, source in model.sources.items():
         lines.append(f"- The {markdown(part)} comes from {markdown_code(source)}. Licence: {_licence_of(source)}")
-    if not bundle.sources:
+    if not model.sources:
         lines.append("- It holds no one else's weights.")
     lines.append("- The terms of the training audio apply as well.")
     return lines

@@ -1,126 +1,376 @@
-"""A model in plain types, from which it is built again without importing or running anything that is stored.
+"""A model's description: everything but its weights, in plain types. Building from it imports and runs nothing stored.
 
-A description names its codec and text encoder by kind, and the registry says which class a kind is.
+A description names each replaceable part by a kind, and the registry says which class that is.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from torch import Tensor
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from audiotrain.codec.rebuildable import Rebuildable, check_settings, load_weights
-from audiotrain.models.aligned_voice import AlignedTTSModel
-from audiotrain.models.base import AudioLM
-from audiotrain.models.composer import MusicModel
-from audiotrain.models.described_voice import ParlerTTS
-from audiotrain.models.melody_composer import MelodyModel
-from audiotrain.models.schema import Versioned, check_description
-from audiotrain.models.voice import TTSModel
-from audiotrain.models.weights import WithinWeights, fitted_to
-from audiotrain.nn.conditioners.text_encoder import TextEncoder
-from audiotrain.nn.config import TransformerConfig
+from audiotrain import migrate
+from audiotrain.codec.rebuildable import Rebuildable, Spec, is_built_in, load_weights
+from audiotrain.models.aligned_tts import AlignedTTSModel
+from audiotrain.models.base import LOSSES_PREFIX, AudioLM
+from audiotrain.models.music import MusicModel
+from audiotrain.models.pace import SpeechProfile
+from audiotrain.models.parler import ParlerTTS
+from audiotrain.models.tts import TTSModel
+from audiotrain.nn.conditioners import Source
+from audiotrain.nn.decoding import MAX_GUIDANCE, Sampling
 from audiotrain.nn.lora import add_lora
-from audiotrain.nn.sampling import Sampling
+from audiotrain.nn.patterns import MAX_DELAY
+from audiotrain.nn.transformer import TransformerConfig
+from audiotrain.text.lexicon import read_lexicon
 from audiotrain.utils import registry
-from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.errors import UserError, first_line, listing
+from audiotrain.utils.schemas import Schema, from_dict
 
-FORMAT = 2  # It adds stereo, melody and Parler-TTS. Other models are still stored as format 1.
-# The first that accepts a description is built from it.
-BUNDLE_CLASSES: tuple[type[AudioLM], ...] = (AlignedTTSModel, ParlerTTS, TTSModel, MelodyModel, MusicModel)
+FORMAT = 3  # `migrate.upgrade_description` reads the earlier ones.
+FAMILIES: dict[str, type[AudioLM]] = {cls.family: cls for cls in (MusicModel, TTSModel, AlignedTTSModel, ParlerTTS)}
 
-Description = dict[str, Any]
+MAX_WINDOW = 2**31  # Frames.
+TENSOR_FACTORIES = (torch.arange, torch.empty, torch.full, torch.hann_window, torch.linspace, torch.ones, torch.zeros)
+# How much more than its weights a model may allocate, since modules also make tensors that they do not store.
+TIMES_THE_STORED = 4
+SPARE_TENSORS = 1000
+SPARE_NUMBERS = 2**26
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+StoredTransformer = Annotated[TransformerConfig, from_dict(TransformerConfig)]
 
 
-class UnavailableKind(UserError):
-    """A description names a codec or text encoder that this installation cannot provide."""
+class UnusablePart(UserError):
+    """A description names a class that is not at hand, or that no longer fits what was stored."""
 
 
-def describe(bundle: AudioLM) -> Description:
-    """Everything but the weights, in plain types."""
-    text_encoder = bundle.conditioner.text
-    description = {
-        "audiotrain_format": bundle.format_needed,
-        "transformer": asdict(bundle.lm.config),
-        "codec": _describe_part("codec", bundle.codec),
-        "window": bundle.window,
-        "sampling": asdict(bundle.sampling),
-        "lm": bundle.lm.settings(),
-        **bundle.description_entries(),
-        "labels": bundle.labels,
-        "projected": bundle.conditioner.projected,
-        "sources": bundle.sources,
-        "adapter": bundle.adapter,
-        "text_encoder": None if text_encoder is None else _describe_part("text_encoder", text_encoder),
+class Part(Schema):
+    """A replaceable part: its kind, and beside that its constructor's arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    kind: str
+
+    def spec(self, group: str) -> Spec:
+        try:
+            return Spec(registry.lookup(group, self.kind), self.model_extra or {})
+        except UserError as error:
+            raise UnusablePart(*error.args) from error
+
+
+class NamedConditioner(Schema):
+    reads: Source
+    encoder: Part
+
+    @property
+    def group(self) -> str:
+        return "conditioner" if self.reads == "audio" else "text_encoder"
+
+
+class _SamplingDefaults(Schema):
+    temperature: NonNegativeFloat
+    top_k: NonNegativeInt
+    top_p: Probability
+    guidance: float = Field(ge=0, le=MAX_GUIDANCE)
+
+
+class _LanguageModelOptions(Schema):
+    """Each variant of the language model has some of these."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    end_token: bool = False
+    ctc_symbols: NonNegativeInt = 0
+    vocabulary: PositiveInt = 1
+    code_width: PositiveInt = 1
+    input_noise: NonNegativeFloat = 0.0
+    delay_pattern: list[Annotated[int, Field(ge=0, le=MAX_DELAY)]] = Field(default_factory=list)
+
+
+class Adapter(Schema):
+    rank: PositiveInt
+    alpha: PositiveFloat
+    source: str
+    frozen: list[str]  # The names of the tensors that come from the base.
+    fingerprint: str  # Of those tensors.
+
+
+class Description(Schema):
+    """What `to_config` writes. Sizes that the weights also show are checked against those, by `from_config`."""
+
+    family: Literal["music", "speech", "voice", "parler"]
+    transformer: StoredTransformer
+    channels: Literal[1, 2]
+    window: int = Field(gt=0, lt=MAX_WINDOW)
+    sampling: _SamplingDefaults
+    lm: _LanguageModelOptions
+    classes: dict[Literal["model", "block", "attention"], Part]  # Only the custom ones.
+    codec: Part
+    text_encoder: Part | None
+    projected: bool
+    labels: dict[str, list[str]]
+    conditioners: dict[str, NamedConditioner]
+    default_caption: str
+    sources: dict[str, str]
+    adapter: Adapter | None
+    # Of some families.
+    speaking: Annotated[SpeechProfile, from_dict(SpeechProfile)] | None = None
+    descriptions: dict[str, str] | None = None
+
+    def parts(self) -> dict[str, tuple[str, Part]]:
+        """Each replaceable part with its registry group, by its key in the description."""
+        parts = {"codec": ("codec", self.codec)}
+        if self.text_encoder:
+            parts["text_encoder"] = ("text_encoder", self.text_encoder)
+        parts |= {f"classes.{group}": (group, part) for group, part in self.classes.items()}
+        return parts | {f"conditioners.{name}": (one.group, one.encoder) for name, one in self.conditioners.items()}
+
+
+class DataSizes(Schema):
+    train: str
+    valid: str
+    labels: dict[str, int] | None = None  # How many clips each model labelled.
+
+
+class Origin(Schema):
+    """Where an export's weights came from."""
+
+    model_config = ConfigDict(allow_inf_nan=True)  # A loss may be infinite.
+
+    step: NonNegativeInt = 0
+    weights: str = ""
+    metrics: dict[str, float] = Field(default_factory=dict)
+    data: DataSizes | None = None
+
+
+class _Versioned(Schema):
+    audiotrain_format: PositiveInt
+
+
+# The arguments of built-in parts. transformers checks those of the parts that it builds, and a plug-in checks its own.
+
+
+class _Spectral(Schema):
+    sample_rate: int = Field(ge=1000, le=2**20)
+    hop: int = Field(gt=0, multiple_of=2)
+    window: PositiveInt
+    mels: PositiveInt
+    dimensions: PositiveInt
+    codebooks: PositiveInt
+    codebook_size: PositiveInt
+
+    @model_validator(mode="after")
+    def _has_no_gaps(self) -> Self:
+        if self.hop > self.window:
+            raise ValueError("hop should be at most window")
+        return self
+
+
+class _Vocoder(Schema):
+    codebook_size: PositiveInt
+    widths: list[PositiveInt]
+    formant_emphasis: NonNegativeFloat
+
+
+class _TrainedEncoder(Schema):
+    """Its arguments are a vocabulary or symbols, and the fields of a `TransformerConfig`."""
+
+    size: StoredTransformer
+    vocabulary: list[str] = Field(default_factory=list)
+    symbols: list[str] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest_the_size(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments | {"size": arguments}
+
+
+class _Phones(Schema):
+    symbols: list[str]
+    spare: list[str]
+    dim: PositiveInt
+    num_layers: PositiveInt
+    dropout: Probability
+
+
+class _Subwords(Schema):
+    tokenizer: str
+    tokens: PositiveInt
+    dim: PositiveInt
+
+
+class _Melody(Schema):
+    fuse_method: Literal["prefix", "sum"]
+    steps: int = Field(gt=0, le=1_000_000)
+    steps_per_frame: float = Field(ge=1e-4)
+
+
+ARGUMENTS_OF_KINDS: dict[str, dict[str, type[Schema]]] = {
+    "codec": {"spectral": _Spectral, "vocoder": _Vocoder},
+    "text_encoder": {
+        "builtin": _TrainedEncoder,
+        "transcript": _TrainedEncoder,
+        "phones": _Phones,
+        "subwords": _Subwords,
+    },
+    "conditioner": {"melody": _Melody},
+}
+
+
+def to_config(model: AudioLM) -> dict[str, Any]:
+    """A model's `Description`, as plain types."""
+    conditioner = model.conditioner
+
+    def part(group: str, spec: Spec) -> dict[str, Any]:
+        return {"kind": registry.kind_of(group, spec.cls), **spec.settings}
+
+    def named(reads: Source, encoder: Rebuildable) -> dict[str, Any]:
+        return {"reads": reads, "encoder": part("conditioner" if reads == "audio" else "text_encoder", encoder.spec())}
+
+    return {
+        "audiotrain_format": FORMAT,
+        "family": model.family,
+        "transformer": asdict(model.lm.config),
+        "channels": model.channels,
+        "window": model.window,
+        "sampling": {name: getattr(model.sampling, name) for name in _SamplingDefaults.model_fields},
+        "lm": model.lm.options(),
+        "classes": {group: part(group, spec) for group, spec in model.lm.custom_classes().items()},
+        "codec": part("codec", model.codec.spec()),
+        "text_encoder": None if conditioner.text is None else part("text_encoder", conditioner.text.spec()),
+        "projected": conditioner.projected,
+        "labels": model.labels,
+        "conditioners": {name: named(conditioner.sources[name], one) for name, one in conditioner.named.items()},
+        "default_caption": model.default_caption,
+        "sources": model.sources,
+        "adapter": model.adapter,
+        **model.to_config(),
     }
-    if bundle.format_needed > 1:
-        description |= {"channels": bundle.channels, "conditioner": bundle.conditioner.settings()}
-    if bundle.default_caption:
-        description["default_caption"] = bundle.default_caption
-    return description
 
 
-def rebuild(description: Description, weights: Mapping[str, Tensor]) -> AudioLM:
-    """The inverse of `describe`, given the model's state dict."""
-    with WithinWeights(weights):
-        bundle = _build(description)
-    load_weights(bundle, fitted_to(bundle, weights), assign=True)
-    return bundle
-
-
-def _build(description: Description) -> AudioLM:
-    config = TransformerConfig(**description["transformer"])
-    adapter = description["adapter"]
-    codec = _class_of(description, "codec")(**_settings_of(description, "codec"))
-    text_encoder = _build_text_encoder(description)
-    bundle_class, arguments = _bundle_class_of(description)
-    with torch.device("meta"):  # Skips drawing random weights that the stored ones would replace.
-        conditioner = bundle_class.conditioner_class(
-            config.dim,
-            text_encoder,
-            description["labels"],
-            description["projected"],
-            **description.get("conditioner", {}),
+def current_description(stored: Any, path: Path) -> dict[str, Any]:
+    """A stored description of any format, in today's format and checked. Call it within `opening`."""
+    stored_format = _Versioned.check(stored).audiotrain_format
+    if stored_format > FORMAT:
+        raise UserError(
+            f"{path} has format {stored_format}, and this audiotrain reads up to {FORMAT}. Upgrade audiotrain."
         )
-        conditioned = conditioner.needs_cross_attention
-        streams = codec.codebooks * description.get("channels", 1)
-        lm = bundle_class.lm_class(config, streams, codec.codebook_size, conditioned, **description["lm"])
-        if adapter:
-            add_lora(lm.transformer.blocks, adapter["rank"], adapter["alpha"])
-
-    sampling = Sampling(**description["sampling"])
-    bundle = bundle_class(codec, conditioner, lm, description["window"], sampling, **arguments)
-    bundle.sources = description["sources"]
-    bundle.adapter = adapter
-    bundle.default_caption = description.get("default_caption", "")
-    return bundle
+    config = migrate.upgrade_description(stored)
+    for key, (group, part) in Description.check(config).parts().items():
+        schema = ARGUMENTS_OF_KINDS.get(group, {}).get(part.kind)
+        if schema:
+            schema.check(part.model_extra, within=key)
+    return config
 
 
-def check_format(description: Description, path: Path) -> None:
-    """Check a stored description. Call it within `opening`."""
-    Versioned.check(description)
-    stored = description["audiotrain_format"]
-    if stored > FORMAT:
-        raise UserError(f"{path} has format {stored}, and this audiotrain reads up to {FORMAT}. Upgrade audiotrain.")
-    check_description(description)
+def specs_of(config: dict[str, Any]) -> dict[str, Spec]:
+    """The class and arguments of each of a description's `parts`. Raises `UnusablePart` if a class is not at hand."""
+    return {key: part.spec(group) for key, (group, part) in Description.check(config).parts().items()}
 
 
-def check_kinds(description: Description) -> None:
-    """Raise `UnavailableKind` now, where `rebuild` would."""
-    for group in ("codec", "text_encoder"):
-        if description[group]:
-            _class_of(description, group)
+def from_config(config: dict[str, Any], weights: Mapping[str, Tensor]) -> AudioLM:
+    """The inverse of `to_config`, given the model's state dict. The weights of any losses in that are left out."""
+    description = Description.check(config)
+    specs = specs_of(config)
+    weights = {name: tensor for name, tensor in weights.items() if not name.startswith(LOSSES_PREFIX)}
+    try:
+        with _WithinWeights(weights):
+            model = _build(description, specs)
+        _load(model, weights)
+    except Exception as error:
+        custom = [spec.cls.__name__ for spec in specs.values() if not is_built_in(spec.cls)]
+        if not custom:
+            raise
+        raise UnusablePart(
+            f"Its stored arguments or weights do not fit {listing(custom)} as the code is now ({first_line(error)}). "
+            "Use the code that the model was trained with."
+        ) from error
+    return model
+
+
+def _build(description: Description, specs: dict[str, Spec]) -> AudioLM:
+    family = FAMILIES[description.family]
+    codec = specs["codec"]()
+    encoders = {key: _build_encoder(spec) for key, spec in specs.items() if key.startswith(("text_", "conditioners."))}
+    # The meta device skips drawing random weights that the stored ones would replace.
+    with torch.device("meta"):
+        conditioner = family.conditioner_class(
+            description.transformer.dim, encoders.get("text_encoder"), description.labels, description.projected
+        )
+        for name, named in description.conditioners.items():
+            conditioner.add(name, encoders[f"conditioners.{name}"], named.reads)
+
+    # A custom class may have tensors that are not in its state dict, which would be lost there.
+    with torch.device("cpu" if description.classes else "meta"):
+        lm = family.lm_class.build(
+            {group: specs[f"classes.{group}"] for group in description.classes},
+            config=description.transformer,
+            codebooks=codec.codebooks * description.channels,
+            codebook_size=codec.codebook_size,
+            conditioned=conditioner.needs_cross_attention(),
+            **description.lm.model_dump(exclude_unset=True),
+        )
+
+    of_family: dict[str, Any] = {}
+    if description.speaking:
+        of_family["speaking"] = replace(description.speaking, lexicon=read_lexicon(description.speaking.lexicon))
+    if description.descriptions is not None:
+        of_family["descriptions"] = description.descriptions
+    model = family(codec, conditioner, lm, description.window, Sampling(**dict(description.sampling)), **of_family)
+    model.sources = description.sources
+    model.default_caption = description.default_caption
+    if description.adapter:
+        model.adapter = dict(description.adapter)
+        add_lora(model, set(description.adapter.frozen), description.adapter.rank, description.adapter.alpha)
+    return model
+
+
+def _build_encoder(spec: Spec) -> Any:
+    with torch.device("meta" if getattr(spec.cls, "builds_on_meta", False) else "cpu"):
+        return spec()
+
+
+def _load(model: AudioLM, weights: Mapping[str, Tensor]) -> None:
+    """Give the model copies of the weights in its own precision, so that it outlives a memory-mapped file."""
+    own = model.state_dict(keep_vars=True)
+    copies = {}
+    for name, tensor in weights.items():
+        wanted = own.get(name, tensor)
+        if tensor.is_floating_point() != wanted.is_floating_point():
+            raise ValueError(f"{name} holds {tensor.dtype}, where the model has {wanted.dtype}")
+        copies[name] = tensor.to(wanted.dtype, copy=True)
+
+    # A parameter with several names must stay one parameter. Averaged weights are stored under its first name.
+    shared: dict[int, Tensor] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in copies:
+            copies[name] = shared.setdefault(id(parameter), nn.Parameter(copies[name], parameter.requires_grad))
+    load_weights(model, copies, assign=True)
+
+
+def check_finite(module: nn.Module) -> None:
+    """Raise if a tensor holds NaN, or a parameter holds infinity. A buffer may hold infinity, as a mask does."""
+    parameters = dict(module.named_parameters())
+    for name, tensor in module.state_dict().items():
+        if not tensor.is_floating_point() or not tensor.numel():
+            continue
+        extremes = torch.stack(tensor.aminmax())  # NaN shows in both, and no copy is made.
+        if extremes.isnan().any() or (name in parameters and extremes.isinf().any()):
+            raise ValueError(f"{name} holds NaN or infinity")
 
 
 @contextmanager
 def opening(path: Path) -> Iterator[None]:
-    """Turn a failure to read or rebuild the model at `path` into an error that names it."""
+    """Turn a failure to read or rebuild the model at `path` into an error that names the path."""
     try:
         yield
-    except UnavailableKind as error:
+    except UnusablePart as error:
         raise UserError(f"Cannot load {path}. {error}") from error
     except UserError:
         raise
@@ -131,36 +381,32 @@ def opening(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is damaged or incomplete ({first_line(error)}). {advice}.") from error
 
 
-def _describe_part(group: str, part: Rebuildable) -> dict[str, Any]:
-    kind = registry.kind_of(group, type(part))
-    settings = part.settings()
-    check_settings(type(part), settings)
-    return {"kind": kind, **settings}
+class _WithinWeights(TorchFunctionMode):
+    """Stops the building of a model that is far larger than its weights, before it takes minutes and gigabytes."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.tensors_left = SPARE_TENSORS + TIMES_THE_STORED * len(weights)
+        self.numbers_left = SPARE_NUMBERS + TIMES_THE_STORED * sum(tensor.numel() for tensor in weights.values())
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.init.normal_ and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]  # There is nothing to draw, and torch would import its compiler to draw it.
+        if func in TENSOR_FACTORIES:
+            self.tensors_left -= 1
+            self.numbers_left -= _numbers_made(func, args, kwargs)
+        if self.tensors_left < 0:
+            raise ValueError("it describes far more layers than its weights have: see num_layers")
+        if self.numbers_left < 0:
+            raise ValueError("it describes a far larger model than its weights hold: see its widths and sizes")
+        return func(*args, **kwargs)
 
 
-def _class_of(description: Description, group: str) -> Any:
-    try:
-        return registry.lookup(group, description[group]["kind"])
-    except UserError as error:
-        raise UnavailableKind(str(error)) from error
-
-
-def _settings_of(description: Description, group: str) -> dict[str, Any]:
-    return {name: value for name, value in description[group].items() if name != "kind"}
-
-
-def _build_text_encoder(description: Description) -> TextEncoder | None:
-    if not description["text_encoder"]:
-        return None
-    encoder_class = _class_of(description, "text_encoder")
-    with torch.device("meta" if encoder_class.builds_on_meta else "cpu"):
-        return encoder_class(**_settings_of(description, "text_encoder"))
-
-
-def _bundle_class_of(description: Description) -> tuple[type[AudioLM], dict[str, Any]]:
-    """The class that wrote a description, and the further arguments of its constructor."""
-    for bundle_class in BUNDLE_CLASSES:
-        arguments = bundle_class.arguments_from(description)
-        if arguments is not None:
-            return bundle_class, arguments
-    raise ValueError("it describes no known kind of model")
+def _numbers_made(factory: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    if factory in (torch.arange, torch.hann_window, torch.linspace):
+        # On the meta device these would import half of torch. No argument is far from their length.
+        return int(max((abs(value) for value in args if isinstance(value, int)), default=0))
+    return factory(*args, **kwargs | {"device": "meta"}).numel()

@@ -2,16 +2,17 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
+from pydantic import Field, PositiveInt
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached
-from audiotrain.text.lexicon import read_lexicon
-from audiotrain.text.phonemes import PUNCTUATION_RULES, RAW_RULES, RULES
+from audiotrain.text.phonemes import RAW_RULES, RULES
+from audiotrain.utils.schemas import from_dict
 
 ANYONE = ""  # The name of the pace of all speakers together.
 MAX_CLIPS = 5000  # Of each speaker, to fit on.
@@ -19,15 +20,18 @@ MAX_SYMBOLS = 200  # The commonest, which get lengths of their own.
 MIN_LENGTHS_FOR_A_LINE = 5
 SHRINKAGE = 20.0  # A symbol needs about this many sightings to have a length of its own.
 USUAL_LENGTH_PERCENTILE = 95
+MAX_SYMBOL_SECONDS = 3600
+
+Seconds = Annotated[float, Field(ge=-MAX_SYMBOL_SECONDS, le=MAX_SYMBOL_SECONDS)]
 
 
 @dataclass(frozen=True)
 class Pace:
     """One speaker's timing, in seconds."""
 
-    start: float  # The silence round a clip.
-    each: float  # Every symbol.
-    extra: dict[str, float]  # More or less than that, for particular symbols.
+    start: Annotated[Seconds, Field(ge=0)]  # The silence round a clip.
+    each: Annotated[Seconds, Field(gt=0)]  # Every symbol.
+    extra: dict[str, Seconds]  # More or less than `each`, for particular symbols.
 
     @classmethod
     def fit(cls, texts: Sequence[str], seconds: np.ndarray) -> Self:
@@ -65,26 +69,23 @@ def _fit_symbols(texts: Sequence[str], residuals: np.ndarray) -> dict[str, float
 class SpeechProfile:
     """How the training data was written and spoken."""
 
-    language: str
+    language: Annotated[str, Field(min_length=1)]
     phonemes: bool
-    paces: dict[str, Pace]  # By speaker, commonest first.
-    longest: int  # The most symbols to say in one piece: a length that training saw often.
+    paces: dict[str, Annotated[Pace, from_dict(Pace)]]  # By speaker, commonest first.
+    longest: PositiveInt  # The most symbols to say in one chunk: a length that training saw often.
     lexicon: dict[str, str] = field(default_factory=dict)  # The user's own pronunciations.
-    phoneme_rules: int = RULES  # The version of the rules that turned its transcripts into phonemes.
+    # The version of the rules that turned its transcripts into phonemes.
+    phoneme_rules: Annotated[int, Field(ge=RAW_RULES, le=RULES)] = RULES
+
+    def __post_init__(self) -> None:
+        if ANYONE not in self.paces:
+            raise ValueError(f"paces should have the speaker {ANYONE!r}, who stands for all")
 
     @classmethod
     def measure(cls, clips: Sequence[Clip], texts: Sequence[str], language: str, phonemes: bool) -> Self:
         """`texts` are the clips' transcripts, in the model's symbols."""
         paces = {speaker: Pace(**pace) for speaker, pace in _paces_of(clips, texts).items()}
         return cls(language, phonemes, paces, _usual_longest(texts))
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`."""
-        paces = {speaker: Pace(**pace) for speaker, pace in stored["paces"].items()}
-        lexicon = read_lexicon(dict(stored.get("lexicon", {})))
-        rules = stored.get("phoneme_rules") or (RAW_RULES if stored.get("raw_phonemes", True) else PUNCTUATION_RULES)
-        return cls(stored["language"], stored["phonemes"], paces, stored["longest"], lexicon, rules)
 
     @property
     def commonest_speaker(self) -> str:

@@ -1,20 +1,112 @@
-"""Self-attention and cross-attention."""
+"""Self-attention and cross-attention, with their positional encodings and their key-value cache."""
 
 import math
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from audiotrain.codec.rebuildable import Rebuildable
 from audiotrain.nn.context import Context
-from audiotrain.nn.kernels.attention import causal_attention, cross_attention
-from audiotrain.nn.kv_cache import LayerCache
-from audiotrain.nn.positions import Rotary, rotate
+from audiotrain.nn.kernels import causal_attention, cross_attention
 
-# The first head starts out the most tied to its place in the text, and the last the least.
+POSITION_BASE = 10000  # The lowest frequency is about 1 / POSITION_BASE radians a step.
+STEP_AXIS = 2  # Of [B, heads, T, head width].
+# With progress positions, the first head starts out the most tied to its position in the text, and the last the least.
 FIRST_ANCHOR = 2
 LAST_ANCHOR = 0.5
+
+
+class Rotary(NamedTuple):
+    """Rotary positions as unit complex numbers. A field is None where the model does not use it."""
+
+    steps: Tensor | None = None  # For self-attention's queries and keys.
+    queries: Tensor | None = None  # For cross-attention's queries.
+    keys: Tensor | None = None  # For cross-attention's keys.
+
+
+def sinusoids(steps: Tensor, dim: int) -> Tensor:
+    """[..., T] positions to [..., T, dim], with the cosines first as in MusicGen."""
+    half = dim // 2
+    log_ratio = -math.log(POSITION_BASE) / (half - 1)
+    frequencies = torch.exp(torch.arange(half, device=steps.device) * log_ratio)
+    angles = steps[..., None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], -1)
+
+
+def rotations_at(positions: Tensor, width: int) -> Tensor:
+    """[..., T] positions to [..., T, width / 2] rotations."""
+    exponents = torch.arange(0, width, 2, device=positions.device) / width
+    angles = positions[..., None] * POSITION_BASE**-exponents
+    return torch.polar(torch.ones_like(angles), angles)
+
+
+def rotate(x: Tensor, rotations: Tensor | None) -> Tensor:
+    """Rotate each neighbouring pair of values along the last axis."""
+    if rotations is None:
+        return x
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * rotations).flatten(-2).to(x.dtype)
+
+
+class LayerCache:
+    """What one layer remembers between decoding steps. The buffers are allocated once, for `capacity` steps."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0  # The steps before the current call, including those of a prefix. The transformer advances it.
+        self.past: tuple[Tensor, Tensor] | None = None  # Self-attention's keys and values.
+        self.context: tuple[Tensor, Tensor] | None = None  # Cross-attention's keys and values, computed once.
+        self.state: dict[str, Any] = {}  # For a custom layer's own state, such as a convolution's last inputs.
+        # Once set, the next step's index is read from this [1] tensor and no shape changes, as a CUDA graph needs.
+        self.position: Tensor | None = None
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Append [B, heads, T, head width] keys and values, and return all so far.
+
+        With a `position`, it returns the whole buffers.
+        """
+        steps = keys.shape[STEP_AXIS]
+        if self.past is None:
+            self.past = (self._new_buffer(keys), self._new_buffer(values))
+        elif steps > 1:
+            raise ValueError("After its first call, a cache takes one step at a time.")
+
+        all_keys, all_values = self.past
+        if self.position is not None:
+            all_keys.index_copy_(STEP_AXIS, self.position, keys)
+            all_values.index_copy_(STEP_AXIS, self.position, values)
+            return all_keys, all_values
+
+        all_keys.narrow(STEP_AXIS, self.length, steps).copy_(keys)
+        all_values.narrow(STEP_AXIS, self.length, steps).copy_(values)
+        filled = self.length + steps
+        return all_keys.narrow(STEP_AXIS, 0, filled), all_values.narrow(STEP_AXIS, 0, filled)
+
+    def _new_buffer(self, like: Tensor) -> Tensor:
+        rows, heads, _, width = like.shape
+        return like.new_zeros(rows, heads, self.capacity, width)
+
+
+def stock_linear(inputs: int, outputs: int) -> nn.Linear:
+    """A layer without a bias, which the transformer initialises once all of its blocks are built."""
+    layer = nn.Linear(inputs, outputs, bias=False)
+    if not layer.weight.is_meta:
+        vars(layer)["first_checksum"] = layer.weight.detach().sum()
+    return layer
+
+
+def initialise_stock_layers(block: nn.Module, depth: int) -> None:
+    """Draw the weights of a block's `stock_linear` layers. Deeper ones start smaller, to keep the residuals level.
+
+    A layer that a subclass has added, or has initialised itself, is left as it is.
+    """
+    for layer in block.modules():
+        checksum = vars(layer).pop("first_checksum", None)
+        if isinstance(layer, nn.Linear) and checksum is not None and checksum == layer.weight.detach().sum():
+            nn.init.normal_(layer.weight, std=(2 * depth * layer.in_features) ** -0.5)
 
 
 def split_heads(x: Tensor, parts: int, heads: int) -> Tensor:
@@ -22,40 +114,88 @@ def split_heads(x: Tensor, parts: int, heads: int) -> Tensor:
     return x.unflatten(-1, (parts, heads, -1)).permute(2, 0, 3, 1, 4)
 
 
-class SelfAttention(nn.Module):
-    def __init__(self, dim: int, heads: int) -> None:
+class Attention(Rebuildable):
+    """Multi-head self-attention. Choose a subclass with `model.attention._target_`.
+
+        class SigmoidAttention(audiotrain.nn.Attention):
+            def __init__(self, *args, offset=-4.0, **kwargs):  # model.attention.offset=-3
+                super().__init__(*args, **kwargs)
+                self.offset = offset
+
+            def attend(self, queries, keys, values, mask):
+                scores = queries @ keys.mT / self.head_dim**0.5
+                return (torch.sigmoid(scores + self.offset) * mask) @ values
+
+    Override `queries_keys_values`, `attend` or `forward`. The first two get the key-value cache for free. Before it
+    generates, a model with a custom class checks that cached steps equal a whole pass. If they do not, it recomputes
+    the whole sequence at every step, which is correct but slow.
+    """
+
+    supplied = ("dim", "heads", "layer")
+
+    def __init__(self, dim: int, heads: int, layer: int = 0) -> None:
+        """`layer` is the index of the block that holds this attention, from 0."""
         super().__init__()
+        self.dim = dim
         self.heads = heads
-        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
-        self.out = nn.Linear(dim, dim, bias=False)
+        self.head_dim = dim // heads
+        self.layer = layer
+        self.qkv = stock_linear(dim, 3 * dim)
+        self.out = stock_linear(dim, dim)
+        self._needs_explicit_mask = self.overrides("attend")
 
     def forward(self, x: Tensor, mask: Tensor | None, rotary: Rotary, cache: LayerCache | None) -> Tensor:
-        """Causal, unless `mask` says which keys can be seen: [B, keys] by every step, or [B, T, keys] by each."""
-        queries, keys, values = split_heads(self.qkv(x), 3, self.heads).unbind()
+        """[B, T, D] to [B, T, D]. With a cache, `x` holds only the steps that follow the cached ones.
+
+        `mask` is None for plain causal attention, and otherwise as in `attend`.
+        """
+        queries, keys, values = self.queries_keys_values(x)
         queries = rotate(queries, rotary.steps)
         keys = rotate(keys, rotary.steps)
         if cache is not None:
             keys, values = cache.extend(keys, values)
-
-        if mask is None:
-            attended = causal_attention(queries, keys, values)
-        else:
-            mask = mask.view(len(mask), 1, -1, keys.shape[2])
-            attended = F.scaled_dot_product_attention(queries, keys, values, mask)
+        if mask is None and self._needs_explicit_mask:
+            mask = _causal_mask(queries, keys)
+        attended = self.attend(queries, keys, values, mask)
         return self.out(attended.transpose(1, 2).flatten(2))
+
+    def queries_keys_values(self, x: Tensor) -> tuple[Tensor, ...]:
+        """[B, T, D] to three [B, heads, T, head_dim] tensors, before any rotary positions are applied."""
+        return split_heads(self.qkv(x), 3, self.heads).unbind()
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+        """[B, heads, T, head_dim] queries over [B, heads, S, head_dim] keys and values, to the queries' shape.
+
+        The queries belong to the last T of the S steps, so T is 1 while decoding. An override always gets a `mask`: a
+        boolean tensor that broadcasts to [B, heads, T, S] and is True where a query may see a key.
+        """
+        if mask is None:
+            return causal_attention(queries, keys, values)
+        return F.scaled_dot_product_attention(queries, keys, values, mask)
+
+
+def _causal_mask(queries: Tensor, keys: Tensor) -> Tensor:
+    """[1, 1, T, S], for queries that are the last T of S steps."""
+    query_count, key_count = queries.shape[STEP_AXIS], keys.shape[STEP_AXIS]
+    return queries.new_ones(1, 1, query_count, key_count, dtype=torch.bool).tril(key_count - query_count)
 
 
 class CrossAttention(nn.Module):
+    """Attention from the frames to a context's states."""
+
     def __init__(self, dim: int, heads: int, progress: bool) -> None:
         super().__init__()
         self.heads = heads
         # Added to queries and keys alike. Once rotated, its product with itself peaks where their positions meet.
-        self.anchor = _new_anchor(dim, heads) if progress else None
-        self.q = nn.Linear(dim, dim, bias=False)
-        self.kv = nn.Linear(dim, 2 * dim, bias=False)
-        self.out = nn.Linear(dim, dim, bias=False)
+        self.anchor: nn.Parameter | None = None
+        if progress:
+            self.anchor = nn.Parameter(torch.linspace(FIRST_ANCHOR, LAST_ANCHOR, heads).repeat_interleave(dim // heads))
+        self.q = stock_linear(dim, dim)
+        self.kv = stock_linear(dim, 2 * dim)
+        self.out = stock_linear(dim, dim)
 
     def forward(self, x: Tensor, context: Context, rotary: Rotary, cache: LayerCache | None) -> Tensor:
+        """[B, T, D] to [B, T, D], with a row of `x` for each row of the context."""
         keys, values = self._keys_and_values(context, rotary, cache)
         position_queries = None
         if self.anchor is not None:
@@ -63,7 +203,7 @@ class CrossAttention(nn.Module):
         return cross_attention(x, keys, values, context.mask, self.q, self.out, position_queries)
 
     def weights(self, x: Tensor, context: Context, rotary: Rotary, cache: LayerCache | None) -> Tensor:
-        """[B, heads, T, S]: where `forward` looks, which the fused kernel never shows."""
+        """The [B, heads, T, S] attention weights of `forward`, which its fused kernel does not return."""
         keys, _ = self._keys_and_values(context, rotary, cache)
         queries = split_heads(self.q(x), 1, self.heads)[0]
         queries = self._with_progress(queries, rotary.queries)
@@ -85,8 +225,3 @@ class CrossAttention(nn.Module):
             return x
         anchor = self.anchor.view(self.heads, 1, -1).to(x.dtype)
         return rotate(x + anchor, rotations)
-
-
-def _new_anchor(dim: int, heads: int) -> nn.Parameter:
-    for_each_head = torch.linspace(FIRST_ANCHOR, LAST_ANCHOR, heads)
-    return nn.Parameter(for_each_head.repeat_interleave(dim // heads))

@@ -1,27 +1,37 @@
-"""A decoding step again, in few operations, for a CPU. Tests hold it equal to the modules'."""
+"""Faster decoding steps for a model of stock classes: fused operations on a CPU, a CUDA graph, and int8 weights.
+
+Tests hold each equal to the modules' own forward pass.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from audiotrain.nn.block import Block
+from audiotrain.nn.attention import LayerCache, rotate, rotations_at, sinusoids
 from audiotrain.nn.context import Context
-from audiotrain.nn.kernels.attention import fold_projections
-from audiotrain.nn.kernels.linear import small_batch_linear
-from audiotrain.nn.kv_cache import LayerCache
-from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.kernels import dequantise, fold_projections, int8_linear, small_batch_linear
 from audiotrain.nn.lora import LoraLinear
-from audiotrain.nn.positions import rotate, rotations_at, sinusoids
+from audiotrain.nn.transformer import Block
 from audiotrain.utils import console
-from audiotrain.utils.errors import first_line
+from audiotrain.utils.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from audiotrain.nn.lm import LanguageModel
+
+PRECISIONS = ("float32", "bfloat16", "int8")
+INT8_MAX = 127
+QUANTISED_LAYERS = ("qkv", "q", "kv", "out", "up", "down", "heads")  # Layers that a subclass adds stay in float32.
 
 
 class CpuStep:
-    """Takes over from a cache that has begun: [B, K, 1] tokens to their [B, D] states."""
+    """[B, K, 1] tokens to their [B, D] states, in few operations. It takes over a cache that holds the first steps."""
 
     def __init__(self, lm: LanguageModel, context: Context | None, cache: list[LayerCache]) -> None:
         self._step = cache[0].length
@@ -42,7 +52,7 @@ class CpuStep:
 
     @staticmethod
     def supports(lm: LanguageModel, context: Context | None) -> bool:
-        """It knows no prefix, progress positions, autocast or unmerged LoRA."""
+        """False with a prefix, progress positions, autocast or an unmerged LoRA."""
         has_lora = any(isinstance(layer, LoraLinear) for layer in lm.transformer.blocks[0].modules())
         if lm.config.progress or has_lora or torch.is_autocast_enabled("cpu"):
             return False
@@ -84,7 +94,7 @@ class CpuBlock:
         cache.past = (self._keys, self._values)  # Frees the first buffers.
         self._rows = len(self._past)
 
-        # One step's queries, keys and values. Each view of them would take as long to make as to use.
+        # Views of one step's queries, keys and values, made once: making a view takes as long as using it.
         _, _, heads, _, width = self._past.shape
         qkv = self._past.new_empty(self._rows, 3, heads, 1, width)
         self._projected = qkv.view(self._rows, -1)
@@ -158,14 +168,14 @@ def _small_gelu(x: Tensor) -> Tensor:
 
 
 def _as_function(norm: nn.LayerNorm) -> Callable[[Tensor], Tensor]:
-    """The same without a module's cost of calling."""
+    """The same computation, without the cost of calling a module."""
     return partial(torch.layer_norm, normalized_shape=norm.normalized_shape, weight=norm.weight, bias=norm.bias)
 
 
 class GraphStep:
     """A step whose shapes and addresses never change, so that a CUDA graph can replay it.
 
-    It takes over from a cache that has begun, for tokens `like` those given. On other devices it runs without a graph.
+    It takes over a cache that holds the first steps, for tokens shaped `like` those given. Off a GPU there is no graph.
     """
 
     def __init__(self, lm: LanguageModel, context: Context | None, cache: list[LayerCache], like: Tensor) -> None:
@@ -215,3 +225,43 @@ def _graphed(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return output
 
     return replay
+
+
+class Int8Linear(nn.Module):
+    """Weights rounded to 8 bits, with a scale for each output. Inputs are not quantised, since theirs have outliers."""
+
+    rounded: Tensor
+    scales: Tensor
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        scales = (weight.abs().amax(1) / INT8_MAX).clamp(min=1e-12).bfloat16()
+        rounded = (weight / scales[:, None]).round().clamp(-INT8_MAX, INT8_MAX)
+        self.register_buffer("scales", scales)
+        self.register_buffer("rounded", rounded.to(torch.int8))
+
+    @property
+    def weight(self) -> Tensor:
+        return dequantise(self.rounded, self.scales)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return int8_linear(x, self.rounded, self.scales)
+
+
+def set_precision(lm: LanguageModel, precision: str) -> None:
+    """Convert a float32 model in place. A decoding step reads every weight once, so their size sets its speed."""
+    if precision not in PRECISIONS:
+        raise UserError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision}.")
+    if precision == "bfloat16":
+        lm.to(torch.bfloat16)
+    elif precision == "int8":
+        _quantise(lm)
+
+
+def _quantise(lm: LanguageModel) -> None:
+    if lm.device.type != "cpu":
+        raise UserError("int8 is for generating on a CPU. On a GPU use bfloat16, or add --device cpu.")
+    for name, layer in list(lm.named_modules()):
+        if type(layer) is nn.Linear and layer.bias is None and name.rpartition(".")[2] in QUANTISED_LAYERS:
+            lm.set_submodule(name, Int8Linear(layer.weight.detach()))

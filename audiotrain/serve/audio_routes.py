@@ -15,7 +15,7 @@ from audiotrain.codec import chroma
 from audiotrain.commands.generate import SEED_LIMIT
 from audiotrain.models.base import AudioLM
 from audiotrain.models.takes import Take
-from audiotrain.models.voice import TTSModel
+from audiotrain.models.tts import TTSModel
 from audiotrain.serve.options import MAX_CHARACTERS, MAX_MELODY_BYTES, ServerOptions
 from audiotrain.serve.refusals import ErrorBody, Refusal
 from audiotrain.serve.responses import AudioResponse, EventsResponse

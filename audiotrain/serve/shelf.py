@@ -12,7 +12,7 @@ from audiotrain.checkpoints.audiocraft import LM_FILE
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.checkpoints.loading import load
 from audiotrain.checkpoints.native import CONFIG_FILE
-from audiotrain.models.aligned_voice import AlignedTTSModel
+from audiotrain.models.aligned_tts import AlignedTTSModel
 from audiotrain.models.base import AudioLM
 from audiotrain.serve.datasets import Dataset, open_dataset
 from audiotrain.serve.refusals import Refusal

@@ -5,23 +5,27 @@ from pathlib import Path
 
 from audiotrain import audio
 from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.codec.rebuildable import is_built_in
 from audiotrain.config.settings import Settings
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, count_captioned, disk_cached
+from audiotrain.data.review import needs_whole_clips
 from audiotrain.models.base import AudioLM
 from audiotrain.report.curves import verdict_on
-from audiotrain.tasks import TASKS
 from audiotrain.training.datamodule import Example
-from audiotrain.training.models import label_values
+from audiotrain.training.parts import label_values
+from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.console import count, info, print_next_command, warn
 from audiotrain.utils.errors import as_argument, as_option, listing
+from audiotrain.utils.registry import display_name
 
 TITLE_WIDTH = 11
 PROBLEMS_PRINTED_OF_EACH_KIND = 3
 PROBLEMS_REPORTED_OF_EACH_KIND = 20
 LABEL_VALUES_PRINTED = 6
 FILES_PROBED = 50
+SOURCES = {"audio": "each segment's own audio", "text": "each clip's text", "column": "the column {}"}
 
 
 def print_section(title: str, lines: Sequence[str]) -> None:
@@ -58,6 +62,8 @@ def say_model(settings: Settings, model: AudioLM, clips: Sequence[Clip], devices
     print_section(
         "Model", [f"{_millions(model)} M trainable weights: width {size.dim}, {count(size.num_layers, 'layer')}"]
     )
+    custom = model.custom_parts() | {f"losses.{name}": type(loss) for name, loss in model.losses.items()}
+    print_section("Custom", [f"{key}: {display_name(cls)}" for key, cls in custom.items() if not is_built_in(cls)])
     print_section("Training", [_plan(settings)])
     print_section("Device", [devices])
 
@@ -91,21 +97,28 @@ def say_next_steps(settings: Settings, run: RunFolder, model: AudioLM, examples:
         info(f"The best checkpoint is {run.checkpoint(best)}. generate, export, evaluate and serve use it.")
 
     prompt, clip = next((example for example in examples if not _unseen(model, example.prompt.text)), examples[-1])
-    text = TASKS[settings.task].text_to_type(prompt, clip)
+    text = model.text_to_type(prompt, clip)
     if text:
         command += as_option("--text", text)
     for name, value in prompt.labels.items():
-        has_flag = name == "speaker" or name not in model.labels
-        command += as_option(f"--{name}", value) if has_flag else as_option("--label", f"{name}={value}")
-    if clip and "melody" in model.option_names() and not clip.member:
-        command += as_option("--melody", clip.path)
+        if name == "speaker" or (name == "description" and name in model.option_names()):
+            command += as_option(f"--{name}", value)
+        else:
+            command += as_option("--label" if name in model.labels else "--condition", f"{name}={value}")
+    for name in prompt.features if clip and not clip.member else ():
+        assert clip
+        command += (
+            as_option("--melody", clip.path) if name == "melody" else as_option("--condition", f"{name}={clip.path}")
+        )
+    for module in model.plugin_modules():
+        command += ["--plugin", module]
     print_next_command(*command, "--out", "sample.wav")
 
 
 def note_unknown_to(model: AudioLM, settings: Settings, clips: Sequence[Clip]) -> None:
     """For a resumed model that cannot grow for new data: an unconditional model, a LoRA or a sharded one."""
     unknown = []
-    texts = TASKS[model.task].texts_as_read(settings, model, clips)
+    texts = model.texts_as_read(clips, cache_folder(settings.cache.path))
     if model.conditioner.text is None:
         unknown += ["any caption"] if any(texts) else []
     else:
@@ -149,11 +162,12 @@ def _problems_worth_saying(corpus: Corpus, limit: int | None) -> list[str]:
 
 def _conditioning(model: AudioLM, clips: Sequence[Clip]) -> list[str]:
     lines = [f"label {name}: {listing(values, LABEL_VALUES_PRINTED)}" for name, values in model.labels.items()]
-    text = TASKS[model.task].describe_text(model, clips)
+    text = model.text_summary(clips)
     if text:
         lines.insert(0, text)
-    if "melody" in model.option_names():
-        lines.append("each segment's own tune, as chroma")
+    for name, source in model.conditioner.sources.items():
+        if name != "description":  # Parler-TTS's, which its line on the text covers.
+            lines.append(f"{name}: from {SOURCES[source].format(name)}")
     return lines or ["nothing: without captions, tags or labels the model is unconditional"]
 
 
@@ -165,7 +179,7 @@ def _millions(model: AudioLM) -> str:
 def _plan(settings: Settings) -> str:
     """Such as "600 steps of 8 x 4 s, muon at 0.006"."""
     segment = f"{settings.dataset.segment_duration:g} s"
-    if TASKS[settings.task].whole_clips:
+    if needs_whole_clips(settings):
         segment = f"up to {segment}"
     steps = count(settings.total_steps, "step")
     return f"{steps} of {settings.dataset.batch_size} x {segment}, {settings.optim.optimizer} at {settings.optim.lr:g}"

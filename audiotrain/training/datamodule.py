@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.batches import Batch, TrainingBatches
-from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners import Prompt
 from audiotrain.training.host import STOP_SIGNALS
 
 

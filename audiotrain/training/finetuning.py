@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,33 +10,40 @@ import torch
 
 from audiotrain.checkpoints.loading import open_model
 from audiotrain.codec.base import Codec, fingerprint_of
+from audiotrain.codec.rebuildable import Spec
 from audiotrain.config.keys import Config, as_list, flatten
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
-from audiotrain.models.base import AudioLM, merged
-from audiotrain.nn.growth import grow_labels
+from audiotrain.models.base import AudioLM
+from audiotrain.models.description import FAMILIES
+from audiotrain.models.melody import Melody, melody_of
 from audiotrain.nn.lora import add_lora
-from audiotrain.tasks import TASKS
+from audiotrain.training import parts
 from audiotrain.training.briefing import print_section
-from audiotrain.training.models import label_values, labels_of
-from audiotrain.training.parts import kind_named_by
+from audiotrain.training.models import add_conditioners, check_custom_classes, labels_of
+from audiotrain.training.parts import kind_named_by, label_values
+from audiotrain.utils import registry
+from audiotrain.utils.cache_store import cache_folder
+from audiotrain.utils.console import count
 from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.hub import public_name
 
+TENSORS_NAMED = 4
+CHANGEABLE = ("model.", "codebooks_pattern.", "conditioners.description._target_")  # Or checked by themselves.
 # What to say of a base model that does not fit one of these.
 KEPT_OR_ADDED = {
     "channels": "is stereo",
-    "conditioners.melody.use": "follows a tune",
-    "conditioners.melody.place": "has one place for a tune, a prefix only if it is a melody MusicGen",
+    "conditioners.melody.use": "follows a melody",
+    "conditioners.melody.place": "has one place for a melody, a prefix only if it is a melody MusicGen",
 }
 
 
 def inherited_model(settings: Settings, clips: Sequence[Clip]) -> AudioLM:
+    """The model of `init_from`, adapted to the config and to these training clips."""
     assert settings.init_from
-    model = merged(open_model(settings.init_from, checkpoint=settings.from_checkpoint))
-    task = TASKS[model.task]
-    if task.configured_as != settings.task:
-        raise UserError(f"{settings.init_from} is a {model.task} model. Use {TASKS[task.configured_as].solvers}.")
+    model = open_model(settings.init_from, checkpoint=settings.from_checkpoint).merge_lora()
+    if model.configured_as != settings.task:
+        raise UserError(f"{settings.init_from} is a {model.family} model. Use {FAMILIES[model.configured_as].solvers}.")
     base_shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     weights = f"{model.origin['weights']} weights"
     if "step" in model.origin:
@@ -47,13 +54,17 @@ def inherited_model(settings: Settings, clips: Sequence[Clip]) -> AudioLM:
     ]
 
     torch.manual_seed(settings.seed)
-    model, additions = task.extended(settings, model)
+    if settings.channels > model.channels:
+        model.lm.grow_to_stereo()
+        lines.append("grown: to stereo, with a copy of its token tables and heads for each channel")
+    lines += _add_new_conditioners(settings, model, clips)
     _check_base_fits(settings, model)
-    lines += additions
-    lines += task.adapt_to_text(settings, model, clips)
-    if task.takes_labels:
+    lines += model.adapt_to_text(settings, clips)
+    if model.takes_labels:
         lines += _adapt_to_labels(settings, model, clips)
-    model.lm.set_dropout(settings.transformer_lm.dropout)
+    lines += _rebuild_language_model(settings, model)
+    check_custom_classes(model)
+
     rank = settings.lora.rank
     if rank:
         _add_adapter(model, rank, settings.lora.alpha or 2 * rank, base_shapes)
@@ -65,8 +76,8 @@ def inherited_model(settings: Settings, clips: Sequence[Clip]) -> AudioLM:
 def grow_for(settings: Settings, model: AudioLM, clips: Sequence[Clip]) -> list[str]:
     """Give a resumed model the words, symbols and label values of new data. Returns a line for each change."""
     torch.manual_seed(settings.seed)
-    lines = TASKS[model.task].adapt_to_text(settings, model, clips)
-    added = grow_labels(model.conditioner, {name: label_values(name, clips) for name in model.labels})
+    lines = model.adapt_to_text(settings, clips)
+    added = model.conditioner.grow_labels({name: label_values(name, clips) for name in model.labels})
     freeze(model, settings.freeze)
     return lines + [f"grown: the label {name}, with {listing(values)}" for name, values in added.items()]
 
@@ -87,13 +98,81 @@ def freeze(model: AudioLM, patterns: str | list[str] | None) -> None:
         raise UserError("freeze leaves no weight to train. Take out a pattern.")
 
 
+def _add_new_conditioners(settings: Settings, model: AudioLM, clips: Sequence[Clip]) -> list[str]:
+    """Add those of the config that the base lacks. Their projections start at zero, so the model starts as it was."""
+    conditioner = model.conditioner
+    specs = parts.conditioner_specs(settings)
+    for name in specs.keys() & conditioner.named.keys():
+        _check_is_the_same(settings, f"conditioners.{name}", specs.pop(name), conditioner.named[name].spec())
+    texts = model.texts_as_read(clips, cache_folder(settings.cache.path)) if specs else []
+    named = parts.make_conditioners(specs, clips, texts)
+    if settings.conditioners.melody.use and "melody" not in named | conditioner.named:
+        # A prefix would take the place of the cross-attention that the model has learnt.
+        named = {"melody": (Melody.at_frame_rate(model.codec.frame_rate, "sum"), "audio"), **named}
+    add_conditioners(model, named)
+    if conditioner.needs_cross_attention() != model.lm.conditioned:
+        raise UserError(
+            f"{settings.init_from} has no cross-attention for the conditioner {listing(specs)} to use. "
+            'Give the text encoder place = "sum" or "prefix", or train from scratch.'
+        )
+    for name in named:
+        for weight in conditioner.projection(name).parameters():
+            torch.nn.init.zeros_(weight)
+    return [f"new: the conditioner {name}, which no export for transformers or AudioCraft can hold" for name in named]
+
+
+def _rebuild_language_model(settings: Settings, model: AudioLM) -> list[str]:
+    """Build it again with the config's classes, dropout and codebook pattern, and keep every weight that still fits.
+
+    So it is exactly the model that its checkpoints describe.
+    """
+    old = model.lm
+    old_classes = old.custom_classes()
+    classes = parts.lm_classes(settings, old_classes)
+    delays = parts.configured_delays(settings, model.codec.codebooks, model.channels)
+    with torch.random.fork_rng(devices=[]), torch.device("cpu" if classes else "meta"):
+        model.lm = model.lm_class.build(
+            classes,
+            config=replace(old.config, dropout=settings.transformer_lm.dropout),
+            codebooks=old.codebooks,
+            codebook_size=old.codebook_size,
+            conditioned=old.conditioned,
+            **old.options() | ({"delay_pattern": delays} if delays else {}),
+        )
+    old_state, new_state = old.state_dict(), model.lm.state_dict()
+    kept = {
+        name: old_state[name]
+        for name in new_state
+        if name in old_state and old_state[name].shape == new_state[name].shape
+    }
+    model.lm.load_state_dict(kept, strict=False, assign=not classes)
+
+    lines = [
+        f"{parts.LM_KEYS[group]} is now {registry.display_name(spec.cls)}"
+        for group, spec in classes.items()
+        if group not in old_classes or spec.cls is not old_classes[group].cls
+    ]
+    for change, state in (("new", new_state), ("not used", old_state)):
+        names = [f"lm.{name}" for name in state if name not in kept]
+        if names:
+            lines.append(f"{change}: {count(len(names), 'tensor')}, {listing(names, TENSORS_NAMED)}")
+    if model.lm.delay_pattern != old.delay_pattern:
+        lines.append(f"the codebooks' delays change from {list(old.delay_pattern.delays)} to {delays}")
+    return lines
+
+
 def _add_adapter(model: AudioLM, rank: int, alpha: float, base_shapes: dict[str, torch.Size]) -> None:
-    frozen = {}
-    for name, tensor in model.state_dict().items():
-        # Tables that have grown train in full. The CTC head is no part of what a model says.
-        if base_shapes.get(name) == tensor.shape and not name.startswith("lm.ctc."):
-            frozen[name] = tensor
-    add_lora(model.lm.transformer.blocks, rank, alpha)
+    """Freeze the base's tensors. Those that are new or have grown train in full, and are stored with the adapter."""
+    # The CTC head has no part in what a model says, and a custom layer's buffers may change as it trains.
+    never_frozen = {name for name in base_shapes if name.startswith("lm.ctc.")}
+    if not model.lm.is_stock:
+        never_frozen |= {name for name, _ in model.lm.named_buffers("lm")}
+    frozen = {
+        name: tensor
+        for name, tensor in model.state_dict().items()
+        if base_shapes.get(name) == tensor.shape and name not in never_frozen
+    }
+    add_lora(model, frozen, rank, alpha)
     model.adapter = {
         "rank": rank,
         "alpha": alpha,
@@ -106,16 +185,20 @@ def _add_adapter(model: AudioLM, rank: int, alpha: float, base_shapes: dict[str,
 def _adapt_to_labels(settings: Settings, model: AudioLM, clips: Sequence[Clip]) -> list[str]:
     known = set(model.labels)
     labels = {name: label_values(name, clips) for name in known}
-    may_add = TASKS[model.task].finetuning_adds_labels or settings.conditioners.labels.names
+    may_add = model.finetuning_adds_labels or settings.conditioners.labels.names
+    conditioner = model.conditioner
+    is_unconditional = conditioner.label_fuse_method == "cross" and not (
+        model.lm.conditioned or conditioner.has_feature_prefix
+    )
     lines = []
-    for name, values in labels_of(settings, clips).items():
-        if not model.conditioner.active:
+    for name, values in labels_of(settings, type(model), clips).items():
+        if is_unconditional:
             lines.append(f"not used: the label {name}, because it is unconditional")
         elif name in known or may_add:
             labels[name] = values
         else:
             lines.append(f"not used: the label {name}, which conditioners.labels.names=[{name}] would add")
-    for name, added in grow_labels(model.conditioner, labels).items():
+    for name, added in conditioner.grow_labels(labels).items():
         change = "grown" if name in known else "new"
         lines.append(f"{change}: the label {name}, with {listing(added)}")
     return lines
@@ -123,9 +206,14 @@ def _adapt_to_labels(settings: Settings, model: AudioLM, clips: Sequence[Clip]) 
 
 def _check_base_fits(settings: Settings, model: AudioLM) -> None:
     """Refuse a base model that is not what the user's own overrides ask for."""
-    actual = _settings_of(model)
+    actual = _settings_of(settings, model)
+    custom_encoder = parts.custom_text_encoder_node(settings)
+    if custom_encoder:
+        wanted = Spec(parts.class_named_by("conditioners.description", custom_encoder.pop("_target_")), custom_encoder)
+        encoder = model.conditioner.text
+        _check_is_the_same(settings, "conditioners.description", wanted, None if encoder is None else encoder.spec())
     for key, value in settings.demanded().items():
-        if _fits(model, actual, key, value):
+        if key.startswith(CHANGEABLE) or _fits(model, actual, key, value):
             continue
         if key in KEPT_OR_ADDED:
             raise UserError(
@@ -139,20 +227,42 @@ def _check_base_fits(settings: Settings, model: AudioLM) -> None:
         )
 
 
-def _settings_of(model: AudioLM) -> Config:
+def _check_is_the_same(settings: Settings, key: str, wanted: Spec, own: Spec | None) -> None:
+    """A fine-tune keeps its base's conditioners, so a config that names one again must agree with the base."""
+    differs = own and any(own.settings.get(name, value) != value for name, value in wanted.settings.items())
+    if own is None or own.cls is not wanted.cls or differs:
+        has = (
+            "none"
+            if own is None
+            else registry.display_name(own.cls) + " with other arguments" * (own.cls is wanted.cls)
+        )
+        raise UserError(
+            f"{key} cannot be changed in a fine-tune, and {settings.init_from} has {has}. Leave the keys under {key} "
+            "out, or add yours under a new name."
+        )
+
+
+def _settings_of(settings: Settings, model: AudioLM) -> Config:
     """The flat config keys that a trained model decides."""
     encoder = model.conditioner.text
     description: Config = {"model": None}
     if encoder is not None:
-        description = {"model": encoder.kind, encoder.kind: encoder.settings()}
-    place = model.conditioner.settings().get("place")
+        # For speech, that key only chooses the family, which is already checked.
+        kind = getattr(encoder, "kind", None)
+        is_speech = model.makes == "speech"
+        description = {
+            "model": settings.conditioners.description.model if is_speech else kind,
+            str(kind): encoder.settings(),
+        }
+    melody = melody_of(model.conditioner)
+    place = melody.fuse_method if melody else None
     config = {
         "channels": model.channels,
         "transformer_lm": asdict(model.lm.config),
         "codec": {"kind": model.codec.kind, **model.codec.settings()},
         "conditioners": {"description": description, "melody": {"use": bool(place), "place": place}},
     }
-    return flatten(config) | TASKS[model.task].fixed_settings(model)
+    return flatten(config) | model.fixed_settings()
 
 
 def _fits(model: AudioLM, actual: Config, key: str, value: Any) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from audiotrain.models.base import AudioLM
-from audiotrain.models.description import describe
+from audiotrain.models.description import to_config
 from audiotrain.nn.lm import LanguageModel
 from audiotrain.nn.lora import LoraLinear
 from audiotrain.utils.cores import usable_memory
@@ -52,7 +52,7 @@ class Footprint:
         """One that is saved between two updates of the average holds it twice."""
         averages = bool(self.average) * (1 + between_averages)
         base = 0 if self.model.adapter else self.frozen
-        records = len(json.dumps(describe(self.model))) + CHECKPOINT_RECORDS  # The description holds any tokenizer.
+        records = len(json.dumps(to_config(self.model))) + CHECKPOINT_RECORDS  # The description holds any tokenizer.
         return base + (1 + averages) * self.trained + self.moments + records
 
     @property

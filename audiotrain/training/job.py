@@ -23,11 +23,9 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus
 from audiotrain.data.augment import code_of
 from audiotrain.data.batches import RankShare
-from audiotrain.models.base import AudioLM
-from audiotrain.models.description import opening
-from audiotrain.models.weights import check_finite
-from audiotrain.tasks import TASKS
-from audiotrain.training import briefing, finetuning, models, resume_checks
+from audiotrain.models.base import LOSSES_PREFIX, AudioLM
+from audiotrain.models.description import check_finite, opening
+from audiotrain.training import briefing, finetuning, models, parts, resume_checks
 from audiotrain.training.batches import make_augmentation, make_datamodule, prompt_of
 from audiotrain.training.callbacks.base import find_callback
 from audiotrain.training.callbacks.micro_batches import MicroBatchTrial
@@ -45,7 +43,7 @@ from audiotrain.training.solver import Solver
 from audiotrain.training.sources import Sources
 from audiotrain.training.stored_state import check_training_state
 from audiotrain.training.trainer import ManagedTrainer
-from audiotrain.utils import console
+from audiotrain.utils import console, registry
 from audiotrain.utils.cores import sharing_cores
 from audiotrain.utils.errors import UserError
 
@@ -126,14 +124,19 @@ class Job:
     @cached_property
     def model(self) -> AudioLM:
         clips = self.corpus.part("train")
-        if self._resume:
-            self._go_back_to_best_weights(self._resume)
-            model = model_from_checkpoint(self._resume.path, self._resume.checkpoint, weights="raw")
-        elif self.config.init_from:
-            model = finetuning.inherited_model(self.config, clips)
-        else:
-            model = models.new_model(self.config, clips)
+        stored_losses = None
+        with registry.providing(parts.plugins_of(self.config)):
+            if self._resume:
+                self._go_back_to_best_weights(self._resume)
+                model = model_from_checkpoint(self._resume.path, self._resume.checkpoint, weights="raw")
+                prefix, state = f"model.{LOSSES_PREFIX}", self._resume.checkpoint["state_dict"]
+                stored_losses = {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
+            elif self.config.init_from:
+                model = finetuning.inherited_model(self.config, clips)
+            else:
+                model = models.new_model(self.config, clips)
         finetuning.freeze(model, self.config.freeze)
+        parts.attach_losses(self.config, model, stored_losses)
         if self._resume:
             self._take_up(model, self._resume, clips)
             self._resume = None  # It maps a file that may be pruned.
@@ -163,7 +166,7 @@ class Job:
         with opening(resume.path):
             check_finite(model)
             check_training_state(resume.checkpoint, model.trainable(), self._optimizer(model.trainable(), fused=False))
-        self._changes += TASKS[model.task].refresh_text(self.config, model)
+        self._changes += model.refresh_text(self.config)
         if not self._data_change:
             return
         self._changes += [f"data: {line}" for line in (self._data_change.summary, *self._data_change.files)]
@@ -223,10 +226,7 @@ class Job:
             "version": __version__,
             "folder": os.getcwd(),  # Where the config's relative paths start.
         }
-        ctc_weight = self.config.speech.ctc_weight
-        solver = Solver(
-            self.model, self.datamodule, self._optimizer, self.folder, provenance, ctc_weight, self._bfloat16_base
-        )
+        solver = Solver(self.model, self.datamodule, self._optimizer, self.folder, provenance, self._bfloat16_base)
         solver.replaced_state = self._best_state
         self.corpus.release()
         return solver
@@ -246,7 +246,7 @@ class Job:
             stopped_by = self._train()
         if stopped_by:
             self._pass_on(stopped_by)
-        return Run(self.folder.path)
+        return Run(self.folder.path, parts.plugins_of(self.config))
 
     def _train(self) -> int:
         """Returns the signal that stopped the run, or 0."""

@@ -1,53 +1,78 @@
-"""From settings to a new model."""
+"""From the config to a new model."""
 
 from collections.abc import Sequence
 
+import psutil
 import torch
 
 from audiotrain.codec.base import Codec
-from audiotrain.config import targets
 from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.clip_table import count_captioned, disk_cached
+from audiotrain.corpus.clip_table import count_captioned
 from audiotrain.corpus.fields import field_name
 from audiotrain.data.fitting import fit_codec
 from audiotrain.models.base import AudioLM
-from audiotrain.nn.conditioners.conditioner import Conditioner
-from audiotrain.nn.conditioners.t5 import T5Encoder
-from audiotrain.nn.config import TransformerConfig
-from audiotrain.nn.decoding import Sampling
-from audiotrain.tasks import TASKS
-from audiotrain.training.memory import check_model_fits
-from audiotrain.training.parts import check_if_plug_in, make_codec, make_text_encoder
-from audiotrain.utils import console
+from audiotrain.models.description import FAMILIES
+from audiotrain.models.melody import Melody
+from audiotrain.nn.conditioners import Conditioner
+from audiotrain.nn.context import FuseMethod
+from audiotrain.nn.decoding import Sampling, sees_the_future
+from audiotrain.nn.patterns import DelayPattern
+from audiotrain.nn.text_encoders import T5Encoder, TextEncoder
+from audiotrain.nn.transformer import TransformerConfig
+from audiotrain.training import parts
+from audiotrain.utils import console, registry
 from audiotrain.utils.cache_store import cache_folder
+from audiotrain.utils.cores import usable_memory
 from audiotrain.utils.errors import UserError, listing, suggest
 from audiotrain.utils.hub import public_name
+
+BYTES_PER_WEIGHT = 4
+ATTENTION_MATRICES = 4
 
 
 def new_model(settings: Settings, clips: Sequence[Clip]) -> AudioLM:
     """An untrained model for these training clips. Its weights follow from `settings.seed`."""
-    check_model_fits(settings)
-    task = TASKS[settings.task]
-    labels = labels_of(settings, clips)
+    # Mistakes in the config are found before the minutes that fitting a codec may take.
+    _check_fits_in_memory(settings)
+    family = FAMILIES[settings.task]
+    classes = parts.lm_classes(settings, inherited={})
+    conditioner_specs = parts.conditioner_specs(settings)
+    labels = labels_of(settings, family, clips)
     torch.manual_seed(settings.seed)  # A plug-in's codec may start at random, and all ranks need the same.
-    codec = make_codec(settings)
-    _check_sample_rate(settings, codec)  # Before the minutes that fitting may take.
-    texts = task.training_texts(settings, clips)
-    fit_codec(codec, clips, cache_folder(settings.cache.path), check_if_plug_in, settings.channels)
+    codec = parts.make_codec(settings)
+    _check_sample_rate(settings, codec)
+    delays = parts.configured_delays(settings, codec.codebooks, settings.channels)
+    texts = family.training_texts(settings, clips)
+    fit_codec(codec, clips, cache_folder(settings.cache.path), parts.check_if_plug_in, settings.channels)
 
     torch.manual_seed(settings.seed)  # Whether or not the fitted codec came from the cache.
-    text_encoder = None
-    has_text = count_captioned(clips) or task.default_caption(settings, clips)
-    if settings.conditioners.description.model and has_text:
-        text_encoder = make_text_encoder(settings, texts)
+    text_encoder = _text_encoder(settings, family, clips, texts)
+    named = parts.make_conditioners(conditioner_specs, clips, texts)
+    if settings.conditioners.melody.use and "melody" not in named:
+        melody = Melody.at_frame_rate(codec.frame_rate, _melody_fuse_method(settings, codec, text_encoder))
+        named = {"melody": (melody, "audio"), **named}
     size = transformer_config(settings)
     conditioner = Conditioner(size.dim, text_encoder, labels)
-    model = task.new_model(settings, codec, conditioner, size, clips, texts)
 
+    streams = codec.codebooks * settings.channels
+    options = {"delay_pattern": DelayPattern.staggered(streams, settings.channels).delays}
+    options |= family.lm_options(settings, codec, conditioner)
+    lm = family.lm_class.build(
+        classes,
+        config=size,
+        codebooks=streams,
+        codebook_size=codec.codebook_size,
+        conditioned=conditioner.needs_cross_attention(encoder for encoder, _ in named.values()),
+        **options | ({"delay_pattern": delays} if delays else {}),
+    )
+    model = family.from_config(settings, clips, texts, codec, conditioner, lm)
+    add_conditioners(model, named)
     if settings.start_from_codes:
-        model.lm.start_from_codes(codec.code_vectors())
+        lm.start_from_codes(codec.code_vectors())
+    check_custom_classes(model)
+
     if "checkpoint" in settings.codec:
         model.sources["codec"] = public_name(settings.codec["checkpoint"])
     if isinstance(text_encoder, T5Encoder):
@@ -56,35 +81,74 @@ def new_model(settings: Settings, clips: Sequence[Clip]) -> AudioLM:
 
 
 def transformer_config(settings: Settings) -> TransformerConfig:
-    node = settings.transformer_lm.as_dict()
-    del node["checkpointing"]  # It is no part of the model, and may change from one start to the next.
-    return targets.build("transformer_lm", node)
+    size = settings.transformer_lm
+    return TransformerConfig(
+        size.dim, size.num_layers, size.num_heads, size.hidden_scale, size.dropout, size.rotary, size.progress
+    )
+
+
+def add_conditioners(model: AudioLM, named: parts.NamedConditioners) -> None:
+    """Add named conditioners to a model, with new projections."""
+    conditioner = model.conditioner
+    others = dict(named)
+    if "melody" in named and isinstance(named["melody"][0], Melody):
+        # This only advances the random generator, so that a seed gives the melody model that it has always given.
+        Conditioner(conditioner.dim, conditioner.text, conditioner.labels, conditioner.projected)
+        conditioner.add("melody", *others.pop("melody"))
+    with torch.random.fork_rng(devices=[]):  # So that a seed gives the rest of the model the same weights.
+        for name, (encoder, source) in others.items():
+            conditioner.add(name, encoder, source)
+
+
+def check_custom_classes(model: AudioLM) -> None:
+    """Refuse classes that could not be stored, or that let an autoregressive model see the tokens that it predicts."""
+    names = [spec.cls.__name__ for spec in model.lm.custom_classes().values()]
+    if model.conditioner.text is not None:
+        model.conditioner.text.spec()
+    if not names or model.lm.overrides("compute_predictions", "generate"):
+        return
+    try:
+        with torch.random.fork_rng(devices=[]):
+            is_leaking = sees_the_future(model.sharing_weights().lm.eval())
+    except (RuntimeError, AssertionError, ValueError):
+        return  # It may run only on a GPU, and the model is still on the CPU. Any other fault shows at the first step.
+    if is_leaking:
+        raise UserError(
+            f"With {listing(names)}, a step's output depends on later tokens, so the model would learn to copy the "
+            "tokens that it must predict. Make it causal: apply the `mask`, and pad convolutions on the left only.",
+            "For a model that is meant to be bidirectional, override LanguageModel.compute_predictions and generate.",
+        )
 
 
 def apply_settings(settings: Settings, model: AudioLM) -> None:
-    """What a model takes from the settings, whether it is new, inherited or resumed."""
+    """Set what a model takes from the config, whether it is new, fine-tuned or resumed."""
     _check_sample_rate(settings, model.codec)
     highest_rate = settings.datasource.max_sample_rate
     if highest_rate and highest_rate < model.sample_rate:
         console.warn(f"datasource.max_sample_rate is below the codec's {model.sample_rate} Hz, so audio is upsampled.")
+
     model.lm.transformer.checkpointing = settings.transformer_lm.checkpointing in (True, "torch")
     segment = model.frames(settings.dataset.segment_duration)
     # Short segments save memory in a fine-tune, and the model still knows the length that it learnt before.
     model.set_window(max(segment, model.window) if settings.init_from else segment)
-    model.sampling = _sampling(settings, TASKS[model.task].learns_null_condition)
+
+    options = settings.generate.lm
+    guidance = settings.classifier_free_guidance
+    # A model that never saw the null condition cannot be guided away from it.
+    strength = guidance.inference_coef if guidance.training_dropout and model.learns_null_condition else 1.0
+    model.sampling = Sampling(options.temp if options.use_sampling else 0.0, options.top_k, options.top_p, strength)
 
 
-def labels_of(settings: Settings, clips: Sequence[Clip]) -> dict[str, list[str]]:
+def labels_of(settings: Settings, family: type[AudioLM], clips: Sequence[Clip]) -> dict[str, list[str]]:
     """The labels to learn an embedding for, each with the values that the clips have."""
     names = settings.conditioners.labels.names
     if names is None:
-        name = TASKS[settings.task].default_label
-        values = label_values(name, clips)
-        return {name: values} if values else {}
+        values = parts.label_values(family.default_label, clips)
+        return {family.default_label: values} if values else {}
 
     labels = {}
     for name in map(field_name, as_list(names)):
-        labels[name] = label_values(name, clips)
+        labels[name] = parts.label_values(name, clips)
         if not labels[name]:
             tags = sorted({tag for clip in clips for tag in clip.tags})
             raise UserError(
@@ -94,18 +158,26 @@ def labels_of(settings: Settings, clips: Sequence[Clip]) -> dict[str, list[str]]
     return labels
 
 
-@disk_cached
-def label_values(name: str, clips: Sequence[Clip]) -> list[str]:
-    return sorted({clip.label(name) for clip in clips} - {""})
+def _text_encoder(
+    settings: Settings, family: type[AudioLM], clips: Sequence[Clip], texts: Sequence[str]
+) -> TextEncoder | None:
+    """None if the config turns text off, or if no clip has any."""
+    is_custom = bool(parts.custom_text_encoder_node(settings))
+    has_text = count_captioned(clips) or family.default_caption_for(settings, clips)
+    if is_custom and not has_text:
+        raise UserError(
+            "conditioners.description._target_ names a text encoder, and no training clip has a caption. "
+            "Add captions, or set datasource.default_caption."
+        )
+    is_wanted = is_custom or settings.conditioners.description.model
+    return parts.make_text_encoder(settings, texts) if is_wanted and has_text else None
 
 
-def _sampling(settings: Settings, learns_null_condition: bool) -> Sampling:
-    options = settings.generate.lm
-    guidance = settings.classifier_free_guidance
-    temperature = options.temp if options.use_sampling else 0.0
-    # A model that never saw the null condition cannot be guided away from it.
-    strength = guidance.inference_coef if guidance.training_dropout and learns_null_condition else 1.0
-    return Sampling(temperature, options.top_k, options.top_p, strength)
+def _melody_fuse_method(settings: Settings, codec: Codec, text_encoder: TextEncoder | None) -> FuseMethod:
+    """By default MusicGen's prefix for a model with MusicGen's parts, so that it can be exported as one."""
+    if settings.conditioners.melody.place != "auto":
+        return settings.conditioners.melody.place
+    return "prefix" if codec.kind == "encodec" and type(text_encoder) is T5Encoder else "sum"
 
 
 def _check_sample_rate(settings: Settings, codec: Codec) -> None:
@@ -114,3 +186,26 @@ def _check_sample_rate(settings: Settings, codec: Codec) -> None:
             f"sample_rate={settings.sample_rate} is not the codec's {codec.sample_rate}. "
             "Leave it out: audio at any rate is converted."
         )
+
+
+def _check_fits_in_memory(settings: Settings) -> None:
+    """Refuse a model that the machine cannot even hold, before building it fills the memory.
+
+    Only the blocks' weights are counted, which every rank builds on the CPU, so nothing that could run is refused.
+    """
+    memory = usable_memory() + psutil.swap_memory().total
+    sizes = {"transformer_lm": settings.transformer_lm.as_dict()}
+    kind = settings.conditioners.description.model
+    if kind in registry.BUILT_IN["text_encoder"]:
+        sizes[f"conditioners.description.{kind}"] = settings.text_encoder_options()
+    for key, size in sizes.items():
+        if not size.keys() >= {"dim", "num_layers"}:
+            continue
+        matrices = ATTENTION_MATRICES + 2 * size.get("hidden_scale", TransformerConfig.hidden_scale)
+        needed = BYTES_PER_WEIGHT * size["num_layers"] * matrices * size["dim"] ** 2
+        if needed > memory:
+            chosen = [f"{key}.{name}={size[name]}" for name in ("dim", "num_layers", "hidden_scale") if name in size]
+            raise UserError(
+                f"{', '.join(chosen)} make {needed / 1e9:,.0f} GB of weights, and this process may use "
+                f"{memory / 1e9:,.0f} GB of memory. Choose a smaller model."
+            )

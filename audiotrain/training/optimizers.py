@@ -37,8 +37,8 @@ class OptimizerConfig:
         undecayed = {"params": vectors, "weight_decay": 0.0}
 
         if self.name == "muon":
-            hidden = [weight for name, weight in matrices.items() if ".blocks." in name]
-            tables = [weight for name, weight in matrices.items() if ".blocks." not in name]
+            hidden = [weight for name, weight in matrices.items() if ".blocks." in name and weight.ndim == 2]
+            tables = [weight for name, weight in matrices.items() if ".blocks." not in name or weight.ndim > 2]
             groups = [self._decayed(hidden) | {"momentum": MUON_MOMENTUM}, self._decayed(tables), undecayed]
             return Muon(_not_empty(groups), fused=fused, **options)
 

@@ -1,15 +1,60 @@
-"""From settings to a model's codec and text encoder: ours, or a plug-in's."""
+"""From the config's nodes to the replaceable parts of a model: built-in classes, or the user's own."""
 
-from collections.abc import Iterable
+import inspect
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from audiotrain.codec.base import Codec, check_codec, check_sizes
+from audiotrain.codec.rebuildable import Spec
 from audiotrain.config import targets
+from audiotrain.config.keys import Config, as_list, flatten
 from audiotrain.config.settings import Settings
-from audiotrain.nn.conditioners.text_encoder import TextEncoder
+from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import disk_cached
+from audiotrain.models.base import AudioLM
+from audiotrain.models.losses import Loss
+from audiotrain.nn import Attention, Block, LanguageModel
+from audiotrain.nn.conditioners import FrameConditioner, Source
+from audiotrain.nn.patterns import DelayPattern
+from audiotrain.nn.text_encoders import TextEncoder
 from audiotrain.utils import registry
-from audiotrain.utils.errors import UserError
+from audiotrain.utils.errors import UserError, first_line, listing, suggest
+
+DEFAULT_FEATURE_DROPOUT = 0.2
+LM_KEYS = {"model": "model", "block": "model.block", "attention": "model.attention"}  # By registry group.
+LM_BASES: dict[str, type] = {"model": LanguageModel, "block": Block, "attention": Attention}
+
+NamedConditioners = dict[str, tuple[FrameConditioner | TextEncoder, Source]]
+
+
+def plugins_of(settings: Settings) -> list[Any]:
+    """The modules and classes that a config brings to hand, for opening a checkpoint or the model of `init_from`."""
+    nodes = flatten({"model": dict(settings.model), "conditioners": settings.conditioners.as_dict()})
+    classes = [
+        class_named_by(key.removesuffix("._target_"), path)
+        for key, path in nodes.items()
+        if key.endswith("._target_") and path and not str(path).startswith("audiotrain.")
+    ]
+    return [*as_list(settings.plugins), *(cls for cls in classes if isinstance(cls, type))]
+
+
+def kind_named_by(group: str, node: Config) -> str | None:
+    """The kind that a node of today's config stands for, without building it. None if the node does not tell."""
+    if "kind" in node:
+        registry.lookup(group, node["kind"])
+        return node["kind"]
+    if "_target_" not in node:
+        return None
+    cls = class_named_by(group, node["_target_"])
+    return registry.kind_of(group, cls) if isinstance(cls, type) else None
+
+
+# The codec
 
 
 def make_codec(settings: Settings) -> Codec:
@@ -17,12 +62,12 @@ def make_codec(settings: Settings) -> Codec:
     options = dict(settings.codec)
     if "kind" in options:
         cls = registry.lookup("codec", options.pop("kind"))
-        codec = _create("codec", cls, cls.create, Codec.create, options)
+        codec = _create("codec", cls, "create", Codec, options)
     else:
         codec = targets.build("codec", options)
     if not isinstance(codec, Codec):
         raise UserError(f"codec._target_ makes a {type(codec).__name__}, which is no audiotrain.Codec.")
-    registry.kind_of("codec", type(codec))  # Refuses one that a stored model could not name.
+    registry.kind_of("codec", type(codec))  # Refuses a codec that is not registered.
     check_sizes(codec)
     if not codec.needs_fitting:
         check_if_plug_in(codec)
@@ -30,42 +75,258 @@ def make_codec(settings: Settings) -> Codec:
 
 
 def check_if_plug_in(codec: Codec) -> None:
-    """Ours are held to the contract by tests, and need not be tried at every start."""
+    """Built-in codecs are held to the contract by tests, so they need not be tried at every start."""
     if codec.kind not in registry.BUILT_IN["codec"]:
         check_codec(codec)
 
 
-def make_text_encoder(settings: Settings, texts: Iterable[str]) -> TextEncoder:
-    """The encoder that `conditioners.description.model` names, for these training texts."""
-    name = settings.conditioners.description.model
-    assert name is not None
-    key = f"conditioners.description.{name}"
-    options = dict(settings.text_encoder_options())
-    options.pop("word_dropout", None)  # The batches apply it.
-    if "_target_" in options:
-        encoder = targets.build(key, options, captions=texts)
-    else:
-        cls = registry.lookup("text_encoder", name)
-        encoder = _create(key, cls, cls.for_captions, TextEncoder.for_captions, options, texts)
-    registry.kind_of("text_encoder", type(encoder))  # Refuses one that a stored model could not name.
-    return encoder
+# Conditioners
 
 
-def kind_named_by(group: str, node: dict[str, Any]) -> str | None:
-    """The kind that a node of today's config stands for, without building it. None if it does not tell."""
-    if "kind" in node:
-        registry.lookup(group, node["kind"])
-        return node["kind"]
-    if "_target_" not in node:
+def custom_text_encoder_node(settings: Settings) -> Config | None:
+    """`conditioners.description._target_` and its arguments, without the sections of the other text encoders."""
+    node = settings.conditioners.description.as_dict()
+    if not node.get("_target_"):
         return None
-    target = targets.resolve(group, node["_target_"])
-    owner = getattr(target, "__self__", target)  # A class method's class.
-    return registry.kind_of(group, owner) if isinstance(owner, type) else None
+    sections = {"model", "word_dropout", *registry.kinds("text_encoder")}
+    return {name: value for name, value in node.items() if name not in sections}
 
 
-def _create(key: str, cls: type, factory: Any, default_factory: Any, options: dict[str, Any], *arguments: Any) -> Any:
-    """Call a plug-in's class method. Unless it overrides the default one, the options are its constructor's."""
-    call = partial(factory, *arguments)
-    takes_the_options = cls if factory.__func__ is default_factory.__func__ else call
-    targets.check_arguments(key, cls.__name__, takes_the_options, options)
-    return call(**options)
+def make_text_encoder(settings: Settings, texts: Sequence[str]) -> TextEncoder:
+    """The main text encoder of a new model, for these training texts."""
+    key = "conditioners.description"
+    kind = settings.conditioners.description.model
+    section = {name: value for name, value in settings.text_encoder_options().items() if name != "word_dropout"}
+    custom = custom_text_encoder_node(settings)
+    if custom:
+        cls, options = _class_and_arguments(key, custom, TextEncoder)
+        if kind and issubclass(cls, registry.lookup("text_encoder", kind)):  # It keeps its base's configured sizes.
+            options = {name: value for name, value in section.items() if name != "_target_"} | options
+        return _create(key, cls, "for_captions", TextEncoder, options, texts)
+    assert kind is not None
+    if "_target_" in section:
+        return targets.build(f"{key}.{kind}", section, captions=texts)
+    return _create(f"{key}.{kind}", registry.lookup("text_encoder", kind), "for_captions", TextEncoder, section, texts)
+
+
+def conditioner_specs(settings: Settings) -> dict[str, Spec]:
+    """The class and arguments of each `conditioners.NAME._target_`, apart from the main text encoder's."""
+    specs = {}
+    for name, node in settings.conditioners.as_dict().items():
+        if name == "description" or not isinstance(node, dict) or not node.get("_target_"):
+            continue
+        if name == "labels":
+            raise UserError("conditioners.labels holds the learned labels. Give your conditioner another name.")
+        cls, arguments = _class_and_arguments(f"conditioners.{name}", node, FrameConditioner, TextEncoder)
+        not_its_own = (
+            ["use", "place", "dropout"] if name == "melody" else ["dropout"] * issubclass(cls, FrameConditioner)
+        )
+        specs[name] = Spec(cls, {key: value for key, value in arguments.items() if key not in not_its_own})
+    return specs
+
+
+def make_conditioners(specs: Mapping[str, Spec], clips: Sequence[Clip], texts: Sequence[str]) -> NamedConditioners:
+    """A text encoder reads the clips' column of its own name. If they have no such column, it reads their `texts`."""
+    made: NamedConditioners = {}
+    with torch.random.fork_rng(devices=[]):  # So that a seed gives the rest of the model the same weights.
+        for name, (cls, arguments) in specs.items():
+            key = f"conditioners.{name}"
+            if issubclass(cls, FrameConditioner):
+                made[name] = (cls(**_checked_arguments(key, cls, arguments)), "audio")
+            else:
+                column = label_values(name, clips)
+                encoder = _create(key, cls, "for_captions", TextEncoder, arguments, column or texts)
+                made[name] = (encoder, "column" if column else "text")
+            made[name][0].spec()  # Refuses arguments that a stored model could not keep.
+    return made
+
+
+def feature_dropout(settings: Settings, name: str) -> float:
+    """How often training leaves out a frame conditioner's features."""
+    dropout = (settings.conditioners.as_dict().get(name) or {}).get("dropout", DEFAULT_FEATURE_DROPOUT)
+    if type(dropout) not in (int, float) or not 0 <= dropout < 1:
+        raise UserError(f"conditioners.{name}.dropout={dropout} cannot work: it must be a number from 0 to below 1.")
+    return dropout
+
+
+@disk_cached
+def label_values(name: str, clips: Sequence[Clip]) -> list[str]:
+    """The values that the clips have in a column."""
+    return sorted({clip.label(name) for clip in clips} - {""})
+
+
+# The language model
+
+
+def lm_classes(settings: Settings, inherited: Mapping[str, Spec]) -> dict[str, Spec]:
+    """The custom classes for `LanguageModel.build`: the `inherited` ones, as the `model.*` keys change them."""
+    model_node = dict(settings.model)
+    nodes = {group: dict(model_node.pop(group, None) or {}) for group in ("block", "attention")} | {"model": model_node}
+    classes = dict(inherited)
+    for group, key in LM_KEYS.items():
+        node = {name: value for name, value in nodes[group].items() if name != "_target_" or value}
+        if not node:
+            continue
+        old = inherited.get(group)
+        if "_target_" in node:
+            cls, arguments = _class_and_arguments(key, node, LM_BASES[group])
+        elif old:
+            cls, arguments = old.cls, node
+        else:
+            raise UserError(
+                f"There is no key {key}.{next(iter(node))}. The keys under {key} are the arguments of your own class, "
+                f"which {key}._target_ names. The size is set under transformer_lm."
+            )
+        kept = old.settings if old and old.cls is cls else {}
+        classes[group] = Spec(cls, _checked_arguments(key, cls, kept | arguments))
+    return classes
+
+
+def configured_delays(settings: Settings, codebooks: int, channels: int) -> list[int] | None:
+    """The delay of each stream that `codebooks_pattern` asks for, or None if it leaves that to the model."""
+    modeling, delays = settings.codebooks_pattern.modeling, settings.codebooks_pattern.delay.delays
+    streams = codebooks * channels
+    if modeling == "parallel":
+        if delays and any(delays):
+            raise UserError(
+                "codebooks_pattern.modeling=parallel has no delays. Set codebooks_pattern.delay.delays=null, or "
+                "codebooks_pattern.modeling=delay."
+            )
+        return [0] * streams
+    if delays is None:
+        return list(DelayPattern.staggered(streams, channels).delays) if modeling else None
+    if len(delays) == codebooks:
+        return [delay for delay in delays for _ in range(channels)]
+    if len(delays) != streams:
+        in_stereo = f", or for each of the {streams} streams with left and right in turn" if channels > 1 else ""
+        raise UserError(
+            f"codebooks_pattern.delay.delays has {len(delays)} delays. Give one for each of the codec's {codebooks} "
+            f"codebooks{in_stereo}."
+        )
+    return list(delays)
+
+
+# Losses
+
+
+def attach_losses(settings: Settings, model: AudioLM, stored: Mapping[str, Tensor] | None = None) -> None:
+    """Give a model its family's losses and the config's. `stored` is a checkpoint's state of those, for resuming."""
+    torch.manual_seed(settings.seed)  # Every rank needs the same parameters.
+    losses = model.default_losses(settings)
+    own_names = list(losses)
+    for name, node in settings.losses.items():
+        key = f"losses.{name}"
+        node = {"weight": 0} if node is None and name in losses else dict(node or {})
+        if not node:
+            continue
+        weight = node.pop("weight", 1)
+        if type(weight) not in (int, float) or not math.isfinite(weight):
+            raise UserError(f"{key}.weight={weight} cannot work: it must be a number.")
+        loss, own_weight = losses.get(name, (None, 1.0))
+        if node.get("_target_"):
+            loss = _make_loss(key, node, model)
+        elif loss is None:
+            advice = "Set speech.ctc_weight with solver=tts." if name == "ctc" else f"Add yours with {key}._target_."
+            raise UserError(
+                f"This model has no loss {name}.{suggest(name, own_names)} Its losses: {listing(own_names)}. {advice}"
+            )
+        elif unknown := node.keys() - {"_target_"}:
+            raise UserError(f"There is no key {key}.{min(unknown)}. A built-in loss has only {key}.weight.")
+        if hasattr(torch.nn.ModuleDict(), name):
+            raise UserError(f"{key}: torch reserves the name {name}. Give the loss another name.")
+        losses[name] = (loss, own_weight * weight)
+
+    model.losses = torch.nn.ModuleDict({name: loss for name, (loss, _) in losses.items()})
+    model.loss_weights = {name: weight for name, (_, weight) in losses.items()}
+    if stored is not None:
+        try:
+            model.losses.load_state_dict(stored)
+        except RuntimeError as error:
+            details = " ".join(str(error).split("\n")[1:]).strip()
+            raise UserError(
+                f"The parameters of the losses are not those that this run has trained so far ({details}). Put the "
+                "losses.* keys and their code back, or start a new run from this one with init_from."
+            ) from error
+
+
+def _make_loss(key: str, node: Config, model: AudioLM) -> Loss:
+    cls, arguments = _class_and_arguments(key, node, Loss)
+    _check_names(key, cls, arguments)
+    loss = targets.build(key, node)
+    loss.setup(model)
+    if not set(loss.modules()).isdisjoint(model.modules()):
+        raise UserError(
+            f"{key}: {cls.__name__} keeps a part of the model as an attribute. Use output.model in forward."
+        )
+    return loss
+
+
+# Classes and their arguments
+
+
+def class_named_by(key: str, path: str) -> Any:
+    """What a `_target_` names. A class method stands for its class."""
+    target = targets.resolve(key, path)
+    return target.__self__ if inspect.ismethod(target) else target
+
+
+def _class_and_arguments(key: str, node: Config, *bases: type) -> tuple[Any, Config]:
+    """The class that a node names, which must be a complete subclass of one of `bases`, and the node's other keys."""
+    cls = class_named_by(key, node["_target_"])
+    if not (isinstance(cls, type) and issubclass(cls, bases)):
+        names = " or ".join(map(registry.public_name_of, bases))
+        raise UserError(f"{key}._target_={node['_target_']} cannot work: it must be a subclass of {names}.")
+    missing = sorted(getattr(cls, "__abstractmethods__", ()))
+    if missing:
+        raise UserError(f"{key}._target_={node['_target_']} is not complete. Give {cls.__name__}: {listing(missing)}.")
+    return cls, {name: value for name, value in node.items() if name != "_target_"}
+
+
+def _checked_arguments(key: str, cls: type, arguments: Config) -> Config:
+    """The arguments of a class that is stored with the model, so they must be plain values."""
+    _check_names(key, cls, arguments)
+    for name in flatten(arguments):
+        if name.endswith("._target_"):
+            raise UserError(
+                f"{key}.{name} cannot work: a stored model keeps only plain values as arguments. Take a name or a "
+                f"number, and build the object in the constructor of {cls.__name__}."
+            )
+    return arguments
+
+
+def _check_names(key: str, cls: type, arguments: Config) -> None:
+    """Hold a node's keys to the named parameters of a constructor, and of those that its `**kwargs` lead to."""
+    parameters: dict[str, inspect.Parameter] = {}
+    for base in cls.__mro__:
+        if "__init__" not in vars(base) or base is object:
+            continue
+        own = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+        for parameter in own:
+            is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if is_named and parameter.name not in getattr(cls, "supplied", ()):
+                parameters.setdefault(parameter.name, parameter)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
+            break
+
+    takes = f"{cls.__name__} takes {listing(parameters) or 'no arguments of its own'}."
+    for name in arguments:
+        if name not in parameters:
+            nearest = suggest(f"{key}.{name}", [f"{key}.{known}" for known in parameters])
+            raise UserError(f"There is no key {key}.{name}.{nearest} {takes}")
+    for name in inspect.signature(cls).parameters.keys() & parameters.keys() - arguments.keys():
+        if parameters[name].default is inspect.Parameter.empty:
+            raise UserError(f"{key}.{name} is not set, and the constructor of {cls.__name__} has no default for it.")
+
+
+def _create(key: str, cls: type, method: str, base: type, options: Config, *arguments: Any) -> Any:
+    """Call a part's class method. Unless that overrides the method of `base`, the options are the constructor's."""
+    factory = partial(getattr(cls, method), *arguments)
+    if getattr(cls, method).__func__ is getattr(base, method).__func__:
+        return factory(**_checked_arguments(key, cls, options))
+    targets.check_arguments(key, cls.__name__, factory, options)
+    try:
+        return factory(**options)
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):  # Where its `**options` end up is known only now.
+            raise
+        raise UserError(f"{key} has a key that {cls.__name__} does not take: {first_line(error)}.") from error

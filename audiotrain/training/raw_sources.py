@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from audiotrain.checkpoints.folder import Resume
+from audiotrain.data.review import check_installed
 from audiotrain.labelling.table import LabelTable
-from audiotrain.tasks import TASKS
 from audiotrain.training.run_data import FILES_NAMED, Change, SavedRun
 from audiotrain.training.sources import Sources
 from audiotrain.utils import console
@@ -28,7 +28,7 @@ def unlabelled_sources(sources: Sources) -> dict[str, Path]:
 def check_may_label(sources: Sources, source: str, folder: Path, resume: Resume | None) -> None:
     """Refuse to label if a package is missing, or if a resumed run has new audio and no `datasource.allow_change`."""
     settings = sources.settings
-    TASKS[settings.task].check_installed(settings)
+    check_installed(settings)
     if not resume or settings.datasource.allow_change:
         return
     clip_list = SavedRun(resume.path, resume.checkpoint["audiotrain"]).clip_list

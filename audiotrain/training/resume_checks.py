@@ -96,6 +96,8 @@ def _comparable(stored: dict[str, Any], config: Config) -> tuple[Config, Config]
         "codec": ("codec", config["codec"]),
         "text_encoder": (f"conditioners.description.{encoder}", description.get(encoder) or {}),
     }
+    if description.get("_target_"):
+        parts["text_encoder"] = ("conditioners.description", {"_target_": description["_target_"]})
     for group, (key, node) in parts.items():
         trained = stored["model"][group]
         if trained is None:
@@ -112,9 +114,9 @@ def _comparable(stored: dict[str, Any], config: Config) -> tuple[Config, Config]
 
 def _is_as_trained(key: str, value: Any, model: dict[str, Any]) -> bool:
     """For a key that a fine-tune may either name or inherit."""
-    place = model.get("conditioner", {}).get("place")
+    place = model["conditioners"].get("melody", {}).get("encoder", {}).get("fuse_method")
     trained = {
-        "channels": model.get("channels", 1),
+        "channels": model["channels"],
         "conditioners.melody.use": bool(place),
         "conditioners.melody.place": place,
     }

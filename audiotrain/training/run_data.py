@@ -16,7 +16,7 @@ from audiotrain.config.keys import flatten
 from audiotrain.corpus.clip import LABELLED_BY, MODEL_LABELLED, Clip
 from audiotrain.corpus.clip_table import Corpus, disk_cached
 from audiotrain.corpus.summary import size
-from audiotrain.tasks import TASKS
+from audiotrain.data.review import needs_whole_clips, review_corpus
 from audiotrain.training.sources import KEY_OF_SPLIT, Sources, files_of, identity_of
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError, listing
@@ -119,7 +119,7 @@ def _without_clip_list(sources: Sources, saved: SavedRun, current: Corpus, error
     settings = sources.settings
     old, is_exact = migrate.rebuild_corpus(
         read=lambda **options: sources.read(sources.by_split, **options) if options else sources.audited,
-        review=partial(TASKS[settings.task].review, settings, old_run=True),
+        review=partial(review_corpus, settings, old_run=True),
         is_the_runs=saved.was_trained_on,
         valid_fraction=settings.datasource.valid_fraction,
         has_several_sources=len(sources.by_split["train"]) > 1,
@@ -188,7 +188,7 @@ def _reads_alike(sources: Sources, saved: SavedRun) -> bool:
     """True if the settings that decide which clips some files give are the same as the run's."""
     old, new = flatten(saved.stored["config"]), flatten(sources.settings.as_dict())
     keys = [key for key in new if key.startswith("datasource.") and key.split(".")[1] not in NOT_FOR_READING]
-    if TASKS[sources.settings.task].whole_clips:  # Speech that does not fit in a segment is dropped.
+    if needs_whole_clips(sources.settings):  # Speech that does not fit in a segment is dropped.
         keys.append("dataset.segment_duration")
     return all(old[key] == new[key] for key in keys if key in old)
 

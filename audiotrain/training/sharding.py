@@ -5,7 +5,7 @@ The functions here leave a tensor that is not sharded as it is, so their callers
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
 from audiotrain.models.base import AudioLM
-from audiotrain.nn.block import Block
+from audiotrain.nn.transformer import Block
 
 # Gradients are still summed in float32, and the residual stream stays so, as on one device.
 GATHER_IN_BFLOAT16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -81,21 +81,29 @@ class ShardedStrategy(ModelParallelStrategy):
         super().setup_environment()
 
     def shard(self, model: AudioLM) -> None:
-        """The codec and a frozen text encoder stay whole on every device."""
+        """The codec, a frozen text encoder and scalar parameters, which FSDP refuses, stay whole on every device."""
         mesh = self.device_mesh["data_parallel"]
         is_mixed = self.precision_plugin.precision == "bf16-mixed"
+        scalars = [weight for weight in model.parameters() if not weight.ndim]
+        self._trained_scalars = [weight for weight in scalars if weight.requires_grad]
+        frozen = [weight for weight in model.conditioner.parameters() if not weight.requires_grad]
+        whole = {*model.codec.parameters(), *frozen, *scalars}
         for block in model.lm.transformer.blocks:
             if is_mixed:
                 # Evaluating and the samples' pictures run outside the Trainer's autocast.
                 block.forward = torch.autocast(self.root_device.type, torch.bfloat16)(block.forward)
-            fully_shard(block, mesh=mesh, mp_policy=GATHER_IN_BFLOAT16 if is_mixed else MixedPrecisionPolicy())
-        fully_shard(model.lm, mesh=mesh)
-        register_fsdp_forward_method(model.lm, "losses")
+            policy = GATHER_IN_BFLOAT16 if is_mixed else MixedPrecisionPolicy()
+            fully_shard(block, mesh=mesh, mp_policy=policy, ignored_params=whole)
+        fully_shard(model, mesh=mesh, ignored_params=whole)
+        register_fsdp_forward_method(model, "compute_losses")
 
-        weights = set(model.conditioner.parameters())
-        frozen = {weight for weight in weights if not weight.requires_grad}
-        if frozen != weights:
-            fully_shard(model.conditioner, mesh=mesh, ignored_params=frozen)
+    def average_scalar_gradients(self) -> None:
+        """Every rank must call this after a step's last backward pass. FSDP averages only the sharded gradients."""
+        scalars = [weight for weight in self._trained_scalars if weight.grad is not None]
+        if scalars:
+            averages = self.reduce(torch.stack([cast(Tensor, weight.grad) for weight in scalars]), reduce_op="mean")
+            for weight, average in zip(scalars, averages, strict=True):
+                weight.grad = average.clone()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None

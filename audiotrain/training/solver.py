@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
 from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.codec.rebuildable import is_built_in
 from audiotrain.data.batches import Batch
 from audiotrain.data.windows import encode
 from audiotrain.models.base import AudioLM
-from audiotrain.models.description import describe
-from audiotrain.nn.conditioners.prompts import on_device
+from audiotrain.models.description import to_config
+from audiotrain.nn.context import to_device
 from audiotrain.nn.lora import narrow_lora_base
-from audiotrain.tasks import TASKS
 from audiotrain.training.datamodule import DataModule
 from audiotrain.training.sharding import ShardedStrategy, unsharded
 from audiotrain.utils import console
@@ -30,8 +31,8 @@ OPTIMIZER_SETTINGS = ("betas", "eps", "weight_decay", "momentum", "fused", "fore
 class Solver(LightningModule):
     """Trains under any `lightning.Trainer`, with our callbacks or without.
 
-    It logs `train/NAME` for each of the task's losses once in every update, and `valid/ce` after each validation.
-    All are in nats per token, over every micro-batch and rank. A task may add `valid/error`.
+    It logs `train/NAME` for each of the model's losses once in every update, and `valid/ce` after each validation.
+    All are in nats per token, over every micro-batch and rank. A family may add `valid/error`.
     """
 
     def __init__(
@@ -41,16 +42,13 @@ class Solver(LightningModule):
         make_optimizer: Callable[[dict[str, nn.Parameter], bool], torch.optim.Optimizer],
         run: RunFolder,
         provenance: dict[str, Any],
-        ctc_weight: float = 0.0,
         bfloat16_base: bool = False,
     ) -> None:
         """`provenance` goes into every checkpoint, and must hold plain types only. `bfloat16_base` is a LoRA's."""
         super().__init__()
         self.model = model
-        self.task = TASKS[model.task]
         self.data = data
         self.run = run
-        self.ctc_weight = ctc_weight
         self.bfloat16_base = bfloat16_base
         self._make_optimizer = make_optimizer
         self._provenance = provenance
@@ -72,6 +70,10 @@ class Solver(LightningModule):
             narrow_lora_base(self.model)
         if isinstance(self.trainer.strategy, ShardedStrategy):
             self.trainer.strategy.shard(self.model)
+        has_custom_loss = not all(is_built_in(type(loss)) for loss in self.model.losses.values())
+        if isinstance(self.trainer.strategy, DDPStrategy) and (self.model.custom_parts() or has_custom_loss):
+            # A user's class may leave weights unused, such as the stock layers that it replaces or an idle expert.
+            self.trainer.strategy._ddp_kwargs.setdefault("find_unused_parameters", True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Under float16 a fused optimizer unscales gradients itself, too late for clipping to see their size.
@@ -85,31 +87,17 @@ class Solver(LightningModule):
         """Without a cache, this is also where the batch's audio is augmented and encoded."""
         if isinstance(batch, UserError):
             raise batch
-        tokens = batch.tokens.to(device, non_blocking=True)
         encoded = encode(batch.windows, self.model.codec, self.data.batches.augmentation, device)
-        for row, row_tokens in enumerate(encoded):
-            tokens[row, :, : row_tokens.shape[1]] = row_tokens
-        conditions = on_device(batch.conditions, device, non_blocking=True)
-        transcripts = batch.transcripts
-        if transcripts is not None:
-            transcripts = transcripts.to(device, non_blocking=True)
-        prosody = batch.prosody
-        if prosody is not None:
-            prosody = on_device(prosody, device, non_blocking=True)
-        return batch._replace(
-            tokens=tokens, conditions=conditions, windows=[], transcripts=transcripts, prosody=prosody
-        )
+        batch = to_device(batch._replace(windows=[]), device, non_blocking=True)
+        for row, tokens in enumerate(encoded):
+            batch.tokens[row, :, : tokens.shape[1]] = tokens
+        return batch
 
     # Training
 
     def named_losses(self, batch: Batch) -> dict[str, Tensor]:
-        """Each of the task's losses, as this batch's part of the mean over all the tokens of its step."""
-        return {name: total / batch.scored for name, total in self.task.losses(self.model, batch).items()}
-
-    def losses(self, batch: Batch) -> Tensor:
-        """[2]: the cross-entropy and the CTC loss of `named_losses`."""
-        losses = self.named_losses(batch)
-        return torch.stack([losses["ce"], losses.get("ctc", torch.zeros_like(losses["ce"]))])
+        """Each of the model's losses, as this batch's part of the mean over all the tokens of its step."""
+        return {name: total / batch.scored for name, total in self.model.compute_losses(batch).items()}
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         torch.manual_seed(batch.seed)  # Lightning restores no random state, so none is relied on.
@@ -117,8 +105,7 @@ class Solver(LightningModule):
         detached = {name: loss.detach() for name, loss in losses.items()}
         self._add_to_step(detached, batch_idx)
 
-        weights = {"ctc": self.ctc_weight}
-        total = torch.stack([weights.get(name, 1.0) * loss for name, loss in losses.items()]).sum()
+        total = torch.stack([self.model.loss_weights[name] * loss for name, loss in losses.items()]).sum()
         # The parts must add up, but Lightning averages over micro-batches and DDP over ranks.
         parts = self.trainer.accumulate_grad_batches * self.trainer.world_size
         return {"loss": total * parts, **detached}
@@ -134,6 +121,8 @@ class Solver(LightningModule):
         """Losses are logged here and not in `training_step`, where reading them would stall the backward pass."""
         if not self._step_is_whole:
             return
+        if isinstance(self.trainer.strategy, ShardedStrategy):
+            self.trainer.strategy.average_scalar_gradients()
         totals = self.sum_over_ranks(self.step_losses)
         losses = {f"train/{name}": total for name, total in zip(self._loss_names, totals, strict=True)}
         self.log_metrics(losses, prog_bar=True)
@@ -149,17 +138,14 @@ class Solver(LightningModule):
         self._validation_sums = torch.zeros(3, dtype=torch.float64)  # Of cross-entropy, of error, and of tokens.
 
     def validation_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
-        total = self.task.losses(self.model, batch)["ce"]
-        tokens = self._scored_tokens(batch)
-        error = self.task.validation_error(self.model, batch)
+        torch.manual_seed(batch.seed)  # So that a model that masks tokens at random is always judged on the same ones.
+        output = self.model(batch)
+        total = output.cross_entropy()
+        tokens = int(output.mask.sum())
+        error = self.model.validation_error(batch)
         sums = [total.item(), 0 if error is None else error.item(), tokens]
         self._validation_sums += torch.tensor(sums, dtype=torch.float64)
         return {"ce": total / max(tokens, 1)}
-
-    def _scored_tokens(self, batch: Batch) -> int:
-        real = batch.tokens != self.model.lm.padding_token
-        end_tokens = real[:, 0, 0].sum() * len(self.model.lm.ending_streams)
-        return int(real.sum() + end_tokens)
 
     def on_validation_epoch_end(self) -> None:
         self._validating.close()
@@ -209,7 +195,7 @@ class Solver(LightningModule):
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["audiotrain"] = {"model": describe(self.model), "metrics": self.latest, **self._provenance}
+        checkpoint["audiotrain"] = {"model": to_config(self.model), "metrics": self.latest, **self._provenance}
         if self.model.adapter:  # The run folder holds a LoRA's base once.
             for name in self.model.adapter["frozen"]:
                 del checkpoint["state_dict"][f"model.{name}"]

@@ -20,8 +20,8 @@ from audiotrain.corpus.load import load_corpus, local_paths_of
 from audiotrain.corpus.reading import ReadOptions
 from audiotrain.corpus.splits import hold_out_validation
 from audiotrain.corpus.walking import LOG_ENDINGS, is_audio, list_folder, walk
+from audiotrain.data.review import limits_of, review_corpus
 from audiotrain.labelling.recordings import find_recordings
-from audiotrain.tasks import TASKS
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder, key_of
 from audiotrain.utils.destinations import LABELS_RECORD, LABELS_TABLE
@@ -41,7 +41,7 @@ class Sources:
     def __init__(self, settings: Settings, borrowed: bool = False) -> None:
         self.settings = settings
         self.cache = cache_folder(settings.cache.path)
-        self.limits: Limits = TASKS[settings.task].limits(settings)
+        self.limits: Limits = limits_of(settings)
         self._borrowed = borrowed
         self._recordings: dict[str, list[Clip]] = {}
 
@@ -57,7 +57,7 @@ class Sources:
             order = {identity_of(clip): position for position, clip in enumerate(earlier)}
             clips = sorted(corpus.clips, key=lambda clip: order.get(identity_of(clip), len(order)))
             corpus = replace(corpus, clips=clips)
-        return TASKS[self.settings.task].review(self.settings, corpus)
+        return review_corpus(self.settings, corpus)
 
     @cached_property
     def audited(self) -> Corpus:
@@ -119,7 +119,7 @@ class Sources:
     def label_folders(self) -> dict[str, Path]:
         """For each training source, where its labels are or would be. Empty unless the solver labels its data."""
         settings = self.settings
-        if not (TASKS[settings.task].labels_its_data and settings.datasource.label.use):
+        if not (settings.task == "voice" and settings.datasource.label.use):
             return {}
         home = Path(settings.run_dir).expanduser() / LABELS
         tables = sorted(table.parent for table in home.glob(f"*/{LABELS_TABLE}"))

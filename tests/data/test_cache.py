@@ -168,6 +168,7 @@ def test_a_file_that_goes_bad_after_the_audit_is_named_and_not_cached(spectral):
     assert entries() == 0
 
 
+@pytest.mark.slow
 def test_two_runs_can_build_one_cache_at_once(songs):
     for process in [launch(*train_command(songs, run, "cache.path=cache")) for run in ("a", "b")]:
         finish(process)

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, save_musicgen, skip_unless_on_the_hub
+from helpers import ROOT, save_musicgen, skip_unless_on_the_hub, with_melody
 
 import audiotrain
 from audiotrain import audio
 from audiotrain.corpus import demo
-from audiotrain.nn.conditioners.melody import MelodyPrompt
-from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.models.melody import pitch_classes_of
+from audiotrain.nn.conditioners import Prompt
 
 BRIEF = ("dataset.batch_size=2", "optim.steps=3", "generate.every_steps=0", "run_dir=run")
 
@@ -48,7 +48,7 @@ def test_audiocraft_loads_an_export_and_computes_what_we_do(cli, encodec_folder,
     if melody:
         audio.write("tune.flac", demo.tune("flute", "D", 120, np.random.default_rng(0)), demo.RATE)
         tune = torch.from_numpy(audio.read("tune.flac", 32000))[None]
-        prompt, options = MelodyPrompt.of(prompt, ours.tune_in(tune[0].numpy())), {"melody": "tune.flac"}
+        prompt, options = with_melody(prompt, pitch_classes_of(tune[0].numpy(), 32000)), {"melody": "tune.flac"}
     tokens = torch.randint(2049, (1, 4 * channels, 9), generator=torch.manual_seed(0))
     theirs = ask(python, "in_audiocraft.py", "out", text=prompt.text, tokens=tokens, melody=tune, seconds=0.3)
 

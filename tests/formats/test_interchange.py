@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from helpers import ROOT, save_encodec, save_musicgen, skip_unless_on_the_hub, tone
+from helpers import ROOT, save_encodec, save_musicgen, skip_unless_on_the_hub, tone, with_melody
 
 import audiotrain
 from audiotrain import audio
 from audiotrain.codec import chroma
 from audiotrain.corpus import demo
-from audiotrain.nn.conditioners.melody import MelodyPrompt
-from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners import Prompt
 
 PROMPTS = ["calm piano", "a much longer prompt about loud guitars and drums"]
 AUDIOCRAFT = ROOT / "tests/stored/audiocraft"
@@ -40,7 +39,7 @@ def assert_agrees_with_transformers(ours, folder, frames=12):
         options["melody"] = "tune.flac"
         tune = chroma.chroma_of([audio.read("tune.flac", chroma.RATE)])
         inputs["input_features"] = torch.eye(12)[tune.tolist()][None]
-        prompts = [MelodyPrompt.of(prompt, tune) for prompt in prompts]
+        prompts = [with_melody(prompt, tune) for prompt in prompts]
 
     tokens = torch.randint(2049, (len(texts), ours.lm.codebooks, 9), generator=torch.manual_seed(0))
     logits = ours.lm(tokens, ours.context(prompts)).transpose(1, 2).flatten(0, 1)

@@ -10,7 +10,7 @@ import torch
 from helpers import ROOT, assert_same_weights, skip_unless_on_the_hub
 
 import audiotrain
-from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners import Prompt
 from audiotrain.utils.errors import UserError
 
 PARLER = ROOT / "tests/stored/parler"

@@ -6,10 +6,10 @@ from helpers import finish, launch, metrics, train_command
 
 import audiotrain
 from audiotrain.codec.encodec import Encodec
-from audiotrain.nn.conditioners.prompts import Prompt
-from audiotrain.nn.config import TransformerConfig
+from audiotrain.nn.conditioners import Prompt
 from audiotrain.nn.decoding import Stepper
 from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.transformer import TransformerConfig
 
 pytestmark = pytest.mark.gpu
 PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=6")
@@ -58,8 +58,9 @@ def test_a_cuda_graph_gives_the_logits_of_plain_decoding(request, capfd, run, te
     context = model.context([Prompt(text, frames=25)])
 
     def stepwise_logits(fast):
-        stepper = Stepper(model.lm, context, tokens.shape[2], fast)
-        return torch.cat([stepper.logits(stepper(step)) for step in tokens.split(1, 2)])
+        model.lm.fast = fast
+        stepper = Stepper(model.lm, context, tokens.shape[2])
+        return torch.cat([stepper.guided_logits(step, 1) for step in tokens.split(1, 2)])
 
     graphed = stepwise_logits(fast=True)
     plain = stepwise_logits(fast=False)

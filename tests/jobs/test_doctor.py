@@ -11,8 +11,8 @@ import torch
 from helpers import finish, launch, speech_command, train_command, wait_for
 
 import audiotrain
+from audiotrain.nn import kernels
 from audiotrain.nn.fast_decoding import CpuStep
-from audiotrain.nn.kernels import attention, cross_entropy
 
 
 def everything(folder="."):
@@ -101,9 +101,9 @@ def test_a_model_that_would_be_killed_for_memory_is_not_tried(songs, monkeypatch
 @pytest.mark.parametrize(
     ("owner", "function", "name"),
     [
-        (attention.BlockwiseCausalAttention, "apply", "self-attention"),
-        (attention, "folded_cross_attention", "cross-attention"),
-        (cross_entropy._ChunkedCrossEntropy, "apply", "loss"),
+        (kernels.BlockwiseCausalAttention, "apply", "self-attention"),
+        (kernels, "folded_cross_attention", "cross-attention"),
+        (kernels._ChunkedCrossEntropy, "apply", "loss"),
         (CpuStep, "__call__", "decoding step"),
     ],
 )

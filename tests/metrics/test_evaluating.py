@@ -11,7 +11,7 @@ from lightning_utilities.core.imports import RequirementCache
 import audiotrain
 from audiotrain.corpus import demo
 from audiotrain.metrics.music import perplexity
-from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners import Prompt
 
 
 def test_perplexity_for_each_codebook_adds_up_to_the_loss(trained):
@@ -57,7 +57,7 @@ def test_what_cannot_be_measured_is_said_with_the_remedy(cli, trained, monkeypat
     assert "--dset PATH" in cli("evaluate", "out", code=2)
     make_songs(Path("new")).joinpath("7.json").write_text('{"bpm": 120}')
     monkeypatch.setitem(sys.modules, "librosa", None)
-    monkeypatch.setattr("audiotrain.tasks.music.DEFAULT_SCORER", "./no-clap")
+    monkeypatch.setattr("audiotrain.metrics.evaluation.DEFAULT_SCORER", "./no-clap")
     printed = cli("evaluate", "out", "--dset", "new")
     for remedy in ("pip install librosa", "need the training audio", "openai/whisper-tiny"):
         assert remedy in printed

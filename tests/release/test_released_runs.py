@@ -23,7 +23,7 @@ def users_folder(own_folder):
 @pytest.fixture
 def plain_sampling(monkeypatch):
     """The expected tokens were sampled without the rule against held notes."""
-    monkeypatch.setattr("audiotrain.models.composer.HELD_SECONDS", 0)
+    monkeypatch.setattr("audiotrain.models.music.HELD_SECONDS", 0)
 
 
 def encoded():

@@ -8,9 +8,8 @@ import torch
 from helpers import ROOT, SMALL_CODEC, STEREO_MELODY, checkpoint, stored_logits
 
 import audiotrain
-from audiotrain.models.description import FORMAT
 
-FOLDERS = [ROOT / f"tests/stored/format_{number}" for number in range(1, FORMAT + 1)]
+FOLDERS = [ROOT / f"tests/stored/format_{number}" for number in (1, 2)]
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

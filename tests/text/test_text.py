@@ -3,10 +3,6 @@ import unicodedata
 import numpy as np
 import pytest
 
-from audiotrain.corpus.clip import Clip
-from audiotrain.data.prompts import ConditionDropout
-from audiotrain.data.variants import Segment, Variant
-from audiotrain.nn.conditioners.prompts import Prompt
 from audiotrain.text.captions import CaptionDropout, caption, states_key_or_tempo
 from audiotrain.text.tokenizers import WordTokenizer
 
@@ -25,16 +21,6 @@ def test_caption_dropout_varies_a_caption_but_never_empties_it():
     drawn = {dropout(description, TAGS, rng) for description in ("", "A tune") for _ in range(200)}
     assert "" not in drawn
     assert len(drawn) > 10
-
-
-def test_conditions_are_dropped_for_each_sample_and_labels_also_stand_alone():
-    rng = np.random.default_rng(0)
-    clip = Clip("a.wav", "calm", tags={"artist": "Ana"})
-    segment = Segment(0, 0, Variant(clip), 0, 1)
-    dropout = ConditionDropout(0.3, 0.25)
-    drawn = [dropout(segment, ["artist"], rng) for _ in range(2000)]
-    assert drawn.count(Prompt()) / 2000 == pytest.approx(0.3, abs=0.03)
-    assert all(p in drawn for p in (Prompt("calm"), Prompt("", {"artist": "Ana"}), Prompt("calm", {"artist": "Ana"})))
 
 
 @pytest.mark.parametrize("text", ["“naïve” it’s", "Příliš žluťoučký", "नमस्ते दुनिया", "你好，世界", "e̮ 🎹"])

@@ -11,9 +11,9 @@ from audiotrain.checkpoints.native import read_tensors
 from audiotrain.codec.spectral import Spectral
 from audiotrain.config.compose import compose_settings
 from audiotrain.config.defaults import released_defaults
-from audiotrain.nn.config import TransformerConfig
 from audiotrain.nn.context import Context
 from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.transformer import TransformerConfig
 from audiotrain.training import footprint
 
 PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3", "dataset.batch_size=8")

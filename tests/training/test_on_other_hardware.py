@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.nn import decoding as stepper
+from audiotrain.nn.fast_decoding import CpuStep
 from audiotrain.training import host
 from audiotrain.training.ddp import tuned_strategy
 
@@ -104,25 +104,19 @@ def test_a_float16_run_resumes_in_another_precision_with_its_step_counts_on_the_
 
 
 def test_samples_in_training_take_the_fast_step_and_training_does_not(songs, monkeypatch):
-    chosen = []
-    choose_step = stepper.choose_step
-
-    def spy(*arguments):
-        chosen.append(choose_step(*arguments))
-        return chosen[-1]
-
-    monkeypatch.setattr(stepper, "choose_step", spy)
+    built = []
+    monkeypatch.setattr(CpuStep, "__init__", lambda *args, init=CpuStep.__init__: built.append(init(*args)))
     job = audiotrain.build(**small(songs, generate__every_steps=2))
     job.train()
-    assert [type(step).__name__ for step in chosen] == ["CpuStep"] * 2
-    assert not job.model.fast
+    assert len(built) == 2
+    assert not job.model.lm.fast
 
 
 def test_a_loras_samples_are_those_of_the_model_that_is_loaded(songs, trained):
     settings = [f"dset={songs}", "solver=musicgen/mini", f"init_from={trained}", "lora.rank=2", "optim.steps=3"]
     job = audiotrain.build(overrides=[*settings, "dataset.segment_duration=1", "optim.lr=0.3", "optim.ema.use=false"])
     loaded = job.train().load()
-    job.model.eval().fast = True
+    job.model.eval().lm.fast = True
     options = {"duration": 0.5, "temperature": 0}
     assert torch.equal(job.model.generate_tokens("a flute", **options), loaded.generate_tokens("a flute", **options))
 

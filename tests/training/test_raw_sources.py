@@ -28,7 +28,7 @@ def test_check_says_that_training_will_label_them(cli):
 
 
 def test_a_missing_extra_is_named_before_anything_is_transcribed(cli, monkeypatch):
-    monkeypatch.setattr("audiotrain.tasks.aligned_speech.VOICE_PACKAGES", ["not_installed"])
+    monkeypatch.setattr("audiotrain.data.review.VOICE_PACKAGES", ["not_installed"])
     assert ".[voice]" in cli(*VOICE, code=2)
     assert ".[voice]" in cli("doctor", *VOICE, code=2)
     assert not Path("runs").exists()

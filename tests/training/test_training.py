@@ -11,7 +11,7 @@ from helpers import assert_same_weights, checkpoint, finish, launch, make_songs,
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import audiotrain
-from audiotrain.nn.attention import SelfAttention
+from audiotrain.nn.attention import Attention
 from audiotrain.training.callbacks.schedule import CosineSchedule
 from audiotrain.training.optimizers import orthogonalise
 
@@ -90,7 +90,7 @@ def test_gradients_are_clipped_to_max_norm(train):
 def test_mixed_precision_autocasts_clips_true_gradients_and_resumes_exactly(train, override, dtype):
     seen = set()
     with torch.nn.modules.module.register_module_forward_hook(
-        lambda module, _, out: seen.add(out.dtype) if isinstance(module, SelfAttention) else None
+        lambda module, _, out: seen.add(out.dtype) if isinstance(module, Attention) else None
     ):
         train(*PLAIN, override, "generate.every_steps=4")
     assert seen == {dtype}

@@ -15,9 +15,7 @@ from audiotrain.commands.doctor.trial import LAST_STEP, SAMPLE_SECONDS, Outcome,
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import numbers_of
 from audiotrain.data.cache import CHUNK_SECONDS, TOKEN_DTYPE, CacheEntries
-from audiotrain.data.variants import variant_of
-from audiotrain.data.windows import Framing, encode
-from audiotrain.tasks import TASKS
+from audiotrain.data.windows import Framing, encode, variant_of
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.cores import in_background
 
@@ -111,7 +109,7 @@ def seconds_by_part(real: TrialJob, first: Outcome, resumed: Outcome) -> dict[st
         saves = max(saves, math.floor(stepping / 60 / settings.checkpoint.every_minutes))
 
     sampling = max(resumed.measured.saving_seconds - first.measured.saving_seconds, 0)
-    if not TASKS[settings.task].limits(settings).transcripts:  # Else a sample is as long as its words.
+    if settings.task == "music":  # Else a sample is as long as its words.
         sampling *= (settings.generate.lm.gen_duration or settings.dataset.segment_duration) / SAMPLE_SECONDS
     validating = 0.0
     if first.validation_audio_seconds:

@@ -29,12 +29,13 @@ from audiotrain.corpus import summary
 from audiotrain.corpus.addresses import public_addresses
 from audiotrain.corpus.load import DEMO
 from audiotrain.models.base import AudioLM
-from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners import Prompt
 from audiotrain.training.build import as_minutes, job_for
 from audiotrain.training.disk import DiskPlan, disk_plan, nearest_existing
 from audiotrain.training.global_state import restore_global_state
 from audiotrain.training.host import cluster_shape
 from audiotrain.training.job import make_loggers
+from audiotrain.training.parts import plugins_of
 from audiotrain.training.raw_sources import check_may_label, unlabelled_sources
 from audiotrain.training.sources import Sources
 from audiotrain.utils import console
@@ -207,7 +208,7 @@ class _Examination:
     def _generate(self, run_dir: Path, real: TrialJob, prompt: Prompt) -> AudioLM:
         gc.collect()
         with self._checking("generating") as findings:
-            model = load(run_dir, device=str(real.trainer.device))
+            model = load(run_dir, device=str(real.trainer.device), plugins=plugins_of(real.config))
             began = time.perf_counter()
             sound = model.to_audio(model.sample_previews([prompt], SAMPLE_SECONDS, seed=0)[0])
             if not np.isfinite(sound).all():

@@ -10,11 +10,10 @@ from audiotrain.codec.spectral import Spectral
 from audiotrain.commands.doctor.findings import Finding
 from audiotrain.commands.doctor.kernels import Kernels, Pair, autocasting, difference
 from audiotrain.models.base import AudioLM
-from audiotrain.nn.conditioners.prompts import Prompt
-from audiotrain.nn.conditioners.t5 import T5Encoder
-from audiotrain.nn.context import Context
+from audiotrain.nn.conditioners import Prompt
+from audiotrain.nn.context import Context, pad_rows
 from audiotrain.nn.decoding import Stepper
-from audiotrain.nn.layout import pad_rows
+from audiotrain.nn.text_encoders import T5Encoder
 
 # As shares of a result's size. Rounding stays well below them, and a wrong kernel is off by about 1.
 FLOAT32 = 1e-3
@@ -57,7 +56,8 @@ def fast_paths(model: AudioLM, prompt: Prompt, dtype: torch.dtype, is_compiled: 
     yield FastPath("fused optimizer", kernels.optimizer, FLOAT32)
     if isinstance(model.conditioner.text, T5Encoder):
         yield FastPath("kept T5 states", whole.kept_states, full)
-    yield FastPath("decoding step", whole.decoding, full)
+    if model.lm.is_stock:  # Otherwise it has no fast step.
+        yield FastPath("decoding step", whole.decoding, full)
     if device.type == "cpu":
         yield FastPath("product of few rows", kernels.few_rows, full)
         yield FastPath("int8 product", kernels.int8, HALF, "Generate without --precision int8.")
@@ -94,8 +94,8 @@ class _WholeModel:
 
     def kept_states(self) -> Pair:
         encoder = self._model.conditioner.text
-        assert encoder is not None
-        ids = self._on_device()[:, 0]
+        assert isinstance(encoder, T5Encoder)
+        ids = self._on_device()[:, 0] % encoder.encoder.config.vocab_size
         mask = torch.arange(FRAMES, device=ids.device) < torch.tensor([[FRAMES], [FRAMES // 2]], device=ids.device)
         with torch.no_grad():
             plain = encoder(ids, mask)[mask]
@@ -104,10 +104,12 @@ class _WholeModel:
     @torch.no_grad()
     def decoding(self) -> Pair:
         def states(fast: bool) -> Tensor:
-            stepper = Stepper(self._lm, self._context(), FRAMES, fast)
+            self._lm.fast = fast
+            stepper = Stepper(self._lm, self._context(), FRAMES)
             return torch.stack([stepper(step) for step in self._on_device().split(1, 2)])
 
-        return [states(fast=True)], [states(fast=False)]
+        plain = states(fast=False)
+        return [states(fast=True)], [plain]
 
     def beside_the_cpu(self) -> Pair:
         device = self._model.device

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from audiotrain.codec.dsp import prepared_istft, sparse_product, stft
-from audiotrain.nn.code_lm import CodeLanguageModel
-from audiotrain.nn.kernels import attention, code_entropy, cross_entropy, linear
-from audiotrain.nn.lm import LanguageModel
-from audiotrain.nn.quantization import Int8Linear
+from audiotrain.nn import kernels
+from audiotrain.nn.fast_decoding import Int8Linear
+from audiotrain.nn.lm import CodeLanguageModel, LanguageModel
 from audiotrain.training.optimizers import OptimizerConfig
 from audiotrain.utils.devices import without_cudnn_attention
 
@@ -40,7 +39,7 @@ class Kernels:
         def plain(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             return _attend(queries, keys, values, is_visible)
 
-        return self._with_gradients(attention.causal_attention, plain, shape, shape, shape)
+        return self._with_gradients(kernels.causal_attention, plain, shape, shape, shape)
 
     def cross_attention(self) -> Pair:
         dim = self._size.dim
@@ -53,7 +52,7 @@ class Kernels:
         to_output = self._layer(dim, dim)
 
         def fast(x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            return attention.cross_attention(x, keys, values, mask.to(x.device), to_queries, to_output)
+            return kernels.cross_attention(x, keys, values, mask.to(x.device), to_queries, to_output)
 
         def plain(x: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             queries = (x @ _exact(to_queries.weight).T).unflatten(2, (heads, -1)).transpose(1, 2)
@@ -70,7 +69,7 @@ class Kernels:
         scale = self._size.dim**-0.5
 
         def fast(states: Tensor, heads: Tensor) -> Tensor:
-            return cross_entropy.cross_entropy(states * scale, heads, targets.to(states.device))
+            return kernels.cross_entropy(states * scale, heads, targets.to(states.device))
 
         def plain(states: Tensor, heads: Tensor) -> Tensor:
             logits = (states * scale @ heads.T).view(targets.numel(), -1)
@@ -96,7 +95,7 @@ class Kernels:
     def few_rows(self) -> Pair:
         layer = self._layer(self._size.dim, self._size.hidden_scale * self._size.dim)
         x = self._random(ROWS, self._size.dim)
-        return [linear.small_batch_linear(layer)(x.to(self._device))], [x.double() @ _exact(layer.weight).T]
+        return [kernels.small_batch_linear(layer)(x.to(self._device))], [x.double() @ _exact(layer.weight).T]
 
     @torch.no_grad()
     def int8(self) -> Pair:
@@ -120,7 +119,7 @@ class Kernels:
 
         def fast(queries: Tensor) -> Tensor:
             with torch.autocast(queries.device.type, enabled=False):
-                return code_entropy.code_cross_entropy(queries, keys.to(queries.device), targets.to(queries.device))
+                return kernels.code_cross_entropy(queries, keys.to(queries.device), targets.to(queries.device))
 
         def plain(queries: Tensor) -> Tensor:
             return F.cross_entropy((queries @ keys.double().mT).flatten(0, 1), targets.flatten(), reduction="sum")

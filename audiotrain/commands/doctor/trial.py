@@ -13,7 +13,6 @@ from audiotrain.config.request import Request
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, numbers_of, seconds_of
 from audiotrain.data.augment import Augmentation
-from audiotrain.tasks import TASKS
 from audiotrain.training.build import job_for
 from audiotrain.training.callbacks.measuring import Measuring
 from audiotrain.training.footprint import SAVING_MEMORY, memory_of
@@ -21,7 +20,6 @@ from audiotrain.training.job import Job
 from audiotrain.training.sources import Sources
 from audiotrain.training.trainer import ManagedTrainer
 from audiotrain.utils import console, files
-from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.devices import check_device_works
 from audiotrain.utils.errors import UserError
 
@@ -50,8 +48,7 @@ class TrialJob(Job):
 
     def _batched_corpus(self) -> Corpus:
         clips = [clip for split, most in CLIPS.items() for clip in _across_lengths(self.corpus.part(split), most)]
-        cache = cache_folder(self.config.cache.path)
-        if TASKS[self.model.task].transcripts(self.model, [clips[0].text], cache) is None:
+        if self.model.makes == "music":
             clips = [_opening(clip, self.config.dataset.segment_duration) for clip in clips]
         return replace(self.corpus, clips=clips)
 

@@ -42,6 +42,9 @@ class Clipping(StepCallback):
     def _norm(self, gradients: list[Tensor]) -> float:
         squared = torch.stack(torch._foreach_norm(gradients)).square().sum()
         if isinstance(self.trainer.strategy, ShardedStrategy):  # Under DDP, every rank holds the whole gradient.
+            # Scalars are not sharded, so only one rank counts them.
+            scalars = sum(gradient.square() for gradient in gradients if not gradient.ndim)
+            squared -= scalars * (not self.trainer.is_global_zero)
             squared = self.trainer.strategy.reduce(squared, reduce_op="sum")
         return math.sqrt(squared.item())
 

@@ -141,12 +141,12 @@ def evaluating(callback: StepCallback) -> Iterator[None]:
     solver = callback.solver
     ema = average_of(callback.trainer)
     was_training = solver.training
-    was_fast = solver.model.fast
+    was_fast = solver.model.lm.fast
     solver.eval()
-    solver.model.fast = not isinstance(callback.trainer.strategy, ShardedStrategy)  # FSDP needs its hooks.
+    solver.model.lm.fast = not isinstance(callback.trainer.strategy, ShardedStrategy)  # FSDP needs its hooks.
     try:
         with ema.averaged() if ema else nullcontext(), torch.no_grad(), solver.running_alone():
             yield
     finally:
         solver.train(was_training)
-        solver.model.fast = was_fast
+        solver.model.lm.fast = was_fast

@@ -6,8 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from audiotrain.checkpoints.history import flat_scores
 from audiotrain.metrics.base import metrics_for, table
-from audiotrain.tasks.base import EvaluationData, Judges
-from audiotrain.tasks.evaluation import evaluate_model
+from audiotrain.metrics.evaluation import EvaluationData, Judges, evaluate_model
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.callbacks.ema import average_of, evaluating
 from audiotrain.utils import console

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from audiotrain import audio
 from audiotrain.corpus.clip import Clip
-from audiotrain.nn.conditioners.prompts import Prompt
+from audiotrain.nn.conditioners import Prompt
 from audiotrain.report import pictures
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.callbacks.ema import evaluating
@@ -55,7 +55,7 @@ class Samples(StepCallback):
         sounds["generated"] = model.to_audio(tokens)
         written = example.prompt
         if example.clip:  # A voice's own prompt may be in phonemes.
-            written = replace(written, text=self.solver.task.text_to_type(written, example.clip))
+            written = replace(written, text=model.text_to_type(written, example.clip))
         run.samples.write(step, number, _in_words(written), sounds["generated"], model.sample_rate)
         if example.clip and not self._wrote_references:  # The codec is frozen, so once is enough.
             round_trip = model.to_audio(model.to_tokens(sounds["real"]))
@@ -67,7 +67,7 @@ class Samples(StepCallback):
     def _real_audio(self, clip: Clip) -> np.ndarray:
         """At most as much as the model makes in one piece."""
         model = self.solver.model
-        samples = min(round(clip.duration * model.sample_rate), model.longest_piece * model.codec.hop)
+        samples = min(round(clip.duration * model.sample_rate), model.longest_generation * model.codec.hop)
         return clip.read(model.sample_rate, samples=samples, channels=model.channels)
 
     def _show(
@@ -80,7 +80,9 @@ class Samples(StepCallback):
         images = {
             f"spectrogram_{'_and_'.join(sounds)}": pictures.spectrograms(list(sounds.values()), model.sample_rate)
         }
-        images |= self.solver.task.sample_pictures(model, prompt, tokens)
+        attention = model.attention_map(prompt, tokens)
+        if attention is not None:
+            images["attention"] = pictures.attention(attention)
         for name, image in images.items():
             board.add_image(f"{name}/{number}", image, step, dataformats="HWC")
 

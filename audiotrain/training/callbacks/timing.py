@@ -11,7 +11,6 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from audiotrain.data.batches import Batch
-from audiotrain.nn.flops import forward_flops
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.utils import console
 
@@ -92,7 +91,7 @@ class Timing(StepCallback):
         model = self.solver.model
         rows, codebooks, frames = batch.tokens.shape
         conditioned_rows, text_length = batch.conditions.text.shape if model.conditioner.active else (0, 0)
-        self._flops += self._passes * forward_flops(model.lm, rows, frames, conditioned_rows, text_length)
+        self._flops += self._passes * model.lm.forward_flops(rows, frames, conditioned_rows, text_length)
         self._audio_seconds = batch.scored / codebooks / model.codec.frame_rate
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:

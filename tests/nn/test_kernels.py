@@ -1,0 +1,77 @@
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from audiotrain.nn import kernels
+from audiotrain.nn.context import Context
+from audiotrain.nn.kernels import UNSCORED, cross_entropy, small_batch_linear
+from audiotrain.nn.lm import LanguageModel
+from audiotrain.nn.transformer import TransformerConfig
+
+SIZE = 24
+
+
+@pytest.mark.parametrize("spread", [1, 100])
+def test_the_chunked_loss_equals_plain_cross_entropy_in_value_and_gradient(spread):
+    states = (spread * torch.randn(700, 8)).requires_grad_()
+    heads = torch.randn(2 * 4096, 8, requires_grad=True)
+    targets = torch.randint(4096, (700, 2)).masked_fill(torch.rand(700, 2) < 0.2, UNSCORED)
+
+    fast = cross_entropy(states, heads, targets) / 1000
+    plain = F.cross_entropy((states @ heads.T).view(1400, -1), targets.flatten(), reduction="sum") / 1000
+
+    torch.testing.assert_close(fast, plain)
+    fast_gradients = torch.autograd.grad(fast, (states, heads))
+    plain_gradients = torch.autograd.grad(plain, (states, heads))
+    torch.testing.assert_close(fast_gradients, plain_gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("speech", [False, True], ids=["music", "speech"])
+@pytest.mark.parametrize("frames", [20, 61, 62, 150])
+def test_cpu_attention_equals_the_fused_kernels_in_value_and_gradient_with_less_arithmetic(monkeypatch, frames, speech):
+    lm = LanguageModel(TransformerConfig(32, 2, 4, rotary=speech, progress=speech), 4, SIZE, True)
+    tokens = torch.randint(SIZE, (3, 4, frames))
+    states = torch.randn(2, 3, 32, requires_grad=True)
+    mask = torch.tensor([[True, False, False], [True, True, True]])
+    context = Context(states, mask, text_per_frame=torch.ones(2))
+
+    def results_and_flops():
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+            loss = lm.loss(tokens, context) / frames
+        gradients = torch.autograd.grad(loss, [states, *lm.parameters()])
+        return [loss, *gradients], counter.get_total_flops()
+
+    fast, fast_flops = results_and_flops()
+    monkeypatch.setattr(kernels, "is_cpu_training", lambda x: False)
+    plain, plain_flops = results_and_flops()
+
+    torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-4)
+    is_one_block = frames + lm.delay_pattern.max_delay <= kernels.QUERY_BLOCK
+    if speech and is_one_block:
+        assert fast_flops == plain_flops
+    else:
+        assert fast_flops < plain_flops
+
+
+@pytest.mark.parametrize("rows", [1, 8, 9])
+@pytest.mark.parametrize("outputs", [48, 7])
+@pytest.mark.parametrize("is_amd", [False, True])
+def test_the_small_batch_product_equals_the_layer(monkeypatch, rows, outputs, is_amd):
+    monkeypatch.setattr("audiotrain.nn.kernels.is_amd", lambda: is_amd)
+    layer = torch.nn.Linear(32, outputs, bias=False)
+    x = torch.randn(rows, 32)
+    torch.testing.assert_close(small_batch_linear(layer)(x), layer(x))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_no_block_may_choose_cudnn_attention_and_the_callers_choice_is_put_back(checkpointing):
+    lm = LanguageModel(TransformerConfig(32, 1, 4), 4, SIZE, False)
+    lm.transformer.checkpointing = checkpointing
+    allowed = []
+    layer = lm.transformer.blocks[0].self_attention
+    layer.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    lm.loss(torch.randint(SIZE, (2, 4, 9)), None).backward()
+    assert allowed == [False] * (1 + checkpointing)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
