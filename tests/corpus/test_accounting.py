@@ -73,6 +73,7 @@ def test_a_run_inside_its_own_data_resumes(train, songs):
     assert "left out as made by a run" in printed
 
 
+@pytest.mark.slow
 def test_a_run_on_two_sources_resumes_after_one_has_moved(train, songs):
     shutil.copytree(songs, "p")
     tone("q/a.wav")

@@ -99,6 +99,7 @@ def test_an_address_gives_the_clips_of_its_files_though_connections_drop(site, p
     assert digests(site.url + path) == digests("site")
 
 
+@pytest.mark.slow
 def test_a_second_run_reads_nothing_and_a_changed_shard_alone_is_read_again(site, train):
     train("optim.steps=1", dset=site.url)
     site.sent = 0

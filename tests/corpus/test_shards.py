@@ -111,6 +111,7 @@ def test_shards_train_to_the_same_weights_as_the_files_in_them(encodec_folder):
     assert_same_weights("run-files", "run-shards")
 
 
+@pytest.mark.slow
 def test_each_row_group_is_read_once_to_fill_the_token_cache(monkeypatch):
     write_parquet("data/0.parquet", 24)
     arguments = small("data", datasource__valid_fraction=0)

@@ -247,6 +247,7 @@ def test_default_steps_and_validations_follow_the_amount_of_audio():
     assert plans == {"little": (140, 10), "more": (580, 60)}
 
 
+@pytest.mark.slow
 def test_a_short_run_reaches_its_full_rate(cli, songs):
     settings = [setting for setting in WITHOUT_STEPS if "warmup" not in setting]
     assert "warm-up" not in cli(*settings, f"dset={songs}", "run_dir=run", "optim.steps=8")
@@ -274,7 +275,7 @@ class TestRunsOfTheSecondRelease:
     def users_folder(self, own_folder):
         shutil.copytree(SECOND_RELEASE, ".", dirs_exist_ok=True)
 
-    @pytest.mark.parametrize("name", commands)
+    @pytest.mark.parametrize("name", ["four", pytest.param("uneven", marks=pytest.mark.slow)])
     def test_they_keep_their_split_and_end_where_that_release_did(self, cli, name):
         assert "changed data" not in cli(*self.commands[name], "trainer.max_steps=4")
         assert stored_clips(name)
