@@ -57,7 +57,7 @@ class Corpus:
     unread: Sequence[Sequence[str]] = field(default_factory=list, kw_only=True)  # Path and reason of skipped audio.
 
     @property
-    def remembered_by(self) -> list[object]:
+    def cache_key_parts(self) -> list[object]:
         """What stands for this corpus in the key of a `disk_cached` call."""
         return [self.clips, self.problems, self.layout, self.notes]
 
@@ -217,7 +217,7 @@ def disk_cached(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
     """Keep the result in the corpus's index when an argument is mapped. With plain lists, just call the function.
 
     The function must depend only on its arguments, and return an array or a value that JSON gives back unchanged.
-    Other arguments enter the key by their `repr`, or by the list in their `remembered_by` attribute.
+    Other arguments enter the key by their `repr`, or by the list in their `cache_key_parts` attribute.
     """
     return _cached(function, None)
 
@@ -230,7 +230,7 @@ def disk_cached_texts(function: Callable[Arguments, Iterable[str]]) -> Callable[
 def _cached(function: Callable[..., Any], list_type: type[MappedList] | None) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        parts = [part for value in (*args, *kwargs.values()) for part in getattr(value, "remembered_by", [value])]
+        parts = [part for value in (*args, *kwargs.values()) for part in getattr(value, "cache_key_parts", [value])]
         mapped = next((part for part in parts if isinstance(part, MappedList)), None)
         if mapped is None:
             result = function(*args, **kwargs)

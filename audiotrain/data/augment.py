@@ -119,7 +119,7 @@ class Augmentation:
     )
 
     @property
-    def remembered_by(self) -> list[object]:
+    def cache_key_parts(self) -> list[object]:
         return [list(self.speeds), self.identity, self.text_fits_any_speed]
 
     def speed(self, clip: Clip, index: int) -> float:

@@ -49,13 +49,13 @@ class FeatureReader:
     # In training
 
     @cached_property
-    def remembered_by(self) -> list[object]:
+    def cache_key_parts(self) -> list[object]:
         """All that decides the features besides the audio: the class's code, its arguments and the codec's timing."""
         settings = json.dumps(self.conditioner.settings(), sort_keys=True)
         return [self.cache_name, plug_in_code(self.conditioner), settings, astuple(self.framing)]
 
     def cache_key(self, variant: Variant, augmentation: Augmentation) -> bytes:
-        return key_of(self.remembered_by, variant_key(variant, key_of(augmentation.identity), self.framing.channels))
+        return key_of(self.cache_key_parts, variant_key(variant, key_of(augmentation.identity), self.framing.channels))
 
     def cache_entry(self, variant: Variant, augmentation: Augmentation) -> bytes:
         """The features of a whole variant, as the cache holds them."""

@@ -42,7 +42,7 @@ class ChromaReader(FeatureReader):
         self.conditioner.steps = max(self.conditioner.steps, chroma.steps_in(frames / self.framing.frame_rate))
 
     @cached_property
-    def remembered_by(self) -> list[object]:
+    def cache_key_parts(self) -> list[object]:
         return [self.cache_name, METHOD, self.framing.hop]
 
     def cache_key(self, variant: Variant, augmentation: Augmentation) -> bytes:
