@@ -29,7 +29,7 @@ test-slow: .venv/.ready
 
 # Exports, in AudioCraft's and Parler-TTS's own packages.
 test-peers: .venv/.ready .venv-peers/.ready .venv-parler/.ready
-	$(BIN)/python -m pytest tests/formats/test_in_their_packages.py tests/config/test_audiocraft_folder.py
+	$(BIN)/python -m pytest tests/checkpoints/test_in_their_packages.py tests/config/test_audiocraft_folder.py
 
 # Both ends of every range in pyproject.toml, each in an environment of its own, without constraints.txt.
 test-versions: test-lowest test-newest

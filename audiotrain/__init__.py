@@ -16,6 +16,7 @@ from audiotrain.utils.registry import register
 
 if TYPE_CHECKING:
     from audiotrain import nn
+    from audiotrain.checkpoints.exporting import export
     from audiotrain.checkpoints.folder import Run
     from audiotrain.checkpoints.loading import load
     from audiotrain.codec.base import Codec
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from audiotrain.commands.compare import compare
     from audiotrain.commands.doctor.examination import doctor
     from audiotrain.commands.evaluate import evaluate
-    from audiotrain.commands.export import export
     from audiotrain.corpus.clip import Clip
     from audiotrain.corpus.layouts import Layout
     from audiotrain.labelling.label import label
@@ -78,7 +78,7 @@ _MODULE_OF = {
     "compare": "commands.compare",
     "doctor": "commands.doctor.examination",
     "evaluate": "commands.evaluate",
-    "export": "commands.export",
+    "export": "checkpoints.exporting",
     "label": "labelling.label",
     "load": "checkpoints.loading",
     "spell_out": "text.transcripts",

@@ -1,6 +1,6 @@
 import sys
 
-from audiotrain.cli.main import main
+from audiotrain.commands.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -19,7 +19,7 @@ from transformers import DynamicCache, EncoderDecoderCache, MusicgenDecoderConfi
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.checkpoints.musicgen_weights import decoder_state
+from audiotrain.checkpoints.conversion import decoder_state
 from audiotrain.corpus import demo
 from audiotrain.nn.lm import LanguageModel
 

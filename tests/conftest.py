@@ -20,7 +20,7 @@ from helpers import (
 )
 from hypothesis import settings
 
-from audiotrain.cli.main import main
+from audiotrain.commands.main import main
 from audiotrain.utils import registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

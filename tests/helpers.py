@@ -1,4 +1,3 @@
-import argparse
 import dataclasses
 import io
 import itertools
@@ -9,7 +8,6 @@ import tarfile
 import time
 import zlib
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,7 +15,6 @@ import soundfile
 import torch
 
 import audiotrain
-from audiotrain.cli.main import main
 from audiotrain.corpus import demo
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.load import load_corpus
@@ -87,25 +84,6 @@ def flatten(config, prefix=""):
     for name, value in config.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
     return flat
-
-
-class Parsed(Exception):
-    pass
-
-
-def parse_only(arguments):
-    """Fail unless a command's parser takes these arguments. The command does not run."""
-
-    def stopping(parse):
-        def parse_and_stop(parser, words):
-            parse(parser, words)
-            raise Parsed
-
-        return parse_and_stop
-
-    ways = {name: stopping(getattr(argparse.ArgumentParser, name)) for name in ("parse_args", "parse_intermixed_args")}
-    with mock.patch.multiple(argparse.ArgumentParser, **ways), pytest.raises(Parsed):
-        main(arguments)
 
 
 def tone(path, seconds=1.0, rate=8000, channels=1, **options):

@@ -1,18 +1,33 @@
-"""From the two files that AudioCraft's export writes: the language model's and the codec's."""
+"""Importing and exporting AudioCraft's format: one file for the language model, and one for the codec.
+
+AudioCraft 1.3.0's `MusicGen.get_pretrained` reads an export. The audiocraft package itself is never imported here.
+"""
 
 import math
+import re
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+import yaml
+from torch import Tensor, nn
 
-from audiotrain.checkpoints.audiocraft_package import Package
-from audiotrain.checkpoints.extras import EXTRAS, restore_extras
-from audiotrain.checkpoints.musicgen_weights import take_weights
+from audiotrain.checkpoints.conversion import (
+    EXTRAS,
+    WEIGHT_NORM_NAMES,
+    extras_of,
+    inverse,
+    musicgen_obstacles,
+    refuse_obstacles,
+    renamed,
+    restore_extras,
+    take_weights,
+)
 from audiotrain.codec import chroma
 from audiotrain.codec.base import Codec
 from audiotrain.codec.dac import Dac
 from audiotrain.codec.encodec import Encodec
+from audiotrain.models.base import AudioLM
 from audiotrain.models.description import opening
 from audiotrain.models.melody import Melody, melody_of
 from audiotrain.models.music import MusicModel
@@ -22,40 +37,42 @@ from audiotrain.nn.lm import LanguageModel
 from audiotrain.nn.patterns import DelayPattern
 from audiotrain.nn.text_encoders import T5Encoder
 from audiotrain.nn.transformer import TransformerConfig
-from audiotrain.utils.errors import UserError
+from audiotrain.utils.errors import UserError, first_line, listing
+from audiotrain.utils.files import atomic
 from audiotrain.utils.hub import AUDIOCRAFT_DACS, public_name
 
+REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 LM_FILE = "state_dict.bin"
 CODEC_FILE = "compression_state_dict.bin"
 TEXT_PROJECTION = "condition_provider.conditioners.description.output_proj"
 TEXT_ENCODER = "condition_provider.conditioners.description.t5"
 MELODY = "condition_provider.conditioners.self_wav"
-TRAINED_SECONDS = "dataset.trained_duration"  # In our own exports, where AudioCraft needs a longer segment.
+TRAINED_SECONDS = "dataset.trained_duration"  # Only in our exports, which may state a longer segment_duration.
 DEFAULT_SECONDS = 30
 DEFAULT_GUIDANCE = 3.0
 
-# A pattern in the names of their weights, and what ours have in its place.
+# Parts of our weights' names, and AudioCraft's for each. They are replaced in this order, in both directions.
 LM_NAMES = {
-    r"\.mha\.": ".",
-    r"^transformer\.layers\.": "transformer.blocks.",
-    r"self_attn\.in_proj_": "self_attention.qkv.",
-    r"self_attn\.": "self_attention.",
-    r"\.out_proj\.": ".out.",
-    r"\.linear1\.": ".up.",
-    r"\.linear2\.": ".down.",
-    r"\.norm1\.": ".self_norm.",
-    r"\.norm2\.": ".feed_norm.",
-    r"\.norm_cross\.": ".cross_norm.",
-    r"^out_norm\.": "transformer.norm.",
+    "transformer.norm.": "out_norm.",
+    "transformer.blocks.": "transformer.layers.",
+    "self_attention.qkv.": "self_attn.in_proj_",
+    "self_attention.": "self_attn.",
+    ".out.": ".out_proj.",
+    ".up.": ".linear1.",
+    ".down.": ".linear2.",
+    ".self_norm.": ".norm1.",
+    ".feed_norm.": ".norm2.",
+    ".cross_norm.": ".norm_cross.",
 }
 CODEC_NAMES = {
-    r"coder\.model\.": "coder.layers.",
-    r"\.conv(tr)?\.conv(tr)?\.": ".conv.",
-    r"\.conv(tr)?\.norm\.": ".norm.",
-    r"weight_g$": "parametrizations.weight.original0",
-    r"weight_v$": "parametrizations.weight.original1",
-    r"vq\.layers\.(\d+)\._codebook": r"layers.\1.codebook",
+    "coder.layers.": "coder.model.",
+    "quantizer.layers.": "quantizer.vq.layers.",
+    ".codebook.": "._codebook.",
+    **WEIGHT_NORM_NAMES,
 }
+# AudioCraft wraps each convolution in one more module, which is named for its kind.
+CONV_NAMES = {".conv.": ".conv.conv.", ".norm.": ".conv.norm."}
+TRANSPOSED_CONV_NAMES = {".conv.": ".convtr.convtr.", ".norm.": ".convtr.norm."}
 # Settings that change the computation without adding a weight, and MusicGen's value of each.
 LM_SETTINGS = {
     "lm_model": "transformer_lm",
@@ -106,11 +123,92 @@ ENCODEC_FROM_SEANET = {
     "num_lstm_layers": "lstm",
     "trim_right_ratio": "decoder.trim_right_ratio",
 }
+Config = dict[str, Any]
+
+VERSION = "1.3.0"
+STRIDE_SECONDS = 18  # AudioCraft loads a model only if its segment_duration is longer than this.
+# AudioCraft knows T5 only by name. The keys are each model's width, feed-forward width and activation.
+T5_NAMES = {
+    (512, 2048, "relu"): "t5-small",
+    (768, 3072, "relu"): "t5-base",
+    (1024, 4096, "relu"): "t5-large",
+    (1024, 16384, "relu"): "t5-3b",
+    (1024, 65536, "relu"): "t5-11b",
+    (512, 1024, "gated-gelu"): "google/flan-t5-small",
+    (768, 2048, "gated-gelu"): "google/flan-t5-base",
+    (1024, 2816, "gated-gelu"): "google/flan-t5-large",
+}
+PUBLISHED_T5 = re.compile(r"(google-t5/|google/flan-)t5-\w+|facebook/musicgen-[\w-]+")
+
+# The other settings that AudioCraft needs to build a language model, besides the sizes and LM_SETTINGS.
+LM_OPTIONS = {
+    "transformer_lm.bias_proj": False,
+    "transformer_lm.bias_ff": False,
+    "transformer_lm.bias_attn": False,
+    "transformer_lm.causal": True,
+    "transformer_lm.memory_efficient": True,
+    "transformer_lm.dropout": 0.0,
+    "attribute_dropout": {},
+    "classifier_free_guidance.training_dropout": 0.0,
+    "fuser.sum": [],
+    "fuser.input_interpolate": [],
+}
+
+
+class _Package:
+    """One file of an export: weights and their training config, or only the name of a published codec.
+
+    It is loaded with `weights_only`, and its config is parsed as plain YAML, so nothing in it is executed.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.content = torch.load(path, map_location="cpu", weights_only=True)
+            self._config = yaml.safe_load(self.content.get("xp.cfg", "{}"))
+        except Exception as error:  # A damaged file raises any of a dozen exception types.
+            raise UserError(f"{path} is damaged, or is not an AudioCraft export ({first_line(error)}).") from error
+        if not self._config and "pretrained" not in self.content:
+            raise UserError(f"{path} is a PyTorch file, but not an AudioCraft export. Give the model's folder.")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Read a setting by its dotted key. A `${key}` reference is followed, but no resolver is called."""
+        value = self._config
+        for name in key.split("."):
+            if not isinstance(value, dict) or name not in value:
+                return default
+            value = value[name]
+        reference = REFERENCE.fullmatch(value) if isinstance(value, str) else None
+        if reference:
+            return self.get(reference[1], default)
+        return value
+
+    def require(self, settings: dict[str, Any]) -> None:
+        """Raise if the config has a different value for any of these keys."""
+        for key, wanted in settings.items():
+            stored = self.get(key, wanted)
+            if stored != wanted:
+                raise UserError(
+                    f"{self.path} is an AudioCraft model with {key}={stored}, and only {wanted} can be used."
+                )
+
+    def weights(self, names: dict[str, str]) -> dict[str, Tensor]:
+        """The state dict in float32, with the replacements `names` applied."""
+        return {renamed(name, names): tensor.float() for name, tensor in self.content["best_state"].items()}
+
+    def fill(self, module: nn.Module, weights: dict[str, Tensor]) -> None:
+        """Load weights into a module. Raises unless their names are exactly the module's."""
+        unmatched = sorted(weights.keys() ^ module.state_dict().keys())
+        if unmatched:
+            raise UserError(
+                f"{self.path} is not MusicGen's architecture: it differs in the weights {listing(unmatched, 3)}."
+            )
+        module.load_state_dict(weights, assign=True)
 
 
 def from_audiocraft(path: Path) -> MusicModel:
-    """The MusicGen whose language model is in the file `path`, with its CODEC_FILE beside it."""
-    package = Package(path)
+    """Load a MusicGen, given its language model's file. CODEC_FILE must be in the same folder."""
+    package = _Package(path)
     if not package.get("transformer_lm"):
         raise UserError(f"{path} is an AudioCraft codec, not a language model. Give the folder with {LM_FILE}.")
     with opening(path):
@@ -137,7 +235,7 @@ def from_audiocraft(path: Path) -> MusicModel:
     return model
 
 
-def _empty_language_model(package: Package, codec: Codec, conditioned: bool) -> LanguageModel:
+def _empty_language_model(package: _Package, codec: Codec, conditioned: bool) -> LanguageModel:
     channels = 2 if package.get("interleave_stereo_codebooks.use") else 1
     streams = package.get("transformer_lm.n_q")
     if streams != codec.codebooks * channels or codec.codebook_size != package.get("transformer_lm.card"):
@@ -154,9 +252,9 @@ def _empty_language_model(package: Package, codec: Codec, conditioned: bool) -> 
         return LanguageModel(size, streams, codec.codebook_size, conditioned, delay_pattern=pattern.delays)
 
 
-def _load_weights(package: Package, model: MusicModel, text_encoder: T5Encoder) -> None:
+def _load_weights(package: _Package, model: MusicModel, text_encoder: T5Encoder) -> None:
     lm = model.lm
-    weights = package.weights(LM_NAMES)
+    weights = package.weights({".mha.": "."} | inverse(LM_NAMES))  # Some models nest attention in "mha".
     package.fill(model.conditioner.project, take_weights(weights, TEXT_PROJECTION))
     if package.get("conditioners.description.t5.finetune"):
         package.fill(text_encoder.encoder, take_weights(weights, f"{TEXT_ENCODER}.encoder"))
@@ -165,9 +263,9 @@ def _load_weights(package: Package, model: MusicModel, text_encoder: T5Encoder) 
         text_encoder.name = public_name(str(package.path.parent))
     if melody_of(model.conditioner):
         package.fill(model.conditioner.projection("melody"), take_weights(weights, f"{MELODY}.output_proj"))
-        take_weights(weights, f"{MELODY}.chroma")  # Only its window.
+        take_weights(weights, f"{MELODY}.chroma")  # This holds only the STFT window.
 
-    # They have a table and a head for each codebook, and ours lie end to end.
+    # AudioCraft has an embedding and a head for each codebook, and ours are concatenated.
     weights["embedding.weight"] = torch.cat([weights.pop(f"emb.{k}.weight") for k in range(lm.codebooks)])
     weights["heads.weight"] = torch.cat([weights.pop(f"linears.{k}.weight") for k in range(lm.codebooks)])
     _split_cross_attention(weights, lm.config.dim)
@@ -175,7 +273,7 @@ def _load_weights(package: Package, model: MusicModel, text_encoder: T5Encoder) 
 
 
 def _split_cross_attention(weights: dict[str, Tensor], dim: int) -> None:
-    """They keep cross-attention's three projections in one matrix, and we keep the queries' apart."""
+    """AudioCraft packs cross-attention's three projections in one matrix. Our query projection is separate."""
     packed_names = [name for name in weights if name.endswith("in_proj_weight")]
     for name in packed_names:
         layer = name.removesuffix("in_proj_weight")
@@ -188,7 +286,7 @@ def _read_codec(path: Path, codebooks_used: int | None) -> tuple[Codec, str]:
     """The codec, and the public name of its source."""
     if not path.is_file():
         raise UserError(f"{path} is missing. AudioCraft's export_pretrained_compression_model writes it.")
-    package = Package(path)
+    package = _Package(path)
     published_name = package.content.get("pretrained")
     if published_name in AUDIOCRAFT_DACS:
         name, codebooks = AUDIOCRAFT_DACS[published_name]
@@ -199,11 +297,11 @@ def _read_codec(path: Path, codebooks_used: int | None) -> tuple[Codec, str]:
 
     package.require(CODEC_SETTINGS)
     codec = _empty_codec(package)
-    package.fill(codec.model, package.weights(CODEC_NAMES))
+    package.fill(codec.model, package.weights(inverse(CODEC_NAMES | CONV_NAMES) | inverse(TRANSPOSED_CONV_NAMES)))
     return codec, public_name(str(path.parent))
 
 
-def _empty_codec(package: Package) -> Encodec:
+def _empty_codec(package: _Package) -> Encodec:
     shape = {ours: package.get(f"seanet.{theirs}") for ours, theirs in ENCODEC_FROM_SEANET.items()}
     sample_rate = package.get("encodec.sample_rate")
     codebook_size = package.get("rvq.bins")
@@ -218,3 +316,146 @@ def _empty_codec(package: Package) -> Encodec:
         use_conv_shortcut=not package.get("seanet.true_skip"),
         **shape,
     )
+
+
+def to_audiocraft(model: AudioLM, folder: Path) -> None:
+    """Write AudioCraft's two files. Raises if its MusicGen cannot express the model."""
+    if model.makes != "music":
+        raise UserError("AudioCraft has no speech models. Leave out --format, or for Parler-TTS give transformers.")
+    refuse_obstacles("The MusicGen of AudioCraft", _obstacles(model))
+    text_encoder = model.conditioner.text
+    assert isinstance(text_encoder, T5Encoder) and isinstance(model.codec, Encodec)
+    state = _lm_state(model.lm) | _conditioner_state(model, text_encoder)
+    _save(folder / LM_FILE, _lm_settings(model, text_encoder), state)
+    _save(folder / CODEC_FILE, _codec_settings(model.codec), _codec_state(model.codec))
+
+
+def _obstacles(model: AudioLM) -> list[str]:
+    obstacles = musicgen_obstacles(model)
+    text_encoder = model.conditioner.text
+    if isinstance(text_encoder, T5Encoder) and not _t5_name(text_encoder):
+        obstacles.append("its T5 has the size of none that AudioCraft knows, such as google-t5/t5-base")
+    if melody_of(model.conditioner) and _seconds(model) <= STRIDE_SECONDS:
+        obstacles.append(f"it follows a melody over a dataset.segment_duration of {STRIDE_SECONDS} s or less")
+    return obstacles
+
+
+def _t5_name(text_encoder: T5Encoder) -> str | None:
+    config = text_encoder.encoder.config
+    return T5_NAMES.get((config.d_model, config.d_ff, config.feed_forward_proj))
+
+
+def _has_own_t5(text_encoder: T5Encoder) -> bool:
+    """Whether the T5 may differ from the one that AudioCraft would download, and so must be exported too."""
+    return not PUBLISHED_T5.fullmatch(text_encoder.name)
+
+
+def _seconds(model: AudioLM) -> float:
+    """The segment duration to export. AudioCraft derives the length of the melody prefix from it."""
+    seconds = model.window / model.codec.frame_rate
+    melody = melody_of(model.conditioner)
+    if melody and chroma.steps_in(seconds) != melody.steps:
+        return (melody.steps - 0.5) / chroma.STEPS_PER_SECOND
+    return seconds
+
+
+def _lm_settings(model: AudioLM, text_encoder: T5Encoder) -> Config:
+    lm = model.lm
+    seconds = _seconds(model)
+    settings = {
+        **LM_SETTINGS,
+        **LM_OPTIONS,
+        **(MELODY_SETTINGS if melody_of(model.conditioner) else TEXT_SETTINGS),
+        EXTRAS: extras_of(model),
+        "sample_rate": model.sample_rate,
+        "channels": model.channels,
+        "interleave_stereo_codebooks.use": model.channels == 2,
+        "codebooks_pattern.delay.delays": list(lm.delay_pattern.delays),
+        "transformer_lm.n_q": lm.codebooks,
+        "transformer_lm.card": lm.codebook_size,
+        "conditioners.description.t5.name": _t5_name(text_encoder),
+        "conditioners.description.t5.finetune": _has_own_t5(text_encoder),  # Or it ignores our T5 weights.
+        "classifier_free_guidance.inference_coef": model.sampling.guidance,
+        "dataset.segment_duration": seconds if seconds > STRIDE_SECONDS else DEFAULT_SECONDS,
+        TRAINED_SECONDS: seconds,
+    }
+    for name in ("dim", "num_layers", "num_heads", "hidden_scale"):
+        settings[f"transformer_lm.{name}"] = getattr(lm.config, name)
+    return settings
+
+
+def _lm_state(lm: LanguageModel) -> dict[str, Tensor]:
+    state = {renamed(name, LM_NAMES): tensor for name, tensor in lm.state_dict().items()}
+    for ours, theirs in (("embedding", "emb"), ("heads", "linears")):
+        for stream, weight in enumerate(state.pop(f"{ours}.weight").chunk(lm.codebooks)):
+            state[f"{theirs}.{stream}.weight"] = weight
+    for layer in [name.removesuffix("q.weight") for name in state if name.endswith("cross_attention.q.weight")]:
+        state[f"{layer}in_proj_weight"] = torch.cat([state.pop(f"{layer}q.weight"), state.pop(f"{layer}kv.weight")])
+    return state
+
+
+def _conditioner_state(model: AudioLM, text_encoder: T5Encoder) -> dict[str, Tensor]:
+    dim = model.lm.config.dim
+    # AudioCraft always projects the text, so a missing projection becomes the identity.
+    projection = model.conditioner.project.state_dict() or {"weight": torch.eye(dim), "bias": torch.zeros(dim)}
+    state = {f"{TEXT_PROJECTION}.{name}": tensor for name, tensor in projection.items()}
+    if _has_own_t5(text_encoder):
+        state |= text_encoder.published_state(f"{TEXT_ENCODER}.")
+    if melody_of(model.conditioner):
+        state |= model.conditioner.projection("melody").state_dict(prefix=f"{MELODY}.output_proj.")
+        state[f"{MELODY}.chroma.spec.window"] = torch.hann_window(chroma.WINDOW)
+    return state
+
+
+def _codec_settings(codec: Encodec) -> Config:
+    ours = codec.settings()
+    settings = {f"seanet.{theirs}": ours[key] for key, theirs in ENCODEC_FROM_SEANET.items()}
+    return {
+        **settings,
+        **CODEC_SETTINGS,
+        "compression_model": "encodec",
+        "encodec.autoencoder": "seanet",
+        "encodec.quantizer": "rvq",
+        "encodec.sample_rate": codec.sample_rate,
+        "encodec.causal": ours["use_causal_conv"],
+        "seanet.channels": 1,
+        "seanet.true_skip": not ours["use_conv_shortcut"],
+        "seanet.encoder": {},
+        "rvq.n_q": codec.codebooks,
+        "rvq.bins": codec.codebook_size,
+        "rvq.kmeans_init": False,
+    }
+
+
+def _codec_state(codec: Encodec) -> dict[str, Tensor]:
+    modules = codec.model.named_modules()
+    transposed = tuple(name.removesuffix("conv") for name, layer in modules if isinstance(layer, nn.ConvTranspose1d))
+    state = {}
+    for name, tensor in codec.model.state_dict().items():
+        quantizer = re.match(r"quantizer\.layers\.(\d+)", name)
+        if quantizer and int(quantizer[1]) >= codec.codebooks:
+            continue
+        conv_names = TRANSPOSED_CONV_NAMES if name.startswith(transposed) else CONV_NAMES
+        state[renamed(name, conv_names | CODEC_NAMES)] = tensor
+    return state
+
+
+def _save(path: Path, settings: Config, state: dict[str, Tensor]) -> None:
+    on_cpu = {name: tensor.cpu() for name, tensor in state.items()}
+    package = {"best_state": on_cpu, "xp.cfg": yaml.safe_dump(_nested(settings)), "version": VERSION, "exported": True}
+    with atomic(path) as partial, open(partial, "wb") as file:
+        try:
+            torch.save(package, file)
+        except RuntimeError as error:  # After a write error, torch fails again while it closes the archive.
+            raise error.__context__ or error from None
+
+
+def _nested(settings: Config) -> Config:
+    config: Config = {}
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        section = config
+        for inner in sections:
+            section = section.setdefault(inner, {})
+        section[name] = value
+    return config

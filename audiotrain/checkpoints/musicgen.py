@@ -1,4 +1,4 @@
-"""To and from transformers' MusicGen. transformers is slow to import, so each function imports it for itself."""
+"""Importing and exporting transformers' MusicGen. Each function imports transformers itself, since that is slow."""
 
 import json
 import math
@@ -9,9 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from audiotrain.checkpoints.extras import EXTRAS, extras_of, restore_extras
-from audiotrain.checkpoints.musicgen_weights import decoder_size, decoder_state, load_musicgen_decoder
-from audiotrain.checkpoints.obstacles import musicgen_obstacles, refuse_obstacles
+from audiotrain.checkpoints.conversion import (
+    EXTRAS,
+    decoder_config,
+    decoder_size,
+    decoder_state,
+    extras_of,
+    load_musicgen_decoder,
+    musicgen_obstacles,
+    refuse_obstacles,
+    restore_extras,
+    sampling_options,
+)
 from audiotrain.codec import chroma
 from audiotrain.codec.encodec import ARCHITECTURE, Encodec
 from audiotrain.models.base import AudioLM
@@ -27,14 +36,14 @@ from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import write_text
 from audiotrain.utils.hub import load_pretrained, public_name, transformers_quieted
 
-SECONDS = 30  # What the published models were trained on.
-MIN_POSITIONS = 2048  # What the published models have.
+SECONDS = 30  # The segment length that the published models were trained on.
+MIN_POSITIONS = 2048  # The published models' max_position_embeddings.
 ADVICE = "A model is a run folder, a checkpoint, an export, or a MusicGen or Parler-TTS by its folder or its hub name."
 MELODY_TYPE = "musicgen_melody"
 
 
 def from_transformers(name: str, model_type: str = "musicgen") -> MusicModel:
-    """A MusicGen by its name on the hub, or from a folder. `model_type` is as in its config."""
+    """Load a MusicGen from the hub or a folder. `model_type` is the value in its config."""
     has_melody = model_type == MELODY_TYPE
     check = partial(_check_usable, name)
     musicgen = load_pretrained(_classes(has_melody).model, name, advice=ADVICE, check=check)
@@ -83,7 +92,7 @@ def _classes(has_melody: bool) -> _Classes:
 
 
 def _check_usable(name: str, config: dict[str, Any]) -> None:
-    """Refuse from the config alone, before gigabytes are downloaded."""
+    """Raise for an unsupported variant. This needs only the config, so it comes before gigabytes are downloaded."""
     variant = _unusable_variant(config)
     if variant:
         raise UserError(f"{name} is {variant}. {ADVICE}")
@@ -91,7 +100,7 @@ def _check_usable(name: str, config: dict[str, Any]) -> None:
 
 def _unusable_variant(config: dict[str, Any]) -> str | None:
     if config.get("model_type") not in ("musicgen", MELODY_TYPE):
-        return None  # `load_pretrained` names what it is.
+        return None  # `load_pretrained` reports a wrong model type.
 
     decoder = config["decoder"]
     codec = config["audio_encoder"]
@@ -130,7 +139,6 @@ def _musicgen_config(model: AudioLM, text_encoder: T5Encoder) -> Any:
     import transformers
 
     lm = model.lm
-    size = lm.config
     t5_settings = text_encoder.settings()
     codec_settings = model.codec.settings()
     melody = melody_of(model.conditioner)
@@ -142,14 +150,9 @@ def _musicgen_config(model: AudioLM, text_encoder: T5Encoder) -> Any:
         audio_encoder=transformers.EncodecConfig(**{key: codec_settings[key] for key in ARCHITECTURE}),
         decoder=classes.decoder_config(
             audio_channels=model.channels,
-            vocab_size=lm.codebook_size,
-            num_codebooks=lm.codebooks,
-            hidden_size=size.dim,
-            num_hidden_layers=size.num_layers,
-            num_attention_heads=size.num_heads,
-            ffn_dim=size.hidden_scale * size.dim,
+            **decoder_config(lm),
             max_position_embeddings=max(MIN_POSITIONS, prefix + model.window + lm.codebooks),
-            dropout=size.dropout,
+            dropout=lm.config.dropout,
             pad_token_id=lm.padding_token,
             bos_token_id=lm.padding_token,
         ),
@@ -170,23 +173,14 @@ def _musicgen_state(model: AudioLM, text_encoder: T5Encoder) -> dict[str, Tensor
 def _generation_config(model: AudioLM) -> Any:
     import transformers
 
-    sampling = model.sampling
     padding_token = model.lm.padding_token
-    options: dict[str, Any] = {}  # transformers is greedy by default, and refuses a temperature of 0.
-    if sampling.temperature:
-        options = {
-            "do_sample": True,
-            "top_k": sampling.top_k,
-            "top_p": sampling.top_p or 1.0,
-            "temperature": sampling.temperature,
-        }
     return transformers.GenerationConfig(
         pad_token_id=padding_token,
         bos_token_id=padding_token,
         decoder_start_token_id=padding_token,
-        guidance_scale=sampling.guidance,
+        guidance_scale=model.sampling.guidance,
         max_length=model.window + model.codec.codebooks,
-        **options,
+        **sampling_options(model.sampling),
     )
 
 
@@ -199,7 +193,7 @@ def _save_processor(model: AudioLM, text_encoder: T5Encoder, folder: Path) -> No
         extractor = transformers.EncodecFeatureExtractor(model.channels, model.sample_rate)
         transformers.MusicgenProcessor(extractor, tokenizer).save_pretrained(folder)
         return
-    # Its processor cannot be built without torchaudio. Its defaults are the chroma that we use.
+    # MusicgenMelodyProcessor needs torchaudio, so its config is written by hand. Its defaults match our chroma.
     tokenizer.save_pretrained(folder)
     classes = {"feature_extractor_type": "MusicgenMelodyFeatureExtractor", "processor_class": "MusicgenMelodyProcessor"}
     seconds = math.ceil(model.window / model.codec.frame_rate)

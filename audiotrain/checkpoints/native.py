@@ -1,4 +1,4 @@
-"""Our own export: a description in JSON, beside the weights in safetensors."""
+"""audiotrain's own formats: what a checkpoint must hold, and the export, which is a JSON config and safetensors."""
 
 import json
 import os
@@ -7,26 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
+from audiotrain.checkpoints.folder import BASE_FILE
 from audiotrain.models.base import AudioLM
-from audiotrain.models.description import Description, from_config, to_config
+from audiotrain.models.description import DataSizes, Description, current_description, from_config, opening, to_config
 from audiotrain.utils.errors import UserError, first_line, is_utf8
 from audiotrain.utils.files import atomic, write_text
+from audiotrain.utils.schemas import Schema
 
 CONFIG_FILE = "config.json"  # transformers' folders have a file of this name too.
 MODEL_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter.safetensors"
-BASE_FILE = "base.safetensors"  # The frozen weights of a LoRA's base.
 
 
 def is_native(config: Mapping[str, object]) -> bool:
-    """Whether the content of a folder's CONFIG_FILE is our description."""
+    """Whether the content of a folder's CONFIG_FILE is that of an audiotrain export."""
     return "audiotrain_format" in config
 
 
 def to_native(model: AudioLM, folder: Path) -> None:
-    """Write a model into a folder. A LoRA that is not merged is written apart from its base."""
+    """Write a model into a folder. An unmerged LoRA is written separately from its base."""
     config = {"origin": model.origin, **to_config(model)}
     _refuse_local_settings(config)
     weights = model.state_dict()
@@ -41,7 +43,7 @@ def to_native(model: AudioLM, folder: Path) -> None:
 
 
 def _refuse_local_settings(config: dict[str, Any]) -> None:
-    """A plug-in is rebuilt from its settings, so a path among them can be neither published nor left out."""
+    """Raise if a plug-in's settings hold a local path. They rebuild the plug-in, so the path cannot be removed."""
     for group, part in Description.check(config).parts().values():
         for name, value in (part.model_extra or {}).items():
             if isinstance(value, str) and Path(value).name and os.path.isabs(value):
@@ -52,7 +54,7 @@ def _refuse_local_settings(config: dict[str, Any]) -> None:
 
 
 def from_native(folder: Path, config: dict[str, Any], base_weights: Mapping[str, Tensor]) -> AudioLM:
-    """The model in a folder. `base_weights` are those that an adapter leaves out."""
+    """Load an export. `base_weights` are the frozen weights that an adapter does not store."""
     file = ADAPTER_FILE if config["adapter"] else MODEL_FILE
     weights = read_tensors(folder / file)
     model = from_config(config, {**weights, **base_weights})
@@ -77,7 +79,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """With copies of tensors that share memory, as a plug-in's may. safetensors refuses those."""
+    """Clone tensors that share memory, as a plug-in's may. safetensors refuses to save those."""
     seen = set()
     untied = {}
     for name, tensor in tensors.items():
@@ -85,3 +87,54 @@ def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         untied[name] = tensor.clone() if address in seen else tensor
         seen.add(address)
     return untied
+
+
+# What a checkpoint must hold for its model to be loaded. Resuming checks the rest.
+
+
+class _Datasource(Schema):
+    minutes: PositiveFloat | None = None
+
+
+class _Cache(Schema):
+    path: str | None
+
+
+class _Config(Schema):
+    """Only what is read before the whole config is checked."""
+
+    resume_from: str | None
+    from_checkpoint: str | int | None = None
+    datasource: _Datasource
+    cache: _Cache
+    codec: dict[str, Any]
+
+
+class _Data(DataSizes):
+    digest: str
+    files: str = ""
+
+
+class _Provenance(Schema):
+    model_config = ConfigDict(allow_inf_nan=True)  # A logged loss may be infinite.
+
+    model: dict[str, Any]
+    metrics: dict[str, float]
+    config: _Config
+    defaults: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    data: _Data
+    folder: str
+
+
+class _Checkpoint(Schema):
+    global_step: NonNegativeInt
+    state_dict: dict[str, Tensor]
+    ema: dict[str, Tensor] = Field(default_factory=dict)
+    audiotrain: _Provenance
+
+
+def check_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    """Raise if the checkpoint is damaged. Its model's description is upgraded to today's format, in place."""
+    with opening(path):
+        _Checkpoint.check(checkpoint)
+        checkpoint["audiotrain"]["model"] = current_description(checkpoint["audiotrain"]["model"], path)

@@ -1,6 +1,8 @@
-"""To and from Parler-TTS's files. Its package pins an old transformers, so they are read and written without it."""
+"""Importing and exporting Parler-TTS's files, without the parler-tts package, which pins an old transformers."""
 
 import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,22 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from audiotrain.checkpoints.descript import dac_from_descript
-from audiotrain.checkpoints.extras import EXTRAS, extras_of, restore_extras
-from audiotrain.checkpoints.musicgen_weights import decoder_size, decoder_state, load_musicgen_decoder, take_weights
-from audiotrain.checkpoints.obstacles import custom_part_obstacles, refuse_obstacles
-from audiotrain.codec import dac
+from audiotrain.checkpoints.conversion import (
+    EXTRAS,
+    WEIGHT_NORM_NAMES,
+    custom_part_obstacles,
+    decoder_config,
+    decoder_size,
+    decoder_state,
+    extras_of,
+    load_musicgen_decoder,
+    refuse_obstacles,
+    renamed,
+    restore_extras,
+    sampling_options,
+    take_weights,
+)
+from audiotrain.codec.dac import ARCHITECTURE, Dac
 from audiotrain.models.pace import ANYONE, Pace, SpeechProfile
 from audiotrain.models.parler import DESCRIPTION, ParlerTTS
 from audiotrain.nn.attention import sinusoids
@@ -36,18 +49,22 @@ PARLER_TYPE = "parler_tts"
 ADVICE = "Give a Parler-TTS such as parler-tts/parler-tts-mini-v1, or the folder of one that its package saved."
 WEIGHTS_FILE = "model.safetensors"
 TOKENIZER_FILE = "tokenizer.json"
-SECONDS = 30  # What the published models were trained on.
-POSITIONS = 4096  # What they have.
-USUAL_PACE = Pace(start=0.3, each=0.065, extra={})  # Of read English. It only bounds how long a piece may take.
+SECONDS = 30  # The segment length that the published models were trained on.
+POSITIONS = 4096  # Their max_position_embeddings.
+USUAL_PACE = Pace(start=0.3, each=0.065, extra={})  # Read English. It only limits the duration of a piece.
 LONGEST_PIECE = 200  # Characters. Two such pieces fit in the window.
 # Up to this version of transformers, the type "dac" in a config meant Descript's own classes.
 NEWER_THAN_DESCRIPT = "4.46.1"
-# Settings of its decoder that change the computation, and the published models' value of each.
+# Decoder settings that change the computation. Only these values, which the published models have, are supported.
 DECODER_SETTINGS = {"activation_function": "gelu", "scale_embedding": False, "rope_embeddings": False}
+# Descript's package numbers DAC's layers. These are their names in transformers, in that order.
+UNIT_LAYERS = ("snake1", "conv1", "snake2", "conv2")
+ENCODER_LAYERS = ("res_unit1", "res_unit2", "res_unit3", "snake1", "conv1")
+DECODER_LAYERS = ("snake1", "conv_t1", "res_unit1", "res_unit2", "res_unit3")
 
 
 def from_parler(name: str) -> ParlerTTS:
-    """A Parler-TTS by its name on the hub, or from a folder."""
+    """Load a Parler-TTS from the hub or a folder."""
     config = read_config(name, ADVICE)
     with explaining_failure(name, ADVICE):
         _check_usable(name, config)
@@ -69,7 +86,7 @@ def from_parler(name: str) -> ParlerTTS:
 
 
 def _check_usable(name: str, config: dict[str, Any]) -> None:
-    """Refuse from the config alone, before gigabytes are downloaded."""
+    """Raise for an unsupported variant. This needs only the config, so it comes before gigabytes are downloaded."""
     decoder = config["decoder"]
     heads = decoder["num_attention_heads"]
     wanted = DECODER_SETTINGS | {"num_key_value_heads": heads, "num_cross_attention_key_value_heads": heads}
@@ -98,17 +115,17 @@ def _read_weights(name: str, folder: Path) -> dict[str, Tensor]:
     return weights
 
 
-def _codec(config: dict[str, Any], weights: dict[str, Tensor]) -> dac.Dac:
+def _codec(config: dict[str, Any], weights: dict[str, Tensor]) -> Dac:
     descript_weights = take_weights(weights, "model")
     if descript_weights:
-        return dac_from_descript(descript_weights, config.get("sampling_rate", 44100))
+        return _dac_from_descript(descript_weights, config.get("sampling_rate", 44100))
     with torch.device("meta"):
-        codec = dac.Dac(config["n_codebooks"], **{key: config[key] for key in dac.ARCHITECTURE})
+        codec = Dac(config["n_codebooks"], **{key: config[key] for key in ARCHITECTURE})
     codec.model.load_state_dict(weights, assign=True)
     return codec
 
 
-def _language_model(config: dict[str, Any], codec: dac.Dac, weights: dict[str, Tensor]) -> ParlerLanguageModel:
+def _language_model(config: dict[str, Any], codec: Dac, weights: dict[str, Tensor]) -> ParlerLanguageModel:
     codec.codebooks = min(codec.codebooks, config["num_codebooks"])
     with torch.device("meta"):
         lm = ParlerLanguageModel(
@@ -117,7 +134,7 @@ def _language_model(config: dict[str, Any], codec: dac.Dac, weights: dict[str, T
     fits = (codec.codebooks, lm.padding_token, lm.start_token)
     if (config["num_codebooks"], config["eos_token_id"], config["bos_token_id"]) != fits:
         raise ValueError("its decoder and codec differ in their codebooks")
-    if "lm_heads.weight" in weights:  # Fused.
+    if "lm_heads.weight" in weights:  # Saved with use_fused_lm_heads.
         heads = weights.pop("lm_heads.weight").chunk(lm.codebooks)
         weights |= {f"lm_heads.{stream}.weight": head for stream, head in enumerate(heads)}
     load_musicgen_decoder(lm, weights)
@@ -135,7 +152,7 @@ def _conditioner(config: dict[str, Any], name: str, tokenizer: str, weights: dic
         conditioner.add(DESCRIPTION, t5, "column")
     encoder = take_weights(weights, "text_encoder.encoder")
     shared = take_weights(weights, "text_encoder.shared")
-    if shared:  # A file holds the table under either name.
+    if shared:  # The tied embedding table may be stored under either name.
         encoder["embed_tokens.weight"] = shared["weight"]
     t5.encoder.load_state_dict(encoder, assign=True)
     words.embedding.load_state_dict(take_weights(weights, "embed_prompts"), assign=True)
@@ -150,7 +167,7 @@ def to_parler(model: ParlerTTS, folder: Path) -> None:
         obstacles.append(f"its codebooks_pattern has the delays {list(model.lm.delay_pattern.delays)}")
     refuse_obstacles("The parler-tts package", obstacles)
     conditioner = model.conditioner
-    assert isinstance(conditioner.text, SubwordEmbedding) and isinstance(model.codec, dac.Dac)
+    assert isinstance(conditioner.text, SubwordEmbedding) and isinstance(model.codec, Dac)
     state = {f"decoder.{name}": tensor for name, tensor in decoder_state(model.lm).items()}
     state["decoder.model.decoder.embed_positions.weights"] = sinusoids(torch.arange(POSITIONS), model.lm.config.dim)
     state |= conditioner.named[DESCRIPTION].published_state("text_encoder.")
@@ -177,7 +194,6 @@ def _special_tokens(model: ParlerTTS) -> dict[str, int]:
 
 
 def _config(model: ParlerTTS, prompt_tokens: int) -> dict[str, Any]:
-    size = model.lm.config
     t5 = model.conditioner.named[DESCRIPTION].settings()
     codec = model.codec.settings()
     return {
@@ -189,14 +205,9 @@ def _config(model: ParlerTTS, prompt_tokens: int) -> dict[str, Any]:
         "pad_token_id": model.lm.padding_token,
         "decoder_start_token_id": model.lm.start_token,
         "text_encoder": {"model_type": "t5", **{key: t5[key] for key in T5_ARCHITECTURE}},
-        "audio_encoder": {"model_type": "dac", **{key: codec[key] for key in dac.ARCHITECTURE}},
+        "audio_encoder": {"model_type": "dac", **{key: codec[key] for key in ARCHITECTURE}},
         "decoder": {
-            "vocab_size": model.lm.head_size,
-            "num_codebooks": model.lm.codebooks,
-            "hidden_size": size.dim,
-            "num_hidden_layers": size.num_layers,
-            "num_attention_heads": size.num_heads,
-            "ffn_dim": size.hidden_scale * size.dim,
+            **decoder_config(model.lm),
             "max_position_embeddings": POSITIONS,
             **_special_tokens(model),
         },
@@ -204,13 +215,47 @@ def _config(model: ParlerTTS, prompt_tokens: int) -> dict[str, Any]:
 
 
 def _generation_config(model: ParlerTTS) -> dict[str, Any]:
-    sampling = model.sampling
-    options: dict[str, Any] = {"max_length": model.window, "decoder_start_token_id": model.lm.start_token}
-    if sampling.temperature:  # transformers is greedy by default, and refuses a temperature of 0.
-        options |= {
-            "do_sample": True,
-            "temperature": sampling.temperature,
-            "top_k": sampling.top_k,
-            "top_p": sampling.top_p or 1.0,
-        }
-    return options | _special_tokens(model)
+    options = {"max_length": model.window, "decoder_start_token_id": model.lm.start_token}
+    return options | sampling_options(model.sampling) | _special_tokens(model)
+
+
+def _dac_from_descript(weights: Mapping[str, Tensor], sample_rate: int) -> Dac:
+    """Build a DAC from weights as Descript's own package stores them. Its sizes are read from their shapes."""
+    plain = _without_weight_norm(weights)
+    blocks = sum(bool(re.fullmatch(r"encoder\.block\.\d+\.block\.4\.weight", name)) for name in plain)
+    state = {_transformers_name(name, blocks): tensor for name, tensor in plain.items()}
+    codebooks = [tensor for name, tensor in state.items() if name.endswith("codebook.weight")]
+    with torch.device("meta"):
+        codec = Dac(
+            len(codebooks),
+            encoder_hidden_size=len(state["encoder.conv1.weight"]),
+            downsampling_ratios=[state[f"encoder.block.{n}.conv1.weight"].shape[2] // 2 for n in range(blocks)],
+            decoder_hidden_size=len(state["decoder.conv1.weight"]),
+            n_codebooks=len(codebooks),
+            codebook_size=codebooks[0].shape[0],
+            codebook_dim=codebooks[0].shape[1],
+            sampling_rate=sample_rate,
+        )
+    codec.model.load_state_dict(state, assign=True)
+    return codec
+
+
+def _without_weight_norm(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    plain = {renamed(name, WEIGHT_NORM_NAMES): tensor for name, tensor in weights.items()}
+    for layer in [name.removesuffix("_g") for name in plain if name.endswith("weight_g")]:
+        direction = plain.pop(f"{layer}_v")
+        plain[layer] = direction * plain.pop(f"{layer}_g") / direction.norm(dim=(1, 2), keepdim=True)
+    return plain
+
+
+def _transformers_name(name: str, blocks: int) -> str:
+    if name.startswith("quantizer."):
+        return name
+    half, *_, leaf = name.split(".")
+    index, *within = map(int, re.findall(r"\.(\d+)", name))
+    if not within:
+        ends = {0: "conv1", blocks + 1: "snake1", blocks + 2: "conv2"}
+        return f"{half}.{ends[index]}.{leaf}"
+    layers = ENCODER_LAYERS if half == "encoder" else DECODER_LAYERS
+    path = [layers[within[0]], *(UNIT_LAYERS[number] for number in within[1:])]
+    return ".".join([half, "block", str(index - 1), *path, leaf])

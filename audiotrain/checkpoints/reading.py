@@ -33,7 +33,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
     """Read a checkpoint with memory-mapped tensors. `verify` compares the file's checksums first."""
     import torch
 
-    from audiotrain.checkpoints.contents import check_contents
+    from audiotrain.checkpoints.native import check_checkpoint
 
     if path.suffix == ".safetensors" or path.name == EXPORT_FILE:
         raise UserError(f"{path} is not a checkpoint. If it is part of an export, give the export's folder.")
@@ -53,7 +53,7 @@ def read_checkpoint(path: Path, verify: bool = True) -> Checkpoint:
         ) from error
     if not isinstance(checkpoint, dict) or "audiotrain" not in checkpoint:
         raise UserError(f"{path} is a PyTorch file from another program, not an audiotrain checkpoint.")
-    check_contents(checkpoint, path)
+    check_checkpoint(checkpoint, path)
     return checkpoint
 
 

@@ -1,1 +1,1 @@
-"""The Python API: all that a command does, apart from parsing and printing."""
+"""The command line, in `main` and `arguments`, and the commands that no other package is the home of."""

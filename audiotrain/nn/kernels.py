@@ -4,7 +4,8 @@ Each sits behind one function, which chooses between it and PyTorch's plain oper
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -15,6 +16,19 @@ from torch.nn import functional as F
 QUERY_BLOCK = 64  # Queries at once.
 # Up to here torch's fused kernel computes the masked half too. Beyond, the weights that are kept grow large.
 MAX_BLOCKWISE_STEPS = 512
+
+_is_plain = False
+
+
+@contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Train with PyTorch's own operations during the block. `doctor` compares the kernels here with those."""
+    global _is_plain
+    _is_plain = True
+    try:
+        yield
+    finally:
+        _is_plain = False
 
 
 def causal_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -61,7 +75,7 @@ def is_plain_linear(layer: nn.Module) -> bool:
 
 def is_cpu_training(x: Tensor) -> bool:
     """Whether this is uncompiled training in float32 on a CPU, where arithmetic is the limit."""
-    if not x.is_cpu or not torch.is_grad_enabled():
+    if _is_plain or not x.is_cpu or not torch.is_grad_enabled():
         return False
     return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling()
 
@@ -139,7 +153,7 @@ MIN_CHUNK_ROWS = 256
 
 def cross_entropy(states: Tensor, heads: Tensor, targets: Tensor) -> Tensor:
     """The sum over [N, K] targets, from [N, D] states and [K * size, D] heads."""
-    if states.is_cpu and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
+    if not _is_plain and states.is_cpu and torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
         return _ChunkedCrossEntropy.apply(states, heads, targets)
     logits = F.linear(states, heads).view(targets.numel(), -1).float()
     return F.cross_entropy(logits, targets.flatten(), ignore_index=UNSCORED, reduction="sum")
@@ -203,7 +217,7 @@ LOWEST_LOGIT = -60.0  # In base 2, below the highest. Any lower adds nothing, an
 
 def code_cross_entropy(queries: Tensor, keys: Tensor, targets: Tensor) -> Tensor:
     """The sum over [K, N] targets, from [K, N, D] queries and [K, size, D] keys, which get no gradient."""
-    if queries.is_cpu and torch.is_grad_enabled():
+    if not _is_plain and queries.is_cpu and torch.is_grad_enabled():
         return _CodebookAtATime.apply(queries, keys, targets)
     logits = (queries @ keys.mT).flatten(0, 1)
     return F.cross_entropy(logits, targets.flatten(), ignore_index=UNSCORED, reduction="sum")

@@ -7,7 +7,7 @@ from helpers import flatten, train_command
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from audiotrain.cli.main import main
+from audiotrain.commands.main import main
 from audiotrain.config.compose import compose_settings
 
 KEYS = sorted(flatten(compose_settings(train_command("demo", "run")).as_dict()))

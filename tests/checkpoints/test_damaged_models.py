@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from audiotrain.cli.main import main
+from audiotrain.commands.main import main
 
 GONE = object()
 VALUES = st.sampled_from([GONE, None, -1, 0, 3, 10**6, 1.5, math.nan, True, "x", [], ["x"], {}, {"x": 1}])

@@ -155,7 +155,7 @@ def test_check_finds_the_docs_layout_in_an_installed_package_and_needs_no_torch(
     monkeypatch.setenv("PYTHONPATH", os.path.abspath("site"), prepend=os.pathsep)
     script = """
 import sys
-from audiotrain.cli.main import main
+from audiotrain.commands.main import main
 code = main(["check", "set", "--json"])
 sys.exit(code or sorted({"torch", "scipy", "pyloudnorm"} & sys.modules.keys()) or 0)
 """

@@ -14,9 +14,9 @@ from helpers import corpus_at, finish, launch, tone, train_command
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.cli.main import main
 from audiotrain.codec.encodec import Encodec
 from audiotrain.codec.spectral import Spectral
+from audiotrain.commands.main import main
 from audiotrain.corpus import demo
 from audiotrain.data import cache
 from audiotrain.data.augment import Augmentation, Gain, Shift

@@ -103,7 +103,7 @@ def test_a_pipe_carries_text_in_and_only_audio_out(small_voice, options):
 
 
 def test_music_goes_to_a_pipe_too(capfdbinary):
-    from audiotrain.cli.main import main
+    from audiotrain.commands.main import main
 
     assert main(["generate", str(ROOT / "tests/stored/format_2/export"), "--duration", "1.5", "--out", "-"]) == 0
     Path("piped.wav").write_bytes(capfdbinary.readouterr().out)

@@ -9,8 +9,8 @@ from helpers import assert_same_weights, small, train_command, with_melody
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.cli.main import main
 from audiotrain.codec import chroma
+from audiotrain.commands.main import main
 from audiotrain.corpus import demo
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.utils.hub import import_without

@@ -19,8 +19,8 @@ from torch.nn import functional as F
 import audiotrain
 from audiotrain import audio
 from audiotrain.checkpoints.loading import open_model
-from audiotrain.cli.main import main
 from audiotrain.codec.rebuildable import Spec
+from audiotrain.commands.main import main
 from audiotrain.nn import CodeLanguageModel, Context, LanguageModel, Sampling, TransformerConfig
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.nn.decoding import continue_tokens

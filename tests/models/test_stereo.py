@@ -8,7 +8,7 @@ from helpers import assert_same_weights, save_dac, small, train_command
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.cli.main import main
+from audiotrain.commands.main import main
 from audiotrain.corpus import demo
 from audiotrain.nn.conditioners import Prompt
 

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import ROOT, SMALLEST, parse_only
+from helpers import ROOT, SMALLEST
 from nbclient import NotebookClient
 
 import audiotrain
-from audiotrain.cli.main import COMMANDS, main
+from audiotrain.commands.arguments import parse
+from audiotrain.commands.main import COMMANDS, main
 from audiotrain.config.checks import OPEN_SECTIONS, known_keys
 from audiotrain.config.overrides import as_overrides
 
@@ -51,7 +52,7 @@ def test_every_command_key_file_and_link_in_the_docs_is_real(page, monkeypatch, 
                 PLACEHOLDERS.get(w, w.replace("/shared/songs", "demo")) for w in words[words.index("audiotrain") + 1 :]
             ]
             if arguments[0] in COMMANDS:
-                parse_only(arguments)
+                parse(arguments)
             else:
                 assert main([*arguments, "--cfg", "job"]) == 0, words
     sections = {key.partition(".")[0] for key in known_keys() if "." in key}

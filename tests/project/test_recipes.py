@@ -15,6 +15,8 @@ from audiotrain import audio
 from audiotrain.metrics.musical import matches
 from audiotrain.text.captions import caption
 
+pytestmark = pytest.mark.slow
+
 
 def recipe(name, *arguments, code=0, **variables):
     command = ["bash", ROOT / "egs" / name / "run.sh", *map(str, arguments)]

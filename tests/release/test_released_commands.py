@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import RELEASE, ROOT, SMALLEST, flatten, parse_only
+from helpers import RELEASE, ROOT, SMALLEST, flatten
 
 import audiotrain
 from audiotrain import migrate
-from audiotrain.cli.main import main
+from audiotrain.commands.arguments import parse
+from audiotrain.commands.main import main
 
 FLAGS, CONFIGS, DOCS = (json.loads((RELEASE / f"{name}.json").read_text()) for name in ("flags", "configs", "docs"))
 
@@ -29,7 +30,7 @@ def test_every_flag_and_choice_is_still_offered(command, capsys):
 
 @pytest.mark.parametrize("words", DOCS["commands"], ids=shlex.join)
 def test_every_documented_command_still_parses(words):
-    parse_only(words)
+    parse(words)
 
 
 @pytest.mark.parametrize("command", CONFIGS["commands"])
@@ -52,6 +53,7 @@ def test_every_config_key_keeps_its_value(cli, command, monkeypatch):
             assert config[key] == released, key
 
 
+@pytest.mark.slow
 def test_the_documented_python_runs(cli, trained):
     shutil.copytree(trained, "runs/musicgen-mini-demo")
     cli("export", "runs/musicgen-mini-demo", "my_model")
@@ -61,6 +63,7 @@ def test_the_documented_python_runs(cli, trained):
     assert len(names["samples"]) == 10 * names["model"].sample_rate
 
 
+@pytest.mark.slow
 def test_the_notebooks_code_runs(cli, songs, monkeypatch):
     monkeypatch.setattr(audiotrain, "run", cli)  # The same commands, without starting Python for each.
     names = {}

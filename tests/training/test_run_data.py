@@ -13,7 +13,7 @@ from helpers import ROOT, SMALLEST, assert_same_weights, checkpoint, metrics, to
 
 import audiotrain
 from audiotrain.checkpoints import clip_lists
-from audiotrain.cli.main import main
+from audiotrain.commands.main import main
 from audiotrain.corpus import load
 from audiotrain.utils.errors import UserError
 

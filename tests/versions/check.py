@@ -32,8 +32,8 @@ import transformers
 import audiotrain
 from audiotrain import audio
 from audiotrain.audio.encoding import encoded
-from audiotrain.cli.main import main
 from audiotrain.codec.encodec_package import PackagedEncodec
+from audiotrain.commands.main import main
 from audiotrain.corpus import demo
 from audiotrain.utils.destinations import is_generated_audio
 

@@ -1,1 +1,1 @@
-"""`doctor`: trying a job before it is paid for."""
+"""`doctor`: trying a training job for a few steps before running it in full."""

@@ -1,53 +1,156 @@
-"""The checks in their order. Each ends in a finding, and one that the rest depend on ends the examination."""
+"""`doctor`: the checks in their order, and what they report.
+
+Each check ends in a `Finding`. An error in a check that later ones depend on ends the examination.
+"""
 
 import gc
 import io
 import math
+import platform
+import re
+import sysconfig
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
 from pathlib import Path
-from typing import cast
+from types import FrameType
+from typing import Any, Literal, cast
 
 import numpy as np
+import soxr
 import torch
 
+from audiotrain import __version__
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.checkpoints.loading import load
+from audiotrain.codec.base import Codec
 from audiotrain.commands.check import Overrides
-from audiotrain.commands.doctor import estimates, machine, trial
-from audiotrain.commands.doctor.failures import failure
-from audiotrain.commands.doctor.fast_paths import NO_FIX, fast_paths
-from audiotrain.commands.doctor.findings import Diagnosis, Estimate, Finding
-from audiotrain.commands.doctor.raw_recordings import Excerpt, labelled_excerpt
-from audiotrain.commands.doctor.round_trip import round_trip
-from audiotrain.commands.doctor.trial import LAST_STEP, SAMPLE_SECONDS, SAVED_STEP, Outcome, Trial, TrialJob
+from audiotrain.commands.doctor import trial
+from audiotrain.commands.doctor.fast_paths import NO_FIX, FastPath, fast_paths
+from audiotrain.commands.doctor.trial import LAST_STEP, SAMPLE_SECONDS, SAVED_STEP, Excerpt, Outcome, Trial, TrialJob
 from audiotrain.config.overrides import Override, as_overrides
 from audiotrain.config.request import Request
 from audiotrain.corpus import summary
 from audiotrain.corpus.addresses import public_addresses
+from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.load import DEMO
 from audiotrain.models.base import AudioLM
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.training.build import as_minutes, job_for
 from audiotrain.training.disk import DiskPlan, disk_plan, nearest_existing
+from audiotrain.training.footprint import SAVING_MEMORY, memory_of
 from audiotrain.training.global_state import restore_global_state
 from audiotrain.training.host import cluster_shape
 from audiotrain.training.job import make_loggers
 from audiotrain.training.parts import plugins_of
+from audiotrain.training.ranks import RANK_DIED
 from audiotrain.training.raw_sources import check_may_label, unlabelled_sources
 from audiotrain.training.sources import Sources
-from audiotrain.utils import console
-from audiotrain.utils.devices import unused_gpu
-from audiotrain.utils.errors import UserError, listing
+from audiotrain.utils import console, registry
+from audiotrain.utils.cores import usable_cores
+from audiotrain.utils.devices import APPLE_GPU, has_cuda, is_out_of_memory, unused_gpu
+from audiotrain.utils.errors import UserError, first_line, listing, printable
 from audiotrain.utils.files import StrPath, writing
 
-RESUMED_LOSS_TOLERANCE = {"cpu": 1e-5, "gpu": 2e-2}  # In nats. A GPU's kernels add in another order each time.
-SURVIVED = "training goes on"  # In the note of an error that a run outlives.
-SURVIVED_FIX = "Run again with AUDIOTRAIN_TRACEBACKS=FILE to see where that arose, and mend it there."
-MEMORY_MARGIN = 1.2  # A heap goes on growing after a trial's few steps, and whole samples are longer.
+Status = Literal["ok", "warning", "failed"]
+STATUS_WIDTH = 9
+NAME_WIDTH = 22
+RESUMED_LOSS_TOLERANCE = {"cpu": 1e-5, "gpu": 2e-2}  # GPU kernels are not deterministic.
+SURVIVED = "training goes on"  # Ends `console.log_errors`' warning about an error that did not stop training.
+SURVIVED_FIX = "Run again with AUDIOTRAIN_TRACEBACKS=FILE to get its traceback, and fix the error there."
+MEMORY_MARGIN = 1.2  # The heap keeps growing after the trial's few steps, and real samples are longer.
 COMPILER_FIX = "Install a C++ compiler and Python's headers, or leave out compile=true."
+LIBRARIES = ("torch", "lightning", "transformers", "hydra-core")
+ROUND_TRIP_SECONDS = 10
+# The same for every codec, so that their distances are comparable.
+SPECTRUM_RATE = 16000
+SPECTRUM_WINDOW = 1024
+RANGE_DB = 60  # Bins that are this far below the original's loudest bin in both signals are ignored.
+SILENCE = 1e-4
+END_OF_A_SENTENCE = re.compile(r"(?<=\.)\s(?![^(]*\))")  # Outside any brackets.
+FRAMEWORKS = ("audiotrain", "torch", "lightning")  # A `_target_` may name these, but they are not the user's code.
+LIBRARY_FOLDERS = ("stdlib", "purelib", "platlib")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one check."""
+
+    name: str
+    status: Status
+    detail: str
+    fix: str = ""
+    traceback: str = ""  # Only for an unexpected exception.
+
+    def __str__(self) -> str:
+        status = "FAILED" if self.status == "failed" else self.status
+        parts = [*self.detail.splitlines(), *self.fix.splitlines()]
+        below = "\n" + " " * (STATUS_WIDTH + NAME_WIDTH)
+        return f"{status:{STATUS_WIDTH}}{self.name:{NAME_WIDTH}}{below.join(map(printable, parts))}"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The time, memory and disk that the rest of the job will need."""
+
+    steps: int
+    seconds_per_step: float
+    seconds_by_part: dict[str, float]
+    memory_bytes: int  # For each process: the first rank's peak in the trial, plus a margin.
+    gpu_memory_bytes: int | None
+    checkpoint_bytes: int
+    cache_bytes: int
+    disk_bytes: int  # An upper bound for the checkpoints, plus the cache.
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.seconds_by_part.values())
+
+    def __str__(self) -> str:
+        parts = [f"{name} {console.span(seconds)}" for name, seconds in self.seconds_by_part.items() if seconds >= 0.05]
+        memory = f"about {console.size(self.memory_bytes)} for each process"
+        if self.gpu_memory_bytes is not None:
+            memory = f"{console.size(self.gpu_memory_bytes)} on each GPU, and {memory}"
+        steps = f"{console.count(self.steps, 'step')} of {self.seconds_per_step:.3g} s"
+        disk = f"{console.size(self.checkpoint_bytes)} a checkpoint, and {console.size(self.cache_bytes)} of cache"
+        rows = {
+            "Time": f"about {console.span(self.seconds)}, for {steps}",
+            "": ", ".join(parts),
+            "Memory": memory,
+            "Disk": f"up to {console.size(self.disk_bytes)}: {disk}",
+        }
+        return "\n".join(f"{title:{STATUS_WIDTH}}{text}" for title, text in rows.items() if text)
+
+
+@dataclass
+class Diagnosis:
+    """What `audiotrain.doctor` returns. `estimate` is None unless the job could be tried."""
+
+    versions: dict[str, str]
+    devices: list[dict[str, Any]]
+    checks: list[Finding] = field(default_factory=list)
+    estimate: Estimate | None = None
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.checks if finding.status == "failed"]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    def as_json(self) -> dict[str, Any]:
+        content = {"ok": self.ok, **asdict(self)}
+        if self.estimate:
+            content["estimate"]["seconds"] = self.estimate.seconds
+        return content
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, [*self.checks, *filter(None, [self.estimate])]))
 
 
 def doctor(
@@ -61,38 +164,42 @@ def doctor(
 ) -> Diagnosis:
     """Try the job that `train` would run with these arguments, and estimate it. No run is made or changed.
 
-    With no data it takes the demo's, and with no solver either, `musicgen/mini`. What fails is reported, not raised.
+    The dataset defaults to the demo, and the solver then to `musicgen/mini`. Failures are reported, not raised.
+    `on_finding` is called with the result of each check as soon as it is known.
     """
     examination = _Examination(on_finding)
-    with restore_global_state(), suppress(_CannotGoOn):
+    with restore_global_state(), suppress(_CannotContinue):
         examination.run(as_overrides(solver, dset, overrides), config_dir, config_name)
     return examination.diagnosis
 
 
-class _CannotGoOn(Exception):
-    pass
+class _CannotContinue(Exception):
+    """A check has raised an error, which is already recorded as a finding."""
 
 
 class _Examination:
     def __init__(self, on_finding: Callable[[Finding], None] | None) -> None:
-        self.diagnosis = Diagnosis(machine.versions(), machine.devices())
+        self.diagnosis = Diagnosis(_versions(), _devices())
         self._on_finding = on_finding
-        self._notes_seen = {unused_gpu()}  # The devices' finding says it.
-        self._memory = estimates.PeakMemory()
+        self._warnings_seen = {unused_gpu()}  # The devices check reports this.
+        self._memory = trial.PeakMemory()
         self._excerpt: Excerpt | None = None
+        self._user_packages: set[str] = set()
 
     def run(self, overrides: list[str], config_dir: StrPath | None, config_name: str | None) -> None:
-        self._add(machine.describe_versions(self.diagnosis.versions))
+        versions = ", ".join(f"{name} {version}" for name, version in self.diagnosis.versions.items())
+        self._add(Finding("versions", "ok", versions))
         with ExitStack() as stack:
             with self._checking("settings"):
                 request = _request(overrides, config_dir, config_name)
-                # Beside the real run, so that its disk is the one that is tried.
+                self._user_packages = set(_packages_named_in(request.settings.as_dict()))
+                # Next to the real run folder, so that the trial uses the same disk.
                 parent = nearest_existing(Path(request.settings.run_dir).expanduser().absolute().parent)
                 with writing(parent):
                     scratch = tempfile.TemporaryDirectory(prefix=".audiotrain-doctor-", dir=parent)
                 folder = Path(stack.enter_context(scratch))
             is_chosen = request.settings.trainer.get("accelerator", "auto") != "auto"
-            self._add(machine.describe_devices(self.diagnosis.devices, is_chosen))
+            self._add(_describe_devices(self.diagnosis.devices, is_chosen))
             self._examine(self._with_transcripts(request, folder), folder)
 
     def _examine(self, request: Request, folder: Path) -> None:
@@ -101,9 +208,9 @@ class _Examination:
         with self._memory.watching():
             job, disk = self._make_model(steps, real)
             with self._checking("codec") as findings:
-                encoding = estimates.encoding_to_do(job)
+                encoding = trial.encoding_to_do(job)
                 clips = job.corpus.part("valid") or job.corpus.part("train")
-                findings.append(round_trip(job.model.codec, clips[0], job.trainer.device))
+                findings.append(_codec_round_trip(job.model.codec, clips[0], job.trainer.device))
             first = self._train(job)
         gpu_memory = torch.cuda.max_memory_reserved(job.trainer.device) if job.trainer.device.type == "cuda" else None
         prompt = job.datamodule.examples[0].prompt if job.datamodule.examples else Prompt()
@@ -115,11 +222,11 @@ class _Examination:
         if real.trainer.device.type == "cuda":
             torch.set_float32_matmul_precision("high")  # As in training.
         for path in fast_paths(model, prompt, getattr(torch, real.trainer.dtype), real.config.compile):
-            with suppress(_CannotGoOn), self._checking(path.name, path.fix) as findings:
-                findings.append(path.check())
+            with suppress(_CannotContinue), self._checking(path.name, path.fix) as findings:
+                findings.append(_compare(path))
 
     def _with_transcripts(self, request: Request, folder: Path) -> Request:
-        """The request itself, unless its recordings would be labelled first."""
+        """If training would transcribe the recordings first, do that for an excerpt, and return a request for it."""
         with self._checking("data"):
             data = Sources(request.settings)
             sources = unlabelled_sources(data)
@@ -129,7 +236,7 @@ class _Examination:
         if not sources:
             return request
         with self._checking("labelling") as findings:
-            self._excerpt = excerpt = labelled_excerpt(request.settings, sources, folder)
+            self._excerpt = excerpt = trial.labelled_excerpt(request.settings, sources, folder)
             detail = (
                 f"{console.span(excerpt.all_seconds)} are to be cut and transcribed, so the job is tried on an excerpt"
             )
@@ -139,14 +246,14 @@ class _Examination:
             "datasource.train": excerpt.table,
             "datasource.minutes": request.settings.datasource.minutes or as_minutes(excerpt.all_seconds),
             "cache.path": folder / "cache",
-            "run_dir": folder / "new" if run.steps() else run.path,  # An excerpt continues no run.
+            "run_dir": folder / "new" if run.steps() else run.path,  # An excerpt cannot resume an existing run.
         }
         return request.changed(overrides)
 
     def _read_data(self, request: Request, folder: Path) -> TrialJob:
         with self._checking("settings") as findings:
             real = cast(TrialJob, job_for(request, job_class=TrialJob))
-            make_loggers(real.config, RunFolder(folder), lambda: None)  # The trial has none. Making one starts nothing.
+            make_loggers(real.config, RunFolder(folder), lambda: None)  # Only to check their settings.
             steps = f"from step {real.step:,} to {real.trainer.last_step:,}"
             findings.append(Finding("settings", "ok", f"the run {request.settings.run_dir} would go {steps}"))
         with self._checking("data") as findings:
@@ -158,7 +265,7 @@ class _Examination:
             detail = f"{summary.size(corpus.part('train'))} to train on, from {source}"
             dropped = sum(problem.dropped for problem in corpus.problems)
             if dropped and not self._excerpt:
-                fix = "`python -m audiotrain check` with the same data lists them, and what to do."
+                fix = "`python -m audiotrain check` on the same data lists them, with a fix for each."
                 findings.append(Finding("data", "warning", f"{detail}; {dropped:,} left out", fix))
             else:
                 findings.append(Finding("data", "ok", detail))
@@ -171,18 +278,18 @@ class _Examination:
             detail = f"{weights:,} trainable weights over the {job.model.codec.kind} codec, on {job.trainer.describe()}"
             findings.append(Finding("model", "ok", detail))
         plan = disk_plan(real.config, job.footprint, real.folder, real.step, real.trainer.last_step)
-        with suppress(_CannotGoOn), self._checking("disk") as findings:
+        with suppress(_CannotContinue), self._checking("disk") as findings:
             if real.config.checkpoint.check_disk:
                 plan.check()
             findings.append(Finding("disk", "ok", plan.describe()))
-        if plan.free < 2 * plan.checkpoint and not self.diagnosis.ok:  # The trial saves two.
-            raise _CannotGoOn
+        if plan.free < 2 * plan.checkpoint and not self.diagnosis.ok:  # The trial itself saves two checkpoints.
+            raise _CannotContinue
         return job, plan
 
     def _train(self, job: TrialJob) -> Outcome:
         with self._checking("training", COMPILER_FIX if job.config.compile else NO_FIX) as findings:
             outcome = trial.train(job)
-            losses = [row.get("train/ce", math.nan) for row in outcome.rows.values()]
+            losses = [outcome.loss(step) for step in outcome.rows]
             if not all(map(math.isfinite, losses)):
                 raise UserError("A loss is not finite. Try autocast=false, or a lower optim.lr.")
             rows = console.count(job.datamodule.batches.rows, "segment")
@@ -192,16 +299,16 @@ class _Examination:
         return outcome
 
     def _resume(self, steps: Trial, real: TrialJob, first: Outcome) -> Outcome:
-        gc.collect()  # Or two models would be held at once.
+        gc.collect()  # Otherwise two models would be in memory at once.
         with self._checking("saving and resuming") as findings:
             resumed = trial.train(steps.resume())
-            before, after = (outcome.rows[LAST_STEP].get("train/ce", math.nan) for outcome in (first, resumed))
+            before, after = first.loss(LAST_STEP), resumed.loss(LAST_STEP)
             tolerance = RESUMED_LOSS_TOLERANCE["cpu" if real.trainer.device.type == "cpu" else "gpu"]
-            detail = f"from step {SAVED_STEP}, step {LAST_STEP} has a loss of {after:.5f}, and unbroken {before:.5f}"
+            detail = f"from step {SAVED_STEP}, step {LAST_STEP} has a loss of {after:.5f}; without a stop, {before:.5f}"
             if abs(after - before) <= tolerance:
                 findings.append(Finding("saving and resuming", "ok", detail))
             else:
-                fix = "A plug-in or callback of yours may keep state that it does not save. Try without it."
+                fix = "One of your own classes or callbacks may keep state that it does not save. Try without it."
                 findings.append(Finding("saving and resuming", "failed", detail, fix))
         return resumed
 
@@ -222,11 +329,11 @@ class _Examination:
         real: TrialJob,
         first: Outcome,
         resumed: Outcome,
-        encoding: estimates.Encoding,
+        encoding: trial.Encoding,
         disk: DiskPlan,
         gpu_memory: int | None,
     ) -> None:
-        if not estimates.steps_left(real):
+        if not trial.steps_left(real):
             detail = f"{real.folder.path} has had all its {real.step:,} steps"
             self._add(Finding("estimate", "warning", detail, "Raise optim.steps, or set run_dir to a new folder."))
         if "time/step" not in first.rows[LAST_STEP]:
@@ -234,14 +341,14 @@ class _Examination:
             return
         scale = self._excerpt.scale if self._excerpt else 1
         parts = {"labelling": scale * self._excerpt.labelling_seconds} if self._excerpt else {}
-        parts |= {"encoding": scale * encoding.seconds} | estimates.seconds_by_part(real, first, resumed)
+        parts |= {"encoding": scale * encoding.seconds} | trial.seconds_by_part(real, first, resumed)
         cache_bytes = round(scale * encoding.bytes)
         every_minutes = real.config.checkpoint.every_minutes
         saves_by_the_clock = every_minutes and parts["steps"] > 60 * every_minutes
         checkpoints_bytes = disk.at_most if saves_by_the_clock else disk.by_steps
         self.diagnosis.estimate = Estimate(
-            steps=estimates.steps_left(real),
-            seconds_per_step=estimates.step_seconds(real, first),
+            steps=trial.steps_left(real),
+            seconds_per_step=trial.step_seconds(real, first),
             seconds_by_part=parts,
             memory_bytes=round(MEMORY_MARGIN * self._memory.bytes),
             gpu_memory_bytes=gpu_memory,
@@ -252,28 +359,28 @@ class _Examination:
 
     @contextmanager
     def _checking(self, name: str, fix: str = NO_FIX) -> Iterator[list[Finding]]:
-        """Yields a list for findings. An error becomes one too, with `fix` unless it has its own, and so do notes."""
+        """Yield a list to append findings to. Warnings and any error in the block also become findings."""
         findings: list[Finding] = []
         has_raised = False
-        # Training's own lines are dropped. Progress, such as a download's, goes to standard error and is seen.
+        # Training's own output is dropped. Progress bars go to standard error, so they still show.
         with redirect_stdout(io.StringIO()), console.collect_warnings() as notes:
             try:
                 yield findings
             except Exception as error:
-                findings.append(failure(name, error, fix))
+                findings.append(_failure(name, error, fix, self._user_packages))
                 has_raised = True
         for finding in findings:
             self._add(finding)
         for note in notes:
-            if note in self._notes_seen:
+            if note in self._warnings_seen:
                 continue
-            self._notes_seen.add(note)
+            self._warnings_seen.add(note)
             if SURVIVED in note:
                 self._add(Finding("samples and logs", "failed", note, SURVIVED_FIX))
             else:
                 self._add(Finding(name, "warning", note))
         if has_raised:
-            raise _CannotGoOn
+            raise _CannotContinue
 
     def _add(self, finding: Finding) -> None:
         self.diagnosis.checks.append(finding)
@@ -290,3 +397,132 @@ def _request(overrides: list[str], config_dir: StrPath | None, config_name: str 
     names_a_solver = config_name or any(Override.parse(override).key == "solver" for override in overrides)
     defaults = ["dset=demo"] if names_a_solver else ["solver=musicgen/mini", "dset=demo"]
     return Request([*defaults, *overrides], config_dir, config_name)
+
+
+def _versions() -> dict[str, str]:
+    found = {"audiotrain": __version__, "python": platform.python_version()}
+    found |= {name: metadata.version(name) for name in LIBRARIES}
+    if torch.version.cuda:
+        found["cuda"] = torch.version.cuda
+    return found | {"system": f"{platform.system()} {platform.machine()}"}
+
+
+def _devices() -> list[dict[str, Any]]:
+    """The CPU, and then each GPU that torch can use."""
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    cpu = {"device": "cpu", "name": name, "memory_bytes": memory_of(torch.device("cpu")), "cores": usable_cores()}
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() if has_cuda() else 0)]
+    return [cpu] + [
+        {"device": str(gpu), "name": torch.cuda.get_device_name(gpu), "memory_bytes": memory_of(gpu)} for gpu in gpus
+    ]
+
+
+def _describe_devices(found: list[dict[str, Any]], is_chosen: bool) -> Finding:
+    """An unused GPU is a failure, unless the user has chosen the device."""
+    lines = [f"{one['device']}: {one['name']}, {console.size(one['memory_bytes'])}" for one in found]
+    lines[0] += f", {console.count(found[0]['cores'], 'core')}"
+    if len(found) == 1:
+        lines[0] += ", and no GPU"
+    reason = None if is_chosen else unused_gpu()
+    if not reason:
+        return Finding("devices", "ok", "\n".join(lines))
+    fix = f"{reason[0].upper()}{reason[1:]}"
+    if reason == APPLE_GPU:
+        return Finding("devices", "warning", "\n".join(lines), fix)
+    return Finding("devices", "failed", "\n".join(lines), f"{fix} To use the CPU, give trainer.accelerator=cpu.")
+
+
+@torch.no_grad()
+def _codec_round_trip(codec: Codec, clip: Clip, device: torch.device) -> Finding:
+    """Encode and decode the start of a clip. A poor result is only a warning, since the codec is the user's choice."""
+    frames = max(int(min(clip.duration, ROUND_TRIP_SECONDS) * codec.frame_rate), 1)
+    sound = clip.read(codec.sample_rate, samples=frames * codec.hop)
+    tokens = codec.to(device).encode(torch.from_numpy(sound)[None].to(device))[0]
+    restored = codec.decode(tokens[None])[0].cpu().numpy()
+
+    bits = codec.codebooks * codec.frame_rate * math.log2(codec.codebook_size)
+    used = max(len(stream.unique()) for stream in tokens)
+    distance = _spectral_distance(sound, restored, codec.sample_rate)
+    detail = (
+        f"{bits / 1000:.3g} kbit/s; {frames:,} frames of one clip use up to {used} of {codec.codebook_size} "
+        f"codes, and decode with a spectral error of {distance:.1f} dB"
+    )
+    if codec.kind not in registry.BUILT_IN["codec"]:
+        detail += "\nthe cache does not see edits to its code: after one, run `python -m audiotrain cache clear`"
+    is_dead = used == 1 or np.abs(restored).max() < SILENCE
+    if is_dead and np.abs(sound).max() > SILENCE:
+        return Finding("codec", "warning", detail, "The codec outputs one code or silence. Check its weights.")
+    return Finding("codec", "ok", detail)
+
+
+def _spectral_distance(original: np.ndarray, restored: np.ndarray, rate: int) -> float:
+    """The mean absolute difference between two spectrograms, in decibels."""
+    sounds = torch.from_numpy(np.stack([soxr.resample(sound, rate, SPECTRUM_RATE) for sound in (original, restored)]))
+    spectra = torch.stft(
+        sounds, SPECTRUM_WINDOW, window=torch.hann_window(SPECTRUM_WINDOW), pad_mode="constant", return_complex=True
+    )
+    decibels = 20 * spectra.abs().clamp(min=1e-10).log10()
+    floor = decibels[0].max() - RANGE_DB
+    first, second = decibels.clamp(min=floor)
+    is_audible = torch.maximum(first, second) > floor
+    return float((first - second).abs()[is_audible].mean())
+
+
+def _compare(path: FastPath) -> Finding:
+    error = path.relative_error()
+    if error <= path.tolerance:
+        return Finding(path.name, "ok", f"within {error:.0e} of the plain version")
+    detail = f"differs from the plain version by {error:.1e}, and rounding explains only {path.tolerance:.0e}"
+    return Finding(path.name, "failed", detail, path.fix)
+
+
+def _failure(name: str, error: Exception, fix: str, user_packages: set[str]) -> Finding:
+    """Turn an error into a finding. `fix` applies unless the error has its own, or arose in the user's code."""
+    location = _location_in_user_code(error, user_packages)
+    if isinstance(error, UserError):  # Its first sentence is the cause, and the rest is the fix.
+        cause, *advice = END_OF_A_SENTENCE.split(str(error), maxsplit=1)
+        fix = " ".join([*advice, *filter(None, [location])])
+        return Finding(name, "failed", cause, fix or "Fix that, and run doctor again.")
+    if is_out_of_memory(error):
+        fix = SAVING_MEMORY
+    elif str(error) == RANK_DIED:
+        fix = "Fix the error that it printed above, or try trainer.devices=1."
+    elif location:
+        fix = location
+    cause = f"{type(error).__name__}: {first_line(error)}"
+    return Finding(name, "failed", cause, fix, "".join(traceback.format_exception(error)))
+
+
+def _location_in_user_code(error: BaseException, user_packages: set[str]) -> str | None:
+    """A sentence that names the user's innermost line in the traceback of an error, or of what caused it."""
+    deeper = _location_in_user_code(error.__cause__, user_packages) if error.__cause__ else None
+    frames = [found for found in traceback.walk_tb(error.__traceback__) if _is_user_code(found[0], user_packages)]
+    if deeper or not frames:
+        return deeper
+    frame, line = frames[-1]
+    return f"Fix {frame.f_code.co_qualname}, at line {line} of {frame.f_code.co_filename}."
+
+
+def _is_user_code(frame: FrameType, user_packages: set[str]) -> bool:
+    """Whether a frame belongs to a package that the config names, to a plug-in, or to code that is not installed."""
+    package = _package_of(frame.f_globals.get("__name__", ""))
+    if package in FRAMEWORKS:
+        return False
+    plug_ins = {_package_of(cls.__module__) for classes in registry.REGISTERED.values() for cls in classes.values()}
+    if package in plug_ins | user_packages:
+        return True
+    path = Path(frame.f_code.co_filename)
+    return path.is_file() and not any(path.is_relative_to(sysconfig.get_path(name)) for name in LIBRARY_FOLDERS)
+
+
+def _packages_named_in(config: Any) -> Iterator[str]:
+    """The top-level package of every `_target_` in a config."""
+    if isinstance(config, Mapping):
+        if config.get("_target_"):
+            yield _package_of(str(config["_target_"]))
+        for section in config.values():
+            yield from _packages_named_in(section)
+
+
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]

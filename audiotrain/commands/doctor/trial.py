@@ -1,18 +1,30 @@
-"""A few real steps of a job, on a few of its clips, in a folder of their own."""
+"""A trial of a job: a few real steps on a few of its clips in a scratch folder, and what that predicts for the job."""
 
-from collections.abc import Sequence
+import math
+import statistics
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+import psutil
 
+from audiotrain import audio
 from audiotrain.checkpoints.folder import RunFolder
-from audiotrain.checkpoints.history import Record
+from audiotrain.checkpoints.history import Record, loss_name
 from audiotrain.config.request import Request
+from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, numbers_of, seconds_of
 from audiotrain.data.augment import Augmentation
+from audiotrain.data.cache import CHUNK_SECONDS, TOKEN_DTYPE, CacheEntries
+from audiotrain.data.windows import Framing, encode, variant_of
+from audiotrain.labelling.label import label
+from audiotrain.labelling.recordings import find_recordings
 from audiotrain.training.build import job_for
 from audiotrain.training.callbacks.measuring import Measuring
 from audiotrain.training.footprint import SAVING_MEMORY, memory_of
@@ -20,17 +32,23 @@ from audiotrain.training.job import Job
 from audiotrain.training.sources import Sources
 from audiotrain.training.trainer import ManagedTrainer
 from audiotrain.utils import console, files
+from audiotrain.utils.cache_store import cache_folder
+from audiotrain.utils.cores import in_background
 from audiotrain.utils.devices import check_device_works
 from audiotrain.utils.errors import UserError
 
 SAVED_STEP = 3
-LAST_STEP = 5  # Two on from there, so that the optimizer's restored state shows in a loss.
+LAST_STEP = 5  # Two steps later, so that the optimizer's restored state affects a loss.
 CLIPS = {"train": 6, "valid": 2}
 SAMPLE_SECONDS = 2.0
+EXCERPT_SECONDS = 120
+EXCERPT_RATE = 32000
+TIMED_AUDIO_SECONDS = 30
+MEMORY_POLL_SECONDS = 0.02
 
 
 class TrialJob(Job):
-    """The model of the whole data, with batches from so few clips that little has to be encoded."""
+    """A job whose model is built for the whole dataset, but which trains on a few clips, so little is encoded."""
 
     @property
     def trainer(self) -> ManagedTrainer:
@@ -41,10 +59,10 @@ class TrialJob(Job):
         return self._augmentation
 
     def _keep_problems(self, lines: list[str]) -> None:
-        """The real job's folder is only read."""
+        """Write nothing: the real run's folder must not change."""
 
     def _check_disk(self) -> None:
-        """The real job's is checked, and it needs more."""
+        """Skipped, because the examination checks the real job's larger needs."""
 
     def _batched_corpus(self) -> Corpus:
         clips = [clip for split, most in CLIPS.items() for clip in _across_lengths(self.corpus.part(split), most)]
@@ -54,7 +72,7 @@ class TrialJob(Job):
 
 
 def _across_lengths(clips: Sequence[Clip], most: int) -> list[Clip]:
-    """From the longest down, so that the trial needs as much memory as the job will."""
+    """Clips spread over all lengths. They include the longest, so the trial needs as much memory as the job will."""
     longest_first = np.argsort(-numbers_of(clips, "duration"), kind="stable")
     stride = max(len(clips) // most, 1)
     return [clips[int(row)] for row in longest_first[::stride][:most]]
@@ -68,21 +86,27 @@ def _opening(clip: Clip, seconds: float) -> Clip:
 
 @dataclass
 class Outcome:
-    """Of one start of the trial."""
+    """What one training of the trial measured."""
 
-    rows: dict[int, Record]  # Of metrics.jsonl, by step.
+    rows: dict[int, Record]  # The records of metrics.jsonl, by step.
     measured: Measuring
     validation_audio_seconds: float
 
+    def loss(self, step: int) -> float:
+        """The training loss. It is NaN if the step logged none, as happens when it is not finite."""
+        return self.rows[step].get(loss_name(self.rows.values(), "train"), math.nan)
+
 
 class Trial:
+    """Makes the two short jobs of a trial. `real` is the job that the user would run."""
+
     def __init__(self, request: Request, real: TrialJob, folder: Path) -> None:
         self._request = request
         self._real = real
         self.run_dir = folder / "run"
 
     def start(self) -> TrialJob:
-        """The job for the first steps, with its model made."""
+        """The job that trains up to LAST_STEP from scratch, with its model already built."""
         job = self._job({"generate.every_steps": 0})
         check_device_works(job.trainer.device)
         _ = job.corpus
@@ -91,7 +115,7 @@ class Trial:
         return job
 
     def resume(self) -> TrialJob:
-        """The job that goes on from the earlier of the first one's checkpoints, and also makes samples."""
+        """The job that resumes from SAVED_STEP. It also generates samples."""
         files.delete(RunFolder(self.run_dir).checkpoint(LAST_STEP))
         return self._job({"generate.lm.gen_duration": SAMPLE_SECONDS})
 
@@ -119,7 +143,7 @@ class Trial:
             "evaluate.every_steps": 0,
             "profile": False,
         }
-        overrides |= {f"loggers.{name}": None for name in settings.loggers}  # Or W&B would keep a run.
+        overrides |= {f"loggers.{name}": None for name in settings.loggers}  # Otherwise W&B would record a run.
         if settings.resume_from:
             overrides["from_checkpoint"] = None
         if settings.datasource.minutes:
@@ -130,7 +154,7 @@ class Trial:
         return overrides
 
     def _batch_size(self) -> int:
-        """More micro-batches would only repeat the work. On a GPU there is a second, which needs the most memory."""
+        """One micro-batch for each rank, or two on a GPU, where memory peaks in the second. More would add nothing."""
         dataset = self._real.config.dataset
         if dataset.micro_batch_size == "auto":
             return dataset.batch_size
@@ -151,7 +175,7 @@ def train(job: TrialJob) -> Outcome:
 
 
 def _check_main_memory(job: TrialJob) -> None:
-    """Out of main memory, a process is killed with no error to explain."""
+    """Raise now if a step would not fit in RAM. The system would kill the process without any message."""
     device = job.trainer.device
     if device.type != "cpu":
         return
@@ -164,3 +188,171 @@ def _check_main_memory(job: TrialJob) -> None:
             f"With {console.count(rows, 'segment')} at once it needs about {console.size(needed)} of memory, and "
             f"this machine has {console.size(memory_of(device))}. {advice}"
         )
+
+
+class Excerpt(NamedTuple):
+    """A transcribed sample of recordings that have no transcripts."""
+
+    table: Path  # The folder of its labels.
+    seconds: float
+    all_seconds: float  # The length of all the recordings.
+    labelling_seconds: float
+
+    @property
+    def scale(self) -> float:
+        return self.all_seconds / self.seconds
+
+
+def labelled_excerpt(settings: Settings, sources: Iterable[str], folder: Path) -> Excerpt:
+    """Cut and transcribe EXCERPT_SECONDS from the start of the longest recordings."""
+    recordings = [clip for source in sources for clip in find_recordings(source, cache_folder(settings.cache.path))]
+    seconds = 0.0
+    for number, recording in enumerate(sorted(recordings, key=lambda clip: -clip.duration)):
+        taken = min(recording.duration, EXCERPT_SECONDS - seconds)
+        if taken < 1 and seconds:
+            break
+        samples = recording.read(EXCERPT_RATE, samples=round(taken * EXCERPT_RATE))
+        audio.write(folder / "excerpt" / f"{number}.wav", samples, EXCERPT_RATE)
+        seconds += taken
+
+    began = time.perf_counter()
+    label(
+        folder / "excerpt",
+        folder / "labels",
+        task="speech",
+        language=settings.speech.language,
+        asr=settings.datasource.label.asr,
+        device="cpu" if settings.trainer.get("accelerator") == "cpu" else "auto",
+        cache=folder / "cache",
+    )
+    return Excerpt(folder / "labels", seconds, seconds_of(recordings), time.perf_counter() - began)
+
+
+class Encoding(NamedTuple):
+    """The time and disk needed to fill the token cache."""
+
+    seconds: float
+    bytes: int
+
+
+def encoding_to_do(job: TrialJob) -> Encoding:
+    """Estimate the encoding of every clip of the dataset that is not cached yet."""
+    settings = job.config
+    if not settings.cache.use:
+        return Encoding(0, 0)
+    audio_seconds = _unencoded_seconds(job, job.corpus.part("train"), settings.cache.variants)
+    if settings.valid.every_steps:
+        audio_seconds += _unencoded_seconds(job, job.corpus.part("valid"), 1)
+    if not audio_seconds:
+        return Encoding(0, 0)
+    tokens = audio_seconds * job.model.codec.frame_rate * job.model.lm.codebooks
+    seconds = audio_seconds * _seconds_to_encode_one(job) / job.trainer.ranks
+    return Encoding(seconds, round(tokens * np.dtype(TOKEN_DTYPE).itemsize))
+
+
+def _unencoded_seconds(job: TrialJob, clips: Sequence[Clip], variants: int) -> float:
+    if not clips:
+        return 0.0
+    cache = cache_folder(job.config.cache.path)
+    entries = CacheEntries(clips, variants, job.model.codec, job.augmentation, cache, job.model.channels)
+    missing_variants = (~entries.tokens().is_stored).sum(1)
+    return float(missing_variants @ numbers_of(clips, "duration"))
+
+
+def _seconds_to_encode_one(job: TrialJob) -> float:
+    """Measure the time to read, augment and encode one second of audio."""
+    device = job.trainer.device
+    codec = job.model.codec.to(device)
+    framing = Framing.of(codec, job.model.channels)
+    clips = job.corpus.part("train")
+    seconds = []
+    for _ in range(2):  # The first pass includes warm-up.
+        began = time.perf_counter()
+        windows = []
+        for number, clip in enumerate(clips[:: max(len(clips) // TIMED_AUDIO_SECONDS, 1)]):
+            variant = variant_of(clip, number % job.config.cache.variants, job.augmentation)
+            windows.append(framing.read(variant, 0, min(framing.frames(variant), job.model.frames(CHUNK_SECONDS))))
+            audio_seconds = sum(len(window.keep) for window in windows) / codec.frame_rate
+            if audio_seconds >= TIMED_AUDIO_SECONDS:
+                break
+        for tokens in encode(windows, codec, job.augmentation, device):
+            tokens.cpu()  # Waits for a GPU.
+        seconds.append((time.perf_counter() - began) / audio_seconds)
+    return min(seconds)
+
+
+def step_seconds(real: TrialJob, first: Outcome) -> float:
+    """The time of a full step. The optimizer's part is constant, and the rest scales with the batch's audio."""
+    audio_seconds = real.config.dataset.batch_size * _usual_segment_seconds(real)
+    rows = [row for step, row in first.rows.items() if step > 1]  # The first step includes warm-up.
+    scaled = []
+    for row in rows:
+        trial_audio_seconds = row["audio_seconds_per_second"] * row["time/step"]
+        update = row["time/optimizer"]
+        scaled.append(update + (row["time/step"] - update) * audio_seconds / trial_audio_seconds)
+    return statistics.median(scaled)
+
+
+def _usual_segment_seconds(real: TrialJob) -> float:
+    dataset = real.config.dataset
+    durations = numbers_of(real.corpus.part("train"), "duration")
+    weights = durations if dataset.sample_on_duration else None
+    return float(np.average(np.minimum(durations, dataset.segment_duration), weights=weights))
+
+
+def seconds_by_part(real: TrialJob, first: Outcome, resumed: Outcome) -> dict[str, float]:
+    """The time that each part of training will take. Only `resumed` generated samples."""
+    settings = real.config
+    steps = steps_left(real)
+
+    def times(every_steps: int) -> int:
+        return math.ceil(steps / every_steps) if every_steps else 0
+
+    stepping = steps * step_seconds(real, first)
+    saves = times(settings.checkpoint.every_steps or steps)
+    if settings.checkpoint.every_minutes:
+        saves = max(saves, math.floor(stepping / 60 / settings.checkpoint.every_minutes))
+
+    sampling = max(resumed.measured.saving_seconds - first.measured.saving_seconds, 0)
+    if settings.task == "music":  # A speech sample's length depends on its text instead.
+        sampling *= (settings.generate.lm.gen_duration or settings.dataset.segment_duration) / SAMPLE_SECONDS
+    validating = 0.0
+    if first.validation_audio_seconds:
+        validating = first.measured.validating_seconds * _validation_seconds(real) / first.validation_audio_seconds
+    parts = {
+        "steps": stepping,
+        "validating": times(settings.valid.every_steps) * validating,
+        "saving": saves * first.measured.saving_seconds,
+        "samples": times(settings.generate.every_steps) * sampling,
+    }
+    if settings.compile and steps:
+        seconds = [row["time/step"] for row in first.rows.values()]
+        parts["compiling"] = sum(seconds) - LAST_STEP * min(seconds)
+    return parts
+
+
+def steps_left(real: TrialJob) -> int:
+    return max(real.trainer.last_step - real.step, 0)
+
+
+def _validation_seconds(real: TrialJob) -> float:
+    """The length of the audio that each validation reads."""
+    dataset = real.config.dataset
+    durations = numbers_of(real.corpus.part("valid"), "duration")
+    segments = np.ceil(durations / dataset.segment_duration).sum()
+    return float(durations.sum() * min((dataset.valid.num_samples or segments) / segments, 1))
+
+
+class PeakMemory:
+    """The peak resident memory of this process during `watching`."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+
+    def watching(self) -> AbstractContextManager[None]:
+        return in_background(self._watch, "memory")
+
+    def _watch(self, finished: threading.Event) -> None:
+        process = psutil.Process()
+        while not finished.wait(MEMORY_POLL_SECONDS):
+            self.bytes = max(self.bytes, process.memory_info().rss)

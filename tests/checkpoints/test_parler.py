@@ -86,6 +86,7 @@ def test_an_export_computes_the_same(cli, format):
     assert_computes_what_parler_did(audiotrain.load("out"))
 
 
+@pytest.mark.slow
 def test_the_published_model_says_its_words():
     from audiotrain.metrics.speech import EvaluationASR
 
@@ -194,6 +195,7 @@ def test_a_fine_tune_resumes_exactly(cli, recordings, lora):
     assert audiotrain.load("whole").window == audiotrain.load(PARLER).window
 
 
+@pytest.mark.slow
 def test_it_learns_a_few_clips_by_heart_and_is_evaluated(cli, recordings):
     clips = table_with_descriptions(recordings, lambda clip: "Beeps.", rows=3)
     settings = (

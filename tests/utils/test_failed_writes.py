@@ -17,7 +17,7 @@ from helpers import ROOT
 import audiotrain
 from audiotrain import UserError, audio
 from audiotrain.audio.encoding import Encoder
-from audiotrain.cli.main import main
+from audiotrain.commands.main import main
 from audiotrain.utils import files
 
 EXPORT = ROOT / "tests/stored/format_1/export"
@@ -28,7 +28,7 @@ NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 32000).astype(np.float32)
 WRITER = """
 import sys
 from pathlib import Path
-from audiotrain import files
+from audiotrain.utils import files
 
 with files.atomic(Path("book.mp3")) as file, files.staged_folder(Path("model")) as folder:
     file.write_text("sound")
@@ -77,6 +77,7 @@ def test_a_write_error_in_the_last_bytes_keeps_the_old_file(kind):
     assert {file: file.read_bytes() for file in Path().iterdir()} == {path: old}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["audiotrain", "transformers", "audiocraft"])
 def test_an_export_stops_at_a_write_error(format):
     model = audiotrain.load(ROOT / "tests/stored/audiocraft")
@@ -94,6 +95,7 @@ def test_a_write_error_on_standard_output_stops_the_command(capsys, monkeypatch,
     assert "Cannot write to standard output: No space left on device" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mp3", "opus", "flac"])
 def test_ctrl_c_while_encoding_for_a_pipe_is_never_lost(kind):
     """Short blocks spend most of their time in PyAV's filters, which lose about one interrupt in five."""
@@ -127,6 +129,7 @@ def writer():
         yield process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [("export", EXPORT, "next"), ("generate", VOICE, "--text", "ab", "--out", "n.wav")])
 def test_the_next_command_removes_what_a_killed_one_left(cli, writer, command):
     writer.kill()
@@ -136,6 +139,7 @@ def test_the_next_command_removes_what_a_killed_one_left(cli, writer, command):
     assert sorted(os.listdir()) == [".notes.partial", command[-1]]
 
 
+@pytest.mark.slow
 def test_the_partial_files_of_a_live_process_are_kept(cli, writer):
     for path in Path().iterdir():
         os.utime(path, (0, 0))
@@ -145,6 +149,7 @@ def test_the_partial_files_of_a_live_process_are_kept(cli, writer):
     assert Path("model/weights").read_text() == "numbers"
 
 
+@pytest.mark.slow
 def test_a_file_system_without_locks_is_written_to_and_keeps_others_partial_files(writer, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")
@@ -155,6 +160,7 @@ def test_a_file_system_without_locks_is_written_to_and_keeps_others_partial_file
     assert sorted(os.listdir()) == ["book.mp3", "model", "notes.txt"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
 @pytest.mark.parametrize("options", [[], ["--json"]])
 def test_printing_to_a_full_disk_stops_with_one_line(songs, options):

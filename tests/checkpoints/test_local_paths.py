@@ -9,10 +9,9 @@ import transformers
 from helpers import ROOT, save_musicgen
 
 import audiotrain
-from audiotrain.checkpoints import exporting
 from audiotrain.checkpoints.loading import open_model
-from audiotrain.cli.main import main
 from audiotrain.codec.spectral import Spectral
+from audiotrain.commands.main import main
 
 PRIVATE = "private folder"
 BRIEFLY = ("dataset.batch_size=2", "dataset.segment_duration=1", "optim.steps=1", "generate.every_steps=0")
@@ -43,6 +42,7 @@ def runs(songs, encodec_folder, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", ["parts", "lora"])
 @pytest.mark.parametrize("format", ["audiotrain", "transformers", "audiocraft"])
 def test_an_export_of_local_parts_names_no_path(cli, runs, run, format):
@@ -50,15 +50,17 @@ def test_an_export_of_local_parts_names_no_path(cli, runs, run, format):
     assert files_that_name_a_path(f"{PRIVATE}/out") == []
 
 
+@pytest.mark.slow
 def test_an_adapter_of_a_local_model_names_no_path(cli, runs):
     cli("export", runs / "lora", "out", "--adapter")
     assert files_that_name_a_path("out") == []
 
 
+@pytest.mark.slow
 def test_an_adapter_of_a_model_on_the_hub_names_it_and_holds_no_copy(runs):
     model = open_model(runs / "lora")
     model.adapter["source"] = "facebook/musicgen-small"
-    exporting.export(model, Path("out"), "adapter")
+    audiotrain.export(model, "out", adapter=True)
     assert json.loads(Path("out/config.json").read_text())["adapter"]["source"] == "facebook/musicgen-small"
     assert not Path("out/base.safetensors").exists()
 

@@ -28,6 +28,7 @@ assert torch.get_num_threads() == before
 """
 
 
+@pytest.mark.slow
 def test_training_keeps_to_a_containers_quota(songs):
     container = ["unshare", "--mount", "--map-root-user", "sh", "-c", WITH_ONE_CORE, "sh"]
     if not shutil.which("unshare") or subprocess.run([*container, "true"], capture_output=True).returncode:
@@ -95,6 +96,7 @@ def idle_teams():
     return [thread for thread in threading.enumerate() if thread.name == "idle team"]
 
 
+@pytest.mark.slow
 def test_beside_busy_processes_threads_stop_spinning_and_results_stay_the_same():
     matrix = torch.randn(300, 300)
     torch.set_num_threads(2)

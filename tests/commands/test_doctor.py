@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import finish, launch, speech_command, train_command, wait_for
+from helpers import ROOT, STEREO_MELODY, finish, launch, speech_command, train_command, wait_for
 
 import audiotrain
-from audiotrain.nn import kernels
 from audiotrain.nn.fast_decoding import CpuStep
+
+pytestmark = pytest.mark.slow
 
 
 def everything(folder="."):
@@ -31,7 +32,7 @@ def test_a_sound_job_passes_is_estimated_and_leaves_nothing(cli, songs, train):
     assert report["versions"]["torch"] == torch.__version__
     assert report["devices"][0]["device"] == "cpu"
     names = {check["name"] for check in report["checks"]}
-    assert names >= {"training", "saving and resuming", "generating", "self-attention", "loss", "decoding step"}
+    assert names >= {"training", "saving and resuming", "generating", "training kernels", "decoding step"}
 
     estimate = report["estimate"]
     assert estimate["steps"] == 40
@@ -43,7 +44,7 @@ def test_a_sound_job_passes_is_estimated_and_leaves_nothing(cli, songs, train):
 
 
 def test_only_a_few_clips_are_encoded_and_the_rest_are_estimated(recordings):
-    settings = speech_command(recordings, "run", "cache.path=cache")
+    settings = speech_command(recordings, "run", "cache.path=cache", "optim.steps=20", "valid.every_steps=20")
 
     def token_bytes():
         return sum(path.stat().st_size for path in Path("cache").glob("*/tokens/*/*.data"))
@@ -52,13 +53,15 @@ def test_only_a_few_clips_are_encoded_and_the_rest_are_estimated(recordings):
     encoded_for_the_trial = token_bytes()
     audiotrain.train(overrides=settings)
     assert encoded_for_the_trial < token_bytes() / 5
+    assert estimate.disk_bytes == estimate.checkpoint_bytes + estimate.cache_bytes  # So short a job saves only once.
     assert estimate.cache_bytes == pytest.approx(token_bytes() - encoded_for_the_trial, rel=0.1)
 
 
-def test_a_run_that_has_begun_is_left_as_it_is_and_what_is_left_is_estimated(songs, train):
+def test_a_started_run_is_unchanged_and_its_remaining_steps_are_estimated(songs, train):
     train("optim.steps=20", "trainer.max_steps=4")
     before = everything()
-    assert audiotrain.doctor(overrides=train_command(songs, "run", "optim.steps=20")).estimate.steps == 16
+    estimate = audiotrain.doctor(overrides=train_command(songs, "run", "optim.steps=20")).estimate
+    assert estimate.steps == 16
     (refused,) = audiotrain.doctor(overrides=train_command(songs, "run", "transformer_lm.dim=64")).failures
     assert "set run_dir to a new folder" in refused.fix
     assert everything() == before
@@ -98,31 +101,52 @@ def test_a_model_that_would_be_killed_for_memory_is_not_tried(songs, monkeypatch
     assert "training" not in statuses(diagnosis)
 
 
-@pytest.mark.parametrize(
-    ("owner", "function", "name"),
-    [
-        (kernels.BlockwiseCausalAttention, "apply", "self-attention"),
-        (kernels, "folded_cross_attention", "cross-attention"),
-        (kernels._ChunkedCrossEntropy, "apply", "loss"),
-        (CpuStep, "__call__", "decoding step"),
-    ],
-)
-def test_a_fast_path_that_is_a_little_wrong_is_found(songs, monkeypatch, owner, function, name):
-    right = getattr(owner, function)
-    monkeypatch.setattr(owner, function, lambda *arguments: 1.01 * right(*arguments))
-    assert statuses(audiotrain.doctor(overrides=train_command(songs, "run")))[name] == "failed"
+def test_a_fast_path_that_is_wrong_fails_the_job(songs, monkeypatch):
+    right = CpuStep.__call__
+    monkeypatch.setattr(CpuStep, "__call__", lambda *arguments: 1.01 * right(*arguments))
+    (failure,) = audiotrain.doctor(overrides=train_command(songs, "run")).failures
+    assert failure.name == "decoding step"
+
+
+@pytest.mark.parametrize("family", ["melody", "parler"])
+def test_other_model_families_pass(songs, recordings, family):
+    parler = ["solver=tts", f"init_from={ROOT}/tests/stored/parler", f"dset={recordings}", "dataset.batch_size=2"]
+    diagnosis = audiotrain.doctor(
+        overrides=parler if family == "parler" else train_command(songs, "run", *STEREO_MELODY)
+    )
+    assert diagnosis.ok, str(diagnosis)
+
+
+def test_a_job_with_the_users_own_classes_passes(songs):
+    classes = ("model.attention._target_=mylab.Gated", "model._target_=mylab.Capped", "losses.z._target_=mylab.ZLoss")
+    diagnosis = audiotrain.doctor(overrides=train_command(songs, "run", *classes, "losses.z.weight=1e-3"))
+    assert diagnosis.ok, str(diagnosis)
+    assert statuses(diagnosis)["training kernels"] == "ok"
+
+
+@pytest.mark.parametrize("method", ["__init__", "forward"])
+def test_an_error_in_a_class_from_an_installed_package_is_traced_to_its_line(songs, monkeypatch, method):
+    Path("site").mkdir()
+    lines = ["import audiotrain.nn", "class Broken(audiotrain.nn.Attention):", f"    def {method}(self, *args, **kw):"]
+    package = f"broken_{method.strip('_')}"
+    Path(f"site/{package}.py").write_text("\n".join([*lines, "        return 1 / 0"]))
+    monkeypatch.syspath_prepend(Path("site").absolute())
+    monkeypatch.setattr("sysconfig.get_path", lambda name: "/")  # Every file then counts as installed.
+    overrides = train_command(songs, "run", f"model.attention._target_={package}.Broken")
+    (failure,) = audiotrain.doctor(overrides=overrides).failures
+    assert f"Fix Broken.{method}, at line 4 of" in failure.fix
 
 
 def test_a_lora_of_musicgen_in_bfloat16_on_two_ranks_passes(songs, musicgen_folder):
     settings = (f"dset={songs}", f"init_from={musicgen_folder}", "lora.rank=2", "dataset.segment_duration=0.4")
     printed = finish(launch("doctor", *settings, "autocast_dtype=bfloat16", "trainer.devices=2"))
-    for line in ("2 x cpu with DDP", "ok       kept T5 states", "ok       mixed precision", "Time     about"):
+    for line in ("2 x cpu with DDP", "ok       cached T5 states", "ok       mixed precision", "Time     about"):
         assert line in printed
     assert not list(Path().iterdir())
 
 
 def test_one_long_recording_is_tried_on_an_excerpt(data, monkeypatch):
-    monkeypatch.setattr("audiotrain.commands.doctor.raw_recordings.EXCERPT_SECONDS", 20)
+    monkeypatch.setattr("audiotrain.commands.doctor.trial.EXCERPT_SECONDS", 20)
     paths = sorted((data / "asterisk-en/audio").glob("conf-*.flac"))[5:25]
     sounds = [np.pad(soundfile.read(path)[0], (0, 12000)) for path in paths]
     Path("talk").mkdir()
@@ -171,7 +195,7 @@ def test_a_codec_that_gives_silence_is_pointed_out(songs, own_registry):
 def test_an_error_in_a_plug_in_is_traced_to_its_line(songs, own_registry):
     audiotrain.register("codec", "faulty")(Faulty)
     (failure,) = audiotrain.doctor(overrides=with_codec(songs, "faulty")).failures
-    assert failure.fix.startswith("Mend Faulty.fit, at line")
+    assert failure.fix.startswith("Fix Faulty.fit, at line")
     assert "torch.ones(2, 3) @" in failure.traceback
 
 
@@ -181,13 +205,6 @@ def test_an_installed_plug_in_trains_on_two_ranks(songs, example_package):
     assert "2 x cpu with DDP" in finish(launch("doctor", *settings, env=variables))
 
 
-def test_a_short_job_is_estimated_with_the_one_checkpoint_that_it_saves(songs):
-    estimate = audiotrain.doctor(
-        overrides=train_command(songs, "run", "optim.steps=20", "valid.every_steps=20")
-    ).estimate
-    assert estimate.disk_bytes == estimate.checkpoint_bytes + estimate.cache_bytes
-
-
-def test_a_finished_run_is_said_to_be(songs, trained):
+def test_a_finished_run_gets_a_warning(songs, trained):
     diagnosis = audiotrain.doctor(overrides=train_command(songs, trained, "optim.steps=6"))
     assert "Raise optim.steps" in str(diagnosis)

@@ -91,6 +91,7 @@ def test_sharded_half_precision_files_with_old_weight_norm_names_load(musicgen_f
     torch.testing.assert_close(audiotrain.load("old").state_dict(), expected, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_real_small_size_loads_by_name_and_shape():
     from transformers import T5Config, T5EncoderModel
 
@@ -104,6 +105,7 @@ def test_the_real_small_size_loads_by_name_and_shape():
         shutil.rmtree("small", ignore_errors=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["small", "stereo-small", "melody"])
 def test_a_published_musicgen_agrees_with_transformers(name):
     name = f"facebook/musicgen-{name}"
@@ -111,6 +113,7 @@ def test_a_published_musicgen_agrees_with_transformers(name):
     assert_agrees_with_transformers(audiotrain.load(name, device="cpu"), name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "changes"),
     [
@@ -132,6 +135,7 @@ def test_stereo_and_melody_fine_tunes_export_to_transformers(request, cli, songs
     assert_agrees_with_transformers(tuned, "out")
 
 
+@pytest.mark.slow
 def test_a_melody_model_from_a_plain_folder_is_one_of_transformers(cli, encodec_folder):
     for name in "abc":
         tone(f"album/{name}.wav")
@@ -182,6 +186,7 @@ def test_a_musicgen_that_cannot_be_used_is_told_for_what_it_is(cli, songs, music
     assert message in cli(f"dset={songs}", "init_from=odd", *BRIEF, code=2)
 
 
+@pytest.mark.slow
 def test_audiocrafts_export_gives_its_own_logits_tokens_and_sound():
     model, expected = audiotrain.load(AUDIOCRAFT), torch.load(AUDIOCRAFT / "expected.pt", weights_only=True)
     logits = model.lm(expected["tokens"], model.context([Prompt("calm piano")])).transpose(1, 2)
@@ -192,6 +197,7 @@ def test_audiocrafts_export_gives_its_own_logits_tokens_and_sound():
     torch.testing.assert_close(model.codec.decode(expected["codes"]), expected["decoded"][0], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_audiocrafts_continue_from_fine_tunes_its_export_for_transformers(cli, songs):
     cli(
         "solver=musicgen/musicgen_base_32khz",
@@ -214,6 +220,7 @@ def edited_audiocraft(old="", new="", half=False):
     torch.save(package | {"xp.cfg": package["xp.cfg"].replace(old, new), "best_state": weights}, "model/state_dict.bin")
 
 
+@pytest.mark.slow
 def test_a_half_precision_audiocraft_export_whose_codec_is_only_named_loads_that_codec():
     audiotrain.load(AUDIOCRAFT).codec.model.save_pretrained("facebook/encodec_32khz")  # A folder stands in for the hub.
     edited_audiocraft(half=True)
@@ -240,6 +247,7 @@ def test_an_audiocraft_model_that_cannot_be_used_is_told_for_what_it_is(cli, old
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_an_export_for_audiocraft_holds_what_its_own_export_did(cli):
     cli("export", AUDIOCRAFT, "out", "--format", "audiocraft")
     for name in ("state_dict.bin", "compression_state_dict.bin"):
@@ -256,6 +264,7 @@ def test_a_model_that_audiocraft_cannot_express_is_refused_with_the_reason(reque
     assert not os.listdir()
 
 
+@pytest.mark.slow
 def test_a_local_folder_with_a_publishers_name_does_not_hide_the_hub(cli):
     Path("google-t5").mkdir()
     assert "a transformers model of type t5" in cli("generate", "google-t5/t5-small", "--out", "a.wav", code=2)

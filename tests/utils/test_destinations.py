@@ -15,7 +15,7 @@ from tinytag import TinyTag
 
 from audiotrain import UserError, audio
 from audiotrain.audio.writing import write_normalised
-from audiotrain.cli.main import main
+from audiotrain.commands.main import main
 from audiotrain.utils.destinations import AUDIO_COMMENT, is_generated_audio
 
 EXPORT = ROOT / "tests/stored/format_1/export"

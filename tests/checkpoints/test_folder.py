@@ -1,3 +1,4 @@
+import json
 import pickle
 import shutil
 import subprocess
@@ -34,6 +35,7 @@ def reference_at(run, step):
     return run.samples.reference(run.samples.at(step)[0])
 
 
+@pytest.mark.slow
 def test_looking_at_runs_imports_no_torch():
     code = "import sys, audiotrain.checkpoints.folder, audiotrain.commands.compare, audiotrain.metrics.base"
     subprocess.run([sys.executable, "-c", f"{code}; sys.exit('torch' in sys.modules)"], check=True)
@@ -128,3 +130,26 @@ def test_settings_that_cannot_be_read_are_explained(run):
     run.write_config("optim: [")
     with pytest.raises(UserError, match=r"Cannot read run/config\.yaml"):
         run.read_config()
+
+
+def test_a_quick_evaluation_does_not_replace_a_fuller_one(cli, trained, songs):
+    run = RunFolder(shutil.copytree(trained, Path("run")))
+    evaluate = ["evaluate", "run", "--scorer", "none", "--dset", songs]
+    cli(*evaluate, "--limit", 2)
+    full = json.loads(cli(*evaluate, "--json"))
+    assert full["clips"] > 2
+    assert "keeps its fuller evaluation" in cli(*evaluate, "--limit", 2)
+    assert run.evaluations(given=True) == [full]
+
+
+def test_on_as_many_clips_the_evaluation_with_more_measures_is_kept_or_else_the_newer():
+    def keep(**scores):
+        facts = {"step": 3, "weights": "ema", "clips": 9, "split": "validation"}
+        run.write_evaluation(facts | {"real": scores, "codec": scores, "model": scores})
+
+    run = RunFolder(Path("run"))
+    keep(wer=0.3, mos=3.0)
+    keep(wer=0.2)
+    assert run.scores(3, "ema")["model/wer"] == 0.3
+    keep(wer=0.1, mos=3.0)
+    assert run.scores(3, "ema")["model/wer"] == 0.1

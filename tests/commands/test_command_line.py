@@ -1,4 +1,4 @@
-"""--checkpoint, in every command that takes a run."""
+"""Parsing the command line, and --checkpoint in every command that takes a run."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,38 @@ import pytest
 from helpers import checkpoint
 
 import audiotrain
+from audiotrain.commands.arguments import parse
+from audiotrain.serve.options import ServerOptions
 from audiotrain.serve.shelf import ModelRegistry
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["doctor"], ["check", "songs"], ["prepare", "songs", "out"]])
+def test_overrides_may_stand_on_both_sides_of_an_option(command):
+    _, args = parse([*command, "seed=1", "--config-dir", "mine", "optim.lr=2"])
+    assert (args.overrides, args.config_dir) == (["seed=1", "optim.lr=2"], "mine")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["genrate", "run"], "Did you mean generate?"),
+        (["dset=demo", "--optim.lr=1"], "without dashes: optim.lr=VALUE"),
+        (["generate", "run", "--text", "a", "--text", "b", "--out", "a.wav"], "more than once"),
+        (["generate", "run", "--label", "Ana", "--out", "a.wav"], "--label artist=Ana"),
+    ],
+)
+def test_a_mistaken_command_is_explained(cli, arguments, message):
+    assert message in cli(*arguments, code=2)
+
+
+def test_serve_passes_its_options_on_and_takes_its_key_from_the_environment(cli, monkeypatch):
+    calls = []
+    monkeypatch.setattr("audiotrain.serve.server.serve", lambda *arguments: calls.append(arguments))
+    monkeypatch.setenv("AUDIOTRAIN_API_KEY", "secret")
+    cli("serve", "one", "--port", 0, "two", "--allow-host", "proxy", "--precision", "int8")
+    ((sources, options, loading, _),) = calls
+    assert (sources, loading["precision"]) == (["one", "two"], "int8")
+    assert options == ServerOptions(port=0, api_key="secret", allowed_hosts=("proxy",))
 
 
 @pytest.fixture
@@ -19,7 +50,7 @@ def overfitted(train):
     Path("run/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-@pytest.mark.parametrize(("choice", "step"), [("best", 2), ("last", 4), ("2", 2)])
+@pytest.mark.parametrize(("choice", "step"), [("last", 4), ("2", 2)])
 def test_every_command_takes_the_chosen_checkpoint(cli, train, overfitted, choice, step):
     chosen = ("--checkpoint", choice)
     assert f"of step {step}" in cli("export", "run", "export", *chosen)

@@ -42,6 +42,7 @@ def test_generating_says_it_too(nvidia_smi, cli, trained):
     assert "Install a CUDA build" in cli("generate", trained, "--out", "a.wav", "--device", "cuda", code=2)
 
 
+@pytest.mark.slow
 def test_the_doctor_fails_a_job_that_would_leave_the_gpu_idle(nvidia_smi, cli):
     nvidia_smi(CARD)
     printed = cli("doctor", "solver=musicgen/mini", "dset=demo", "transformer_lm.dim=100000", code=2)

@@ -40,7 +40,7 @@ def misname_a_checkpoint(run):
 
 
 @pytest.mark.parametrize("damage", [add_stray_byte, tear_an_evaluation, copy_samples, misname_a_checkpoint])
-def test_debris_is_noted_and_every_command_carries_on(cli, train, trained, run, damage):
+def test_a_stray_or_damaged_file_gets_a_warning_and_every_command_still_works(cli, train, trained, run, damage):
     name = damage(run)
     printed = cli("report", run) + cli("compare", run, trained) + cli("export", run, "model") + train("optim.steps=10")
     assert name in printed
@@ -71,6 +71,7 @@ def test_tokens_that_are_overwritten_during_a_run_stop_it(songs):
         audiotrain.train(**small(songs, cache__path="cache", optim__steps=40), callbacks=[Overwrite()])
 
 
+@pytest.mark.slow
 def test_a_file_that_breaks_under_a_loader_worker_is_named(songs):
     class Break(Callback):
         def on_fit_start(self, trainer, pl_module):

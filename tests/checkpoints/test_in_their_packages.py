@@ -14,6 +14,8 @@ from audiotrain.corpus import demo
 from audiotrain.models.melody import pitch_classes_of
 from audiotrain.nn.conditioners import Prompt
 
+pytestmark = pytest.mark.slow
+
 BRIEF = ("dataset.batch_size=2", "optim.steps=3", "generate.every_steps=0", "run_dir=run")
 
 

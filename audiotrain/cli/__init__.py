@@ -1,1 +1,0 @@
-"""The command line. Each command parses its arguments, calls one job and prints the result."""

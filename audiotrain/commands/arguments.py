@@ -1,0 +1,379 @@
+"""The options and help text of every command. This imports nothing heavy, so that `--help` is quick.
+
+An option's `dest` is the name of the keyword argument that `main` passes it to.
+"""
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from audiotrain import __version__
+from audiotrain.config import CONF
+from audiotrain.serve.options import API_KEY_VARIABLE, ServerOptions
+from audiotrain.utils.errors import UserError, suggest
+
+Parser = argparse.ArgumentParser
+
+COMMANDS = {
+    "train": "train a model (the default, so the word can be left out)",
+    "check": "summarise a dataset and list its problems",
+    "doctor": "try a training command for a few steps, and estimate its time, memory and disk",
+    "label": "cut and transcribe long recordings, or caption music",
+    "prepare": "write train and validation manifests that AudioCraft also reads",
+    "generate": "generate audio from a run, a checkpoint or an export",
+    "evaluate": "score a model, next to real audio and the codec's round trip",
+    "compare": "show the settings that differ between runs, next to their metrics",
+    "export": "write a self-contained model folder that loads offline",
+    "report": "write one HTML page with a run's losses, samples and metrics",
+    "serve": "start a web page and an OpenAI-compatible API for models, runs and datasets",
+    "cache": "list or clear the cache",
+}
+TRAIN_USAGE = """\
+python -m audiotrain solver=NAME dset=PATH [KEY=VALUE ...]
+       python -m audiotrain COMMAND ..."""
+TRAIN_EPILOG = """\
+config groups:
+  solver   {solvers}
+  dset     a folder of audio, a table, a list [A,B] of those, demo, or the name of a dataset config
+  model    {models}
+  codec    {codecs}, or the name that a plug-in registers
+  logger   csv or wandb, in addition to TensorBoard
+
+commands, each with its own --help:
+{commands}
+
+examples:
+  python -m audiotrain solver=musicgen/mini dset=demo
+  python -m audiotrain solver=musicgen dset=~/my_songs trainer.devices=2 optim.lr=3e-4
+  python -m audiotrain solver=musicgen dset=~/my_songs init_from=facebook/musicgen-small lora.rank=16
+  python -m audiotrain solver=tts/voice dset=~/my_recordings
+  python -m audiotrain generate runs/musicgen-mini-demo --text "flute, D major, 120 bpm" --out a.wav
+
+Run the same command again to resume a run. Add --cfg job to list every config key."""
+INFO_TOPICS = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
+CHECKPOINT = "best|last|STEP"
+DEVICE_HELP = "cpu, cuda or cuda:N (default: a GPU if there is one)"
+CONFIG_DIR_HELP = "a folder of your own configs, searched as well as the built-in ones"
+CONFIG_NAME_HELP = "the primary config file in that folder"
+CACHE_HELP = "the cache folder, if it is not the default one"
+LUFS = re.compile(r"-[1-6]?\d(\.\d*)?")  # Above -70, which BS.1770 treats as silence.
+
+
+def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
+    """Return the command and its options. KEY=VALUE overrides may come before, between or after the options."""
+    first, *rest = arguments or ["--help"]
+    if first in COMMANDS:
+        command = first
+    elif first.isalpha():
+        raise UserError(f"There is no command {first}.{suggest(first, COMMANDS)} Commands: {', '.join(COMMANDS)}.")
+    else:
+        command, rest = "train", [first, *rest]
+    if command == "train":
+        return command, _parse_training(rest)
+
+    parser = Parser(prog=f"python -m audiotrain {command}")
+    PARSERS[command](parser)
+    args = parser.parse_intermixed_args(rest)
+    if command in ("check", "prepare"):
+        unquoted = " ".join([args.path, *args.overrides])
+        if args.overrides and os.path.exists(unquoted):
+            raise UserError(f'Put quotes round a path with spaces: "{unquoted}".')
+        args.path = args.path.removeprefix("dset=")
+    return command, args
+
+
+def _parse_training(arguments: list[str]) -> argparse.Namespace:
+    args, unknown = _train_parser().parse_known_intermixed_args(arguments)
+    if unknown:
+        key = unknown[0].lstrip("-").partition("=")[0]
+        raise UserError(f"There is no option {unknown[0]}. Training takes settings without dashes: {key}=VALUE.")
+    if args.package and not args.cfg:
+        raise UserError("--package chooses what --cfg prints. Add --cfg job.")
+    if args.checkpoint:
+        args.overrides = [*args.overrides, f"from_checkpoint={args.checkpoint}"]
+    if args.config_path:
+        args.config_dir = args.config_path
+        if not args.config_name and Path(args.config_path, "config.yaml").expanduser().is_file():
+            args.config_name = "config"
+    return args
+
+
+def _train_parser() -> Parser:
+    epilog = TRAIN_EPILOG.format(
+        solvers=_config_names("solver", "*.yaml", "*/mini.yaml", "tts/*.yaml"),
+        models=_config_names("model", "*.yaml"),
+        codecs=_config_names("codec", "*.yaml"),
+        commands="\n".join(f"  {name:11}{summary}" for name, summary in COMMANDS.items()),
+    )
+    parser = Parser(
+        prog="audiotrain",
+        usage=TRAIN_USAGE,
+        description="Train a text-to-music or text-to-speech model on a folder of audio.",
+        epilog=epilog,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="a Hydra override: choose from a config group, or set a key")
+    add("--checkpoint", metavar=CHECKPOINT, help="which checkpoint to take from the run in resume_from or init_from")
+    add("--multirun", "-m", action="store_true", help="sweep: train once for each value in KEY=A,B")
+    _add_plugin(parser)
+
+    folder = parser.add_mutually_exclusive_group()
+    folder.add_argument("--config-dir", "-cd", metavar="FOLDER", help=CONFIG_DIR_HELP)
+    folder.add_argument("--config-path", "-cp", metavar="FOLDER", help="as --config-dir, starting from its config.yaml")
+    add("--config-name", "-cn", metavar="NAME", help=CONFIG_NAME_HELP)
+
+    shown = parser.add_mutually_exclusive_group()
+    shown.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the composed config and exit")
+    shown.add_argument("--info", "-i", nargs="?", const="all", choices=INFO_TOPICS, help="print Hydra's debug info")
+    add("--package", "-p", metavar="KEY", help="with --cfg, print only this section of the config")
+    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's flag. Interpolations are always resolved.
+    add("--shell-completion", "-sc", action="store_true", help='tab completion: eval "$(audiotrain -sc install=bash)"')
+    add("--version", action="version", version=f"audiotrain {__version__}")
+    return parser
+
+
+def _config_names(group: str, *patterns: str) -> str:
+    folder = CONF / group
+    paths = {path for pattern in patterns for path in folder.glob(pattern)}
+    return ", ".join(sorted(path.relative_to(folder).with_suffix("").as_posix() for path in paths))
+
+
+# Options that several commands share.
+
+
+def _add_plugin(parser: Parser) -> None:
+    text = "a Python module with your own classes, such as mylab for mylab.py; may be repeated"
+    parser.add_argument("--plugin", dest="plugins", action="append", default=[], metavar="MODULE", help=text)
+
+
+def _add_model(parser: Parser) -> None:
+    text = "a run folder, a checkpoint, an export, or a MusicGen or Parler-TTS by folder or hub name"
+    parser.add_argument("model", metavar="MODEL", help=text)
+
+
+def _add_loading(parser: Parser, inference: bool = True) -> None:
+    """The arguments of `audiotrain.load`. Only a command that does `inference` takes a device and a precision."""
+    add = parser.add_argument_group("loading the model").add_argument
+    add("--checkpoint", metavar=CHECKPOINT, help="which checkpoint of a run (default: the lowest validation loss)")
+    add("--weights", choices=["ema", "raw"], help="averaged or raw weights (default: ema, if the run has them)")
+    add("--base", metavar="MODEL", help="the new location of a LoRA's base model, if it has moved")
+    _add_plugin(parser)
+    if inference:
+        add("--device", default="auto", help=DEVICE_HELP)
+        text = "of the weights: bfloat16 is faster on a GPU, and int8 on a CPU (default: float32)"
+        add("--precision", choices=["float32", "bfloat16", "int8"], default="float32", help=text)
+
+
+def _add_dataset(parser: Parser, has_out: bool = False) -> None:
+    add = parser.add_argument
+    add("path", metavar="PATH", help="the dataset: anything that dset= accepts, such as a folder or a table")
+    if has_out:
+        add("out", metavar="OUT", help="a new or empty folder")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="training settings, such as datasource.min_duration=1")
+    add("--layout", help="the dataset's layout, such as folder, table, shards or kaldi (default: detected)")
+    add("--config-dir", metavar="FOLDER", help=CONFIG_DIR_HELP)
+
+
+# The commands.
+
+
+def _check(parser: Parser) -> None:
+    parser.description = "Read a dataset as training would, and list its problems. Exits with 0 if any clip is usable."
+    _add_dataset(parser)
+    parser.add_argument("--json", action="store_true", help="print every clip and problem as JSON")
+    parser.add_argument("--all", action="store_true", help="list every problem, not only the first few of each kind")
+
+
+def _prepare(parser: Parser) -> None:
+    parser.description = (
+        "Check a dataset and write OUT/{train,valid}/data.jsonl, in AudioCraft's format. Training does not need this."
+    )
+    _add_dataset(parser, has_out=True)
+
+
+def _doctor(parser: Parser) -> None:
+    parser.description = (
+        "Try a training command before running it in full. This trains a few real steps, saves, resumes, generates, "
+        "and compares each optimised code path with its plain version. It estimates the whole job's time, memory and "
+        "disk, and leaves no run behind. Exits with 0 if no check failed."
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="the training command's settings (default: the demo)")
+    add("--json", action="store_true", help="print the checks and the estimate as JSON")
+    add("--config-dir", "-cd", metavar="FOLDER", help=CONFIG_DIR_HELP)
+    add("--config-name", "-cn", metavar="NAME", help=CONFIG_NAME_HELP)
+    _add_plugin(parser)
+
+
+def _label(parser: Parser) -> None:
+    parser.description = (
+        "Cut and transcribe speech, or caption music, into the table OUT/metadata.csv. The audio is not changed. "
+        "Running the command again updates the table, and keeps the rows that you have corrected."
+    )
+    add = parser.add_argument
+    add("path", metavar="PATH", help="a recording, or a folder of recordings")
+    add("out", metavar="OUT", help="a new folder, or the output of an earlier `label`")
+    add("--task", choices=["speech", "music"], help="what the recordings hold (default: detected)")
+    add("--track", type=int, metavar="N", help="the audio track to use in files that have several, counting from 1")
+    add("--device", default="auto", help=DEVICE_HELP)
+    add("--cache", metavar="FOLDER", help=CACHE_HELP)
+
+    add = parser.add_argument_group("speech").add_argument
+    add("--language", metavar="CODE", help="the spoken language, such as en or cs (default: detected)")
+    text = "keep every clip, even where Whisper detects another language"
+    add("--no-language-check", dest="language_check", action="store_false", help=text)
+    add("--asr", metavar="NAME", help="the Whisper model, by hub name or folder (default: whisper-small)")
+    add("--script", metavar="FILE", help="the text that was read aloud, as plain text or Markdown")
+
+    add = parser.add_argument_group("music").add_argument
+    add("--clap", metavar="NAME", help="the CLAP model that tags the music, by hub name or folder; none for no tags")
+
+
+def _generate(parser: Parser) -> None:
+    parser.description = (
+        "Generate music or speech. Sampling options default to the values that the model was saved with."
+    )
+    _add_model(parser)
+    add = parser.add_argument_group("input, one of").add_mutually_exclusive_group().add_argument
+    add("--text", action="append", help="a description of the music, or the words to speak")
+    add("--text-file", metavar="LINES", help="a file with one prompt on each line; each line becomes an audio file")
+    add("--document", metavar="FILE", help="speech: a text or Markdown file to read aloud; - for standard input")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--out", required=True, help="a .wav, .flac, .ogg or .mp3 file; - for a pipe; a folder with --text-file")
+    add("--format", choices=["wav", "flac", "ogg", "mp3"], help="for --text-file or a pipe (default: wav)")
+    text = "the loudness to normalise to; none to keep the model's own level (default: -16)"
+    add("--loudness", type=_parse_loudness, default=-16.0, metavar="LUFS", help=text)
+    add("--subtitles", metavar="FILE", help="speech: also write each sentence's times to an .srt or .vtt file")
+    add("--overwrite", action="store_true", help="replace existing files even if audiotrain did not generate them")
+
+    add = parser.add_argument_group("conditioning").add_argument
+    add("--duration", type=float, metavar="SECONDS", help="music: the length (default: as trained); speech: a limit")
+    text = "a label that the model was trained with, such as artist=Ana; may be repeated"
+    add("--label", action="append", default=[], metavar="NAME=VALUE", help=text)
+    text = "a recording for a frame conditioner to follow, or the text for an extra text encoder; may be repeated"
+    add("--condition", action="append", default=[], metavar="NAME=FILE", help=text)
+    add("--melody", metavar="FILE", help="melody models: follow this recording's melody, for its length")
+    add("--prompt-audio", metavar="FILE", help="a recording to continue, or whose voice to imitate")
+
+    add = parser.add_argument_group("speech").add_argument
+    add("--prompt-text", metavar="TEXT", help="the transcript of --prompt-audio")
+    add("--speaker", metavar="NAME", help="the speaker, for a model that has several")
+    add("--speed", type=float, help="the speaking rate, where 1 is the speaker's own")
+    add("--pitch", type=float, metavar="SEMITONES", help="tts/voice: raise the pitch, or lower it if negative")
+    add("--lexicon", metavar="FILE", help="your own pronunciations, which take precedence over the model's")
+    add("--description", metavar="TEXT", help="Parler-TTS: a description of how the voice sounds")
+
+    add = parser.add_argument_group("sampling").add_argument
+    add("--seed", type=int, help="the random seed (default: a new seed, which is printed)")
+    add("--temperature", type=float, help="higher is more varied; 0 always takes the likeliest token")
+    add("--top-k", type=int, help="sample from only the K likeliest tokens; 0 for all")
+    add("--top-p", type=float, help="sample from the likeliest tokens whose probabilities sum to P; 0 for all")
+    add("--guidance", type=float, help="the classifier-free guidance scale; 1 for no guidance")
+    add("--batch-size", type=int, default=8, metavar="N", help="prompts or sentences to generate at once (default: 8)")
+    _add_loading(parser)
+
+
+def _parse_loudness(text: str) -> float | None:
+    if text == "none":
+        return None
+    if not LUFS.fullmatch(text):
+        raise argparse.ArgumentTypeError("give a number of LUFS below 0, such as -16, or none")
+    return float(text)
+
+
+def _evaluate(parser: Parser) -> None:
+    parser.description = "Score a model on held-out audio. Real audio and its codec round trip are scored as baselines."
+    _add_model(parser)
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="settings for reading --dset: datasource.layout=table")
+    add("--dset", metavar="PATH", help="the audio to evaluate on (default: the run's held-out clips)")
+    add(
+        "--text-file",
+        metavar="LINES",
+        help="speech: sentences to speak, one on each line, instead of the held-out ones",
+    )
+    add("--asr", help="speech: the Whisper model that measures WER, by hub name or folder (default: whisper-base)")
+    add("--scorer", help="music: a CLAP model or another audio encoder, or none (default: a CLAP trained on music)")
+    text = "a plug-in metric to compute; may be repeated (default: all that are installed)"
+    add("--metric", dest="metrics", action="append", metavar="KIND", help=text)
+    add("--limit", type=int, default=200, metavar="CLIPS", help="use at most this many clips; 0 for all (default: 200)")
+    add("--seed", type=int, default=0, help="the random seed (default: 0)")
+    add("--json", action="store_true", help="print JSON; for speech, this includes each clip's transcription")
+    _add_loading(parser)
+
+
+def _compare(parser: Parser) -> None:
+    parser.description = (
+        "Print the settings in which runs differ, next to their metrics. Runs that differ only in seed are also "
+        "averaged, with a 95% confidence interval."
+    )
+    add = parser.add_argument
+    add("runs", metavar="RUN", nargs="+", help="a run folder, or a folder of runs such as a sweep's")
+    add("--checkpoint", metavar=CHECKPOINT, help="show the metrics as of this checkpoint (default: the latest logged)")
+    add("--json", action="store_true", help="print JSON")
+
+
+def _export(parser: Parser) -> None:
+    parser.description = "Write a model, with its codec, text encoder and model card, to a self-contained folder."
+    _add_model(parser)
+    add = parser.add_argument
+    add("out", metavar="OUT", help="a new or empty folder")
+    text = "the library that will load the model (default: audiotrain)"
+    add("--format", choices=["audiotrain", "transformers", "audiocraft"], default="audiotrain", help=text)
+    add("--adapter", action="store_true", help="write a LoRA as a small file, instead of merging it into its base")
+    _add_loading(parser, inference=False)
+
+
+def _report(parser: Parser) -> None:
+    parser.description = "Write one self-contained HTML page with a run's losses, samples, metrics, timing and data."
+    add = parser.add_argument
+    add("run", metavar="RUN", help="a run folder, finished or not")
+    add("--out", metavar="FILE", help="the file to write (default: RUN/report.html)")
+    add("--overwrite", action="store_true", help="replace FILE even if it is not an earlier report")
+    add("--checkpoint", metavar=CHECKPOINT, help="show the run as of this checkpoint")
+
+
+def _serve(parser: Parser) -> None:
+    parser.description = "Serve models through an OpenAI-compatible API, with a web page for models, runs and datasets."
+    parser.set_defaults(**vars(ServerOptions()) | {"allowed_hosts": []})
+    add = parser.add_argument
+    add("sources", nargs="+", metavar="MODEL", help="a model, a run folder or a dataset folder")
+    add("--host", help="the address to listen on; all but loopback addresses need an API key (default: %(default)s)")
+    add("--port", type=int, help="the port to listen on; 0 picks a free one (default: %(default)s)")
+    text = f"the key that clients must send; prefer setting ${API_KEY_VARIABLE}, which other users cannot see"
+    add("--api-key", metavar="KEY", help=text)
+    text = "a host name by which a reverse proxy reaches the server; may be repeated"
+    add("--allow-host", dest="allowed_hosts", action="append", metavar="NAME", help=text)
+    text = "the most requests running or queued; further ones get status 429 (default: %(default)s)"
+    add("--max-requests", type=int, metavar="N", help=text)
+    add("--batch-size", type=int, metavar="N", help="the most requests to generate at once (default: %(default)s)")
+    add("--max-duration", type=float, metavar="SECONDS", help="the longest music to generate (default: %(default)s)")
+    add("--solver", help="check a dataset with this solver's limits, such as tts/voice")
+    _add_loading(parser)
+
+
+def _cache(parser: Parser) -> None:
+    parser.description = "List or clear the cache. Everything in it is computed again when it is needed."
+    add = parser.add_argument
+    add("action", nargs="?", choices=["list", "clear"], default="list", help="what to do (default: list)")
+    add("names", nargs="*", metavar="NAME", help="parts of the cache, by the names that are listed (default: all)")
+    add("--path", help=CACHE_HELP)
+
+
+PARSERS: dict[str, Callable[[Parser], None]] = {
+    "check": _check,
+    "doctor": _doctor,
+    "label": _label,
+    "prepare": _prepare,
+    "generate": _generate,
+    "evaluate": _evaluate,
+    "compare": _compare,
+    "export": _export,
+    "report": _report,
+    "serve": _serve,
+    "cache": _cache,
+}

@@ -1,0 +1,323 @@
+"""The command line. Each command takes its parsed options, makes one call, and prints the result.
+
+A command imports its implementation only after its options have parsed, so `--help` and typos never wait for torch.
+"""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from audiotrain.commands.arguments import COMMANDS, parse
+from audiotrain.serve.options import API_KEY_VARIABLE, ServerOptions
+from audiotrain.utils import console
+from audiotrain.utils.errors import UserError, as_argument, listing
+from audiotrain.utils.garbage_collection import importing_libraries
+from audiotrain.utils.registry import import_plugin
+
+if TYPE_CHECKING:
+    from audiotrain.commands.generate import GeneratedFile
+
+# Exit codes, as shells report them.
+USER_ERROR = 2
+SIGNALLED = 128  # Plus the signal's number.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+LOAD_OPTIONS = ("checkpoint", "device", "weights", "precision", "base", "plugins")
+SOLVER_FOR_LABELS = {"speech": "tts/voice", "music": "musicgen/mini"}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run one command, and return its exit code. The arguments default to those of the process."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # File names need not be valid text.
+    try:
+        command, args = parse(sys.argv[1:] if arguments is None else arguments)
+        return HANDLERS[command](args) or 0
+    except UserError as error:
+        console.print_error(error)
+        _drop_unwritten_output()
+        return USER_ERROR
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except SystemExit as stop:
+        if isinstance(stop.code, int) and stop.code > SIGNALLED:  # Training has saved a checkpoint, and said so.
+            return stop.code
+        raise
+    except BrokenPipeError:  # As after `| head`.
+        _drop_unwritten_output()
+        return PIPE_CLOSED
+
+
+def _drop_unwritten_output() -> None:
+    """If standard output is broken, Python would fail to flush it on exit, which changes the exit code."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _importing_torch() -> Iterator[None]:
+    """Speed up the block's imports, and then limit torch's threads to the cores that this process may use."""
+    with importing_libraries():
+        yield
+        from audiotrain.utils.cores import limit_threads
+
+    limit_threads()
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """Make SIGTERM raise KeyboardInterrupt, so that half-written output is removed before the process ends."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _pop(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names}
+
+
+def _print_json(content: Any) -> None:
+    console.write(json.dumps(content) + "\n")
+
+
+def _overrides_with_plugins(args: Namespace) -> list[str]:
+    """Import each --plugin now, so that the config can name what it registers, and record it in the config."""
+    names = [import_plugin(name).__name__ for name in args.plugins]
+    return [*args.overrides, f"plugins=[{','.join(names)}]"] if names else args.overrides
+
+
+def _train(args: Namespace) -> int | None:
+    args.overrides = _overrides_with_plugins(args)
+    if args.shell_completion:
+        from audiotrain.config.completion import shell_completion
+
+        console.write(shell_completion(args.overrides, tuple(COMMANDS)))
+    elif args.cfg or args.info:
+        console.write(_sweep_description(args) if args.multirun else _description(args, args.overrides))
+    elif args.multirun:
+        from audiotrain.commands.sweep import run_sweep
+
+        return run_sweep(args.overrides, args.config_dir, args.config_name)
+    else:
+        with importing_libraries():
+            from audiotrain.config.request import Request
+
+            request = Request(args.overrides, args.config_dir, args.config_name)  # Reports a typo before torch loads.
+            from audiotrain.training.build import job_for
+            from audiotrain.training.host import keep_freed_memory
+
+        keep_freed_memory()
+        job_for(request).train()
+    return None
+
+
+def _description(args: Namespace, overrides: list[str]) -> str:
+    from audiotrain.config.inspection import config_text, info_text
+
+    if args.info:
+        return info_text(overrides, args.config_dir, args.config_name, args.info)
+    return config_text(overrides, args.config_dir, args.config_name, args.cfg, args.package)
+
+
+def _sweep_description(args: Namespace) -> str:
+    from audiotrain.config.inspection import part_as_yaml
+    from audiotrain.config.sweeps import plan_sweep
+
+    jobs = plan_sweep(args.overrides, args.config_dir, args.config_name).jobs
+    if args.info:
+        return _description(args, jobs[0].overrides)
+    return "".join("---\n" + part_as_yaml(job.settings, job.hydra, args.cfg, args.package) for job in jobs)
+
+
+def _check(args: Namespace) -> None:
+    from audiotrain.commands.check import audit
+
+    result = audit(args.path, overrides=args.overrides, layout=args.layout, config_dir=args.config_dir)
+    if args.json:
+        _print_json(result.as_json())
+    else:
+        console.info_lines(result.describe(problems_of_each_kind=None) if args.all else str(result))
+    if result.awaits_labels:
+        dropped = {problem.reason for problem in result.problems if problem.dropped}
+        cause = "are too long to train on whole" if dropped == {"too long"} else "have no transcripts"
+        console.warn(
+            f"these recordings {cause}, so training will cut and transcribe them first. To check their words and "
+            "sounds now, run `python -m audiotrain label PATH OUT`, and then check OUT."
+        )
+    elif not result.clips:
+        raise UserError(result.refusal)
+    if result.refusal:
+        console.warn(f"training would stop here. {result.refusal}")
+
+
+def _prepare(args: Namespace) -> None:
+    from audiotrain.commands.check import prepare
+    from audiotrain.corpus.summary import size
+
+    manifests = prepare(**vars(args))
+    for manifest, clips in manifests.items():
+        console.info(f"Wrote {manifest}: {size(clips)}")
+    if not all(manifests.values()):
+        console.warn("no recording can be spared for validation, which AudioCraft needs. Add datasource.valid=PATH.")
+    console.print_next_command("solver=musicgen", f"dset={args.out}")
+
+
+def _doctor(args: Namespace) -> None:
+    with _importing_torch():
+        from audiotrain.commands.doctor.examination import doctor
+        from audiotrain.training.host import keep_freed_memory
+
+    keep_freed_memory()  # As training does. Otherwise the steps would be timed too slow.
+    with _sigterm_as_ctrl_c():
+        diagnosis = doctor(
+            overrides=_overrides_with_plugins(args),
+            config_dir=args.config_dir,
+            config_name=args.config_name,
+            on_finding=None if args.json else lambda finding: console.info_lines(str(finding)),
+        )
+    if args.json:
+        _print_json(diagnosis.as_json())
+    elif diagnosis.estimate:
+        console.info_lines(f"\n{diagnosis.estimate}")
+    if not diagnosis.ok:
+        failed = dict.fromkeys(finding.name for finding in diagnosis.failures)
+        raise UserError(f"The job is not ready. What failed: {listing(failed)}.")
+
+
+def _label(args: Namespace) -> None:
+    with _importing_torch():
+        from audiotrain.labelling.label import label
+
+    labels = label(**vars(args))
+    console.print_next_command(f"solver={SOLVER_FOR_LABELS[labels.task]}", f"dset={args.out}")
+
+
+def _generate(args: Namespace) -> None:
+    options = dict(vars(args))
+    texts = options.pop("text") or [""]
+    if len(texts) > 1:  # argparse would silently keep only the last.
+        raise UserError("--text is given more than once. For several, put one on each line of a --text-file.")
+    streaming = _pop(options, ["document", "subtitles"])
+    is_streamed = args.document is not None or args.subtitles is not None or args.out == "-"
+    if options.pop("text_file") and is_streamed:
+        raise UserError("--text-file makes a folder of files. For one recording of a file's text, use --document.")
+    options["text"] = texts[0]
+    options["load_options"] = _pop(options, LOAD_OPTIONS)
+    options["conditions"] = _assignments("--condition", options.pop("condition"), "melody") or None
+    options["labels"] = _assignments("--label", options.pop("label"), "artist")
+    if options.pop("speaker") is not None:
+        options["labels"]["speaker"] = args.speaker
+
+    with _importing_torch():
+        from audiotrain.commands.generate import generate_files
+        from audiotrain.utils.cores import sharing_cores
+
+    with sharing_cores(), _sigterm_as_ctrl_c():
+        if not is_streamed:
+            generate_files(text_file=args.text_file, on_written=_print_written, **options)
+            return
+        from audiotrain.commands.documents import stream_to
+
+        written = stream_to(**streaming, **options)
+    if args.out == "-":
+        console.warn(f"wrote {written.seconds:.1f} s to the pipe, with seed {written.seed}.")
+    else:
+        _print_written(written)
+
+
+def _assignments(flag: str, values: list[str], example_name: str) -> dict[str, str]:
+    for value in values:
+        if "=" not in value:
+            raise UserError(f"{flag} {value} is not of the form NAME=VALUE, such as {flag} {example_name}={value}.")
+    return dict(value.split("=", 1) for value in values)
+
+
+def _print_written(file: "GeneratedFile") -> None:
+    console.info(f"Wrote {file.path} ({file.seconds:.1f} s, seed {file.seed})")
+
+
+def _evaluate(args: Namespace) -> None:
+    with _importing_torch():
+        from audiotrain.commands.evaluate import evaluate
+
+    options = vars(args)
+    as_json = options.pop("json")
+    results = evaluate(**options)
+    console.info_lines(json.dumps(results) if as_json else str(results))
+
+
+def _compare(args: Namespace) -> None:
+    from audiotrain.commands.compare import compare
+
+    comparison = compare(args.runs, checkpoint=args.checkpoint)
+    console.info_lines(json.dumps(comparison.to_dict()) if args.json else str(comparison))
+
+
+def _export(args: Namespace) -> None:
+    with _importing_torch():
+        from audiotrain.checkpoints.exporting import export
+
+    with _sigterm_as_ctrl_c():
+        exported = export(**vars(args))
+    of_step = "" if exported.step is None else f" of step {exported.step:,}"
+    console.info(f"Wrote {args.out} with the {exported.weights} weights{of_step}.")
+    if exported.base:
+        console.info(f"The adapter loads its base from {exported.base}, or from where --base says.")
+    plugins = [word for name in args.plugins for word in ("--plugin", as_argument(name))]
+    console.print_next_command("generate", as_argument(args.out), *plugins, "--text", "TEXT", "--out", "a.wav")
+
+
+def _report(args: Namespace) -> None:
+    with _importing_torch():
+        from audiotrain.report.page import report
+
+    page = report(args.run, args.out, checkpoint=args.checkpoint, overwrite=args.overwrite)
+    console.info(f"Wrote {page} ({page.stat().st_size / 1e6:.1f} MB)")
+
+
+def _serve(args: Namespace) -> None:
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
+        raise UserError('serve needs FastAPI and uvicorn. Install them: pip install ".[serve]"')
+    args.api_key = args.api_key or os.environ.get(API_KEY_VARIABLE, "")
+    args.allowed_hosts = tuple(args.allowed_hosts)
+    options = ServerOptions(**_pop(vars(args), [field.name for field in dataclasses.fields(ServerOptions)]))
+    with _importing_torch():
+        from audiotrain.serve.server import serve
+
+    serve(args.sources, options, _pop(vars(args), LOAD_OPTIONS), args.solver)
+
+
+def _cache(args: Namespace) -> None:
+    from audiotrain.commands.cache import cache_report
+
+    for line in cache_report(args.names, args.path, clear=args.action == "clear"):
+        console.info(line)
+
+
+HANDLERS: dict[str, Callable[[Namespace], int | None]] = {
+    "train": _train,
+    "check": _check,
+    "doctor": _doctor,
+    "label": _label,
+    "prepare": _prepare,
+    "generate": _generate,
+    "evaluate": _evaluate,
+    "compare": _compare,
+    "export": _export,
+    "report": _report,
+    "serve": _serve,
+    "cache": _cache,
+}
