@@ -13,7 +13,7 @@ from audiotrain.checkpoints.loading import open_model
 from audiotrain.checkpoints.musicgen import to_transformers
 from audiotrain.checkpoints.native import CONFIG_FILE, to_native
 from audiotrain.checkpoints.parler import to_parler
-from audiotrain.checkpoints.reading import Which
+from audiotrain.checkpoints.reading import CheckpointChoice
 from audiotrain.models.base import AudioLM
 from audiotrain.models.card import model_card
 from audiotrain.models.parler import ParlerTTS
@@ -59,7 +59,7 @@ def export(
     *,
     format: str = "audiotrain",
     adapter: bool = False,
-    checkpoint: Which = None,
+    checkpoint: CheckpointChoice = None,
     weights: str | None = None,
     base: StrPath | None = None,
     plugins: PlugIns = None,

@@ -29,7 +29,7 @@ from audiotrain.checkpoints.reading import (
     CHECKPOINTS,
     RUN_CONFIG_FILE,
     Checkpoint,
-    Which,
+    CheckpointChoice,
     checkpoints_in,
     choose_step,
     newest_checkpoint,
@@ -234,7 +234,7 @@ class RunFolder:
         """The step of the checkpoint with the lowest validation loss."""
         return history.best_step(self.validation_losses(), self.steps())
 
-    def choose_step(self, which: Which) -> int:
+    def choose_step(self, which: CheckpointChoice) -> int:
         """The saved step that "best", "last" or a number stands for. Raises if there is none."""
         return choose_step(self.checkpoints, which)
 
@@ -248,7 +248,7 @@ class RunFolder:
 
     # Resuming.
 
-    def find_resume(self, resume_from: str | None, which: Which = None) -> Resume | None:
+    def find_resume(self, resume_from: str | None, which: CheckpointChoice = None) -> Resume | None:
         """The newest checkpoint, unless `resume_from` names a checkpoint that this run has not resumed from yet.
 
         If `resume_from` is a run, `which` picks one of its checkpoints.
@@ -438,7 +438,7 @@ class Run(os.PathLike[str]):
         """The settings, as nested plain values."""
         return RunFolder.existing(self.path).read_config()
 
-    def load(self, checkpoint: Which = None, **options: Any) -> AudioLM:
+    def load(self, checkpoint: CheckpointChoice = None, **options: Any) -> AudioLM:
         """The model at "best", which is the default, "last" or a step. The options are those of `audiotrain.load`."""
         options.setdefault("plugins", self._plugins)
         return audiotrain.load(self.path, checkpoint=checkpoint, **options)
@@ -479,7 +479,7 @@ def find_base(checkpoint_path: Path) -> Path | None:
     return None
 
 
-def _was_resumed_from(newest: Resume, resume_from: str, which: Which) -> bool:
+def _was_resumed_from(newest: Resume, resume_from: str, which: CheckpointChoice) -> bool:
     """Whether the run that saved `newest` was itself started with this `resume_from` and `which`."""
     config = newest.checkpoint["audiotrain"]["config"]
     if config["resume_from"] != resume_from:

@@ -15,7 +15,7 @@ from audiotrain.checkpoints.folder import BASE_FILE, RunFolder, find_base, is_ru
 from audiotrain.checkpoints.musicgen import ADVICE, MELODY_TYPE, from_transformers
 from audiotrain.checkpoints.native import CONFIG_FILE, from_native, is_native, read_tensors
 from audiotrain.checkpoints.parler import PARLER_TYPE, from_parler
-from audiotrain.checkpoints.reading import Checkpoint, Which, find_checkpoint, refuse_choice
+from audiotrain.checkpoints.reading import Checkpoint, CheckpointChoice, find_checkpoint, refuse_choice
 from audiotrain.codec.base import fingerprint_of
 from audiotrain.models.base import AudioLM
 from audiotrain.models.description import Origin, check_finite, current_description, from_config, opening, specs_of
@@ -34,7 +34,7 @@ PUBLISHERS = ("facebook", "parler-tts")
 def load(
     model: StrPath,
     *,
-    checkpoint: Which = None,
+    checkpoint: CheckpointChoice = None,
     device: str = "auto",
     weights: str | None = None,
     precision: str = "float32",
@@ -60,7 +60,7 @@ def open_model(
     location: StrPath,
     weights: str | None = None,
     base: StrPath | None = None,
-    checkpoint: Which = None,
+    checkpoint: CheckpointChoice = None,
     plugins: registry.PlugIns = None,
 ) -> AudioLM:
     """As `load`, but on the CPU and with any LoRA still unmerged. `origin["source"]` names exactly what was read."""
@@ -108,7 +108,7 @@ def model_from_checkpoint(
     return model
 
 
-def _read(name: str, weights: str | None, base: StrPath | None, which: Which) -> tuple[AudioLM, str]:
+def _read(name: str, weights: str | None, base: StrPath | None, which: CheckpointChoice) -> tuple[AudioLM, str]:
     """The model, and its source: an absolute path, or a name on the hub."""
     path = Path(name).expanduser()
     if _is_on_the_hub(name):

@@ -16,7 +16,7 @@ EXPORT_FILE = "config.json"  # Every export has this file.
 MAX_LISTED_STEPS = 40
 
 Checkpoint = dict[str, Any]
-Which = int | str | None  # One of a run's checkpoints: a step, "best" or "last".
+CheckpointChoice = int | str | None  # One of a run's checkpoints: a step, "best" or "last".
 
 
 class DamagedFile(UserError):
@@ -74,7 +74,7 @@ def newest_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
     raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or train again in a new run_dir.")
 
 
-def find_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
+def find_checkpoint(path: Path, which: CheckpointChoice = None) -> tuple[Path, Checkpoint]:
     """Read the checkpoint to use for inference, given a file, a run folder or its `checkpoints` folder.
 
     `which` is "last", "best" (in validation loss) or a step. None gives the best, or the last if no saved step was
@@ -97,7 +97,7 @@ def find_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
     return select_checkpoint(path)
 
 
-def select_checkpoint(path: Path, which: Which = None) -> tuple[Path, Checkpoint]:
+def select_checkpoint(path: Path, which: CheckpointChoice = None) -> tuple[Path, Checkpoint]:
     """As `find_checkpoint`, but None gives the last, as resuming needs."""
     which = parse_which(which)
     if not path.exists():
@@ -124,7 +124,7 @@ def _read_step(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def parse_which(which: Which) -> Which:
+def parse_which(which: CheckpointChoice) -> CheckpointChoice:
     """Validate a choice of checkpoint. A string of digits becomes an integer."""
     if which in (None, "best", "last"):
         return which
@@ -133,7 +133,7 @@ def parse_which(which: Which) -> Which:
     raise UserError(f"The checkpoint must be best, last or a step such as 1500, not {which!r}.")
 
 
-def refuse_choice(model: Path | str, which: Which) -> None:
+def refuse_choice(model: Path | str, which: CheckpointChoice) -> None:
     """Raise if a checkpoint is requested from a model that is not a run, such as an export."""
     if which is not None:
         raise UserError(
@@ -142,7 +142,7 @@ def refuse_choice(model: Path | str, which: Which) -> None:
         )
 
 
-def choose_step(folder: Path, which: Which) -> int:
+def choose_step(folder: Path, which: CheckpointChoice) -> int:
     """Resolve `which` to the step of one of a folder's checkpoints, without opening any of them."""
     which = parse_which(which)
     steps = list(checkpoints_in(folder))
@@ -167,7 +167,7 @@ def choose_step(folder: Path, which: Which) -> int:
     return int(which)
 
 
-def _checkpoint_folder(path: Path, which: Which) -> Path:
+def _checkpoint_folder(path: Path, which: CheckpointChoice) -> Path:
     """The folder that holds the checkpoints of `path`. If there is none, the error says what `path` is instead."""
     for folder in (path / CHECKPOINTS, path):
         if checkpoints_in(folder):

@@ -13,7 +13,7 @@ from typing import Any
 from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import RunFolder, is_run, runs_under
 from audiotrain.checkpoints.history import flat_scores
-from audiotrain.checkpoints.reading import Which, parse_which
+from audiotrain.checkpoints.reading import CheckpointChoice, parse_which
 from audiotrain.metrics.base import method
 from audiotrain.report.comparison import ComparedRun, Comparison, SeedGroup
 from audiotrain.utils.errors import UserError, listing
@@ -42,7 +42,7 @@ class _Run:
     data_digests: tuple[str, ...]  # One for each dataset that the run has had. Earlier releases stored none.
 
 
-def compare(*runs: StrPath | Iterable[StrPath], checkpoint: Which = None) -> Comparison:
+def compare(*runs: StrPath | Iterable[StrPath], checkpoint: CheckpointChoice = None) -> Comparison:
     """Compare runs' settings and metrics. Print the result, or read its `runs`, `groups` and `warnings`.
 
     Give run folders, a list of them, or a folder such as a sweep's, which stands for all the runs under it. The
@@ -98,7 +98,7 @@ def _short_names(folders: Sequence[RunFolder]) -> list[str]:
     return [str(path.relative_to(shared)) for path in paths]
 
 
-def _steps_to_show(folders: Sequence[RunFolder], which: Which) -> tuple[list[int | None], list[str]]:
+def _steps_to_show(folders: Sequence[RunFolder], which: CheckpointChoice) -> tuple[list[int | None], list[str]]:
     """Each run's step, or None for the whole run, and a warning for each run that lacks the checkpoint."""
     steps: list[int | None] = []
     warnings = []
@@ -264,7 +264,7 @@ def _split_by_data(runs: Sequence[_Run]) -> list[list[_Run]]:
 # Grouping by seed.
 
 
-def _seed_groups(runs: Sequence[_Run], which: Which, warnings: list[str]) -> list[SeedGroup]:
+def _seed_groups(runs: Sequence[_Run], which: CheckpointChoice, warnings: list[str]) -> list[SeedGroup]:
     """Every run is in exactly one group. `warnings` gains the reasons why any seeds are not averaged."""
     # A logger's settings, such as the run's name in a logging service, have no effect on training.
     columns = {key: _without_seed(key, runs) for key in runs[0].row.settings if not key.startswith("loggers.")}
@@ -304,7 +304,7 @@ def _without_seed(key: str, runs: Sequence[_Run]) -> dict[str, Any]:
     return values | templates if _all_equal([*templates.values()]) else values
 
 
-def _split_unlike(runs: list[_Run], which: Which, warnings: list[str]) -> list[list[_Run]]:
+def _split_unlike(runs: list[_Run], which: CheckpointChoice, warnings: list[str]) -> list[list[_Run]]:
     """Divide runs that have the same settings into sets that may be averaged."""
     by_data = _split_by_data(runs)
     if len(by_data) > 1:

@@ -9,7 +9,7 @@ from typing import Any
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import ClipTable, Corpus, disk_cached
-from audiotrain.utils.console import count, span
+from audiotrain.utils.console import count, format_duration
 
 MIN_TO_HOLD_OUT_ONE = 5  # Recordings of a corpus, or segments of a recording.
 TOLERANCE = 2  # Whole recordings may add up to this many times more or less than the share that was asked for.
@@ -87,7 +87,7 @@ def _plan_validation(
             elif may_divide and clip.start < start and end < _end_of(clip):
                 plan["cuts"].append([row, start, end])
     if partial := [end - start for start, end in spans.values() if (start, end) != WHOLE]:
-        held_out = f"{span(sum(partial))} of {count(len(partial), 'recording')}"
+        held_out = f"{format_duration(sum(partial))} of {count(len(partial), 'recording')}"
         plan["notes"].append(f"too few recordings to spare a whole one, so {held_out} is held out")
     return plan
 

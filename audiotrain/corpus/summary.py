@@ -13,7 +13,7 @@ from audiotrain.corpus import walking
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import SPLIT_NAMES, Clip, Problem
 from audiotrain.corpus.clip_table import Corpus, disk_cached, seconds_of
-from audiotrain.utils.console import count, span
+from audiotrain.utils.console import count, format_duration
 from audiotrain.utils.errors import listing
 
 HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 20, 30, 60, 180, 600, np.inf)  # Seconds.
@@ -71,7 +71,7 @@ def notes_on_unread(unread: dict[str, str]) -> list[str]:
 
 def size(clips: Sequence[Clip]) -> str:
     """Such as "8 clips, 12 s"."""
-    return f"{count(len(clips), 'clip')}, {span(seconds_of(clips))}"
+    return f"{count(len(clips), 'clip')}, {format_duration(seconds_of(clips))}"
 
 
 @disk_cached
@@ -93,13 +93,13 @@ def overview(corpus: Corpus) -> list[str]:
     names = listing((f"{name[:MAX_SPEAKER_CHARACTERS]} ({times})" for name, times in speakers), SPEAKERS_LISTED)
     return [
         *lines,
-        f"Clips     {len(clips):,} usable, {span(seconds)} ({seconds / 3600:.2f} hours)",
+        f"Clips     {len(clips):,} usable, {format_duration(seconds)} ({seconds / 3600:.2f} hours)",
         f"Splits    {'; '.join(splits)}",
         f"Captions  {sum(clip.captioned for clip in clips):,} of {count(len(clips), 'clip')}",
         f"Tags      {listing(f'{name} ({times:,})' for name, times in tags) or 'none'}",
         f"Speakers  {len(speakers):,}: {names}" if speakers else "Speakers  0",
         f"Rates     {listing(f'{rate} Hz ({times:,})' for rate, times in rates)}",
-        f"Lengths   {span(min(durations))} to {span(max(durations))}",
+        f"Lengths   {format_duration(min(durations))} to {format_duration(max(durations))}",
         *_histogram(durations),
     ]
 

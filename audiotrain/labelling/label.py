@@ -71,7 +71,9 @@ def label(
     table = LabelTable(folder, cache_root)
     tracks = TrackChoice(track, table)
     recordings = find_recordings(os.fspath(path), cache_root, tracks)
-    console.info(f"Labelling {console.count(len(recordings), 'recording')}, {console.span(seconds_of(recordings))}.")
+    console.info(
+        f"Labelling {console.count(len(recordings), 'recording')}, {console.format_duration(seconds_of(recordings))}."
+    )
     if task is None:
         task = "speech" if is_mostly_speech(recordings) else "music"
         console.info(f"This is taken as {task}. --task overrides that.")
@@ -131,7 +133,7 @@ def _report_left_out(left_out: Sequence[LeftOut], log: Path) -> None:
     write_text(log, "".join(lines))
     console.info(f"Left out, as listed in {log}:")
     for reason, seconds in lengths.items():
-        console.info(f"  {reason}: {len(seconds):,}, {console.span(sum(seconds))}")
+        console.info(f"  {reason}: {len(seconds):,}, {console.format_duration(sum(seconds))}")
     if OTHER_LANGUAGE in lengths:
         console.info("  If the speech is all in one language, `label --no-language-check` keeps these parts.")
 

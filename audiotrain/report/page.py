@@ -15,7 +15,7 @@ from PIL import Image
 from audiotrain import audio
 from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import Reference, RunFolder, Sample
-from audiotrain.checkpoints.reading import Which
+from audiotrain.checkpoints.reading import CheckpointChoice
 from audiotrain.metrics.base import method, table
 from audiotrain.report import curves, pictures
 from audiotrain.utils import console
@@ -39,7 +39,9 @@ PHASES = {
 }
 
 
-def report(run: StrPath, out: StrPath | None = None, *, checkpoint: Which = None, overwrite: bool = False) -> Path:
+def report(
+    run: StrPath, out: StrPath | None = None, *, checkpoint: CheckpointChoice = None, overwrite: bool = False
+) -> Path:
     """Write the page for a run, finished or not, and return its path.
 
     The page goes into the run's folder unless `out` names a file. With `checkpoint` ("best", "last" or a step), it

@@ -270,7 +270,7 @@ class Job:
         else:
             if self.solver.global_step < self._trainer.last_step:
                 console.info(f"Stopped early, at step {self.solver.global_step:,} of {self._trainer.last_step:,}.")
-            console.info(f"Done in {console.span(time.monotonic() - began)}. Saved {saved}")
+            console.info(f"Done in {console.format_duration(time.monotonic() - began)}. Saved {saved}")
             briefing.say_next_steps(self.config, self.folder, self.model, self._examples())
         return stopped_by
 

@@ -112,7 +112,7 @@ def log_errors(failure: str) -> Iterator[None]:
         warn_exception(error, f"{failure}, and training goes on: {first_line(error)}.")
 
 
-def span(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Format a length of time, such as "12 s" or "2.5 h"."""
     if seconds < 10:
         return f"{seconds:.1f} s"
@@ -185,7 +185,7 @@ class _Meter:
         remaining = max(self.total - self.done, 0)
         seconds_left = elapsed * remaining / max(self.done - self.done_at_start, 1e-9)
         share = min(self.done / self.total, 1)
-        parts = [f"{share:4.0%}", detail, f"{span(seconds_left)} left"]
+        parts = [f"{share:4.0%}", detail, f"{format_duration(seconds_left)} left"]
         return "  ".join(part for part in parts if part)
 
     def advance_in_log(self, amount: int, detail: str = "") -> None:

@@ -39,15 +39,15 @@ def misname_a_checkpoint(run):
     return shutil.copy(run / "checkpoints/step_000006.ckpt", run / "checkpoints/step_000009.ckpt").name
 
 
-@pytest.mark.parametrize("damage", [add_stray_byte, tear_an_evaluation, copy_samples, misname_a_checkpoint])
-def test_a_stray_or_damaged_file_gets_a_warning_and_every_command_still_works(cli, train, trained, run, damage):
-    name = damage(run)
+def test_stray_and_damaged_files_get_a_warning_and_every_command_still_works(cli, train, trained, run):
+    names = [damage(run) for damage in (add_stray_byte, tear_an_evaluation, copy_samples, misname_a_checkpoint)]
     printed = cli("report", run) + cli("compare", run, trained) + cli("export", run, "model") + train("optim.steps=10")
-    assert name in printed
+    assert [name for name in names if name not in printed] == []
     assert "resuming from step 6" in printed
     assert checkpoint(run)["global_step"] == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["scratch", "lora"])
 def test_a_run_in_a_folder_whose_name_is_not_utf_8_resumes(train, cli, trained, start):
     run = os.fsdecode(b"caf\xe9")
@@ -83,6 +83,7 @@ def test_a_file_that_breaks_under_a_loader_worker_is_named(songs):
         audiotrain.train(**small("songs", cache__use=False, dataset__num_workers=1), callbacks=[Break()])
 
 
+@pytest.mark.slow
 def test_new_words_under_allow_change_are_learnt(train, cli, songs):
     shutil.copytree(songs, "songs")
     train(dset="songs")
@@ -93,6 +94,7 @@ def test_new_words_under_allow_change_are_learnt(train, cli, songs):
     assert "banjo" in cli("generate", "run", "--text", "a banjo tune", "--duration", 0.1, "--out", "a.wav")
 
 
+@pytest.mark.slow
 def test_the_average_includes_the_last_step_and_stopping_there_changes_nothing(train):
     schedule = ("optim.steps=25", "optim.ema.updates=10")
     train(*schedule, "trainer.max_steps=10")
@@ -104,6 +106,7 @@ def test_the_average_includes_the_last_step_and_stopping_there_changes_nothing(t
     assert_same_weights("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_a_released_run_keeps_its_clips_where_its_folder_now_reads_otherwise(cli):
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
     command = json.loads(Path("runs.json").read_text())["music"]

@@ -132,6 +132,7 @@ def test_settings_that_cannot_be_read_are_explained(run):
         run.read_config()
 
 
+@pytest.mark.slow
 def test_a_quick_evaluation_does_not_replace_a_fuller_one(cli, trained, songs):
     run = RunFolder(shutil.copytree(trained, Path("run")))
     evaluate = ["evaluate", "run", "--scorer", "none", "--dset", songs]

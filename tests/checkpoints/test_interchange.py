@@ -148,6 +148,7 @@ def test_a_melody_model_from_a_plain_folder_is_one_of_transformers(cli, encodec_
     assert_agrees_with_transformers(audiotrain.load("run"), "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [0, 4])
 def test_a_fine_tune_exports_to_transformers_and_runs_in_its_pipeline(cli, songs, musicgen_folder, lora):
     from transformers import AutoProcessor, pipeline
@@ -181,7 +182,7 @@ def test_a_model_that_transformers_cannot_express_names_each_setting(cli, traine
         (lambda config: config["decoder"].update(_attn_implementation="nobody/kernel"), "never run"),
     ],
 )
-def test_a_musicgen_that_cannot_be_used_is_told_for_what_it_is(cli, songs, musicgen_folder, change, message):
+def test_a_musicgen_that_cannot_be_used_is_refused_with_the_reason(cli, songs, musicgen_folder, change, message):
     edit_config(shutil.copytree(musicgen_folder, "odd"), change)
     assert message in cli(f"dset={songs}", "init_from=odd", *BRIEF, code=2)
 
@@ -240,7 +241,7 @@ def test_a_half_precision_audiocraft_export_whose_codec_is_only_named_loads_that
         ("device: cpu", "device: !!python/object/apply:os.mkdir [ran]", "not an AudioCraft export"),
     ],
 )
-def test_an_audiocraft_model_that_cannot_be_used_is_told_for_what_it_is(cli, old, new, message):
+def test_an_audiocraft_model_that_cannot_be_used_is_refused_with_the_reason(cli, old, new, message):
     edited_audiocraft(old, new)
     assert message in cli("generate", "model", "--out", "a.wav", code=2)
     assert "is an AudioCraft codec" in cli("generate", "model/compression_state_dict.bin", "--out", "a.wav", code=2)

@@ -108,7 +108,7 @@ def test_the_published_model_says_its_words():
         (lambda config: Path("odd/tokenizer.json").unlink(), "lacks tokenizer.json"),
     ],
 )
-def test_a_parler_that_cannot_be_used_is_told_for_what_it_is(cli, change, message):
+def test_a_parler_that_cannot_be_used_is_refused_with_the_reason(cli, change, message):
     path = shutil.copytree(PARLER, Path("odd")) / "config.json"
     config = json.loads(path.read_text())
     change(config)
@@ -116,6 +116,7 @@ def test_a_parler_that_cannot_be_used_is_told_for_what_it_is(cli, change, messag
     assert message in cli("generate", "odd", "--text", WORDS, "--out", "a.wav", code=2)
 
 
+@pytest.mark.slow
 def test_a_clip_has_its_own_description_or_else_its_speakers(recordings):
     clips = table_with_descriptions(recordings, lambda clip: "")
     first, second = sorted({clip["speaker"] for clip in clips})
@@ -185,7 +186,7 @@ def test_a_long_text_streams_in_pieces_that_carry_on_from_the_first():
     assert np.array_equal(np.concatenate([chunk.samples for chunk in chunks]), model.generate(text, seed=0))
 
 
-@pytest.mark.parametrize("lora", [0, 4])
+@pytest.mark.parametrize("lora", [0, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_fine_tune_resumes_exactly(cli, recordings, lora):
     command = (*BRIEF, f"dset={recordings}", f"lora.rank={lora}", "optim.steps=4")
     cli(*command, "run_dir=whole")

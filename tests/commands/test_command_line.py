@@ -50,7 +50,7 @@ def overfitted(train):
     Path("run/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-@pytest.mark.parametrize(("choice", "step"), [("last", 4), ("2", 2)])
+@pytest.mark.parametrize(("choice", "step"), [("last", 4), pytest.param("2", 2, marks=pytest.mark.slow)])
 def test_every_command_takes_the_chosen_checkpoint(cli, train, overfitted, choice, step):
     chosen = ("--checkpoint", choice)
     assert f"of step {step}" in cli("export", "run", "export", *chosen)

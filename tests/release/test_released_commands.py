@@ -33,6 +33,7 @@ def test_every_documented_command_still_parses(words):
     parse(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", CONFIGS["commands"])
 def test_every_config_key_keeps_its_value(cli, command, monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))

@@ -5,7 +5,7 @@ from audiotrain.utils import console
 
 @pytest.mark.parametrize(("seconds", "said"), [(0.26, "0.3 s"), (99, "99 s"), (150, "2.5 min"), (9000, "2.5 h")])
 def test_a_length_of_time_is_given_in_the_unit_that_suits_it(seconds, said):
-    assert console.span(seconds) == said
+    assert console.format_duration(seconds) == said
 
 
 def test_progress_in_a_log_is_a_line_now_and_then(monkeypatch, capsys):

@@ -221,7 +221,7 @@ def checkpoints_on_another_disk(train, monkeypatch):
         monkeypatch.setattr(os, name, within_one_disk(getattr(os, name)))
 
 
-def test_a_damaged_checkpoint_on_another_disk_is_passed_over(train, checkpoints_on_another_disk):
+def test_a_damaged_checkpoint_on_another_disk_is_skipped(train, checkpoints_on_another_disk):
     write("disk/step_000004.ckpt")
     assert "resuming from step 2" in train("checkpoint.every_steps=2")
     assert [step for step, _ in metrics("run", "train/ce")] == [1, 2, 3, 4]

@@ -29,6 +29,7 @@ def nvidia_smi(monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_a_cpu_build_beside_a_gpu_is_said_in_training_and_refused_where_the_gpu_is_asked_for(nvidia_smi, train):
     nvidia_smi(CARD)
     assert "RTX 3090" not in train(run="chosen")
@@ -61,13 +62,13 @@ def test_a_driver_that_does_not_answer_is_quoted(nvidia_smi):
     assert "version mismatch" in unused_gpu()
 
 
-def test_a_gpu_that_is_hidden_on_purpose_is_passed_over(nvidia_smi, monkeypatch):
+def test_a_gpu_that_is_hidden_on_purpose_is_skipped(nvidia_smi, monkeypatch):
     nvidia_smi(CARD)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert unused_gpu() is None
 
 
-def test_a_driver_without_a_gpu_is_passed_over(nvidia_smi):
+def test_a_driver_without_a_gpu_is_skipped(nvidia_smi):
     nvidia_smi("echo 'No devices were found'; exit 6")
     assert unused_gpu() is None
 

@@ -111,14 +111,18 @@ class Estimate:
         return sum(self.seconds_by_part.values())
 
     def __str__(self) -> str:
-        parts = [f"{name} {console.span(seconds)}" for name, seconds in self.seconds_by_part.items() if seconds >= 0.05]
+        parts = [
+            f"{name} {console.format_duration(seconds)}"
+            for name, seconds in self.seconds_by_part.items()
+            if seconds >= 0.05
+        ]
         memory = f"about {console.size(self.memory_bytes)} for each process"
         if self.gpu_memory_bytes is not None:
             memory = f"{console.size(self.gpu_memory_bytes)} on each GPU, and {memory}"
         steps = f"{console.count(self.steps, 'step')} of {self.seconds_per_step:.3g} s"
         disk = f"{console.size(self.checkpoint_bytes)} a checkpoint, and {console.size(self.cache_bytes)} of cache"
         rows = {
-            "Time": f"about {console.span(self.seconds)}, for {steps}",
+            "Time": f"about {console.format_duration(self.seconds)}, for {steps}",
             "": ", ".join(parts),
             "Memory": memory,
             "Disk": f"up to {console.size(self.disk_bytes)}: {disk}",
@@ -237,10 +241,9 @@ class _Examination:
             return request
         with self._checking("labelling") as findings:
             self._excerpt = excerpt = trial.labelled_excerpt(request.settings, sources, folder)
-            detail = (
-                f"{console.span(excerpt.all_seconds)} are to be cut and transcribed, so the job is tried on an excerpt"
-            )
-            detail += f" of {console.span(excerpt.seconds)}\nthe estimate leaves out fitting the codec and aligning"
+            total, tried = map(console.format_duration, (excerpt.all_seconds, excerpt.seconds))
+            detail = f"{total} need to be cut and transcribed, so the job is tried on an excerpt of {tried}\n"
+            detail += "the estimate leaves out fitting the codec and aligning"
             findings.append(Finding("labelling", "ok", detail))
         overrides = {
             "datasource.train": excerpt.table,
@@ -320,7 +323,7 @@ class _Examination:
             sound = model.to_audio(model.sample_previews([prompt], SAMPLE_SECONDS, seed=0)[0])
             if not np.isfinite(sound).all():
                 raise UserError("The codec decodes to numbers that are not finite. Check its weights.")
-            made = console.span(sound.shape[-1] / model.sample_rate)
+            made = console.format_duration(sound.shape[-1] / model.sample_rate)
             findings.append(Finding("generating", "ok", f"{made} of sound in {time.perf_counter() - began:.2f} s"))
         return model
 
