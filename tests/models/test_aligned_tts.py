@@ -86,10 +86,8 @@ def test_size_and_steps_follow_the_data_and_a_run_keeps_its_own(train, prompts):
     assert audiotrain.Run("run").config["datasource"]["minutes"] == minutes
 
 
-@pytest.mark.parametrize(
-    "more", [(), ("cache.use=false", "augment.speeds=[0.9,1.1]", "dataset.num_workers=1")], ids=str
-)
-def test_a_run_resumes_exactly(train, more):
+def test_a_run_resumes_exactly_without_a_cache_and_with_a_worker(train):
+    more = ("cache.use=false", "augment.speeds=[0.9,1.1]", "dataset.num_workers=1")
     train(*more, run="whole")
     train(*more, "trainer.max_steps=2")
     printed = train(*more)

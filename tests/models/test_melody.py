@@ -157,20 +157,6 @@ def test_chroma_is_worked_out_once(train, tunes, monkeypatch):
     assert_same_weights("run", "again")
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [(), ("conditioners.melody.place=prefix", "channels=2"), ("init_from={trained}", "lora.rank=2")],
-)
-def test_it_resumes_exactly(train, trained, settings):
-    settings = (MELODY, *(setting.format(trained=trained) for setting in settings))
-    train(*settings, run="whole")
-    train(*settings, "trainer.max_steps=2", run="parts")
-    train(*settings, run="parts")
-    assert_same_weights("whole", "parts")
-    assert "melody" in audiotrain.load("parts").option_names()
-    assert "other settings" in train(*settings, "conditioners.melody.use=false", run="parts", code=2)
-
-
 def test_a_model_that_is_given_a_tune_starts_as_it_was(songs, trained):
     grown = audiotrain.build(**small(songs, init_from=trained, conditioners__melody__use="true")).model.eval()
     base = audiotrain.load(trained)

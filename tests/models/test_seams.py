@@ -321,18 +321,33 @@ def swell(is_loud):
     return (gains * np.sin(2 * np.pi * 400 * np.arange(len(gains)) / 32000)).astype(np.float32)
 
 
-def test_a_model_follows_a_tensor_or_a_recording_past_its_window_and_also_plays_without(cli, train, swells):
-    train(LOUDNESS, "optim.steps=150", "optim.lr=2e-2", "cache.variants=1", dset=swells)
-    pattern = [1, 0, 0, 1, 1, 0, 1, 0, 1, 1, 0, 0]
+class LoudOrQuiet(audiotrain.Codec):
+    """No frame hints at the next, so only a condition can tell the model what comes."""
+
+    sample_rate, hop, codebooks, codebook_size = 32000, 6400, 1, 2
+
+    def encode(self, audio):
+        return (audio.unflatten(1, (-1, self.hop)).std(2) > 0.1).long()[:, None]
+
+    def decode(self, tokens):
+        return torch.stack([torch.from_numpy(swell(row[0])) for row in tokens])
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_a_model_follows_a_tensor_or_a_recording_past_its_window_and_also_plays_without(cli, swells):
+    audiotrain.register("codec", "loud_or_quiet")(LoudOrQuiet)
+    command = [setting for setting in train_command(swells, "run", LOUDNESS) if not setting.startswith("codec.")]
+    cli(*command, "codec=loud_or_quiet", "optim.steps=40", "optim.lr=1e-2", "cache.variants=1", "generate.lm.temp=0")
+    pattern = [1, 0, 0, 1, 1, 0, 1, 0, 1, 1, 1, 0]
     audio.write("guide.wav", swell(pattern), 32000)
-    cli("generate", "run", "--plugin", "mylab", "--condition", "loudness=guide.wav", "--seed", 0, "--out", "a.wav")
+    cli("generate", "run", "--plugin", "mylab", "--condition", "loudness=guide.wav", "--out", "a.wav")
     model = audiotrain.load("run", plugins=[mylab])
-    features = mylab.Loudness().extract(torch.from_numpy(swell(pattern)), 32000, 120)
-    by_tensor = model.generate(conditions={"loudness": features}, seed=0, prompt_audio=swells / "0.wav")
-    for samples in (soundfile.read("a.wav")[0], by_tensor):
-        levels = samples.reshape(12, -1).std(1)
-        assert np.corrcoef(levels, pattern)[0, 1] > 0.9
-    assert model.generate(seed=0).any()
+    assert model.to_tokens(audio.read("a.wav", 32000)).tolist() == [pattern]
+    features = mylab.Loudness().extract(torch.from_numpy(swell(pattern)), 32000, 12)
+    assert model.generate_tokens("", conditions={"loudness": features}, prompt_audio=swells / "0.wav").tolist() == [
+        pattern
+    ]
+    assert model.generate().any()
     command = ("generate", "run", "--plugin", "mylab", "--condition", "loudness=guide.wav", "--out", "guide.wav")
     assert "would replace" in cli(*command, code=2)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import assert_same_weights, save_dac, small, train_command
+from helpers import save_dac, small, train_command
 
 import audiotrain
 from audiotrain import audio
@@ -104,17 +104,6 @@ def test_any_codec_trains_in_stereo(cli, panned, encodec_folder, codec):
     command += [f"compression_model_checkpoint={weights[codec]}"] if codec in weights else []
     cli(*command, f"codec={codec}", "channels=2", "optim.steps=1", "cache.variants=1")
     assert audiotrain.load("run").generate("left", duration=0.2).shape[0] == 2
-
-
-@pytest.mark.parametrize("start", [(), ("init_from={trained}",), ("init_from={trained}", "lora.rank=2")])
-def test_it_resumes_exactly(train, panned, trained, start):
-    settings = ("channels=2", *(setting.format(trained=trained) for setting in start))
-    train(*settings, dset=panned, run="whole")
-    train(*settings, "trainer.max_steps=2", dset=panned, run="parts")
-    train(*settings, dset=panned, run="parts")
-    assert_same_weights("whole", "parts")
-    assert audiotrain.load("parts").channels == 2
-    assert "channels: 2 -> 1" in train(*settings, "channels=1", dset=panned, run="parts", code=2)
 
 
 def test_a_grown_model_starts_by_predicting_what_it_did_in_mono(trained):

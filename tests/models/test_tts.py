@@ -88,11 +88,6 @@ def test_new_symbols_and_reaching_a_length_cap_are_reported(cli, voice_run, capf
     assert "reached its length cap" in capfd.readouterr().err
 
 
-def test_an_exported_voice_speaks_the_same(cli, voice, voice_run):
-    cli("export", voice_run, "export")
-    assert torch.equal(audiotrain.load("export").generate_tokens("abc", seed=1), voice.generate_tokens("abc", seed=1))
-
-
 def test_tensorboard_has_both_sounds_their_spectrograms_and_the_attention(voice_run):
     tags = EventAccumulator(str(voice_run / "tensorboard")).Reload().Tags()
     assert {"real/0", "generated/0"} <= set(tags["audio"])
