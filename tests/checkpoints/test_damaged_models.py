@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
+import audiotrain
 from audiotrain.commands.main import main
 
 GONE = object()
@@ -51,6 +52,17 @@ def export():
     return Path(shutil.copytree(RELEASE / "music_export", "model"))
 
 
+@pytest.mark.parametrize("name", ["stereo_export", "prefix_export", "voice_export"])
+@with_fixtures
+@given(data=st.data())
+def test_an_export_of_todays_format_with_any_damage_to_its_config(capfd, name, data):
+    if not Path(name).exists():
+        audiotrain.export(RELEASE.with_name("release_10f4733_families") / name, name)
+        shutil.copy(Path(name, "config.json"), "whole.json")
+    Path(name, "config.json").write_text(json.dumps(damaged(json.loads(Path("whole.json").read_text()), data, VALUES)))
+    assert_works_or_is_refused(generate(name), capfd)
+
+
 @pytest.mark.parametrize("name", ["music_export", "voice_export", "lora_export"])
 @with_fixtures
 @given(data=st.data())
@@ -62,7 +74,8 @@ def test_an_export_with_any_damage_to_its_config(capfd, name, data):
     assert_works_or_is_refused(generate(name), capfd)
 
 
-@with_fixtures
+@pytest.mark.slow
+@settings(with_fixtures, max_examples=30)
 @given(data=st.data())
 def test_a_checkpoint_with_any_damage(trained, songs, capfd, data):
     shutil.rmtree("run", ignore_errors=True)

@@ -96,6 +96,7 @@ def test_a_plugged_in_transform_that_changes_the_length_is_refused():
         Augmentation(transforms=[lambda audio, rate: audio[..., ::2]])(sine(100), [1], RATE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cached", ["true", "false"])
 def test_a_plugged_in_transform_changes_training_and_never_validation(train, cached):
     frozen = (f"cache.use={cached}", "optim.lr=1e-12")
@@ -105,6 +106,7 @@ def test_a_plugged_in_transform_changes_training_and_never_validation(train, cac
     assert metrics("plain", "valid/ce")[0] == pytest.approx(metrics("wobbled", "valid/ce")[0], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_without_a_cache_training_sees_the_tokens_that_the_cache_would_hold(train):
     clean = ("augment.speeds=[1]", "augment.transforms.shift=null", "augment.transforms.gain=null")
     whole = ("dataset.segment_duration=3", "cache.variants=1", *clean)

@@ -241,6 +241,7 @@ class Editable(audiotrain.Codec):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("own_registry")
 @pytest.mark.parametrize(
     "choice", [["codec=editable"], ["augment.transforms.mine={_target_:lab.Transform}", "codec.codebook_size=16"]]

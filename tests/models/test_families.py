@@ -11,9 +11,8 @@ LORA = ("init_from={trained}", "lora.rank=2")
 # The family's command, the changes to it, and the family that the model is stored as.
 VARIANTS = {
     "music": ("music", (), "music"),
-    "stereo": ("music", ("channels=2",), "music"),
-    "melody": ("music", (MELODY,), "music"),
-    "stereo melody in a prefix": ("music", (MELODY, "conditioners.melody.place=prefix", "channels=2"), "music"),
+    "stereo, in parallel": ("music", ("channels=2", "codebooks_pattern.modeling=parallel"), "music"),
+    "melody in a prefix": ("music", (MELODY, "conditioners.melody.place=prefix"), "music"),
     "LoRA that adds stereo and melody": ("music", (*LORA, MELODY, "channels=2"), "music"),
     "tts": ("tts", ("speech.ctc_weight=0.5",), "speech"),
     "tts/voice": ("voice", (), "voice"),
@@ -43,6 +42,7 @@ def test_it_trains_resumes_exactly_exports_and_generates(cli, songs, trained, co
         assert "other settings" in cli(*command, "run_dir=run", undone[change], code=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes", "delays"),
     [

@@ -85,6 +85,7 @@ def test_chroma_of_real_songs_is_that_of_transformers(their_chroma, data):
         assert list(chroma.chroma_of([sound])) == list(their_chroma(sound))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "rate", "channels"), [("a.wav", 32000, 1), ("a.mp3", 44100, 2), ("a.flac", 8000, 1)])
 def test_it_follows_a_new_tune_of_any_format_past_its_window(cli, melody_run, name, rate, channels):
     tune = [G, C, A, E, E, C, G, A, C]
@@ -96,6 +97,7 @@ def test_it_follows_a_new_tune_of_any_format_past_its_window(cli, melody_run, na
     assert chroma.agreement(chroma.chroma_of([notes(tune[::-1])]), heard) < 0.5
 
 
+@pytest.mark.slow
 def test_a_short_tune_repeats_and_the_stream_is_the_same_music(melody_run):
     audio.write("tune.wav", notes([C, G], seconds=0.512), 32000)
     model = audiotrain.load(melody_run)
@@ -106,10 +108,12 @@ def test_a_short_tune_repeats_and_the_stream_is_the_same_music(melody_run):
     assert chroma.agreement(np.tile(chroma.chroma_of([notes([C, G], seconds=0.512)]), 4), heard) > 0.75
 
 
+@pytest.mark.slow
 def test_it_also_plays_without_a_tune(melody_run):
     assert audiotrain.load(melody_run).generate(seed=0).std() > 0.01
 
 
+@pytest.mark.slow
 def test_evaluate_sets_the_given_tune_beside_another(melody_run):
     scores = audiotrain.evaluate(melody_run, scorer="none", limit=8)
     assert scores["real"]["melody"] == 1
@@ -117,6 +121,7 @@ def test_evaluate_sets_the_given_tune_beside_another(melody_run):
     assert "on the given tune's note" in str(scores)
 
 
+@pytest.mark.slow
 def test_a_melody_that_cannot_be_used_is_refused_and_never_overwritten(cli, melody_run, trained):
     audio.write("silent.wav", np.zeros(8000, np.float32), 8000)
     Path("text.wav").write_text("no audio")
@@ -150,6 +155,7 @@ def test_a_crop_is_given_the_tune_that_it_has_at_its_speed(tunes, cache):
     assert np.mean(shares) > 0.85
 
 
+@pytest.mark.slow
 def test_chroma_is_worked_out_once(train, tunes, monkeypatch):
     train(MELODY, dset=tunes)
     monkeypatch.setattr("audiotrain.models.melody.ChromaReader.cache_entry", None)
@@ -166,6 +172,7 @@ def test_a_model_that_is_given_a_tune_starts_as_it_was(songs, trained):
     torch.testing.assert_close(grown.lm(tokens, grown.context([with_melody(prompt, [C, G])])), expected)
 
 
+@pytest.mark.slow
 def test_a_published_melody_model_streams_past_its_window_and_is_evaluated(melody_folder, tunes):
     model = audiotrain.load(melody_folder)
     model.window = 20
@@ -177,6 +184,7 @@ def test_a_published_melody_model_streams_past_its_window_and_is_evaluated(melod
     assert "melody" in audiotrain.evaluate(model, tunes, scorer="none", limit=2)["model"]
 
 
+@pytest.mark.slow
 def test_a_melody_is_a_condition_like_any_other_and_may_be_a_tensor(melody_run):
     model = audiotrain.load(melody_run)
     audio.write("tune.wav", notes([E, A, C]), 32000)

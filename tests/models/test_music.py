@@ -10,7 +10,7 @@ import pyloudnorm
 import pytest
 import soundfile
 import torch
-from helpers import beeps, checkpoint, read_beeps
+from helpers import RELEASE, beeps, checkpoint, read_beeps
 
 import audiotrain
 from audiotrain.codec.encodec import Encodec
@@ -175,6 +175,7 @@ def test_long_music_never_holds_more_than_a_window_or_decodes_more_than_a_piece(
     assert max(decoded) <= 50 + 2 * 8
 
 
+@pytest.mark.slow
 def test_music_carries_on_from_the_end_of_a_recording(train, cli):
     Path("two").mkdir()
     for name in "ac":
@@ -223,9 +224,9 @@ def test_a_mistake_in_python_is_a_user_error(model, mistake, message):
     assert model.to_audio(model.to_tokens(np.zeros(1000))).shape == (1280,)
 
 
-def test_a_stream_names_its_own_mistakes_and_tokens_may_be_numpy(trained, voice_run):
+def test_a_stream_names_its_own_mistakes_and_tokens_may_be_numpy(trained):
     model = audiotrain.load(trained)
-    for one in (model, audiotrain.load(voice_run)):
+    for one in (model, audiotrain.load(RELEASE / "voice_export")):
         with pytest.raises(audiotrain.UserError, match="one text"):
             one.stream(["a", "b"])
     with pytest.raises(audiotrain.UserError, match="chunk_duration must"):

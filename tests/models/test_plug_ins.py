@@ -71,6 +71,7 @@ def test_an_installed_layout_and_metric_join_by_themselves(cli, songs, trained, 
     assert "brightness" in cli("compare", "run")
 
 
+@pytest.mark.slow
 def test_a_subclass_must_be_registered_and_never_loads_as_its_base(cli, train, monkeypatch):
     monkeypatch.setattr(sys.modules["__main__"], "Mine", type("Mine", (Reversed,), {}), raising=False)
     assert "is not registered" in train("codec._target_=__main__.Mine", code=2)
@@ -156,6 +157,7 @@ class Undefined(Levels):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("faulty", "words"), [(Forgetful, "buffers"), (Reshaping, "size mismatch for levels"), (Undefined, "NaN in levels")]
 )

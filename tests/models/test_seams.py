@@ -33,6 +33,7 @@ EVERYTHING = (
     *("+losses.z._target_=mylab.ZLoss", "losses.z.weight=0.01", "losses.probe._target_=mylab.Probe"),
     *(LOUDNESS, "+conditioners.position._target_=mylab.Position", "conditioners.position.cycles=2"),
 )
+SPEECH = ("tts", "voice", "parler")
 SAMPLES = ("generate.every_steps=4", "logging.log_tensorboard=true")
 TOKENS = torch.arange(24).view(1, 4, 6)
 
@@ -56,7 +57,7 @@ def language_model(variant=LanguageModel, rotary=True, **classes):
 # Training, resuming and storing
 
 
-@pytest.mark.parametrize("family", ["music", "tts", "voice", "parler"])
+@pytest.mark.parametrize("family", ["music", *(pytest.param(name, marks=pytest.mark.slow) for name in SPEECH)])
 def test_every_seam_trains_resumes_exactly_exports_and_generates_in_every_family(cli, songs, family):
     command = (*family_command(family, songs), *EVERYTHING)
     printed = cli(*command, "run_dir=whole", *SAMPLES, "dataset.generate.num_samples=1")
@@ -113,6 +114,7 @@ def test_a_class_may_move_to_a_file_in_the_working_folder_but_an_edit_that_does_
     assert "damaged" not in printed
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("own_registry")
 def test_a_registered_class_is_stored_by_its_kind_and_a_notebooks_class_resumes(train, songs, monkeypatch):
     for name, base in (("Mine", mylab.Gated), ("Level", mylab.Loudness)):
@@ -149,6 +151,7 @@ def test_another_librarys_format_is_refused_with_the_custom_parts_named(cli, cus
     assert "conditioners.loudness is mylab.Loudness" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -266,6 +269,7 @@ def test_a_fine_tune_swaps_a_class_in_and_its_new_parameters_train_under_lora(cl
     torch.testing.assert_close(audiotrain.load("run", plugins=[mylab]).lm(TOKENS, None), unmerged.lm(TOKENS, None))
 
 
+@pytest.mark.slow
 def test_a_fine_tune_of_a_custom_model_inherits_its_classes_and_lora_keeps_their_biases(cli, songs, custom_run):
     command = ("solver=musicgen/mini", *BRIEF, f"dset={songs}", f"init_from={custom_run}", "run_dir=run", "lora.rank=2")
     assert "--plugin mylab" in cli(*command, code=2)
@@ -296,6 +300,7 @@ def test_weights_scale_the_gradient_and_not_what_is_logged(train):
     assert metrics("run", "train/z")[0][1] > np.log(32) ** 2 / 2
 
 
+@pytest.mark.slow
 def test_a_loss_with_parameters_is_not_needed_for_loading_and_cannot_join_a_resumed_run(train):
     train("losses.probe._target_=mylab.Probe")
     assert not audiotrain.load("run").losses
@@ -333,6 +338,7 @@ class LoudOrQuiet(audiotrain.Codec):
         return torch.stack([torch.from_numpy(swell(row[0])) for row in tokens])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("own_registry")
 def test_a_model_follows_a_tensor_or_a_recording_past_its_window_and_also_plays_without(cli, swells):
     audiotrain.register("codec", "loud_or_quiet")(LoudOrQuiet)
@@ -370,6 +376,7 @@ def test_a_crop_has_the_features_of_its_own_augmented_audio_and_of_its_place_in_
         assert features["position"][0] == pytest.approx([np.sin(angle), np.cos(angle)], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_features_are_extracted_again_only_after_the_code_or_the_arguments_change(songs, monkeypatch):
     def entries_after(source, *more):
         lab = ModuleType("lab")
@@ -386,6 +393,7 @@ def test_features_are_extracted_again_only_after_the_code_or_the_arguments_chang
     assert entries_after(source.replace("angles.sin()", "angles.tanh()")) == 3 * first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("result", "words"),
     [(lambda frames: torch.ones(frames), "not the shape"), (lambda frames: torch.zeros(frames, 1).log(), "infinity")],
@@ -430,6 +438,7 @@ def test_a_text_encoder_may_replace_the_main_one_read_a_column_or_read_the_capti
     )
 
 
+@pytest.mark.slow
 def test_a_text_encoder_may_read_the_transcripts(train_voice):
     train_voice("conditioners.description._target_=mylab.Bytes", "speech.ctc_weight=1", "optim.steps=1")
     assert audiotrain.load("run", plugins=[mylab]).generate("abc", duration=0.2).any()

@@ -42,6 +42,7 @@ def stereo_run(panned, tmp_path_factory, shared_cache):
     return run
 
 
+@pytest.mark.slow
 def test_it_plays_on_the_side_that_its_caption_asks_for(stereo_run):
     model = audiotrain.load(stereo_run)
     sounds = model.generate(["left"] * 8 + ["right"] * 8, seed=0)
@@ -49,6 +50,7 @@ def test_it_plays_on_the_side_that_its_caption_asks_for(stereo_run):
     assert list(np.sign(decibels_to_the_left(sounds))) == [1] * 8 + [-1] * 8
 
 
+@pytest.mark.slow
 def test_its_files_samples_and_report_are_stereo(cli, stereo_run):
     for name in ("a.wav", "a.mp3"):
         cli("generate", stereo_run, "--text", "right", "--duration", 2.5, "--seed", 0, "--out", name)
@@ -59,6 +61,7 @@ def test_its_files_samples_and_report_are_stereo(cli, stereo_run):
     assert "audio/mpeg" in Path("report.html").read_text()
 
 
+@pytest.mark.slow
 def test_its_stream_is_the_sound_that_it_generates(stereo_run):
     model = audiotrain.load(stereo_run)
     chunks = list(model.stream("left", duration=2.5, seed=3))
@@ -70,18 +73,21 @@ def test_its_stream_is_the_sound_that_it_generates(stereo_run):
     assert decibels_to_the_left(sound) > 6
 
 
+@pytest.mark.slow
 def test_it_carries_on_from_a_recording_on_that_recordings_side(stereo_run, panned):
     model = audiotrain.load(stereo_run)
     assert decibels_to_the_left(model.generate(prompt_audio=panned / "0.wav", duration=0.4, seed=0)) > 6
     assert decibels_to_the_left(model.generate(prompt_audio=panned / "1.wav", duration=0.4, seed=0)) < -6
 
 
+@pytest.mark.slow
 def test_it_is_evaluated_on_both_channels(stereo_run):
     scores = audiotrain.evaluate(stereo_run, scorer="none", limit=2)
     assert len(scores["model"]["perplexity"]) == 8
     assert "copied" in scores["model"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["true", "false"])
 def test_a_mono_file_is_the_same_in_both_channels_of_a_batch(panned, cache):
     job = audiotrain.build(
@@ -97,6 +103,7 @@ def test_a_mono_file_is_the_same_in_both_channels_of_a_batch(panned, cache):
     assert seen == {("left", False), ("right", False), ("middle", True)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", ["encodec_32khz", "dac_44khz", "vocoder"])
 def test_any_codec_trains_in_stereo(cli, panned, encodec_folder, codec):
     weights = {"encodec_32khz": encodec_folder, "dac_44khz": save_dac("dac")}
@@ -116,6 +123,7 @@ def test_a_grown_model_starts_by_predicting_what_it_did_in_mono(trained):
     torch.testing.assert_close(stereo, mono.repeat_interleave(2, 1), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_stereo_base_stays_stereo_and_cannot_be_made_mono(train, stereo_run):
     train(f"init_from={stereo_run}")
     assert audiotrain.load("run").channels == 2
@@ -123,6 +131,7 @@ def test_a_stereo_base_stays_stereo_and_cannot_be_made_mono(train, stereo_run):
     assert "is stereo" in train(f"init_from={stereo_run}", "channels=1", run="mono", code=2)
 
 
+@pytest.mark.slow
 def test_a_stereo_model_of_mono_recordings_is_pointed_out(train, panned):
     assert "two equal channels" in train("channels=2")
     assert "two equal channels" not in train("channels=2", dset=panned, run="other")

@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import assert_same_weights, beeps, metrics, read_beeps
+from helpers import RELEASE, assert_same_weights, beeps, metrics, read_beeps
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import audiotrain
 from audiotrain.models.pace import Pace
+
+STORED = RELEASE / "voice_export"  # A model of the same beeps, which has learnt little.
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +24,7 @@ def voice(voice_run):
     return audiotrain.load(voice_run)
 
 
+@pytest.mark.slow
 def test_a_voice_says_texts_that_it_never_saw(voice, recordings):
     texts = ["".join("abc"[n % 3] for n in np.cumsum(steps)) for steps in itertools.product((1, 2), repeat=6)]
     unseen = [text for text in texts if f",{text}," not in (recordings / "metadata.csv").read_text()]
@@ -43,23 +46,26 @@ def test_speaker_speed_and_a_prompt_recording_set_the_pace(cli, train_voice):
     assert seconds("--prompt-audio", "prompt.wav", "--prompt-text", "ab") == 1  # And the recording is left out.
 
 
+@pytest.mark.slow
 def test_two_thousand_characters_are_spoken_whole_in_one_voice(voice):
     pieces = [tokens for _, tokens in voice.generate_pieces(["abcab. " * 286], speaker="slow", seed=0)]
     assert len(pieces) == 286
     assert np.median([piece.shape[1] for piece in pieces]) > 5 * 0.13 * 50  # The quick speaker takes 0.1 s a letter.
 
 
+@pytest.mark.slow
 def test_duration_caps_a_long_text_with_its_pauses(voice, capfd):
     assert 2.8 <= len(voice.generate("abcab. " * 12, speaker="slow", duration=3, seed=0)) / 32000 <= 3
     assert capfd.readouterr().err.count("its end is cut off") == 1
 
 
-def test_the_model_hears_a_prompt_recording_before_it_speaks(voice):
-    soundfile.write("prompt.wav", beeps("ab", rate=32000), 32000, "FLOAT")
+def test_the_model_hears_a_prompt_recording_before_it_speaks():
+    voice = audiotrain.load(STORED)
+    soundfile.write("prompt.wav", beeps("ab", rate=voice.sample_rate), voice.sample_rate, "FLOAT")
     inputs = []
     with voice.lm.embedding.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
         voice.generate("cab", prompt_audio="prompt.wav", prompt_text="ab")
-    assert torch.equal(inputs[0][0, 0, 1:], voice.to_tokens(beeps("ab", rate=32000))[0])
+    assert torch.equal(inputs[0][0, 0, 1:], voice.to_tokens(beeps("ab", rate=voice.sample_rate))[0])
 
 
 @pytest.mark.parametrize(
@@ -73,10 +79,11 @@ def test_the_model_hears_a_prompt_recording_before_it_speaks(voice):
         (["--text", "ab", "--prompt-text", "ab", "--prompt-audio", "nowhere.wav"], "nowhere.wav"),
     ],
 )
-def test_a_request_that_cannot_be_spoken_is_explained(cli, voice_run, arguments, message):
-    assert message in cli("generate", voice_run, "--out", "a.wav", *arguments, code=2)
+def test_a_request_that_cannot_be_spoken_is_explained(cli, arguments, message):
+    assert message in cli("generate", STORED, "--out", "a.wav", *arguments, code=2)
 
 
+@pytest.mark.slow
 def test_new_symbols_and_reaching_a_length_cap_are_reported(cli, voice_run, capfd):
     printed = cli("generate", voice_run, "--text", "abcř", "--duration", 0.1, "--out", "a.wav")
     assert "never saw these symbols" in printed
@@ -88,12 +95,14 @@ def test_new_symbols_and_reaching_a_length_cap_are_reported(cli, voice_run, capf
     assert "reached its length cap" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_tensorboard_has_both_sounds_their_spectrograms_and_the_attention(voice_run):
     tags = EventAccumulator(str(voice_run / "tensorboard")).Reload().Tags()
     assert {"real/0", "generated/0"} <= set(tags["audio"])
     assert {"spectrogram_real_and_generated/0", "attention/0"} <= set(tags["images"])
 
 
+@pytest.mark.slow
 def test_a_clip_past_the_maximum_is_reported_and_never_cut(train_voice):
     printed = train_voice("dataset.segment_duration=1")
     assert "too long: 20 dropped" in printed
@@ -139,6 +148,7 @@ def test_evaluate_tells_the_codec_from_the_model_on_real_speech(cli, train_voice
     assert len(found["transcripts"]) == found["clips"] == 3
 
 
+@pytest.mark.slow
 def test_streamed_speech_is_the_whole_call_piece_by_piece(voice):
     chunks = list(voice.stream("abcab. " * 3, seed=2))
     assert len(chunks) == 3
@@ -152,6 +162,7 @@ def test_the_planned_length_knows_that_some_symbols_take_longer():
     assert [pace.seconds(text) for text in ("aaaaaa", "bbbbbb", "??????")] == pytest.approx([0.5, 1.1, 0.8], abs=0.04)
 
 
+@pytest.mark.slow
 def test_a_lexicon_is_trained_with_exported_overridden_and_inherited(cli, train_voice, recordings):
     written = (recordings / "metadata.csv").read_text().splitlines()[1].split(",")[1]
     Path("my words.txt").write_text(f"{written} = xyz\nNguyen = abc\nLee = cab")
@@ -175,6 +186,7 @@ def test_a_lexicon_is_trained_with_exported_overridden_and_inherited(cli, train_
     assert audiotrain.load("tuned").symbols(["Nguyen Lee Kim"]) == ["abc bca ac"]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_takes_up_an_edited_lexicon(train_voice):
     Path("words.txt").write_text("Nguyen = abc")
     train_voice("speech.lexicon=words.txt", "trainer.max_steps=2")

@@ -63,6 +63,7 @@ def test_new_words_and_artists_grow_their_tables_and_old_ones_keep_their_meaning
     assert checkpoint("run")["global_step"] == 1
 
 
+@pytest.mark.slow
 def test_new_letters_and_speakers_grow_a_voice_without_changing_what_it_said(cli, voice_run):
     make_speech(Path("czech"), 12, "abč", [("another", 0.12)])
     settings = ("dset=czech", f"init_from={voice_run}", "run_dir=run", "speech.ctc_weight=1", "generate.every_steps=0")
@@ -90,6 +91,7 @@ def test_an_english_voice_fine_tunes_on_czech_with_no_vocabulary_step(cli, train
     assert "never saw" not in cli("generate", "czech", "--text", "Máš 3 ryby.", "--out", "a.wav")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [0, 4])
 def test_a_fifty_step_fine_tune_exported_with_defaults_beats_its_base(cli, tune, trained, tones, lora):
     tune("optim.steps=50", f"lora.rank={lora}", "optim.ema={updates:10,decay:0.99}")
@@ -100,6 +102,7 @@ def test_a_fifty_step_fine_tune_exported_with_defaults_beats_its_base(cli, tune,
     assert after < 0.9 * before
 
 
+@pytest.mark.slow
 def test_a_fine_tune_starts_from_an_export_and_resumes_exactly_without_it(cli, tune, trained):
     cli("export", trained, "base")
     tune(base="base", run="whole")
@@ -110,6 +113,7 @@ def test_a_fine_tune_starts_from_an_export_and_resumes_exactly_without_it(cli, t
     assert "init_from" in tune("optim.steps=9", code=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -126,6 +130,7 @@ def test_what_cannot_be_mended_is_refused_in_a_line(tune, override, message):
     assert message in tune(override, code=2).splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_music_and_speech_models_name_the_solver_that_they_need(tune, train_voice, trained, voice_run):
     assert "is a speech model. Use solver=tts" in tune(base=voice_run, code=2)
     assert "is a music model. Use solver=musicgen" in train_voice(f"init_from={trained}", code=2)
@@ -138,12 +143,14 @@ def test_frozen_weights_stay_and_the_rest_train(tune, trained):
     assert same == {name for name in before if "embedding" in name or "self_attention" in name}
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_changes_no_weight(train):
     train("transformer_lm.dropout=0.1", run="plain")
     train("transformer_lm.dropout=0.1", "transformer_lm.checkpointing=true")
     assert_same_weights("plain", "run")
 
 
+@pytest.mark.slow
 def test_a_lora_run_keeps_its_base_once_and_resumes_exactly(tune, trained):
     shutil.copytree(trained, "base")
     lora = ("lora.rank=2", "transformer_lm.checkpointing=true", "logging.every_steps=1")
@@ -189,6 +196,7 @@ def test_an_adapter_loads_after_its_base_run_and_its_own_run_are_deleted(cli, tu
     assert torch.equal(audiotrain.load("moved").generate_tokens("a steady hum", seed=0), expected)
 
 
+@pytest.mark.slow
 def test_a_model_card_gives_data_metrics_weights_and_inherited_licences(cli, songs, encodec_folder, t5_folder):
     from audiotrain.models.card import model_card
 

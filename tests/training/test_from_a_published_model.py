@@ -40,6 +40,7 @@ def training_texts(*overrides):
     return {batches._prompt(segment, step, 0).text for step in range(30) for segment in batches.segments(step)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "texts"),
     [(None, {"", "my music"}), ("Ann's folk, live", {"", "Ann's folk, live"}), ("none", {""})],
@@ -49,6 +50,7 @@ def test_songs_without_captions_are_tuned_under_a_default_one(album, musicgen_fo
     assert training_texts(f"dset={album}", f"init_from={musicgen_folder}", *setting) == texts
 
 
+@pytest.mark.slow
 def test_a_caption_of_its_own_is_kept(album, musicgen_folder):
     Path("album/a.txt").write_text("drums")
     assert training_texts(f"dset={album}", f"init_from={musicgen_folder}") == {"", "drums", "my music"}
@@ -63,12 +65,14 @@ def test_the_default_caption_is_said_and_is_what_plays_without_a_text(cli, album
         assert torch.equal(*(model.generate_tokens(text, duration=0.1, seed=0) for text in ("", "my music")))
 
 
+@pytest.mark.slow
 def test_from_scratch_there_is_a_default_caption_only_if_one_is_given(album):
     assert audiotrain.build(**small(album)).model.conditioner.text is None
     model = audiotrain.build(**small(album, datasource__default_caption="humming")).model
     assert model.conditioner.text.tokenizer.unseen("humming drums") == ["drums"]
 
 
+@pytest.mark.slow
 def test_short_segments_leave_the_pretrained_window_alone(cli, album, musicgen_folder):
     command = (*BRIEF, f"dset={album}", f"init_from={musicgen_folder}")
     cli(*command, "generate.every_steps=1", "dataset.generate.num_samples=1")
@@ -132,6 +136,7 @@ def test_a_model_is_downloaded_in_one_format_with_progress(encodec_folder):
     assert [name for name in fetched if name in files] == ["config.json", "model.safetensors"]
 
 
+@pytest.mark.slow
 def test_a_run_may_hold_its_own_data_but_nothing_else(train):
     for name in "abc":
         tone(f"run/clips/{name}.wav")
