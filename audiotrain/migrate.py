@@ -1,5 +1,7 @@
 """Everything that exists only to read what earlier releases stored. It works on plain dicts and imports no model."""
 
+import copy
+import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -58,6 +60,60 @@ def upgrade_description(stored: dict[str, Any]) -> dict[str, Any]:
     if (stored["text_encoder"] or {}).get("kind") == "phones":
         return new | {"family": "voice"}
     return new | {"family": "parler" if "descriptions" in stored else "speech"}
+
+
+def stored_defaults(stored: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The built-in config values that a run started with. The first release stored none, so its own are kept here."""
+    path = Path(__file__).with_name("release_88bb2c5_defaults.json")
+    return stored.get("defaults") or json.loads(path.read_text(encoding="utf-8"))
+
+
+# What the runs of earlier releases in effect had, for keys that came later and that cannot change on resuming.
+BEFORE_THEY_WERE_KEYS = {
+    "conditioners.melody.use": False,
+    "conditioners.melody.place": "auto",
+    "datasource.default_caption": None,
+    "codebooks_pattern.modeling": None,
+    "codebooks_pattern.delay.delays": None,
+}
+
+
+def upgrade_run_config(stored: dict[str, Any], todays_callbacks: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's config.yaml, to be merged on top of today's built-in config."""
+    config = copy.deepcopy(stored)
+
+    def is_built_in(node: Any) -> bool:
+        return isinstance(node, dict) and str(node.get("_target_")).startswith("audiotrain.")
+
+    # The transformer and the built-in text encoders were once named by their import paths.
+    for node in (config["transformer_lm"], *config.get("conditioners", {}).get("description", {}).values()):
+        if is_built_in(node):
+            del node["_target_"]
+    if is_built_in(config["codec"]):
+        config["codec"]["_target_"] = current_target(config["codec"]["_target_"])
+    # Built-in callbacks may have changed since, so they keep only the arguments that today's also have.
+    for name, node in stored["callbacks"].items():
+        if is_built_in(node):
+            del config["callbacks"][name]
+            if name in todays_callbacks:
+                kept = todays_callbacks[name].keys() - {"_target_"}
+                config["callbacks"][name] = {key: value for key, value in node.items() if key in kept}
+    return config
+
+
+def upgrade_optimizer_state(stored: dict[str, Any]) -> dict[str, Any]:
+    """Earlier releases kept no `built_with` or `param_shapes` in a parameter group, and gave dadam empty groups."""
+    if all("built_with" in group for group in stored["param_groups"]):
+        return stored
+    groups = []
+    for group in filter(lambda group: group["params"], stored["param_groups"]):
+        settings = ("betas", "eps", "weight_decay", "momentum", "fused", "foreach")
+        moments = [stored["state"].get(number, {}) for number in group["params"]]
+        moments = [state.get("exp_avg", state.get("velocity")) for state in moments]
+        built_with = {name: group[name] for name in settings if name in group}
+        shapes = [None if moment is None else list(moment.shape) for moment in moments]
+        groups.append(group | {"built_with": built_with, "param_shapes": shapes})
+    return stored | {"param_groups": groups}
 
 
 # The first two releases (88bb2c5 and 10f4733) stored a digest of a run's clips, and no clip list. Such a run's clips

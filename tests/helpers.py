@@ -48,7 +48,18 @@ STEREO_MELODY = ("channels=2", "conditioners.melody.use=true")
 
 
 def train_command(dset, run, *overrides):
-    return [*SMALLEST, f"dset={dset}", f"run_dir={run}", *overrides]
+    return [*smallest_beside(overrides), f"dset={dset}", f"run_dir={run}", *overrides]
+
+
+def smallest_beside(overrides):
+    """SMALLEST, without its settings of a text encoder or schedule that these overrides replace."""
+    keys = {str(override).lstrip("+").partition("=")[0] for override in overrides}
+    unread = []
+    if keys & {"conditioner", "conditioners.description.model"}:
+        unread.append("conditioners.description.builtin")
+    if keys & {"schedule", "schedule._target_", "schedule.lr_scheduler"}:
+        unread.append("schedule.cosine")
+    return [setting for setting in SMALLEST if not setting.startswith(tuple(unread))]
 
 
 def small(dset, run="run", **overrides):

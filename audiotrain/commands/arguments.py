@@ -35,11 +35,14 @@ python -m audiotrain solver=NAME dset=PATH [KEY=VALUE ...]
        python -m audiotrain COMMAND ..."""
 TRAIN_EPILOG = """\
 config groups:
-  solver   {solvers}
-  dset     a folder of audio, a table, a list [A,B] of those, demo, or the name of a dataset config
-  model    {models}
-  codec    {codecs}, or the name that a plug-in registers
-  logger   csv or wandb, in addition to TensorBoard
+  solver       {solvers}
+  dset         a folder of audio, a table, a list [A,B] of those, demo, or the name of a dataset config
+  model        {models}
+  codec        {codecs}, or the name that a plug-in registers
+  conditioner  {conditioners}
+  optim        {optimizers}, or any torch optimizer with optim._target_=CLASS
+  schedule     {schedules}, or any torch scheduler with schedule._target_=CLASS
+  logger       csv or wandb, in addition to TensorBoard
 
 commands, each with its own --help:
 {commands}
@@ -105,6 +108,9 @@ def _train_parser() -> Parser:
         solvers=_config_names("solver", "*.yaml", "*/mini.yaml", "tts/*.yaml"),
         models=_config_names("model", "*.yaml"),
         codecs=_config_names("codec", "*.yaml"),
+        conditioners=_config_names("conditioner", "*.yaml"),
+        optimizers=_config_names("optim", "*.yaml"),
+        schedules=_config_names("schedule", "*.yaml"),
         commands="\n".join(f"  {name:11}{summary}" for name, summary in COMMANDS.items()),
     )
     parser = Parser(

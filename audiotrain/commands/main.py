@@ -102,44 +102,29 @@ def _overrides_with_plugins(args: Namespace) -> list[str]:
 def _train(args: Namespace) -> int | None:
     args.overrides = _overrides_with_plugins(args)
     if args.shell_completion:
-        from audiotrain.config.completion import shell_completion
+        from audiotrain.commands.inspection import shell_completion
 
         console.write(shell_completion(args.overrides, tuple(COMMANDS)))
     elif args.cfg or args.info:
-        console.write(_sweep_description(args) if args.multirun else _description(args, args.overrides))
+        from audiotrain.commands.inspection import config_description
+
+        console.write(config_description(args))
     elif args.multirun:
         from audiotrain.commands.sweep import run_sweep
 
         return run_sweep(args.overrides, args.config_dir, args.config_name)
     else:
         with importing_libraries():
-            from audiotrain.config.request import Request
+            from audiotrain.config.compose import Composition
 
-            request = Request(args.overrides, args.config_dir, args.config_name)  # Reports a typo before torch loads.
+            composition = Composition(args.overrides, args.config_dir, args.config_name)
+            composition.check()  # Reports a typo before torch loads.
             from audiotrain.training.build import job_for
             from audiotrain.training.host import keep_freed_memory
 
         keep_freed_memory()
-        job_for(request).train()
+        job_for(composition).train()
     return None
-
-
-def _description(args: Namespace, overrides: list[str]) -> str:
-    from audiotrain.config.inspection import config_text, info_text
-
-    if args.info:
-        return info_text(overrides, args.config_dir, args.config_name, args.info)
-    return config_text(overrides, args.config_dir, args.config_name, args.cfg, args.package)
-
-
-def _sweep_description(args: Namespace) -> str:
-    from audiotrain.config.inspection import part_as_yaml
-    from audiotrain.config.sweeps import plan_sweep
-
-    jobs = plan_sweep(args.overrides, args.config_dir, args.config_name).jobs
-    if args.info:
-        return _description(args, jobs[0].overrides)
-    return "".join("---\n" + part_as_yaml(job.settings, job.hydra, args.cfg, args.package) for job in jobs)
 
 
 def _check(args: Namespace) -> None:

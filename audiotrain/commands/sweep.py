@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from audiotrain.config import launchers
 from audiotrain.config.sweeps import Sweep, plan_sweep
 from audiotrain.utils import console, files
 from audiotrain.utils.destinations import check_run_folder
@@ -22,6 +21,8 @@ from audiotrain.utils.garbage_collection import importing_libraries
 
 # The exit code for a signal is its number plus this, as in a shell.
 SIGNALLED = 128
+# Their jobs are children of this process, and so get the terminal's signals too.
+LOCAL_LAUNCHERS = ("JoblibLauncher", "LocalLauncher")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def run_sweep(overrides: Sequence[str], config_dir: str | None = None, config_na
     )
     files.delete(runner.stop_file)
     try:
-        codes = _launch(sweep, folder, runner)
+        codes = _launch(sweep, runner)
     finally:
         files.delete(runner.stop_file)
     if max(codes) > SIGNALLED:
@@ -73,17 +74,17 @@ def run_sweep(overrides: Sequence[str], config_dir: str | None = None, config_na
     return max(codes)
 
 
-def _launch(sweep: Sweep, folder: Path, runner: JobRunner) -> list[int]:
+def _launch(sweep: Sweep, runner: JobRunner) -> list[int]:
     count = len(sweep.jobs)
-    if launchers.is_basic(sweep.launcher):
+    if sweep.launcher_name == "BasicLauncher":
         return [runner(number) for number in range(count)]
     console.info(f"Launching {console.count(count, 'job')} in {sweep.folder}")
     if "submitit_folder" in sweep.launcher:
         console.info(f"What they print goes to {sweep.launcher['submitit_folder']}")
     # On Ctrl-C a launcher would kill its workers while their jobs are still saving.
-    waiting = _on_interrupt(signal.SIG_IGN) if launchers.is_local(sweep.launcher) else nullcontext()
+    waiting = _on_interrupt(signal.SIG_IGN) if sweep.launcher_name in LOCAL_LAUNCHERS else nullcontext()
     with waiting:
-        return launchers.launch(sweep.launcher, folder, count, runner)
+        return sweep.launch(runner)
 
 
 def _run(command: list[str]) -> int:
@@ -91,7 +92,7 @@ def _run(command: list[str]) -> int:
     with _on_interrupt(signal.default_int_handler), subprocess.Popen(command) as process:
         try:
             code = process.wait()
-        except KeyboardInterrupt:  # The job had it too, and is saving.
+        except KeyboardInterrupt:  # The job got the signal too, and is saving.
             process.wait()
             return SIGNALLED + signal.SIGINT
     return SIGNALLED - code if code < 0 else code
@@ -115,7 +116,7 @@ def _report(sweep: Sweep, codes: list[int]) -> None:
             console.warn(f"the job in {job.folder} failed with exit code {code}: {shell_command(job.typed)}")
     if not finished:
         return
-    with importing_libraries():  # Only now, so that a waiting sweep holds no torch.
+    with importing_libraries():  # Only now, so that the sweep does not hold torch in memory while its jobs run.
         from audiotrain.commands.compare import compare
 
     console.info_lines(f"\n{compare(*finished)}")

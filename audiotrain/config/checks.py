@@ -1,61 +1,144 @@
 """From a composed config to settings, or else to one error that names every key at fault."""
 
 import difflib
-import functools
+import fnmatch
 import re
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from audiotrain.config.conflicts import conflicts
-from audiotrain.config.files import GROUPS
-from audiotrain.config.keys import Config, flatten, is_within
-from audiotrain.config.sections import CODEC_ARGUMENTS, Section
-from audiotrain.config.settings import Settings, is_built_in_codec
+from audiotrain.config.files import GROUPS, Origin
+from audiotrain.config.keys import TARGET, ConfigData, flatten, has_target, is_our_target, is_within
+from audiotrain.config.settings import (
+    TEXT_ENCODER,
+    Replaceable,
+    Rule,
+    Section,
+    Settings,
+    is_built_in_codec,
+    known_keys,
+    schema,
+)
 from audiotrain.config.values import REQUIREMENT
 from audiotrain.utils import registry
-from audiotrain.utils.errors import UserError
+from audiotrain.utils.errors import UserError, listing, suggest
 
-# These hold arguments of other classes, and are checked against their signatures.
-OPEN_SECTIONS = ("model.", "losses.", "trainer.", "callbacks.", "loggers.", "augment.transforms.")
-# How alike two names are, by difflib's ratio, when one is taken as a misspelling of the other.
-NEAR_MISS = 0.8
+NEAR_MISS = 0.8  # How alike two names are, by difflib's ratio, when one is taken as a misspelling of the other.
 NUMBER_OR_FLAG = re.compile(r"[-+]?\.?\d[\d._]*(e[-+]?\d+)?|true|false|yes|no|null", re.IGNORECASE)
+INNERMOST_INTERPOLATION = re.compile(r"(?<!\\)\$\{((?:[^{}]|(?<!\$)\{[^{}]*\})*)\}")
+# What such an interpolation refers to: a key, or the first argument of a resolver that takes a key.
+REFERENCE = re.compile(r"""\s*(?:oc\.(?:select|deprecated|dict\.\w+)\s*:\s*['"]?)?([^:,'"\s]+)['"]?\s*(?:,|$)""")
+DEFAULT_CODEC_CHECKPOINT = "facebook/encodec_32khz"
+LOWEST_DADAM_LR = 0.05  # D-Adaptation multiplies the rate that it finds by optim.lr.
 
 
-def checked_settings(
-    config: Config, named: Sequence[str], added: Sequence[str], file_with: Callable[[str], Path | None]
-) -> Settings:
-    """Refuse unknown keys and values that cannot work, all at once.
+class Assignment(NamedTuple):
+    """One value as a file or an override wrote it. A later assignment may have replaced it."""
 
-    `named` are the keys that the overrides name, and `added` those that are the user's own.
-    `file_with` finds the user's file that sets a key.
-    """
-    faults = [_unknown(key, file_with(key)) for key in _unknown_keys(config, added)]
+    key: str
+    value: Any
+    origin: Origin
+    level: int  # The position of its file in the merge order. The overrides share the last level.
+    file: Path | None = None  # If it is the user's.
+
+
+def checked_settings(config: ConfigData, assignments: Sequence[Assignment], named: Sequence[str]) -> Settings:
+    """Refuse keys that nothing reads and values that cannot work, all at once. `Settings` explains `named`."""
+    last = {assignment.key: assignment for assignment in assignments}
+    references = [pattern for item in assignments if item.origin is Origin.USER for pattern in _references(*item[:2])]
+
+    def is_read(key: str) -> bool:
+        if key in last and last[key].origin is Origin.RUN:  # The interpolations that read it have been resolved.
+            return True
+        if key.startswith("model.") and config.get("init_from"):  # The base model may have a class that takes it.
+            return True
+        return any(fnmatch.fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in references)
+
+    faults = [_unknown(key, config, last) for key in _extra_keys(config, Settings) if not is_read(key)]
     try:
         settings = Settings.from_composed(config, named)
     except ValidationError as error:
-        faults += _value_faults(error.errors(), file_with)
+        faults += _value_faults(error.errors(), last)
     else:
-        faults = faults or list(conflicts(settings))
+        faults = faults or [*_settings_of_the_unchosen(settings, assignments, references), *_conflicts(settings)]
     if faults:
         raise UserError(*faults)
     return settings
 
 
-@functools.cache
-def known_keys() -> dict[str, Any]:
-    """The type of each dotted key, apart from those in the open sections."""
-    codec = {f"codec.{name}": annotation for name, annotation in CODEC_ARGUMENTS.items()}
-    return dict(_typed_keys(Settings)) | codec | {"codec._target_": str, "trainer.max_steps": int | None}
+def refuse_groups_as_keys(assignments: Sequence[Assignment]) -> None:
+    """A file's `optim: muon` would replace the whole section, and chooses no option."""
+    for key, value, _, _, file in assignments:
+        if file and key == "dset":
+            advice = "In a file, name your audio as datasource: {train: PATH}."
+        elif file and key in GROUPS and isinstance(value, str) and "${" not in value:
+            advice = f"In a file, choose it as defaults: [{key}: NAME]."
+        else:
+            continue
+        raise UserError(f"{key} is a group and not a key, and {file} sets it to {value}. {advice}")
 
 
-def is_near_miss(key: str) -> bool:
-    """Whether a new key is more likely a real one, misspelt or without its section."""
+# Keys that nothing reads
+
+
+def _extra_keys(node: ConfigData, section: type[Section], prefix: str = "") -> Iterator[str]:
+    """The keys that are neither fields nor the arguments of a class."""
+    for name, value in node.items():
+        key = f"{prefix}{name}"
+        field = schema().get(key)
+        if field is None:
+            if not section.reads_extra(node, name):
+                yield from flatten({name: value}, prefix) or [key]
+        elif field.section and isinstance(value, dict) and Rule.OPEN not in field.rules:
+            yield from _extra_keys(value, field.section, f"{key}.")
+
+
+def _references(key: str, value: Any) -> Iterator[str]:
+    """The keys that the interpolations in a value refer to. A part that another interpolation fills in is `*`."""
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _references(f"{key}.{name}", item)
+    while isinstance(value, str) and (contents := INNERMOST_INTERPOLATION.findall(value)):
+        value = INNERMOST_INTERPOLATION.sub("*", value)
+        for reference in filter(None, map(REFERENCE.match, contents)):
+            path = reference[1].lstrip(".")
+            dots = len(reference[1]) - len(path)
+            start = key.split(".")[:-dots] if dots else []
+            names = [*start, *re.findall(r"[^.\[\]]+", path)]
+            # A list counts as one value, and a table that is indexed by an interpolation counts as wholly read.
+            yield re.sub(r"\.(\d+|\*)(\..*)?$", "", ".".join(names))
+
+
+def _unknown(key: str, config: ConfigData, last: dict[str, Assignment]) -> str:
+    file = _file_of(key, last)
+    where = f", which {file} sets" if file else ""
+    fault = f"There is no key {key}{where}. The nearest is {_nearest(key)}."
+    if _is_near_miss(key):
+        return fault
+    owner = _class_section(key)
+    if owner:
+        return f"{fault} To pass it to a class as an argument, name that class with {owner}._target_."
+    return (
+        f"{fault} A key of your own must be read by something. Put it beside the _target_ of the class that takes it "
+        f"as an argument, such as solver.NAME or callbacks.mine.NAME, or use it in an interpolation: ${{{key}}}."
+    )
+
+
+def _class_section(key: str) -> str | None:
+    """The section in which a `_target_` would make this key an argument."""
+    section = key.rpartition(".")[0]
+    if section not in schema():
+        return section if section.rpartition(".")[0] == "conditioners" else None
+    keys = schema()[section].section
+    return section if keys and issubclass(keys, Replaceable) else None
+
+
+def _is_near_miss(key: str) -> bool:
+    """Whether a key is probably a real one that is misspelt, or that lacks its section."""
     known_paths = [known.split(".") for known in known_keys()]
     path = key.split(".")
     if any(known[1:] == path for known in known_paths):
@@ -67,58 +150,6 @@ def is_near_miss(key: str) -> bool:
     return False
 
 
-def _typed_keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, name in section.field_names().items():
-        annotation = section.model_fields[name].annotation
-        if typing.get_origin(annotation) is dict:
-            continue
-        if isinstance(annotation, type) and issubclass(annotation, Section):
-            yield from _typed_keys(annotation, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", annotation
-
-
-def _unknown_keys(config: Config, added: Sequence[str]) -> Iterator[str]:
-    for key in flatten(config):
-        if key in known_keys() or key.startswith(OPEN_SECTIONS) or key in added:
-            continue
-        if not _is_section(key) and not _belongs_to_plug_in(key, config):
-            yield key
-
-
-def _is_section(key: str) -> bool:
-    return any(known.startswith(f"{key}.") for known in [*known_keys(), *OPEN_SECTIONS])
-
-
-def _belongs_to_plug_in(key: str, config: Config) -> bool:
-    if key.startswith("codec."):
-        return not is_built_in_codec(config["codec"])
-    if not key.startswith("conditioners.description."):
-        section, name, *_ = [*key.split("."), ""]
-        node = config["conditioners"][name] if section == "conditioners" else None
-        return isinstance(node, dict) and "_target_" in node
-    if (
-        "_target_" in config["conditioners"]["description"]
-        and key.split(".")[2] not in registry.BUILT_IN["text_encoder"]
-    ):
-        return True
-    kinds = registry.plug_in_kinds("text_encoder")
-    chosen = config["conditioners"]["description"].get("model")
-    if chosen not in registry.kinds("text_encoder"):
-        kinds.append(chosen)  # That it is not installed is the fault to report.
-    return any(key.startswith(f"conditioners.description.{kind}.") for kind in kinds)
-
-
-def _unknown(key: str, file: Path | None) -> str:
-    where = f", which {file} sets" if file else ""
-    if key == "dset":
-        return f"dset is a group and not a key{where}. In a file, name your audio as datasource: {{train: PATH}}."
-    if key in GROUPS:
-        return f"{key} is a group and not a key{where}. In a file, choose it as defaults: [{key}: NAME]."
-    advice = "" if file or is_near_miss(key) else f" To add a key of your own, write +{key}=VALUE."
-    return f"There is no key {key}{where}. The nearest is {_nearest(key)}.{advice}"
-
-
 def _nearest(key: str) -> str:
     name = key.rpartition(".")[2]
     namesakes = [known for known in known_keys() if known.rpartition(".")[2] == name or is_within(known, key)]
@@ -126,23 +157,72 @@ def _nearest(key: str) -> str:
     return difflib.get_close_matches(key, candidates, n=1, cutoff=0)[0]
 
 
-def _value_faults(errors: list[ErrorDetails], file_with: Callable[[str], Path | None]) -> list[str]:
-    faults = [_wrong_value(error, file_with) for error in errors if error["type"] != "missing"]
+def _file_of(key: str, last: dict[str, Assignment]) -> Path | None:
+    """The user's file that gave a key, or a section, its value."""
+    within = [assignment for other, assignment in last.items() if is_within(other, key)]
+    return max(within, key=lambda assignment: assignment.level).file if within else None
+
+
+def _settings_of_the_unchosen(
+    settings: Settings, assignments: Sequence[Assignment], references: Sequence[str]
+) -> Iterator[str]:
+    """The user's settings for an optimizer, schedule or text encoder that is not the chosen one.
+
+    A file may hold such settings if a later file or the command line makes the other choice.
+    """
+    last = {assignment.key: assignment for assignment in assignments}
+    defaults = {item.key: item.value for item in assignments if item.origin is Origin.BUILT_IN}
+    for section, choice, reason in _unchosen_sections(settings):
+        chosen_at = last[choice].level if choice in last else 0
+        for key, value, origin, level, file in last.values():
+            if origin is not Origin.USER or not is_within(key, section) or level < chosen_at or value is None:
+                continue
+            repeats_default = file is not None and defaults.get(key) == value
+            if not repeats_default and key not in references:
+                where = f", which {file} sets," if file else ""
+                yield f"{key}{where} would have no effect, because {reason}."
+
+
+def _unchosen_sections(settings: Settings) -> Iterator[tuple[str, str, str]]:
+    """Each section that is not read, the key that decided so, and the reason in words."""
+    if settings.optim.target:
+        reason = f"the optimizer is {settings.optim.target}"
+        advice = "Its arguments go beside optim._target_, as in optim.weight_decay=0.1"
+        yield "optim.adam", "optim._target_", f"{reason}. {advice}"
+        yield "optim.optimizer", "optim._target_", f"{reason}. Choose a built-in one with optim=adamw or optim=muon"
+    if settings.schedule.target:
+        reason = f"the schedule is {settings.schedule.target}"
+        yield "schedule.cosine", "schedule._target_", f"{reason}. Its arguments go beside schedule._target_"
+        yield "schedule.lr_scheduler", "schedule._target_", f"{reason}. Choose the cosine with schedule=cosine"
+    elif not settings.schedule.lr_scheduler:
+        yield "schedule.cosine", "schedule.lr_scheduler", "the learning rate is constant. Add schedule=cosine"
+    description = settings.conditioners.description
+    if not settings.init_from:  # A fine-tune has the text encoder of its base model, which is not known yet.
+        for kind in description.unchosen_encoders():
+            reason = f"the text encoder is {description.model or 'none'}. Choose {kind} with {TEXT_ENCODER}={kind}"
+            yield f"conditioners.description.{kind}", TEXT_ENCODER, reason
+
+
+# Values of the wrong type
+
+
+def _value_faults(errors: list[ErrorDetails], last: dict[str, Assignment]) -> list[str]:
+    faults = [_wrong_value(error, last) for error in errors if error["type"] != "missing"]
     if faults:
         return faults
     # Keys go missing together and for one cause, so the first stands for all.
-    key = _key_of(errors[0])
+    key = ".".join(map(str, errors[0]["loc"]))
     return [f"{key} is not set. Start your solver's defaults list from a built-in one, and keep ~ off this key."]
 
 
-def _wrong_value(error: ErrorDetails, file_with: Callable[[str], Path | None]) -> str:
-    key = _key_of(error)
+def _wrong_value(error: ErrorDetails, last: dict[str, Assignment]) -> str:
+    key = ".".join(map(str, error["loc"]))
     value = "null" if error["input"] is None else error["input"]
-    file = file_with(key)
+    file = _file_of(key, last)
     where = f" It is set in {file}." if file else ""
     if error["type"] != REQUIREMENT:
         return f"{key}={value} cannot work: it must be a section of keys, such as {_nearest(key)}.{where}"
-    may_be_null = type(None) in typing.get_args(known_keys().get(key))
+    may_be_null = key in schema() and type(None) in typing.get_args(schema()[key].annotation)
     or_null = ", or null" if may_be_null else ""
     return f"{key}={value} cannot work: it must be {error['msg']}{or_null}.{_quoting_advice(error)}{where}"
 
@@ -159,5 +239,113 @@ def _quoting_advice(error: ErrorDetails) -> str:
     return ""
 
 
-def _key_of(error: ErrorDetails) -> str:
-    return ".".join(map(str, error["loc"]))
+# Values that cannot work together, or with what is installed
+
+
+def _conflicts(settings: Settings) -> Iterator[str]:
+    for conflicts_of in (_model, _speech, _starting_point, _optimizer, _spectral_codec, _data, _plug_ins):
+        yield from conflicts_of(settings)
+
+
+def _model(settings: Settings) -> Iterator[str]:
+    if settings.init_from:  # The base model decides the sizes, and is checked against those that the user set.
+        return
+    description = settings.conditioners.description
+    sizes = {
+        "conditioners.description.builtin": description.builtin,
+        "conditioners.description.transcript": description.transcript,
+        "transformer_lm": settings.transformer_lm,
+    }
+    for key, size in sizes.items():
+        if size.dim % (2 * size.num_heads):
+            yield f"{key}.dim={size.dim} must be a multiple of twice {key}.num_heads={size.num_heads}."
+
+
+def _speech(settings: Settings) -> Iterator[str]:
+    learns_alignment = settings.transformer_lm.progress or settings.speech.ctc_weight
+    if settings.task == "music":
+        if learns_alignment or settings.speech.phonemes:
+            yield "transformer_lm.progress, speech.phonemes and speech.ctc_weight need transcripts. Use solver=tts."
+        if settings.speech.lexicon:
+            yield "speech.lexicon is for transcripts. Use solver=tts."
+        return
+    if settings.channels != 1:
+        yield "channels=2 is for music. A voice is mono, and stereo recordings are mixed down for it: leave that out."
+    if settings.conditioners.melody.use:
+        yield "conditioners.melody.use is for music. Use solver=musicgen/melody, or leave it out."
+    if settings.datasource.default_caption and not settings.init_from:
+        yield "datasource.default_caption is for music, or for fine-tuning a Parler-TTS. Leave it out."
+    if learns_alignment and settings.task == "voice":
+        yield "transformer_lm.progress and speech.ctc_weight help to find an alignment, and tts/voice is given one."
+
+
+def _starting_point(settings: Settings) -> Iterator[str]:
+    if settings.lora.rank and not settings.init_from:
+        yield "lora.rank adapts a trained model. Name one with init_from, such as init_from=facebook/musicgen-small."
+    if settings.from_checkpoint is not None and not (settings.resume_from or settings.init_from):
+        yield (
+            f"from_checkpoint={settings.from_checkpoint} (--checkpoint) picks a checkpoint of a run, and no run is "
+            "named. Add resume_from=RUN to continue from there, or init_from=RUN to fine-tune it."
+        )
+
+
+def _optimizer(settings: Settings) -> Iterator[str]:
+    optim = settings.optim
+    if not optim.optimizer and not optim.target:
+        yield "optim.optimizer and optim._target_ are both null. Choose an optimizer, such as optim=adamw."
+    if optim.optimizer == "dadam":
+        if settings.fsdp.use:
+            yield "dadam needs every weight on every device, so it cannot work with fsdp.use=true. Use adamw or muon."
+        if optim.lr < LOWEST_DADAM_LR:
+            yield f"dadam finds its own rate, and optim.lr={optim.lr} would scale that to nothing. Set optim.lr=1."
+    elif optim.optimizer and optim.lr >= 1:
+        yield f"optim.lr={optim.lr} suits only dadam. For {optim.optimizer} try optim.lr=3e-4, or the default."
+    if optim.patience and not settings.valid.every_steps:
+        yield "optim.patience counts validations, and valid.every_steps=0 makes none. Set valid.every_steps above 0."
+    callback = settings.callbacks.get("schedule")
+    if settings.schedule.target and not (callback and is_our_target(callback[TARGET])):
+        yield "schedule._target_ is run by callbacks.schedule, which is replaced or taken out. Set only one of them."
+
+
+def _spectral_codec(settings: Settings) -> Iterator[str]:
+    codec = settings.codec
+    if settings.init_from or not is_built_in_codec(codec) or not codec[TARGET].endswith(".Spectral"):
+        return
+    if settings.compression_model_checkpoint.removeprefix("//pretrained/") != DEFAULT_CODEC_CHECKPOINT:
+        yield "compression_model_checkpoint is set, but codec=spectral loads nothing. Add codec=encodec_32khz."
+    if not codec.keys() >= {"hop", "window", "dimensions", "mels"}:
+        yield "The spectral codec needs codec.hop, window, dimensions and mels. Choose it with codec=spectral."
+    elif codec["hop"] % 2 or codec["window"] < codec["hop"] or codec["dimensions"] > 2 * codec["mels"]:
+        yield "codec.hop must be even and at most codec.window, and codec.dimensions at most twice codec.mels."
+
+
+def _data(settings: Settings) -> Iterator[str]:
+    source = settings.datasource
+    sources = len(source.train) if isinstance(source.train, list) else 1
+    if source.weights is not None and (len(source.weights) != sources or not any(source.weights)):
+        yield f"datasource.weights needs one weight for each of the {sources} sources, and one above 0."
+    if source.max_duration and source.max_duration < source.min_duration:
+        yield "datasource.max_duration is below datasource.min_duration, which leaves no clip."
+    if not settings.augment.speeds:
+        yield "augment.speeds needs at least one speed. For no change, set augment.speeds=[1]."
+
+
+def _plug_ins(settings: Settings) -> Iterator[str]:
+    if not has_target(settings.codec) and "kind" not in settings.codec:
+        yield "The codec has neither a kind nor a _target_. Choose one, such as codec=spectral."
+    chosen = [
+        ("codec.kind", "codec", settings.codec.get("kind")),
+        (TEXT_ENCODER, "text_encoder", settings.conditioners.description.model),
+        *(("evaluate.metrics", "metric", kind) for kind in settings.evaluate.metrics or []),
+    ]
+    for key, group, kind in chosen:
+        # Built-in kinds are tried first, because listing the others reads every installed package's metadata.
+        if kind is None or str(kind) in registry.BUILT_IN[group] or kind in registry.plug_in_kinds(group):
+            continue
+        installed = registry.kinds(group)
+        hint = suggest(str(kind), installed)
+        yield (
+            f"{key} names {kind}. The {group.replace('_', ' ')} {kind} is not installed.{hint} "
+            "Install the package that provides it, or import the code that registers it. "
+            f"Installed: {listing(installed) or 'none'}."
+        )

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-Config = dict[str, Any]
-TASK_OF_TEXT_ENCODER = {"transcript": "speech", "phones": "voice"}
+ConfigData = dict[str, Any]
+TARGET = "_target_"
 
 
-def flatten(config: Config, prefix: str = "") -> Config:
-    """Every value under its dotted key. A list is one value, and an empty section has none."""
-    flat: Config = {}
+def flatten(config: ConfigData, prefix: str = "") -> ConfigData:
+    """Every value under its dotted key. A list counts as one value, and an empty section is left out."""
+    flat: ConfigData = {}
     for name, value in config.items():
         if isinstance(value, dict):
             flat |= flatten(value, f"{prefix}{name}.")
@@ -17,24 +17,41 @@ def flatten(config: Config, prefix: str = "") -> Config:
     return flat
 
 
-def set_key(config: Config, key: str, value: Any) -> None:
-    """Set a dotted key in place, with any sections that it needs."""
+def nested(flat: ConfigData) -> ConfigData:
+    """The inverse of `flatten`."""
+    config: ConfigData = {}
+    for key, value in flat.items():
+        set_key(config, key, value)
+    return config
+
+
+def set_key(config: ConfigData, key: str, value: Any) -> None:
+    """Set a dotted key in place, adding any sections that it needs."""
     *sections, name = key.split(".")
     for section in sections:
         config = config.setdefault(section, {})
     config[name] = value
 
 
-def remove_key(config: Config, key: str) -> None:
+def remove_key(config: ConfigData, key: str) -> None:
     *sections, name = key.split(".")
     for section in sections:
         config = config[section]
     del config[name]
 
 
-def is_within(key: str, section: str) -> bool:
-    """Whether a dotted key is `section` itself, or lies at any depth under it."""
-    return key == section or key.startswith(f"{section}.")
+def is_within(key: str, *sections: str) -> bool:
+    """Whether a dotted key is one of `sections`, or lies at any depth under one."""
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def has_target(node: Any) -> bool:
+    """Whether this is a section that names a class. `_target_: null` names none."""
+    return isinstance(node, dict) and node.get(TARGET) is not None
+
+
+def is_our_target(path: Any) -> bool:
+    return str(path).startswith("audiotrain.")
 
 
 def as_list(value: Any) -> list[Any]:
@@ -42,17 +59,3 @@ def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list) else [value]
-
-
-def task_of(config: Any) -> str:
-    """The one place that tells the tasks apart. `config` is anything that reads by key."""
-    return TASK_OF_TEXT_ENCODER.get(config["conditioners"]["description"]["model"], "music")
-
-
-def is_speech(config: Any) -> bool:
-    return task_of(config) != "music"
-
-
-def total_steps(config: Any) -> int:
-    optim = config["optim"]
-    return optim["steps"] or optim["epochs"] * optim["updates_per_epoch"]

@@ -4,52 +4,28 @@ import itertools
 import json
 import numbers
 import os
+import pkgutil
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from audiotrain.config.keys import TARGET
+from audiotrain.config.settings import Rule, rules_of
 from audiotrain.utils.errors import UserError, shell_command
 from audiotrain.utils.files import StrPath
 
-# Paths and prompts are taken as typed, where other values go through Hydra's grammar.
-TEXT_KEYS = frozenset(
-    {
-        "run_dir",
-        "resume_from",
-        "datasource.label.asr",
-        "datasource.label.script",
-        "init_from",
-        "continue_from",
-        "freeze",
-        "compression_model_checkpoint",
-        "cache.path",
-        "codec.checkpoint",
-        "conditioners.description.t5.name",
-        "conditioners.labels.names",
-        "datasource.default_caption",
-        "datasource.train",
-        "datasource.valid",
-        "datasource.evaluate",
-        "datasource.generate",
-        "datasource.columns",
-        "datasource.text_column",
-        "evaluate.scorer",
-        "evaluate.asr",
-        "generate.prompts",
-        "speech.lexicon",
-    }
-)
 # Unquoted, Hydra reads these as something other than text.
 RESERVED_WORDS = ("null", "true", "false", "inf", "nan")
 
 
 @dataclass(frozen=True)
 class Override:
-    """An override in its parts. The prefix is Hydra's +, ++ or ~, or else empty."""
+    """An override split into its parts. The prefix is Hydra's +, ++ or ~, or is empty."""
 
     prefix: str
     key: str
@@ -76,10 +52,10 @@ class Override:
             return f"~{self.key}"
         return f"{self.prefix}{self.key}={self.value}"
 
-    def named_keys(self) -> list[str]:
-        """Its key, and the keys within a value such as {dim:16,num_layers:1}."""
-        inner_names = re.findall(r"[{,]\s*(\w+):", self.value)
-        return [self.key, *(f"{self.key}.{name}" for name in inner_names)]
+
+def is_text_key(key: str) -> bool:
+    """Whether its value is a path or a prompt, which is taken as typed. Other values go through Hydra's grammar."""
+    return Rule.AS_TYPED in rules_of(key)
 
 
 def text_value(value: str) -> str | list[str] | None:
@@ -97,7 +73,7 @@ def text_value(value: str) -> str | list[str] | None:
 
 
 def _opens_again(value: str) -> bool:
-    """Whether its first and last marks belong to two parts, as in `[Verse] calm [Chorus]` or `"Hi," I said "Bye"`."""
+    """Whether the outer quotes or brackets are no pair, as in `[Verse] calm [Chorus]` or `"Hi," I said "Bye"`."""
     if value[0] != "[":
         return re.search(rf"\S{value[0]}\s.*\s{value[0]}\S", value[1:-1]) is not None
     unquoted = re.sub(r"""(?<=[\[,])\s*("(\\.|[^"\\])*"|'[^']*')""", "", value)
@@ -107,7 +83,7 @@ def _opens_again(value: str) -> bool:
 
 def _text_list(value: str) -> list[str]:
     has_quoted_items = re.search(r"""[\[,]\s*["']""", value)
-    if not has_quoted_items:  # YAML would take a leading * or & for its own.
+    if not has_quoted_items:  # YAML would take a leading * or & as its own syntax.
         items = [item.strip() for item in value[1:-1].split(",")]
         return [item for item in items if item]
     try:
@@ -121,7 +97,7 @@ def _text_list(value: str) -> list[str]:
 
 
 def escaped(value: Any) -> Any:
-    """A plain value with all its text kept from OmegaConf, which expands `${...}` and takes ??? for no value."""
+    """A plain value with its text protected from OmegaConf, which expands `${...}` and reads ??? as a missing value."""
     if isinstance(value, dict):
         return {name: escaped(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -141,7 +117,8 @@ def as_overrides(
     """The override strings that compose to exactly these values.
 
     `overrides` maps dotted keys, groups such as "model", or "+key" to values, and a nested dict sets each of its
-    keys. Text is never expanded. It may instead be a sequence of "KEY=VALUE" strings, as on the command line.
+    keys. A `_target_` may be the class itself. `${...}` in text is never expanded. `overrides` may instead be a
+    sequence of "KEY=VALUE" strings, as on the command line.
     """
     groups = {"solver": solver, "dset": dset}
     chosen = {group: value for group, value in groups.items() if value is not None}
@@ -162,14 +139,14 @@ def _written(values: Mapping[str, Any], section: str = "") -> Iterator[str]:
             yield from _written(value, f"{key}.")
         elif key.lstrip("+") == "dset":
             yield f"{key}={_as_text(key, _not_a_config_name(value))}"
-        elif key.lstrip("+") in TEXT_KEYS:
+        elif is_text_key(key.lstrip("+")):
             yield f"{key}={_as_text(key, value)}"
         else:
             yield f"{key}={_in_hydra_grammar(key, value)}"
 
 
 def _not_a_config_name(dset: Any) -> Any:
-    """A Path drops its leading ./, which is all that tells a folder from the config of the same name."""
+    """A Path drops its leading ./, which is all that tells the folder ./demo from the config named demo."""
     if isinstance(dset, list | tuple):
         return [_not_a_config_name(path) for path in dset]
     if isinstance(dset, os.PathLike) and os.fspath(dset) == "demo":
@@ -197,6 +174,8 @@ def _text_of(key: str, value: Any) -> str:
 
 
 def _in_hydra_grammar(key: str, value: Any) -> str:
+    if key.endswith(TARGET) and callable(value):
+        return _quoted_if_needed(_import_path(key, value))
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, numbers.Integral):
@@ -209,9 +188,21 @@ def _in_hydra_grammar(key: str, value: Any) -> str:
         items = [_in_hydra_grammar(key, item) for item in value]
         return "[" + ",".join(items) + "]"
     if isinstance(value, Mapping):
-        items = [f"{name}:{_in_hydra_grammar(key, item)}" for name, item in value.items()]
+        items = [f"{name}:{_in_hydra_grammar(f'{key}.{name}', item)}" for name, item in value.items()]
         return "{" + ",".join(items) + "}"
     raise UserError(f"{key} cannot be {value!r}. A setting is a number, a bool, None, text, a path, a list or a dict.")
+
+
+def _import_path(key: str, target: Any) -> str:
+    """The config stores a class by its import path, from which other ranks and resumed runs import it again."""
+    with suppress(ImportError, AttributeError, ValueError):
+        path = f"{target.__module__}.{target.__qualname__}"
+        if pkgutil.resolve_name(path) == target:
+            return path
+    raise UserError(
+        f"{key} cannot be {target!r}, which has no import path. "
+        "Give a class or function that is defined at the top level of a module, script or notebook."
+    )
 
 
 def _quoted_if_needed(text: str) -> str:

@@ -1,71 +1,113 @@
 """Making objects from the `_target_` nodes of a config."""
 
+import functools
+import importlib.machinery
+import importlib.util
 import inspect
+import os
 import pkgutil
-from collections.abc import Callable
+import sys
+import typing
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from audiotrain import migrate
-from audiotrain.config.keys import Config
+from audiotrain.config.keys import TARGET, ConfigData, has_target, is_our_target
+from audiotrain.config.settings import INHERITED, Settings
+from audiotrain.config.values import Requirement
 from audiotrain.utils.errors import UserError, first_line, listing, suggest
 
 
-def build(key: str, node: Any, **extra: Any) -> Any:
-    """Call a node's `_target_` with its other keys and `extra`. An argument with a `_target_` is built first.
+def build(key: str, node: Any, *positional: Any, **extra: Any) -> Any:
+    """Call a node's `_target_` with `positional`, the node's other keys, and `extra`.
 
-    Hydra's `instantiate` would expand `${...}` in paths again, and bury our errors inside its own.
+    An argument with a `_target_` is built first. With `_partial_: true`, as in Hydra, the call is left for later.
+    Hydra's own `instantiate` would expand `${...}` in paths again, and bury our errors inside its own.
     """
-    if not _is_node(node):
+    if not has_target(node):
         raise UserError(f"{key} needs a _target_, which names the class to make.")
-    target = resolve(key, node["_target_"])
-    arguments = {name: _argument(f"{key}.{name}", value) for name, value in node.items() if name != "_target_"}
-    arguments |= extra
-    check_arguments(key, node["_target_"], target, arguments)
+    target = functools.partial(resolve(key, node[TARGET]), *positional)
+    arguments = {name: _built(f"{key}.{name}", value) for name, value in node.items() if name != TARGET} | extra
+    if arguments.pop("_partial_", False):
+        return functools.partial(target, **arguments)
+    check_arguments(key, node[TARGET], target, arguments)
+    arguments = _checked_values(key, target, arguments)
     try:
         return target(**arguments)
     except ModuleNotFoundError as error:
         raise UserError(f"{key} needs a package that is not installed: {first_line(error)}.") from error
     except Exception as error:
-        if not _is_about_arguments(error):
+        # Lightning's error is known by its name, because only `training` imports Lightning.
+        if not isinstance(error, ValueError | TypeError) and type(error).__name__ != "MisconfigurationException":
             raise
-        raise UserError(f"{key} has settings that {node['_target_']} refuses: {first_line(error)}.") from error
+        raise UserError(f"{key} has settings that {node[TARGET]} refuses: {first_line(error)}.") from error
 
 
-def build_all(key: str, nodes: Config) -> list[Any]:
-    """Build a section's entries in order. One that is null is left out."""
+def build_all(key: str, nodes: ConfigData) -> list[Any]:
+    """Build a section's entries in order. An entry that is null is left out."""
     return [build(f"{key}.{name}", node) for name, node in nodes.items() if node is not None]
 
 
-def _is_node(value: Any) -> bool:
-    return isinstance(value, dict) and "_target_" in value
-
-
-def _argument(key: str, value: Any) -> Any:
-    if _is_node(value):
+def _built(key: str, value: Any) -> Any:
+    if has_target(value):
         return build(key, value)
     if isinstance(value, dict):
-        return {name: _argument(f"{key}.{name}", item) for name, item in value.items()}
+        return {name: _built(f"{key}.{name}", item) for name, item in value.items()}
     if isinstance(value, list):
-        return [_argument(f"{key}.{index}", item) for index, item in enumerate(value)]
+        return [_built(f"{key}.{index}", item) for index, item in enumerate(value)]
     return value
 
 
 def resolve(key: str, path: Any) -> Callable[..., Any]:
+    """Import the class or function that `key._target_` names. It may be in a module in the working folder."""
     try:
+        _find_in_working_folder(str(path))
         target = pkgutil.resolve_name(migrate.current_target(str(path)))
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
-            f"{key}._target_ cannot be imported from {path}: {first_line(error)}. Is its package installed?"
+            f"{key}._target_ cannot be imported from {path}: {first_line(error)}. "
+            "Write it as module.Class, with the module installed or in the working folder."
         ) from error
     if not callable(target):
         raise UserError(f"{key}._target_={path} is neither a class nor a function.")
     return target
 
 
-def check_arguments(key: str, path: str, target: Callable[..., Any], arguments: Config) -> None:
-    try:
-        signature = inspect.signature(target)
-    except ValueError:  # Many classes written in C have none. They check their arguments when called.
+def _find_in_working_folder(path: str) -> None:
+    """`python -m audiotrain` has the working folder on the import path, and the `audiotrain` script does not."""
+    module = path.replace(":", ".").partition(".")[0]
+    if module in sys.modules or importlib.util.find_spec(module):
+        return
+    if importlib.machinery.PathFinder.find_spec(module, [os.getcwd()]):
+        sys.path.append(os.getcwd())
+
+
+def check_importable(settings: Settings) -> None:
+    """Import every class that the run will use, so that a wrong `_target_` fails before any data is read."""
+    config = settings.as_dict()
+    for kind in settings.conditioners.description.unchosen_encoders():
+        del config["conditioners"]["description"][kind]
+    if is_our_target(config["codec"].get(TARGET)):  # It may need an extra, which the codec explains better.
+        del config["codec"]
+    for name, value in config.items():
+        for key, path in _targets(name, value):
+            resolve(key, path)
+
+
+def _targets(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    if has_target(value) and value[TARGET] != INHERITED:
+        yield key, value[TARGET]
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _targets(f"{key}.{name}", item)
+
+
+def check_arguments(key: str, path: str, target: Callable[..., Any], arguments: ConfigData) -> None:
+    """Refuse arguments that do not fit the signature of `target`, which the message calls `path`."""
+    signature = _signature(target)
+    if signature is None:
         return
     try:
         signature.bind(**arguments)
@@ -73,9 +115,34 @@ def check_arguments(key: str, path: str, target: Callable[..., Any], arguments: 
         known = [f"{key}.{name}" for name in signature.parameters]
         unknown = [f"{key}.{name}" for name in arguments if name not in signature.parameters]
         cause = f"There is no key {unknown[0]}.{suggest(unknown[0], known)}" if unknown else f"{key}: {error}."
-        raise UserError(f"{cause} {path} takes {listing(signature.parameters)}.") from error
+        raise UserError(f"{cause} {path} takes {listing(signature.parameters) or 'no arguments'}.") from error
 
 
-def _is_about_arguments(error: Exception) -> bool:
-    # Lightning's error is known by its name, because only `training` imports Lightning.
-    return isinstance(error, ValueError | TypeError) or type(error).__name__ == "MisconfigurationException"
+def _signature(target: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(target)
+    except ValueError:  # Many classes written in C have none. They check their arguments when called.
+        return None
+
+
+def _checked_values(key: str, target: Callable[..., Any], arguments: ConfigData) -> ConfigData:
+    """Check the arguments that are annotated with a type from `config.values`. Other annotations are not enforced."""
+    signature = _signature(target)
+    checked = dict(arguments)
+    for name, parameter in signature.parameters.items() if signature else ():
+        if name not in arguments or not _has_requirement(parameter.annotation):
+            continue
+        try:
+            checked[name] = _adapter(parameter.annotation).validate_python(arguments[name])
+        except ValidationError as error:
+            value = "null" if arguments[name] is None else arguments[name]
+            raise UserError(f"{key}.{name}={value} cannot work: it must be {error.errors()[0]['msg']}.") from None
+    return checked
+
+
+def _has_requirement(annotation: Any) -> bool:
+    return isinstance(annotation, Requirement) or any(map(_has_requirement, typing.get_args(annotation)))
+
+
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation, config={"strict": True, "allow_inf_nan": False})

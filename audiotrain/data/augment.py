@@ -9,12 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from audiotrain.config.values import Decibels, NonNegative, Number, Probability, between
 from audiotrain.corpus.clip import Clip
 from audiotrain.text.captions import states_key_or_tempo
 from audiotrain.utils.cache_store import plug_in_code
@@ -28,7 +29,7 @@ BUILT_IN_PREFIX = "audiotrain.data.augment."
 class Transform(ABC):
     """A change that each row of a batch gets with probability `p`, to a degree that is drawn for that row."""
 
-    p: float = 1.0
+    p: Probability = 1.0
 
     @abstractmethod
     def __call__(self, audio: Tensor, rngs: Sequence[np.random.Generator], sample_rate: int) -> Tensor:
@@ -37,7 +38,7 @@ class Transform(ABC):
 
 @dataclass(frozen=True)
 class Gain(Transform):
-    db: float = 4.0  # Up or down by at most this.
+    db: Annotated[Number, between(0, 200, "a number of decibels")] = 4.0  # Up or down by at most this.
 
     def __call__(self, audio: Tensor, rngs: Sequence[np.random.Generator], sample_rate: int) -> Tensor:
         gain_db = _uniform(rngs, -self.db, self.db, audio.device)
@@ -48,7 +49,7 @@ class Gain(Transform):
 class Shift(Transform):
     """A delay of part of a frame, which gives the same sound other tokens."""
 
-    seconds: float = 0.02
+    seconds: NonNegative = 0.02
 
     def __call__(self, audio: Tensor, rngs: Sequence[np.random.Generator], sample_rate: int) -> Tensor:
         delays = _uniform(rngs, 0, self.seconds * sample_rate, audio.device).long()
@@ -59,8 +60,8 @@ class Shift(Transform):
 
 @dataclass(frozen=True)
 class Noise(Transform):
-    min_snr_db: float = 35.0
-    max_snr_db: float = 50.0
+    min_snr_db: Decibels = 35.0
+    max_snr_db: Decibels = 50.0
 
     def __post_init__(self) -> None:
         if self.p and self.min_snr_db > self.max_snr_db:
@@ -80,8 +81,8 @@ class Noise(Transform):
 class Filter(Transform):
     """Gentle roll-offs at both ends, as another microphone or loudspeaker would give."""
 
-    max_highpass_hz: float = 120.0
-    min_lowpass_hz: float = 6000.0
+    max_highpass_hz: NonNegative = 120.0
+    min_lowpass_hz: NonNegative = 6000.0
 
     def __call__(self, audio: Tensor, rngs: Sequence[np.random.Generator], sample_rate: int) -> Tensor:
         samples = audio.shape[1]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from audiotrain.config import arguments, targets
+from audiotrain.config import targets
 from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
@@ -33,7 +33,7 @@ WORKERS_WITHOUT_A_CACHE = 8
 def make_augmentation(settings: Settings) -> Augmentation:
     key = "augment.transforms"
     nodes = settings.augment.transforms
-    transforms = targets.build_all(key, arguments.checked_nodes(key, nodes, arguments.TRANSFORMS))
+    transforms = targets.build_all(key, nodes)
     any_speed = settings.task != "music"  # A transcript holds at any speed, and a caption's key or tempo does not.
     return Augmentation(settings.augment.speeds, transforms, identity_of(nodes, code_of(transforms)), any_speed)
 

@@ -182,4 +182,6 @@ def _plan(settings: Settings) -> str:
     if needs_whole_clips(settings):
         segment = f"up to {segment}"
     steps = count(settings.total_steps, "step")
-    return f"{steps} of {settings.dataset.batch_size} x {segment}, {settings.optim.optimizer} at {settings.optim.lr:g}"
+    optimizer = f"{settings.optim.optimizer or settings.optim.target} at {settings.optim.lr:g}"
+    schedule = f", scheduled by {settings.schedule.target}" if settings.schedule.target else ""
+    return f"{steps} of {settings.dataset.batch_size} x {segment}, {optimizer}{schedule}"

@@ -6,18 +6,20 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from audiotrain import migrate
 from audiotrain.checkpoints.folder import Resume, Run, RunFolder
 from audiotrain.commands.check import Overrides
-from audiotrain.config import defaults
-from audiotrain.config.keys import total_steps
+from audiotrain.config import targets
+from audiotrain.config.compose import Composition
 from audiotrain.config.overrides import as_overrides
-from audiotrain.config.request import Request
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Settings, total_steps
 from audiotrain.corpus.addresses import public_addresses
 from audiotrain.corpus.clip_table import Corpus, seconds_of
+from audiotrain.training.callbacks.schedule import check_schedule_arguments
 from audiotrain.training.global_state import restore_global_state
 from audiotrain.training.host import is_first_rank
 from audiotrain.training.job import Job
+from audiotrain.training.optimizers import check_optimizer_arguments
 from audiotrain.training.raw_sources import check_may_label, note_unused_recogniser, script_of, unlabelled_sources
 from audiotrain.training.resume_checks import config_changes
 from audiotrain.training.run_data import RunData, SavedRun, read_run_data
@@ -26,7 +28,7 @@ from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder, locked
 from audiotrain.utils.files import StrPath
 
-# After a change of data, a run has at least the steps of a new run times the share of the audio that is new, or this.
+# After its data has changed, a run gets a new run's steps times the fraction of new audio, or at least times this.
 LEAST_SHARE_OF_STEPS = 0.25
 
 
@@ -44,8 +46,8 @@ def train(
     `overrides` maps config keys to values, such as {"optim.steps": 300}. `callbacks` are Lightning's.
     The same call again continues the run. `Job.train` says what signals do.
     """
-    request = Request(as_overrides(solver, dset, overrides), config_dir, config_name)
-    return job_for(request, callbacks).train()
+    composition = Composition(as_overrides(solver, dset, overrides), config_dir, config_name)
+    return job_for(composition, callbacks).train()
 
 
 def build(
@@ -58,59 +60,58 @@ def build(
     config_name: str | None = None,
 ) -> Job:
     """All that `train` does short of training: read the data, make the model and fill the token cache."""
-    request = Request(as_overrides(solver, dset, overrides), config_dir, config_name)
-    job = job_for(request, callbacks)
+    composition = Composition(as_overrides(solver, dset, overrides), config_dir, config_name)
+    job = job_for(composition, callbacks)
     with restore_global_state():
         _ = job.solver  # Now, so that any mistake is raised here.
     return job
 
 
-def job_for(request: Request, callbacks: Sequence[Any] = (), job_class: type[Job] = Job) -> Job:
-    """A new run's job, or the one that continues the run in the request's folder."""
-    settings = request.settings
+def job_for(composition: Composition, callbacks: Sequence[Any] = (), job_class: type[Job] = Job) -> Job:
+    """The job that starts a new run, or that continues the run in the config's run_dir."""
+    settings = composition.settings
     with restore_global_state(), nullcontext() if is_first_rank() else console.muted():
+        targets.check_importable(settings)
+        check_optimizer_arguments(settings)
+        check_schedule_arguments(settings)
         run = RunFolder(Path(settings.run_dir).expanduser(), settings.datasource.all_paths())
-        if is_first_rank():  # The others may look while it is being filled.
+        if is_first_rank():  # The other ranks may look while the first is filling the folder.
             run.check_usable()
         resume = run.find_resume(settings.resume_from, settings.from_checkpoint)
         if resume:
-            # A run keeps the defaults that it started with.
-            started_with = resume.checkpoint["audiotrain"].get("defaults") or defaults.released_defaults()
-            settings, data = _continued(request, started_with, run, resume)
-            return job_class(settings, resume, started_with, callbacks, data)
-        data = read_run_data(_labelled_sources(settings, run, None))
-        started_with = defaults.current_defaults()
-        if settings.datasource.minutes is None:
-            settings = request.settings_under(started_with, {"datasource.minutes": _minutes(data.corpus)})
-        return job_class(settings, None, started_with, callbacks, data)
+            composition, data = _continued(composition, run, resume)
+        else:
+            data = read_run_data(_labelled_sources(settings, run, None))
+            if settings.datasource.minutes is None:
+                composition = composition.with_values({"datasource.minutes": _minutes(data.corpus)})
+        return job_class(composition.settings, resume, composition.defaults, callbacks, data)
 
 
-def _continued(
-    request: Request, started_with: defaults.Defaults, run: RunFolder, resume: Resume
-) -> tuple[Settings, RunData]:
-    """A resumed run keeps the minutes of audio that set its size. New data gives it the steps to learn that data."""
+def _continued(composition: Composition, run: RunFolder, resume: Resume) -> tuple[Composition, RunData]:
+    """A resumed run keeps the defaults that it started with, and the minutes of audio that decided its size.
+
+    If its data has changed, it is given enough steps to learn the new data, with a schedule that starts again.
+    """
     stored = resume.checkpoint["audiotrain"]
-    values = {}
-    if request.settings.datasource.minutes is None and stored["config"]["datasource"].get("minutes"):
-        values["datasource.minutes"] = stored["config"]["datasource"]["minutes"]
-    settings = request.settings_under(started_with, values)
+    minutes = composition.settings.datasource.minutes or stored["config"]["datasource"].get("minutes")
+    composition = composition.with_defaults(migrate.stored_defaults(stored))
+    composition = composition.with_values({"datasource.minutes": minutes})
+    settings = composition.settings
     data = read_run_data(_labelled_sources(settings, run, resume), SavedRun(resume.path, stored))
 
-    # Where new data once began a schedule of its own, that schedule holds.
+    # If new data has restarted the schedule before, that schedule holds, unless optim.steps reaches past its start.
     start = stored["config"]["schedule"]["cosine"].get("start", 0)
-    last_step = max(settings.total_steps, total_steps(stored["config"]) if start else 0)
-    if (settings.optim.steps or 0) > start:
-        last_step = settings.total_steps
+    last_step = settings.total_steps
+    if start and (settings.optim.steps or 0) <= start:
+        last_step = max(last_step, total_steps(stored["config"]))
     if data.change and settings.datasource.allow_change and (settings.optim.steps or 0) <= resume.step:
-        as_new = request.settings_under(started_with, {"datasource.minutes": _minutes(data.corpus)})
+        as_new = composition.with_values({"datasource.minutes": _minutes(data.corpus)}).settings
         needed = math.ceil(as_new.total_steps * max(data.change.new_share, LEAST_SHARE_OF_STEPS))
         if last_step - resume.step < needed:
             start, last_step = resume.step, resume.step + needed
     if start:
-        settings = request.settings_under(
-            started_with, values | {"schedule.cosine.start": start, "optim.steps": last_step}
-        )
-    return settings, data
+        composition = composition.with_values({"schedule.cosine.start": start, "optim.steps": last_step})
+    return composition, data
 
 
 def _labelled_sources(settings: Settings, run: RunFolder, resume: Resume | None) -> Sources:

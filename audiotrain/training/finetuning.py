@@ -11,7 +11,7 @@ import torch
 from audiotrain.checkpoints.loading import open_model
 from audiotrain.codec.base import Codec, fingerprint_of
 from audiotrain.codec.rebuildable import Spec
-from audiotrain.config.keys import Config, as_list, flatten
+from audiotrain.config.keys import ConfigData, as_list, flatten
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
 from audiotrain.models.base import AudioLM
@@ -242,10 +242,10 @@ def _check_is_the_same(settings: Settings, key: str, wanted: Spec, own: Spec | N
         )
 
 
-def _settings_of(settings: Settings, model: AudioLM) -> Config:
+def _settings_of(settings: Settings, model: AudioLM) -> ConfigData:
     """The flat config keys that a trained model decides."""
     encoder = model.conditioner.text
-    description: Config = {"model": None}
+    description: ConfigData = {"model": None}
     if encoder is not None:
         # For speech, that key only chooses the family, which is already checked.
         kind = getattr(encoder, "kind", None)
@@ -265,7 +265,7 @@ def _settings_of(settings: Settings, model: AudioLM) -> Config:
     return flatten(config) | model.fixed_settings()
 
 
-def _fits(model: AudioLM, actual: Config, key: str, value: Any) -> bool:
+def _fits(model: AudioLM, actual: ConfigData, key: str, value: Any) -> bool:
     if key in ("compression_model_checkpoint", "codec.checkpoint"):
         return _has_weights_of(model.codec, value)
     if (key, value) == ("conditioners.melody.place", "auto"):

@@ -13,7 +13,6 @@ from audiotrain.utils.cores import usable_memory
 
 FLOAT32 = 4  # Bytes.
 HALF = 2
-MOMENTS = {"adamw": 2, "muon": 2, "dadam": 3}  # That an optimizer keeps for each weight, at most.
 LOGIT_COPIES = 3  # The logits, their log-softmax and its gradient.
 USABLE_SHARE = {"cpu": 0.6, "gpu": 0.85}  # The rest is for the allocator's slack, and on a CPU for other programs.
 CHECKPOINT_RECORDS = 70_000  # The config, the defaults and the tensors' names.
@@ -28,7 +27,7 @@ class Footprint:
     """Every figure is in bytes."""
 
     model: AudioLM
-    optimizer: str
+    moments: int  # The optimizer's state.
     average: str | None  # Where the average of the weights is kept: "cpu", "device" or nowhere.
     dtype: str = "float32"  # Of the forward pass.
     shards: int = 1
@@ -41,12 +40,6 @@ class Footprint:
     @property
     def frozen(self) -> int:
         return sum(tensor.nbytes for tensor in self.model.state_dict().values()) - self.trained
-
-    @property
-    def moments(self) -> int:
-        hidden = [weight for name, weight in self.model.trainable().items() if ".blocks." in name and weight.ndim > 1]
-        with_one_moment = sum(weight.nbytes for weight in hidden) if self.optimizer == "muon" else 0
-        return MOMENTS[self.optimizer] * self.trained - with_one_moment
 
     def checkpoint(self, between_averages: bool = False) -> int:
         """One that is saved between two updates of the average holds it twice."""

@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,7 +15,7 @@ from audiotrain.checkpoints.clip_lists import encode_clip_list
 from audiotrain.checkpoints.folder import Resume, Run, RunFolder
 from audiotrain.checkpoints.loading import model_from_checkpoint
 from audiotrain.checkpoints.reading import read_checkpoint
-from audiotrain.config import arguments, targets
+from audiotrain.config import targets
 from audiotrain.config.compose import to_yaml
 from audiotrain.config.settings import Settings
 from audiotrain.corpus import summary
@@ -32,11 +32,12 @@ from audiotrain.training.callbacks.micro_batches import MicroBatchTrial
 from audiotrain.training.callbacks.order import in_running_order
 from audiotrain.training.callbacks.patience import Patience
 from audiotrain.training.callbacks.run_start import RunStart
+from audiotrain.training.callbacks.schedule import check_schedule, make_schedule
 from audiotrain.training.datamodule import DataModule, Example
 from audiotrain.training.disk import disk_plan
 from audiotrain.training.footprint import Footprint
 from audiotrain.training.global_state import restore_global_state
-from audiotrain.training.optimizers import OptimizerConfig
+from audiotrain.training.optimizers import check_optimizer, make_optimizer, state_bytes
 from audiotrain.training.other_ranks import WorkerSpec
 from audiotrain.training.run_data import Change, RunData, SavedRun, data_record, read_run_data
 from audiotrain.training.solver import Solver
@@ -137,6 +138,8 @@ class Job:
                 model = models.new_model(self.config, clips)
         finetuning.freeze(model, self.config.freeze)
         parts.attach_losses(self.config, model, stored_losses)
+        check_optimizer(self.config, model.trainable())
+        check_schedule(self.config, model.trainable())
         if self._resume:
             self._take_up(model, self._resume, clips)
             self._resume = None  # It maps a file that may be pruned.
@@ -165,7 +168,7 @@ class Job:
     def _take_up(self, model: AudioLM, resume: Resume, clips: Sequence[Clip]) -> None:
         with opening(resume.path):
             check_finite(model)
-            check_training_state(resume.checkpoint, model.trainable(), self._optimizer(model.trainable(), fused=False))
+            check_training_state(resume.checkpoint, model.trainable(), self.config)
         self._changes += model.refresh_text(self.config)
         if not self._data_change:
             return
@@ -174,9 +177,8 @@ class Job:
             self._changes += [f"model: {line}" for line in finetuning.grow_for(self.config, model, clips)]
 
     @property
-    def _optimizer(self) -> OptimizerConfig:
-        optim = self.config.optim
-        return OptimizerConfig(optim.optimizer, optim.lr, optim.adam.betas, optim.adam.eps, optim.adam.weight_decay)
+    def _optimizer(self) -> Callable[..., Any]:
+        return partial(make_optimizer, self.config)
 
     @cached_property
     def datamodule(self) -> DataModule:
@@ -206,8 +208,8 @@ class Job:
         if ema.use and ema.decay is not None:
             is_apart = ema.device == "cpu" and self._trainer.device.type != "cpu"
             average = "cpu" if is_apart else "device"
-        optimizer = self.config.optim.optimizer
-        return Footprint(self.model, optimizer, average, self._trainer.dtype, self._trainer.shards, self._bfloat16_base)
+        moments = state_bytes(self.config, self.model.trainable())
+        return Footprint(self.model, moments, average, self._trainer.dtype, self._trainer.shards, self._bfloat16_base)
 
     @property
     def _bfloat16_base(self) -> bool:
@@ -320,10 +322,12 @@ class Job:
 
 def make_callbacks(settings: Settings, added: Sequence[Any]) -> list[Any]:
     """Those of the config, and then the `added` objects."""
-    nodes = arguments.checked_nodes("callbacks", settings.callbacks, arguments.CALLBACKS)
-    if nodes.get("schedule"):
-        nodes["schedule"] = nodes["schedule"] | {"steps": settings.total_steps}
-    return in_running_order([*targets.build_all("callbacks", nodes), *added])
+    configured = [
+        make_schedule(settings) if name == "schedule" else targets.build(f"callbacks.{name}", node)
+        for name, node in settings.callbacks.items()
+        if node is not None
+    ]
+    return in_running_order([*configured, *added])
 
 
 def make_loggers(settings: Settings, run: RunFolder, run_id: Callable[[], str | None]) -> list[Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from audiotrain.codec.base import Codec, check_codec, check_sizes
 from audiotrain.codec.rebuildable import Spec
 from audiotrain.config import targets
-from audiotrain.config.keys import Config, as_list, flatten
+from audiotrain.config.keys import ConfigData, as_list, flatten
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached
@@ -43,7 +43,7 @@ def plugins_of(settings: Settings) -> list[Any]:
     return [*as_list(settings.plugins), *(cls for cls in classes if isinstance(cls, type))]
 
 
-def kind_named_by(group: str, node: Config) -> str | None:
+def kind_named_by(group: str, node: ConfigData) -> str | None:
     """The kind that a node of today's config stands for, without building it. None if the node does not tell."""
     if "kind" in node:
         registry.lookup(group, node["kind"])
@@ -83,7 +83,7 @@ def check_if_plug_in(codec: Codec) -> None:
 # Conditioners
 
 
-def custom_text_encoder_node(settings: Settings) -> Config | None:
+def custom_text_encoder_node(settings: Settings) -> ConfigData | None:
     """`conditioners.description._target_` and its arguments, without the sections of the other text encoders."""
     node = settings.conditioners.description.as_dict()
     if not node.get("_target_"):
@@ -249,7 +249,7 @@ def attach_losses(settings: Settings, model: AudioLM, stored: Mapping[str, Tenso
             ) from error
 
 
-def _make_loss(key: str, node: Config, model: AudioLM) -> Loss:
+def _make_loss(key: str, node: ConfigData, model: AudioLM) -> Loss:
     cls, arguments = _class_and_arguments(key, node, Loss)
     _check_names(key, cls, arguments)
     loss = targets.build(key, node)
@@ -270,7 +270,7 @@ def class_named_by(key: str, path: str) -> Any:
     return target.__self__ if inspect.ismethod(target) else target
 
 
-def _class_and_arguments(key: str, node: Config, *bases: type) -> tuple[Any, Config]:
+def _class_and_arguments(key: str, node: ConfigData, *bases: type) -> tuple[Any, ConfigData]:
     """The class that a node names, which must be a complete subclass of one of `bases`, and the node's other keys."""
     cls = class_named_by(key, node["_target_"])
     if not (isinstance(cls, type) and issubclass(cls, bases)):
@@ -282,7 +282,7 @@ def _class_and_arguments(key: str, node: Config, *bases: type) -> tuple[Any, Con
     return cls, {name: value for name, value in node.items() if name != "_target_"}
 
 
-def _checked_arguments(key: str, cls: type, arguments: Config) -> Config:
+def _checked_arguments(key: str, cls: type, arguments: ConfigData) -> ConfigData:
     """The arguments of a class that is stored with the model, so they must be plain values."""
     _check_names(key, cls, arguments)
     for name in flatten(arguments):
@@ -294,7 +294,7 @@ def _checked_arguments(key: str, cls: type, arguments: Config) -> Config:
     return arguments
 
 
-def _check_names(key: str, cls: type, arguments: Config) -> None:
+def _check_names(key: str, cls: type, arguments: ConfigData) -> None:
     """Hold a node's keys to the named parameters of a constructor, and of those that its `**kwargs` lead to."""
     parameters: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__:
@@ -318,7 +318,7 @@ def _check_names(key: str, cls: type, arguments: Config) -> None:
             raise UserError(f"{key}.{name} is not set, and the constructor of {cls.__name__} has no default for it.")
 
 
-def _create(key: str, cls: type, method: str, base: type, options: Config, *arguments: Any) -> Any:
+def _create(key: str, cls: type, method: str, base: type, options: ConfigData, *arguments: Any) -> Any:
     """Call a part's class method. Unless that overrides the method of `base`, the options are the constructor's."""
     factory = partial(getattr(cls, method), *arguments)
     if getattr(cls, method).__func__ is getattr(base, method).__func__:

@@ -1,60 +1,41 @@
-"""Whether a job may continue a run, given how it differs from the one that made the checkpoint."""
+"""Whether a job may continue a run, given how its config differs from the one in the checkpoint.
+
+The fields in `config.settings` say which keys are fixed.
+"""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
+from audiotrain import migrate
 from audiotrain.checkpoints.folder import Resume
-from audiotrain.config.inherited import INHERITED
-from audiotrain.config.keys import Config, flatten
+from audiotrain.config.keys import TARGET, ConfigData, flatten, has_target, is_our_target, is_within
+from audiotrain.config.settings import INHERITED, TEXT_ENCODER, is_fixed, schema
 from audiotrain.corpus.addresses import public_addresses
 from audiotrain.training.parts import kind_named_by
 from audiotrain.training.run_data import NEW_RUN
 from audiotrain.utils.errors import UserError
 
-# The stored weights or optimizer state mean nothing under other values of the keys that start with these.
-FIXED = (
-    "transformer_lm.",
-    "codec",
-    "conditioners.description",
-    "conditioners.labels.names",
-    "conditioners.melody.use",
-    "conditioners.melody.place",
-    "channels",
-    "datasource.default_caption",
-    "optim.optimizer",
-    "init_from",
-    "lora.",
-    "freeze",
-    "speech.language",
-    "speech.phonemes",
-    "speech.end_token",
-    "speech.ctc_weight",
-    "speech.input_noise",
-)
-BEFORE_THEY_WERE_KEYS = {
-    "conditioners.melody.use": False,
-    "conditioners.melody.place": "auto",
-    "datasource.default_caption": None,
-}
-FREE_AMONG_THOSE = ("word_dropout", "checkpointing", "base_dtype")
-# Callbacks mirror other keys, and the rest say where a run is and not what it is.
-UNREPORTED = ("callbacks.", "resume_from", "run_dir")
-# Validation losses under other values of these keys cannot be compared.
+# Callbacks repeat other keys, and the other two say where a run is and not what it is.
+UNREPORTED = ("callbacks", "resume_from", "run_dir")
+# These sections may hold a user's class and its arguments, so a key that is added or taken out is a change too.
+WITH_USERS_CLASSES = ("solver", "model", "losses", "conditioners", "optim", "schedule")
+# The codec and the text encoder are compared by their kinds, so that their classes may move.
+COMPARED_BY_KIND = re.compile(r"(codec|conditioners\.description\.[\w-]+)\._target_")
+# Validation losses cannot be compared across different values of these keys.
 VALIDATION_KEYS = ("dataset.valid.num_samples", "dataset.segment_duration")
 
 
-def config_changes(config: Config, resume: Resume) -> list[str]:
-    """The keys that differ, in words. Refuses if one of them makes this another model."""
-    stored = resume.checkpoint["audiotrain"]
-    old, new = _comparable(stored, config)
-    # A key that only one side has comes from another release or another codec, and the kind tells of the latter.
+def config_changes(config: ConfigData, resume: Resume) -> list[str]:
+    """A line for each key that differs. Raises if one of them would make this another model or optimizer."""
+    old, new = _comparable(resume.checkpoint["audiotrain"], config)
     changes = {
-        key: f"{key}: {old[key]} -> {new[key]}"
-        for key in new
-        if key in old and old[key] != new[key] and not key.startswith(UNREPORTED)
+        key: f"{key}: {old.get(key)} -> {new.get(key)}"
+        for key in new | old
+        if old.get(key) != new.get(key) and _is_a_change(key, old, new)
     }
-    refused = [line for key, line in changes.items() if _is_fixed(key, config)]
+    refused = [line for key, line in changes.items() if _is_refused(key, config)]
     if "init_from" in changes:  # It also changes every key that it decides.
         refused = [changes["init_from"]]
     is_addition = {"channels: 1 -> 2", "conditioners.melody.use: False -> True"}.issuperset(refused)
@@ -68,45 +49,60 @@ def config_changes(config: Config, resume: Resume) -> list[str]:
     return list(changes.values())
 
 
-def changes_validation(config: Config, resume: Resume) -> bool:
+def changes_validation(config: ConfigData, resume: Resume) -> bool:
     old, new = flatten(resume.checkpoint["audiotrain"]["config"]), flatten(config)
     return any(old[key] != new[key] for key in VALIDATION_KEYS)
 
 
-def _is_fixed(key: str, config: Config) -> bool:
+def _is_a_change(key: str, old: ConfigData, new: ConfigData) -> bool:
+    """Whether a key whose values differ has any bearing on the run."""
+    if is_within(key, *UNREPORTED) or COMPARED_BY_KIND.fullmatch(key):
+        return False
+    if key.endswith(TARGET) and not is_fixed(key) and is_our_target(old.get(key)) and is_our_target(new.get(key)):
+        return False  # A built-in class has moved.
+    encoder = re.match(r"conditioners\.description\.([\w-]+)\.", key)
+    if encoder:
+        is_used = new[TEXT_ENCODER] in (encoder[1], INHERITED) or new.get(f"conditioners.description.{TARGET}")
+        return bool(is_used) and key in old and key in new
+    if key in old and key in new:
+        return True
+    # Any other key that only one side has comes from another release, or from another codec, whose kind shows that.
+    return is_within(key, *WITH_USERS_CLASSES) and (key.endswith(TARGET) or key not in schema())
+
+
+def _is_refused(key: str, config: ConfigData) -> bool:
     if key == "from_checkpoint":  # It picks the base model, unless it picks where to resume.
         return bool(config["init_from"]) and not config["resume_from"]
-    return key.startswith(FIXED) and not key.endswith(FREE_AMONG_THOSE)
+    return is_fixed(key)
 
 
-def _comparable(stored: dict[str, Any], config: Config) -> tuple[Config, Config]:
-    """The stored and the new config as flat keys, with kinds in place of import paths, so that code may move."""
-    old = _without_import_paths(flatten(public_addresses(stored["config"])))
-    new = _without_import_paths(flatten(config))
-    old = BEFORE_THEY_WERE_KEYS | old
+def _comparable(stored: dict[str, Any], config: ConfigData) -> tuple[ConfigData, ConfigData]:
+    """The stored and the new config as flat keys, made equal where they say the same thing in two ways."""
+    old = migrate.BEFORE_THEY_WERE_KEYS | flatten(public_addresses(stored["config"]))
+    new = flatten(config)
+    for flat in (old, new):
+        flat |= {key: migrate.current_target(str(flat[key])) for key in flat if key.endswith(TARGET) and flat[key]}
     bases = [(stored["folder"], old["init_from"]), (".", new["init_from"])]
     if len({Path(folder, os.path.expanduser(str(base))).resolve() for folder, base in bases}) == 1:
-        old["init_from"] = new["init_from"]  # One folder, written in two ways.
-    for key in ("channels", "conditioners.melody.use", "conditioners.melody.place"):
+        old["init_from"] = new["init_from"]
+    for key in ("channels", "conditioners.melody.use", "conditioners.melody.place", TEXT_ENCODER):
         if config["init_from"] and _is_as_trained(key, new[key], stored["model"]):
             old[key] = new[key]
+
     description = config["conditioners"]["description"]
     encoder = description["model"]
-    parts = {
-        "codec": ("codec", config["codec"]),
-        "text_encoder": (f"conditioners.description.{encoder}", description.get(encoder) or {}),
-    }
-    if description.get("_target_"):
-        parts["text_encoder"] = ("conditioners.description", {"_target_": description["_target_"]})
-    for group, (key, node) in parts.items():
+    parts = {"codec": ("codec", config["codec"], None)}
+    if encoder not in (None, INHERITED) and not has_target(description):
+        parts["text_encoder"] = (f"conditioners.description.{encoder}", description.get(encoder) or {}, encoder)
+    for group, (key, node, kind_by_name) in parts.items():
         trained = stored["model"][group]
         if trained is None:
             continue
         named = {name: value for name, value in node.items() if value != INHERITED}
         for name in named.keys() & trained.keys():  # A plug-in's default is in no config, but the model has it.
             old.setdefault(f"{key}.{name}", trained[name])
-        kind = kind_named_by(group, named)
-        if kind and trained["kind"] != "subwords":  # Parler-TTS reads transcripts through that.
+        kind = kind_named_by(group, named) or kind_by_name
+        if kind and trained["kind"] != "subwords":  # Parler-TTS reads transcripts through that encoder.
             old[key] = trained["kind"]
             new[key] = kind
     return old, new
@@ -119,16 +115,6 @@ def _is_as_trained(key: str, value: Any, model: dict[str, Any]) -> bool:
         "channels": model["channels"],
         "conditioners.melody.use": bool(place),
         "conditioners.melody.place": place,
+        TEXT_ENCODER: (model["text_encoder"] or {}).get("kind"),
     }
     return value in (INHERITED, "auto", trained[key])
-
-
-def _without_import_paths(flat: Config) -> Config:
-    return {key: value for key, value in flat.items() if not _is_import_path(key, value)}
-
-
-def _is_import_path(key: str, value: Any) -> bool:
-    """Another library's transform or logger has no kind, so its path is still compared."""
-    if not key.endswith("._target_"):
-        return False
-    return key.startswith(FIXED) or str(value).startswith("audiotrain.")

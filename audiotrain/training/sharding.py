@@ -120,13 +120,15 @@ class ShardedStrategy(ModelParallelStrategy):
         return True
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        optimizer = self.optimizers[0]
-        stored = checkpoint["optimizer_states"][0]
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        state = {index: _sharded_state(state, weights[index]) for index, state in stored["state"].items()}
-        optimizer.load_state_dict(stored | {"state": state})
+        for optimizer, stored in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            weights = dict(enumerate(weight for group in optimizer.param_groups for weight in group["params"]))
+            state = {
+                number: _sharded_state(entry, weights[number]) if number in weights else entry
+                for number, entry in stored["state"].items()
+            }
+            optimizer.load_state_dict(stored | {"state": state})
 
 
-def _sharded_state(state: dict[str, Tensor], weight: Tensor) -> dict[str, Tensor]:
-    """One weight's moments, sharded as it is. Its step count stays whole."""
-    return {name: shard_like(value, weight) if value.ndim else value for name, value in state.items()}
+def _sharded_state(state: dict[str, Any], weight: Tensor) -> dict[str, Any]:
+    """One weight's optimizer state, with its moments sharded like the weight. A step count stays whole."""
+    return tree_map_only(Tensor, lambda value: shard_like(value, weight) if value.ndim else value, state)

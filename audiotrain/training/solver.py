@@ -24,9 +24,6 @@ from audiotrain.training.sharding import ShardedStrategy, unsharded
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 
-# What the command decides, even when an optimizer's state comes from a checkpoint.
-OPTIMIZER_SETTINGS = ("betas", "eps", "weight_decay", "momentum", "fused", "foreach")
-
 
 class Solver(LightningModule):
     """Trains under any `lightning.Trainer`, with our callbacks or without.
@@ -79,9 +76,7 @@ class Solver(LightningModule):
         # Under float16 a fused optimizer unscales gradients itself, too late for clipping to see their size.
         # Lightning's own clipping refuses one under any autocast.
         fused = self.trainer.precision != "16-mixed" and not self.trainer.gradient_clip_val
-        optimizer = self._make_optimizer(self.model.trainable(), fused)
-        optimizer.register_load_state_dict_pre_hook(_with_todays_settings)
-        return optimizer
+        return self._make_optimizer(self.model.trainable(), fused)
 
     def transfer_batch_to_device(self, batch: Batch | UserError, device: torch.device, dataloader_idx: int) -> Batch:
         """Without a cache, this is also where the batch's audio is augmented and encoded."""
@@ -225,25 +220,6 @@ class Solver(LightningModule):
             for averages in (checkpoint.get("ema", {}), checkpoint.get("ema_at_last_update", {})):
                 if name in averages:
                     averages[name] = tensor.clone()
-
-
-def _with_todays_settings(optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> dict[str, Any]:
-    """Before loading and not after, since `fused` decides whether the step counts go to the weights' device."""
-    groups = []
-    state = {}
-    for stored_group, group in zip(stored["param_groups"], optimizer.param_groups, strict=True):
-        groups.append(stored_group | {key: group[key] for key in OPTIMIZER_SETTINGS if key in group})
-        for number, weight in zip(stored_group["params"], group["params"], strict=True):
-            if number in stored["state"]:
-                state[number] = {name: _fitted(value, weight) for name, value in stored["state"][number].items()}
-    return stored | {"param_groups": groups, "state": state}
-
-
-def _fitted(value: Any, weight: Tensor) -> Any:
-    """A table that has grown takes the mean of its old rows' optimizer state for every row."""
-    if not isinstance(value, Tensor) or not value.ndim or value.shape == weight.shape:
-        return value
-    return (value.sum(0) / max(len(value), 1)).expand(weight.shape).clone()
 
 
 def _finite(metrics: Mapping[str, float]) -> dict[str, float]:

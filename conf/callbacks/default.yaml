@@ -1,10 +1,11 @@
-# After each step they run in this order, so a checkpoint follows its step's validation and precedes its samples.
-# Set the keys that they refer to. callbacks.NAME._target_=CLASS adds one of your own, or of Lightning's.
+# The built-in callbacks, in the order that they run after each step: so a step is validated, then saved, then sampled.
+# To configure one, set the key that it refers to, such as optim.max_norm.
+# To add any Lightning callback, set callbacks.NAME._target_=CLASS. Keys beside the _target_ are its arguments.
 precision:
   _target_: audiotrain.training.callbacks.precision.Precision
   autocast: ${autocast}
   dtype: ${autocast_dtype}
-schedule:
+schedule:  # If schedule._target_ is set, that scheduler runs in this place.
   _target_: audiotrain.training.callbacks.schedule.CosineSchedule
   lr: ${optim.lr}
   scheduler: ${schedule.lr_scheduler}

@@ -1,6 +1,7 @@
 # @package _global_
-# EnCodec 24 kHz from the `encodec` package, which is an extra: codebooks of 1,024 at 75 Hz. Non-commercial.
-compression_model_checkpoint: encodec_24khz  # The package's download, or the path of its .th file.
+# EnCodec 24 kHz: codebooks of 1,024 codes, at 75 frames a second.
+# It needs the `encodec` extra, which is for non-commercial use only.
+compression_model_checkpoint: encodec_24khz  # This name downloads the weights. Or give the path of their .th file.
 codec:
   _target_: audiotrain.codec.encodec_package.PackagedEncodec.from_pretrained
   checkpoint: ${compression_model_checkpoint}

@@ -1,4 +1,4 @@
 # @package _global_
-# Synthesised tunes, captioned like "flute, D major, 120 bpm".
+# Synthesised tunes for trying things out, with captions such as "flute, D major, 120 bpm".
 datasource:
   train: //demo

@@ -1,4 +1,4 @@
 # @package _global_
-# Needs `pip install wandb`.
+# Also log to Weights & Biases. It needs `pip install wandb`.
 loggers:
   wandb: {_target_: lightning.pytorch.loggers.WandbLogger, project: audiotrain}

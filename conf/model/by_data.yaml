@@ -1,5 +1,5 @@
 # @package _global_
-# A size that follows the minutes of training audio.
+# A small transformer that grows with the amount of training audio.
 transformer_lm:
   dim: ${by_minutes:128,128,128,192,256}
   num_layers: ${by_minutes:2,3,3,4,6}

@@ -1,4 +1,4 @@
 # @package _global_
-# MusicGen small, of the 300M class. It is sized for one 24 GB card.
+# The size of MusicGen small (300M). The micro-batch is chosen for a GPU with 24 GB.
 transformer_lm: {dim: 1024, num_layers: 24, num_heads: 16}
 dataset: {micro_batch_size: 4}

@@ -1,5 +1,5 @@
 # @package _global_
-# Text to music with MusicGen's architecture, EnCodec and T5. Its values are the defaults in config.yaml.
+# Text to music with MusicGen's architecture, EnCodec and T5. It uses the values in defaults/ as they are.
 defaults:
   - /model: small
   - _self_

@@ -1,12 +1,14 @@
 # @package _global_
-# Text to speech: the same transformer with rotary and progress positions, an end token and speaker embeddings.
+# Text to speech that learns the alignment between text and audio by itself. From scratch it needs MANY HOURS of
+# speech. For minutes or a few hours of recordings, use tts/voice, or fine-tune a model with init_from.
 defaults:
   - /model: small
   - _self_
+  - override /conditioner: transcript
+  - override /optim: muon
 
 transformer_lm: {rotary: true, progress: true, dropout: 0.1}
 conditioners:
-  description: {model: transcript}
   labels: {dropout: 0.1}
 classifier_free_guidance: {training_dropout: 0.1, inference_coef: 2.5}
 dataset:
@@ -15,9 +17,8 @@ dataset:
   sample_on_duration: false
 cache: {variants: 3}
 optim:
-  # Learning to read takes many more passes than music does.
+  # Learning the alignment takes many more passes over the data than music does.
   updates_per_epoch: ${by_start:${by_passes:100,200,2000},${by_passes:100,100,1000}}
-  optimizer: muon
   lr: ${by_start:5e-4,1e-4,5e-4}
 valid:
   every_steps: ${by_start:${by_passes:25,50,500},${by_passes:10,10,100}}

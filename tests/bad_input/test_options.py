@@ -1,6 +1,7 @@
 """Whatever is typed either works, or ends with exit code 2 and a line that names it."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from helpers import flatten, train_command
@@ -17,6 +18,7 @@ LEFT_OUT = ("init_from", "continue_from", "trainer.devices", "trainer.num_nodes"
 SECTIONS = sorted({key.rpartition(".")[0] for key in KEYS} - {""})
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(key=st.sampled_from([key for key in KEYS + SECTIONS if key not in LEFT_OUT]), value=st.sampled_from(VALUES))
 def test_any_value_of_any_key_trains_or_is_refused(songs, capfd, key, value):
@@ -30,20 +32,23 @@ def test_any_value_of_any_key_trains_or_is_refused(songs, capfd, key, value):
     ("override", "words"),
     [
         ("augment.transforms.gain.db=nan", "augment.transforms.gain.db"),
-        ("callbacks.schedule=5", "callbacks.schedule"),
-        ("seed=1.5", "seed=1.5 cannot work: it must be a whole number"),
+        ("augment.transforms.gain.p=2", "it must be a number from 0 to 1"),
+        ("augment.transforms.gain.dB=3", "Did you mean augment.transforms.gain.db"),
+        ("callbacks.ema.updates=0", "callbacks.ema.updates=0 cannot work: it must be a whole number from 1 up"),
+        ("trainer.device=2", "trainer.devices"),
+        ("trainer.devices=0", "trainer"),
+        ("trainer.accumulate_grad_batches=2", "dataset.micro_batch_size"),
+        ("trainer.precision=64", "conflicts"),
         ("transformer_lm.num_layers=1000000000", "memory"),
-        ("codec.mels=1e9", "codec.mels"),
-        ("cache.variants=1e9", "cache.variants"),
     ],
 )
 def test_a_value_that_cannot_work_is_named(train, override, words):
     assert words in train(override, code=2)
+    assert not Path("run/config.yaml").exists()
 
 
-@pytest.mark.parametrize("override", ["callbacks.schedule=null", "generate.lm.top_k=5.0"])
-def test_a_value_with_an_obvious_meaning_has_it(train, cli, override):
-    train(override)
+def test_a_value_with_an_obvious_meaning_has_it(train, cli):
+    train("callbacks.schedule=null", "generate.lm.top_k=5.0")
     cli("generate", "run", "--duration", "0.2", "--out", "a.wav")
 
 

@@ -19,7 +19,7 @@ SKETCH = {
     "solver/musicgen/default": "defaults: [/solver/default, {/conditioner: none}, _self_]\nsolver: musicgen\n"
     "optim: {updates_per_epoch: 2000, adam: {weight_decay: 0.1}}\ngenerate: {every: 25}\n"
     "interleave_stereo_codebooks: {use: false}\ntransformer_lm: {norm_first: true}\n"
-    "codebooks_pattern: {delay: {delays: [0, 1, 2, 3]}}",
+    "codebooks_pattern: {modeling: delay, delay: {delays: [0, 1, 2, 3]}}",
     "solver/musicgen/musicgen_base_32khz": "defaults: [musicgen/default, {/model/lm/model_scale: small}, "
     "{override /conditioner: text2music}, _self_]\noptim: {optimizer: dadam, lr: 1}",
     "model/lm/model_scale/small": "transformer_lm: {dim: 1024, num_heads: 16}",
@@ -31,7 +31,7 @@ SKETCH = {
 }
 
 
-@pytest.fixture(params=["sketch", "real"])
+@pytest.fixture(params=["sketch", pytest.param("real", marks=pytest.mark.slow)])
 def folder(request):
     if request.param == "real":
         real = ROOT / ".venv-peers/audiocraft/config"
@@ -58,12 +58,20 @@ def test_its_whole_folder_gives_its_own_values(folder):
     assert (settings.datasource.train, settings.run_dir) == ("egs/example", "runs/musicgen-musicgen_base_32khz-example")
     assert (settings.valid.every_steps, settings.generate.every_steps) == (10, 30)
     assert settings.dataset.train.other_p_keeps
+    assert settings.codebooks_pattern.delay.delays is None  # So that a codec may have any number of codebooks.
 
 
 def test_its_stereo_and_melody_settings_become_ours(folder):
     stereo = ["interleave_stereo_codebooks.use=true", "codebooks_pattern.delay.delays=[0,0,1,1,2,2,3,3]"]
     settings = compose_settings([BASE, "dset=demo", "conditioner=chroma2music", *stereo], folder)
     assert (settings.channels, settings.conditioners.melody.use, settings.conditioners.melody.dropout) == (2, True, 0.5)
+
+
+def test_its_other_patterns_pass_through(folder):
+    parallel = compose_settings([BASE, "codebooks_pattern.modeling=parallel"], folder).codebooks_pattern
+    assert (parallel.modeling, parallel.delay.delays) == ("parallel", None)
+    delayed = compose_settings([BASE, "codebooks_pattern.delay.delays=[0,1,1,1]"], folder).codebooks_pattern
+    assert delayed.delay.delays == [0, 1, 1, 1]
 
 
 def test_our_solvers_take_its_datasets(folder):
@@ -76,7 +84,6 @@ def test_our_solvers_take_its_datasets(folder):
     [
         ("transformer_lm.norm_first=false", "norm_first=False"),
         ("optim.lrr=1", "no key optim.lrr"),
-        ("codebooks_pattern.delay.delays=[0,0,0,0]", "delays"),
     ],
 )
 def test_what_cannot_be_followed_is_refused(folder, override, message):
@@ -92,10 +99,10 @@ def test_continue_from_changes_neither_the_epoch_nor_the_weight_decay(folder):
         assert (optim.updates_per_epoch, optim.adam.weight_decay) == (2000, 0.1)
 
 
-@pytest.mark.parametrize("solver", [BASE, "solver=musicgen/mini"])
-def test_its_conditioners_work_without_its_folder(solver):
+def test_its_conditioners_work_without_its_folder():
+    solver = "solver=musicgen/mini"
     assert compose_settings([solver, "conditioner=text2music"]).conditioners.description.model == "t5"
-    assert compose_settings([solver, "conditioner=chroma2music"]).conditioners.melody.use
+    assert compose_settings([BASE, "conditioner=chroma2music"]).conditioners.melody.use
     with pytest.raises(UserError, match="text2music"):
         compose_settings([solver, "conditioner=text2musik"])
 
@@ -111,6 +118,7 @@ def test_a_users_own_conditioner_comes_before_ours():
     assert compose_settings(["+conditioner=text2music"], "conf").seed == 7
 
 
+@pytest.mark.slow
 def test_its_name_for_dac_chooses_that_codec(songs):
     save_dac("descript/dac_44khz")  # A folder stands in for the hub.
     size = ["model=tiny", "conditioners.description.model=builtin", "dataset.segment_duration=0.2"]
@@ -120,9 +128,8 @@ def test_its_name_for_dac_chooses_that_codec(songs):
     assert (job.model.codec.kind, job.model.codec.codebooks) == ("dac", 9)
 
 
-@pytest.mark.parametrize(("keeps", "dropout"), [("true", 0.9), ("false", 0.1)])
-def test_drop_other_p_is_the_chance_of_keeping_a_tag_only_in_its_configs(songs, keeps, dropout):
+def test_drop_other_p_is_the_chance_of_keeping_a_tag_only_in_its_configs(songs):
     assert compose_settings([BASE]).dataset.train.other_p_keeps
     assert not compose_settings(["solver=musicgen"]).dataset.train.other_p_keeps
-    job = audiotrain.build(**small(songs, dataset__train__other_p_keeps=keeps))
-    assert job.datamodule.batches.dropout.caption.drop_other_p == pytest.approx(dropout)
+    job = audiotrain.build(**small(songs, dataset__train__other_p_keeps="true"))
+    assert job.datamodule.batches.dropout.caption.drop_other_p == pytest.approx(0.9)

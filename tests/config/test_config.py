@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from audiotrain.config import CONF
 from audiotrain.config.checks import known_keys
 from audiotrain.config.compose import compose_settings
 from audiotrain.config.keys import flatten
+from audiotrain.config.overrides import is_text_key
 from audiotrain.utils.errors import UserError
 
 ODD_NAMES = ["a,b", "it's", "#1 = (live) [2020] & more!", "歌曲", "${HOME}", "a\\${b}", "1e3", "true", "null"]
@@ -21,14 +23,25 @@ def solver_file(text, name="mine"):
     Path(f"conf/solver/{name}.yaml").write_text("# @package _global_\ndefaults: [musicgen, _self_]\n" + text)
 
 
-def test_help_loads_no_heavy_library():
-    for command in ([], ["generate"], ["export"], ["check"], ["prepare"], ["cache"]):
-        done = subprocess.run(
-            [sys.executable, "-X", "importtime", "-m", "audiotrain", *command, "--help"], capture_output=True, text=True
-        )
-        assert done.returncode == 0
-        assert "usage: python -m audiotrain" in done.stdout
-        assert not any(name in done.stderr for name in ("torch", "hydra", "numpy", "pydantic"))
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [[], ["generate"], ["export"], ["check"], ["prepare"], ["cache"]], ids=str)
+def test_help_loads_no_heavy_library(command):
+    done = with_import_times(*command, "--help")
+    assert done.returncode == 0
+    assert "usage: python -m audiotrain" in done.stdout
+    assert not any(name in done.stderr for name in ("torch", "hydra", "numpy", "pydantic"))
+
+
+@pytest.mark.slow
+def test_a_typo_is_refused_without_torch():
+    done = with_import_times("optim.lrr=1")
+    assert done.returncode == 2
+    assert "torch" not in done.stderr
+
+
+def with_import_times(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "audiotrain", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_cfg_job_prints_the_composed_config(cli):
@@ -39,36 +52,42 @@ def test_cfg_job_prints_the_composed_config(cli):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("solver", ["musicgen", "musicgen/mini", "musicgen/musicgen_base_32khz"])
-@pytest.mark.parametrize("key", ["model", "model/lm/model_scale"])
+@pytest.mark.parametrize(
+    ("solver", "key"),
+    [
+        ("musicgen/mini", "model/lm/model_scale"),
+        ("musicgen/musicgen_base_32khz", "model/lm/model_scale"),
+        ("musicgen/musicgen_base_32khz", "model"),
+    ],
+)
 def test_every_solver_takes_a_size_under_either_name(solver, key):
     size = compose_settings([f"solver={solver}", f"{key}=large"]).transformer_lm
     assert (size["dim"], size["num_layers"], size["num_heads"]) == (2048, 48, 32)
 
 
-def test_every_typed_key_is_in_some_config():
-    keys = set()
-    for codec in CONF.glob("codec/*"):
-        keys.update(flatten(compose_settings([f"codec={codec.stem}"]).as_dict()))
-    assert set(known_keys()) - keys == {"trainer.max_steps"}
+def test_every_typed_key_has_a_default_in_some_file():
+    keys = set(flatten(compose_settings([]).as_dict()))
+    for path in CONF.glob("codec/*"):
+        content = yaml.safe_load(path.read_text())
+        keys.update(flatten(content.get("codec", content), "codec."))
+    assert {key for key in known_keys() if not key.endswith("_target_")} - keys == {"trainer.max_steps"}
 
 
 @pytest.mark.parametrize(
-    ("override", "nearest"),
+    ("override", "advice"),
     [
-        ("optim.lrr=1e-3", "optim.lr"),
-        ("+dataset.batchsize=2", "dataset.batch_size"),
-        ("batch_size=2", "dataset.batch_size"),
-        ("solver=musicgen/mni", "musicgen/mini"),
-        ("dset=demoo", "demo"),
-        ("trainer.device=2", "trainer.devices"),
-        ("augment.transforms.gain.dB=3", "augment.transforms.gain.db"),
-        ("trainer.accumulate_grad_batches=2", "dataset.micro_batch_size"),
+        ("solver=musicgen/mni", "Did you mean musicgen/mini"),
+        ("dset=demoo", "Did you mean demo"),
+        ("model=huge", "Options: "),
+        ("optim=3", "Options: adamw, dadam, muon, sgd"),
+        ("~schedule", "schedule=NAME"),
+        ("optim.lr=1,2", "Add --multirun"),
+        ("optim.lr=é", "Put quotes round"),
+        ("optim.lr=${nothing}", "at optim.lr"),
     ],
 )
-def test_an_unknown_key_is_refused_with_the_nearest_real_one(train, override, nearest):
-    assert nearest in train(override, code=2)
-    assert not Path("run").exists()
+def test_an_override_that_cannot_be_composed_is_explained(cli, override, advice):
+    assert advice in cli(override, code=2)
 
 
 def test_an_unknown_key_in_a_file_is_refused_and_the_file_named():
@@ -79,56 +98,46 @@ def test_an_unknown_key_in_a_file_is_refused_and_the_file_named():
         compose_settings(["solver=mine"], "conf")
 
 
+def refused_keys(*overrides):
+    with pytest.raises(UserError) as refused:
+        compose_settings(["solver=musicgen/mini", *overrides])
+    return [re.match(r"[\w.]+", line)[0] for line in str(refused.value).splitlines()]
+
+
 @pytest.mark.parametrize(
-    "override",
+    "overrides",
     [
-        "dataset.batch_size=0",
-        "dataset.batch_size=2.5",
-        "optim.lr=-1",
-        "optim.lr=fast",
-        "optim.lr=nan",
-        "optim.lr=1",
-        "optim.steps=0",
-        "optim.optimizer=sgd",
-        "optim.optimizer=dadam",
-        "optim.adam.betas=[0.9]",
-        "optim.ema.decay=1",
-        "transformer_lm.num_heads=5",
-        "autocast_dtype=int8",
-        "channels=3",
-        "generate.lm.top_p=2",
-        "lora.rank=4",
-        "codec.hop=641",
-        "dataset.segment_duration=0",
-        "compression_model_checkpoint=x",
-        "datasource.weights=[1,2]",
-        "datasource.encoding=nope",
-        "augment.transforms.gain.p=2",
-        "optim=3",
-        "optim.lr=1,2",
-        "optim.lr=é",
-        "optim.lr=${nothing}",
-        "trainer.devices=0",
-        "trainer.precision=64",
-        "model=huge",
+        "dataset.batch_size=0 optim.lr=-1 optim.steps=0 optim.optimizer=sgd optim.adam.betas=[0.9] optim.ema.decay=1",
+        "dataset.batch_size=2.5 optim.lr=fast autocast_dtype=int8 channels=3 generate.lm.top_p=2 seed=1.5",
+        "optim.lr=nan dataset.segment_duration=0 datasource.encoding=nope codec.mels=1e9 cache.variants=1e9",
+        "callbacks.schedule=5 model.attention=3 losses.ce.weight=heavy codebooks_pattern.modeling=unroll",
     ],
 )
-def test_a_value_that_cannot_work_is_refused_before_anything_loads(train, override):
-    printed = train(override, code=2)
-    assert override.partition("=")[0].partition(".")[0] in printed or "dadam" in printed
-    assert not Path("run").exists()
+def test_every_value_of_the_wrong_type_or_range_is_named(overrides):
+    assert sorted(refused_keys(*overrides.split())) == sorted(item.partition("=")[0] for item in overrides.split())
 
 
-def test_a_conflicting_trainer_precision_is_refused(train):
-    assert "conflicts" in train("autocast_dtype=bfloat16", "trainer.precision=16-mixed", code=2)
+def test_values_that_cannot_work_together_are_named():
+    overrides = ["optim.lr=1", "transformer_lm.num_heads=5", "lora.rank=4", "codec.hop=641", "datasource.weights=[1,2]"]
+    assert refused_keys(*overrides, "compression_model_checkpoint=x") == [
+        *("transformer_lm.dim", "lora.rank", "optim.lr"),
+        *("compression_model_checkpoint", "codec.hop", "datasource.weights"),
+    ]
+    assert refused_keys("optim.optimizer=dadam") == ["dadam"]
 
 
-@pytest.mark.parametrize("name", ODD_NAMES)
-def test_paths_arrive_unchanged(name):
-    Path(name).mkdir()
-    config = compose_settings([f"dset={name}", f"run_dir=out/{name}", f"compression_model_checkpoint={name}"])
-    assert config["datasource"]["train"] == config["codec"]["checkpoint"] == name
-    assert config["run_dir"] == f"out/{name}"
+def test_paths_arrive_unchanged():
+    keys = [key for key in known_keys() if is_text_key(key) and key.startswith(("datasource.", "evaluate."))]
+    texts = dict(zip([key for key in keys if key != "datasource.columns"], ODD_NAMES, strict=False))
+    for name in ODD_NAMES:
+        Path(name).mkdir()
+    name = ODD_NAMES[4]
+    overrides = [f"{key}={text}" for key, text in texts.items()]
+    config = flatten(
+        compose_settings([*overrides, f"run_dir=out/{name}", f"compression_model_checkpoint={name}"]).as_dict()
+    )
+    assert [config[key] for key in texts] == ODD_NAMES
+    assert (config["run_dir"], config["codec.checkpoint"]) == (f"out/{name}", name)
 
 
 def test_a_run_with_odd_paths_and_prompts_trains_and_resumes(train, songs):

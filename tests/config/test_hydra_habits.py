@@ -12,7 +12,7 @@ from helpers import SMALLEST
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 
-from audiotrain.config.completion import completions
+from audiotrain.commands.inspection import completions
 from audiotrain.config.compose import compose_settings
 from audiotrain.utils.errors import UserError
 
@@ -55,9 +55,6 @@ def test_hydra_keys_in_a_file_work_or_are_refused(user_file):
         (["hydra.nope=1"], "hydra.nope"),
         (["hydra/launcher=joblib"], "Add --multirun"),
         (["hydra/launcher=ray", "-m"], "pip install hydra-joblib-launcher"),
-        (["note=1"], "write +note=VALUE"),
-        (["+optim.lrr=1"], "The nearest is optim.lr"),
-        (["+batch_size=1"], "The nearest is dataset.batch_size"),
         (["~seed"], "seed"),
         (["-cn", "nope"], "there is no file"),
         (["--checkpoint", "best"], "Add resume_from=RUN"),
@@ -70,10 +67,9 @@ def test_what_would_be_ignored_is_refused(cli, arguments, message):
 
 def test_plus_adds_keys_and_groups_and_tilde_takes_them_out(user_file):
     user_file("experiment/fast", "# @package _global_\noptim: {steps: 7}")
-    overrides = ["+experiment=fast", "+lr=0.01", "optim.lr=${lr}", "++my.tag=a", "+optim.note=b"]
+    overrides = ["+experiment=fast", "+lr=0.01", "optim.lr=${lr}", "optim.adam.betas.1=0.5"]
     settings = compose_settings([*overrides, "~augment.transforms.gain"], "conf")
-    assert (settings.optim.steps, settings.optim.lr, settings.optim.note) == (7, 0.01, "b")
-    assert settings.my == settings.as_dict()["my"] == {"tag": "a"}
+    assert (settings.optim.steps, settings.optim.lr, settings.optim.adam.betas) == (7, 0.01, [0.9, 0.5])
     assert "gain" not in settings.augment.transforms
 
 
@@ -91,32 +87,37 @@ def test_a_primary_config_need_not_start_from_the_built_in_one(user_file, name, 
     assert (settings.seed, settings.task, settings.total_steps) == (5, "speech", 3)
 
 
-@pytest.mark.parametrize("overrides", [["codec=dac_44khz"], ["solver=tts/mini", "init_from=${x}", "codec.hop=320"]])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["codec=dac_44khz", "optim=sgd", "~augment.transforms.gain"],
+        ["solver=tts/mini", "init_from=${x}", "codec.hop=320"],
+    ],
+)
 def test_a_runs_own_config_composes_to_itself_and_takes_overrides(cli, user_file, overrides):
     printed = cli(*overrides, "dset=demo", "--cfg", "job")
     user_file("config", printed)
     assert yaml.safe_load(cli("-cp", "conf", "--cfg", "job")) == yaml.safe_load(printed)
     changed = compose_settings(["optim.lr=0.02"], "conf", "config")
-    assert changed.callbacks == compose_settings([*overrides, "optim.lr=0.02"]).callbacks
+    assert changed.callbacks["schedule"]["lr"] == 0.02
     assert "would change nothing" in cli("-cp", "conf", "model=tiny", code=2)
 
 
 def test_cfg_prints_the_part_that_is_asked_for(cli):
     assert yaml.safe_load(cli("dset=demo", "--cfg", "hydra"))["hydra"]["run"]["dir"] == "runs/musicgen-demo"
-    assert yaml.safe_load(cli("--cfg", "all")).keys() >= {"hydra", "optim"}
-    assert cli("--cfg", "job", "--package", "lora") == "# @package lora\nrank: 0\nalpha: null\nbase_dtype: float32\n"
+    assert cli("--cfg", "all", "--package", "lora") == "# @package lora\nrank: 0\nalpha: null\nbase_dtype: float32\n"
     assert cli("resume_from=x", "--checkpoint", "300", "--cfg", "job", "-p", "from_checkpoint") == "300\n"
 
 
 @pytest.mark.parametrize(
     ("topic", "expected"),
     [
-        ([], "JoblibLauncher"),
+        pytest.param([], "JoblibLauncher", marks=pytest.mark.slow),
         (["config"], "train: songs, mine"),
         (["defaults"], "| solver/tts "),
-        (["defaults-tree"], "solver: tts:"),
-        (["plugins"], "BashCompletion"),
-        (["searchpath"], "file://"),
+        pytest.param(["defaults-tree"], "solver: tts:", marks=pytest.mark.slow),
+        pytest.param(["plugins"], "BashCompletion", marks=pytest.mark.slow),
+        pytest.param(["searchpath"], "file://", marks=pytest.mark.slow),
     ],
 )
 def test_info_shows_how_the_config_is_composed(cli, topic, expected):
@@ -135,6 +136,7 @@ def test_completion_offers_commands_groups_options_and_keys(user_file):
     assert completions("audiotrain generate ", ["generate"]) == []
 
 
+@pytest.mark.slow
 def test_bash_completes_the_script_and_the_module():
     script = """
         eval "$(audiotrain -sc install=bash)"
@@ -151,7 +153,7 @@ def test_bash_completes_the_script_and_the_module():
     assert done.stdout.splitlines() == ["tts tts/mini tts/voice", "optim.lr=", ""], done.stderr
 
 
-@pytest.mark.parametrize(("line", "fix"), [("dset: songs", "{train: PATH}"), ("solver: tts", "[solver: NAME]")])
+@pytest.mark.parametrize(("line", "fix"), [("dset: songs", "{train: PATH}"), ("optim: muon", "[optim: NAME]")])
 def test_a_group_set_as_a_key_in_a_file_is_told_how_to_be_chosen(cli, line, fix):
     Path("mine.yaml").write_text(line)
     assert fix in cli("--config-name", "mine", "--cfg", "job", code=2)

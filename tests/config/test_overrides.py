@@ -16,15 +16,17 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @example("???", ["???", "null"], ["???", "", "\\${a}\\"])
 @given(TEXTS, st.lists(TEXTS, max_size=4), VALUES)
 def test_any_value_arrives_unchanged(text, prompts, value):
     values = {"compression_model_checkpoint": text, "run_dir": text, "speech.language": text}
-    composed = compose_settings(as_overrides(overrides=values | {"generate.prompts": prompts, "+note": value}))
+    values |= {"generate.prompts": prompts, "solver._target_": "my.Solver", "solver.note": value}
+    composed = compose_settings(as_overrides(overrides=values))
     assert composed.codec["checkpoint"] == composed.run_dir == composed.speech.language == text
     assert composed.generate.prompts == prompts
-    assert repr(composed["note"]) == repr(value)
+    assert repr(composed.solver["note"]) == repr(value)
 
 
 def test_groups_paths_and_nested_dicts_compose():

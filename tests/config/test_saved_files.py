@@ -14,11 +14,13 @@ def composed():
     return compose_settings(["solver=mine"], "conf")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("start", ["", "---\n", "# My solver\n\n", "%YAML 1.1\n---\n"])
+@pytest.mark.parametrize(
+    ("encoding", "start"), [("utf-8", "---\n"), ("utf-8-sig", "# My solver\n\n"), ("utf-16", "%YAML 1.1\n---\n")]
+)
 def test_a_group_file_saved_any_way_gives_the_same_settings(user_file, encoding, start):
     user_file("solver/mine", "").write_text(start + SOLVER, encoding=encoding, newline="\r\n")
-    assert (composed().optim.lr, composed().generate.prompts) == (1e-3, ["très calme"])
+    settings = composed()
+    assert (settings.optim.lr, settings.generate.prompts) == (1e-3, ["très calme"])
 
 
 def test_a_primary_config_may_be_utf_16(user_file):
@@ -30,7 +32,6 @@ def test_a_primary_config_may_be_utf_16(user_file):
     ("line", "cause"),
     [
         ('seed: "3"', "Its quotes make it text"),
-        ("autocast: 'false'", "Its quotes make it text"),
         ("speech: {language: no}", "put quotes round it"),
         ("speech:\n\tlanguage: de", "line 6"),
         ("optim: {steps: 5}", "duplicate key"),

@@ -6,7 +6,7 @@ import pytest
 
 from audiotrain.codec.spectral import Spectral
 from audiotrain.config import targets
-from audiotrain.config.compose import compose_settings, to_yaml
+from audiotrain.config.compose import compose_settings
 from audiotrain.config.keys import flatten
 from audiotrain.config.settings import Settings
 from audiotrain.utils import registry
@@ -64,7 +64,7 @@ def test_what_init_from_decides_is_inherited_unless_it_is_named():
     assert settings.as_dict()["transformer_lm"]["dim"] == "inherited"
     assert settings.demanded() == {"codec.hop": 320}
     stored = Settings.from_stored(settings.as_dict())
-    assert to_yaml(stored.as_dict()) == to_yaml(settings.as_dict())
+    assert stored.as_dict() == settings.as_dict()
     assert isinstance(stored.transformer_lm.dim, int)
 
 
@@ -98,6 +98,7 @@ def test_a_plug_in_text_encoder_takes_keys_of_its_own(plug_ins):
 def test_a_targets_arguments_are_built_first():
     half = {"_target_": "fractions.Fraction", "numerator": 1, "denominator": 2}
     built = targets.build("x", {"_target_": "argparse.Namespace", "one": half, "several": [half]})
+    assert targets.build("x", half | {"_partial_": True})() == Fraction(1, 2)
     assert (built.one, built.several) == (Fraction(1, 2), [Fraction(1, 2)])
 
 

@@ -11,6 +11,7 @@ from audiotrain.config.sweeps import plan_sweep
 from audiotrain.utils.errors import UserError
 
 
+@pytest.mark.slow
 def test_a_sweep_on_two_devices_gives_each_job_its_own_folder_and_compares_them(cli, songs):
     printed = cli(*train_command(songs, "sweep", "trainer.devices=2", "optim.lr=0.001,0.002"), "--multirun")
     assert metrics("sweep/optim.lr-0.001", "lr")[1] == (2, 0.001)
@@ -28,7 +29,13 @@ def test_hydras_keys_name_a_sweeps_folders():
     folders = ["hydra.sweep.dir=out/${now:%f}", "hydra.sweep.subdir=${hydra.job.num}_${hydra.job.override_dirname}"]
     sweep = plan_sweep([*folders, "hydra.run.dir=single", "seed=range(2)"])
     assert [job.folder for job in sweep.jobs] == [f"{sweep.folder}/0_seed=0", f"{sweep.folder}/1_seed=1"]
-    assert compose_settings(sweep.jobs[1].overrides).as_dict() == sweep.jobs[1].settings.as_dict()
+    assert compose_settings(sweep.jobs[1].overrides).as_dict() == sweep.jobs[1].composition.settings.as_dict()
+
+
+def test_a_key_that_only_names_the_jobs_folders_is_still_read_within_each_job():
+    job = plan_sweep(["+tag=a", "hydra.sweep.subdir=${tag}", "seed=${hydra:job.num}"]).jobs[0]
+    settings = compose_settings(job.overrides)
+    assert (Path(settings.run_dir).name, settings.seed) == ("a", 0)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +57,7 @@ def test_a_sweep_for_slurm_composes(cli):
 
 
 @pytest.mark.parametrize("launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=lambda x: x[0])
+@pytest.mark.slow
 def test_a_launcher_runs_the_other_jobs_when_one_fails(cli, songs, launcher):
     command = train_command(songs, "it's, a sweep", "sample_rate=8000,32000", f"hydra/launcher={launcher[0]}")
     printed = cli("-m", *command, *launcher[1:], code=2)
@@ -57,6 +65,7 @@ def test_a_launcher_runs_the_other_jobs_when_one_fails(cli, songs, launcher):
     assert metrics("it's, a sweep/sample_rate-32000", "lr")[-1][0] == 4
 
 
+@pytest.mark.slow
 def test_ctrl_c_lets_a_launchers_jobs_save_and_starts_no_more(songs):
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     command = train_command(songs, "sweep", "optim.steps=100000", "seed=1,2,3", *launcher)

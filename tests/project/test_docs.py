@@ -5,16 +5,17 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import ROOT, SMALLEST
+from helpers import ROOT, SMALLEST, smallest_beside
 from nbclient import NotebookClient
 
 import audiotrain
 from audiotrain.commands.arguments import parse
 from audiotrain.commands.main import COMMANDS, main
-from audiotrain.config.checks import OPEN_SECTIONS, known_keys
 from audiotrain.config.overrides import as_overrides
+from audiotrain.config.settings import known_keys
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/**/README.md"))]
+OPEN_SECTIONS = ("model.", "losses.", "trainer.", "callbacks.", "loggers.", "augment.transforms.")
 PLACEHOLDERS = {"S": "1", "N": "1", "CLIPS": "1", "ema|raw": "raw", "...": "X"}
 
 
@@ -83,7 +84,7 @@ def at_the_smallest_size(function):
     """`train` or `build`, with all that an example asks for but its size and length."""
 
     def call(solver, dset, overrides, **options):
-        small = [setting for setting in SMALLEST if not setting.startswith("solver=")]
+        small = [setting for setting in smallest_beside(overrides) if not setting.startswith("solver=")]
         if "codec" in overrides:
             small = [setting for setting in small if not setting.startswith("codec.")]
         steps = min(overrides["optim.steps"], 20)

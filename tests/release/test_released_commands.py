@@ -7,8 +7,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
-from helpers import RELEASE, ROOT, SMALLEST, flatten
+from helpers import RELEASE, ROOT, SMALLEST, checkpoint, flatten
 
 import audiotrain
 from audiotrain import migrate
@@ -46,6 +47,8 @@ def test_every_config_key_keeps_its_value(cli, command, monkeypatch):
     for key, released in (CONFIGS["default"] | difference["changed"]).items():
         if key in difference["absent"] or released == "laion/larger_clap_music":  # Its scores were wrong.
             continue
+        if key.startswith(("transformer_lm.", "conditioners.")) and key.endswith("._target_"):
+            continue  # These classes are now chosen by their kinds.
         if (key, released, config[key]) == ("dataset.micro_batch_size", 1, "auto"):  # It changes only memory.
             continue
         if key.endswith("._target_") and config[key] != released:
@@ -73,3 +76,16 @@ def test_the_notebooks_code_runs(cli, songs, monkeypatch):
         names |= {"DATA": str(songs), "SETTINGS": SMALLEST}
     assert "LoRA of rank 8" in Path("tuned/README.md").read_text()
     assert Path("runs/notebook/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [("88bb2c5", "music"), ("88bb2c5", "lora"), ("10f4733_families", "prefix")],
+)
+def test_a_released_runs_own_config_continues_it(cli, release, name):
+    stored = ROOT / f"tests/stored/release_{release}"
+    shutil.copytree(stored, ".", dirs_exist_ok=True)
+    printed = cli("--config-path", name, "trainer.max_steps=6")
+    assert [line.split()[1] for line in printed.splitlines() if " changed " in line] == ["trainer.max_steps:"]
+    expected = torch.load(stored / "expected.pt", weights_only=True)["weights"][name]
+    torch.testing.assert_close(checkpoint(name, 6)["ema"], expected, atol=2e-4, rtol=0)

@@ -7,10 +7,10 @@ from helpers import assert_same_weights, checkpoint, finish, launch, metrics, sm
 from torch.autograd.graph import saved_tensors_hooks
 
 import audiotrain
+from audiotrain import migrate
 from audiotrain.checkpoints.native import read_tensors
 from audiotrain.codec.spectral import Spectral
-from audiotrain.config.compose import compose_settings
-from audiotrain.config.defaults import released_defaults
+from audiotrain.config.compose import Composition, compose_settings
 from audiotrain.nn.context import Context
 from audiotrain.nn.lm import LanguageModel
 from audiotrain.nn.transformer import TransformerConfig
@@ -62,7 +62,9 @@ def test_auto_starts_from_what_the_devices_memory_holds(songs, monkeypatch):
 @pytest.mark.parametrize("size", ["medium", "large"])
 def test_auto_is_the_default_of_new_large_runs_and_not_of_old_ones(size):
     assert compose_settings([f"model={size}"]).dataset.micro_batch_size == "auto"
-    assert compose_settings([f"model={size}"], None, None, released_defaults()).dataset.micro_batch_size == 1
+    assert (
+        Composition([f"model={size}"]).with_defaults(migrate.stored_defaults({})).settings.dataset.micro_batch_size == 1
+    )
 
 
 @pytest.mark.parametrize("speech", [False, True])

@@ -32,8 +32,8 @@ from audiotrain.commands.check import Overrides
 from audiotrain.commands.doctor import trial
 from audiotrain.commands.doctor.fast_paths import NO_FIX, FastPath, fast_paths
 from audiotrain.commands.doctor.trial import LAST_STEP, SAMPLE_SECONDS, SAVED_STEP, Excerpt, Outcome, Trial, TrialJob
+from audiotrain.config.compose import Composition
 from audiotrain.config.overrides import Override, as_overrides
-from audiotrain.config.request import Request
 from audiotrain.corpus import summary
 from audiotrain.corpus.addresses import public_addresses
 from audiotrain.corpus.clip import Clip
@@ -195,20 +195,20 @@ class _Examination:
         self._add(Finding("versions", "ok", versions))
         with ExitStack() as stack:
             with self._checking("settings"):
-                request = _request(overrides, config_dir, config_name)
-                self._user_packages = set(_packages_named_in(request.settings.as_dict()))
+                composition = _composition(overrides, config_dir, config_name)
+                self._user_packages = set(_packages_named_in(composition.settings.as_dict()))
                 # Next to the real run folder, so that the trial uses the same disk.
-                parent = nearest_existing(Path(request.settings.run_dir).expanduser().absolute().parent)
+                parent = nearest_existing(Path(composition.settings.run_dir).expanduser().absolute().parent)
                 with writing(parent):
                     scratch = tempfile.TemporaryDirectory(prefix=".audiotrain-doctor-", dir=parent)
                 folder = Path(stack.enter_context(scratch))
-            is_chosen = request.settings.trainer.get("accelerator", "auto") != "auto"
+            is_chosen = composition.settings.trainer.get("accelerator", "auto") != "auto"
             self._add(_describe_devices(self.diagnosis.devices, is_chosen))
-            self._examine(self._with_transcripts(request, folder), folder)
+            self._examine(self._with_transcripts(composition, folder), folder)
 
-    def _examine(self, request: Request, folder: Path) -> None:
-        real = self._read_data(request, folder)
-        steps = Trial(request, real, folder)
+    def _examine(self, composition: Composition, folder: Path) -> None:
+        real = self._read_data(composition, folder)
+        steps = Trial(composition, real, folder)
         with self._memory.watching():
             job, disk = self._make_model(steps, real)
             with self._checking("codec") as findings:
@@ -229,36 +229,36 @@ class _Examination:
             with suppress(_CannotContinue), self._checking(path.name, path.fix) as findings:
                 findings.append(_compare(path))
 
-    def _with_transcripts(self, request: Request, folder: Path) -> Request:
-        """If training would transcribe the recordings first, do that for an excerpt, and return a request for it."""
+    def _with_transcripts(self, composition: Composition, folder: Path) -> Composition:
+        """If training would transcribe the recordings first, do that for an excerpt, and return the config for it."""
         with self._checking("data"):
-            data = Sources(request.settings)
+            data = Sources(composition.settings)
             sources = unlabelled_sources(data)
-            run = RunFolder(Path(request.settings.run_dir).expanduser())
+            run = RunFolder(Path(composition.settings.run_dir).expanduser())
             for source, labels in sources.items():
                 check_may_label(data, source, labels, run.find_resume(None))
         if not sources:
-            return request
+            return composition
         with self._checking("labelling") as findings:
-            self._excerpt = excerpt = trial.labelled_excerpt(request.settings, sources, folder)
+            self._excerpt = excerpt = trial.labelled_excerpt(composition.settings, sources, folder)
             total, tried = map(console.format_duration, (excerpt.all_seconds, excerpt.seconds))
             detail = f"{total} need to be cut and transcribed, so the job is tried on an excerpt of {tried}\n"
             detail += "the estimate leaves out fitting the codec and aligning"
             findings.append(Finding("labelling", "ok", detail))
         overrides = {
             "datasource.train": excerpt.table,
-            "datasource.minutes": request.settings.datasource.minutes or as_minutes(excerpt.all_seconds),
+            "datasource.minutes": composition.settings.datasource.minutes or as_minutes(excerpt.all_seconds),
             "cache.path": folder / "cache",
             "run_dir": folder / "new" if run.steps() else run.path,  # An excerpt cannot resume an existing run.
         }
-        return request.changed(overrides)
+        return composition.with_values(overrides)
 
-    def _read_data(self, request: Request, folder: Path) -> TrialJob:
+    def _read_data(self, composition: Composition, folder: Path) -> TrialJob:
         with self._checking("settings") as findings:
-            real = cast(TrialJob, job_for(request, job_class=TrialJob))
+            real = cast(TrialJob, job_for(composition, job_class=TrialJob))
             make_loggers(real.config, RunFolder(folder), lambda: None)  # Only to check their settings.
             steps = f"from step {real.step:,} to {real.trainer.last_step:,}"
-            findings.append(Finding("settings", "ok", f"the run {request.settings.run_dir} would go {steps}"))
+            findings.append(Finding("settings", "ok", f"the run {composition.settings.run_dir} would go {steps}"))
         with self._checking("data") as findings:
             corpus = real.corpus
             paths = [
@@ -391,15 +391,15 @@ class _Examination:
             self._on_finding(finding)
 
 
-def _request(overrides: list[str], config_dir: StrPath | None, config_name: str | None) -> Request:
+def _composition(overrides: list[str], config_dir: StrPath | None, config_name: str | None) -> Composition:
     if cluster_shape():
         raise UserError("Each of a launcher's processes would make a trial of its own. Run doctor as a single task.")
-    request = Request(overrides, config_dir, config_name)
-    if request.settings.datasource.train:
-        return request
+    composition = Composition(overrides, config_dir, config_name)
+    if composition.settings.datasource.train:
+        return composition
     names_a_solver = config_name or any(Override.parse(override).key == "solver" for override in overrides)
     defaults = ["dset=demo"] if names_a_solver else ["solver=musicgen/mini", "dset=demo"]
-    return Request([*defaults, *overrides], config_dir, config_name)
+    return Composition([*defaults, *overrides], config_dir, config_name)
 
 
 def _versions() -> dict[str, str]:

@@ -16,7 +16,7 @@ import psutil
 from audiotrain import audio
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.checkpoints.history import Record, loss_name
-from audiotrain.config.request import Request
+from audiotrain.config.compose import Composition
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, numbers_of, seconds_of
@@ -100,8 +100,8 @@ class Outcome:
 class Trial:
     """Makes the two short jobs of a trial. `real` is the job that the user would run."""
 
-    def __init__(self, request: Request, real: TrialJob, folder: Path) -> None:
-        self._request = request
+    def __init__(self, composition: Composition, real: TrialJob, folder: Path) -> None:
+        self._composition = composition
         self._real = real
         self.run_dir = folder / "run"
 
@@ -120,8 +120,8 @@ class Trial:
         return self._job({"generate.lm.gen_duration": SAMPLE_SECONDS})
 
     def _job(self, more: dict[str, Any]) -> TrialJob:
-        request = self._request.changed(self._overrides() | more)
-        return cast(TrialJob, job_for(request, [Measuring()], TrialJob))
+        composition = self._composition.with_values(self._overrides() | more)
+        return cast(TrialJob, job_for(composition, [Measuring()], TrialJob))
 
     def _overrides(self) -> dict[str, Any]:
         settings = self._real.config

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from audiotrain.checkpoints import history
+from audiotrain.config.values import NonNegative, NonNegativeInt, PositiveInt
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.host import STOP_SIGNALS
 
@@ -16,7 +17,9 @@ from audiotrain.training.host import STOP_SIGNALS
 class Checkpoints(StepCallback):
     """Each step with a new lowest validation loss is saved too. The last `keep_last` and the best are kept."""
 
-    def __init__(self, every_steps: int, every_minutes: float = 0, keep_last: int | None = None) -> None:
+    def __init__(
+        self, every_steps: NonNegativeInt, every_minutes: NonNegative = 0, keep_last: PositiveInt | None = None
+    ) -> None:
         self.every_steps = every_steps
         self.every_minutes = every_minutes
         self.keep_last = keep_last

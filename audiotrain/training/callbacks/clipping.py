@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from audiotrain.config.values import NonNegative, PositiveInt
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.sharding import ShardedStrategy, local_shard
 from audiotrain.utils import console
@@ -19,7 +20,7 @@ MAX_CLIPS_NAMED = 64
 class Clipping(StepCallback):
     """Gradients are already averaged when this runs, so all ranks see one norm and decide alike."""
 
-    def __init__(self, max_norm: float | None = 1.0, max_skipped: int = 10) -> None:
+    def __init__(self, max_norm: NonNegative | None = 1.0, max_skipped: PositiveInt = 10) -> None:
         self.max_norm = max_norm
         self.max_skipped = max_skipped
         self.skipped = 0

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from audiotrain.config.values import BelowOne, EmaDevice, Flag, PositiveInt
 from audiotrain.training.callbacks.base import StepCallback, find_callback
 from audiotrain.training.sharding import ShardedStrategy, from_local_shard, gathered, local_shard, shard_like
 from audiotrain.utils import console
@@ -18,7 +19,9 @@ WARMUP_UPDATES = 9  # The decay reaches a half after this many updates of the av
 class EMA(StepCallback):
     """Validation runs on the average. It is saved apart from the model's state, so the two are never mixed up."""
 
-    def __init__(self, use: bool = True, decay: float | None = 0.99, updates: int = 10, device: str = "auto") -> None:
+    def __init__(
+        self, use: Flag = True, decay: BelowOne | None = 0.99, updates: PositiveInt = 10, device: EmaDevice = "auto"
+    ) -> None:
         """`updates` is the number of steps between updates of the average."""
         self.use = use and decay is not None
         self.decay = decay or 0.0

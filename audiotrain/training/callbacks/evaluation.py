@@ -1,10 +1,9 @@
 """What the `evaluate` command measures, at intervals during a run."""
 
-from collections.abc import Sequence
-
 from lightning.pytorch import LightningModule, Trainer
 
 from audiotrain.checkpoints.history import flat_scores
+from audiotrain.config.values import AtLeast2, NonNegativeInt, Text, TextList
 from audiotrain.metrics.base import metrics_for, table
 from audiotrain.metrics.evaluation import EvaluationData, Judges, evaluate_model
 from audiotrain.training.callbacks.base import StepCallback
@@ -17,7 +16,7 @@ class Evaluation(StepCallback):
     """The judges are loaded each time, so that they hold no GPU memory while the model trains."""
 
     def __init__(
-        self, every_steps: int, clips: int, scorer: str, asr: str, metrics: Sequence[str] | None = None
+        self, every_steps: NonNegativeInt, clips: AtLeast2, scorer: Text, asr: Text, metrics: TextList | None = None
     ) -> None:
         self.every_steps = every_steps
         self.clips = clips

@@ -3,6 +3,7 @@
 from lightning.pytorch import LightningModule, Trainer
 
 from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.config.values import NonNegativeInt
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.utils import console
 
@@ -13,7 +14,7 @@ class Patience(StepCallback):
     It counts in metrics.jsonl and keeps no state, so a resumed run stops where an unbroken one would.
     """
 
-    def __init__(self, validations: int | None = None) -> None:
+    def __init__(self, validations: NonNegativeInt | None = None) -> None:
         self.validations = validations
 
     def stopped_at(self, run: RunFolder, step: int) -> bool:

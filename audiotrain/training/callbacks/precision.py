@@ -4,6 +4,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 
+from audiotrain.config.values import AutocastDtype, Flag
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 
@@ -13,9 +14,9 @@ LIGHTNING_NAMES = {"float32": "32-true", "bfloat16": "bf16-mixed", "float16": "1
 class Precision(Callback):
     """Autocast for the forward pass, with loss scaling under float16. Weights stay float32."""
 
-    def __init__(self, autocast: bool = True, dtype: str = "auto") -> None:
-        self.dtype = dtype if autocast else "float32"
-        self._wanted = self.dtype
+    def __init__(self, autocast: Flag = True, dtype: AutocastDtype = "auto") -> None:
+        self.dtype: str = dtype if autocast else "float32"
+        self._wanted: str = self.dtype
         self._chosen_for: torch.device | None = None
 
     def choose(self, device: torch.device, trainer_precision: str | int | None = None) -> None:

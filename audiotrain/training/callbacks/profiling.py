@@ -3,6 +3,7 @@
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from audiotrain.config.values import Flag
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.utils import console
 from audiotrain.utils.files import atomic
@@ -12,7 +13,7 @@ TRACED_STEPS = 3
 
 
 class Profiling(StepCallback):
-    def __init__(self, use: bool = False) -> None:
+    def __init__(self, use: Flag = False) -> None:
         self.use = use
         self._profiler: torch.profiler.profile | None = None
 

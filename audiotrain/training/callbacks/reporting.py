@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from audiotrain.config.values import NonNegativeInt
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.utils import console
 
@@ -17,7 +18,7 @@ class Reporting(StepCallback):
     A row has all that went through `self.log` in its step, from our callbacks and from any others.
     """
 
-    def __init__(self, every_steps: int) -> None:
+    def __init__(self, every_steps: NonNegativeInt) -> None:
         self.every_steps = every_steps
         self._bar = ExitStack()
         self._advance: Callable[..., None] | None = None

@@ -8,6 +8,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
 from audiotrain import audio
+from audiotrain.config.values import NonNegativeInt, Positive, Seed
 from audiotrain.corpus.clip import Clip
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.report import pictures
@@ -21,7 +22,7 @@ from audiotrain.utils.errors import markdown
 class Samples(StepCallback):
     """The same prompts and seed each time, so that what changes is the model. None starts from real audio."""
 
-    def __init__(self, every_steps: int, duration: float | None = None, seed: int = 0) -> None:
+    def __init__(self, every_steps: NonNegativeInt, duration: Positive | None = None, seed: Seed = 0) -> None:
         self.every_steps = every_steps
         self.duration = duration
         self.seed = seed

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from audiotrain.config.values import NonNegativeInt
 from audiotrain.data.batches import Batch
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.utils import console
@@ -71,7 +72,7 @@ class Stopwatch:
 class Timing(StepCallback):
     """`time/step` runs from asking for data to the end of the update, without validating, saving or sampling."""
 
-    def __init__(self, every_steps: int = 1) -> None:
+    def __init__(self, every_steps: NonNegativeInt = 1) -> None:
         self.every_steps = every_steps
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from audiotrain.config.values import NonNegativeInt
 from audiotrain.training.callbacks.base import StepCallback, ends_an_update
 from audiotrain.utils import console
 
@@ -15,7 +16,7 @@ class Validation(StepCallback):
     So Lightning is told to validate after every batch, and validation is switched off for all the other batches.
     """
 
-    def __init__(self, every_steps: int) -> None:
+    def __init__(self, every_steps: NonNegativeInt) -> None:
         self.every_steps = every_steps
         self._in_charge = False
 

@@ -6,11 +6,13 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from audiotrain.config.values import Flag, Positive
+
 
 class Watchdog(Callback):
     """A rank that starts no batch for `timeout` seconds prints its stacks and exits, which ends the others."""
 
-    def __init__(self, use: bool = False, timeout: float = 600) -> None:
+    def __init__(self, use: Flag = False, timeout: Positive = 600) -> None:
         self.use = use
         self.timeout = timeout
         self._armed = False

@@ -1,2 +1,2 @@
 # @package _global_
-# No data yet: dset=PATH fills it in. AudioCraft solvers name this file.
+# No data: give yours with dset=PATH. AudioCraft's solver files refer to this file by name.

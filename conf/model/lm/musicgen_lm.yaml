@@ -1,4 +1,4 @@
 # @package _global_
-# AudioCraft's solvers name this file. Its size is model/lm/model_scale.
+# AudioCraft's solver files refer to this file by name. They choose the size with model/lm/model_scale.
 defaults:
   - /model/lm/model_scale: small

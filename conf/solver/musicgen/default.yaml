@@ -1,5 +1,9 @@
 # @package _global_
-# What AudioCraft's file of this name sets, for solvers that start from it.
+# The settings of AudioCraft's file of this name, for solver files that were written on top of it.
+defaults:
+  - _self_
+  - override /schedule: constant
+
 autocast_dtype: float16
 dataset:
   batch_size: 128
@@ -10,4 +14,3 @@ optim:
   lr: 1e-4
   adam: {weight_decay: 0.1}
   ema: {use: false}
-schedule: {lr_scheduler: null}

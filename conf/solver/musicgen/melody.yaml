@@ -1,5 +1,5 @@
 # @package _global_
-# Music that follows a tune as well as a text, with the architecture of MusicGen's melody models.
+# Music from a text and a melody, with the architecture of MusicGen's melody models.
 defaults:
   - /solver/musicgen
   - _self_

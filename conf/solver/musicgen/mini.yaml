@@ -4,6 +4,8 @@ defaults:
   - /model: mini
   - _self_
   - override /codec: spectral
+  - override /conditioner: builtin
+  - override /optim: muon
 
 transformer_lm: {rotary: true}
 dataset:
@@ -12,13 +14,10 @@ dataset:
   train: {drop_other_p: 0.1}
   valid: {num_samples: 64}
 cache: {variants: 3}
-conditioners:
-  description: {model: builtin}
 classifier_free_guidance: {training_dropout: 0.15}
 optim:
   epochs: 1
   updates_per_epoch: ${by_start:${by_passes:30,60,600},${by_passes:15,40,200}}
-  optimizer: muon
   lr: ${by_start:6e-3,2e-3,6e-3}
   ema: {updates: 1, decay: 0.98}
 schedule:

@@ -1,5 +1,6 @@
 # @package _global_
-# Text to speech in minutes on a CPU, with the built-in codec. It downloads nothing.
+# A small solver=tts for a CPU, with the built-in codec. It downloads nothing. To read any text it needs MANY HOURS of
+# speech, and on less it learns only a small vocabulary. For minutes or a few hours of recordings, use tts/voice.
 defaults:
   - /solver/tts
   - _self_

@@ -1,14 +1,16 @@
 # @package _global_
-# A voice from minutes or hours of recordings, on a CPU. It is given its alignment.
+# Text to speech from minutes or hours of recordings, on a CPU. It needs little data because the phonemes are aligned
+# with the audio before training.
 defaults:
   - /model: by_data
   - _self_
   - override /codec: vocoder
+  - override /conditioner: phones
+  - override /optim: muon
 
 transformer_lm: {rotary: true, hidden_scale: 2, dropout: 0.1}
 conditioners:
   description:
-    model: phones
     phones:
       dim: ${by_minutes:128,128,128,192,256}
       num_layers: 3
@@ -24,7 +26,6 @@ dataset:
   valid: {num_samples: 128}
 augment: {speeds: [1.0]}
 optim:
-  optimizer: muon
   epochs: 1
   updates_per_epoch: ${by_start:${by_minutes:600,1000,1500,4000,12000},${by_minutes:300,500,800,2000,4000}}
   lr: ${by_start:4e-3,2e-3,4e-3}

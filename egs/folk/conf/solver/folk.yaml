@@ -3,7 +3,7 @@ defaults:
   - musicgen/mini
   - _self_
 
-# Clips start on a beat and are trained on whole, so a frame's position and the tempo say where the beats fall.
+# Each clip starts on a beat and is never cropped, so absolute positions and the tempo tell the model where beats fall.
 transformer_lm: {rotary: false}
 dataset: {segment_duration: 6}
 cache: {variants: 1}

@@ -2,9 +2,9 @@
 defaults:
   - tts
   - _self_
-  - override /codec: dac_44khz  # Its licence, like the corpus's, permits commercial use.
+  - override /codec: dac_44khz  # Its licence, like the dataset's, permits commercial use.
 
-# 24 hours are too few for the 300M class.
+# 24 hours of speech are too few for the default size, model=small.
 transformer_lm: {dim: 512, num_layers: 12, num_heads: 8}
 datasource: {valid_fraction: 0.02}
 dataset: {segment_duration: 11, micro_batch_size: 16}

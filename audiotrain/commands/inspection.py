@@ -1,17 +1,25 @@
-"""Tab completion, under Hydra's `-sc install=bash`.
-
-Hydra's own script knows only `python FILE.py`, and its answers end at the first path among the overrides.
-"""
+"""Looking at the config without training: `--cfg`, `--info`, and tab completion."""
 
 import os
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from audiotrain.config import files
-from audiotrain.config.checks import known_keys
+from audiotrain.config.compose import Composition, to_yaml
+from audiotrain.config.keys import flatten
+from audiotrain.config.settings import known_keys
+from audiotrain.config.sweeps import plan_sweep
 from audiotrain.utils import registry
-from audiotrain.utils.errors import UserError
+from audiotrain.utils.errors import UserError, suggest
 
+# The topics of `--info` that end with the config. Hydra's own version of it would lack the overridden keys.
+BEFORE_THE_CONFIG = {
+    "config": ["searchpath", "defaults-tree", "defaults"],
+    "all": ["plugins", "searchpath", "defaults-tree", "defaults"],
+}
+# Hydra's own script knows only `python FILE.py`, and stops completing at the first path among the overrides.
 INSTALL = """\
 _audiotrain_complete() {
     local line=${COMP_LINE:0:COMP_POINT} words command
@@ -38,6 +46,41 @@ unset -f _audiotrain_complete
 FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 MORE_KEYS = ("trainer.accelerator", "trainer.devices", "hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 LAUNCHERS = ("basic", "joblib", "submitit_local", "submitit_slurm")
+
+
+def config_description(args: Namespace) -> str:
+    """What `--cfg` or `--info` prints."""
+    if args.multirun:
+        compositions = [job.composition for job in plan_sweep(args.overrides, args.config_dir, args.config_name).jobs]
+    else:
+        shows_hydra = args.cfg != "job"
+        compositions = [Composition(args.overrides, args.config_dir, args.config_name, allow_sweep_keys=shows_hydra)]
+    if args.cfg:
+        separator = "---\n" if args.multirun else ""
+        return "".join(separator + _config_text(composition, args.cfg, args.package) for composition in compositions)
+
+    config = _config_text(compositions[0], "job", None)
+    if args.info not in BEFORE_THE_CONFIG:
+        return compositions[0].hydra_info(args.info)
+    return "".join(map(compositions[0].hydra_info, BEFORE_THE_CONFIG[args.info])) + f"\nConfig\n******\n{config}"
+
+
+def _config_text(composition: Composition, part: str, package: str | None) -> str:
+    """`part` is job, hydra or all, and `package` is a dotted key within it."""
+    config = {"hydra": composition.hydra_node()} if part in ("hydra", "all") else {}
+    if part in ("job", "all"):
+        config |= composition.settings.as_dict()
+    if package is None or package == "_global_":
+        return to_yaml(config)
+    value: Any = config
+    for name in package.split("."):
+        if not isinstance(value, dict) or name not in value:
+            hint = suggest(package, [*config, *flatten(config)])
+            raise UserError(f"--package {package} is not a key of the config.{hint}")
+        value = value[name]
+    if isinstance(value, dict):
+        return f"# @package {package}\n{to_yaml(value)}"
+    return to_yaml(value).removesuffix("...\n")  # YAML ends a document that is a single value with these dots.
 
 
 def shell_completion(request: Sequence[str], commands: Sequence[str]) -> str:

@@ -1,0 +1,3 @@
+# AdamW, with the arguments in optim.adam.
+_target_: null
+optimizer: adamw
