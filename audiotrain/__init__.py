@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from audiotrain.nn.conditioners import FrameConditioner
     from audiotrain.nn.text_encoders import TextEncoder
     from audiotrain.text.transcripts import spell_out
-    from audiotrain.training.build import build, train
-    from audiotrain.training.job import Job
+    from audiotrain.training.build import Job, build, train
+    from audiotrain.training.solver import Solver
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "Loss",
     "Metric",
     "Run",
+    "Solver",
     "TextEncoder",
     "UserError",
     "build",
@@ -67,11 +68,12 @@ _MODULE_OF = {
     "Clip": "corpus.clip",
     "Codec": "codec.base",
     "FrameConditioner": "nn.conditioners",
-    "Job": "training.job",
+    "Job": "training.build",
     "Layout": "corpus.layouts",
     "Loss": "models.losses",
     "Metric": "metrics.base",
     "Run": "checkpoints.folder",
+    "Solver": "training.solver",
     "TextEncoder": "nn.text_encoders",
     "build": "training.build",
     "check": "commands.check",

@@ -24,6 +24,17 @@ MOVED_TARGETS = {
     "audiotrain.model.conditioners.trained.BuiltinEncoder": "audiotrain.nn.text_encoders.BuiltinEncoder",
     "audiotrain.model.conditioners.trained.TranscriptEncoder": "audiotrain.nn.text_encoders.TranscriptEncoder",
     "audiotrain.model.conditioners.phones.PhoneEncoder": "audiotrain.nn.phones.PhoneEncoder",
+    "audiotrain.training.callbacks.checkpoints.Checkpoints": "audiotrain.training.callbacks.run.Checkpoints",
+    "audiotrain.training.callbacks.clipping.Clipping": "audiotrain.training.callbacks.optimization.Clipping",
+    "audiotrain.training.callbacks.ema.EMA": "audiotrain.training.callbacks.optimization.EMA",
+    "audiotrain.training.callbacks.evaluation.Evaluation": "audiotrain.training.callbacks.samples.Evaluation",
+    "audiotrain.training.callbacks.patience.Patience": "audiotrain.training.callbacks.run.Patience",
+    "audiotrain.training.callbacks.precision.Precision": "audiotrain.training.callbacks.optimization.Precision",
+    "audiotrain.training.callbacks.profiling.Profiling": "audiotrain.training.callbacks.diagnostics.Profiling",
+    "audiotrain.training.callbacks.reporting.Reporting": "audiotrain.training.callbacks.run.Reporting",
+    "audiotrain.training.callbacks.timing.Timing": "audiotrain.training.callbacks.diagnostics.Timing",
+    "audiotrain.training.callbacks.validation.Validation": "audiotrain.training.callbacks.run.Validation",
+    "audiotrain.training.callbacks.watchdog.Watchdog": "audiotrain.training.callbacks.diagnostics.Watchdog",
 }
 
 

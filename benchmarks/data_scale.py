@@ -110,7 +110,7 @@ def fill_token_cache(data: Path, cache: Path) -> None:
     """Store made-up tokens of the right size for every clip, so that none is encoded."""
     from audiotrain.config.compose import compose_settings
     from audiotrain.data.cache import CacheEntries
-    from audiotrain.training.batches import make_augmentation
+    from audiotrain.training.datamodule import make_augmentation
     from audiotrain.training.models import new_model
     from audiotrain.training.sources import Sources
     from audiotrain.utils.cache_store import cache_folder

@@ -14,8 +14,8 @@ from audiotrain.checkpoints.folder import Resume
 from audiotrain.checkpoints.reading import find_checkpoint
 from audiotrain.config.settings import Settings
 from audiotrain.nn import kernels
-from audiotrain.training.global_state import restore_global_state
-from audiotrain.training.job import Job
+from audiotrain.training.build import attach_data, build_solver, plan_from_config
+from audiotrain.training.host import restore_global_state
 from audiotrain.utils import console
 
 PRECISIONS = ("float32", "int8")
@@ -26,13 +26,15 @@ def main(run: str) -> None:
     resume = Resume(*find_checkpoint(Path(run), "last"))
     settings = Settings.from_stored(resume.checkpoint["audiotrain"]["config"])
     with console.muted(), restore_global_state():
-        validation = Job(settings, resume, {}).datamodule.validation
+        plan = plan_from_config(settings, {}, resume.path)
+        solver = build_solver(plan)
+        attach_data(plan, solver)
     models = {precision: audiotrain.load(run, device="cpu", precision=precision) for precision in PRECISIONS}
     kernels.MAX_INT8_ROWS = sys.maxsize  # So that whole segments go through the kernel that decoding uses.
 
     totals = dict.fromkeys(["float32_loss", "int8_loss", "divergence", "same_likeliest_token"], 0.0)
     tokens = 0
-    for batch in validation():
+    for batch in solver.data.validation():
         is_real = batch.tokens != models["float32"].lm.padding_token
         log_probabilities = {}
         for precision, model in models.items():

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 
-from audiotrain.training.callbacks.precision import Precision
+from audiotrain.training.callbacks.optimization import Precision
 from audiotrain.utils.errors import UserError
 
 

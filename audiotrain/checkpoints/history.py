@@ -18,6 +18,7 @@ METRICS_FILE = "metrics.jsonl"
 VALIDATION_LOSS = "valid/ce"
 # A tts/voice model grows overconfident as it improves, so its checkpoints are ranked by this metric, not by the loss.
 VALIDATION_ERROR = "valid/error"
+MONITORED = (VALIDATION_ERROR, VALIDATION_LOSS, "valid/loss")  # The first of these that a run logs picks its best step.
 VOICE_LOSS = "train/duration"  # Only a tts/voice run logs this.
 RESTART = "validation_restarts"  # Logged at the first step after the validation set has changed.
 CLEAR_DIFFERENCE = 0.02  # In nats per token. A smaller difference in validation loss is treated as noise.
@@ -108,7 +109,7 @@ def loss_name(records: Iterable[Record], stage: str) -> str:
 def validation_metric(records: Iterable[Record]) -> str:
     """The key of the metric that ranks a run's checkpoints. Lower is better."""
     records = list(records)
-    is_voice = any(VOICE_LOSS in record or VALIDATION_ERROR in record for record in records)
+    is_voice = any(record.keys() >= {VOICE_LOSS, "train/ce"} or VALIDATION_ERROR in record for record in records)
     return VALIDATION_ERROR if is_voice else loss_name(records, "valid")
 
 

@@ -86,6 +86,14 @@ def model_from_checkpoint(
     path: Path, checkpoint: Checkpoint, weights: str | None, base: StrPath | None = None
 ) -> AudioLM:
     """The model in a checkpoint that was read from `path`."""
+    built_by = checkpoint["audiotrain"].get("built_by")
+    if built_by:
+        raise UserError(
+            f"{path} was trained by {built_by}, which builds its own model, so audiotrain cannot generate from it, "
+            "evaluate it or export it.",
+            "audiotrain.build(...), with the arguments that trained it, gives that model with its last weights as "
+            '.model. Or read the file with torch.load: "state_dict" holds the weights, and "ema" their average.',
+        )
     average = checkpoint.get("ema", {})
     if weights is None:
         weights = "ema" if average else "raw"
@@ -94,7 +102,8 @@ def model_from_checkpoint(
 
     with opening(path):
         stored = checkpoint["audiotrain"]
-        state = {name.removeprefix("model."): tensor for name, tensor in checkpoint["state_dict"].items()}
+        of_solver = checkpoint["state_dict"]  # A solver may have modules beside its model.
+        state = {name.removeprefix("model."): of_solver[name] for name in of_solver if name.startswith("model.")}
         state |= _base_weights(stored["model"], path, base or find_base(path))
         if weights == "ema":
             state |= average

@@ -118,7 +118,8 @@ class _Data(DataSizes):
 class _Provenance(Schema):
     model_config = ConfigDict(allow_inf_nan=True)  # A logged loss may be infinite.
 
-    model: dict[str, Any]
+    model: dict[str, Any] | None
+    built_by: str = ""  # The solver's class, if it built a model of its own. `model` is then None.
     metrics: dict[str, float]
     config: _Config
     defaults: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -137,4 +138,6 @@ def check_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
     """Raise if the checkpoint is damaged. Its model's description is upgraded to today's format, in place."""
     with opening(path):
         _Checkpoint.check(checkpoint)
-        checkpoint["audiotrain"]["model"] = current_description(checkpoint["audiotrain"]["model"], path)
+        stored = checkpoint["audiotrain"]
+        if not stored.get("built_by"):
+            stored["model"] = current_description(stored["model"], path)

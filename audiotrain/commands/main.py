@@ -119,11 +119,11 @@ def _train(args: Namespace) -> int | None:
 
             composition = Composition(args.overrides, args.config_dir, args.config_name)
             composition.check()  # Reports a typo before torch loads.
-            from audiotrain.training.build import job_for
+            from audiotrain.training.build import plan_run, train_plan
             from audiotrain.training.host import keep_freed_memory
 
         keep_freed_memory()
-        job_for(composition).train()
+        train_plan(plan_run(composition))
     return None
 
 

@@ -19,7 +19,7 @@ from audiotrain.models.description import FAMILIES
 from audiotrain.models.melody import Melody, melody_of
 from audiotrain.nn.lora import add_lora
 from audiotrain.training import parts
-from audiotrain.training.briefing import print_section
+from audiotrain.training.messages import print_section
 from audiotrain.training.models import add_conditioners, check_custom_classes, labels_of
 from audiotrain.training.parts import kind_named_by, label_values
 from audiotrain.utils import registry

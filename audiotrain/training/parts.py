@@ -99,7 +99,7 @@ def make_text_encoder(settings: Settings, texts: Sequence[str]) -> TextEncoder:
     section = {name: value for name, value in settings.text_encoder_options().items() if name != "word_dropout"}
     custom = custom_text_encoder_node(settings)
     if custom:
-        cls, options = _class_and_arguments(key, custom, TextEncoder)
+        cls, options = class_and_arguments(key, custom, TextEncoder)
         if kind and issubclass(cls, registry.lookup("text_encoder", kind)):  # It keeps its base's configured sizes.
             options = {name: value for name, value in section.items() if name != "_target_"} | options
         return _create(key, cls, "for_captions", TextEncoder, options, texts)
@@ -117,7 +117,7 @@ def conditioner_specs(settings: Settings) -> dict[str, Spec]:
             continue
         if name == "labels":
             raise UserError("conditioners.labels holds the learned labels. Give your conditioner another name.")
-        cls, arguments = _class_and_arguments(f"conditioners.{name}", node, FrameConditioner, TextEncoder)
+        cls, arguments = class_and_arguments(f"conditioners.{name}", node, FrameConditioner, TextEncoder)
         not_its_own = (
             ["use", "place", "dropout"] if name == "melody" else ["dropout"] * issubclass(cls, FrameConditioner)
         )
@@ -169,7 +169,7 @@ def lm_classes(settings: Settings, inherited: Mapping[str, Spec]) -> dict[str, S
             continue
         old = inherited.get(group)
         if "_target_" in node:
-            cls, arguments = _class_and_arguments(key, node, LM_BASES[group])
+            cls, arguments = class_and_arguments(key, node, LM_BASES[group])
         elif old:
             cls, arguments = old.cls, node
         else:
@@ -250,8 +250,8 @@ def attach_losses(settings: Settings, model: AudioLM, stored: Mapping[str, Tenso
 
 
 def _make_loss(key: str, node: ConfigData, model: AudioLM) -> Loss:
-    cls, arguments = _class_and_arguments(key, node, Loss)
-    _check_names(key, cls, arguments)
+    cls, arguments = class_and_arguments(key, node, Loss)
+    check_names(key, cls, arguments)
     loss = targets.build(key, node)
     loss.setup(model)
     if not set(loss.modules()).isdisjoint(model.modules()):
@@ -270,7 +270,7 @@ def class_named_by(key: str, path: str) -> Any:
     return target.__self__ if inspect.ismethod(target) else target
 
 
-def _class_and_arguments(key: str, node: ConfigData, *bases: type) -> tuple[Any, ConfigData]:
+def class_and_arguments(key: str, node: ConfigData, *bases: type) -> tuple[Any, ConfigData]:
     """The class that a node names, which must be a complete subclass of one of `bases`, and the node's other keys."""
     cls = class_named_by(key, node["_target_"])
     if not (isinstance(cls, type) and issubclass(cls, bases)):
@@ -284,7 +284,7 @@ def _class_and_arguments(key: str, node: ConfigData, *bases: type) -> tuple[Any,
 
 def _checked_arguments(key: str, cls: type, arguments: ConfigData) -> ConfigData:
     """The arguments of a class that is stored with the model, so they must be plain values."""
-    _check_names(key, cls, arguments)
+    check_names(key, cls, arguments)
     for name in flatten(arguments):
         if name.endswith("._target_"):
             raise UserError(
@@ -294,7 +294,7 @@ def _checked_arguments(key: str, cls: type, arguments: ConfigData) -> ConfigData
     return arguments
 
 
-def _check_names(key: str, cls: type, arguments: ConfigData) -> None:
+def check_names(key: str, cls: type, arguments: ConfigData) -> None:
     """Hold a node's keys to the named parameters of a constructor, and of those that its `**kwargs` lead to."""
     parameters: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__:

@@ -1,11 +1,13 @@
-"""Starting a job's other ranks, with the caller's process as the first.
+"""Starting a job's other ranks as worker processes, with the caller's process as rank 0.
 
-Lightning would run the caller's whole program again for each rank, or fork it. Here each rank is a new process that
-is handed the one function to call. So a script needs no guard, and what it does before and after happens once.
+Lightning would run the caller's whole program again for each rank, or fork it. Here each worker is a new process that
+is sent one function to call. So a script needs no `__main__` guard, and the rest of the script runs only once.
 """
 
+import ctypes
 import os
 import pickle
+import platform
 import signal
 import subprocess
 import sys
@@ -15,32 +17,47 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
 
-from audiotrain.training import host
-from audiotrain.utils import console
+from audiotrain.config.keys import flatten
+from audiotrain.training.host import keep_freed_memory
+from audiotrain.utils import console, registry
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.files import write_bytes, write_text
 
-MEETING_FOLDER = "AUDIOTRAIN_RANKS_FOLDER"  # It holds the work, and what each rank has to say to the first.
+# Environment variables of a worker.
+SHARED_FOLDER = "AUDIOTRAIN_RANKS_FOLDER"  # It holds the pickled function, and each worker's "ready" or "error" file.
+PARENT_PID = "AUDIOTRAIN_FIRST_RANK_PID"
+
+WORKER_PROGRAM = """
+from audiotrain.utils.garbage_collection import importing_libraries
+with importing_libraries():
+    from audiotrain.training.ranks import run_worker
+run_worker()
+"""
 RANK_DIED = "Another rank has died. The same command continues the run."
 POLL_SECONDS = 0.02
-GRACE_SECONDS = 60  # For the first rank to notice by itself that another has died.
+GRACE_SECONDS = 60  # For rank 0 to notice by itself that a worker has died.
+PR_SET_PDEATHSIG = 1  # From Linux's prctl.h.
 
 
-class OwnRanks(LightningEnvironment):
-    """Tells Lightning not to start any process."""
+class LocalEnvironment(LightningEnvironment):
+    """Lightning's environment for a machine without a launcher, except that Lightning starts no process in it."""
 
     @property
     def creates_processes_externally(self) -> bool:
         return True
 
 
-class OtherRanks:
-    """The processes that the first rank of a node has started."""
+# In rank 0
+
+
+class Workers:
+    """The processes of this node's other ranks."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -48,12 +65,12 @@ class OtherRanks:
         self.done = threading.Event()
 
     def start(self, variables: dict[str, str]) -> None:
-        # -P keeps the working folder off the import path, which is to be the caller's exactly.
-        command = [sys.executable, "-P", "-m", "audiotrain.training.rank_process"]
+        # -P keeps the working folder off the import path, which must be exactly the caller's.
+        command = [sys.executable, "-P", "-c", WORKER_PROGRAM]
         self.processes.append(subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.DEVNULL))
 
     def wait_until_ready(self) -> None:
-        """Connecting cannot be interrupted, and would wait half an hour for a rank that has died."""
+        """Call this before connecting, which cannot be interrupted and would wait half an hour for a dead worker."""
         while len(list(self.folder.glob("ready_*"))) < len(self.processes):
             if any(process.poll() is not None for process in self.processes):
                 raise RuntimeError(RANK_DIED)
@@ -74,73 +91,50 @@ class OtherRanks:
             process.kill()
             process.wait()
 
-    def mistake(self) -> str | None:
-        """The message of a `UserError` that ended one of them."""
-        for path in sorted(self.folder.glob("error_*")):
-            return path.read_text(encoding="utf-8", errors="surrogateescape")
-        return None
-
 
 @contextmanager
-def other_ranks(work: Callable[[], object], environment: LightningEnvironment, devices: int) -> Iterator[OtherRanks]:
-    """Call `work` in a new process for each of this node's other devices. None outlives the block."""
+def start_workers(
+    work: Callable[[], object], config: dict[str, Any], environment: LightningEnvironment, devices: int
+) -> Iterator[Workers]:
+    """Call `work` in a new process for each of this node's devices but the first. No worker outlives the block."""
     with tempfile.TemporaryDirectory(prefix="audiotrain-ranks-") as folder:
-        write_bytes(Path(folder, "work"), _pickled(work))
+        write_bytes(Path(folder, "work"), _pickle_work(work, config))
+        if "OMP_NUM_THREADS" not in os.environ:  # Each rank gets its share of the cores.
+            torch.set_num_threads(max(1, torch.get_num_threads() // devices))
         variables = {
-            MEETING_FOLDER: folder,
-            host.FIRST_RANK: str(os.getpid()),
+            SHARED_FOLDER: folder,
+            PARENT_PID: str(os.getpid()),
             "MASTER_ADDR": environment.main_address,
             "MASTER_PORT": str(environment.main_port),
-            "OMP_NUM_THREADS": _share_threads(devices),
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(torch.get_num_threads())),
             "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         }
-        ranks = OtherRanks(Path(folder))
+        workers = Workers(Path(folder))
         try:
             for local_rank in range(1, devices):
-                ranks.start(variables | {"LOCAL_RANK": str(local_rank)})
-            yield ranks
+                workers.start(variables | {"LOCAL_RANK": str(local_rank)})
+            yield workers
             _disconnect()
-            for process in ranks.processes:
+            for process in workers.processes:
                 process.wait()
         except RuntimeError as error:
-            mistake = ranks.mistake()
-            if mistake:
-                raise UserError(*mistake.splitlines()) from error
+            for path in sorted(Path(folder).glob("error_*")):  # A worker's UserError is the real cause.
+                raise UserError(*path.read_text(encoding="utf-8", errors="surrogateescape").splitlines()) from error
             raise
         finally:
-            ranks.done.set()
-            ranks.kill()
+            workers.done.set()
+            workers.kill()
             _disconnect()
 
 
-def say_ready() -> None:
-    """In a rank that `other_ranks` started: it has its data, and is about to connect."""
-    if MEETING_FOLDER in os.environ:
-        write_text(_own_file("ready"), "")
-
-
-def run_rank() -> None:
-    """The whole life of a rank that `other_ranks` started."""
-    host.end_with_first_rank()
-    host.keep_freed_memory()
-    console.mute()
+def _pickle_work(work: Callable[[], object], config: dict[str, Any]) -> bytes:
+    """The function, with the plug-ins and the `_target_=__main__.NAME` classes that only this process has."""
+    targets = [str(value) for key, value in flatten(config).items() if key.endswith("_target_")]
+    names = {target.split(".")[1] for target in targets if target.startswith("__main__.")}
+    from_main = {name: getattr(sys.modules["__main__"], name) for name in names}
     try:
-        work = pickle.loads(Path(os.environ[MEETING_FOLDER], "work").read_bytes())
-        work()
-    except UserError as error:
-        write_text(_own_file("error"), str(error))
-        sys.exit(2)
-    except KeyboardInterrupt:  # The first rank had it too.
-        sys.exit(128 + signal.SIGINT)
-
-
-def _own_file(name: str) -> Path:
-    return Path(os.environ[MEETING_FOLDER], f"{name}_{os.environ['LOCAL_RANK']}")
-
-
-def _pickled(work: Callable[[], object]) -> bytes:
-    try:
-        return cloudpickle.dumps(work)  # Unlike pickle, it carries the classes of a script or a notebook.
+        # Unlike pickle, cloudpickle carries the classes that a script or a notebook defines.
+        return cloudpickle.dumps((work, registry.REGISTERED, from_main))
     except (pickle.PicklingError, TypeError) as error:
         raise UserError(
             f"Each device needs its own copy of your callbacks and plug-ins, and one cannot be copied "
@@ -148,15 +142,41 @@ def _pickled(work: Callable[[], object]) -> bytes:
         ) from error
 
 
-def _share_threads(devices: int) -> str:
-    """Give this rank its share of the cores, unless the user has chosen. Returns the number for the others."""
-    if "OMP_NUM_THREADS" in os.environ:
-        return os.environ["OMP_NUM_THREADS"]
-    threads = max(1, torch.get_num_threads() // devices)
-    torch.set_num_threads(threads)
-    return str(threads)
-
-
 def _disconnect() -> None:
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+
+
+# In a worker
+
+
+def run_worker() -> None:
+    """A worker's main function."""
+    if platform.system() == "Linux":  # Die with rank 0, even while stopped or waiting, and so free the GPU.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(os.environ[PARENT_PID]):  # Rank 0 died before that call.
+            os._exit(1)
+    keep_freed_memory()
+    console.mute()
+    try:
+        work, plug_ins, from_main = pickle.loads(Path(os.environ[SHARED_FOLDER], "work").read_bytes())
+        for group, classes in plug_ins.items():
+            for kind, cls in classes.items():  # An installed class is pickled by name, so it arrives without its kind.
+                registry.register(group, kind)(cls)
+        vars(sys.modules["__main__"]).update(from_main)
+        work()
+    except UserError as error:
+        _tell_rank_zero("error", str(error))
+        sys.exit(2)
+    except KeyboardInterrupt:  # Rank 0 got it too.
+        sys.exit(128 + signal.SIGINT)
+
+
+def signal_ready() -> None:
+    """In a worker, tell rank 0 that the data is loaded and it is about to connect. Elsewhere, do nothing."""
+    if SHARED_FOLDER in os.environ:
+        _tell_rank_zero("ready", "")
+
+
+def _tell_rank_zero(subject: str, message: str) -> None:
+    write_text(Path(os.environ[SHARED_FOLDER], f"{subject}_{os.environ['LOCAL_RANK']}"), message)

@@ -5,17 +5,56 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from audiotrain.checkpoints.folder import Resume
+from audiotrain.checkpoints.folder import Resume, RunFolder
+from audiotrain.config.settings import Settings
+from audiotrain.corpus.addresses import public_addresses
 from audiotrain.data.review import check_installed
 from audiotrain.labelling.table import LabelTable
+from audiotrain.training.resume_checks import config_changes
 from audiotrain.training.run_data import FILES_NAMED, Change, SavedRun
 from audiotrain.training.sources import Sources
 from audiotrain.utils import console
+from audiotrain.utils.cache_store import cache_folder, locked
 from audiotrain.utils.destinations import LABELS_RECORD, LABELS_TABLE
 from audiotrain.utils.errors import listing
 
 # The reasons for which speech without a transcript is dropped. An embedded description may pass for a short transcript.
 NO_TRANSCRIPT = ("no caption", "transcript too short")
+
+
+def label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) -> Sources:
+    """The run's sources, after labelling those that have no transcripts."""
+    sources = Sources(settings)
+    note_unused_recogniser(sources)
+    options = settings.datasource.label
+    cache = cache_folder(settings.cache.path)
+    unlabelled = unlabelled_sources(sources)
+    for source, folder in unlabelled.items():
+        check_may_label(sources, source, folder, resume)
+    if resume:
+        config_changes(settings.as_dict(), resume)  # Another model is refused before any audio is worked on.
+    for source, folder in unlabelled.items():
+        from audiotrain.labelling.label import label
+
+        with locked(cache / "labels"):  # Ranks that a cluster starts together wait for the first.
+            if source in unlabelled_sources(Sources(settings)):
+                console.info(
+                    f"{public_addresses(source)} is cut and transcribed first. "
+                    "datasource.label.use=false turns that off."
+                )
+                run.claim()
+                device = "cpu" if settings.trainer.get("accelerator") == "cpu" else "auto"
+                label(
+                    source,
+                    folder,
+                    task="speech",
+                    language=settings.speech.language,
+                    asr=options.asr,
+                    script=script_of(sources, source),
+                    device=device,
+                    cache=cache.parent,
+                )
+    return Sources(settings) if unlabelled else sources
 
 
 def unlabelled_sources(sources: Sources) -> dict[str, Path]:

@@ -85,6 +85,8 @@ def _comparable(stored: dict[str, Any], config: ConfigData) -> tuple[ConfigData,
     bases = [(stored["folder"], old["init_from"]), (".", new["init_from"])]
     if len({Path(folder, os.path.expanduser(str(base))).resolve() for folder, base in bases}) == 1:
         old["init_from"] = new["init_from"]
+    if not stored["model"]:  # The solver built its own, and `training_state` checks that its weights still fit.
+        return old, new
     for key in ("channels", "conditioners.melody.use", "conditioners.melody.place", TEXT_ENCODER):
         if config["init_from"] and _is_as_trained(key, new[key], stored["model"]):
             old[key] = new[key]

@@ -1,45 +1,279 @@
-"""Lightning's Trainer, set up for exact resuming."""
+"""Lightning's Trainer, set up from `trainer.*` for exact resuming."""
 
+import inspect
+import os
 import re
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.plugins import environments
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
+from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning.pytorch.trainer.connectors.accelerator_connector import _set_torch_flags
+from lightning.pytorch.trainer.connectors.callback_connector import _validate_callbacks_list
+from torch.nn.parallel import DistributedDataParallel
 
 from audiotrain.training import host, ranks
 from audiotrain.training.callbacks.base import find_callback
-from audiotrain.training.callbacks.checkpoints import Checkpoints
-from audiotrain.training.callbacks.precision import Precision
-from audiotrain.training.callbacks.reporting import Reporting
-from audiotrain.training.callbacks.validation import Validation
-from audiotrain.training.ddp import lacks_nccl, tuned_strategy
+from audiotrain.training.callbacks.optimization import Precision
+from audiotrain.training.callbacks.run import Checkpoints, Reporting, Validation, in_running_order
 from audiotrain.training.footprint import SAVING_MEMORY
 from audiotrain.training.sharding import ShardedStrategy
 from audiotrain.training.solver import Solver
-from audiotrain.training.trainer_options import check_trainer_options
 from audiotrain.utils import console
-from audiotrain.utils.devices import check_device_works, has_cuda, is_out_of_memory, unused_gpu, usable_device
-from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.devices import has_cuda, is_out_of_memory, unused_gpu, usable_device
+from audiotrain.utils.errors import UserError, first_line, suggest
 from audiotrain.utils.files import atomic
+
+# Options of Lightning's Trainer that a config may not set, and the key that does each one's job.
+MANAGED_OPTIONS = {
+    "accumulate_grad_batches": "dataset.micro_batch_size",
+    "barebones": "optim.steps",
+    "callbacks": "callbacks",
+    "check_val_every_n_epoch": "valid.every_steps",
+    "default_root_dir": "run_dir",
+    "enable_checkpointing": "checkpoint.every_steps",
+    "fast_dev_run": "optim.steps",
+    "gradient_clip_algorithm": "optim.max_norm",
+    "gradient_clip_val": "optim.max_norm",
+    "limit_train_batches": "optim.steps",
+    "limit_val_batches": "dataset.valid.num_samples",
+    "log_every_n_steps": "logging.every_steps",
+    "logger": "logger=csv, logger=wandb or loggers",
+    "max_epochs": "optim.steps",
+    "min_epochs": "optim.steps",
+    "min_steps": "optim.steps",
+    "num_sanity_val_steps": "valid.every_steps",
+    "overfit_batches": "optim.steps",
+    "plugins": "optim.steps",
+    "use_distributed_sampler": "dataset.batch_size",
+    "val_check_interval": "valid.every_steps",
+}
+LAUNCHERS = (
+    environments.TorchElasticEnvironment,
+    environments.SLURMEnvironment,
+    environments.LSFEnvironment,
+    environments.MPIEnvironment,
+)
+
+
+class ManagedTrainer(Trainer):
+    """The Trainer that a config describes. A job constructs it once, before any data is read.
+
+    So a mistake in `trainer.*` is reported at once, and the devices and this process's rank are known to every later
+    stage. The number of steps and the callbacks can depend on the amount of data, so `configure` adds those later.
+    """
+
+    callbacks: list[Callback]
+
+    def __init__(self, options: dict[str, Any], run_dir: Path, fsdp: bool = False) -> None:
+        """`options` are the config's `trainer.*`."""
+        _check_option_names(options)
+        options = host.cluster_shape() | {name: value for name, value in options.items() if value != "auto"}
+        options["accelerator"] = _choose_accelerator(options.get("accelerator"))
+        self.options = options
+        self.dtype = "float32"  # Of the forward pass.
+        self.local_environment: ranks.LocalEnvironment | None = None  # Set if this process starts the other ranks.
+        try:
+            fixed: dict[str, Any] = {
+                "enable_model_summary": options.get("enable_model_summary", False),
+                "max_steps": sys.maxsize,  # Without a limit, Lightning would set one of 1,000 epochs.
+                "default_root_dir": run_dir,
+                "precision": None,  # The `Precision` callback sets it.
+                "logger": False,
+                "enable_progress_bar": False,
+                "enable_checkpointing": False,
+                "enable_autolog_hparams": False,
+                "num_sanity_val_steps": 0,
+            }
+            super().__init__(**options | fixed | self._distributed_options(fsdp))
+        except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+            raise UserError(f"The trainer.* settings cannot work here: {first_line(error)}.") from error
+        self.device = self.strategy.root_device
+        self._check_devices()
+
+    def _distributed_options(self, fsdp: bool) -> dict[str, Any]:
+        """The Trainer's `strategy` and `plugins`."""
+        options = self.options
+        plugins: list[Any] = [AtomicCheckpointIO()]
+        is_distributed = _count_devices(options) > 1 or options.get("num_nodes", 1) != 1
+        # As Slurm's only task, Lightning would wait for Slurm to start the other ranks.
+        if host.is_slurms_only_task() or (is_distributed and not any(launcher.detect() for launcher in LAUNCHERS)):
+            plugins.append(ranks.LocalEnvironment())
+            if is_distributed and "LOCAL_RANK" not in os.environ:
+                self.local_environment = plugins[-1]
+        if not is_distributed:
+            if fsdp:
+                console.warn("fsdp.use=true needs several devices, so the model is not sharded.")
+            return {"plugins": plugins}
+        if fsdp and _lacks_nccl(options["accelerator"]):
+            raise UserError("fsdp.use=true needs NCCL, which torch lacks on Windows. Leave it out, or run in WSL.")
+        strategy = ShardedStrategy() if fsdp else ddp_strategy(options.get("strategy", "ddp"), options["accelerator"])
+        return {"plugins": plugins, "strategy": strategy}
+
+    def _check_devices(self) -> None:
+        if self.world_size > 1:
+            try:
+                self.strategy.cluster_environment.validate_settings(self.num_devices, self.num_nodes)  # type: ignore[attr-defined]
+            except ValueError as error:
+                raise UserError(f"The trainer.* settings do not fit this job: {first_line(error)}.") from error
+        gpus = torch.cuda.device_count() if self.device.type == "cuda" and host.cluster_shape() else 0
+        if gpus > self.num_devices:
+            console.warn(
+                f"each node has {gpus} GPUs, and {self.num_devices} of them will train. To use all, start a process "
+                f"for each: --ntasks-per-node={gpus} under Slurm, or --nproc-per-node {gpus} under torchrun."
+            )
+
+    def configure(self, steps: int, callbacks: list[Callback]) -> None:
+        """Set the run's length and callbacks. `trainer.max_steps` stops it early, and leaves the schedule as it is."""
+        self.fit_loop.epoch_loop.max_steps = min(self.options.get("max_steps") or steps, steps)
+        self.callbacks = in_running_order([*callbacks, *self.callbacks])  # Lightning has added one for `max_time`.
+        try:
+            _validate_callbacks_list(self.callbacks)
+        except RuntimeError as error:
+            raise UserError(f"The callbacks cannot work together: {first_line(error)}.") from error
+        reporting = find_callback(callbacks, Reporting)
+        self.log_every_n_steps = reporting.every_steps if reporting else 0
+        self.limit_val_batches = 1.0 if find_callback(callbacks, Validation) else 0
+
+        precision = find_callback(callbacks, Precision)
+        if precision:
+            precision.choose(self.device, self.options.get("precision"))
+            self.dtype = precision.dtype
+        if self.is_sharded and self.dtype == "float16":
+            raise UserError("fsdp.use=true cannot scale float16 losses. Set autocast_dtype=bfloat16 or autocast=false.")
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.strategy, ShardedStrategy)
+
+    def describe(self) -> str:
+        """The devices and precision, such as "2 x cpu with DDP, float32"."""
+        devices = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+        if self.world_size > 1:
+            devices = f"{self.world_size} x {devices} with {'FSDP' if self.is_sharded else 'DDP'}"
+        return f"{devices}, {self.dtype}"
+
+    def run(self, solver: Solver, checkpoint: Path | None, loggers: list[Any]) -> int:
+        """Fit the solver, from the checkpoint if there is one. Returns the signal that stopped the run, or 0."""
+        # Some of Lightning's callbacks refuse to run without a logger. What they log also goes to metrics.jsonl.
+        self.loggers = loggers or [DummyLogger()]
+        # The constructor set these too, but `audiotrain.build` has restored the process's settings since.
+        _set_torch_flags(deterministic=self.options.get("deterministic"), benchmark=self.options.get("benchmark"))
+        if self.device.type == "cuda":
+            torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32.
+        with self._explain_failures(solver):
+            self.fit(solver, datamodule=solver.data, ckpt_path=checkpoint, weights_only=True)
+        checkpoints = find_callback(self.callbacks, Checkpoints)
+        return checkpoints.stopped_by if checkpoints else 0
+
+    @contextmanager
+    def _explain_failures(self, solver: Solver) -> Iterator[None]:
+        try:
+            yield
+        except SystemExit as error:
+            if isinstance(error.__context__, KeyboardInterrupt):  # Lightning's exit would end the caller's program.
+                raise error.__context__ from None
+            raise
+        except MisconfigurationException as error:
+            raise UserError(f"A callback or trainer.* setting cannot work: {' '.join(str(error).split())}") from error
+        except (RuntimeError, MemoryError) as error:
+            message = str(error)
+            if self.world_size > 1 and re.search("Connection (closed|reset) by peer|Broken pipe", message):
+                raise RuntimeError(ranks.RANK_DIED) from error
+            if is_out_of_memory(error):
+                raise UserError(_out_of_memory_advice(solver)) from error
+            if message.startswith("Early stopping conditioned on"):
+                raise UserError(message) from error
+            raise
+
+
+def _out_of_memory_advice(solver: Solver) -> str:
+    rows = solver.data.batches.rows
+    if rows == 1:
+        advice = f"dataset.micro_batch_size is already 1. {SAVING_MEMORY}"
+    elif solver.automatic_optimization:
+        advice = f"Try dataset.micro_batch_size={rows // 2}, which gives the same gradients with less memory."
+    else:
+        advice = "Lower dataset.batch_size or dataset.segment_duration."
+    return f"Out of memory with {console.count(rows, 'segment')} at once. {advice}"
+
+
+# Options and devices
+
+
+def _check_option_names(names: Iterable[str]) -> None:
+    known_keys = [f"trainer.{name}" for name in inspect.signature(Trainer.__init__).parameters]
+    for name in names:
+        key = f"trainer.{name}"
+        if name in MANAGED_OPTIONS:
+            raise UserError(f"{key} cannot be set, because audiotrain manages it. Use {MANAGED_OPTIONS[name]}.")
+        if key not in known_keys:
+            raise UserError(f"There is no key {key}.{suggest(key, known_keys)}")
+
+
+def _choose_accelerator(name: str | None) -> str:
+    if name is None:
+        return usable_device("auto").type
+    if name == "gpu":
+        name = "mps" if torch.backends.mps.is_available() else "cuda"
+    if name == "cuda" and not has_cuda():
+        reason = unused_gpu() or "no GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or leave it out."
+        raise UserError(f"trainer.accelerator=cuda cannot work here: {reason}")
+    return name
+
+
+def _count_devices(options: dict[str, Any]) -> int:
+    """How many devices Lightning will use on this node. The strategy depends on that, and must be chosen first."""
+    if options["accelerator"] not in AcceleratorRegistry:
+        return 1  # The Trainer refuses it, and lists the accelerators.
+    accelerator = AcceleratorRegistry.get(options["accelerator"])
+    if "devices" in options:
+        return len(accelerator.get_parallel_devices(accelerator.parse_devices(options["devices"])))
+    is_notebook = hasattr(sys, "ps1") or sys.flags.interactive
+    options["devices"] = 1 if is_notebook else accelerator.auto_device_count()
+    return options["devices"]
+
+
+def _lacks_nccl(accelerator: str) -> bool:
+    """True on Windows, where Lightning would still choose NCCL for any GPU."""
+    return accelerator == "cuda" and not torch.distributed.is_nccl_available()
+
+
+def ddp_strategy(name: Any, accelerator: str) -> DDPStrategy:
+    """The DDP variant that `trainer.strategy` names, with our options. Any other strategy is refused."""
+    registered = StrategyRegistry[name] if isinstance(name, str) and name in StrategyRegistry else {}
+    if registered.get("strategy") is not DDPStrategy or registered["init_params"]["start_method"] != "popen":
+        raise UserError(f"trainer.strategy={name} is not supported. Leave it out for DDP, or set fsdp.use=true.")
+    # Sending buffers before each forward pass would stall ranks that validate different numbers of batches, so the
+    # solver sends them after each update. torch 2.11 has only the second name for this option.
+    has_new_name = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
+    options = {"forward_sync_buffers" if has_new_name else "broadcast_buffers": False, "gradient_as_bucket_view": True}
+    backend = "gloo" if _lacks_nccl(accelerator) else None
+    return DDPStrategy(process_group_backend=backend, **registered["init_params"] | options)
+
+
+# Files
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
+    """Writes each checkpoint beside its destination and renames it, so that a kill never leaves half a file."""
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         with atomic(Path(path)) as partial, open(partial, "wb") as file:
             try:
                 torch.save(checkpoint, file)
             except RuntimeError as error:
-                if isinstance(error.__context__, OSError):  # How torch reports a failed write.
+                if isinstance(error.__context__, OSError):  # This is how torch reports a failed write.
                     raise error.__context__ from None
                 raise
 
@@ -47,201 +281,10 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-class ManagedTrainer:
-    """The Trainer that a config describes. Its options are checked, and its devices known, before any data is read."""
-
-    def __init__(self, options: dict[str, Any], callbacks: list[Callback], steps: int, fsdp: bool = False) -> None:
-        """`options` are the user's `trainer.*`. Its `max_steps` stops early and leaves the schedule as it is."""
-        check_trainer_options(options)
-        self.last_step = min(options.get("max_steps") or steps, steps)
-        self._callbacks = callbacks
-        self._options = host.cluster_shape() | {name: value for name, value in options.items() if value != "auto"}
-        self._choose_accelerator()
-        self._sharded = False
-        self._shares_gradients = False
-        self._own_ranks: ranks.OwnRanks | None = None  # Unless there is one rank, or a cluster has started them.
-        self._other_ranks: ranks.OtherRanks | None = None
-
-        trainer = self._make_trainer()
-        self.device = trainer.strategy.root_device
-        if trainer.world_size > 1:
-            self._plan_for_several_devices(trainer, fsdp)
-            trainer = self._make_trainer()
-        elif fsdp:
-            console.warn("fsdp.use=true needs several devices, so the model stays whole.")
-        self.rank = trainer.global_rank
-        self.ranks = trainer.world_size
-        self.ranks_on_this_node = trainer.num_devices
-        self._check_strategy(trainer)
-        self.dtype = self._choose_precision()
-        self._note_idle_gpus(trainer)
-
-    @property
-    def shards(self) -> int:
-        """Among how many ranks the weights are shared out."""
-        return self.ranks if self._sharded else 1
-
-    def describe(self) -> str:
-        """Such as "2 x cpu with DDP, float32"."""
-        devices = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
-        if self.ranks > 1:
-            devices = f"{self.ranks} x {devices} with {'FSDP' if self._sharded else 'DDP'}"
-        return f"{devices}, {self.dtype}"
-
-    @contextmanager
-    def all_ranks(self, work: Callable[[], object]) -> Iterator[None]:
-        """Start any ranks that are not yet running, and have each call `work`.
-
-        This is apart from `fit` so that they help to build the cache. They only connect once it is built.
-        """
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            check_device_works(self.device)
-        if self._own_ranks is None:
-            yield
-            return
-        with ranks.other_ranks(work, self._own_ranks, self.ranks_on_this_node) as others:
-            self._other_ranks = others
-            yield
-
-    def fit(self, solver: Solver, checkpoint: Path | None, step: int, tensorboard: bool, loggers: list[Any]) -> int:
-        """Train from `step`, which is the checkpoint's. Returns the signal that stopped the run, or 0."""
-        if tensorboard:
-            loggers = [*_tensorboard(solver.run.tensorboard, step), *loggers]
-        # Some of Lightning's callbacks refuse to run without a logger. What they log also goes to metrics.jsonl.
-        trainer = self._make_trainer(logger=loggers or DummyLogger(), default_root_dir=solver.run.path)
-        if self.device.type == "cuda":
-            torch.set_float32_matmul_precision("high")  # TF32, for what autocast leaves in float32.
-        if host.may_lack_srun():
-            console.warn("waiting for Slurm's other tasks, which start only if srun runs this command.")
-        ranks.say_ready()
-        if self._other_ranks:
-            self._other_ranks.wait_until_ready()
-        with _explaining_failures(trainer, solver):
-            trainer.fit(solver, datamodule=solver.data, ckpt_path=checkpoint, weights_only=True)
-        checkpoints = find_callback(self._callbacks, Checkpoints)
-        return checkpoints.stopped_by if checkpoints else 0
-
-    def _choose_accelerator(self) -> None:
-        if "accelerator" not in self._options:
-            self._options["accelerator"] = usable_device("auto").type
-        if self._options["accelerator"] == "cuda" and not has_cuda():
-            reason = unused_gpu() or "no GPU is to be seen. Check nvidia-smi and CUDA_VISIBLE_DEVICES, or leave it out."
-            raise UserError(f"trainer.accelerator=cuda cannot work here: {reason}")
-
-    def _note_idle_gpus(self, trainer: Trainer) -> None:
-        if self.device.type != "cuda" or not host.cluster_shape():
-            return
-        gpus = torch.cuda.device_count()
-        if gpus > trainer.num_devices:
-            console.warn(
-                f"each node has {gpus} GPUs, and {trainer.num_devices} of them will train. To use all, start a process "
-                f"for each: --ntasks-per-node={gpus} under Slurm, or --nproc-per-node {gpus} under torchrun."
-            )
-
-    def _plan_for_several_devices(self, trainer: Trainer, fsdp: bool) -> None:
-        if fsdp and lacks_nccl(self.device):
-            raise UserError("fsdp.use=true needs NCCL, which torch lacks on Windows. Leave it out, or run in WSL.")
-        self._sharded = fsdp
-        self._shares_gradients = True
-        self._options.setdefault("strategy", "ddp")  # In a notebook, Lightning would choose to fork.
-        environment = trainer.strategy.cluster_environment  # type: ignore[attr-defined]
-        if type(environment) is LightningEnvironment and not environment.creates_processes_externally:
-            self._own_ranks = ranks.OwnRanks()
-
-    def _make_trainer(self, **for_this_run: Any) -> Trainer:
-        reporting = find_callback(self._callbacks, Reporting)
-        options = {
-            "logger": False,
-            "enable_model_summary": self._has(ModelSummary),
-            **self._options,
-            "max_steps": self.last_step,
-            "callbacks": list(self._callbacks),
-            "plugins": [AtomicCheckpointIO()],
-            "precision": None,  # The `Precision` callback sets it.
-            "enable_progress_bar": self._has(ProgressBar),
-            "enable_checkpointing": self._has(Checkpoint),
-            "enable_autolog_hparams": False,
-            "log_every_n_steps": reporting.every_steps if reporting else 0,
-            "limit_val_batches": 1.0 if self._has(Validation) else 0,
-            "num_sanity_val_steps": 0,
-            **for_this_run,
-        }
-        if self._own_ranks:
-            options["plugins"].append(self._own_ranks)
-        elif host.is_slurms_only_task():  # Lightning would wait for Slurm to start the other ranks.
-            options["plugins"].append(LightningEnvironment())
-        if self._sharded:
-            options["strategy"] = ShardedStrategy()
-        elif self._shares_gradients:
-            options["strategy"] = tuned_strategy(options["strategy"], self.device)
-        try:
-            trainer = Trainer(**options)
-        except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
-            raise UserError(f"The trainer.* settings cannot work here: {first_line(error)}.") from error
-        return trainer
-
-    def _has(self, kind: type[Callback]) -> bool:
-        return find_callback(self._callbacks, kind) is not None
-
-    def _check_strategy(self, trainer: Trainer) -> None:
-        strategy = trainer.strategy
-        plain_ddp = type(strategy) is DDPStrategy and strategy._start_method == "popen"
-        if self.ranks > 1 and not plain_ddp and not self._sharded:
-            raise UserError(
-                f"trainer.strategy={self._options['strategy']} is not supported. "
-                "Leave it out for DDP, or set fsdp.use=true."
-            )
-        if self.ranks > 1:
-            try:
-                strategy.cluster_environment.validate_settings(trainer.num_devices, trainer.num_nodes)  # type: ignore[attr-defined]
-            except ValueError as error:
-                raise UserError(f"The trainer.* settings do not fit this job: {first_line(error)}.") from error
-
-    def _choose_precision(self) -> str:
-        precision = find_callback(self._callbacks, Precision)
-        if precision is None:
-            return "float32"
-        precision.choose(self.device, self._options.get("precision"))
-        if self._sharded and precision.dtype == "float16":
-            raise UserError("fsdp.use=true cannot scale float16 losses. Set autocast_dtype=bfloat16 or autocast=false.")
-        return precision.dtype
-
-
-def _tensorboard(folder: Path, step: int) -> list[TensorBoardLogger]:
+def tensorboard_loggers(folder: Path, step: int) -> list[TensorBoardLogger]:
+    """The logger of a run that starts from `step`, or an empty list if TensorBoard cannot use the folder."""
     if re.search("[\ud800-\udfff]", str(folder)):  # These stand for bytes that are not UTF-8.
         console.warn(f"TensorBoard cannot write to {folder}, whose name is not UTF-8. metrics.jsonl has the figures.")
         return []
-    # Purging hides what an interrupted run logged after its checkpoint.
-    purge_step = step + 1 if step else None
+    purge_step = step + 1 if step else None  # This hides what an interrupted run logged after its last checkpoint.
     return [TensorBoardLogger(folder.parent, folder.name, "", default_hp_metric=False, purge_step=purge_step)]
-
-
-@contextmanager
-def _explaining_failures(trainer: Trainer, solver: Solver) -> Iterator[None]:
-    try:
-        yield
-    except SystemExit as error:
-        if isinstance(error.__context__, KeyboardInterrupt):  # Lightning's answer to it would end the caller too.
-            raise error.__context__ from None
-        raise
-    except MisconfigurationException as error:
-        raise UserError(f"A callback or trainer.* setting cannot work: {' '.join(str(error).split())}") from error
-    except (RuntimeError, MemoryError) as error:
-        message = str(error)
-        if trainer.world_size > 1 and re.search("Connection (closed|reset) by peer|Broken pipe", message):
-            raise RuntimeError(ranks.RANK_DIED) from error
-        if is_out_of_memory(error):
-            raise UserError(_out_of_memory(solver)) from error
-        if message.startswith("Early stopping conditioned on"):
-            raise UserError(message) from error
-        raise
-
-
-def _out_of_memory(solver: Solver) -> str:
-    rows = solver.data.batches.rows
-    if rows > 1:
-        advice = f"Try dataset.micro_batch_size={rows // 2}, which trains the same but holds less at once."
-    else:
-        advice = f"dataset.micro_batch_size is already 1. {SAVING_MEMORY}"
-    return f"Out of memory with {console.count(rows, 'segment')} at once. {advice}"

@@ -29,7 +29,7 @@ from audiotrain import audio
 from audiotrain.corpus.load import load_corpus
 from audiotrain.metrics.speech import EvaluationASR, MosPredictor, error_rates
 from audiotrain.nn.context import Context
-from audiotrain.training.callbacks.timing import matmul_peak
+from audiotrain.training.callbacks.diagnostics import matmul_peak
 
 TESTS = Path(__file__).parents[2] / "tests"
 

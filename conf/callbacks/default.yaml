@@ -2,7 +2,7 @@
 # To configure one, set the key that it refers to, such as optim.max_norm.
 # To add any Lightning callback, set callbacks.NAME._target_=CLASS. Keys beside the _target_ are its arguments.
 precision:
-  _target_: audiotrain.training.callbacks.precision.Precision
+  _target_: audiotrain.training.callbacks.optimization.Precision
   autocast: ${autocast}
   dtype: ${autocast_dtype}
 schedule:  # If schedule._target_ is set, that scheduler runs in this place.
@@ -14,29 +14,29 @@ schedule:  # If schedule._target_ is set, that scheduler runs in this place.
   cycle_length: ${schedule.cosine.cycle_length}
   start: ${schedule.cosine.start}
 clipping:
-  _target_: audiotrain.training.callbacks.clipping.Clipping
+  _target_: audiotrain.training.callbacks.optimization.Clipping
   max_norm: ${optim.max_norm}
   max_skipped: ${optim.max_skipped}
 ema:
-  _target_: audiotrain.training.callbacks.ema.EMA
+  _target_: audiotrain.training.callbacks.optimization.EMA
   use: ${optim.ema.use}
   decay: ${optim.ema.decay}
   updates: ${optim.ema.updates}
   device: ${optim.ema.device}
 timing:
-  _target_: audiotrain.training.callbacks.timing.Timing
+  _target_: audiotrain.training.callbacks.diagnostics.Timing
   every_steps: ${logging.every_steps}
 validation:
-  _target_: audiotrain.training.callbacks.validation.Validation
+  _target_: audiotrain.training.callbacks.run.Validation
   every_steps: ${valid.every_steps}
 reporting:
-  _target_: audiotrain.training.callbacks.reporting.Reporting
+  _target_: audiotrain.training.callbacks.run.Reporting
   every_steps: ${logging.every_steps}
 patience:
-  _target_: audiotrain.training.callbacks.patience.Patience
+  _target_: audiotrain.training.callbacks.run.Patience
   validations: ${optim.patience}
 checkpoints:
-  _target_: audiotrain.training.callbacks.checkpoints.Checkpoints
+  _target_: audiotrain.training.callbacks.run.Checkpoints
   every_steps: ${checkpoint.every_steps}
   every_minutes: ${checkpoint.every_minutes}
   keep_last: ${checkpoint.keep_last}
@@ -46,16 +46,16 @@ samples:
   duration: ${generate.lm.gen_duration}
   seed: ${seed}
 evaluation:
-  _target_: audiotrain.training.callbacks.evaluation.Evaluation
+  _target_: audiotrain.training.callbacks.samples.Evaluation
   every_steps: ${evaluate.every_steps}
   clips: ${evaluate.num_samples}
   scorer: ${evaluate.scorer}
   asr: ${evaluate.asr}
   metrics: ${evaluate.metrics}
 profiling:
-  _target_: audiotrain.training.callbacks.profiling.Profiling
+  _target_: audiotrain.training.callbacks.diagnostics.Profiling
   use: ${profile}
 watchdog:
-  _target_: audiotrain.training.callbacks.watchdog.Watchdog
+  _target_: audiotrain.training.callbacks.diagnostics.Watchdog
   use: ${deadlock.use}
   timeout: ${deadlock.timeout}

@@ -4,6 +4,7 @@ import torch._inductor.config
 from helpers import assert_same_weights, metrics
 
 
+@pytest.mark.slow
 def test_compiled_blocks_train_as_plain_ones_do(train):
     settings = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=1", "generate.every_steps=1")
     train(*settings, run="plain")
@@ -18,6 +19,7 @@ def test_compiled_blocks_train_as_plain_ones_do(train):
     assert_same_weights("plain", "run", tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_bucketed_speech_is_compiled_whole_a_few_times_and_trains_as_plain_blocks_do(train_voice, monkeypatch):
     settings = ("optim.optimizer=adamw", "optim.lr=1e-3", "optim.steps=25", "transformer_lm.num_layers=2")
     # Micro-batches of two rows and of one, of which any may have the null condition.

@@ -1,9 +1,10 @@
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_weights, checkpoint, finish, launch, metrics, small, train_command
+from helpers import assert_same_weights, checkpoint, metrics, small, tone
 from torch.autograd.graph import saved_tensors_hooks
 
 import audiotrain
@@ -39,8 +40,9 @@ def test_auto_halves_until_a_pass_fits_and_trains_and_resumes_as_that_size_does(
     assert metrics("run", "valid/ce")[-1] == metrics("given", "valid/ce")[-1]
 
 
-def test_ranks_take_the_smallest_micro_batch_that_any_has_found(train, songs):
-    printed = finish(launch(*train_command(songs, "run", *AUTO, *small_memory(1), "trainer.devices=2")))
+@pytest.mark.slow
+def test_ranks_take_the_smallest_micro_batch_that_any_has_found(train):
+    printed = train(*AUTO, *small_memory(1), "trainer.devices=2")
     assert "1 segment at once" in printed
     assert "deprecated" not in printed
     train(*PLAIN, run="plain")
@@ -87,6 +89,7 @@ def test_the_activations_that_are_worked_out_are_near_those_that_a_pass_keeps(sp
     assert footprint.activation_bytes(lm, 300, footprint.HALF) == pytest.approx(kept_bytes(2) - kept_bytes(1), rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_cache_is_built_in_smaller_batches_where_memory_runs_out(train, monkeypatch):
     train("cache.path=roomy", run="roomy_run")
     encode = Spectral.encode
@@ -106,6 +109,7 @@ def test_a_codec_that_fits_nothing_ends_in_advice(train, monkeypatch):
     assert "trainer.accelerator=cpu" in train("cache.path=tight", code=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0), ("float32", 2e-3)])
 def test_a_bfloat16_base_trains_as_a_float32_one_and_is_stored_exactly(songs, trained, dtype, tolerance):
     settings = [f"dset={songs}", "solver=musicgen/mini", f"init_from={trained}", "lora.rank=2", "optim.steps=4"]
@@ -140,6 +144,7 @@ def free_disk(monkeypatch):
     return leave
 
 
+@pytest.mark.slow
 def test_a_run_whose_checkpoints_cannot_fit_is_refused_before_anything_is_encoded(train, free_disk):
     assert "a checkpoint, and up to" in train(run="measured")
     size = Path("measured/checkpoints/step_000004.ckpt").stat().st_size
@@ -151,9 +156,25 @@ def test_a_run_whose_checkpoints_cannot_fit_is_refused_before_anything_is_encode
     train(*often, "checkpoint.check_disk=false", run="unchecked")
 
 
+@pytest.mark.slow
 def test_a_resumed_run_needs_room_only_for_what_it_adds(train, free_disk):
     settings = ("checkpoint.every_steps=1", "optim.steps=8")
     train(*settings, "trainer.max_steps=4")
     free_disk(1.5 * Path("run/checkpoints/step_000004.ckpt").stat().st_size)
     train(*settings)
     assert checkpoint("run")["global_step"] == 8
+
+
+def test_the_disk_estimate_counts_the_best_checkpoint_that_each_addition_of_recordings_keeps(train, songs):
+    shutil.copytree(songs, "songs")
+    settings = ("checkpoint.keep_last=1", "datasource.allow_change=true", "checkpoint.every_minutes=5")
+
+    def room_for_checkpoints(steps):
+        printed = train(*settings, f"optim.steps={steps}", dset="songs")
+        return float(re.search(r"a checkpoint, and up to ([\d.]+) MB", printed)[1])
+
+    first = room_for_checkpoints(2)
+    tone("songs/new.wav")
+    assert room_for_checkpoints(4) == pytest.approx(first * 4 / 3, rel=0.1)
+    assert len(list(Path("run/checkpoints").iterdir())) == 2
+    assert room_for_checkpoints(6) == pytest.approx(first * 4 / 3, rel=0.1)

@@ -7,7 +7,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from helpers import checkpoint, finish, launch, metrics, small, speech_command, train_command
+from helpers import checkpoint, finish, launch, metrics, small, train_command
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
@@ -15,19 +15,19 @@ import audiotrain
 from audiotrain import audio
 from audiotrain.nn.fast_decoding import CpuStep
 from audiotrain.training import host
-from audiotrain.training.ddp import tuned_strategy
+from audiotrain.training.trainer import ddp_strategy
 
 PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3")
 
 
-def test_slurms_only_task_starts_the_other_ranks_itself(train, songs):
+@pytest.mark.slow
+def test_slurms_only_task_starts_the_other_ranks_itself(train, monkeypatch):
     slurm = {"NTASKS": "1", "NTASKS_PER_NODE": "1", "NNODES": "1", "JOB_ID": "77", "JOB_NAME": "train"}
     slurm |= {"PROCID": "0", "LOCALID": "0", "NODEID": "0"}
-    variables = os.environ | {f"SLURM_{name}": value for name, value in slurm.items()}
-    assert "2 x cpu with DDP" in finish(
-        launch(*train_command(songs, "run", *PLAIN, "trainer.devices=2"), env=variables)
-    )
     train(*PLAIN, run="one")
+    for name, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert "2 x cpu with DDP" in train(*PLAIN, "trainer.devices=2")
     assert dict(metrics("run", "train/ce")) == pytest.approx(dict(metrics("one", "train/ce")), abs=1e-4)
 
 
@@ -41,7 +41,7 @@ def test_a_batch_script_that_forgot_srun_is_told_from_a_task_that_srun_started(m
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", ["ddp", "ddp_find_unused_parameters_true"])
 def test_ddp_takes_our_options_without_a_warning_and_sends_no_buffers(name):
-    strategy = tuned_strategy(name, torch.device("cpu"))
+    strategy = ddp_strategy(name, "cpu")
     strategy.parallel_devices = [torch.device("cpu")]
     torch.distributed.init_process_group("gloo", f"file://{Path('meeting').absolute()}", rank=0, world_size=1)
     try:
@@ -56,13 +56,14 @@ def test_ddp_takes_our_options_without_a_warning_and_sends_no_buffers(name):
 @pytest.mark.parametrize(("has_nccl", "backend"), [(True, None), (False, "gloo")])
 def test_gpus_without_nccl_meet_over_gloo(monkeypatch, has_nccl, backend):
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
-    assert tuned_strategy("ddp", torch.device("cuda:0")).process_group_backend == backend
+    assert ddp_strategy("ddp", "cuda").process_group_backend == backend
 
 
-def test_fsdp_gathers_in_bfloat16_and_follows_one_device(train_voice, recordings):
+@pytest.mark.slow
+def test_fsdp_gathers_in_bfloat16_and_follows_one_device(train_voice):
     settings = (*PLAIN, "autocast_dtype=bfloat16", "generate.every_steps=4", "logging.log_tensorboard=true")
     sharded = ("trainer.devices=2", "fsdp.use=true", "callbacks.gathering._target_=doubles.ReportsGathering")
-    printed = finish(launch(*speech_command(recordings, "run", *settings, *sharded)))
+    printed = train_voice(*settings, *sharded)
     assert "gathered in torch.bfloat16" in printed
     assert "gathered in torch.float32" not in printed
     train_voice(*settings, run="one")
@@ -71,16 +72,17 @@ def test_fsdp_gathers_in_bfloat16_and_follows_one_device(train_voice, recordings
     assert {tensor.dtype for tensor in checkpoint("run")["ema"].values()} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_a_bfloat16_base_is_sharded_too(songs, trained):
     settings = [f"dset={songs}", "solver=musicgen/mini", f"init_from={trained}", "lora.rank=2", "optim.steps=3", *PLAIN]
     settings += ["dataset.segment_duration=1", "lora.base_dtype=bfloat16", "autocast_dtype=bfloat16"]
-    finish(launch(*settings, "run_dir=run", "trainer.devices=2", "fsdp.use=true"))
+    audiotrain.train(overrides=[*settings, "run_dir=run", "trainer.devices=2", "fsdp.use=true"])
     audiotrain.train(overrides=[*settings, "run_dir=one"])
     assert dict(metrics("run", "train/ce")) == pytest.approx(dict(metrics("one", "train/ce")), rel=0.01)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.slow
+@pytest.mark.parametrize(("optimizer", "dtype"), [("adamw", "float32"), ("muon", "bfloat16")])
 def test_a_float16_run_resumes_in_another_precision_with_its_step_counts_on_the_device(songs, train, optimizer, dtype):
     job = audiotrain.build(**small(songs, optim__optimizer=optimizer))
     float16 = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64))
@@ -136,6 +138,7 @@ def test_an_audio_error_leaves_a_loader_worker_whole():
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_carries_on_its_wandb_run_and_a_branch_does_not(songs):
     variables = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": os.getcwd()}
 

@@ -14,7 +14,7 @@ from audiotrain.config.compose import Composition
 from audiotrain.training import optimizers
 from audiotrain.training.callbacks.schedule import CosineSchedule, TorchSchedule
 from audiotrain.training.optimizers import make_optimizer
-from audiotrain.training.stored_state import check_optimizer_state
+from audiotrain.training.training_state import check_optimizer_state
 from audiotrain.utils.errors import UserError
 
 SCHEDULERS = "torch.optim.lr_scheduler"

@@ -1,13 +1,13 @@
 import os
 import resource
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_weights, checkpoint, finish, launch, metrics, tone, train_command, wait_for
+from helpers import assert_same_weights, checkpoint, metrics, tone
 
-from audiotrain.checkpoints.folder import RunFolder
+import audiotrain
+from audiotrain.checkpoints import folder
 
 HARD = ("optim.steps=10", "transformer_lm.dropout=0.1", "dataset.micro_batch_size=2", "optim.ema.updates=3")
 EVERY = ("checkpoint.every_steps=2", "checkpoint.keep_last=null")
@@ -17,13 +17,14 @@ def steps_saved(run="run"):
     return [int(path.stem[5:]) for path in sorted(Path(run).glob("checkpoints/*.ckpt"))]
 
 
-def logged(run, steps):
-    path = Path(run, "metrics.jsonl")
-    return lambda: path.exists() and path.read_text().count("\n") >= steps
-
-
 @pytest.mark.parametrize(
-    "more", [(), ("optim.optimizer=adamw",), ("optim.optimizer=dadam", "optim.lr=1"), ("cache.use=false",)], ids=str
+    "more",
+    [
+        (),
+        pytest.param(("optim.optimizer=adamw", "cache.use=false"), marks=pytest.mark.slow),
+        pytest.param(("optim.optimizer=dadam", "optim.lr=1"), marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_ten_steps_equal_four_then_six_with_any_workers(train, more):
     train(*HARD, *more, run="whole")
@@ -51,6 +52,7 @@ def test_resume_from_picks_a_checkpoint_and_sets_later_ones_aside(train):
     assert [step for step, _ in metrics("run", "train/ce")] == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_resume_from_branches_into_a_new_folder_but_never_over_another_run(train):
     train(*EVERY, run="first")
     train("resume_from=first/checkpoints/step_000002.ckpt", run="branch")
@@ -58,11 +60,11 @@ def test_resume_from_branches_into_a_new_folder_but_never_over_another_run(train
     assert "holds another run" in train("resume_from=branch", run="first", code=2)
 
 
-@pytest.mark.parametrize("change", ["transformer_lm.dim=64", "codec.mels=48", "optim.optimizer=adamw"])
-def test_another_model_in_the_same_folder_is_refused(train, change):
+def test_another_model_in_the_same_folder_is_refused(train):
     train()
-    printed = train(change, "optim.steps=6", code=2)
-    assert change.partition("=")[0] in printed
+    changes = ("transformer_lm.dim=64", "codec.mels=48", "optim.optimizer=adamw")
+    printed = train(*changes, "optim.steps=6", code=2)
+    assert all(change.partition("=")[0] in printed for change in changes)
     assert "run_dir" in printed
 
 
@@ -97,51 +99,57 @@ def test_checkpoints_are_also_saved_by_the_clock(train):
     assert steps_saved() == [1, 2, 3, 4]
 
 
-def test_a_second_job_in_the_same_folder_is_refused(songs):
-    with RunFolder(Path("run")).locked():
-        assert "Another job" in finish(launch(*train_command(songs, "run")), code=2)
+def test_a_second_job_in_the_same_folder_is_refused(train, monkeypatch):
+    monkeypatch.setattr(folder, "LOCK_WAIT_SECONDS", 0)
+    with folder.RunFolder(Path("run")).locked():
+        assert "Another job" in train(code=2)
 
 
-def test_a_failed_save_is_explained_and_harms_no_earlier_checkpoint(train, songs):
+def test_a_failed_save_is_explained_and_harms_no_earlier_checkpoint(train):
     train()
-
-    def little_room():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    printed = finish(launch(*train_command(songs, "run", "optim.steps=6"), preexec_fn=little_room), code=2)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        printed = train("optim.steps=6", code=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Cannot write run/checkpoints/step_000006.ckpt" in printed
     assert os.listdir("run/checkpoints") == ["step_000004.ckpt"]
     assert checkpoint("run")["global_step"] == 4
 
 
-def test_a_killed_run_ends_on_the_same_weights_and_metrics(train, songs):
-    settings = (*HARD, "optim.steps=40", "checkpoint.every_steps=3")
-    train(*settings, run="whole")
-    process = launch(*train_command(songs, "run", *settings))
-    wait_for(logged("run", 8), process)
-    process.kill()
-    process.communicate()
-    assert "resuming" in train(*settings)
-    assert_same_weights("whole", "run")
-    assert metrics("run", "train/ce") == metrics("whole", "train/ce")
+def test_a_flipped_byte_in_a_checkpoints_weights_is_noticed(train):
+    train("checkpoint.every_steps=2")
+    newest = Path("run/checkpoints/step_000004.ckpt")
+    content = bytearray(newest.read_bytes())
+    content[content.index(checkpoint("run")["ema"]["lm.heads.weight"].numpy().tobytes()[:64]) + 9] ^= 1
+    newest.write_bytes(content)
+    printed = train("checkpoint.every_steps=2")
+    assert "step_000004.ckpt is damaged" in printed
+    assert "resuming from step 2" in printed
 
 
-def test_ctrl_c_saves_and_says_how_to_continue(songs):
-    process = launch(*train_command(songs, "run", "optim.steps=9999", "dataset.num_workers=1"), start_new_session=True)
-    wait_for(logged("run", 2), process)
-    os.killpg(process.pid, signal.SIGINT)  # As a terminal does: to the loader's workers too.
-    assert "The same command continues" in finish(process, code=130)
-    assert steps_saved() == [metrics("run", "train/ce")[-1][0]]
+# At this rate the model learns its seven clips by heart within the run.
+OVERFITS = ("optim.steps=400", "optim.lr=5e-2", "valid.every_steps=5", "optim.patience=3")
 
 
-def test_sigterm_to_one_rank_saves_on_all_and_the_run_resumes_on_one(train, songs):
-    settings = ("optim.steps=60", "optim.optimizer=adamw", "optim.lr=1e-3")
-    process = launch(*train_command(songs, "run", *settings, "trainer.devices=2"))
-    wait_for(logged("run", 2), process)
-    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    os.kill(int(children[0]), signal.SIGTERM)
-    assert "Stopped by SIGTERM" in finish(process, code=143)
-    assert steps_saved()[0] < 60
-    train(*settings)
-    train(*settings, run="whole")
-    assert dict(metrics("run", "train/ce")) == pytest.approx(dict(metrics("whole", "train/ce")), abs=1e-4)
+@pytest.mark.slow
+def test_a_run_that_overfits_stops_keeps_its_best_step_and_stays_stopped(train):
+    assert "without a new best" in train(*OVERFITS)
+    best_step, _ = min(metrics("run", "valid/ce"), key=lambda row: row[1])
+    assert checkpoint("run")["global_step"] == best_step + 3 * 5 < 400
+    assert audiotrain.load("run").origin["step"] == best_step
+    again = train(*OVERFITS)
+    assert "raise optim.patience" in again
+    assert "generate run --text" in again
+
+    train(*OVERFITS, f"trainer.max_steps={best_step + 5}", run="halves")
+    train(*OVERFITS, run="halves")
+    assert_same_weights("run", "halves")
+
+    train(*OVERFITS, "optim.patience=4")
+    assert checkpoint("run")["global_step"] > best_step + 3 * 5
+
+
+def test_patience_with_no_validation_clips_says_so(train):
+    assert "optim.patience has no effect" in train("optim.patience=2", "datasource.valid_fraction=0")

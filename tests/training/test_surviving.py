@@ -1,3 +1,6 @@
+"""Kills, signals, hangs, FSDP and launchers."""
+
+import multiprocessing
 import os
 import signal
 import socket
@@ -10,9 +13,11 @@ import torch
 from helpers import ROOT, assert_same_weights, checkpoint, finish, launch, metrics, train_command, wait_for
 
 import audiotrain
+from audiotrain.commands.main import main
 from audiotrain.data import cache
 from audiotrain.utils.cache_store import RECORD
 
+pytestmark = pytest.mark.slow
 HARD = (
     *("optim.steps=12", "transformer_lm.dropout=0.1", "dataset.micro_batch_size=1", "dataset.num_workers=1"),
     *("checkpoint.every_steps=2", "valid.every_steps=3", "generate.every_steps=4", "optim.ema.updates=3"),
@@ -28,16 +33,20 @@ def started(*command, **variables):
 
 
 def signalled(moment, *arguments):
-    return started(sys.executable, "-m", "audiotrain", *arguments, SIGNALLER, MOMENT=moment)
+    """The exit code of a command that signals itself at a moment. It is forked, which spares it importing torch."""
 
+    def command():
+        os.setsid()
+        os.environ["MOMENT"] = moment
+        sys.exit(main([*map(str, arguments), SIGNALLER]))
 
-def ended(process):
-    """Its output, once it and every process that it started have let go of the pipe."""
-    try:
-        return process.communicate(timeout=200)[0]
-    except subprocess.TimeoutExpired:
+    process = multiprocessing.get_context("fork").Process(target=command)
+    process.start()
+    process.join(200)  # Until it, and the loader workers that it has forked, have ended.
+    if process.is_alive():
         os.killpg(process.pid, signal.SIGKILL)
-        raise
+        pytest.fail("The command hung.")
+    return process.exitcode
 
 
 def free_port():
@@ -65,9 +74,7 @@ def test_kill_9_at_any_moment_ends_on_the_same_weights(cli, songs, ranks, moment
 
     cli(*command("whole"), SMALL_PARTS)
     for moment in moments:
-        process = signalled(f"{moment} SIGKILL", *command("run"))
-        printed = ended(process)
-        assert process.returncode != 0, printed
+        assert signalled(f"{moment} SIGKILL", *command("run")) != 0
     assert "resuming from step" in cli(*command("run"), SMALL_PARTS)
     assert_same_weights("whole", "run")
     for name in ("train/ce", "valid/ce"):
@@ -75,49 +82,42 @@ def test_kill_9_at_any_moment_ends_on_the_same_weights(cli, songs, ranks, moment
     assert not list(Path("run").rglob("*.partial"))
 
 
-def test_sigusr1_saves_the_step_that_it_came_in(songs):
-    assert "Stopped by SIGUSR1" in finish(signalled("step 3 0 SIGUSR1", *train_command(songs, "run")), code=138)
+def test_ctrl_c_saves_and_says_how_to_continue(songs):
+    process = launch(*train_command(songs, "run", "optim.steps=9999", "dataset.num_workers=1"), start_new_session=True)
+    wait_for(lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").read_text(), process)
+    os.killpg(process.pid, signal.SIGINT)  # As a terminal does: to the loader's workers too.
+    assert "The same command continues" in finish(process, code=130)
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == [f"step_{metrics('run', 'lr')[-1][0]:06}.ckpt"]
+
+
+def test_sigterm_to_one_rank_saves_on_all_and_the_run_resumes_on_one(train, songs, capfd):
+    assert signalled("step 3 1 SIGTERM", *train_command(songs, "run", *PLAIN, "trainer.devices=2")) == 143
+    assert "Stopped by SIGTERM" in capfd.readouterr().out
     assert checkpoint("run")["global_step"] == 3
+    train(*PLAIN)
+    train(*PLAIN, run="whole")
+    assert_same_losses("run", "whole")
 
 
-def test_a_hung_rank_ends_the_whole_job_with_stacks(songs):
+def test_a_hung_rank_ends_the_whole_job_with_stacks(songs, capfd):
     command = train_command(songs, "run", "trainer.devices=2", "deadlock.use=true", "deadlock.timeout=4")
-    process = signalled("step 3 1 SIGSTOP", *command)
-    printed = ended(process)
-    assert process.returncode == 1
+    assert signalled("step 3 1 SIGSTOP", *command) == 1
+    printed = capfd.readouterr().err
     assert "Timeout" in printed
     assert "most recent call first" in printed
-
-
-def test_a_flipped_byte_in_a_checkpoints_weights_is_noticed(train):
-    train("checkpoint.every_steps=2")
-    newest = Path("run/checkpoints/step_000004.ckpt")
-    content = bytearray(newest.read_bytes())
-    content[content.index(checkpoint("run")["ema"]["lm.heads.weight"].numpy().tobytes()[:64]) + 9] ^= 1
-    newest.write_bytes(content)
-    printed = train("checkpoint.every_steps=2")
-    assert "step_000004.ckpt is damaged" in printed
-    assert "resuming from step 2" in printed
-
-
-@pytest.mark.survives_errors
-def test_a_failure_in_logging_does_not_end_training(train):
-    assert "could not be logged" in train("loggers.broken._target_=doubles.BrokenLogger")
-    assert len(metrics("run", "train/ce")) == 4
 
 
 @pytest.mark.parametrize(
     "more", [(), ("optim.optimizer=muon", "optim.ema.device=cpu", "transformer_lm.checkpointing=true")], ids=str
 )
-def test_fsdp_equals_one_device_and_a_run_moves_between_them(cli, train, songs, more):
+def test_fsdp_equals_one_device_and_a_run_moves_between_them(cli, train, more, recwarn):
     settings = (*PLAIN, *more, "dataset.batch_size=5", "dataset.micro_batch_size=2", "generate.every_steps=2")
     train(*settings, run="whole")
     train(*settings, "trainer.max_steps=2")
-    printed = finish(
-        launch(*train_command(songs, "run", *settings, "trainer.max_steps=5", "trainer.devices=2", "fsdp.use=true"))
-    )
+    printed = train(*settings, "trainer.max_steps=5", "trainer.devices=2", "fsdp.use=true")
     assert "2 x cpu with FSDP" in printed
     assert "Warning" not in printed
+    assert not [warning for warning in recwarn if warning.category is UserWarning]
     assert Path("run/samples/step_000004/0001.wav").exists()
     cli("export", "run", "export")
     assert torch.equal(audiotrain.load("export").lm.heads.weight, checkpoint("run")["ema"]["lm.heads.weight"])

@@ -1,8 +1,11 @@
+import json
 import math
 import os
 import shutil
+import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import soundfile
 import torch
@@ -16,8 +19,11 @@ from audiotrain.training.callbacks.schedule import CosineSchedule
 from audiotrain.training.optimizers import orthogonalise
 
 PLAIN = ("optim.optimizer=adamw", "optim.lr=1e-3")
+# Five clips from 20 to 100 frames and one validation clip. On two ranks, one rank's last micro-batch is empty.
+UNEVEN = (*PLAIN, "dataset.batch_size=5", "dataset.segment_duration=2", "valid.every_steps=2")
 
 
+@pytest.mark.slow
 def test_a_run_prints_a_summary_and_the_next_command_and_no_warnings(songs):
     printed = finish(launch(*train_command(songs, "run", "logging.log_tensorboard=true", "generate.every_steps=2")))
     starts = [line.split()[0] for line in printed.splitlines() if line[0] != " " and "% " not in line]
@@ -53,6 +59,7 @@ def test_the_loss_is_a_mean_over_real_tokens(trained):
     assert metrics(trained, "train/ce")[0][1] == pytest.approx(math.log(32), abs=0.4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "lr"), [("adamw", 1e-2), ("dadam", 1), ("muon", 1e-2)])
 def test_each_optimizer_learns(train, name, lr):
     train(f"optim.optimizer={name}", f"optim.lr={lr}", "optim.steps=100")
@@ -84,7 +91,7 @@ def test_gradients_are_clipped_to_max_norm(train):
     ("override", "dtype"),
     [
         ("autocast_dtype=bfloat16", torch.bfloat16),
-        ("callbacks.precision._target_=doubles.Float16OnCpu", torch.float16),
+        pytest.param("callbacks.precision._target_=doubles.Float16OnCpu", torch.float16, marks=pytest.mark.slow),
     ],
 )
 def test_mixed_precision_autocasts_clips_true_gradients_and_resumes_exactly(train, override, dtype):
@@ -101,18 +108,25 @@ def test_mixed_precision_autocasts_clips_true_gradients_and_resumes_exactly(trai
     assert_same_weights("run", "halves")
 
 
-def test_micro_batches_and_two_ranks_give_the_gradient_of_one_batch(train, songs):
-    # Five clips from 20 to 100 frames, one validation clip, and a rank whose last micro-batch is empty.
-    shared = (*PLAIN, "dataset.batch_size=5", "dataset.segment_duration=2", "valid.every_steps=2")
-    train(*shared, run="one")
-    train(*shared, "dataset.micro_batch_size=2", run="micro")
-    printed = finish(launch(*train_command(songs, "ranks", *shared, "dataset.micro_batch_size=1", "trainer.devices=2")))
+def assert_same_gradients(run, other):
+    for name in ("train/ce", "valid/ce", "grad_norm"):
+        assert dict(metrics(run, name)) == pytest.approx(dict(metrics(other, name)), abs=1e-5)
+    assert_same_weights(run, other, tolerance=1e-5)
+
+
+def test_micro_batches_give_the_gradient_of_one_batch(train):
+    train(*UNEVEN, run="one")
+    train(*UNEVEN, "dataset.micro_batch_size=2", run="micro")
+    assert_same_gradients("one", "micro")
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_gradient_of_one_batch(train, songs):
+    train(*UNEVEN, run="one")
+    printed = finish(launch(*train_command(songs, "ranks", *UNEVEN, "dataset.micro_batch_size=1", "trainer.devices=2")))
     assert printed.count("2 x cpu with DDP") == 1
     assert "Warning" not in printed
-    for run in ("micro", "ranks"):
-        for name in ("train/ce", "valid/ce", "grad_norm"):
-            assert dict(metrics(run, name)) == pytest.approx(dict(metrics("one", name)), abs=1e-5)
-        assert_same_weights("one", run, tolerance=1e-5)
+    assert_same_gradients("one", "ranks")
 
 
 def test_validation_counts_updates_and_not_micro_batches(train):
@@ -135,6 +149,7 @@ def test_the_average_follows_its_warmed_up_decay_and_validation_does_not_swap_it
     assert same == [True] * 2 + [False] * 6
 
 
+@pytest.mark.slow
 def test_samples_come_from_the_averaged_weights(train):
     train("generate.every_steps=20", "optim.steps=20", "generate.prompts=a flute tune", "seed=5")
     sample = soundfile.read("run/samples/step_000020/0000.wav")[0]
@@ -190,6 +205,7 @@ def test_a_bare_folder_trains_an_unconditional_model_and_says_so(train, cli):
     assert "the text has no effect" in cli("generate", "run", "--text", "calm", "--out", "a.wav")
 
 
+@pytest.mark.slow
 def test_a_label_steers_generation(train, cli):
     for artist, pitch in (("Low", 220), ("High", 1760)):
         Path("two").mkdir(exist_ok=True)
@@ -210,6 +226,7 @@ def test_sources_mix_by_weight(train, songs):
     assert "training on 8 clips" in train("datasource.weights=[3,1]", dset=f"[{songs},other]")
 
 
+@pytest.mark.slow
 def test_a_failed_codec_download_names_the_spectral_codec_and_swaps_nothing(songs):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(Path("empty").absolute())}
     printed = finish(launch("solver=musicgen", f"dset={songs}", "run_dir=run", env=offline), code=2)
@@ -223,3 +240,36 @@ def test_training_never_writes_to_its_data(train, songs):
     before = {path: path.stat().st_mtime_ns for path in [copy, *copy.rglob("*")]}
     train(dset=copy)
     assert {path: path.stat().st_mtime_ns for path in [copy, *copy.rglob("*")]} == before
+
+
+@pytest.mark.survives_errors
+def test_a_failure_in_logging_does_not_end_training(train):
+    assert "could not be logged" in train("loggers.broken._target_=doubles.BrokenLogger")
+    assert len(metrics("run", "train/ce")) == 4
+
+
+def test_every_logged_step_says_where_its_time_went(trained):
+    for record in map(json.loads, (trained / "metrics.jsonl").read_text().splitlines()):
+        parts = [record[f"time/{name}"] for name in ("data_wait", "forward", "backward", "optimizer")]
+        assert min(parts) > 0
+        assert sum(parts) <= record["time/step"]
+        assert 1.6 <= record["audio_seconds_per_second"] * record["time/step"] <= 4.001  # Four segments of up to 1 s.
+        assert record["utilisation"] > 0
+
+
+@pytest.mark.slow
+def test_a_run_that_waits_for_data_says_so_once_with_the_remedy(train):
+    printed = train("optim.steps=25", "cache.use=false", f"augment.transforms.slow._target_={__name__}.Slow")
+    assert printed.count("waiting for data. Set cache.use=true") == 1
+
+
+class Slow:
+    def __call__(self, audio, rate):
+        time.sleep(0.03)
+        return audio
+
+
+def test_one_switch_writes_a_profiler_trace(train):
+    train("profile=true", "optim.steps=7")
+    names = [event.get("name", "") for event in json.loads(Path("run/trace.json").read_text())["traceEvents"]]
+    assert np.char.startswith(names, "aten::_fused_adamw_").sum() == 3 * 2  # Two groups.

@@ -18,7 +18,7 @@ from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 import soxr
@@ -31,7 +31,7 @@ from audiotrain.codec.base import Codec
 from audiotrain.commands.check import Overrides
 from audiotrain.commands.doctor import trial
 from audiotrain.commands.doctor.fast_paths import NO_FIX, FastPath, fast_paths
-from audiotrain.commands.doctor.trial import LAST_STEP, SAMPLE_SECONDS, SAVED_STEP, Excerpt, Outcome, Trial, TrialJob
+from audiotrain.commands.doctor.trial import LAST_STEP, SAMPLE_SECONDS, SAVED_STEP, Excerpt, Outcome, Trial
 from audiotrain.config.compose import Composition
 from audiotrain.config.overrides import Override, as_overrides
 from audiotrain.corpus import summary
@@ -40,12 +40,9 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.load import DEMO
 from audiotrain.models.base import AudioLM
 from audiotrain.nn.conditioners import Prompt
-from audiotrain.training.build import as_minutes, job_for
-from audiotrain.training.disk import DiskPlan, disk_plan, nearest_existing
-from audiotrain.training.footprint import SAVING_MEMORY, memory_of
-from audiotrain.training.global_state import restore_global_state
-from audiotrain.training.host import cluster_shape
-from audiotrain.training.job import make_loggers
+from audiotrain.training.build import Job, RunPlan, as_minutes, check_data, make_loggers, plan_run
+from audiotrain.training.footprint import SAVING_MEMORY, DiskPlan, memory_of, nearest_existing
+from audiotrain.training.host import cluster_shape, restore_global_state
 from audiotrain.training.parts import plugins_of
 from audiotrain.training.ranks import RANK_DIED
 from audiotrain.training.raw_sources import check_may_label, unlabelled_sources
@@ -214,13 +211,17 @@ class _Examination:
             with self._checking("codec") as findings:
                 encoding = trial.encoding_to_do(job)
                 clips = job.corpus.part("valid") or job.corpus.part("train")
-                findings.append(_codec_round_trip(job.model.codec, clips[0], job.trainer.device))
+                if job.solver.token_codec:
+                    findings.append(_codec_round_trip(job.solver.token_codec, clips[0], job.trainer.device))
             first = self._train(job)
         gpu_memory = torch.cuda.max_memory_reserved(job.trainer.device) if job.trainer.device.type == "cuda" else None
         prompt = job.datamodule.examples[0].prompt if job.datamodule.examples else Prompt()
+        generates = job.solver.language_model is not None
         del job
         resumed = self._resume(steps, real, first)
         self._estimate(real, first, resumed, encoding, disk, gpu_memory)
+        if not generates:
+            return
 
         model = self._generate(steps.run_dir, real, prompt)
         if real.trainer.device.type == "cuda":
@@ -253,13 +254,14 @@ class _Examination:
         }
         return composition.with_values(overrides)
 
-    def _read_data(self, composition: Composition, folder: Path) -> TrialJob:
+    def _read_data(self, composition: Composition, folder: Path) -> RunPlan:
         with self._checking("settings") as findings:
-            real = cast(TrialJob, job_for(composition, job_class=TrialJob))
+            real = plan_run(composition, trial_clips=trial.trial_clips)
             make_loggers(real.config, RunFolder(folder), lambda: None)  # Only to check their settings.
-            steps = f"from step {real.step:,} to {real.trainer.last_step:,}"
+            steps = f"from step {real.step:,} to {real.trainer.max_steps:,}"
             findings.append(Finding("settings", "ok", f"the run {composition.settings.run_dir} would go {steps}"))
         with self._checking("data") as findings:
+            check_data(real)
             corpus = real.corpus
             paths = [
                 "the demo" if path == DEMO else public_addresses(path) for path in real.config.datasource.paths("train")
@@ -274,13 +276,14 @@ class _Examination:
                 findings.append(Finding("data", "ok", detail))
         return real
 
-    def _make_model(self, steps: Trial, real: TrialJob) -> tuple[TrialJob, DiskPlan]:
+    def _make_model(self, steps: Trial, real: RunPlan) -> tuple[Job, DiskPlan]:
         with self._checking("model") as findings:
             job = steps.start()
-            weights = sum(weight.numel() for weight in job.model.trainable().values())
-            detail = f"{weights:,} trainable weights over the {job.model.codec.kind} codec, on {job.trainer.describe()}"
+            weights = sum(weight.numel() for weight in job.solver.trainable().values())
+            tokens = f"the {job.solver.token_codec.kind} codec" if job.solver.token_codec else "raw audio"
+            detail = f"{weights:,} trainable weights over {tokens}, on {job.trainer.describe()}"
             findings.append(Finding("model", "ok", detail))
-        plan = disk_plan(real.config, job.footprint, real.folder, real.step, real.trainer.last_step)
+        plan = real.disk(job.footprint)
         with suppress(_CannotContinue), self._checking("disk") as findings:
             if real.config.checkpoint.check_disk:
                 plan.check()
@@ -289,7 +292,7 @@ class _Examination:
             raise _CannotContinue
         return job, plan
 
-    def _train(self, job: TrialJob) -> Outcome:
+    def _train(self, job: Job) -> Outcome:
         with self._checking("training", COMPILER_FIX if job.config.compile else NO_FIX) as findings:
             outcome = trial.train(job)
             losses = [outcome.loss(step) for step in outcome.rows]
@@ -301,7 +304,7 @@ class _Examination:
             findings.append(Finding("training", "ok", detail))
         return outcome
 
-    def _resume(self, steps: Trial, real: TrialJob, first: Outcome) -> Outcome:
+    def _resume(self, steps: Trial, real: RunPlan, first: Outcome) -> Outcome:
         gc.collect()  # Otherwise two models would be in memory at once.
         with self._checking("saving and resuming") as findings:
             resumed = trial.train(steps.resume())
@@ -315,7 +318,7 @@ class _Examination:
                 findings.append(Finding("saving and resuming", "failed", detail, fix))
         return resumed
 
-    def _generate(self, run_dir: Path, real: TrialJob, prompt: Prompt) -> AudioLM:
+    def _generate(self, run_dir: Path, real: RunPlan, prompt: Prompt) -> AudioLM:
         gc.collect()
         with self._checking("generating") as findings:
             model = load(run_dir, device=str(real.trainer.device), plugins=plugins_of(real.config))
@@ -329,7 +332,7 @@ class _Examination:
 
     def _estimate(
         self,
-        real: TrialJob,
+        real: RunPlan,
         first: Outcome,
         resumed: Outcome,
         encoding: trial.Encoding,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -20,17 +20,15 @@ from audiotrain.config.compose import Composition
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, numbers_of, seconds_of
-from audiotrain.data.augment import Augmentation
 from audiotrain.data.cache import CHUNK_SECONDS, TOKEN_DTYPE, CacheEntries
-from audiotrain.data.windows import Framing, encode, variant_of
+from audiotrain.data.windows import encode, variant_of
 from audiotrain.labelling.label import label
 from audiotrain.labelling.recordings import find_recordings
-from audiotrain.training.build import job_for
-from audiotrain.training.callbacks.measuring import Measuring
+from audiotrain.training.build import Job, RunPlan, attach_data, build_solver, plan_run
+from audiotrain.training.callbacks.diagnostics import Measuring
 from audiotrain.training.footprint import SAVING_MEMORY, memory_of
-from audiotrain.training.job import Job
+from audiotrain.training.solver import Solver
 from audiotrain.training.sources import Sources
-from audiotrain.training.trainer import ManagedTrainer
 from audiotrain.utils import console, files
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.cores import in_background
@@ -47,28 +45,12 @@ TIMED_AUDIO_SECONDS = 30
 MEMORY_POLL_SECONDS = 0.02
 
 
-class TrialJob(Job):
-    """A job whose model is built for the whole dataset, but which trains on a few clips, so little is encoded."""
-
-    @property
-    def trainer(self) -> ManagedTrainer:
-        return self._trainer
-
-    @property
-    def augmentation(self) -> Augmentation:
-        return self._augmentation
-
-    def _keep_problems(self, lines: list[str]) -> None:
-        """Write nothing: the real run's folder must not change."""
-
-    def _check_disk(self) -> None:
-        """Skipped, because the examination checks the real job's larger needs."""
-
-    def _batched_corpus(self) -> Corpus:
-        clips = [clip for split, most in CLIPS.items() for clip in _across_lengths(self.corpus.part(split), most)]
-        if self.model.makes == "music":
-            clips = [_opening(clip, self.config.dataset.segment_duration) for clip in clips]
-        return replace(self.corpus, clips=clips)
+def trial_clips(corpus: Corpus, solver: Solver) -> Corpus:
+    """So few clips that little has to be encoded. The model is still that of the whole corpus."""
+    clips = [clip for split, most in CLIPS.items() for clip in _across_lengths(corpus.part(split), most)]
+    if solver.language_model is None or solver.language_model.makes == "music":
+        clips = [_opening(clip, solver.config.dataset.segment_duration) for clip in clips]
+    return replace(corpus, clips=clips)
 
 
 def _across_lengths(clips: Sequence[Clip], most: int) -> list[Clip]:
@@ -94,34 +76,38 @@ class Outcome:
 
     def loss(self, step: int) -> float:
         """The training loss. It is NaN if the step logged none, as happens when it is not finite."""
-        return self.rows[step].get(loss_name(self.rows.values(), "train"), math.nan)
+        logged = sorted({name for row in self.rows.values() for name in row if name.startswith("train/")})
+        main = loss_name(self.rows.values(), "train")
+        # A solver that steps its own optimizers may log several losses and no total, or no loss at all.
+        names = [main] if main in logged else logged or ["grad_norm"]
+        return sum(self.rows[step].get(name, math.nan) for name in names)
 
 
 class Trial:
     """Makes the two short jobs of a trial. `real` is the job that the user would run."""
 
-    def __init__(self, composition: Composition, real: TrialJob, folder: Path) -> None:
+    def __init__(self, composition: Composition, real: RunPlan, folder: Path) -> None:
         self._composition = composition
         self._real = real
         self.run_dir = folder / "run"
 
-    def start(self) -> TrialJob:
-        """The job that trains up to LAST_STEP from scratch, with its model already built."""
+    def start(self) -> Job:
+        """The job that trains up to LAST_STEP from scratch, with its model and batches already built."""
         job = self._job({"generate.every_steps": 0})
-        check_device_works(job.trainer.device)
-        _ = job.corpus
-        _ = job.model
         _check_main_memory(job)
         return job
 
-    def resume(self) -> TrialJob:
+    def resume(self) -> Job:
         """The job that resumes from SAVED_STEP. It also generates samples."""
         files.delete(RunFolder(self.run_dir).checkpoint(LAST_STEP))
         return self._job({"generate.lm.gen_duration": SAMPLE_SECONDS})
 
-    def _job(self, more: dict[str, Any]) -> TrialJob:
-        composition = self._composition.with_values(self._overrides() | more)
-        return cast(TrialJob, job_for(composition, [Measuring()], TrialJob))
+    def _job(self, more: dict[str, Any]) -> Job:
+        plan = plan_run(self._composition.with_values(self._overrides() | more), [Measuring()], trial_clips)
+        check_device_works(plan.trainer.device)
+        solver = build_solver(plan)
+        attach_data(plan, solver)
+        return Job(plan, solver)
 
     def _overrides(self) -> dict[str, Any]:
         settings = self._real.config
@@ -160,10 +146,10 @@ class Trial:
             return dataset.batch_size
         trainer = self._real.trainer
         micro_batches = 1 if trainer.device.type == "cpu" else 2
-        return min(dataset.batch_size, micro_batches * trainer.ranks * dataset.micro_batch_size)
+        return min(dataset.batch_size, micro_batches * trainer.world_size * dataset.micro_batch_size)
 
 
-def train(job: TrialJob) -> Outcome:
+def train(job: Job) -> Outcome:
     run = job.train()
     rows: dict[int, Record] = {}
     for record in run.metrics:
@@ -174,14 +160,14 @@ def train(job: TrialJob) -> Outcome:
     return Outcome(rows, measured, seconds_of(job.datamodule.held_out))
 
 
-def _check_main_memory(job: TrialJob) -> None:
+def _check_main_memory(job: Job) -> None:
     """Raise now if a step would not fit in RAM. The system would kill the process without any message."""
     device = job.trainer.device
     if device.type != "cpu":
         return
     rows = job.datamodule.batches.rows
     frames = job.datamodule.batches.longest_segment().frames
-    needed = job.footprint.on_device(rows, frames) * job.trainer.ranks_on_this_node
+    needed = job.footprint.on_device(rows, frames) * job.trainer.num_devices
     if needed > memory_of(device):
         advice = "Try dataset.micro_batch_size=auto." if rows > 1 else SAVING_MEMORY
         raise UserError(
@@ -235,53 +221,59 @@ class Encoding(NamedTuple):
     bytes: int
 
 
-def encoding_to_do(job: TrialJob) -> Encoding:
+def encoding_to_do(job: Job) -> Encoding:
     """Estimate the encoding of every clip of the dataset that is not cached yet."""
     settings = job.config
-    if not settings.cache.use:
+    source = job.datamodule.batches.source
+    if source.tokens is None:  # There is no cache, or the solver takes audio.
         return Encoding(0, 0)
     audio_seconds = _unencoded_seconds(job, job.corpus.part("train"), settings.cache.variants)
     if settings.valid.every_steps:
         audio_seconds += _unencoded_seconds(job, job.corpus.part("valid"), 1)
     if not audio_seconds:
         return Encoding(0, 0)
-    tokens = audio_seconds * job.model.codec.frame_rate * job.model.lm.codebooks
-    seconds = audio_seconds * _seconds_to_encode_one(job) / job.trainer.ranks
+    tokens = audio_seconds * source.framing.sample_rate / source.framing.hop * source.codebooks
+    seconds = audio_seconds * _seconds_to_encode_one(job) / job.trainer.world_size
     return Encoding(seconds, round(tokens * np.dtype(TOKEN_DTYPE).itemsize))
 
 
-def _unencoded_seconds(job: TrialJob, clips: Sequence[Clip], variants: int) -> float:
+def _unencoded_seconds(job: Job, clips: Sequence[Clip], variants: int) -> float:
     if not clips:
         return 0.0
     cache = cache_folder(job.config.cache.path)
-    entries = CacheEntries(clips, variants, job.model.codec, job.augmentation, cache, job.model.channels)
+    batches, codec = job.datamodule.batches, job.solver.token_codec
+    assert codec
+    entries = CacheEntries(clips, variants, codec, batches.augmentation, cache, batches.source.framing.channels)
     missing_variants = (~entries.tokens().is_stored).sum(1)
     return float(missing_variants @ numbers_of(clips, "duration"))
 
 
-def _seconds_to_encode_one(job: TrialJob) -> float:
+def _seconds_to_encode_one(job: Job) -> float:
     """Measure the time to read, augment and encode one second of audio."""
     device = job.trainer.device
-    codec = job.model.codec.to(device)
-    framing = Framing.of(codec, job.model.channels)
+    assert job.solver.token_codec
+    codec = job.solver.token_codec.to(device)
+    framing = job.datamodule.batches.source.framing
     clips = job.corpus.part("train")
     seconds = []
     for _ in range(2):  # The first pass includes warm-up.
         began = time.perf_counter()
         windows = []
         for number, clip in enumerate(clips[:: max(len(clips) // TIMED_AUDIO_SECONDS, 1)]):
-            variant = variant_of(clip, number % job.config.cache.variants, job.augmentation)
-            windows.append(framing.read(variant, 0, min(framing.frames(variant), job.model.frames(CHUNK_SECONDS))))
+            variant = variant_of(clip, number % job.config.cache.variants, job.datamodule.batches.augmentation)
+            windows.append(
+                framing.read(variant, 0, min(framing.frames(variant), round(CHUNK_SECONDS * codec.frame_rate)))
+            )
             audio_seconds = sum(len(window.keep) for window in windows) / codec.frame_rate
             if audio_seconds >= TIMED_AUDIO_SECONDS:
                 break
-        for tokens in encode(windows, codec, job.augmentation, device):
+        for tokens in encode(windows, codec, job.datamodule.batches.augmentation, device):
             tokens.cpu()  # Waits for a GPU.
         seconds.append((time.perf_counter() - began) / audio_seconds)
     return min(seconds)
 
 
-def step_seconds(real: TrialJob, first: Outcome) -> float:
+def step_seconds(real: RunPlan, first: Outcome) -> float:
     """The time of a full step. The optimizer's part is constant, and the rest scales with the batch's audio."""
     audio_seconds = real.config.dataset.batch_size * _usual_segment_seconds(real)
     rows = [row for step, row in first.rows.items() if step > 1]  # The first step includes warm-up.
@@ -293,14 +285,14 @@ def step_seconds(real: TrialJob, first: Outcome) -> float:
     return statistics.median(scaled)
 
 
-def _usual_segment_seconds(real: TrialJob) -> float:
+def _usual_segment_seconds(real: RunPlan) -> float:
     dataset = real.config.dataset
     durations = numbers_of(real.corpus.part("train"), "duration")
     weights = durations if dataset.sample_on_duration else None
     return float(np.average(np.minimum(durations, dataset.segment_duration), weights=weights))
 
 
-def seconds_by_part(real: TrialJob, first: Outcome, resumed: Outcome) -> dict[str, float]:
+def seconds_by_part(real: RunPlan, first: Outcome, resumed: Outcome) -> dict[str, float]:
     """The time that each part of training will take. Only `resumed` generated samples."""
     settings = real.config
     steps = steps_left(real)
@@ -331,11 +323,11 @@ def seconds_by_part(real: TrialJob, first: Outcome, resumed: Outcome) -> dict[st
     return parts
 
 
-def steps_left(real: TrialJob) -> int:
-    return max(real.trainer.last_step - real.step, 0)
+def steps_left(real: RunPlan) -> int:
+    return max(real.trainer.max_steps - real.step, 0)
 
 
-def _validation_seconds(real: TrialJob) -> float:
+def _validation_seconds(real: RunPlan) -> float:
     """The length of the audio that each validation reads."""
     dataset = real.config.dataset
     durations = numbers_of(real.corpus.part("valid"), "duration")

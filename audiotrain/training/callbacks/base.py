@@ -1,17 +1,20 @@
-"""Callbacks that count optimizer updates, where Lightning counts micro-batches."""
+"""The base class of callbacks that count optimizer updates, where Lightning's hooks count micro-batches."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from audiotrain.training.solver import Solver
+if TYPE_CHECKING:
+    from audiotrain.training.solver import Solver
 
 Kind = TypeVar("Kind", bound=Callback)
 
 
 class StepCallback(Callback):
-    """A step is an update, and then its validation if one is due. There is a hook after each, on every rank."""
+    """A step is one update of the weights, followed by a validation if one is due. Both hooks run on every rank."""
 
     solver: Solver
     trainer: Trainer
@@ -24,7 +27,7 @@ class StepCallback(Callback):
         """Called once `step` updates are done, after any validation."""
 
     def due(self, every: int) -> bool:
-        """Every so many steps and at the last, or never for 0."""
+        """True every `every` steps and at the last step. Never true if `every` is 0."""
         step = self.trainer.global_step
         return every > 0 and (step % every == 0 or step == self.last_step)
 
@@ -36,7 +39,7 @@ class StepCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.trainer = trainer
-        self.solver = cast(Solver, pl_module)
+        self.solver = cast("Solver", pl_module)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -44,7 +47,10 @@ class StepCallback(Callback):
         if not ends_an_update(trainer, batch_idx):
             return
         self.after_update(trainer.global_step)
-        self._awaits_validation = _validation_follows(trainer)
+        # Lightning has no hook after both a batch and its validation, so ask what it is about to ask itself.
+        fetcher = trainer.fit_loop._data_fetcher
+        assert fetcher is not None
+        self._awaits_validation = trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
         if not self._awaits_validation:
             self.after_step(trainer.global_step)
 
@@ -55,18 +61,9 @@ class StepCallback(Callback):
 
 
 def ends_an_update(trainer: Trainer, batch_idx: int) -> bool:
+    """Whether a micro-batch is the last of its step."""
     return (batch_idx + 1) % trainer.accumulate_grad_batches == 0
 
 
 def find_callback(callbacks: Iterable[Callback], kind: type[Kind]) -> Kind | None:
-    for callback in callbacks:
-        if isinstance(callback, kind):
-            return callback
-    return None
-
-
-def _validation_follows(trainer: Trainer) -> bool:
-    """Lightning has no hook after both a batch and its validation, so we ask what it is about to ask itself."""
-    fetcher = trainer.fit_loop._data_fetcher
-    assert fetcher is not None
-    return trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
+    return next((callback for callback in callbacks if isinstance(callback, kind)), None)

@@ -1,26 +1,75 @@
-"""Audio from the model as it trains, as files and in TensorBoard."""
+"""Callbacks that generate from a language model as it trains. For any other model they do nothing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
 from audiotrain import audio
-from audiotrain.config.values import NonNegativeInt, Positive, Seed
-from audiotrain.corpus.clip import Clip
+from audiotrain.checkpoints.history import flat_scores
+from audiotrain.config.values import AtLeast2, NonNegativeInt, Positive, Seed, Text, TextList
+from audiotrain.metrics.base import metrics_for, table
+from audiotrain.metrics.evaluation import EvaluationData, Judges, evaluate_model
+from audiotrain.models.base import AudioLM
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.report import pictures
-from audiotrain.training.callbacks.base import StepCallback
-from audiotrain.training.callbacks.ema import evaluating
+from audiotrain.training.callbacks.base import StepCallback, find_callback
+from audiotrain.training.callbacks.optimization import EMA
 from audiotrain.training.datamodule import Example
+from audiotrain.training.sharding import ShardedStrategy
 from audiotrain.utils import console
-from audiotrain.utils.errors import markdown
+from audiotrain.utils.errors import UserError, markdown
 
 
-class Samples(StepCallback):
-    """The same prompts and seed each time, so that what changes is the model. None starts from real audio."""
+class _Generating(StepCallback):
+    """Calls `generate` on rank 0 every so many steps. A failure in it is reported, and does not end the run."""
+
+    every_steps: int
+    makes: str  # For that report.
+
+    def generate(self, model: AudioLM, step: int) -> None:
+        raise NotImplementedError
+
+    def after_step(self, step: int) -> None:
+        model = self.solver.language_model
+        if model is None or not self.due(self.every_steps) or self.trainer.should_stop:
+            return
+        with self._as_exported(model), console.log_errors(f"no {self.makes} at step {step}"):
+            if self.trainer.is_global_zero:
+                self.generate(model, step)
+        self.trainer.strategy.barrier()
+
+    @property
+    def ema(self) -> EMA | None:
+        ema = find_callback(self.trainer.callbacks, EMA)  # type: ignore[attr-defined]
+        return ema if ema and ema.use else None
+
+    @contextmanager
+    def _as_exported(self, model: AudioLM) -> Iterator[None]:
+        """Averaged weights if there are any, the fast decoding path, and no dropout or gradients."""
+        modes = {module: module.training for module in self.solver.modules()}
+        was_fast = model.lm.fast
+        self.solver.eval()
+        model.lm.fast = not isinstance(self.trainer.strategy, ShardedStrategy)  # The fast path skips FSDP's hooks.
+        try:
+            with self.ema.averaged() if self.ema else nullcontext(), torch.no_grad(), self.solver.running_alone():
+                yield
+        finally:
+            for module, was_training in modes.items():  # Each its own, since a solver may hold a frozen teacher.
+                module.training = was_training
+            model.lm.fast = was_fast
+
+
+class Samples(_Generating):
+    """Writes audio to files and TensorBoard. The prompts and the seed stay the same, so only the model changes."""
+
+    makes = "samples"
 
     def __init__(self, every_steps: NonNegativeInt, duration: Positive | None = None, seed: Seed = 0) -> None:
         self.every_steps = every_steps
@@ -28,68 +77,83 @@ class Samples(StepCallback):
         self.seed = seed
         self._wrote_references = False
 
-    def after_step(self, step: int) -> None:
-        if not self.due(self.every_steps) or not self.solver.data.examples or self.trainer.should_stop:
-            return
-        with evaluating(self), console.log_errors(f"no samples at step {step}"):
-            if self.trainer.is_global_zero:
-                self._write_all(step)
-        self.trainer.strategy.barrier()
-
-    def _write_all(self, step: int) -> None:
+    def generate(self, model: AudioLM, step: int) -> None:
         examples = self.solver.data.examples
-        prompts = [example.prompt for example in examples]
-        model = self.solver.model
+        if not examples:
+            return
         duration = self.duration or self.solver.data.batches.window / model.codec.frame_rate
         with self.trainer.precision_plugin.forward_context():
-            generated = model.sample_previews(prompts, duration, self.seed)
+            generated = model.sample_previews([example.prompt for example in examples], duration, self.seed)
         for number, example in enumerate(examples):
-            self._write_one(step, number, example, generated[number])
+            self._write(model, step, number, example, generated[number])
         self._wrote_references = True
 
-    def _write_one(self, step: int, number: int, example: Example, tokens: Tensor) -> None:
-        model = self.solver.model
+    def _write(self, model: AudioLM, step: int, number: int, example: Example, tokens: Tensor) -> None:
         run = self.solver.run
+        prompt, clip = example
         sounds = {}
-        if example.clip:
-            sounds["real"] = self._real_audio(example.clip)
+        if clip:  # At most as much of it as the model generates in one piece.
+            samples = min(round(clip.duration * model.sample_rate), model.longest_generation * model.codec.hop)
+            sounds["real"] = clip.read(model.sample_rate, samples=samples, channels=model.channels)
         sounds["generated"] = model.to_audio(tokens)
-        written = example.prompt
-        if example.clip:  # A voice's own prompt may be in phonemes.
-            written = replace(written, text=model.text_to_type(written, example.clip))
-        run.samples.write(step, number, _in_words(written), sounds["generated"], model.sample_rate)
-        if example.clip and not self._wrote_references:  # The codec is frozen, so once is enough.
+        typed = replace(prompt, text=model.text_to_type(prompt, clip)) if clip else prompt  # Words, and not phonemes.
+        run.samples.write(step, number, _describe(typed), sounds["generated"], model.sample_rate)
+        if clip and not self._wrote_references:  # The codec is frozen, so once is enough.
             round_trip = model.to_audio(model.to_tokens(sounds["real"]))
             run.samples.write_reference(step, number, sounds["real"], round_trip, model.sample_rate)
         if isinstance(self.trainer.logger, TensorBoardLogger):
-            mono = {name: audio.mixed_down(sound) for name, sound in sounds.items()}  # It takes nothing else.
-            self._show(self.trainer.logger.experiment, step, number, example.prompt, tokens, mono)
+            _add_to_tensorboard(self.trainer.logger.experiment, model, step, number, prompt, tokens, sounds)
 
-    def _real_audio(self, clip: Clip) -> np.ndarray:
-        """At most as much as the model makes in one piece."""
-        model = self.solver.model
-        samples = min(round(clip.duration * model.sample_rate), model.longest_generation * model.codec.hop)
-        return clip.read(model.sample_rate, samples=samples, channels=model.channels)
 
-    def _show(
-        self, board: Any, step: int, number: int, prompt: Prompt, tokens: Tensor, sounds: dict[str, np.ndarray]
+def _add_to_tensorboard(
+    board: Any, model: AudioLM, step: int, number: int, prompt: Prompt, tokens: Tensor, sounds: dict[str, np.ndarray]
+) -> None:
+    mono = {name: audio.mixed_down(sound) for name, sound in sounds.items()}  # TensorBoard takes no stereo.
+    for name, sound in mono.items():
+        board.add_audio(f"{name}/{number}", audio.within_full_scale(sound), step, model.sample_rate)
+    board.add_text(f"prompt/{number}", markdown(_describe(prompt)), step)
+    images = {f"spectrogram_{'_and_'.join(mono)}": pictures.spectrograms(list(mono.values()), model.sample_rate)}
+    attention = model.attention_map(prompt, tokens)
+    if attention is not None:
+        images["attention"] = pictures.attention(attention)
+    for name, image in images.items():
+        board.add_image(f"{name}/{number}", image, step, dataformats="HWC")
+
+
+def _describe(prompt: Prompt) -> str:
+    labels = [f"{name}={value}" for name, value in prompt.labels.items()]
+    return "; ".join([prompt.text, *labels] if prompt.text else labels) or "(no prompt)"
+
+
+class Evaluation(_Generating):
+    """Measures what the `evaluate` command does. Its models are loaded each time, to leave the GPU to training."""
+
+    makes = "evaluation"
+
+    def __init__(
+        self, every_steps: NonNegativeInt, clips: AtLeast2, scorer: Text, asr: Text, metrics: TextList | None = None
     ) -> None:
-        model = self.solver.model
-        for name, sound in sounds.items():
-            board.add_audio(f"{name}/{number}", audio.within_full_scale(sound), step, model.sample_rate)
-        board.add_text(f"prompt/{number}", markdown(_in_words(prompt)), step)
-        images = {
-            f"spectrogram_{'_and_'.join(sounds)}": pictures.spectrograms(list(sounds.values()), model.sample_rate)
-        }
-        attention = model.attention_map(prompt, tokens)
-        if attention is not None:
-            images["attention"] = pictures.attention(attention)
-        for name, image in images.items():
-            board.add_image(f"{name}/{number}", image, step, dataformats="HWC")
+        self.every_steps = every_steps
+        self.clips = clips
+        self.scorer = scorer
+        self.asr = asr
+        self.metrics = metrics
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        model = self.solver.language_model
+        if model and self.every_steps:  # A metric that is not installed is refused now, and not hours later.
+            metrics_for(model.makes, self.metrics)
 
-def _in_words(prompt: Prompt) -> str:
-    parts = [f"{name}={value}" for name, value in prompt.labels.items()]
-    if prompt.text:
-        parts.insert(0, prompt.text)
-    return "; ".join(parts) or "(no prompt)"
+    def generate(self, model: AudioLM, step: int) -> None:
+        held_out = self.solver.data.held_out
+        if not held_out:
+            raise UserError("there are no validation clips")
+        source = self.solver.data.batches.source
+        data = EvaluationData(held_out, "validation", source.clips, source.tokens)
+        results = evaluate_model(model, data, Judges(self.scorer, self.asr, self.metrics), self.clips, seed=0)
+        results["step"] = step
+        results["weights"] = "ema" if self.ema else "raw"
+
+        self.solver.run.write_evaluation(results)
+        self.solver.write_row(step, {f"evaluate/{name}": value for name, value in flat_scores(results).items()})
+        console.info(f"Step {step:,}: {'; '.join(f'{row[0]} {row[-1]}' for row in table(results)[1:])}")

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from audiotrain.checkpoints.history import VALIDATION_ERROR, VALIDATION_LOSS
+from audiotrain.checkpoints.history import MONITORED
 from audiotrain.config import targets
 from audiotrain.config.keys import TARGET, ConfigData
 from audiotrain.config.settings import Settings
@@ -180,7 +180,7 @@ class TorchSchedule(Schedule):
         if trainer.global_step % self.validate_every:
             return
         metrics = trainer.callback_metrics
-        loss = float(metrics[VALIDATION_ERROR if VALIDATION_ERROR in metrics else VALIDATION_LOSS])
+        loss = next(float(metrics[name]) for name in MONITORED if name in metrics)
         self.validation_losses.append(loss)
         for scheduler in self.schedulers:
             scheduler.step(loss)

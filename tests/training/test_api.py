@@ -1,5 +1,6 @@
 """`train`, `build`, `check`, `evaluate` and `export`, in the caller's process."""
 
+import functools
 import gc
 import logging
 import os
@@ -16,8 +17,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import SMALLEST, assert_same_weights, checkpoint, small, tone
-from lightning.pytorch import Callback
+from helpers import SMALLEST, assert_same_weights, checkpoint, small, tone, train_command
+from lightning.pytorch import Callback, Trainer
 
 import audiotrain
 
@@ -96,6 +97,54 @@ def test_build_shows_the_job_without_touching_the_run_folder_and_the_job_trains_
         job.train()
 
 
+def test_a_job_constructs_one_trainer_and_a_finished_run_builds_no_model(songs, monkeypatch):
+    calls = []
+
+    def count(owner, name):
+        method = getattr(owner, name)
+
+        @functools.wraps(method)
+        def counted(*arguments, **options):
+            calls.append(name)
+            return method(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, counted)
+
+    count(Trainer, "__init__")
+    count(audiotrain.Solver, "build_model")
+    audiotrain.build(**small(songs)).train()
+    assert calls == ["__init__", "build_model"]
+    audiotrain.train(**small(songs))
+    assert calls[2:] == ["__init__"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ({"trainer__max_time": "soon"}, "trainer.* settings cannot work"),
+        ({"trainer__devices": 0}, "trainer.* settings cannot work"),
+        ({"trainer__accelerator": "abacus"}, "trainer.* settings cannot work"),
+        ({"trainer__devices": 2, "trainer__strategy": "ddp_spawn"}, "is not supported"),
+    ],
+)
+def test_a_mistake_in_the_trainers_options_is_raised_before_the_data_is_read(mistake, words):
+    Path("empty").mkdir()
+    with pytest.raises(audiotrain.UserError, match=words):
+        audiotrain.train(**small("empty", **mistake))
+
+
+@pytest.mark.slow
+def test_a_built_job_trains_under_its_trainers_options(songs):
+    class Looks(Callback):
+        def on_train_start(self, *_):
+            self.deterministic = torch.are_deterministic_algorithms_enabled()
+
+    looks = Looks()
+    settings = small(songs, trainer__deterministic="true", trainer__max_time="00:00:00:01", optim__steps=9999)
+    assert audiotrain.build(**settings, callbacks=[looks]).train().step < 9999
+    assert looks.deterministic
+
+
 def test_a_job_does_not_overwrite_what_another_trained_since_it_was_built(songs):
     job = audiotrain.build(**small(songs))
     audiotrain.train(**small(songs, optim__steps=6))
@@ -140,6 +189,7 @@ def test_a_mistake_raises_a_user_error(function, arguments, words):
         getattr(audiotrain, function)(**arguments)
 
 
+@pytest.mark.slow
 def test_every_call_leaves_the_process_as_it_found_it(songs, request):
     def calls(run):
         yield audiotrain.check(songs)
@@ -174,13 +224,15 @@ def test_a_second_ctrl_c_raises_at_once_and_ctrl_c_still_works(songs):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-def test_sigterm_saves_reaches_the_callers_handler_and_exits(songs, request):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_saves_its_step_reaches_the_callers_handler_and_exits(songs, request, capsys, number):
     saved_by_then = []
-    previous = signal.signal(signal.SIGTERM, lambda *_: saved_by_then.append(checkpoint("run")["global_step"]))
-    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, previous))
-    with pytest.raises(SystemExit, match="143"):
-        audiotrain.train(**small(songs), callbacks=[Signals(signal.SIGTERM)])
+    previous = signal.signal(number, lambda *_: saved_by_then.append(checkpoint("run")["global_step"]))
+    request.addfinalizer(lambda: signal.signal(number, previous))
+    with pytest.raises(SystemExit, match=str(128 + number)):
+        audiotrain.train(**small(songs), callbacks=[Signals(number)])
     assert saved_by_then == [2]
+    assert f"Stopped by {number.name}" in capsys.readouterr().out
 
 
 def test_a_thread_can_train(songs):
@@ -190,6 +242,7 @@ def test_a_thread_can_train(songs):
     assert checkpoint("run")["global_step"] == 4
 
 
+@pytest.mark.slow
 def test_a_script_with_no_guard_trains_twice_on_two_devices_with_its_own_classes(songs):
     Path("script.py").write_text(SCRIPT)
     settings = [word for word in small(songs)["overrides"] if not word.startswith("codec")]
@@ -201,6 +254,7 @@ def test_a_script_with_no_guard_trains_twice_on_two_devices_with_its_own_classes
     assert Path("rank_0").read_text() == Path("rank_1").read_text() == "xxx"
 
 
+@pytest.mark.slow
 def test_a_mistake_on_another_rank_is_raised_in_the_caller(songs):
     with pytest.raises(audiotrain.UserError, match="only the second rank"):
         audiotrain.train(**small(songs, trainer__devices=2, callbacks__picky___target_="doubles.RefusesSecondRank"))
@@ -211,3 +265,31 @@ def test_a_callback_that_cannot_be_copied_to_other_ranks_is_refused(songs):
     callback.lock = threading.Lock()
     with pytest.raises(audiotrain.UserError, match="cannot be copied"):
         audiotrain.train(**small(songs, trainer__devices=2), callbacks=[callback])
+
+
+WITHOUT_A_GUARD = """
+import multiprocessing, sys
+import audiotrain
+from audiotrain.codec.spectral import Spectral
+
+@audiotrain.register("codec", "in_main")
+class InMain(Spectral):
+    pass
+
+print("the script has started")
+multiprocessing.set_start_method(sys.argv[1], force=True)
+audiotrain.train(overrides=sys.argv[2:])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
+def test_a_script_without_a_main_guard_trains_with_loader_workers(train, songs, start_method):
+    Path("script.py").write_text(WITHOUT_A_GUARD)
+    settings = train_command(songs, "workers", "dataset.num_workers=1", "codec._target_=__main__.InMain")
+    done = subprocess.run([sys.executable, "script.py", start_method, *settings], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("the script has started") == 1
+    assert "Warning" not in done.stderr
+    train()
+    assert_same_weights("run", "workers")
