@@ -1,14 +1,14 @@
 """`check` and `prepare`: a corpus as training would see it, with no model and no torch."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from audiotrain import audio
 from audiotrain.config.compose import compose_settings
-from audiotrain.config.overrides import as_overrides
+from audiotrain.config.overrides import Overrides, as_overrides
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip import CAPTION_TAGS, SPLIT_NAMES, Clip
 from audiotrain.corpus.clip_table import Corpus
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 PROBLEMS_SHOWN_OF_EACH_KIND = 20
 REQUIRED_BY_AUDIOCRAFT = ("title", "artist", "name", *CAPTION_TAGS)
 MAX_NAME_CHARACTERS = 100
-
-Overrides = Mapping[str, Any] | Sequence[str] | None
 
 
 @dataclass(repr=False)

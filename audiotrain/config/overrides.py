@@ -109,10 +109,13 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
 
 
+Overrides = Mapping[str, Any] | Sequence[str] | None  # Values by key, or "KEY=VALUE" strings.
+
+
 def as_overrides(
     solver: str | None = None,
     dset: StrPath | Sequence[StrPath] | None = None,
-    overrides: Mapping[str, Any] | Sequence[str] | None = None,
+    overrides: Overrides = None,
 ) -> list[str]:
     """The override strings that compose to exactly these values.
 

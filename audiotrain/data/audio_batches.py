@@ -11,7 +11,7 @@ from torch import Tensor
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.augment import Augmentation
 from audiotrain.data.batches import BatchSource, ConditionDropout
-from audiotrain.data.windows import Framing, Segment
+from audiotrain.data.windows import Framing, Segment, Variant
 from audiotrain.nn.conditioners import Conditioner, Prompt
 
 # Segments start at multiples of this many samples. It is prime, so they meet a model's own frames at every offset,
@@ -49,6 +49,11 @@ class AudioSource(BatchSource):
         self.window = math.ceil(self.samples / HOP)
         self.augmentation = augmentation
 
+    def usable_frames(self, clip: int, variant: Variant) -> range:
+        """A clip that is long enough leaves out its last partial hop, so that none of its segments is padded."""
+        whole_hops = self._samples_in(variant) // HOP
+        return range(whole_hops if whole_hops >= self.window else self.framing.frames(variant))
+
     def scored(self, segments: Sequence[Segment]) -> int:
         return self.framing.channels * sum(map(self._length, segments))
 
@@ -65,6 +70,7 @@ class AudioSource(BatchSource):
         return AudioBatch(audio, torch.tensor(lengths), scored, seed, [segment.audio.clip for segment in segments])
 
     def _length(self, segment: Segment) -> int:
-        variant = segment.audio
-        whole = round(variant.clip.duration * self.framing.sample_rate / self.framing.true_speed(variant))
-        return max(min(whole - segment.first * HOP, segment.frames * HOP, self.samples), 1)
+        return max(min(self._samples_in(segment.audio) - segment.first * HOP, segment.frames * HOP, self.samples), 1)
+
+    def _samples_in(self, variant: Variant) -> int:
+        return round(variant.clip.duration * self.framing.sample_rate / self.framing.true_speed(variant))

@@ -24,10 +24,9 @@ from audiotrain import __version__, migrate
 from audiotrain.checkpoints.clip_lists import encode_clip_list
 from audiotrain.checkpoints.folder import Resume, Run, RunFolder
 from audiotrain.checkpoints.reading import read_checkpoint
-from audiotrain.commands.check import Overrides
 from audiotrain.config import targets
 from audiotrain.config.compose import Composition, to_yaml
-from audiotrain.config.overrides import as_overrides
+from audiotrain.config.overrides import Overrides, as_overrides
 from audiotrain.config.settings import Settings, total_steps
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip_table import Corpus, seconds_of

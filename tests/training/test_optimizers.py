@@ -165,14 +165,15 @@ def test_a_run_names_its_optimizer_and_scheduler_and_resumes_exactly(train):
 
 
 def test_resuming_refuses_another_class_or_pattern(cli, songs, trained):
-    changes = ["optim._target_=torch.optim.SGD", "solver._target_=torch.nn.Module", "losses.z._target_=audiotrain.Loss"]
+    changes = ["optim._target_=torch.optim.SGD", "losses.z._target_=audiotrain.Loss"]
+    changes += ["solver._target_=own_solvers.Masked"]
     changes += ["model.attention._target_=audiotrain.nn.Attention", "model.attention.start=1"]
     changes += [
         "conditioners.x._target_=torch.nn.Module",
         "conditioners.x.size=1",
         "codebooks_pattern.modeling=parallel",
     ]
-    free = ["conditioners.x.dropout=0.5", "losses.z.weight=2", "optim.momentum=0.5", "solver.size=1"]
+    free = ["conditioners.x.dropout=0.5", "losses.z.weight=2", "optim.momentum=0.5", "solver.share=0.1"]
     printed = cli(*small(songs)["overrides"], f"resume_from={trained}", *changes, *free, code=2)
     refused = {line.split()[0].rstrip(":") for line in printed.splitlines() if " -> " in line}
     assert refused == {"optim.optimizer", *(change.partition("=")[0] for change in changes)}

@@ -110,9 +110,9 @@ def test_audio_batches_hold_the_clips_samples_and_need_no_codec(songs):
         "dataset.batch_size=7",
         "cache.path=cache",
     )
-    job = job_of(songs, "Autoencoder", *settings)
+    job = job_of(songs, "Autoencoder", *settings, "dataset.segment_duration=1.5", "dataset.sample_on_duration=false")
     batch = next(iter(job.datamodule.train_dataloader()))
-    assert batch.audio.shape == (7, 2, 4000)
+    assert batch.audio.shape == (7, 2, 6000)
     assert batch.scored == 2 * batch.mask.sum() == 2 * batch.lengths.sum()
     assert not (batch.audio * ~batch.mask).any()
     row = int(batch.lengths.argmin())

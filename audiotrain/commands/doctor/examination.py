@@ -28,12 +28,11 @@ from audiotrain import __version__
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.checkpoints.loading import load
 from audiotrain.codec.base import Codec
-from audiotrain.commands.check import Overrides
 from audiotrain.commands.doctor import trial
 from audiotrain.commands.doctor.fast_paths import NO_FIX, FastPath, fast_paths
 from audiotrain.commands.doctor.trial import LAST_STEP, SAMPLE_SECONDS, SAVED_STEP, Excerpt, Outcome, Trial
 from audiotrain.config.compose import Composition
-from audiotrain.config.overrides import Override, as_overrides
+from audiotrain.config.overrides import Override, Overrides, as_overrides
 from audiotrain.corpus import summary
 from audiotrain.corpus.addresses import public_addresses
 from audiotrain.corpus.clip import Clip
