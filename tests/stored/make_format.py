@@ -9,9 +9,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from helpers import SMALL_CODEC, make_songs, make_speech, speech_command, stored_logits, train_command
-
 from audiotrain.cli.main import main
+from helpers import SMALL_CODEC, make_songs, make_speech, speech_command, stored_logits, train_command
 
 out = Path(__file__).absolute().parent / "format_1"
 out.mkdir()

@@ -9,9 +9,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from helpers import SMALL_CODEC, STEREO_MELODY, make_songs, make_speech, stored_logits, train_command
-
 from audiotrain.cli.main import main
+from helpers import SMALL_CODEC, STEREO_MELODY, make_songs, make_speech, stored_logits, train_command
 
 stored = Path(__file__).absolute().parent
 out = stored / "format_2"

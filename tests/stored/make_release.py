@@ -24,10 +24,10 @@ import soundfile
 import soxr
 import torch
 import yaml
+from audiotrain.cli.main import COMMANDS, main
 from helpers import ROOT, SMALL_CODEC, flatten, make_songs, make_speech, speech_command, train_command
 
 import audiotrain
-from audiotrain.cli.main import COMMANDS, main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/**/README.md"))]
 UNPROMISED = ("audiotrain.cli", "audiotrain.codec.seanet", "audiotrain.__main__")

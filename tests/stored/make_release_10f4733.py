@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import torch
-from helpers import SMALL_CODEC, checkpoint, train_command
-
 from audiotrain.cli.main import main
+from helpers import SMALL_CODEC, checkpoint, train_command
 
 RATE = 8000
 LENGTHS = {"four": [9, 9, 9, 9], "uneven": [2, 2, 2, 2, 2, 2, 9]}

@@ -16,10 +16,10 @@ import numpy as np
 import soundfile
 import soxr
 import torch
+from audiotrain.cli.main import main
 from helpers import SMALL_CODEC, checkpoint, make_songs, train_command
 
 import audiotrain
-from audiotrain.cli.main import main
 
 RATE = 8000
 SENTENCES = [
