@@ -144,7 +144,8 @@ def test_a_plug_in_can_extend_a_built_in_layout():
 
 @pytest.mark.slow
 def test_check_finds_the_docs_layout_in_an_installed_package_and_needs_no_torch(monkeypatch):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    (example,) = (block for block in examples if "class Sessions" in block)
     Path("site/lab-1.0.dist-info").mkdir(parents=True)
     Path("site/lab-1.0.dist-info/METADATA").write_text("Name: lab\nVersion: 1.0\n")
     Path("site/lab-1.0.dist-info/entry_points.txt").write_text(
