@@ -2,6 +2,7 @@
 
 import math
 import os
+from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
@@ -18,6 +19,12 @@ class Poison(Callback):
     def on_after_backward(self, trainer, module):
         if trainer.global_step + 1 in self.steps:
             module.model.lm.heads.weight.grad[0, 0] = math.nan
+
+
+class BreaksSongs(Callback):
+    def on_fit_start(self, *_):
+        for path in Path("songs").glob("*.wav"):
+            path.write_text("not audio")
 
 
 class Greedy(Callback):

@@ -276,8 +276,8 @@ def _generate(parser: Parser) -> None:
     add = parser.add_argument_group("sampling").add_argument
     add("--seed", type=int, help="the random seed (default: a new seed, which is printed)")
     add("--temperature", type=float, help="higher is more varied; 0 always takes the likeliest token")
-    add("--top-k", type=int, help="sample from only the K likeliest tokens; 0 for all")
-    add("--top-p", type=float, help="sample from the likeliest tokens whose probabilities sum to P; 0 for all")
+    add("--top-k", type=int, metavar="K", help="sample from only the K likeliest tokens; 0 for all")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens, up to probability P; 0 for all")
     add("--guidance", type=float, help="the classifier-free guidance scale; 1 for no guidance")
     add("--batch-size", type=int, default=8, metavar="N", help="prompts or sentences to generate at once (default: 8)")
     _add_loading(parser)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import math
 import multiprocessing
 import signal
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -116,7 +118,7 @@ class DataModule(LightningDataModule):
             first_step = self.trainer.global_step if self.trainer else 0
             return range(first_step * micro_batches, (first_step + steps) * micro_batches)
 
-        return DataLoader(
+        return _TrainingLoader(
             self.batches,
             batch_size=None,
             sampler=_ThisRanksItems(items),
@@ -156,6 +158,25 @@ class _ThisRanksItems(DistributedSampler[int]):
 
     def __len__(self) -> int:
         return len(self._items())
+
+
+class _TrainingLoader(DataLoader[Any]):
+    """Stops its workers when Python exits, even if an exception's traceback still holds their iterator.
+
+    Otherwise multiprocessing would send the workers SIGTERM, which they ignore, and then wait for them for ever.
+    """
+
+    def __iter__(self) -> Any:
+        iterator: Any = super().__iter__()
+        if self.num_workers:
+            atexit.register(_stop_workers, weakref.WeakMethod(iterator._shutdown_workers))
+        return iterator
+
+
+def _stop_workers(weak_shutdown: weakref.WeakMethod[Callable[[], None]]) -> None:
+    shutdown = weak_shutdown()
+    if shutdown:
+        shutdown()
 
 
 def _worker_context() -> Any:

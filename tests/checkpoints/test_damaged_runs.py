@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import RELEASE, assert_same_weights, checkpoint, small, tone
+from helpers import RELEASE, assert_same_weights, checkpoint, finish, launch, small, tone, train_command
 from lightning import Callback
 
 import audiotrain
@@ -72,15 +73,11 @@ def test_tokens_that_are_overwritten_during_a_run_stop_it(songs):
 
 
 @pytest.mark.slow
-def test_a_file_that_breaks_under_a_loader_worker_is_named(songs):
-    class Break(Callback):
-        def on_fit_start(self, trainer, pl_module):
-            for path in Path("songs").glob("*.wav"):
-                path.write_text("not audio")
-
+def test_a_file_that_breaks_under_a_loader_worker_is_named_and_the_command_exits(songs):
     shutil.copytree(songs, "songs")
-    with pytest.raises(UserError, match=r"songs/\d\.wav"):
-        audiotrain.train(**small("songs", cache__use=False, dataset__num_workers=1), callbacks=[Break()])
+    settings = ("cache.use=false", "dataset.num_workers=1", "callbacks.breaks._target_=doubles.BreaksSongs")
+    printed = finish(launch(*train_command("songs", "run", *settings)), code=2)
+    assert re.search(r"Cannot read \S*songs/\d\.wav", printed.splitlines()[-1])
 
 
 @pytest.mark.slow

@@ -124,6 +124,17 @@ def test_a_job_with_the_users_own_classes_passes(songs):
     assert statuses(diagnosis)["training kernels"] == "ok"
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [f"solver._target_=own_solvers.{name}" for name in ("WithAHead", "Bigram", "Autoencoder")]
+    + ["optim._target_=torch.optim.RMSprop"],
+)
+def test_a_job_with_the_users_own_solver_or_optimizer_passes(songs, setting):
+    diagnosis = audiotrain.doctor(overrides=train_command(songs, "run", setting))
+    assert diagnosis.ok, str(diagnosis)
+    assert diagnosis.estimate.seconds > 0
+
+
 @pytest.mark.parametrize("method", ["__init__", "forward"])
 def test_an_error_in_a_class_from_an_installed_package_is_traced_to_its_line(songs, monkeypatch, method):
     Path("site").mkdir()

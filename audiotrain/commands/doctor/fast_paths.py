@@ -100,8 +100,8 @@ class _Checks:
     def cached_text_states(self) -> Pair:
         """T5 on the same ids twice. With gradients enabled, the second call reads the cache."""
         encoder = self._model.conditioner.text
-        assert encoder is not None
-        ids = self._tokens[:, 0]
+        assert isinstance(encoder, T5Encoder)
+        ids = self._tokens[:, 0] % encoder.encoder.config.vocab_size
         mask = torch.ones_like(ids, dtype=torch.bool)
         mask[1, 1 + ids.shape[1] // 2 :] = False
         with torch.no_grad():
