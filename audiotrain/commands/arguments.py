@@ -279,7 +279,8 @@ def _generate(parser: Parser) -> None:
     add("--top-k", type=int, metavar="K", help="sample from only the K likeliest tokens; 0 for all")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens, up to probability P; 0 for all")
     add("--guidance", type=float, help="the classifier-free guidance scale; 1 for no guidance")
-    add("--batch-size", type=int, default=8, metavar="N", help="prompts or sentences to generate at once (default: 8)")
+    text = "prompts or sentences to generate at once (default: 8, or 16 for speech with --text or --text-file)"
+    add("--batch-size", type=int, metavar="N", help=text)
     _add_loading(parser)
 
 

@@ -207,15 +207,13 @@ def _generate(args: Namespace) -> None:
         options["labels"]["speaker"] = args.speaker
 
     with _importing_torch():
-        from audiotrain.commands.generate import generate_files
+        from audiotrain.commands.generate import generate_files, stream_to
         from audiotrain.utils.cores import sharing_cores
 
     with sharing_cores(), _sigterm_as_ctrl_c():
         if not is_streamed:
             generate_files(text_file=args.text_file, on_written=_print_written, **options)
             return
-        from audiotrain.commands.documents import stream_to
-
         written = stream_to(**streaming, **options)
     if args.out == "-":
         console.warn(f"wrote {written.seconds:.1f} s to the pipe, with seed {written.seed}.")

@@ -6,13 +6,11 @@ So it cannot skip or repeat a word, and it trains on crops of clips of any lengt
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import islice, pairwise
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -23,12 +21,12 @@ from audiotrain.codec.vocoder import Vocoder
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus
 from audiotrain.data.batches import Batch
+from audiotrain.models.generation import DecodedFrames, GenerationOptions, SpeechRequest, TextChunk
 from audiotrain.models.losses import Loss, PhoneDuration, PhonePitch
-from audiotrain.models.takes import NothingToSay, Round, Script, SpeechTake, Take, TextChunk, VoicePrompt
 from audiotrain.models.tts import TTSModel
 from audiotrain.nn.conditioners import Conditioner, Conditions, Prompt
 from audiotrain.nn.context import Context, to_device
-from audiotrain.nn.decoding import Generators, Sampling, next_frames
+from audiotrain.nn.decoding import Generators, next_frames
 from audiotrain.nn.lm import CodeLanguageModel, LanguageModel, LMOutput
 from audiotrain.nn.phones import AlignedConditioner, PhoneEncoder, Prosody
 from audiotrain.text.phones import COMMA, GAP, QUESTION, STOP, Phone, phone_symbols, phones_of
@@ -64,6 +62,9 @@ class AlignedTTSModel(TTSModel):
     lm_class = CodeLanguageModel
     conditioner_class = AlignedConditioner
     longest_example = 8.0
+    first_row_alone = True
+    reliable_speeds = (0.25, 4)
+    joins_sentences = False
 
     conditioner: AlignedConditioner
     lm: CodeLanguageModel
@@ -162,40 +163,54 @@ class AlignedTTSModel(TTSModel):
 
     # Generating
 
-    def generate_pieces(self, texts: Sequence[str], *, pitch: float = 0.0, **options: Any) -> Script:
-        """As `TTSModel.generate_pieces`, with a chunk for each sentence. `pitch` shifts the voice by semitones."""
+    def check_options(self, *, pitch: float = 0.0, **common: Any) -> GenerationOptions:
+        """As `TTSModel.check_options`. `pitch` shifts the voice by semitones."""
         if not isinstance(pitch, Real) or not -MAX_SEMITONES <= pitch <= MAX_SEMITONES:
             raise UserError(
                 f"pitch must be a number from -{MAX_SEMITONES} to {MAX_SEMITONES} semitones, not {pitch!r}."
             )
-        script = super().generate_pieces([with_full_stops(text) for text in texts], **options)
-        if not pitch:
-            return script
-        codec = self.codec
-        if not isinstance(codec, Vocoder):
-            raise UserError(f"pitch needs codec=vocoder, and this voice has {codec.kind}. Leave it out.")
-        return replace(script, retouch=partial(codec.shift_pitch, semitones=pitch))
+        if pitch and not isinstance(self.codec, Vocoder):
+            raise UserError(f"pitch needs codec=vocoder, and this voice has {self.codec.kind}. Leave it out.")
+        return replace(super().check_options(**common), pitch=pitch)
 
-    def perform(self, takes: Sequence[Take]) -> Round:
-        """One sentence of each take. A take's first sentence can be heard before it is complete."""
-        rows = cast(Sequence[SpeechTake], takes)
-        prompts = [row.chunk.prompt for row in rows]
-        generators = [row.generator() for row in rows]
-        unfinished = dict(enumerate(rows))
-        for tokens, lengths in self._stretches(prompts, self._no_tokens(), rows[0].script.sampling, generators):
-            for row, take in list(unfinished.items()):
-                so_far = tokens[row, :, : lengths[row]]
-                if so_far.shape[1] == lengths[row]:
-                    del unfinished[row]
-                    yield take, take.rest_of_chunk(self._at_speed(so_far, prompts[row]))
-                elif not take.chunks_done:
-                    yield take, take.so_far(self._at_speed(so_far, prompts[row]))
-                else:
-                    yield take, np.zeros(0, np.float32)
+    def make_request(self, text: str, options: GenerationOptions, seed: int) -> SpeechRequest:
+        return super().make_request(with_full_stops(text), options, seed)
 
-    def sample_previews(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
-        shortened = [replace(prompt, text=split_text(prompt.text, MAX_SYMBOLS)[0]) for prompt in prompts]
-        return self._decode(shortened, self._no_tokens(), self.sampling, self._generator(seed))
+    def preview_request(
+        self, prompt: Prompt, duration: float | None, options: GenerationOptions, seed: int
+    ) -> SpeechRequest:
+        shortened = replace(prompt, text=split_text(prompt.text, MAX_SYMBOLS)[0])
+        return SpeechRequest(self, [TextChunk(shortened)], options, seed, size=1)
+
+    @torch.no_grad()
+    def decode_batch(
+        self, prompts: Sequence[Prompt], options: GenerationOptions, generator: Generators
+    ) -> Iterator[DecodedFrames]:
+        """Training saw only a window at once, so each stretch of a sentence continues the end of the one before."""
+        prosody = self.prosody(prompts)
+        context = self._context(prompts, prosody)
+        assert context.bias is not None
+        lengths = _lengths(prosody)
+        carried = int(CARRIED_SHARE * self.window)
+
+        tokens = self._no_tokens().expand(len(prompts), -1, -1)
+        while (done := tokens.shape[2]) < max(lengths):
+            start = max(done - carried, 0)
+            frames = min(start + self.window, max(lengths)) - done
+            stretch = context._replace(bias=context.bias[:, start:])
+            sampling = replace(options.sampling, max_frames=tuple(max(length - done, 0) for length in lengths))
+            decoded = next_frames(self.lm, tokens[..., start:], frames, stretch, sampling, generator)
+            for _ in range(0, frames, FRAMES_AT_ONCE):
+                run = torch.cat(list(islice(decoded, FRAMES_AT_ONCE)), 2)
+                tokens = torch.cat([tokens, run], 2)
+                yield DecodedFrames(run, lengths)
+
+    def postprocess(self, tokens: Tensor, options: GenerationOptions) -> Tensor:
+        if not isinstance(self.codec, Vocoder):
+            return tokens
+        if options.speed != 1:
+            tokens = self.codec.change_speed(tokens, options.speed)
+        return self.codec.shift_pitch(tokens, options.pitch) if options.pitch else tokens
 
     @torch.no_grad()
     def prosody(self, prompts: Sequence[Prompt]) -> Prosody:
@@ -215,84 +230,22 @@ class AlignedTTSModel(TTSModel):
     def context(self, prompts: Sequence[Prompt]) -> Context:
         return self._context(prompts, self.prosody(prompts))
 
-    @classmethod
-    def family_options(cls) -> list[str]:
-        return [*TTSModel.family_options(), "pitch"]
+    def _with_recording(self, options: GenerationOptions, path: Any, text: str | None) -> GenerationOptions:
+        raise UserError(
+            "A tts/voice model speaks only in the voices that it was trained on, and takes no recording. "
+            "To add one, fine-tune with init_from on a few minutes of it."
+        )
 
-    # From a request to a plan.
-
-    def _check_speed(self, speed: float) -> None:
-        if not isinstance(speed, Real) or not 0.25 <= speed <= 4:
-            raise UserError(f"speed must be a number from 0.25 to 4, not {speed!r}.")
-
-    def _read_voice_prompt(self, path: Any, text: str | None, lexicon: Any = None) -> VoicePrompt:
-        if path is not None or text is not None:
-            raise UserError(
-                "A tts/voice model speaks only in the voices that it was trained on, and takes no recording. "
-                "To add one, fine-tune with init_from on a few minutes of it."
-            )
-        return super()._read_voice_prompt(None, None)
-
-    def _plan(
-        self, transcripts: list[str], labels: dict[str, str], speed: float, voice_prompt: VoicePrompt
-    ) -> list[TextChunk]:
-        plan = []
-        for text_index, transcript in enumerate(transcripts):
-            sentences = BREAKS[0].split(transcript)
-            chunks = [chunk for sentence in sentences for chunk in split_text(sentence, MAX_SYMBOLS)]
-            spoken = [chunk for chunk in chunks if phone_symbols(chunk)]
-            if not spoken:
-                raise NothingToSay(f"There is nothing to say in {transcript!r}. Give a text with at least one word.")
-            plan += [TextChunk(text_index, Prompt(chunk, labels, speed=speed)) for chunk in spoken]
-        return plan
+    def _prompts(self, symbols: str, max_symbols: int, options: GenerationOptions) -> Iterator[Prompt]:
+        """A chunk for each sentence. The model trains on crops, so its clips' length does not limit a chunk's."""
+        # The model would blur phones that are far shorter or longer than any in training. The vocoder's tokens can be
+        # stretched afterwards instead.
+        speed = 1.0 if isinstance(self.codec, Vocoder) else options.speed
+        chunks = (chunk for sentence in BREAKS[0].split(symbols) for chunk in split_text(sentence, MAX_SYMBOLS))
+        return (Prompt(chunk, options.labels, speed=speed) for chunk in chunks if phone_symbols(chunk))
 
     def _planned_frames(self, prompt: Prompt) -> int:
-        """With the vocoder these are the frames at speed 1, which the model makes before their speed is changed."""
-        return _lengths(self.prosody([replace(prompt, speed=1.0) if isinstance(self.codec, Vocoder) else prompt]))[0]
-
-    # From a plan to tokens.
-
-    def _batches(self, plan: list[TextChunk]) -> Iterator[list[TextChunk]]:
-        """The first sentence is made alone, so that a stream starts as soon as it can."""
-        yield plan[:1]
-        yield from super()._batches(plan[1:])
-
-    def _decode(self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: Generators) -> list[Tensor]:
-        tokens, lengths = deque(self._stretches(prompts, prefix, sampling, generator), maxlen=1).pop()
-        rows = zip(tokens, lengths, prompts, strict=True)
-        return [self._at_speed(row[:, :length], prompt) for row, length, prompt in rows]
-
-    def _at_speed(self, tokens: Tensor, prompt: Prompt) -> Tensor:
-        if prompt.speed == 1 or not isinstance(self.codec, Vocoder):
-            return tokens
-        return self.codec.change_speed(tokens, prompt.speed)
-
-    @torch.no_grad()
-    def _stretches(
-        self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: Generators
-    ) -> Iterator[tuple[Tensor, list[int]]]:
-        """The [B, K, T] tokens so far, and how many frames each row will have, before `_at_speed`.
-
-        Training saw only a window at once, so each stretch continues the end of the one before.
-        """
-        if isinstance(self.codec, Vocoder):
-            # Given phones far shorter or longer than any in training, the model would blur them.
-            prompts = [replace(prompt, speed=1.0) for prompt in prompts]
-        prosody = self.prosody(prompts)
-        context = self._context(prompts, prosody)
-        assert context.bias is not None
-        lengths = _lengths(prosody)
-        carried = int(CARRIED_SHARE * self.window)
-
-        tokens = prefix.expand(len(prompts), -1, -1)
-        while tokens.shape[2] < max(lengths):
-            start = max(tokens.shape[2] - carried, 0)
-            frames = min(start + self.window, max(lengths)) - tokens.shape[2]
-            stretch = context._replace(bias=context.bias[:, start:])
-            made = next_frames(self.lm, tokens[..., start:], frames, stretch, sampling, generator)
-            for _ in range(0, frames, FRAMES_AT_ONCE):
-                tokens = torch.cat([tokens, *islice(made, FRAMES_AT_ONCE)], 2)
-                yield tokens, lengths
+        return _lengths(self.prosody([prompt]))[0]
 
     def _conditions(self, prompts: Sequence[Prompt], frames: int = 0) -> Conditions:
         return to_device(self.conditioner.encode_prompts(self._windowed(prompts, 0, frames)), self.device)
@@ -312,11 +265,10 @@ def _lengths(prosody: Prosody) -> list[int]:
 
 
 def with_full_stops(text: str) -> str:
-    """Add a full stop to each heading, list item and paragraph that ends without a mark."""
+    """Add a full stop to each heading and list item that ends without a mark, and has no blank line after it."""
     lines = [line.strip() for line in text.splitlines()]
     for index, (line, next_line) in enumerate(pairwise(lines)):
-        is_wrapped = len(line) >= WRAPPED_CHARACTERS and next_line
-        if line[-1:].isalnum() and not is_wrapped:
+        if line[-1:].isalnum() and next_line and len(line) < WRAPPED_CHARACTERS:
             lines[index] = f"{line}."
     return "\n".join(lines)
 

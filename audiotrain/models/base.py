@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 import os
-import secrets
+import sys
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -28,13 +29,15 @@ from audiotrain.data.augment import Augmentation
 from audiotrain.data.batches import Batch, full_prompt
 from audiotrain.data.features import FeatureReader
 from audiotrain.data.windows import Framing, Variant
+from audiotrain.models import generation
+from audiotrain.models.generation import Chunk, DecodedFrames, GenerationOptions, GenerationRequest
 from audiotrain.models.losses import CrossEntropy, Loss
-from audiotrain.models.takes import SEED_BITS, Round, Take
 from audiotrain.nn.conditioners import Conditioner, Prompt
 from audiotrain.nn.context import Context, to_device
-from audiotrain.nn.decoding import Sampling, whole_number
+from audiotrain.nn.decoding import Generators, Sampling
 from audiotrain.nn.lm import LanguageModel, LMOutput
 from audiotrain.nn.lora import merge_lora
+from audiotrain.utils import console
 from audiotrain.utils.errors import UserError, listing, suggest
 from audiotrain.utils.files import StrPath
 
@@ -45,21 +48,6 @@ DECODED_SECONDS = 30  # At once. EnCodec needs about 35 MB for each second.
 MAX_LISTED_VALUES = 30  # Of a label.
 MAX_SECONDS = 24 * 3600
 LOSSES_PREFIX = "losses."  # Of the tensors that only training needs.
-
-
-class Chunk(NamedTuple):
-    """A part of a stream."""
-
-    samples: np.ndarray  # Float32 [samples], or [2, samples] from a stereo model, at the model's `sample_rate`.
-    tokens: Tensor  # [K, T]
-
-
-class GivenConditions(NamedTuple):
-    """The `conditions` of a call to `generate`, checked and read. Each dictionary is by conditioner name."""
-
-    features: dict[str, np.ndarray]
-    frames: dict[str, int]  # How long each of those lasts.
-    texts: dict[str, str]  # For text encoders that read a column.
 
 
 class AudioLM(nn.Module, ABC):
@@ -79,6 +67,8 @@ class AudioLM(nn.Module, ABC):
     finetuning_adds_labels: ClassVar[bool] = True  # Whether a base model that lacks the default label is given it.
     learns_null_condition: ClassVar[bool] = True  # Otherwise it cannot be guided.
     longest_example: ClassVar[float] = math.inf  # In seconds, of a clip whose text prompts a sample during training.
+    rows_at_once: ClassVar[int] = sys.maxsize  # The batch size of `generate`.
+    first_row_alone: ClassVar[bool] = False  # Whether that makes a stream start sooner, at little cost in throughput.
 
     def __init__(
         self, codec: Codec, conditioner: Conditioner, lm: LanguageModel, window: int, sampling: Sampling
@@ -281,49 +271,133 @@ class AudioLM(nn.Module, ABC):
         """[S, T]: where in its text the model looks at each frame of [K, T] tokens, if that shows an alignment."""
         return None
 
-    # Generating
+    # Generating. These methods are the same for every family, and `generation` says how they work.
 
-    @abstractmethod
-    def generate(self, text: str | Sequence[str], **options: Any) -> Any:
-        """Float32 audio at `sample_rate`: [samples] or [2, samples] for one text, and one such for each of a list."""
+    def generate(self, text: str | Sequence[str] = "", **options: Any) -> Any:
+        """Float32 audio at `sample_rate`: [samples], or [2, samples] from a stereo model.
 
-    @abstractmethod
-    def stream(self, text: str = "", **options: Any) -> Iterator[Chunk]:
-        """`generate` for one text, chunk by chunk as it is made, with the same tokens for the same seed."""
+        A list of texts gives an array with one more axis for music, and a list of arrays for speech. Its first text
+        has `seed` and each further text the next number, unless `seed` is a list too. The other options are those
+        of the family's `check_options`.
+        """
+        clips = [np.concatenate(list(self.read_audio(request)), -1) for request in self._finished(text, options)]
+        return clips[0] if isinstance(text, str) else np.stack(clips) if self.makes == "music" else clips
 
-    @abstractmethod
-    def take(self, text: str, **options: Any) -> Take:
-        """Check a text and the options of `generate`, and make no sound yet."""
+    def generate_tokens(self, text: str | Sequence[str] = "", **options: Any) -> Any:
+        """As `generate`, but the codec's [K, T] tokens in place of audio."""
+        clips = [request.tokens() for request in self._finished(text, options)]
+        return clips[0] if isinstance(text, str) else torch.stack(clips) if self.makes == "music" else clips
 
-    @abstractmethod
-    def perform(self, takes: Sequence[Take]) -> Round:
-        """The next part of each take, as one batch. Call it again for those that are not then `finished`."""
+    def stream(self, text: str = "", *, chunk_duration: float | None = None, **options: Any) -> Iterator[Chunk]:
+        """`generate` for one text, chunk by chunk as it is made, with the same tokens for the same seed.
 
-    def play(self, take: Take) -> Iterator[np.ndarray]:
-        """All of one take's sound, as it is made."""
-        while not take.finished:
-            yield from (samples for _, samples in self.perform([take]) if samples.size)
+        A chunk is `chunk_duration` seconds of music, by default 1, or about a sentence of speech.
+        """
+        if chunk_duration is None:
+            chunk_duration = generation.STREAMED_SECONDS
+        elif self.makes != "music":
+            raise UserError("Speech streams about a sentence at a time, so it takes no chunk_duration. Leave it out.")
+        self.frames(chunk_duration, "chunk_duration")
+        return generation.stream(self.take(text, **options), self.rows_at_once, self.first_row_alone, chunk_duration)
 
-    @abstractmethod
+    def take(self, text: str, **options: Any) -> GenerationRequest:
+        """Check a text and the options of `generate`, and return a request that has made no audio yet."""
+        if not isinstance(text, str):
+            raise UserError("stream and take each need one text. For several, call them for each, or use generate.")
+        return self.take_all([text], **options)[0]
+
+    def take_all(self, texts: Sequence[str], *, seed: Any = None, **options: Any) -> list[GenerationRequest]:
+        """`take` for each text. The options are checked, and their files read, only once."""
+        if not len(texts):
+            raise UserError("The list of texts is empty. Give at least one.")
+        seeds = generation.seeds_for(len(texts), seed)
+        with console.distinct_warnings(set()):
+            checked = self.check_options(**options)
+            return [self.make_request(text, checked, seed) for text, seed in zip(texts, seeds, strict=True)]
+
+    def perform(self, requests: Sequence[GenerationRequest]) -> Iterator[tuple[GenerationRequest, np.ndarray]]:
+        """Advance several requests together, and yield each with its new samples, which may be none.
+
+        This makes all of a piece of music, or one chunk of speech. Call it again for requests that are not `finished`.
+        """
+        return generation.perform(requests)
+
+    def play(self, request: GenerationRequest) -> Iterator[np.ndarray]:
+        """All of one request's samples, each as soon as it can be heard."""
+        while not request.finished:
+            yield from (samples for _, samples in self.perform([request]) if samples.size)
+
+    def read_audio(self, request: GenerationRequest) -> Iterator[np.ndarray]:
+        """The samples of a finished request, in constant memory."""
+        return (chunk.samples for chunk in request.read(DECODED_SECONDS))
+
     def sample_previews(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
         """[K, T] tokens for each of training's prompts, with the model's defaults and no checks or warnings."""
+        options = GenerationOptions(self.sampling, self._no_tokens())
+        with console.collect_warnings():
+            requests = [self.preview_request(prompt, duration, options, seed + n) for n, prompt in enumerate(prompts)]
+            for _ in generation.decode(requests, batch_size=len(requests)):
+                pass
+        return [request.tokens() for request in requests]
 
-    def generate_blocks(self, texts: Sequence[str], **options: Any) -> list[Iterable[np.ndarray]]:
-        """`generate` for writing files: each text's audio as consecutive blocks of samples."""
-        return [[samples] for samples in self.generate(texts, **options)]
-
-    def generate_each(self, texts: Sequence[str], seeds: Sequence[int], **options: Any) -> list[Iterable[np.ndarray]]:
-        """As `generate_blocks`, but each text sounds as it would alone, with its own seed."""
-        return [self.generate_blocks([text], seed=seed, **options)[0] for text, seed in zip(texts, seeds, strict=True)]
+    def _finished(self, text: str | Sequence[str], options: dict[str, Any]) -> list[GenerationRequest]:
+        requests = self.take_all([text] if isinstance(text, str) else text, **options)
+        # One text is batched as its stream is, so that the two agree even in their rounding.
+        generation.finish(requests, self.rows_at_once, self.first_row_alone and len(requests) == 1)
+        return requests
 
     @classmethod
-    @abstractmethod
     def family_options(cls) -> list[str]:
-        """The options that `generate` may take in this family."""
+        """The options that `generate` may take in this family: the keywords of every `check_options` above it."""
+        methods = [vars(base)["check_options"] for base in cls.__mro__ if "check_options" in vars(base)]
+        parameters = [parameter for method in methods for parameter in inspect.signature(method).parameters.values()]
+        return [*dict.fromkeys(one.name for one in parameters if one.kind is one.KEYWORD_ONLY), "seed"]
 
     def option_names(self) -> list[str]:
         """The options that this model's `generate` takes."""
         return self.family_options()
+
+    # What a family supplies for generating
+
+    def check_options(
+        self,
+        *,
+        labels: Mapping[str, str] | None = None,
+        conditions: Mapping[str, Any] | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        guidance: float | None = None,
+        **unknown: Any,
+    ) -> GenerationOptions:
+        """Check the options that every family takes. Those that are left out have the run's values.
+
+        `conditions` has, for each frame conditioner, a [frames, dim] tensor or the path of a recording to extract that
+        from. For a text encoder that reads a column, it has the text.
+        """
+        for name in unknown:
+            known = self.option_names()
+            raise UserError(f"This model has no option {name}.{suggest(name, known)} Its options: {listing(known)}.")
+        given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "guidance": guidance}
+        sampling = replace(self.sampling, **{name: value for name, value in given.items() if value is not None})
+        options = GenerationOptions(sampling, self._no_tokens(), labels=self._known_labels(labels or {}))
+        return options if conditions is None else self._with_conditions(options, conditions)
+
+    @abstractmethod
+    def make_request(self, text: str, options: GenerationOptions, seed: int) -> GenerationRequest:
+        """Check a text and plan its chunks."""
+
+    @abstractmethod
+    def preview_request(
+        self, prompt: Prompt, duration: float | None, options: GenerationOptions, seed: int
+    ) -> GenerationRequest:
+        """A request of one chunk, for a prompt that training has already prepared."""
+
+    @abstractmethod
+    def decode_batch(
+        self, prompts: Sequence[Prompt], options: GenerationOptions, generator: Generators
+    ) -> Iterator[DecodedFrames]:
+        """Decode a row for each prompt. Of `options`, use only what the requests' `batch_key` covers."""
 
     @torch.no_grad()
     def context(self, prompts: Sequence[Prompt]) -> Context | None:
@@ -349,10 +423,10 @@ class AudioLM(nn.Module, ABC):
             for prompt in prompts
         ]
 
-    def _lead_in(self, prompts: Sequence[Prompt], recording: Tensor | None) -> dict[str, np.ndarray]:
+    def _lead_in(self, prompts: Sequence[Prompt], recording: Tensor) -> dict[str, np.ndarray]:
         """The features of the [K, P] tokens that generation continues, for the conditions that the prompts give."""
         names = {name for prompt in prompts for name in prompt.features}
-        if not names or recording is None or not recording.shape[1]:
+        if not names or not recording.shape[1]:
             return {}
         samples = self.to_audio(recording)
         return {name: reader.of_samples(samples) for name, reader in self.feature_readers().items() if name in names}
@@ -378,12 +452,8 @@ class AudioLM(nn.Module, ABC):
             raise UserError(f"tokens must be [{codebooks}, frames] or a batch of those, not {list(tokens.shape)}.")
         if tokens.ndim == 3:
             return np.stack([self.to_audio(row) for row in tokens])
-        return np.concatenate(list(self.audio_blocks(tokens)), -1)
-
-    def audio_blocks(self, tokens: Tensor) -> Iterator[np.ndarray]:
-        """The samples of [K, T] tokens, in constant memory."""
         blocks = decode_stream(self.codec, [tokens.to(self.device)], self.frames(DECODED_SECONDS))
-        return (samples for _, samples in blocks)
+        return np.concatenate([samples for _, samples in blocks], -1)
 
     def to_tokens(self, samples: np.ndarray) -> Tensor:
         """[K, T] tokens of audio at `sample_rate`: [samples] or, for a stereo model, also [2, samples]."""
@@ -399,15 +469,13 @@ class AudioLM(nn.Module, ABC):
 
     # From a caller's options to what decoding takes
 
-    def _read_conditions(self, conditions: Mapping[str, Any] | None) -> GivenConditions:
+    def _with_conditions(self, options: GenerationOptions, conditions: Mapping[str, Any]) -> GenerationOptions:
         """Check each value against its conditioner, and extract the features of those that are recordings."""
-        given = GivenConditions({}, {}, {})
-        if conditions is None:
-            return given
         if not isinstance(conditions, Mapping):
             raise UserError('conditions must be a dictionary by name, such as {"loudness": torch.ones(100, 1)}.')
         readers = self.feature_readers()
         known = [*readers, *self.conditioner.names_reading("column")]
+        labels, features, frames = dict(options.labels), {}, {}
         for name, value in conditions.items():
             if name not in known:
                 raise UserError(
@@ -415,12 +483,12 @@ class AudioLM(nn.Module, ABC):
                     f"Its conditions: {listing(known) or 'none'}."
                 )
             if name in readers:
-                given.features[name], given.frames[name] = readers[name].of_value(value)
+                features[name], frames[name] = readers[name].of_value(value)
             elif isinstance(value, str):
-                given.texts[name] = value
+                labels[name] = value
             else:
                 raise UserError(f"The condition {name} is read by a text encoder, so it must be a string.")
-        return given
+        return replace(options, labels=labels, features=features, feature_frames=frames)
 
     def _end_of_recording(self, path: StrPath, max_frames: int) -> np.ndarray:
         """The samples of a recording's last whole frames."""
@@ -451,17 +519,6 @@ class AudioLM(nn.Module, ABC):
                 f"It knows: {listing(known, MAX_LISTED_VALUES)}."
             )
         return normalised
-
-    def _sampling(self, **options: Any) -> Sampling:
-        """The model's defaults, with the options that are not None."""
-        given = {name: value for name, value in options.items() if value is not None}
-        return replace(self.sampling, **given)
-
-    def _generator(self, seed: int | None) -> torch.Generator:
-        if seed is None:
-            seed = secrets.randbits(SEED_BITS)
-        whole_seed = whole_number("seed", seed)
-        return torch.Generator(self.device).manual_seed(whole_seed % 2**SEED_BITS)
 
     def _no_tokens(self) -> Tensor:
         """[K, 0]: the prefix where there is no recording to continue."""

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, disk_cached
 from audiotrain.corpus.fields import first_value
-from audiotrain.models.takes import DurationCap, Script, SpeechTake, TextChunk
+from audiotrain.models.generation import GenerationOptions, Row, SpeechRequest, TextChunk
 from audiotrain.models.tts import TTSModel
 from audiotrain.nn.conditioners import Prompt
-from audiotrain.nn.decoding import Sampling
 from audiotrain.nn.lm import ParlerLanguageModel
 from audiotrain.text.lexicon import LexiconSource, merge_lexicons, read_lexicon
 from audiotrain.text.transcripts import as_prose
@@ -38,6 +34,30 @@ PLAIN_DESCRIPTION = "A speaker talks at a moderate pace, close to the microphone
 LATEST_END = 3  # Of the usual length. A description may ask for slow speech.
 
 
+class SameVoiceRequest(SpeechRequest):
+    """A description fits many voices. So unless a recording is given, a text's later chunks continue its first."""
+
+    _first_text = ""  # Once the first chunk has become the prefix.
+
+    def start_rows(self, limit: int) -> list[Row]:
+        prefix_frames = self.options.prefix.shape[1]
+        if not prefix_frames:
+            return super().start_rows(1)
+        rows = super().start_rows(limit)
+        if self._first_text:
+            for row in rows:
+                prompt = row.chunk.prompt
+                prompt = replace(prompt, text=f"{self._first_text} {prompt.text}", frames=prefix_frames + prompt.frames)
+                row.chunk = row.chunk._replace(prompt=prompt)
+        return rows
+
+    def _finish_chunk(self, chunk: TextChunk, tokens: Tensor) -> None:
+        super()._finish_chunk(chunk, tokens)
+        if not self.options.prefix.shape[1]:
+            self._first_text = chunk.prompt.text
+            self.options = replace(self.options, prefix=tokens)
+
+
 class ParlerTTS(TTSModel):
     """The transcript is a prefix, and the description is read by cross-attention.
 
@@ -49,6 +69,7 @@ class ParlerTTS(TTSModel):
     lm_class = ParlerLanguageModel
     learns_null_condition = False
     takes_labels = False  # It tells speakers apart by their descriptions.
+    request_class = SameVoiceRequest
 
     def __init__(self, *args: Any, descriptions: Mapping[str, str] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -122,29 +143,21 @@ class ParlerTTS(TTSModel):
     ) -> Sequence[str]:
         return as_prose(texts, self.speaking.language, merge_lexicons(self.speaking.lexicon, read_lexicon(lexicon)))
 
-    def generate_pieces(
-        self,
-        texts: Sequence[str],
-        *,
-        description: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        **options: Any,
-    ) -> Script:
-        """As `TTSModel.generate_pieces`. A text's later chunks continue its first, so that the voice stays."""
-        if options.get("guidance") not in (None, 1):
+    def check_options(
+        self, *, description: str | None = None, labels: Mapping[str, str] | None = None, **common: Any
+    ) -> GenerationOptions:
+        """As `TTSModel.check_options`. `description` says how the voice sounds."""
+        if common.get("guidance") not in (None, 1):
             raise UserError("Parler-TTS never learnt to speak without its text, so it takes no guidance. Leave it out.")
         if description is not None:
             labels = {**(labels or {}), DESCRIPTION: description}
-        return super().generate_pieces(texts, labels=labels, **options)
+        return super().check_options(labels=labels, **common)
 
-    def sample_previews(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
-        default = {DESCRIPTION: self.default_caption}
-        with_descriptions = [replace(prompt, labels={**default, **prompt.labels}) for prompt in prompts]
-        return super().sample_previews(with_descriptions, duration, seed)
-
-    @classmethod
-    def family_options(cls) -> list[str]:
-        return [*TTSModel.family_options(), DESCRIPTION]
+    def preview_request(
+        self, prompt: Prompt, duration: float | None, options: GenerationOptions, seed: int
+    ) -> SpeechRequest:
+        described = replace(prompt, labels={DESCRIPTION: self.default_caption, **prompt.labels})
+        return super().preview_request(described, duration, options, seed)
 
     def _check_speed(self, speed: float) -> None:
         if speed != 1:
@@ -177,36 +190,8 @@ class ParlerTTS(TTSModel):
         console.warn_once(f"there is no description, so it speaks as {self.default_caption!r}")
         return labels | {DESCRIPTION: self.default_caption}
 
-    def _speak(
-        self, plan: list[TextChunk], prefix: Tensor, sampling: Sampling, generator: torch.Generator, cap: DurationCap
-    ) -> Iterator[tuple[int, Tensor]]:
-        by_text = [list(chunks) for _, chunks in groupby(plan, lambda chunk: chunk.text_index)]
-        if prefix.shape[1] or len(by_text) == len(plan):
-            yield from super()._speak(plan, prefix, sampling, generator, cap)
-            return
-        for first, *later in by_text:
-            for text_index, tokens in list(super()._speak([first], prefix, sampling, generator, cap)):
-                yield text_index, tokens
-                following = [_after(first, tokens.shape[1], chunk) for chunk in later]
-                yield from super()._speak(following, tokens, sampling, generator, cap)
-
-    def _end_chunk(self, take: SpeechTake, tokens: Tensor) -> np.ndarray:
-        script = take.script
-        if not script.prefix.shape[1]:
-            first, *later = script.plan
-            script.plan = [first, *(_after(first, tokens.shape[1], chunk) for chunk in later)]
-            script.prefix = tokens
-            take.batch_key = object()
-        return super()._end_chunk(take, tokens)
-
     def _max_frames(self, planned: int) -> int:
         return min(round(LATEST_END * planned + self.codec.frame_rate), self.window)
-
-
-def _after(first: TextChunk, first_frames: int, chunk: TextChunk) -> TextChunk:
-    """A later chunk of a text, as a continuation of the text's first chunk."""
-    text = f"{first.prompt.text} {chunk.prompt.text}"
-    return chunk._replace(prompt=replace(chunk.prompt, text=text, frames=first_frames + chunk.prompt.frames))
 
 
 def _description_of(by_speaker: Mapping[str, str], default: str, clip: Clip) -> dict[str, str]:

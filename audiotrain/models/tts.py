@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-import sys
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
+from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,27 +18,15 @@ from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, texts_of
 from audiotrain.data import review
-from audiotrain.models.base import AudioLM, Chunk
+from audiotrain.models.base import AudioLM
+from audiotrain.models.generation import DecodedFrames, GenerationOptions, SpeechRequest, TextChunk, count_letters
 from audiotrain.models.losses import CTC, Loss
 from audiotrain.models.pace import ANYONE, SpeechProfile
-from audiotrain.models.takes import (
-    DurationCap,
-    NothingToSay,
-    Round,
-    Script,
-    SpeechTake,
-    Take,
-    TextChunk,
-    VoicePrompt,
-    as_texts,
-    one_text,
-    options_of,
-    refuse_unknown,
-)
 from audiotrain.nn.attention import CrossAttention
 from audiotrain.nn.conditioners import Conditioner, Prompt
 from audiotrain.nn.decoding import Generators, Sampling, continue_tokens
 from audiotrain.nn.lm import LanguageModel
+from audiotrain.text.documents import SENTENCE_PAUSE, Sentence, split_document
 from audiotrain.text.language import foreign_letters, foreign_passages
 from audiotrain.text.lexicon import LexiconSource, merge_lexicons, read_lexicon
 from audiotrain.text.phonemes import RULES, is_ipa, unreadable_words, why_unreadable
@@ -55,11 +41,13 @@ from audiotrain.utils.files import StrPath
 if TYPE_CHECKING:
     from audiotrain.config.settings import Settings
 
-CHUNKS_AT_ONCE = 16
-PAUSE_SECONDS = 0.15  # Between the chunks of a long text.
 EARLIEST_END = 0.8  # Of the planned length.
 LATEST_END = 1.5  # Of the planned length, with a second on top.
 QUOTED_SYMBOLS = 60  # Of a chunk, in a warning.
+
+
+class NothingToSay(UserError):
+    """A text has no word, or none that the voice has sounds for."""
 
 
 class TTSModel(AudioLM):
@@ -70,6 +58,10 @@ class TTSModel(AudioLM):
     solvers = "solver=tts or solver=tts/mini"
     makes = "speech"
     default_label = "speaker"
+    rows_at_once = 16
+    reliable_speeds: ClassVar[tuple[float, float]] = (0.8, 1.25)
+    request_class: ClassVar[type[SpeechRequest]] = SpeechRequest
+    joins_sentences: ClassVar[bool] = True  # Whether a chunk holds as many of a paragraph's sentences as fit.
 
     def __init__(
         self,
@@ -224,28 +216,8 @@ class TTSModel(AudioLM):
 
     # Generating
 
-    def generate(self, text: str | Sequence[str] = "", **options: Any) -> np.ndarray | list[np.ndarray]:
-        """Mono float32 speech at `sample_rate`: [samples] for one text, and a list of those for a list.
-
-        Takes the options of `generate_pieces`.
-        """
-        clips = []
-        for tokens in self._chunks_by_text(text, options):
-            clips.append(np.concatenate([chunk.samples for chunk in self._to_chunks(tokens)]))
-        return clips[0] if isinstance(text, str) else clips
-
-    def generate_tokens(self, text: str | Sequence[str], **options: Any) -> Tensor | list[Tensor]:
-        """Codec tokens, [K, T], for one text or for each of a list."""
-        tokens = [torch.cat(chunks, 1) for chunks in self._chunks_by_text(text, options)]
-        return tokens[0] if isinstance(text, str) else tokens
-
-    def stream(self, text: str = "", **options: Any) -> Iterator[Chunk]:
-        chunks = self.generate_pieces(one_text(text), **options)
-        return self._to_chunks(tokens for _, tokens in chunks)
-
-    def generate_pieces(
+    def check_options(
         self,
-        texts: Sequence[str],
         *,
         speaker: str | None = None,
         speed: float = 1.0,
@@ -254,90 +226,121 @@ class TTSModel(AudioLM):
         prompt_text: str | None = None,
         duration: float | None = None,
         labels: Mapping[str, str] | None = None,
-        conditions: Mapping[str, Any] | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        guidance: float | None = None,
-        seed: int | None = None,
-        **unknown: Any,
-    ) -> Script:
-        """The tokens of each chunk that a text is spoken in, with the text's index. `duration` caps each text's length.
+        **common: Any,
+    ) -> GenerationOptions:
+        """Speech's own options, beside those of `AudioLM.check_options`:
 
-        With `prompt_audio`, every chunk continues that recording, whose audio is left out of the result. `conditions`
-        are as for music. They start with each text, and speech that outlasts them goes on without them.
+        - `duration` caps each text's length, in seconds.
+        - `prompt_audio`, which says `prompt_text`, is continued by every chunk. It is not part of the result.
+        - `conditions` start with each text, and speech that outlasts them goes on without them.
         """
-        refuse_unknown(unknown, self.option_names())
-        self._check_speed(speed)
-        transcripts = self._checked_symbols(texts, lexicon)
-        sampling = self._sampling(temperature=temperature, top_k=top_k, top_p=top_p, guidance=guidance)
-        max_frames = sys.maxsize if duration is None else self.frames(duration)
-        cap = DurationCap(max_frames, pause_frames=math.ceil(PAUSE_SECONDS * self.codec.frame_rate))
-        voice_prompt = self._read_voice_prompt(prompt_audio, prompt_text, lexicon)
-
         if speaker is not None:
             labels = {**(labels or {}), "speaker": speaker}
-        given = self._read_conditions(conditions)
-        labels = self._choose_voice(self._known_labels(labels or {}) | given.texts, bool(voice_prompt.symbols))
+        options = super().check_options(labels=labels, **common)
+        self._check_speed(speed)
+        options = replace(options, speed=speed, lexicon=read_lexicon(lexicon))
+        if duration is not None:
+            options = replace(options, frames=self.frames(duration))
+        if prompt_audio is not None or prompt_text is not None:
+            options = self._with_recording(options, prompt_audio, prompt_text)
+        return replace(options, labels=self._choose_voice(dict(options.labels), bool(options.prefix_symbols)))
 
-        plan = self._plan(transcripts, labels, speed, voice_prompt)
-        if given.features:
-            plan = list(self._with_features(plan, given.features, cap.pause_frames - voice_prompt.frames))
-        decided = (plan, voice_prompt.tokens, sampling, self._generator(seed), cap)
-        return Script(*decided, spoken=self._speak(*decided))
+    def make_request(self, text: str, options: GenerationOptions, seed: int) -> SpeechRequest:
+        readable = self._readable(text, options.lexicon)
+        sentences = [] if is_ipa(readable) else list(self._split(readable, options, is_markdown=False))
+        sentences = sentences or [Sentence(readable, 0.0)]  # A sign on its own, such as %, may still be read as a word.
+        transcripts = self._transcribe([sentence.text for sentence in sentences], options.lexicon)
+        plan = list(self._plan(zip(sentences, transcripts, strict=True), options))
+        if not plan:
+            raise _nothing_to_say(text)
+        return self.request_class(self, plan, options, seed, size=max(count_letters(readable), 1))
 
-    def take(self, text: str, **options: Any) -> SpeechTake:
-        script = self.generate_pieces(one_text(text), **options)
-        key = object() if script.prefix.shape[1] else script.sampling
-        pause_samples = round(PAUSE_SECONDS * self.sample_rate)
-        return SpeechTake(key, script=script, codec=self.codec, pause_samples=pause_samples)
+    def take_document(self, document: str, is_markdown: bool, *, seed: int, **options: Any) -> SpeechRequest:
+        """`take` for a text of any length. It is planned as it is read, and unreadable sentences are left out."""
+        checked = self.check_options(**options)
+        plan = self._plan(self._transcribe_lazily(self._split(document, checked, is_markdown), checked), checked)
+        request = self.request_class(self, plan, checked, seed, size=count_letters(document))
+        if not request.size:
+            raise NothingToSay("There is nothing to say. Give a document with at least one word.")
+        if request.finished:
+            raise NothingToSay("The voice can read none of the text. Use a voice of the text's language.")
+        return request
 
-    def perform(self, takes: Sequence[Take]) -> Round:
-        """One chunk of each."""
-        rows = cast(Sequence[SpeechTake], takes)
-        script = rows[0].script
-        prompts = [row.chunk.prompt for row in rows]
-        spoken = self._decode(prompts, script.prefix, script.sampling, [row.generator() for row in rows])
-        for take, prompt, tokens in zip(rows, prompts, spoken, strict=True):
-            self._warn_if_unended(prompt, script.prefix, tokens)
-            yield take, self._end_chunk(take, tokens)
+    def preview_request(
+        self, prompt: Prompt, duration: float | None, options: GenerationOptions, seed: int
+    ) -> SpeechRequest:
+        return SpeechRequest(self, [TextChunk(self._at_usual_pace(prompt))], options, seed, size=1)
 
-    def _end_chunk(self, take: SpeechTake, tokens: Tensor) -> np.ndarray:
-        return take.rest_of_chunk(tokens)
+    def decode_batch(
+        self, prompts: Sequence[Prompt], options: GenerationOptions, generator: Generators
+    ) -> Iterator[DecodedFrames]:
+        """Whole rows at once, since a row's length is known only when it has ended."""
+        prefix = options.prefix
+        planned = [prompt.frames - prefix.shape[1] for prompt in prompts]
+        max_frames = tuple(self._max_frames(frames) for frames in planned)
+        # With progress positions, an end long before the plan's has always left words out.
+        earliest_end = EARLIEST_END if self.lm.config.progress else 0
+        min_frames = tuple(earliest_end * frames for frames in planned)
+        sampling = replace(options.sampling, min_frames=min_frames, max_frames=max_frames)
 
-    def sample_previews(self, prompts: Sequence[Prompt], duration: float | None, seed: int) -> list[Tensor]:
-        timed = [self._at_usual_pace(prompt) for prompt in prompts]
-        return self._decode(timed, self._no_tokens(), self.sampling, self._generator(seed))
+        first = -prefix.shape[1]
+        context = self.context(self._windowed(prompts, first, max(max_frames) - first, self._lead_in(prompts, prefix)))
+        tokens = continue_tokens(
+            self.lm, prefix.expand(len(prompts), -1, -1), max(max_frames), context, sampling, generator
+        )
+        lengths = (tokens[:, 0] != self.lm.padding_token).sum(1).tolist()
+        yield DecodedFrames(tokens, list(map(min, lengths, max_frames)))
 
-    @classmethod
-    def family_options(cls) -> list[str]:
-        return options_of(cls.generate_pieces)
+    def postprocess(self, tokens: Tensor, options: GenerationOptions) -> Tensor:
+        """Apply the options that act on a chunk's decoded [K, T] tokens."""
+        return tokens
 
-    # From a request to a plan.
+    def warn_if_unended(self, prompt: Prompt, options: GenerationOptions, tokens: Tensor) -> None:
+        frames = tokens.shape[1]
+        if self.lm.end_token and frames == self._max_frames(prompt.frames - options.prefix.shape[1]):
+            ending = prompt.text[-QUOTED_SYMBOLS:]
+            seconds = frames / self.codec.frame_rate
+            console.warn(f"{ending!r} reached its length cap of {seconds:.1f} s without ending. Try another seed.")
 
-    def _check_speed(self, speed: float) -> None:
-        if not 0.25 <= speed <= 4:
-            raise UserError(f"speed must be from 0.25 to 4, not {speed}.")
-        if not 0.8 <= speed <= 1.25:
-            console.warn(f"at speed {speed:g} the model may drop or repeat words. It does best from 0.85 to 1.15.")
+    def _max_frames(self, planned: int) -> int:
+        """The most frames that a chunk may take. Without an end token, it takes exactly those planned."""
+        if not self.lm.end_token:
+            return planned
+        return round(LATEST_END * planned + self.codec.frame_rate)
 
-    def _checked_symbols(self, texts: Sequence[str], lexicon: LexiconSource | None = None) -> list[str]:
-        added = read_lexicon(lexicon)
-        entries = merge_lexicons(self.speaking.lexicon, added)
-        transcripts = self.symbols([self._readable(text, entries) for text in texts], lexicon=added)
-        for text, transcript in zip(texts, transcripts, strict=True):
-            if not any(character.isalnum() for character in transcript):
-                raise NothingToSay(f"There is nothing to say in {text!r}. Give a text with at least one word.")
+    # From written text to symbols
+
+    def _split(self, text: str, options: GenerationOptions, is_markdown: bool) -> Iterator[Sentence]:
+        lexicon = merge_lexicons(self.speaking.lexicon, options.lexicon)
+        return split_document(text, self.speaking.language, is_markdown, lexicon)
+
+    def _transcribe(self, texts: Sequence[str], lexicon: Mapping[str, str]) -> Sequence[str]:
+        transcripts = self.symbols(texts, lexicon=lexicon)
         unseen = self._unseen(transcripts)
         if unseen:
             console.warn(f"the model never saw these symbols, and may stumble on them: {listing(map(repr, unseen))}.")
-        return list(transcripts)
+        return transcripts
 
-    def _readable(self, text: str, lexicon: Mapping[str, str]) -> str:
+    def _transcribe_lazily(
+        self, sentences: Iterable[Sentence], options: GenerationOptions
+    ) -> Iterator[tuple[Sentence, str]]:
+        """Each sentence with its symbols. One line in a foreign script must not cost the hours of a book."""
+        warnings: set[str] = set()
+        for sentence in sentences:
+            with console.distinct_warnings(warnings):
+                try:
+                    [symbols] = self._transcribe([self._readable(sentence.text, options.lexicon)], options.lexicon)
+                except NothingToSay as error:
+                    console.warn(f"{sentence.text[:QUOTED_SYMBOLS]!r} is left out. {error}")
+                    continue
+            yield sentence, symbols
+
+    def _readable(self, text: str, added_lexicon: Mapping[str, str]) -> str:
         """The text without its words in scripts that the voice cannot read."""
         speaking = self.speaking
         if is_ipa(text):
             return text
+        lexicon = merge_lexicons(speaking.lexicon, added_lexicon)
         passages = foreign_passages(text, speaking.language, lexicon)
         passages = [passage for passage in passages if not self._learnt_script(passage[0])]
         if passages:
@@ -365,18 +368,25 @@ class TTSModel(AudioLM):
     def _unseen(self, transcripts: Sequence[str]) -> list[str]:
         return self.tokenizer.unseen("".join(transcripts))
 
-    def _read_voice_prompt(
-        self, path: StrPath | None, text: str | None, lexicon: LexiconSource | None = None
-    ) -> VoicePrompt:
-        if path is None and text is None:
-            return VoicePrompt(self._no_tokens(), "")
+    # Checking options
+
+    def _check_speed(self, speed: float) -> None:
+        if not isinstance(speed, Real) or not 0.25 <= speed <= 4:
+            raise UserError(f"speed must be a number from 0.25 to 4, not {speed!r}.")
+        if not self.reliable_speeds[0] <= speed <= self.reliable_speeds[1]:
+            console.warn(f"at speed {speed:g} the model may drop or repeat words. It does best from 0.85 to 1.15.")
+
+    def _with_recording(self, options: GenerationOptions, path: StrPath | None, text: str | None) -> GenerationOptions:
         if path is None or text is None:
             raise UserError("A prompt needs both its recording and its words: --prompt-audio and --prompt-text.")
         samples = self._end_of_recording(path, self.window)
         if len(samples) == self.window * self.codec.hop:
             limit = self.window / self.codec.frame_rate
             raise UserError(f"{path} is over the {limit:g} s that the model can hold. Give a few seconds.")
-        return VoicePrompt(self.to_tokens(samples), self._checked_symbols([text], lexicon)[0] + " ")
+        [symbols] = self._transcribe([self._readable(text, options.lexicon)], options.lexicon)
+        if not count_letters(symbols):
+            raise _nothing_to_say(text)
+        return replace(options, prefix=self.to_tokens(samples), prefix_symbols=f"{symbols} ")
 
     def _choose_voice(self, labels: dict[str, str], has_recording: bool) -> dict[str, str]:
         """The labels, with a speaker where nothing else says who speaks."""
@@ -394,31 +404,37 @@ class TTSModel(AudioLM):
             console.warn(f"no speaker was chosen, so {commonest} speaks. Others: {listing(others)}.")
         return {"speaker": commonest}
 
-    def _plan(
-        self, transcripts: list[str], labels: dict[str, str], speed: float, voice_prompt: VoicePrompt
-    ) -> list[TextChunk]:
-        """Split each text's symbols into chunks of a length that training saw, and give each its frames."""
-        longest = self.speaking.longest
-        max_symbols = max(longest - len(voice_prompt.symbols), longest // 2, 1)
-        if voice_prompt.symbols:  # The recording sets the pace.
-            recorded = Prompt(voice_prompt.symbols.removesuffix(" "), labels)
-            speed *= self._usual_frames(recorded) / voice_prompt.frames
+    # From symbols to a plan
 
-        plan = []
-        for text_index, transcript in enumerate(transcripts):
-            for symbols in split_text(transcript, max_symbols):
-                frames = math.ceil(self._usual_frames(Prompt(symbols, labels)) / speed)
-                prompt = Prompt(voice_prompt.symbols + symbols, labels, voice_prompt.frames + frames)
-                plan.append(TextChunk(text_index, prompt))
-        return plan
+    def _plan(self, sentences: Iterable[tuple[Sentence, str]], options: GenerationOptions) -> Iterator[TextChunk]:
+        """The chunks for some sentences, each of which comes with its symbols."""
+        sentences = ((sentence, symbols) for sentence, symbols in sentences if count_letters(symbols))
+        longest = self.speaking.longest  # Chunks have a length that training saw.
+        max_symbols = max(longest - len(options.prefix_symbols), longest // 2, 1)
+        is_first = True
+        start = 0  # The frame at which the next chunk is planned to begin.
+        for group, symbols in _group_sentences(sentences, max_symbols if self.joins_sentences else 0):
+            pause = group[0].pause
+            written = tuple(sentence.text for sentence in group)
+            for prompt in self._prompts(symbols, max_symbols, options):
+                pause = 0.0 if is_first else pause
+                if options.features:
+                    start += math.ceil(pause * self.codec.frame_rate)
+                    prompt = replace(prompt, features={name: row[start:] for name, row in options.features.items()})
+                    start += self._planned_frames(prompt) - options.prefix.shape[1]
+                yield TextChunk(prompt, pause, written)
+                is_first, pause, written = False, SENTENCE_PAUSE, ()
 
-    def _with_features(self, plan: list[TextChunk], features: dict[str, np.ndarray], gap: int) -> Iterator[TextChunk]:
-        """Give each chunk the features from its planned start on. `gap` frames lie between two chunks."""
-        starts: Counter[int] = Counter()
-        for text_index, prompt in plan:
-            rest = {name: whole[starts[text_index] :] for name, whole in features.items()}
-            yield TextChunk(text_index, replace(prompt, features=rest))
-            starts[text_index] += self._planned_frames(prompt) + gap
+    def _prompts(self, symbols: str, max_symbols: int, options: GenerationOptions) -> Iterator[Prompt]:
+        """Split symbols into chunks, and give each its frames."""
+        speed = options.speed
+        prefix_frames = options.prefix.shape[1]
+        if prefix_frames:  # The recording sets the pace.
+            recorded = Prompt(options.prefix_symbols.removesuffix(" "), options.labels)
+            speed *= self._usual_frames(recorded) / prefix_frames
+        for chunk in split_text(symbols, max_symbols):
+            frames = math.ceil(self._usual_frames(Prompt(chunk, options.labels)) / speed)
+            yield Prompt(options.prefix_symbols + chunk, options.labels, prefix_frames + frames)
 
     def _planned_frames(self, prompt: Prompt) -> int:
         return prompt.frames
@@ -430,67 +446,26 @@ class TTSModel(AudioLM):
     def _at_usual_pace(self, prompt: Prompt) -> Prompt:
         return replace(prompt, frames=math.ceil(self._usual_frames(prompt)))
 
-    # From a plan to tokens.
 
-    def _speak(
-        self, plan: list[TextChunk], prefix: Tensor, sampling: Sampling, generator: torch.Generator, cap: DurationCap
-    ) -> Iterator[tuple[int, Tensor]]:
-        with console.progress("Speaking", len(plan)) as advance:
-            for chunks in self._batches(plan):
-                rows = self._decode([chunk.prompt for chunk in chunks], prefix, sampling, generator)
-                advance(len(chunks))
-                for chunk, tokens in zip(chunks, rows, strict=True):
-                    self._warn_if_unended(chunk.prompt, prefix, tokens)
-                    trimmed = cap.trim(chunk.text_index, tokens)
-                    if trimmed is not None:
-                        yield chunk.text_index, trimmed
+def _nothing_to_say(text: str) -> NothingToSay:
+    return NothingToSay(f"There is nothing to say in {text!r}. Give a text with at least one word.")
 
-    def _batches(self, plan: list[TextChunk]) -> Iterator[list[TextChunk]]:
-        for start in range(0, len(plan), CHUNKS_AT_ONCE):
-            yield plan[start : start + CHUNKS_AT_ONCE]
 
-    def _decode(self, prompts: list[Prompt], prefix: Tensor, sampling: Sampling, generator: Generators) -> list[Tensor]:
-        """[K, T] tokens for each prompt, which continue the [K, P] prefix."""
-        planned = [prompt.frames - prefix.shape[1] for prompt in prompts]
-        max_frames = [self._max_frames(frames) for frames in planned]
-        # With progress positions, an end long before the plan's has always left words out.
-        earliest_end = EARLIEST_END if self.lm.config.progress else 0
-        sampling = replace(sampling, min_frames=tuple(earliest_end * frames for frames in planned))
-
-        first = -prefix.shape[1]
-        context = self.context(self._windowed(prompts, first, max(max_frames) - first, self._lead_in(prompts, prefix)))
-        rows = continue_tokens(
-            self.lm, prefix.expand(len(prompts), -1, -1), max(max_frames), context, sampling, generator
-        )
-        unpadded = [row[:, row[0] != self.lm.padding_token] for row in rows]
-        return [row[:, :limit] for row, limit in zip(unpadded, max_frames, strict=True)]
-
-    def _max_frames(self, planned: int) -> int:
-        """The most frames that a chunk may take. Without an end token, it takes exactly those planned."""
-        if not self.lm.end_token:
-            return planned
-        return round(LATEST_END * planned + self.codec.frame_rate)
-
-    def _warn_if_unended(self, prompt: Prompt, prefix: Tensor, tokens: Tensor) -> None:
-        frames = tokens.shape[1]
-        if self.lm.end_token and frames == self._max_frames(prompt.frames - prefix.shape[1]):
-            ending = prompt.text[-QUOTED_SYMBOLS:]
-            seconds = frames / self.codec.frame_rate
-            console.warn(f"{ending!r} reached its length cap of {seconds:.1f} s without ending. Try another seed.")
-
-    # From chunks to whole texts.
-
-    def _chunks_by_text(self, text: str | Sequence[str], options: dict[str, Any]) -> list[list[Tensor]]:
-        by_text = defaultdict(list)
-        for text_index, tokens in self.generate_pieces(as_texts(text), **options):
-            by_text[text_index].append(tokens)
-        return list(by_text.values())
-
-    def _to_chunks(self, chunks: Iterable[Tensor]) -> Iterator[Chunk]:
-        pause_samples = 0
-        for tokens in chunks:
-            yield Chunk(np.pad(self.to_audio(tokens), (pause_samples, 0)), tokens)
-            pause_samples = round(PAUSE_SECONDS * self.sample_rate)
+def _group_sentences(
+    sentences: Iterable[tuple[Sentence, str]], max_symbols: int
+) -> Iterator[tuple[list[Sentence], str]]:
+    """Join the consecutive sentences of a paragraph, and their symbols, for as long as those fit in `max_symbols`."""
+    group: list[Sentence] = []
+    joined = ""
+    for sentence, symbols in sentences:
+        if group and (sentence.pause > SENTENCE_PAUSE or len(joined) + 1 + len(symbols) > max_symbols):
+            yield group, joined
+            group, joined = [], ""
+        has_space = group and not group[-1].text.endswith(("。", "！", "？"))
+        joined += f" {symbols}" if has_space else symbols
+        group.append(sentence)
+    if group:
+        yield group, joined
 
 
 def _ctc_symbols(settings: Settings, conditioner: Conditioner) -> int:

@@ -43,6 +43,7 @@ class Sampling:
     guidance: float = 3.0  # Classifier-free guidance. 1 is none.
     held_frames: int = 0  # A low temperature does not favour the tokens that a stream has had in so many last frames.
     min_frames: tuple[float, ...] = ()  # With an end token: the frames that each row must have before it may end.
+    max_frames: tuple[int, ...] = ()  # Each row is padded after so many frames, and so ends as it would alone.
 
     def __post_init__(self) -> None:
         for name in ("temperature", "top_k", "guidance"):
@@ -151,7 +152,7 @@ def decode_autoregressively(
 ) -> Iterator[Tensor]:
     """Extend [B, K, P] tokens step by step, and yield each new frame as [B, K, 1] once all its streams are drawn."""
     pattern = lm.delay_pattern
-    sequence = _DelayedSequence(lm, prefix, frames)
+    sequence = _DelayedSequence(lm, prefix, frames, sampling.max_frames)
     is_stock = lm.is_stock
     stepper = Stepper(lm, context, sequence.length) if is_stock else CustomStepper(lm, context, sequence.length)
     guidance = 1 if context is None else sampling.guidance
@@ -291,11 +292,13 @@ def _agree(lm: LanguageModel, found: Tensor, expected: Tensor) -> bool:
 class _DelayedSequence:
     """The steps of a sequence being decoded: a step to start from, and then the delayed frames."""
 
-    def __init__(self, lm: LanguageModel, prefix: Tensor, frames: int) -> None:
+    def __init__(self, lm: LanguageModel, prefix: Tensor, frames: int, max_frames: tuple[int, ...]) -> None:
         self._pattern = lm.delay_pattern
         self._padding = lm.padding_token
         self._can_end = lm.end_token
         undecided = F.pad(prefix, (0, frames), value=UNDECIDED)
+        for row, limit in enumerate(max_frames):
+            undecided[row, :, prefix.shape[2] + limit :] = self._padding
         delayed = self._pattern.apply(undecided, self._padding, lm.start_token)
         self._tokens = F.pad(delayed, (1, 0), value=lm.start_token)
         self.length = self._tokens.shape[2]

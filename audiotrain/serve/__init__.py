@@ -1,1 +1,1 @@
-"""The server and its page. It needs the extra `serve`."""
+"""An OpenAI-compatible server and its web page. They need the extra `serve`."""

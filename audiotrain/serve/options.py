@@ -1,4 +1,4 @@
-"""How a server is set up, and the limits on what it is asked."""
+"""The server's options and size limits. The argument parser reads them, so this module imports nothing heavy."""
 
 import math
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from audiotrain.utils.errors import UserError
 
 API_KEY_VARIABLE = "AUDIOTRAIN_API_KEY"
-MAX_CHARACTERS = 4096  # Of a text, as in OpenAI's own.
+MAX_CHARACTERS = 4096  # Of a text, as in OpenAI's API.
 MAX_MELODY_BYTES = 10_000_000
-MAX_BODY_BYTES = 100_000  # Of any request but one for music.
-MAX_MUSIC_BODY_BYTES = MAX_BODY_BYTES + math.ceil(MAX_MELODY_BYTES * 4 / 3)  # In base64.
+MAX_CONDITION_VALUES = 1_000_000  # The numbers in all of a request's conditions.
+MAX_BODY_BYTES = 100_000  # Of any request except those for music.
+MAX_MUSIC_BODY_BYTES = MAX_BODY_BYTES + math.ceil(MAX_MELODY_BYTES * 4 / 3)  # The melody is in base64.
 
 
 @dataclass(frozen=True)

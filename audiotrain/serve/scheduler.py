@@ -1,59 +1,74 @@
-"""One thread makes all the sound. It always works for the listener who will run out first, and batches others in."""
+"""Generating for many clients at once: the scheduler's thread, and the responses that stream its audio.
 
+One thread generates everything. It always works for the client whose audio will run out first, and adds other
+requests to that batch.
+"""
+
+import asyncio
+import base64
+import json
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from audiotrain.audio.encoding import Encoder
+from audiotrain.audio.encoding import FORMATS, Encoder
 from audiotrain.models.base import AudioLM
-from audiotrain.models.takes import Round, Take
-from audiotrain.serve.refusals import Refusal
+from audiotrain.models.generation import GenerationRequest
+from audiotrain.serve.protocol import APIError, to_api_error
 from audiotrain.utils import console
-from audiotrain.utils.errors import UserError
+from audiotrain.utils.destinations import AUDIO_COMMENT
+from audiotrain.utils.errors import UserError, without_local_paths
 
-GATHERING_SECONDS = 0.01  # How long the first request to an idle server waits for others to batch with.
-PATIENCE_SECONDS = 1.0  # How long one to a busy server waits for the batch in hand to end.
-SIGNAL_SECONDS = 0.5
+BATCHING_DELAY = 0.01  # Seconds that the first request to an idle server waits for others to batch with.
+MAX_BATCH_WAIT = 1.0  # Seconds that a client without audio waits for a running batch to end.
+SIGNAL_POLL_SECONDS = 0.5
+MAX_NOTES = 4  # In the X-Notes header.
+MAX_NOTE_CHARACTERS = 200
+
+Output = bytes | Exception | None  # Encoded audio, a failure, or None for the end.
 
 
 @dataclass(eq=False)
-class EvaluationASR:
-    """One request. Its callables run in the scheduler's thread, since neither models nor eSpeak may be shared."""
+class Job:
+    """One client's request. Its callables run in the scheduler's thread, as models and eSpeak are not thread-safe."""
 
     model: AudioLM
-    make_take: Callable[[], Take]
+    make_request: Callable[[], GenerationRequest]
     encoder: Encoder
-    deliver: Callable[[bytes | Exception | None], object]  # None is the end.
-    notes: list[str] = field(default_factory=list)
+    deliver: Callable[[Output], object]
+    warnings: list[str] = field(default_factory=list)
     seconds_made: float = 0.0
-    runs_out_at: float = field(default_factory=time.monotonic)
-    is_done: bool = False  # Or has left.
-    take: Take | None = None
-    round: "_Round | None" = None
+    deadline: float = field(default_factory=time.monotonic)  # When the client will have played all that it has.
+    is_done: bool = False  # Also once the client has disconnected.
+    request: GenerationRequest | None = None
+    batch: "RunningBatch | None" = None
 
     def release(self) -> None:
-        """Megabytes hang on these, and cycles would keep them until the garbage collector's rare full pass."""
-        self.take = None
-        self.round = None
+        """Free megabytes now, which reference cycles would keep until the garbage collector's rare full pass."""
+        self.request = None
+        self.batch = None
         self.encoder.close()
 
 
 @dataclass
-class _Round:
-    steps: Round
-    listeners: dict[Take, EvaluationASR]
+class RunningBatch:
+    steps: Iterator[tuple[GenerationRequest, np.ndarray]]
+    jobs: dict[GenerationRequest, Job]
 
 
 class Scheduler:
     def __init__(self, max_requests: int, batch_size: int) -> None:
         self._max_requests = max_requests
         self._batch_size = batch_size
-        self._listeners: list[EvaluationASR] = []  # Until their responses end, for those hold memory too.
-        self._left: list[EvaluationASR] = []
+        self._jobs: list[Job] = []  # Each counts until its response ends, since unsent audio takes memory too.
+        self._to_release: list[Job] = []
         self._changed = threading.Condition()
         self._is_stopping = False
         self.largest_batch = 0
@@ -61,121 +76,201 @@ class Scheduler:
 
     @property
     def requests(self) -> int:
-        return len(self._listeners)
+        return len(self._jobs)
 
-    def check_room(self) -> None:
+    def check_capacity(self) -> None:
         if self.requests >= self._max_requests:
             message = f"The server is busy with its limit of {self._max_requests} requests. Try again in a moment."
-            raise Refusal(429, message, "rate_limit_exceeded")
+            raise APIError(429, message, "rate_limit_exceeded")
 
-    def add(self, listener: EvaluationASR) -> None:
+    def add(self, job: Job) -> None:
         with self._changed:
-            self.check_room()
-            self._listeners.append(listener)
+            self.check_capacity()
+            self._jobs.append(job)
             self._changed.notify()
 
-    def remove(self, listener: EvaluationASR) -> None:
+    def remove(self, job: Job) -> None:
         with self._changed:
-            listener.is_done = True
-            self._listeners.remove(listener)
-            self._left.append(listener)
+            job.is_done = True
+            self._jobs.remove(job)
+            self._to_release.append(job)
 
     def stop(self) -> None:
         with self._changed:
             self._is_stopping = True
             self._changed.notify()
 
-    def _waiting(self) -> list[EvaluationASR]:
-        with self._changed:
-            return [listener for listener in self._listeners if not listener.is_done]
-
-    def work(self) -> None:
-        """Until `stop`. Call it in the thread that loaded the models, or a second set of torch threads slows it."""
+    def run(self) -> None:
+        """Work until `stop`. Call it in the thread that loaded the models: a second pool of torch threads is slow."""
         while not self._is_stopping:
-            while self._left:
-                self._left.pop().release()
-            if self._waiting():
+            while self._to_release:
+                self._to_release.pop().release()
+            if self._active_jobs():
                 self._step()
                 continue
             with self._changed:
                 # Signals are handled only in this thread, and may not wake it.
-                has_work = self._changed.wait_for(lambda: self._waiting() or self._is_stopping, SIGNAL_SECONDS)
+                has_work = self._changed.wait_for(lambda: self._active_jobs() or self._is_stopping, SIGNAL_POLL_SECONDS)
             if has_work:
-                time.sleep(GATHERING_SECONDS)
+                time.sleep(BATCHING_DELAY)
+
+    def _active_jobs(self) -> list[Job]:
+        with self._changed:
+            return [job for job in self._jobs if not job.is_done]
 
     def _step(self) -> None:
-        for listener in self._waiting():
-            if listener.take is None:
-                self._begin(listener)
-        begun = [listener for listener in self._waiting() if listener.take]
-        if not begun:
+        for job in self._active_jobs():
+            if job.request is None:
+                try:
+                    with console.collect_warnings() as job.warnings:
+                        job.request = job.make_request()
+                except Exception as error:
+                    _fail([job], error)
+        by_deadline = sorted((job for job in self._active_jobs() if job.request), key=lambda job: job.deadline)
+        if not by_deadline:
             return
-        begun.sort(key=lambda listener: listener.runs_out_at)
-        current = begun[0].round or _round_to_wait_for(begun) or self._new_round(begun)
+        batch = by_deadline[0].batch or _batch_to_wait_for(by_deadline) or self._new_batch(by_deadline)
         try:
-            self._advance(current)
+            self._advance(batch)
         except Exception as error:
-            _fail(list(current.listeners.values()), error)
+            _fail(list(batch.jobs.values()), error)
 
-    def _begin(self, listener: EvaluationASR) -> None:
-        try:
-            with console.collect_warnings() as listener.notes:
-                listener.take = listener.make_take()
-        except Exception as error:
-            _fail([listener], error)
+    def _new_batch(self, by_deadline: list[Job]) -> RunningBatch:
+        """The most urgent job, with as many others as fit in one batch with it."""
+        idle = [(job.request, job) for job in by_deadline if job.request and not job.batch]
+        first = idle[0][0]
+        alike = [(one, job) for one, job in idle if one.model is first.model and one.batch_key == first.batch_key]
+        jobs = dict(alike[: self._batch_size])
+        batch = RunningBatch(first.model.perform(list(jobs)), jobs)
+        for job in jobs.values():
+            job.batch = batch
+        self.largest_batch = max(self.largest_batch, len(jobs))
+        return batch
 
-    def _new_round(self, by_urgency: list[EvaluationASR]) -> _Round:
-        first = by_urgency[0]
-        assert first.take
-        batch: dict[Take, EvaluationASR] = {}
-        for listener in by_urgency:
-            take = listener.take
-            fits = take and listener.model is first.model and take.batch_key == first.take.batch_key
-            if take and fits and not listener.round and len(batch) < self._batch_size:
-                batch[take] = listener
-        new = _Round(first.model.perform(list(batch)), batch)
-        for listener in batch.values():
-            listener.round = new
-        self.largest_batch = max(self.largest_batch, len(batch))
-        return new
-
-    def _advance(self, current: _Round) -> None:
-        step = next(current.steps, None)
+    def _advance(self, batch: RunningBatch) -> None:
+        step = next(batch.steps, None)
         if step is None:
-            for listener in current.listeners.values():
-                listener.round = None
+            for job in batch.jobs.values():
+                job.batch = None
             return
-        take, samples = step
-        listener = current.listeners[take]
-        if listener.is_done:
+        request, samples = step
+        job = batch.jobs[request]
+        if job.is_done:
             return
         if samples.size:
-            self._send(listener, samples)
-        if take.finished:
-            listener.is_done = True
-            listener.deliver(listener.encoder.finish())
-            listener.deliver(None)
-
-    def _send(self, listener: EvaluationASR, samples: np.ndarray) -> None:
-        seconds = samples.shape[-1] / listener.model.sample_rate
-        self.seconds_made += seconds
-        listener.seconds_made += seconds
-        listener.runs_out_at = max(listener.runs_out_at, time.monotonic()) + seconds
-        listener.deliver(listener.encoder.add(samples))
+            seconds = samples.shape[-1] / job.model.sample_rate
+            self.seconds_made += seconds
+            job.seconds_made += seconds
+            job.deadline = max(job.deadline, time.monotonic()) + seconds
+            job.deliver(job.encoder.add(samples))
+        if request.finished:
+            job.is_done = True
+            job.deliver(job.encoder.finish())
+            job.deliver(None)
 
 
-def _round_to_wait_for(by_urgency: list[EvaluationASR]) -> _Round | None:
-    """Eight rows cost little more than one, so it pays to let a round end and take its listeners along."""
-    first = by_urgency[0]
-    if time.monotonic() > first.runs_out_at + PATIENCE_SECONDS:
+def _batch_to_wait_for(by_deadline: list[Job]) -> RunningBatch | None:
+    """Eight rows cost little more than one, so it pays to let a running batch end and then batch with its jobs."""
+    first = by_deadline[0]
+    if time.monotonic() > first.deadline + MAX_BATCH_WAIT:
         return None
-    return next((other.round for other in by_urgency if other.round and other.model is first.model), None)
+    return next((job.batch for job in by_deadline if job.batch and job.model is first.model), None)
 
 
-def _fail(listeners: list[EvaluationASR], error: Exception) -> None:
-    if not isinstance(error, UserError | Refusal):
+def _fail(jobs: list[Job], error: Exception) -> None:
+    if not isinstance(error, UserError | APIError):
         traceback.print_exception(error)
-    for listener in listeners:
-        if not listener.is_done:
-            listener.is_done = True
-            listener.deliver(error.with_traceback(None))
+    for job in jobs:
+        if not job.is_done:
+            job.is_done = True
+            job.deliver(error.with_traceback(None))
+
+
+class AudioResponse(Response):
+    """Streams a job's audio, and stops the job when the client disconnects.
+
+    Nothing is sent before the first audio, so that a bad request still gets its own status.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, model: AudioLM, make_request: Callable[[], GenerationRequest], format: str
+    ) -> None:
+        self.background = None
+        self.status_code = 200
+        self.init_headers({"Content-Type": FORMATS[format].media_type})
+        self._scheduler = scheduler
+        self._model = model
+        self._make_request = make_request
+        self._format = format
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop = asyncio.get_running_loop()
+        queue: asyncio.Queue[Output] = asyncio.Queue()
+
+        def deliver(output: Output) -> None:
+            if output != b"":  # The encoder may still be filling its first packet.
+                loop.call_soon_threadsafe(queue.put_nowait, output)
+
+        # Few programs read a FLAC file whose header states no length.
+        whole = self._format == "flac"
+        # Many clients skip exactly 44 bytes of a WAV stream, and would play a tag as a click.
+        comment = "" if self._format == "wav" else AUDIO_COMMENT
+        encoder = Encoder(self._format, self._model.sample_rate, self._model.channels, whole, comment)
+        job = Job(self._model, self._make_request, encoder, deliver)
+        self._scheduler.add(job)
+        tasks = [asyncio.create_task(work) for work in (self._send(job, queue, send), _until_disconnected(receive))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            self._scheduler.remove(job)
+            for task in tasks:
+                task.cancel()
+
+    async def _send(self, job: Job, queue: "asyncio.Queue[Output]", send: Send) -> None:
+        output = await queue.get()
+        if isinstance(output, Exception):
+            raise to_api_error(output)
+        notes = [without_local_paths(line)[:MAX_NOTE_CHARACTERS] for line in job.warnings[:MAX_NOTES]]
+        self.headers["X-Notes"] = json.dumps(notes)
+        self.headers["X-Sample-Rate"] = str(job.encoder.rate)
+        self.headers["X-Channels"] = str(self._model.channels)
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        while isinstance(output, bytes):
+            await send({"type": "http.response.body", "body": self._body_part(output), "more_body": True})
+            output = await queue.get()
+        if output is None:  # After a failure the body is left unfinished, so that no client takes it for complete.
+            await send({"type": "http.response.body", "body": self._body_end(job)})
+
+    def _body_part(self, encoded_audio: bytes) -> bytes:
+        return encoded_audio
+
+    def _body_end(self, job: Job) -> bytes:
+        return b""
+
+
+class EventsResponse(AudioResponse):
+    """Streams the audio as server-sent events. The reported usage counts characters in, and codec frames out."""
+
+    def __init__(self, *arguments: Any, characters: int) -> None:
+        super().__init__(*arguments)
+        self.headers["Content-Type"] = "text/event-stream"
+        self._characters = characters
+
+    def _body_part(self, encoded_audio: bytes) -> bytes:
+        return _event(type="speech.audio.delta", audio=base64.b64encode(encoded_audio).decode())
+
+    def _body_end(self, job: Job) -> bytes:
+        frames = round(job.seconds_made * job.model.codec.frame_rate)
+        usage = {"input_tokens": self._characters, "output_tokens": frames, "total_tokens": self._characters + frames}
+        return _event(type="speech.audio.done", usage=usage)
+
+
+def _event(**fields: Any) -> bytes:
+    return f"data: {json.dumps(fields)}\n\n".encode()
+
+
+async def _until_disconnected(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,71 +1,89 @@
-"""Putting the routes together, and running them until a signal comes."""
+"""The server: its socket, its application, and its two threads, for HTTP and for generating."""
 
 import signal
 import socket
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import uvicorn
-from fastapi import FastAPI
-from starlette.responses import FileResponse
+from fastapi import APIRouter, FastAPI
+from starlette.responses import FileResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from audiotrain import __version__
-from audiotrain.serve.audio_routes import audio_routes
-from audiotrain.serve.data_routes import data_routes
-from audiotrain.serve.guard import Guard, is_loopback
+from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.report import curves
+from audiotrain.report.page import samples_by_prompt
+from audiotrain.serve.audio_api import audio_routes
+from audiotrain.serve.data_api import data_routes
 from audiotrain.serve.options import API_KEY_VARIABLE, MAX_CHARACTERS, MAX_MELODY_BYTES, ServerOptions
-from audiotrain.serve.refusals import PublicJSON, answer_errors
-from audiotrain.serve.run_routes import run_routes
+from audiotrain.serve.protocol import AccessControl, APIError, PublicJSON, add_error_handlers, get_or_404, is_loopback
+from audiotrain.serve.registry import ModelRegistry
 from audiotrain.serve.scheduler import Scheduler
-from audiotrain.serve.shelf import ModelRegistry
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 
 PAGE = Path(__file__).with_name("page")
-DRAINING_SECONDS = 300  # After a signal. A listener who has stopped reading must not keep it alive for ever.
+SHUTDOWN_SECONDS = 300  # After a signal. A client that has stopped reading must not keep the server alive for ever.
 
 
 def serve(sources: Sequence[str], options: ServerOptions, load_options: Mapping[str, Any], solver: str | None) -> None:
-    """Until SIGTERM or Ctrl-C, after which it takes no new request and finishes those that it has."""
-    with _bound(options) as listening:  # First, since a model may take minutes to load.
-        shelf = ModelRegistry(sources, load_options, solver)
-        scheduler = Scheduler(options.max_requests, options.batch_size)
-        app = make_app(shelf, scheduler, options)
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAINING_SECONDS, ws="none")
-        server = uvicorn.Server(config)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, partial(_wind_down, server, scheduler))
-        _announce(shelf, options, listening.getsockname()[1])
+    """Serve until SIGTERM or Ctrl-C. After that, take no new requests and finish those in progress."""
+    with listen(options) as listening:  # First, since a model may take minutes to load.
+        registry = ModelRegistry(sources, load_options, solver)
+        server = Server(registry, options)
+
+        def on_signal(*_: object) -> None:
+            server.stop()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            if server.scheduler.requests:
+                requests = console.count(server.scheduler.requests, "request")
+                console.info(f"Finishing {requests}. Ctrl-C now stops at once.")
+
+        signal.signal(signal.SIGTERM, on_signal)
+        signal.signal(signal.SIGINT, on_signal)
+        _announce(registry, options, listening.getsockname()[1])
+        server.run(listening)
+
+
+class Server:
+    def __init__(self, registry: ModelRegistry, options: ServerOptions) -> None:
+        self.scheduler = Scheduler(options.max_requests, options.batch_size)
+        app = _make_app(registry, self.scheduler, options)
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS, ws="none")
+        self._http = uvicorn.Server(config)
+
+    def run(self, listening: socket.socket) -> None:
+        """Generate in this thread and answer HTTP in another, until `stop` is called and the last response ends."""
         with ThreadPoolExecutor(1) as thread:
-            answering = thread.submit(server.run, [listening])
-            answering.add_done_callback(lambda _: scheduler.stop())
+            answering = thread.submit(self._http.run, [listening])
+            answering.add_done_callback(lambda _: self.scheduler.stop())
             try:
-                scheduler.work()
+                self.scheduler.run()
             finally:
-                server.should_exit = True
+                self.stop()
             answering.result()
 
-
-def _wind_down(server: uvicorn.Server, scheduler: Scheduler, *_: object) -> None:
-    server.should_exit = True
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if scheduler.requests:
-        console.info(f"Finishing {console.count(scheduler.requests, 'request')}. Ctrl-C now stops at once.")
+    def stop(self) -> None:
+        self._http.should_exit = True
 
 
-def make_app(shelf: ModelRegistry, scheduler: Scheduler, options: ServerOptions) -> FastAPI:
+def _make_app(registry: ModelRegistry, scheduler: Scheduler, options: ServerOptions) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from another site.
     app = FastAPI(
         title="audiotrain", version=__version__, docs_url=None, redoc_url=None, default_response_class=PublicJSON
     )
-    app.add_middleware(Guard, options=options)
-    answer_errors(app)
-    for router in (audio_routes(shelf, scheduler, options), run_routes(shelf), data_routes(shelf)):
+    app.add_middleware(AccessControl, options=options)
+    add_error_handlers(app)
+    for router in (
+        audio_routes(registry, scheduler, options),
+        _run_routes(registry.runs),
+        data_routes(registry.datasets),
+    ):
         app.include_router(router)
     app.mount("/page", StaticFiles(directory=PAGE))
 
@@ -81,20 +99,64 @@ def make_app(shelf: ModelRegistry, scheduler: Scheduler, options: ServerOptions)
     @app.get("/api/contents")
     async def get_contents() -> dict[str, Any]:
         limits = {"characters": MAX_CHARACTERS, "seconds": options.max_duration, "melody_bytes": MAX_MELODY_BYTES}
-        return {"runs": list(shelf.runs), "datasets": list(shelf.datasets), "limits": limits}
+        return {"runs": list(registry.runs), "datasets": list(registry.datasets), "limits": limits}
 
     return app
 
 
-def _bound(options: ServerOptions) -> socket.socket:
+def _run_routes(runs: Mapping[str, RunFolder]) -> APIRouter:
+    """For the page's Run view. These routes only read, so a run may still be training."""
+    router = APIRouter(prefix="/api/runs/{name}")
+
+    @router.get("")
+    def get_run(name: str) -> dict[str, Any]:
+        return _describe_run(get_or_404("run", name, runs))
+
+    @router.get("/samples/{step}/{number}/{kind}")
+    def get_sample(name: str, step: int, number: int, kind: Literal["generated", "real", "round_trip"]) -> Response:
+        run = get_or_404("run", name, runs)
+        at_step = run.samples.at(step) if step in run.samples.steps() else []
+        sample = next((sample for sample in at_step if sample.number == number), None)
+        path: Path | None = sample.path if sample else None
+        if sample and kind != "generated":
+            path = getattr(run.samples.reference(sample), kind, None)
+        if path is None or not path.is_file():
+            raise APIError(404, "This run no longer has that sample.")
+        return Response(path.read_bytes(), media_type="audio/wav")
+
+    return router
+
+
+def _describe_run(run: RunFolder) -> dict[str, Any]:
+    records = list(run.records())
+    train, valid = curves.loss_curves(records)
+    chart = curves.chart(train, valid)
+    verdict, worrying = curves.verdict_on(records)
+    losses = dict(valid)
+    best = run.best()
+    return {
+        "step": max((record["step"] for record in records), default=0),
+        "idle_seconds": time.time() - run.metrics.stat().st_mtime if records else None,
+        "verdict": verdict,
+        "worrying": worrying,
+        "chart": chart._asdict() if chart else None,
+        "checkpoints": [{"step": step, "loss": losses.get(step), "best": step == best} for step in run.steps()],
+        "prompts": [
+            {"number": number, "text": text, "has_real": bool(real), "steps": [sample.step for sample in samples]}
+            for (number, text, real), samples in samples_by_prompt(run).items()
+        ],
+    }
+
+
+def listen(options: ServerOptions) -> socket.socket:
     if not (is_loopback(options.host) or options.api_key):
         raise UserError(
             f"--host {options.host} lets other machines in, so it needs a key. "
             f"Set {API_KEY_VARIABLE} to a long secret, or give --api-key."
         )
-    # With the protocol named, asyncio sends small chunks at once.
+    # asyncio sets TCP_NODELAY, which sends small chunks at once, only if the protocol is named.
     listening = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    if sys.platform != "win32":  # It allows a quick restart. On Windows it would let two servers share the port.
+    if sys.platform != "win32":  # This allows a quick restart, but on Windows it lets two servers share a port.
         listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listening.bind((options.host, options.port))
@@ -107,11 +169,11 @@ def _bound(options: ServerOptions) -> socket.socket:
     return listening
 
 
-def _announce(shelf: ModelRegistry, options: ServerOptions, port: int) -> None:
-    for name, model in shelf.models().items():
+def _announce(registry: ModelRegistry, options: ServerOptions, port: int) -> None:
+    for name, model in registry.models().items():
         step = model.origin.get("step")
         console.info(f"Model  {name}: {model.makes}" + (f", step {step:,}" if step else ""))
-    for name, dataset in shelf.datasets.items():
+    for name, dataset in registry.datasets.items():
         console.info(f"Data   {name}: " + ("labels, which can be corrected" if dataset.is_editable else "read-only"))
     host = f"[{options.host}]" if ":" in options.host else options.host
     console.info(f"Serving at http://{host}:{port} (for OpenAI's clients, add /v1). Ctrl-C stops it.")

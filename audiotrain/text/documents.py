@@ -4,13 +4,13 @@ import html
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
 
-from audiotrain.text.normalisation import normalise
+from audiotrain.text.lexicon import Normaliser
 from audiotrain.text.transcripts import split_text
 from audiotrain.utils import console
 from audiotrain.utils.destinations import check_file, has_checksum, with_checksum
@@ -38,14 +38,20 @@ class Sentence(NamedTuple):
     pause: float  # The silence before the text, in seconds.
 
 
-def split_document(document: str, language: str, is_markdown: bool) -> Iterator[Sentence]:
-    """The sentences of a document. Text without words, such as a row of asterisks, becomes a long pause."""
+def split_document(
+    document: str, language: str, is_markdown: bool, lexicon: Mapping[str, str] | None = None
+) -> Iterator[Sentence]:
+    """The sentences of a document. Text without words, such as a row of asterisks, becomes a long pause.
+
+    The full stop of an abbreviation in `lexicon` does not end a sentence.
+    """
+    normaliser = Normaliser(language, lexicon or {})
     document = COLOUR_CODE.sub("", document)
     pause = 0.0
     has_begun = False
     for block in _markdown_blocks(document) if is_markdown else _plain_blocks(document):
         pause = max(pause, block.pause)
-        for sentence in _sentences(" ".join(block.text.split()), language):
+        for sentence in _sentences(" ".join(block.text.split()), normaliser):
             if not any(map(str.isalnum, sentence)):
                 pause = SECTION_PAUSE
                 continue
@@ -99,26 +105,26 @@ def _inline_text(parser: MarkdownIt, source: str, references: dict) -> str:
     return FOOTNOTE_OR_CHECK_BOX.sub("", "".join(words))
 
 
-def _sentences(text: str, language: str) -> Iterator[str]:
+def _sentences(text: str, normaliser: Normaliser) -> Iterator[str]:
     start = 0
     for mark in SENTENCE_END.finditer(text):
         end = mark.end()
-        if _ends_a_sentence(text[max(start, end - CONTEXT) : end].strip(), text[end : end + CONTEXT], language):
+        if _ends_a_sentence(text[max(start, end - CONTEXT) : end].strip(), text[end : end + CONTEXT], normaliser):
             yield from split_text(text[start:end].strip(), MAX_SENTENCE)
             start = end
     if text[start:]:
         yield from split_text(text[start:], MAX_SENTENCE)
 
 
-def _ends_a_sentence(before: str, after: str, language: str) -> bool:
+def _ends_a_sentence(before: str, after: str, normaliser: Normaliser) -> bool:
     """False after an initial, before lower case, or if a split changes the normalised text, as in "Dr. No"."""
     is_initial = re.search(r"(^|\s)[^\W\d_]\.$", before) and before[-2].isupper() and before[-2] != "I"
     if is_initial or after[:1].islower():
         return False
     if not before.endswith("."):
         return True
-    first = normalise(before, language)
-    return first.endswith(".") and normalise(f"{before} {after}", language).startswith(first)
+    first, both = ("".join(span.text for span in normaliser(text)) for text in (before, f"{before} {after}"))
+    return first.endswith(".") and both.startswith(first)
 
 
 LINE_CHARACTERS = 42

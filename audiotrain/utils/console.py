@@ -83,6 +83,20 @@ def collect_warnings() -> Iterator[list[str]]:
         _collected_warnings.reset(token)
 
 
+@contextmanager
+def distinct_warnings(seen: set[str]) -> Iterator[None]:
+    """Hold the block's warnings until it ends, and then give those that are not in `seen`, adding them to it."""
+    lines: list[str] = []
+    try:
+        with collect_warnings() as lines:
+            yield
+    finally:
+        for line in lines:
+            if line not in seen:
+                seen.add(line)
+                warn(line)
+
+
 @functools.cache
 def warn_once(line: str) -> None:
     """As `warn`, but each distinct line is printed only once in a process."""

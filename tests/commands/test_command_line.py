@@ -9,7 +9,7 @@ from helpers import checkpoint
 import audiotrain
 from audiotrain.commands.arguments import parse
 from audiotrain.serve.options import ServerOptions
-from audiotrain.serve.shelf import ModelRegistry
+from audiotrain.serve.registry import ModelRegistry
 
 
 @pytest.mark.parametrize("command", [[], ["train"], ["doctor"], ["check", "songs"], ["prepare", "songs", "out"]])

@@ -1,4 +1,4 @@
-"""All that one server offers, by name. A request can choose among these, and never names a path."""
+"""The models, runs and datasets that a server offers. A request chooses among them by name, never by path."""
 
 import os
 import threading
@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from audiotrain.checkpoints.audiocraft import LM_FILE
 from audiotrain.checkpoints.folder import RunFolder
@@ -14,19 +14,19 @@ from audiotrain.checkpoints.loading import load
 from audiotrain.checkpoints.native import CONFIG_FILE
 from audiotrain.models.aligned_tts import AlignedTTSModel
 from audiotrain.models.base import AudioLM
-from audiotrain.serve.datasets import Dataset, open_dataset
-from audiotrain.serve.refusals import Refusal
+from audiotrain.serve.data_api import Dataset, open_dataset
+from audiotrain.serve.protocol import APIError, not_found
 from audiotrain.utils import console
 from audiotrain.utils.destinations import is_run
-from audiotrain.utils.errors import listing, printable, suggest
+from audiotrain.utils.errors import printable
 
-STOCK_MODELS = ("tts-1", "gpt-4o-mini-tts")  # And all that start so.
-OTHER_CHECKPOINTS_KEPT = 3  # In memory, beside each run's own.
-
-Item = TypeVar("Item")
+OPENAI_MODELS = ("tts-1", "gpt-4o-mini-tts")  # Names that start with these mean the default model.
+CACHED_CHECKPOINTS = 3  # Of those requested as NAME@STEP, beside each run's default checkpoint.
 
 
 class ModelRegistry:
+    """Opens each of `sources` as a run, a model or a dataset. `solver` sets the limits for checking datasets."""
+
     def __init__(self, sources: Sequence[str], load_options: Mapping[str, Any], solver: str | None = None) -> None:
         self.runs: dict[str, RunFolder] = {}
         self.datasets: dict[str, Dataset] = {}
@@ -34,30 +34,30 @@ class ModelRegistry:
         self._models: dict[str, AudioLM] = {}
         self._load_options = dict(load_options)
         self._loading = threading.Lock()
-        self._at_step = lru_cache(OTHER_CHECKPOINTS_KEPT)(self._load_step)
+        self._at_step = lru_cache(CACHED_CHECKPOINTS)(self._load_step)
         for source in sources:
             self._add(source, solver)
 
     def models(self) -> dict[str, AudioLM]:
-        """In the order given. A run that has only now saved a checkpoint is loaded."""
+        """The models by name, in the order given. A run that has just saved its first checkpoint is loaded now."""
         for name, run in self.runs.items():
             if name not in self._models and run.steps():
                 with self._loading:
                     model = self._models.get(name) or self._load(run.path)
-                    self._models = self._models | {name: model}  # A new one, since other threads read the old.
+                    self._models = self._models | {name: model}  # A copy, since other threads iterate over the old.
         return self._models
 
     def model(self, name: str | None, makes: str) -> AudioLM:
-        """`NAME@STEP` is one of a run's checkpoints. No name, or one of OpenAI's, is the first that fits."""
+        """`NAME@STEP` is one of a run's checkpoints. No name, or one of OpenAI's, means the first of its kind."""
         models = self.models()
-        if name not in models and (not name or name.startswith(STOCK_MODELS)):
+        if name not in models and (not name or name.startswith(OPENAI_MODELS)):
             name = next((other for other, model in models.items() if model.makes == makes), None)
             if name is None:
-                raise Refusal(404, f"This server has no model that makes {makes}.", "model_not_found", "model")
+                raise APIError(404, f"This server has no model that makes {makes}.", "model_not_found", "model")
         assert name
         model = models.get(name) or self._checkpoint(name)
         if model.makes != makes:
-            raise Refusal(400, f"{name} makes {model.makes}. Ask for it at /v1/audio/{model.makes}.", param="model")
+            raise APIError(400, f"{name} makes {model.makes}. Ask for it at /v1/audio/{model.makes}.", param="model")
         return model
 
     def _checkpoint(self, name: str) -> AudioLM:
@@ -70,7 +70,8 @@ class ModelRegistry:
             return own
         if step not in steps:
             raise not_found("checkpoint", step, steps, code="model_not_found")
-        saved_at = self.runs[run_name].checkpoint(steps[step]).stat().st_mtime_ns  # A run may go back, and on again.
+        # The time is part of the cache key, since a run that resumes from an earlier step writes this one again.
+        saved_at = self.runs[run_name].checkpoint(steps[step]).stat().st_mtime_ns
         with self._loading:
             return self._at_step(run_name, steps[step], saved_at)
 
@@ -86,7 +87,7 @@ class ModelRegistry:
         if is_run(path):
             self.runs[name] = RunFolder(path)
             if not self.runs[name].steps():
-                console.warn(f"{source} has no checkpoint yet. It can be heard once it has saved one.")
+                console.warn(f"{source} has no checkpoint yet. It will be served once it has saved one.")
                 return
         elif _is_data(path):
             self.datasets[name] = open_dataset(path, solver)
@@ -101,18 +102,6 @@ class ModelRegistry:
         return next(candidate for candidate in (name, *numbered) if candidate not in taken)
 
 
-def named(kind: str, name: str, items: Mapping[str, Item]) -> Item:
-    if name not in items:
-        raise not_found(kind, name, items)
-    return items[name]
-
-
-def not_found(kind: str, name: str, known: Mapping[str, Any], code: str | None = None) -> Refusal:
-    hint = suggest(name, known) if len(name) < 200 else ""
-    message = f"There is no {kind} {name[:200]}.{hint} There are: {listing(known) or 'none'}."
-    return Refusal(404, message, code or f"{kind}_not_found", "model" if "model" in (code or kind) else None)
-
-
 def _is_data(path: Path) -> bool:
     if path.is_dir():
         return not any((path / name).is_file() for name in (CONFIG_FILE, LM_FILE)) and path.name != "checkpoints"
@@ -120,7 +109,7 @@ def _is_data(path: Path) -> bool:
 
 
 def _warm_up(model: AudioLM) -> None:
-    """eSpeak and the kernels take a second to start, which the first listener should not wait for."""
+    """eSpeak and the kernels take a second to start, which the first request should not wait for."""
     if isinstance(model, AlignedTTSModel):
         with console.collect_warnings():
             list(model.play(model.take("Hello, 1.")))
