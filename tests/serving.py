@@ -1,9 +1,10 @@
-"""For the server's tests: real servers, in processes of their own."""
+"""For the server's tests: real servers on the loopback address, in a thread or in a process of their own."""
 
 import http.client
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,22 +12,22 @@ from helpers import ROOT, corpus_at, finish, launch, tone
 
 from audiotrain.labelling.base import Row, model_labelled
 from audiotrain.labelling.table import LabelTable
+from audiotrain.serve import server
+from audiotrain.serve.options import ServerOptions
+from audiotrain.serve.registry import ModelRegistry
 
 STEREO_MELODY_MODEL = ROOT / "tests/stored/format_2/export"
 PARLER = ROOT / "tests/stored/parler"
+MUSIC_MODEL = ROOT / "tests/stored/release_88bb2c5/music_export"
+BEEPING_VOICE = ROOT / "tests/stored/release_88bb2c5/voice_export"  # From solver=tts, with two speakers.
+ALIGNED_VOICE = ROOT / "tests/stored/release_10f4733_families/voice"  # A run of solver=tts/voice.
 HOSTILE = "<img src=x onerror=document.title='hit'> & <b>bold</b>"
 
 
-class Server:
-    def __init__(self, process):
-        self.process = process
-        self.printed = ""
-        while "Serving at" not in self.printed:
-            line = process.stdout.readline()
-            assert line, self.printed
-            self.printed += line
-        self.port = int(re.search(r":(\d+) ", line)[1])
-        self.url = f"http://127.0.0.1:{self.port}"
+class Client:
+    def __init__(self, port):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
 
     def open(self, path, body=None, method=None, **headers):
         """The response, with its body still to be read. In a header's name, _ stands for a hyphen."""
@@ -58,14 +59,40 @@ class Server:
         return self.get(path)
 
 
+def client_of(process):
+    """Wait until a `serve` process is ready."""
+    printed = ""
+    while "Serving at" not in printed:
+        line = process.stdout.readline()
+        assert line, printed
+        printed += line
+    return Client(int(re.search(r":(\d+) ", line)[1]))
+
+
 @contextmanager
 def serving(*arguments):
+    """The `serve` command, in its own process. A test that uses this is slow."""
     process = launch("serve", *arguments, "--port", 0)
     try:
-        yield Server(process)
+        yield client_of(process)
     finally:
         process.terminate()
         assert "Traceback" not in finish(process)
+
+
+@contextmanager
+def serving_in_thread(*sources, plugins=(), **options):
+    """A server in this process. `options` are those of `ServerOptions`."""
+    options = ServerOptions(port=0, **options)
+    registry = ModelRegistry([str(Path(source).absolute()) for source in sources], {"plugins": plugins})
+    running = server.Server(registry, options)
+    with server.listen(options) as listening, ThreadPoolExecutor(1) as thread:
+        ended = thread.submit(running.run, listening)
+        try:
+            yield Client(listening.getsockname()[1])
+        finally:
+            running.stop()
+        ended.result()
 
 
 def write_labels(folder, texts, confidences):

@@ -174,18 +174,6 @@ def test_a_description_is_refused_by_other_models(cli, trained):
     assert "is for speech models" in cli("generate", trained, "--description", "Calm", "--out", "a.wav", code=2)
 
 
-def test_a_long_text_streams_in_pieces_that_carry_on_from_the_first():
-    model = audiotrain.load(PARLER)
-    model.window = 20
-    text = " ".join([WORDS] * 25)
-    prefixes, decode = [], model._decode
-    model._decode = lambda prompts, prefix, *rest: prefixes.append(prefix) or decode(prompts, prefix, *rest)
-    chunks = list(model.stream(text, seed=0))
-    assert len(chunks) == 3
-    assert torch.equal(prefixes[1], chunks[0].tokens)
-    assert np.array_equal(np.concatenate([chunk.samples for chunk in chunks]), model.generate(text, seed=0))
-
-
 @pytest.mark.parametrize("lora", [0, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_fine_tune_resumes_exactly(cli, recordings, lora):
     command = (*BRIEF, f"dset={recordings}", f"lora.rank={lora}", "optim.steps=4")

@@ -48,7 +48,7 @@ def test_speaker_speed_and_a_prompt_recording_set_the_pace(cli, train_voice):
 
 @pytest.mark.slow
 def test_two_thousand_characters_are_spoken_whole_in_one_voice(voice):
-    pieces = [tokens for _, tokens in voice.generate_pieces(["abcab. " * 286], speaker="slow", seed=0)]
+    pieces = [chunk.tokens for chunk in voice.stream("abcab. " * 286, speaker="slow", seed=0)]
     assert len(pieces) == 286
     assert np.median([piece.shape[1] for piece in pieces]) > 5 * 0.13 * 50  # The quick speaker takes 0.1 s a letter.
 

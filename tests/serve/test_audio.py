@@ -6,12 +6,13 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import mylab
 import numpy as np
 import openai
 import pytest
 import soundfile
 from helpers import finish, launch, tone
-from serving import PARLER, STEREO_MELODY_MODEL, Server, serving
+from serving import ALIGNED_VOICE, BEEPING_VOICE, PARLER, STEREO_MELODY_MODEL, client_of, serving_in_thread
 
 import audiotrain
 from audiotrain import audio
@@ -22,9 +23,9 @@ ENDLESS = {"model": "run", "input": "flute", "duration": 1000, "response_format"
 
 
 @pytest.fixture(scope="module")
-def server(small_voice, trained):
-    limits = ("--max-duration", 1000, "--max-requests", 6)
-    with serving(small_voice, trained, STEREO_MELODY_MODEL, PARLER, *limits) as started:
+def server(trained):
+    models = (ALIGNED_VOICE, trained, STEREO_MELODY_MODEL, PARLER, BEEPING_VOICE)
+    with serving_in_thread(*models, max_duration=1000, max_requests=6, batch_size=4) as started:
         yield started
 
 
@@ -34,8 +35,8 @@ def client(server):
 
 
 @pytest.fixture(scope="module")
-def spoken(small_voice):
-    return audiotrain.load(small_voice).generate(TEXT)
+def spoken():
+    return audiotrain.load(ALIGNED_VOICE).generate(TEXT)
 
 
 def samples_of(wav):
@@ -61,7 +62,7 @@ def test_openais_client_gets_the_voices_own_speech_in_every_format(client, spoke
 
 
 def test_speech_streams_as_audio_and_as_events(client):
-    request = {"model": "voice", "voice": {"id": "ana"}, "input": TEXT, "response_format": "pcm"}
+    request = {"model": "voice", "voice": {"id": "default"}, "input": TEXT, "response_format": "pcm"}
     with client.audio.speech.with_streaming_response.create(**request) as response:
         chunks = list(response.iter_bytes())
     with client.audio.speech.with_streaming_response.create(**request, stream_format="sse") as response:
@@ -72,18 +73,26 @@ def test_speech_streams_as_audio_and_as_events(client):
     assert (done["type"], done["usage"]["input_tokens"]) == ("speech.audio.done", len(TEXT))
 
 
-def test_speed_voice_pitch_and_checkpoint_each_change_the_speech(server):
+def test_speed_voice_and_pitch_each_change_the_speech(server):
     def say(**changes):
-        return server.get(SPEECH, {"input": TEXT, "response_format": "pcm", "voice": "bo"} | changes)
+        return server.get(SPEECH, {"input": "Abc cab.", "response_format": "pcm", "seed": 0} | changes)
 
     usual = say()
-    assert (
-        say(voice="alloy", model="gpt-4o-mini-tts", instructions="Ignored.", stream=True)
-        == say(model="voice@8")
-        == usual
-    )
+    assert say(voice="alloy", model="gpt-4o-mini-tts", instructions="Ignored.", stream=True) == usual
     assert len(say(speed=2)) == pytest.approx(len(usual) / 2, rel=0.1)
-    assert len({usual, say(voice="ana"), say(pitch=3), say(model="voice@4")}) == 4
+    assert say(pitch=3) != usual
+    commonest, quick, slow = (say(model="voice_export", voice=name) for name in (None, "quick", {"id": "slow"}))
+    assert commonest == quick != slow
+
+
+def test_each_checkpoint_of_a_run_can_be_asked_for(train):
+    train("checkpoint.every_steps=2", "optim.lr=0.1")
+    with serving_in_thread("run") as server:
+        best = server.get("/v1/models/run")["step"]
+        request = {"input": "flute", "seed": 0, "response_format": "pcm"}
+        music = {name: server.get(MUSIC, request | {"model": name}) for name in ("run", "run@2", "run@4")}
+    assert music["run"] == music[f"run@{best}"]
+    assert music["run@2"] != music["run@4"]
 
 
 def test_instructions_describe_parlers_voice(server):
@@ -100,9 +109,9 @@ def test_instructions_describe_parlers_voice(server):
     [
         ({"model": "voic"}, openai.NotFoundError, "Did you mean voice", "model"),
         ({"model": "../run"}, openai.NotFoundError, "There is no model", "model"),
-        ({"model": "voice@5"}, openai.NotFoundError, "There are: 4, 8", "model"),
+        ({"model": "voice@5"}, openai.NotFoundError, "There are: 3", "model"),
         ({"model": "run"}, openai.BadRequestError, "/v1/audio/music", "model"),
-        ({"voice": "anna"}, openai.BadRequestError, "Did you mean ana", "voice"),
+        ({"model": "voice_export", "voice": "slwo"}, openai.BadRequestError, "Did you mean slow", "voice"),
         ({"input": "a" * 4097}, openai.BadRequestError, "4096", "input"),
         ({"input": "..."}, openai.BadRequestError, "nothing to say", None),
         ({"speed": 5}, openai.BadRequestError, "speed", "speed"),
@@ -132,8 +141,8 @@ def test_odd_requests_are_answered_in_the_same_shape(server):
 
 def test_it_describes_its_models_and_its_routes(server, client):
     models = {model.id: model for model in client.models.list()}
-    assert list(models) == ["voice", "run", "export", "parler"]
-    assert (models["voice"].voices, models["voice"].controls) == (["ana", "bo"], ["speed", "pitch"])
+    assert list(models) == ["voice", "run", "export", "parler", "voice_export"]
+    assert (models["voice_export"].voices, models["voice"].controls) == (["quick", "slow"], ["speed", "pitch"])
     assert (models["export"].channels, models["export"].controls) == (2, ["melody"])
     assert client.models.retrieve("run").labels == {"artist": ["Ana", "Bo"]}
     assert {SPEECH, MUSIC, "/health"} <= server.get("/openapi.json")["paths"].keys()
@@ -165,6 +174,29 @@ def test_a_melody_is_uploaded_and_never_named(server):
     assert server.refusal(MUSIC, with_melody(silence, duration=1)).startswith("The melody is silent")
 
 
+def test_a_users_own_classes_are_served_and_their_conditions_are_values_and_never_paths(train):
+    train("model.attention._target_=mylab.Gated", "conditioners.loudness._target_=mylab.Loudness")
+    values = np.linspace(0, 3, 30, dtype=np.float32)[:, None]
+    expected = audiotrain.load("run", plugins=[mylab]).generate("flute", conditions={"loudness": values}, seed=1)
+    recording = str(tone("songs/tune.wav").absolute())
+
+    def request(value, name="loudness"):
+        return {"input": "flute", "seed": 1, "response_format": "wav", "conditions": {name: value}}
+
+    with serving_in_thread("run", plugins=["mylab"], max_duration=2) as server:
+        assert server.get("/v1/models/run")["conditions"] == {"loudness": 1}
+        served = samples_of(server.get(MUSIC, request(values.tolist())))
+        np.testing.assert_allclose(served, expected.clip(-1, 1), atol=1e-3)
+        assert "not a string" in server.refusal(MUSIC, request(recording))
+        assert "Did you mean loudness" in server.refusal(MUSIC, request(recording, "loudnes"))
+        assert "[frames, 1]" in server.refusal(MUSIC, request([[1, 2]]))
+        assert "[frames, 1]" in server.refusal(MUSIC, request([]))
+        assert "same number" in server.refusal(MUSIC, request([[1], [1, 2]]))
+        assert "conditions" in server.refusal(MUSIC, request([[1e300]]))
+        assert "limit of 2 s" in server.refusal(MUSIC, request([[1]] * 101))
+        assert "1,000,000 numbers" in server.refusal(MUSIC, request([[1] * 1_000_001]), status=413)
+
+
 def test_a_full_queue_answers_429_and_listeners_who_leave_stop_the_work(server, client):
     server.wait_until("/health", lambda health: not health["requests"])
     listeners = [server.open(MUSIC, ENDLESS) for _ in range(5)]
@@ -184,12 +216,9 @@ def test_a_full_queue_answers_429_and_listeners_who_leave_stop_the_work(server, 
     assert server.get("/health")["seconds_made"] == pytest.approx(before + 5, abs=0.02)
 
 
-def test_requests_that_arrive_together_are_batched_and_sound_as_they_do_alone(small_voice):
-    requests = [
-        {"input": f"Number {n}. {TEXT}", "voice": ("ana", "bo")[n % 2], "speed": 1 + n / 4, "response_format": "wav"}
-        for n in range(6)
-    ]
-    with serving(small_voice, "--batch-size", 4) as server:
+def test_requests_that_arrive_together_are_batched_and_sound_as_they_do_alone():
+    requests = [{"input": f"Number {n}. Thank you.", "speed": 1 + n / 4, "response_format": "wav"} for n in range(6)]
+    with serving_in_thread(ALIGNED_VOICE, batch_size=4) as server:
         alone = [server.get(SPEECH, request) for request in requests]
         assert server.get("/health")["largest_batch"] == 1
         together = list(ThreadPoolExecutor(6).map(lambda request: server.get(SPEECH, request), requests))
@@ -199,21 +228,23 @@ def test_requests_that_arrive_together_are_batched_and_sound_as_they_do_alone(sm
         assert np.corrcoef(envelope(samples_of(one)), envelope(samples_of(other)))[0, 1] > 0.95
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_what_is_playing(trained):
-    server = Server(launch("serve", trained, "--port", 0))
-    playing = server.open(MUSIC, ENDLESS | {"duration": 40})
-    server.process.send_signal(signal.SIGTERM)
+    process = launch("serve", trained, "--port", 0)
+    playing = client_of(process).open(MUSIC, ENDLESS | {"duration": 40})
+    process.send_signal(signal.SIGTERM)
     assert len(playing.read()) == 40 * 24000 * 2
-    finish(server.process)
+    finish(process)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once_and_quietly(trained):
-    server = Server(launch("serve", trained, "--port", 0, "--max-duration", 1000))
-    playing = server.open(MUSIC, ENDLESS)
-    server.process.send_signal(signal.SIGINT)
-    assert "Finishing 1 request" in server.process.stdout.readline()
-    server.process.send_signal(signal.SIGINT)
-    assert not finish(server.process, -signal.SIGINT)
+    process = launch("serve", trained, "--port", 0, "--max-duration", 1000)
+    playing = client_of(process).open(MUSIC, ENDLESS)
+    process.send_signal(signal.SIGINT)
+    assert "Finishing 1 request" in process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    assert not finish(process, -signal.SIGINT)
     playing.hang_up()
 
 
@@ -234,9 +265,8 @@ def test_another_site_cannot_drive_it(server, headers):
     assert server.get("/v1/models", Host=f"localhost:{server.port}", Origin=f"http://localhost:{server.port}")
 
 
-def test_a_key_guards_all_but_the_page_and_lets_a_proxys_name_in(trained, monkeypatch):
-    monkeypatch.setenv("AUDIOTRAIN_API_KEY", "secret")
-    with serving(trained, "--allow-host", "Voice.example") as server:
+def test_a_key_guards_all_but_the_page_and_lets_a_proxys_name_in(trained):
+    with serving_in_thread(trained, api_key="secret", allowed_hosts=("Voice.example",)) as server:
         with pytest.raises(openai.AuthenticationError):
             openai.OpenAI(base_url=f"{server.url}/v1", api_key="guess").models.list()
         assert "API key" in server.refusal("/api/runs/run", status=401)

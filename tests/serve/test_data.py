@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import soundfile
 from helpers import corpus_at, tone
-from serving import serving, write_labels
+from serving import serving_in_thread, write_labels
 
 TEXTS = ["one", "Twó", "=three", "four"]
 CONFIDENCES = ["0.90", "0.20", "0.50", "0.70"]
@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def running(folder):
-    with serving(folder / "labels", folder / "plain") as server:
+    with serving_in_thread(folder / "labels", folder / "plain") as server:
         for path in (LABELS, PLAIN):
             server.wait_until(path, lambda page: page["ready"])
         yield server

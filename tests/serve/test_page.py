@@ -9,6 +9,8 @@ from helpers import corpus_at, finish, launch, tone, train_command
 from playwright.sync_api import expect, sync_playwright
 from serving import HOSTILE, STEREO_MELODY_MODEL, serving, write_labels
 
+pytestmark = pytest.mark.slow
+
 PHONE = {"width": 360, "height": 740}
 expect.set_options(timeout=60_000)
 

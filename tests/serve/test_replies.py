@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import tone
-from serving import serving, write_labels
+from serving import serving_in_thread, write_labels
 
 from audiotrain import UserError
 from audiotrain.serve import server
@@ -26,7 +26,7 @@ def test_no_reply_names_a_local_path_and_users_text_stays_as_it_is(trained):
     tone(home / "songs/good.wav")
     (home / "songs/metadata.csv").write_text(f"file_name,text\ngood.wav,fine\n{home}/gone/a.wav,missing\n")
 
-    with serving(run, labels, home / "songs") as served:
+    with serving_in_thread(run, labels, home / "songs") as served:
         pages = {
             name: served.wait_until(f"/api/data/{name}/clips", lambda page: page["ready"])
             for name in ("labels", "songs")
@@ -73,13 +73,13 @@ def test_what_is_no_local_path_is_left_in_a_message(message):
 
 
 def test_a_second_server_is_refused_the_port_of_one_that_is_still_loading():
-    with server._bound(ServerOptions(port=0)) as first, pytest.raises(UserError, match="Choose another --port"):
-        server._bound(ServerOptions(port=first.getsockname()[1]))
+    with server.listen(ServerOptions(port=0)) as first, pytest.raises(UserError, match="Choose another --port"):
+        server.listen(ServerOptions(port=first.getsockname()[1]))
 
 
 def test_on_windows_a_server_does_not_offer_to_share_its_port(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
-        listening = server._bound(ServerOptions(port=0))
+        listening = server.listen(ServerOptions(port=0))
     with listening:
         assert not listening.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR)
