@@ -303,7 +303,7 @@ class LanguageModel(Rebuildable):
     @property
     def is_stock(self) -> bool:
         """Whether every module is of a class that the fast decoding paths know."""
-        classes = {getattr(module, "built_class", type(module)) for module in self.modules()}
+        classes = {vars(module).get("built_class", type(module)) for module in self.modules()}
         return all(is_built_in(cls) or cls.__module__.startswith("torch.nn.") for cls in classes)
 
     def options(self) -> dict[str, Any]:
