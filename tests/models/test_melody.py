@@ -194,3 +194,12 @@ def test_a_melody_is_a_condition_like_any_other_and_may_be_a_tensor(melody_run):
     features = model.conditioner.named["melody"].extract(torch.from_numpy(notes([E, A, C])), 32000, 75)
     heard = chroma.chroma_of([model.generate(conditions={"melody": features}, seed=0)])
     assert chroma.agreement(chroma.chroma_of([notes([E, A, C])]), heard) > 0.7
+
+
+@pytest.mark.slow
+def test_a_fine_tune_gives_no_label_to_a_model_that_has_no_cross_attention_to_read_it(train, tunes):
+    train(MELODY, "optim.steps=1", dset=tunes, run="base")
+    assert "not used: the label artist" in train(
+        "init_from=base", "conditioners.labels.names=[artist]", "optim.steps=1"
+    )
+    assert audiotrain.load("run").generate(duration=0.1).any()
