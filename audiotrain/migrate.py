@@ -15,8 +15,6 @@ from audiotrain.utils.errors import UserError, without_credentials
 
 # Import paths that stored configs hold in `_target_`, and where each class is now.
 MOVED_TARGETS = {
-    "audiotrain.model.config.TransformerConfig": "audiotrain.nn.TransformerConfig",
-    "audiotrain.model.transformer.TransformerConfig": "audiotrain.nn.TransformerConfig",
     "audiotrain.model.text_encoders.T5Encoder": "audiotrain.nn.text_encoders.T5Encoder",
     "audiotrain.model.text_encoders.BuiltinEncoder": "audiotrain.nn.text_encoders.BuiltinEncoder",
     "audiotrain.model.text_encoders.TranscriptEncoder": "audiotrain.nn.text_encoders.TranscriptEncoder",
@@ -89,22 +87,27 @@ BEFORE_THEY_WERE_KEYS = {
 }
 
 
+def without_class_paths(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's config without the `_target_`s by which earlier releases named the transformer and the text encoders."""
+    config = copy.deepcopy(stored)
+    for node in (config.get("transformer_lm", {}), *config.get("conditioners", {}).get("description", {}).values()):
+        if _is_built_in(node):
+            del node["_target_"]
+    return config
+
+
+def _is_built_in(node: Any) -> bool:
+    return isinstance(node, dict) and str(node.get("_target_")).startswith("audiotrain.")
+
+
 def upgrade_run_config(stored: dict[str, Any], todays_callbacks: Mapping[str, Any]) -> dict[str, Any]:
     """A run's config.yaml, to be merged on top of today's built-in config."""
-    config = copy.deepcopy(stored)
-
-    def is_built_in(node: Any) -> bool:
-        return isinstance(node, dict) and str(node.get("_target_")).startswith("audiotrain.")
-
-    # The transformer and the built-in text encoders were once named by their import paths.
-    for node in (config["transformer_lm"], *config.get("conditioners", {}).get("description", {}).values()):
-        if is_built_in(node):
-            del node["_target_"]
-    if is_built_in(config["codec"]):
+    config = without_class_paths(stored)
+    if _is_built_in(config["codec"]):
         config["codec"]["_target_"] = current_target(config["codec"]["_target_"])
     # Built-in callbacks may have changed since, so they keep only the arguments that today's also have.
     for name, node in stored["callbacks"].items():
-        if is_built_in(node):
+        if _is_built_in(node):
             del config["callbacks"][name]
             if name in todays_callbacks:
                 kept = todays_callbacks[name].keys() - {"_target_"}

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from audiotrain import migrate
 from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import RunFolder, is_run, runs_under
 from audiotrain.checkpoints.history import flat_scores
@@ -53,7 +54,7 @@ def compare(*runs: StrPath | Iterable[StrPath], checkpoint: CheckpointChoice = N
     """
     which = parse_which(checkpoint)
     folders = _find_runs(runs)
-    configs = [_flattened(folder.read_config()) for folder in folders]
+    configs = [_flattened(migrate.without_class_paths(folder.read_config())) for folder in folders]
     settings = _differing_settings(configs)
     steps, warnings = _steps_to_show(folders, which)
     compared = []

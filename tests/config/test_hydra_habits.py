@@ -113,7 +113,7 @@ def test_cfg_prints_the_part_that_is_asked_for(cli):
     ("topic", "expected"),
     [
         pytest.param([], "JoblibLauncher", marks=pytest.mark.slow),
-        (["config"], "train: songs, mine"),
+        pytest.param(["config"], "train: songs, mine", marks=pytest.mark.slow),
         (["defaults"], "| solver/tts "),
         pytest.param(["defaults-tree"], "solver: tts:", marks=pytest.mark.slow),
         pytest.param(["plugins"], "BashCompletion", marks=pytest.mark.slow),

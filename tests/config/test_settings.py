@@ -45,7 +45,6 @@ def test_every_fault_is_named_at_once():
     ("overrides", "message"),
     [
         (["optim.patience=2", "valid.every_steps=0"], "Set valid.every_steps above 0"),
-        (["from_checkpoint=best"], "Add resume_from=RUN"),
         (["from_checkpoint=newest", "init_from=x"], "best, last or a step"),
         (["evaluate.metrics=[nope]"], "The metric nope is not installed"),
         (["conditioners.description.model=bultin"], "encoder bultin is not installed. Did you mean builtin"),

@@ -15,7 +15,7 @@ from audiotrain.config.overrides import as_overrides
 from audiotrain.config.settings import known_keys
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/**/README.md"))]
-OPEN_SECTIONS = ("model.", "losses.", "trainer.", "callbacks.", "loggers.", "augment.transforms.")
+OPEN_SECTIONS = ("solver.", "model.", "losses.", "trainer.", "callbacks.", "loggers.", "augment.transforms.")
 PLACEHOLDERS = {"S": "1", "N": "1", "CLIPS": "1", "ema|raw": "raw", "...": "X"}
 
 

@@ -87,5 +87,7 @@ def test_a_released_runs_own_config_continues_it(cli, release, name):
     shutil.copytree(stored, ".", dirs_exist_ok=True)
     printed = cli("--config-path", name, "trainer.max_steps=6")
     assert [line.split()[1] for line in printed.splitlines() if " changed " in line] == ["trainer.max_steps:"]
+    differences = audiotrain.compare(stored / name, name).runs[0].settings
+    assert not [key for key in differences if key.endswith("_target_")]
     expected = torch.load(stored / "expected.pt", weights_only=True)["weights"][name]
     torch.testing.assert_close(checkpoint(name, 6)["ema"], expected, atol=2e-4, rtol=0)
