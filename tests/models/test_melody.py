@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import assert_same_weights, small, train_command, with_melody
+from helpers import BRIEF, assert_same_weights, small, train_command, with_melody
 
 import audiotrain
 from audiotrain import audio
@@ -197,9 +197,8 @@ def test_a_melody_is_a_condition_like_any_other_and_may_be_a_tensor(melody_run):
 
 
 @pytest.mark.slow
-def test_a_fine_tune_gives_no_label_to_a_model_that_has_no_cross_attention_to_read_it(train, tunes):
+def test_a_fine_tune_gives_no_label_to_a_model_that_has_no_cross_attention_to_read_it(cli, train, tunes, songs):
     train(MELODY, "optim.steps=1", dset=tunes, run="base")
-    assert "not used: the label artist" in train(
-        "init_from=base", "conditioners.labels.names=[artist]", "optim.steps=1"
-    )
+    settings = ("init_from=base", "conditioners.labels.names=[artist]", "optim.steps=1", "run_dir=run")
+    assert "not used: the label artist" in cli("solver=musicgen/mini", *BRIEF, f"dset={songs}", *settings)
     assert audiotrain.load("run").generate(duration=0.1).any()
