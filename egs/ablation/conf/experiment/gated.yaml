@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  attention: {_target_: ideas.GatedAttention}
