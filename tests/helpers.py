@@ -314,7 +314,7 @@ def with_melody(prompt, pitch_classes):
 
 @torch.no_grad()
 def stored_logits(path):
-    model = audiotrain.load(path)
+    model = audiotrain.load(path, plugins=["mylab"])
     prompt = Prompt("a flute", {name: values[0] for name, values in model.labels.items()}, frames=10)
     if "melody" in model.option_names():
         prompt = with_melody(prompt, [2, 7, 11])

@@ -83,7 +83,7 @@ class Solver(LightningModule):
         self.metrics: dict[str, float] = {}  # The current step's row of metrics.jsonl.
         self.last_losses: dict[str, float] = {}  # The latest backward pass's, over all micro-batches and ranks.
         self.idle_since = 0.0  # When the last batch was finished, and the wait for the next began.
-        self.writes_to_loggers = False  # Whether `write_row` sends our metrics to the loggers, in place of Lightning.
+        self.writes_to_loggers = False  # Whether `record` sends our metrics to the loggers, in place of Lightning.
         self._unlogged_losses: dict[str, Tensor] = {}  # This rank's part of each, over the step's micro-batches so far.
         self._validation_sums: dict[str, float] = defaultdict(float)
         self._validation_count = 0
@@ -241,7 +241,7 @@ class Solver(LightningModule):
         for name, value in metrics.items():
             self.log(name, torch.tensor(value, dtype=torch.float64, device=device), **options)
 
-    def write_row(self, step: int, metrics: dict[str, float], others: Mapping[str, float] | None = None) -> None:
+    def record(self, step: int, metrics: dict[str, float], others: Mapping[str, float] | None = None) -> None:
         """Write a row to metrics.jsonl and the loggers. Lightning itself sends the `others` to the loggers."""
         with console.log_errors(f"step {step} could not be logged"):
             self.run.log({"step": step} | _finite(others or {}) | _finite(metrics))

@@ -1,6 +1,8 @@
+import importlib
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import nbformat
@@ -16,6 +18,8 @@ from audiotrain.config.settings import known_keys
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("egs/**/README.md"))]
 OPEN_SECTIONS = ("solver.", "model.", "losses.", "trainer.", "callbacks.", "loggers.", "augment.transforms.")
+WITH_MYLAB = [ROOT / "docs/tutorial-research.md", ROOT / "docs/extending.md"]
+MYLAB = "# mylab.py\n"
 PLACEHOLDERS = {"S": "1", "N": "1", "CLIPS": "1", "ema|raw": "raw", "...": "X"}
 
 
@@ -72,10 +76,22 @@ def home(songs, monkeypatch):
     shutil.copytree(songs, "my_songs")
 
 
+def run_small(cli, arguments):
+    """Run a command of the docs. Training is at the smallest size, on a few songs, and at most 8 steps long."""
+    if arguments[0] in COMMANDS:
+        return cli(*arguments)
+    asked = [re.sub(r"^optim.steps=(\d)\d+", r"optim.steps=\1", word) for word in arguments]
+    small = [setting for setting in smallest_beside(asked) if not setting.startswith("solver=")]
+    return cli(*small, *("dset=my_songs" if word == "dset=demo" else word for word in asked))
+
+
+def audiotrain_commands(page):
+    return [words[3:] for words in commands(page) if "audiotrain" in words]
+
+
 def test_the_readmes_first_steps_run(cli, home):
-    steps = [words[3:] for words in commands(ROOT / "README.md") if "audiotrain" in words]
-    for arguments in steps[:5]:  # The rest need a GPU.
-        cli(*arguments, *([] if arguments[0] in COMMANDS else SMALLEST))
+    printed = [run_small(cli, arguments) for arguments in audiotrain_commands(ROOT / "README.md")[:5]]
+    assert "resuming from step 4" in printed[2]
     assert Path("a.wav").exists()
     assert Path("my_model/model.safetensors").exists()
 
@@ -94,16 +110,38 @@ def at_the_smallest_size(function):
     return call
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_python_examples_run(page, home, trained, own_registry, monkeypatch):
-    shutil.copytree(trained, "runs/musicgen-mini-demo")
+def run_examples(page, monkeypatch):
     for name in ("train", "build"):
         monkeypatch.setitem(vars(audiotrain), name, at_the_smallest_size(getattr(audiotrain, name)))
     names = {}
     for example in blocks(page, "python"):
-        exec(example, names)
+        if not example.startswith(MYLAB):
+            exec(example, names)
 
 
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page not in WITH_MYLAB], ids=lambda page: page.name
+)
+def test_the_python_examples_run(page, home, trained, own_registry, monkeypatch):
+    shutil.copytree(trained, "runs/musicgen-mini-demo")
+    run_examples(page, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", WITH_MYLAB, ids=lambda page: page.name)
+def test_a_module_of_a_pages_classes_works_with_its_commands(page, cli, home, own_registry, monkeypatch):
+    module = f"lab_of_{page.stem.replace('-', '_')}"  # The tests have a mylab of their own.
+    source = "\n\n".join(block for block in blocks(page, "python") if block.startswith(MYLAB))
+    Path(f"{module}.py").write_text(source)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setitem(sys.modules, "mylab", importlib.import_module(module))
+    for arguments in audiotrain_commands(page):
+        fewer_seeds = [word.replace("mylab", module).replace("seed=1,2,3", "seed=1") for word in arguments]
+        run_small(cli, fewer_seeds)
+    run_examples(page, monkeypatch)
+
+
+@pytest.mark.slow
 def test_the_notebooks_are_stored_without_outputs_and_run(songs):
     cells = []
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):

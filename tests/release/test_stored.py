@@ -8,8 +8,9 @@ import torch
 from helpers import ROOT, SMALL_CODEC, STEREO_MELODY, checkpoint, stored_logits
 
 import audiotrain
+from audiotrain.models.description import FORMAT
 
-FOLDERS = [ROOT / f"tests/stored/format_{number}" for number in (1, 2)]
+FOLDERS = [ROOT / f"tests/stored/format_{number}" for number in range(1, FORMAT + 1)]
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
@@ -18,12 +19,12 @@ def test_a_stored_model_opens_and_computes_what_it_did(folder, name):
     with chdir(folder):
         expected = torch.load("logits.pt", weights_only=True)[name]
         torch.testing.assert_close(stored_logits(name), expected, atol=1e-4, rtol=0)
-        assert audiotrain.load(name).generate("abc", seed=0).any()
+        assert audiotrain.load(name, plugins=["mylab"]).generate("abc", seed=0).any()
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_a_stored_run_resumes_with_its_optimizer(train, folder):
     shutil.copytree(folder / "music", "run")
-    additions = STEREO_MELODY if folder.name == "format_2" else ()
+    additions = () if folder.name == "format_1" else STEREO_MELODY
     assert "resuming from step 4" in train(*SMALL_CODEC, *additions, "optim.steps=5", "datasource.allow_change=true")
     assert max(state["step"] for state in checkpoint("run")["optimizer_states"][0]["state"].values()) == 5

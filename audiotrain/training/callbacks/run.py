@@ -160,7 +160,7 @@ class Reporting(StepCallback):
             figure = "error" if monitored == history.VALIDATION_ERROR else "loss"
             console.info(f"Step {step:,}: validation {figure} {row[monitored]:.3f}")
         if self.due(self.every_steps) or self.trainer.validating or "skipped" in metrics or self.trainer.should_stop:
-            self.solver.write_row(step, metrics, {name: float(value) for name, value in others.items()})
+            self.solver.record(step, metrics, {name: float(value) for name, value in others.items()})
 
     def _newly_logged(self) -> dict[str, Tensor]:
         """Lightning keeps a metric's last value for good. A value that is logged again is in new memory."""

@@ -155,5 +155,5 @@ class Evaluation(_Generating):
         results["weights"] = "ema" if self.ema else "raw"
 
         self.solver.run.write_evaluation(results)
-        self.solver.write_row(step, {f"evaluate/{name}": value for name, value in flat_scores(results).items()})
+        self.solver.record(step, {f"evaluate/{name}": value for name, value in flat_scores(results).items()})
         console.info(f"Step {step:,}: {'; '.join(f'{row[0]} {row[-1]}' for row in table(results)[1:])}")
