@@ -27,20 +27,21 @@ def options_for(family):
 
 
 def flags_for(family):
-    options = options_for(family) | {"loudness": "none"}
+    options = options_for(family) | {"loudness": -40}  # So quiet that no peak is limited.
     return [str(word) for name, value in options.items() for word in (f"--{name}", value)]
 
 
 def joined(chunks):
-    chunks = list(chunks)
     return torch.cat([chunk.tokens for chunk in chunks], 1), np.concatenate([chunk.samples for chunk in chunks], -1)
 
 
-def assert_same_audio(wav, expected):
-    """Apart from 16-bit rounding, and from what each route does to keep the peaks within full scale."""
+def assert_same_audio(wav, *parts, is_levelled=False):
+    """The audio is `parts` in a row, apart from rounding to 16 bits and, if `is_levelled`, a gain for each part."""
     samples = soundfile.read(io.BytesIO(wav), dtype="float32")[0]
-    assert samples.shape == expected.shape
-    assert np.corrcoef(samples, expected)[0, 1] > 0.98
+    for found, part in zip(np.split(samples, np.cumsum([len(part) for part in parts[:-1]])), parts, strict=True):
+        gain = found.std() / part.std() if is_levelled else 1
+        assert found.any()
+        np.testing.assert_allclose(found, gain * part, atol=1e-4)
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -54,9 +55,14 @@ def model(family):
 
 
 @pytest.fixture(scope="module")
-def streamed(model, family):
-    """The tokens and samples that every other route is compared with."""
-    return joined(model.stream(TEXT, seed=SEED, **options_for(family)))
+def chunks(model, family):
+    """What every other route is compared with."""
+    return list(model.stream(TEXT, seed=SEED, **options_for(family)))
+
+
+@pytest.fixture
+def streamed(chunks):
+    return joined(chunks)
 
 
 @pytest.fixture
@@ -109,8 +115,10 @@ def test_requests_that_are_performed_together_keep_their_tokens(model, family, s
     assert lengths[requests[1]] == len(streamed[1])
 
 
-def test_files_documents_and_pipes_give_what_python_does(model, family, streamed, heard_tokens, capfdbinary):
-    tokens, samples = streamed
+def test_files_documents_and_pipes_give_what_python_does(model, family, chunks, heard_tokens, capfdbinary):
+    tokens, samples = joined(chunks)
+    parts = [chunk.samples for chunk in chunks]
+    is_speech = family != "music"
 
     def generate(*arguments, seed=SEED):
         capfdbinary.readouterr()
@@ -119,16 +127,16 @@ def test_files_documents_and_pipes_give_what_python_does(model, family, streamed
 
     generate("--text", TEXT, "--out", "a.wav")
     assert torch.equal(heard_tokens(), tokens)
-    assert_same_audio(Path("a.wav").read_bytes(), model.to_audio(tokens) if family == "music" else samples)
+    assert_same_audio(Path("a.wav").read_bytes(), samples if is_speech else model.to_audio(tokens), is_levelled=True)
 
-    assert_same_audio(generate("--text", TEXT, "--out", "-"), samples)
+    assert_same_audio(generate("--text", TEXT, "--out", "-"), *parts, is_levelled=is_speech)
     assert torch.equal(heard_tokens(), tokens)
 
-    if family != "music":
+    if is_speech:
         Path("book.md").write_text(TEXT)
         generate("--document", "book.md", "--out", "book.wav", "--batch-size", "2")
         assert torch.equal(heard_tokens(), tokens)
-        assert_same_audio(Path("book.wav").read_bytes(), samples)
+        assert_same_audio(Path("book.wav").read_bytes(), *parts, is_levelled=True)
 
     Path("lines.txt").write_text(f"Cab.\n{OTHER_TEXT}\n")
     generate("--text-file", "lines.txt", "--out", "folder", seed=SEED - 1)
