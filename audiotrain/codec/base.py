@@ -11,9 +11,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from audiotrain.codec.rebuildable import Rebuildable, check_settings, load_weights
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.hub import load_pretrained, transformers_quieted
+from audiotrain.utils.rebuildable import Rebuildable, check_settings, load_weights
 
 FINGERPRINT_DIGITS = 32
 CPU_BATCH_SAMPLES = 500_000

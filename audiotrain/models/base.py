@@ -21,7 +21,6 @@ from torch import Tensor, nn
 
 from audiotrain import audio
 from audiotrain.codec.base import Codec, encode_channels
-from audiotrain.codec.rebuildable import Rebuildable, is_built_in
 from audiotrain.codec.streaming import decode_stream
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus
@@ -40,6 +39,7 @@ from audiotrain.nn.lora import merge_lora
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError, listing, suggest
 from audiotrain.utils.files import StrPath
+from audiotrain.utils.rebuildable import Rebuildable, is_built_in
 
 if TYPE_CHECKING:
     from audiotrain.config.settings import Settings

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from audiotrain import migrate
-from audiotrain.codec.rebuildable import Rebuildable, Spec, is_built_in, load_weights
 from audiotrain.models.aligned_tts import AlignedTTSModel
 from audiotrain.models.base import LOSSES_PREFIX, AudioLM
 from audiotrain.models.music import MusicModel
@@ -30,6 +29,7 @@ from audiotrain.nn.transformer import TransformerConfig
 from audiotrain.text.lexicon import read_lexicon
 from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError, first_line, listing
+from audiotrain.utils.rebuildable import Rebuildable, Spec, is_built_in, load_weights
 from audiotrain.utils.schemas import Schema, from_dict
 
 FORMAT = 3  # `migrate.upgrade_description` reads the earlier ones.

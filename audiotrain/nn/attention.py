@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from audiotrain.codec.rebuildable import Rebuildable
 from audiotrain.nn.context import Context
 from audiotrain.nn.kernels import causal_attention, cross_attention
+from audiotrain.utils.rebuildable import Rebuildable
 
 POSITION_BASE = 10000  # The lowest frequency is about 1 / POSITION_BASE radians a step.
 STEP_AXIS = 2  # Of [B, heads, T, head width].

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from audiotrain.codec.rebuildable import Rebuildable
 from audiotrain.nn.context import FUSE_METHODS, Condition, Context, FuseMethod, fuse, open_empty_rows
 from audiotrain.nn.text_encoders import TextEncoder
 from audiotrain.utils.errors import UserError, listing
+from audiotrain.utils.rebuildable import Rebuildable
 
 ABSENT = -1  # The id of padding, and of a label that is not given.
 # The attribute names of a named conditioner's encoder and projection, where stored models have other than the usual.

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from audiotrain.codec.rebuildable import Rebuildable, Spec, is_built_in
 from audiotrain.nn.attention import Attention, LayerCache
 from audiotrain.nn.context import Context, open_empty_rows
 from audiotrain.nn.decoding import Generators, Sampling, decode_autoregressively
@@ -17,6 +16,7 @@ from audiotrain.nn.kernels import UNSCORED, code_cross_entropy, cross_entropy, i
 from audiotrain.nn.patterns import DelayPattern
 from audiotrain.nn.transformer import Block, Transformer, TransformerConfig
 from audiotrain.utils.errors import UserError
+from audiotrain.utils.rebuildable import Rebuildable, Spec, is_built_in
 
 MAX_LOG_PRECISION = 7.0
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from audiotrain.codec.rebuildable import Rebuildable
 from audiotrain.corpus.clip_table import disk_cached
 from audiotrain.nn.context import FuseMethod
 from audiotrain.nn.transformer import Transformer, TransformerConfig
@@ -20,6 +19,7 @@ from audiotrain.text.captions import MAX_CAPTION_TOKENS
 from audiotrain.text.tokenizers import BYTES, CharacterTokenizer, SubwordTokenizer, Tokenizer, WordTokenizer
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.hub import load_pretrained, public_name, transformers_quieted
+from audiotrain.utils.rebuildable import Rebuildable
 
 
 class ByteTokenizer:

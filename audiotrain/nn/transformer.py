@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from audiotrain.codec.rebuildable import Rebuildable
 from audiotrain.nn.attention import (
     Attention,
     CrossAttention,
@@ -24,6 +23,7 @@ from audiotrain.nn.attention import (
 )
 from audiotrain.nn.context import Context, pad_rows
 from audiotrain.utils.devices import without_cudnn_attention
+from audiotrain.utils.rebuildable import Rebuildable
 
 # Rows, frames and text may each turn out to vary, or to be 1, and under LoRA the first block is a case of its own.
 MAX_COMPILATIONS = 32

@@ -22,9 +22,17 @@ from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, numbers_of
-from audiotrain.data.audio_batches import AudioBatch, AudioSource
 from audiotrain.data.augment import Augmentation, code_of, identity_of
-from audiotrain.data.batches import Batch, BatchSource, ConditionDropout, RankShare, TrainingBatches, validation_batches
+from audiotrain.data.batches import (
+    AudioBatch,
+    AudioSource,
+    Batch,
+    BatchSource,
+    ConditionDropout,
+    RankShare,
+    TrainingBatches,
+    validation_batches,
+)
 from audiotrain.data.cache import cached_tokens
 from audiotrain.data.features import ClipFeatures
 from audiotrain.data.sampler import Sampler

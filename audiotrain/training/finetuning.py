@@ -10,7 +10,6 @@ import torch
 
 from audiotrain.checkpoints.loading import open_model
 from audiotrain.codec.base import Codec, fingerprint_of
-from audiotrain.codec.rebuildable import Spec
 from audiotrain.config.keys import ConfigData, as_list, flatten
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
@@ -27,6 +26,7 @@ from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.console import count
 from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.hub import public_name
+from audiotrain.utils.rebuildable import Spec
 
 TENSORS_NAMED = 4
 CHANGEABLE = ("model.", "codebooks_pattern.", "conditioners.description._target_")  # Or checked by themselves.

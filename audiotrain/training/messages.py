@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from audiotrain import audio
 from audiotrain.checkpoints.folder import RunFolder
-from audiotrain.codec.rebuildable import is_built_in
 from audiotrain.config.settings import Settings
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip import Clip
@@ -21,6 +20,7 @@ from audiotrain.training.parts import label_values
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.console import count, info, print_next_command, warn
 from audiotrain.utils.errors import as_argument, as_option, listing
+from audiotrain.utils.rebuildable import is_built_in
 from audiotrain.utils.registry import display_name
 
 if TYPE_CHECKING:

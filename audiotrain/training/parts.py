@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from audiotrain.codec.base import Codec, check_codec, check_sizes
-from audiotrain.codec.rebuildable import Spec
 from audiotrain.config import targets
 from audiotrain.config.keys import ConfigData, as_list, flatten
 from audiotrain.config.settings import Settings
@@ -24,6 +23,7 @@ from audiotrain.nn.patterns import DelayPattern
 from audiotrain.nn.text_encoders import TextEncoder
 from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError, first_line, listing, suggest
+from audiotrain.utils.rebuildable import Spec
 
 DEFAULT_FEATURE_DROPOUT = 0.2
 LM_KEYS = {"model": "model", "block": "model.block", "attention": "model.attention"}  # By registry group.

@@ -26,7 +26,6 @@ from audiotrain.checkpoints.folder import Resume, RunFolder
 from audiotrain.checkpoints.history import MONITORED
 from audiotrain.checkpoints.loading import model_from_checkpoint
 from audiotrain.codec.base import Codec
-from audiotrain.codec.rebuildable import is_built_in
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.batches import Batch
@@ -44,6 +43,7 @@ from audiotrain.training.sharding import ShardedStrategy, unsharded
 from audiotrain.utils import console, registry
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError
+from audiotrain.utils.rebuildable import is_built_in
 
 
 class Solver(LightningModule):

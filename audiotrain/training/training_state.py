@@ -14,12 +14,12 @@ from audiotrain import migrate
 from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import Resume, RunFolder
 from audiotrain.checkpoints.reading import read_checkpoint
-from audiotrain.codec.rebuildable import load_weights
 from audiotrain.config.settings import Settings
 from audiotrain.models.description import check_finite, opening
 from audiotrain.training.optimizers import Weights, changed_arguments, expected_state, is_standard, make_optimizer
 from audiotrain.training.run_data import NEW_RUN
 from audiotrain.utils.errors import UserError, first_line, listing
+from audiotrain.utils.rebuildable import load_weights
 from audiotrain.utils.registry import display_name
 from audiotrain.utils.schemas import Schema
 

@@ -19,12 +19,12 @@ from torch.nn import functional as F
 import audiotrain
 from audiotrain import audio
 from audiotrain.checkpoints.loading import open_model
-from audiotrain.codec.rebuildable import Spec
 from audiotrain.commands.main import main
 from audiotrain.nn import CodeLanguageModel, Context, LanguageModel, Sampling, TransformerConfig
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.nn.decoding import continue_tokens
 from audiotrain.nn.fast_decoding import Int8Linear
+from audiotrain.utils.rebuildable import Spec
 
 GATED = "model.attention._target_=mylab.Gated"
 LOUDNESS = "conditioners.loudness._target_=mylab.Loudness"
