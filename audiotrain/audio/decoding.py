@@ -8,7 +8,7 @@ import re
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
@@ -16,8 +16,8 @@ from typing import Any, BinaryIO, NamedTuple
 import av
 import numpy as np
 import soundfile
+from av.container import InputContainer
 
-from audiotrain.audio.headers import WavPart, mp3_stated_frames, wav_parts
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.files import StrPath
 
@@ -33,12 +33,10 @@ BLOCK_FRAMES = 1 << 16
 
 UNKNOWN_FRAMES = 1 << 62  # libsndfile reports at least this many where a header gives no length.
 LOGGED_SIZES = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)")
-PIPED_SIZES = range(
-    0x7F000000, 1 << 32
-)  # A program that writes to a pipe cannot know the size, and states one of these.
+PIPED_SIZES = range(0x7F000000, 1 << 32)  # A program that writes to a pipe cannot know the size, and states these.
 ROUND_SIZES = (10**9, 1 << 30, 2 * 10**9)  # Other such programs state these, give or take a header.
 HEADER_BYTES = 4096
-CONTAINERS_WITH_LENGTH = ("mov", "flac", "matroska")
+CONTAINERS_WITH_LENGTH = ("mov", "flac", "matroska", "mp3")
 # The WAV subtypes whose samples can be read with no header.
 SAMPLE_BYTES = {"PCM_U8": 1, "ULAW": 1, "ALAW": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}
 MIN_TRAILING_SECONDS = 0.1  # Less than this after a WAV's stated end is padding.
@@ -98,10 +96,10 @@ class Decoder:
     rate: int
     channels: int
     promised_frames: int  # The length according to the header, or 0 if it gives none.
-    cut_off: bool  # The container itself shows that its end is missing.
     blocks: Iterator[np.ndarray]
     seek: Callable[[int], int]  # Call before reading. Goes to a frame or before it, and returns the position.
     can_seek: bool = False  # If False, `seek` stays at the start.
+    cut_off: bool = False  # The container itself shows that its end is missing.
     is_float: bool = False  # The file can store samples above full scale.
     gain: float = 1.0  # The factor by which `blocks` are scaled to fit full scale.
     stated_frames: int = 0  # A WAV header's length, only if the file holds more. `blocks` has all the audio.
@@ -112,7 +110,11 @@ class Decoder:
 def decode(path: AudioRef) -> Iterator[Decoder]:
     """Open a file by its content, whatever its extension. Failures raise `AudioError`."""
     with _decode_unscaled(path) as source:
-        gain = _gain_to_full_scale(*_cache_key(path)) if source.is_float else 1.0
+        gain = 1.0
+        if source.is_float:
+            stat = os.stat(path.shard if isinstance(path, Member) else path)
+            ref = path if isinstance(path, Member) else os.fspath(path)
+            gain = _gain_to_full_scale(ref, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
         yield source if gain == 1 else replace(source, gain=gain, blocks=(gain * block for block in source.blocks))
 
 
@@ -125,13 +127,6 @@ def _decode_unscaled(path: AudioRef) -> Iterator[Decoder]:
             or _open_with_libsndfile(path, raw, stack)
             or _open_with_ffmpeg(path, raw, stack)
         )
-
-
-def _cache_key(path: AudioRef) -> tuple[str | Member, tuple[int, ...]]:
-    """The file, and a version that changes whenever the file does."""
-    ref = path if isinstance(path, Member) else os.fspath(path)
-    stat = os.stat(ref.shard if isinstance(ref, Member) else ref)
-    return ref, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 @lru_cache(1 << 16)
@@ -180,41 +175,31 @@ def _open_overlong_wav(path: AudioRef, raw: BinaryIO) -> Decoder | None:
     if len(parts) == 1 and not has_trailing:
         return None
 
-    raw.seek(0)
-    header = soundfile.info(io.BytesIO(raw.read(parts[0].data[:HEADER_BYTES].stop)))
+    header = soundfile.info(io.BytesIO(_read_at(raw, 0, parts[0].data[:HEADER_BYTES].stop)))
     if header.subtype not in SAMPLE_BYTES or any(part.format != last.format for part in parts):
         unread = last.trailing.stop - parts[0].data.stop
-        raise AudioError(
-            path, f"{unread:,} bytes follow the end that its header gives, and cannot be read with the rest"
-        )
-    stretches = [part.data for part in parts]
-    if has_trailing and _continues_as_audio(raw, header, last):
-        stretches[-1] = range(last.data.start, last.trailing.stop)
-    elif len(parts) == 1:
-        return None
-    return _open_stretches(raw, header, stretches, stated=parts[0].data)
+        raise AudioError(path, f"{unread:,} bytes follow the end that its header gives, and they cannot be read")
+    frame_bytes = header.channels * SAMPLE_BYTES[header.subtype]
+    layout = {"samplerate": header.samplerate, "channels": header.channels, "subtype": header.subtype}
+    layout |= {"format": "RAW", "endian": "LITTLE"}
 
+    def blocks(stretches: list[range]) -> Iterator[np.ndarray]:
+        for stretch in stretches:
+            end = stretch.stop - len(stretch) % frame_bytes
+            for start in range(stretch.start, end, BLOCK_FRAMES * frame_bytes):
+                content = io.BytesIO(_read_at(raw, start, min(BLOCK_FRAMES * frame_bytes, end - start)))
+                yield soundfile.read(content, dtype="float32", always_2d=True, **layout)[0]
 
-def _continues_as_audio(raw: BinaryIO, header: Any, part: WavPart) -> bool:
-    """Whether the bytes after a WAV's stated end are samples, and not zero padding or other data."""
-    stated = next(_raw_blocks(raw, header, [part.data]), np.zeros(1))
-    whole_frames = part.trailing[-len(part.data) % _frame_bytes(header) :]
-    with np.errstate(all="ignore"):  # Other data, read as floats, may be anything.
-        trailing = next((block for block in _raw_blocks(raw, header, [whole_frames]) if np.ptp(block) != 0), None)
-        return trailing is not None and _rms(trailing) <= max(MAX_AUDIO_RMS, 1.2 * _rms(stated))
-
-
-def _rms(block: np.ndarray) -> float:
-    return math.sqrt(np.square(block, dtype=np.float64).mean())
-
-
-def _frame_bytes(header: Any) -> int:
-    return header.channels * SAMPLE_BYTES[header.subtype]
-
-
-def _open_stretches(raw: BinaryIO, header: Any, stretches: list[range], stated: range) -> Decoder:
-    """`stretches` are the ranges of bytes that hold samples, and `header` is soundfile's info on their format."""
-    frame_bytes = _frame_bytes(header)
+    stretches = [part.data for part in parts]  # The ranges of bytes that hold samples.
+    if has_trailing:  # Those bytes may also be zero padding or other data, which read as floats may be anything.
+        with np.errstate(all="ignore"):
+            whole_frames = last.trailing[-len(last.data) % frame_bytes :]
+            trailing = next((block for block in blocks([whole_frames]) if np.ptp(block) != 0), None)
+            loudest = max(MAX_AUDIO_RMS, 1.2 * _rms(next(blocks([last.data]), np.zeros(1))))
+            if trailing is not None and _rms(trailing) <= loudest:
+                stretches[-1] = range(last.data.start, last.trailing.stop)
+            elif len(parts) == 1:
+                return None
 
     def seek(frame: int) -> int:
         to_skip = frame
@@ -228,24 +213,16 @@ def _open_stretches(raw: BinaryIO, header: Any, stretches: list[range], stated: 
         rate=header.samplerate,
         channels=header.channels,
         promised_frames=sum(len(stretch) // frame_bytes for stretch in stretches),
-        cut_off=False,
-        blocks=_raw_blocks(raw, header, stretches),
+        blocks=blocks(stretches),
         seek=seek,
         can_seek=True,
         is_float=header.subtype in FLOAT_SUBTYPES,
-        stated_frames=len(stated) // frame_bytes,
+        stated_frames=len(parts[0].data) // frame_bytes,
     )
 
 
-def _raw_blocks(raw: BinaryIO, header: Any, stretches: list[range]) -> Iterator[np.ndarray]:
-    frame_bytes = _frame_bytes(header)
-    layout = {"samplerate": header.samplerate, "channels": header.channels, "subtype": header.subtype}
-    for stretch in stretches:
-        end = stretch.stop - len(stretch) % frame_bytes
-        for start in range(stretch.start, end, BLOCK_FRAMES * frame_bytes):
-            raw.seek(start)
-            content = io.BytesIO(raw.read(min(BLOCK_FRAMES * frame_bytes, end - start)))
-            yield soundfile.read(content, dtype="float32", always_2d=True, format="RAW", endian="LITTLE", **layout)[0]
+def _rms(block: np.ndarray) -> float:
+    return math.sqrt(np.square(block, dtype=np.float64).mean())
 
 
 # libsndfile
@@ -253,8 +230,7 @@ def _raw_blocks(raw: BinaryIO, header: Any, stretches: list[range]) -> Iterator[
 
 def _open_with_libsndfile(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decoder | None:
     """None if FFmpeg should open the file."""
-    raw.seek(0)
-    starts_like_mp3 = raw.read(3).startswith((b"ID3", b"\xff"))
+    starts_like_mp3 = _read_at(raw, 0, 3).startswith((b"ID3", b"\xff"))
     # libsndfile's MP3 decoder prints warnings that cannot be turned off, and trusts estimated lengths.
     if starts_like_mp3 or str(path).lower().endswith(".mp3"):
         return None
@@ -267,41 +243,26 @@ def _open_with_libsndfile(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> De
     if not file.frames and file.format == "WAV" and "data : 0\n" in file.extra_info:
         return None  # A size that was never filled in. FFmpeg reads on to the file's end.
 
-    def seek(frame: int) -> int:
-        if not file.seekable():
-            return 0
-        return file.seek(min(frame, file.frames))
-
+    reads = (file.read(BLOCK_FRAMES, dtype="float32", always_2d=True) for _ in itertools.count())
     return Decoder(
         rate=file.samplerate,
         channels=file.channels,
         promised_frames=file.frames if file.frames < UNKNOWN_FRAMES else 0,
         cut_off=_log_shows_cut(file.extra_info),
-        blocks=_libsndfile_blocks(file),
-        seek=seek,
+        blocks=itertools.takewhile(len, reads),
+        seek=lambda frame: file.seek(min(frame, file.frames)) if file.seekable() else 0,
         can_seek=file.seekable(),
         is_float=file.subtype in FLOAT_SUBTYPES,
     )
 
 
-def _libsndfile_blocks(file: soundfile.SoundFile) -> Iterator[np.ndarray]:
-    while True:
-        block = file.read(BLOCK_FRAMES, dtype="float32", always_2d=True)
-        if not len(block):
-            return
-        yield block
-
-
 def _log_shows_cut(log: str) -> bool:
     """libsndfile silently shortens a truncated file, and says so only in its log."""
     for stated, actual in LOGGED_SIZES.findall(log):
-        if int(actual) < 0.99 * int(stated) and not _is_placeholder(int(stated)):
+        is_round = any(abs(int(stated) - size) <= HEADER_BYTES for size in ROUND_SIZES)
+        if int(actual) < 0.99 * int(stated) and not (is_round or int(stated) in PIPED_SIZES):
             return True
     return "lacks an end-of-stream" in log
-
-
-def _is_placeholder(size: int) -> bool:
-    return size in PIPED_SIZES or any(abs(size - round_size) <= HEADER_BYTES for round_size in ROUND_SIZES)
 
 
 # FFmpeg
@@ -319,42 +280,38 @@ def _open_with_ffmpeg(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decode
         raise AudioError(path, "it holds no audio")
     track = tracks[0]
 
-    # Read before decoding, since a joined file can change its channel count midway.
-    channels = track.channels
-    frames = _as_float(_ffmpeg_frames(container, track), track.layout.name, track.rate)
+    frames = 0  # The length that the header states, and never FFmpeg's estimate from the bit rate.
+    if track.duration and track.time_base and container.format.name.split(",")[0] in CONTAINERS_WITH_LENGTH:
+        frames = round(track.duration * track.time_base * track.rate)
+    if container.format.name == "mp3":  # FFmpeg estimates where a file is longer than its header says, as if joined.
+        frames = min(frames, mp3_frames * (1152 if track.rate >= 32000 else 576))
     return Decoder(
         rate=track.rate,
-        channels=channels,
-        promised_frames=_promised_frames(container.format.name, track, mp3_frames),
-        cut_off=False,
-        blocks=(frame.to_ndarray().reshape(-1, channels) for frame in frames),
+        channels=track.channels,
+        promised_frames=frames,
+        blocks=_ffmpeg_blocks(container, track, track.layout.name, track.rate),
         seek=lambda frame: 0,  # FFmpeg's seeks are not exact to the sample, so reading starts at the beginning.
         is_float=track.codec_context.name.startswith(FLOAT_CODECS),
         tracks=tuple(map(_track_name, tracks)) if len(tracks) > 1 else (),
     )
 
 
-def _ffmpeg_frames(container: av.container.InputContainer, track: av.AudioStream) -> Iterator[av.AudioFrame]:
-    for packet in container.demux(track):
-        try:
-            frames = packet.decode()
-        except av.InvalidDataError:
-            continue  # As players do: tags and padding often sit among the frames.
-        yield from frames
+def _ffmpeg_blocks(container: InputContainer, track: av.AudioStream, layout: str, rate: int) -> Iterator[np.ndarray]:
+    """Blocks in the format that the track starts with, even if a joined file changes its format midway."""
 
+    def frames() -> Iterator[av.AudioFrame]:
+        for packet in container.demux(track):
+            with suppress(av.InvalidDataError):  # As players do: tags and padding often sit among the frames.
+                yield from packet.decode()
 
-def _as_float(frames: Iterator[av.AudioFrame], layout: str, rate: int) -> Iterator[av.AudioFrame]:
-    """Frames of interleaved floats in one layout and at one rate, even if a joined file changes format midway."""
-    for _, alike in itertools.groupby(frames, key=_format_of):
+    for _, alike in itertools.groupby(frames(), lambda frame: (frame.format.name, frame.layout.name, frame.rate)):
         converter = av.AudioResampler("flt", layout, rate, BLOCK_FRAMES)
-        for frame in alike:
-            frame.pts = None
+        for frame in itertools.chain(alike, [None]):  # None flushes the converter.
+            if frame is not None:
+                frame.pts = None
             with deferred_interrupts():
                 converted = converter.resample(frame)
-            yield from converted
-        with deferred_interrupts():
-            converted = converter.resample(None)
-        yield from converted
+            yield from (block.to_ndarray().reshape(-1, block.layout.nb_channels) for block in converted)
 
 
 @contextmanager
@@ -376,23 +333,9 @@ def deferred_interrupts() -> Iterator[None]:
             signal.raise_signal(caught)
 
 
-def _format_of(frame: av.AudioFrame) -> tuple[str, str, int]:
-    return frame.format.name, frame.layout.name, frame.rate
-
-
-def decodable_tracks(container: av.container.InputContainer) -> list[av.AudioStream]:
+def decodable_tracks(container: InputContainer) -> list[av.AudioStream]:
     """A phone's spatial recording has a track that FFmpeg cannot decode, beside an ordinary track."""
     return [track for track in container.streams.audio if track.codec_context and track.rate and track.channels]
-
-
-def _promised_frames(container: str, track: av.AudioStream, mp3_frames: int) -> int:
-    """The length that the header states, and never FFmpeg's estimate from the bit rate."""
-    if not track.duration or not track.time_base:
-        return 0
-    frames = round(track.duration * track.time_base * track.rate)
-    if container == "mp3":  # FFmpeg estimates where a file is longer than its header says, as joined MP3s are.
-        return min(frames, mp3_frames * (1152 if track.rate >= 32000 else 576))
-    return frames if container.split(",")[0] in CONTAINERS_WITH_LENGTH else 0
 
 
 def _track_name(track: av.AudioStream) -> str:
@@ -439,3 +382,93 @@ def _row_group(path: str, version: int, column: str, group: int) -> Any:
     """One column of one row group is the least that Parquet can read."""
     with import_pyarrow(path).parquet.ParquetFile(path) as file:
         return file.read_row_group(group, columns=[column], use_threads=False)[column]
+
+
+# WAV and MP3 headers, for the files whose stated length the decoding libraries get wrong
+
+CHUNK_HEADER_BYTES = 8
+RIFF_HEADER_BYTES = 12
+FORMAT_BYTES = 16  # The part of a fmt chunk that says how samples are stored.
+CHUNK_NAME = re.compile(rb"[ -~]{4}")
+MAX_CHUNKS = 256
+TAG_SIGNATURES = (b"ID3", b"TAG", b"APETAGEX", b"LIST", b"id3 ")
+ID3_HEADER_BYTES = 10
+ID3V1_BYTES = 128
+MP3_FRAME_COUNT = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f](.{4})|VBRI.{10}(.{4})", re.DOTALL)
+MP3_BYTES_SEARCHED = 72
+
+
+class WavPart(NamedTuple):
+    """One header's samples. WAV files that were joined end to end have a part each."""
+
+    format: bytes
+    data: range  # The bytes that the header gives as samples.
+    trailing: range  # The bytes straight after the samples, unless they are a chunk, a tag or another part.
+
+
+def wav_parts(file: BinaryIO) -> list[WavPart]:
+    """The parts of a WAV file. Any other kind of file has none."""
+    size = file.seek(0, os.SEEK_END)
+    parts: list[WavPart] = []
+    sample_format = b""
+    position = 0
+    chunks_in_part = 0
+    while position < size and chunks_in_part < MAX_CHUNKS:
+        start = _read_at(file, position, RIFF_HEADER_BYTES)
+        if _starts_wav(start):
+            position += RIFF_HEADER_BYTES
+            chunks_in_part = 0
+            continue
+        if not position:
+            break
+        if tag_bytes := _tag_bytes(start):
+            position += tag_bytes
+            continue
+        if not CHUNK_NAME.match(start):
+            break
+        body = position + CHUNK_HEADER_BYTES
+        end = min(body + int.from_bytes(start[4:8], "little"), size)
+        # A chunk of odd length should be padded with a zero, and some programs leave that out.
+        position = end + 1 if (end - body) % 2 and _read_at(file, end, 1) == b"\0" else end
+        chunks_in_part += 1
+        if start.startswith(b"fmt "):
+            sample_format = _read_at(file, body, FORMAT_BYTES)
+        elif start.startswith(b"data"):
+            is_followed = _starts_structure(_read_at(file, position, RIFF_HEADER_BYTES), size - position)
+            parts.append(WavPart(sample_format, range(body, end), range(end, end if is_followed else size)))
+            if not is_followed:
+                break
+    return parts
+
+
+def mp3_stated_frames(file: BinaryIO) -> int:
+    """The number of MPEG frames that a Xing, Info or VBRI header gives, or 0 without such a header."""
+    start = _read_at(file, 0, ID3_HEADER_BYTES)
+    first_frame = _tag_bytes(start) if start.startswith(b"ID3") else 0
+    match = MP3_FRAME_COUNT.search(_read_at(file, first_frame, MP3_BYTES_SEARCHED))
+    return int.from_bytes(match[1] or match[2]) if match else 0
+
+
+def _read_at(file: BinaryIO, position: int, size: int) -> bytes:
+    file.seek(position)
+    return file.read(size)
+
+
+def _starts_wav(start: bytes) -> bool:
+    return start.startswith(b"RIFF") and start[8:12] == b"WAVE"
+
+
+def _starts_structure(start: bytes, bytes_left: int) -> bool:
+    """Whether these bytes begin a WAV file, a tag, or a chunk that fits in the file."""
+    is_chunk = bool(CHUNK_NAME.match(start)) and int.from_bytes(start[4:8], "little") < bytes_left
+    return is_chunk or _starts_wav(start) or start.startswith(TAG_SIGNATURES)
+
+
+def _tag_bytes(start: bytes) -> int:
+    """The length of the ID3 tag that begins with these bytes, or 0."""
+    if start.startswith(b"TAG"):
+        return ID3V1_BYTES
+    if not start.startswith(b"ID3") or start.startswith(b"ID3 "):  # The latter is a RIFF chunk.
+        return 0
+    size_bytes = reversed(start[6:ID3_HEADER_BYTES])  # Seven bits each.
+    return ID3_HEADER_BYTES + sum(byte << 7 * position for position, byte in enumerate(size_bytes))

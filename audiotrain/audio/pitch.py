@@ -27,11 +27,19 @@ class PitchTrack(NamedTuple):
 
 def track_pitch(samples: np.ndarray, rate: int, step: int) -> PitchTrack:
     """The pitch in the middle of every `step` samples. A first pass finds the range of this voice."""
+    try:
+        import parselmouth
+    except ImportError as error:
+        raise UserError('Pitch is tracked with Praat, which is GPL. In a clone, run: pip install ".[voice]"') from error
     padded = np.pad(soxr.resample(samples, rate, TRACKING_RATE), round(PADDING_SECONDS * TRACKING_RATE))
-    sound = _praat().Sound(padded.astype(np.float64), TRACKING_RATE, start_time=-PADDING_SECONDS)
+    sound = parselmouth.Sound(padded.astype(np.float64), TRACKING_RATE, start_time=-PADDING_SECONDS)
 
     _, rough = _track(sound, 2 * step / rate, LOWEST_HZ, HIGHEST_HZ)
-    times, hertz = _track(sound, step / rate, *_range_of(rough[rough > 0]))
+    floor, ceiling = LOWEST_HZ, HIGHEST_HZ
+    if (rough > 0).sum() >= MIN_FRAMES_FOR_A_RANGE:
+        lower, upper = np.percentile(rough[rough > 0], [25, 75])
+        floor, ceiling = max(BELOW_LOWER_QUARTILE * lower, floor), min(ABOVE_UPPER_QUARTILE * upper, ceiling)
+    times, hertz = _track(sound, step / rate, floor, ceiling)
 
     frame_times = (np.arange(len(samples) // step) + 0.5) * step / rate
     voiced = hertz > 0
@@ -41,22 +49,7 @@ def track_pitch(samples: np.ndarray, rate: int, step: int) -> PitchTrack:
     return PitchTrack(np.exp(log_hertz), np.interp(frame_times, times, voiced) > 0.25)
 
 
-def _range_of(voiced_hertz: np.ndarray) -> tuple[float, float]:
-    if len(voiced_hertz) < MIN_FRAMES_FOR_A_RANGE:
-        return LOWEST_HZ, HIGHEST_HZ
-    lower, upper = np.percentile(voiced_hertz, [25, 75])
-    return max(BELOW_LOWER_QUARTILE * lower, LOWEST_HZ), min(ABOVE_UPPER_QUARTILE * upper, HIGHEST_HZ)
-
-
 def _track(sound: Any, seconds_apart: float, floor: float, ceiling: float) -> tuple[np.ndarray, np.ndarray]:
     """Times, and the pitch at each, which is 0 where it is unvoiced."""
     pitch = sound.to_pitch_ac(time_step=seconds_apart, pitch_floor=floor, pitch_ceiling=ceiling, **THRESHOLDS)
     return pitch.xs(), pitch.selected_array["frequency"]
-
-
-def _praat() -> Any:
-    try:
-        import parselmouth
-    except ImportError as error:
-        raise UserError('Pitch is tracked with Praat, which is GPL. In a clone, run: pip install ".[voice]"') from error
-    return parselmouth

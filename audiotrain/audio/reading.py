@@ -43,13 +43,16 @@ def stream(
     """
     reader = _forward_reader.get()
     with reader.decode_from(path, start) if reader else decode(path) as source:
-        from_start = _from_frame(source, round(start * source.rate))
-        blocks: Iterator[np.ndarray] = (
-            to_mono(block, channel) if channels == 1 else _to_stereo(block) for block in from_start
-        )
-        if source.rate != rate:
-            blocks = _resampled(blocks, source.rate, rate, channels)
-        yield from (block.T for block in blocks)
+        first_frame = round(start * source.rate)
+        to_skip = first_frame - source.seek(first_frame) if first_frame else 0
+        resampler = soxr.ResampleStream(source.rate, rate, channels, dtype="float32") if source.rate != rate else None
+        for block in source.blocks:
+            if to_skip < len(block):
+                mixed = to_mono(block[to_skip:], channel) if channels == 1 else _to_stereo(block[to_skip:])
+                yield (resampler.resample_chunk(mixed) if resampler else mixed).T
+            to_skip = max(to_skip - len(block), 0)
+        if resampler:
+            yield resampler.resample_chunk(silence(0, channels).T, last=True).T
 
 
 def silence(samples: int, channels: int = 1) -> np.ndarray:
@@ -97,21 +100,6 @@ def _to_stereo(block: np.ndarray) -> np.ndarray:
         return block.repeat(2 // channels, 1)
     # Formats order those channels differently, so all are treated alike. Mixed down, the result equals `to_mono`'s.
     return (block[:, :2] + block[:, 2:].sum(1, keepdims=True) / 2) * (2 / channels)
-
-
-def _from_frame(source: Decoder, first_frame: int) -> Iterator[np.ndarray]:
-    frames_to_skip = first_frame - source.seek(first_frame) if first_frame else 0
-    for block in source.blocks:
-        if frames_to_skip < len(block):
-            yield block[frames_to_skip:]
-        frames_to_skip = max(frames_to_skip - len(block), 0)
-
-
-def _resampled(blocks: Iterator[np.ndarray], from_rate: int, to_rate: int, channels: int) -> Iterator[np.ndarray]:
-    resampler = soxr.ResampleStream(from_rate, to_rate, channels, dtype="float32")
-    for block in blocks:
-        yield resampler.resample_chunk(block)
-    yield resampler.resample_chunk(silence(0, channels).T, last=True)
 
 
 class _ForwardReader(ExitStack):

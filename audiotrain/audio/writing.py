@@ -1,17 +1,22 @@
-"""Writing audio files, in the format that the extension names, and normalising their loudness."""
+"""Writing audio as a file or as a stream of bytes, and normalising its loudness."""
 
 import math
 import os
+import struct
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from types import SimpleNamespace
+from typing import Any, BinaryIO, NamedTuple
 
+import av
 import numpy as np
 import soundfile
+import soxr
 
-from audiotrain.audio.decoding import BLOCK_FRAMES
+from audiotrain.audio.decoding import BLOCK_FRAMES, deferred_interrupts
 from audiotrain.audio.reading import channels_of
 from audiotrain.utils.destinations import (
     AUDIO_COMMENT,
@@ -159,8 +164,10 @@ def write_normalised(path: Path, blocks: Iterable[np.ndarray], rate: int, lufs: 
         for block in blocks:
             spool.write(block.T.astype(np.float32).tobytes())
             meter.add(block)
-        gain = np.float32(meter.gain_for(lufs))
-        scaled = (block * gain for block in _read_back(spool, meter.channels))
+        gain = np.float32(min(meter.gain_to(lufs), CEILING / meter.peak, MAX_GAIN))
+        spool.seek(0)
+        stored = (np.frombuffer(chunk, np.float32) for chunk in iter(lambda: spool.read(BLOCK_BYTES), b""))
+        scaled = (gain * (block if meter.channels == 1 else block.reshape(-1, meter.channels).T) for block in stored)
         write_blocks(path, scaled, rate, AUDIO_COMMENT, meter.channels)
     return meter.samples
 
@@ -202,9 +209,6 @@ class _LoudnessMeter:
             self.energy += length * 10 ** (loudness / 10)
             self.audible_samples += length
 
-    def gain_for(self, lufs: float | None) -> float:
-        return min(self.gain_to(lufs), CEILING / self.peak, MAX_GAIN)
-
     def gain_to(self, lufs: float | None) -> float:
         """The gain that reaches `lufs`, even if that clips."""
         if lufs is None or not self.audible_samples:
@@ -212,11 +216,121 @@ class _LoudnessMeter:
         return 10 ** (lufs / 20) / math.sqrt(self.energy / self.audible_samples)
 
 
-def _read_back(spool: IO[bytes], channels: int) -> Iterator[np.ndarray]:
-    spool.seek(0)
-    while True:
-        chunk = spool.read(BLOCK_BYTES)
-        if not chunk:
-            return
-        samples = np.frombuffer(chunk, np.float32)
-        yield samples if channels == 1 else samples.reshape(-1, channels).T
+# Streams of bytes that can be played while they arrive, for a pipe or an HTTP response
+
+PCM_RATE = 24000  # Raw samples say nothing of their rate, and this is what OpenAI's clients assume.
+UNKNOWN_SIZE = 0xFFFFFFFF
+BITS_PER_SECOND = 96_000  # For each channel.
+SAMPLE_BYTES = 2
+
+
+class Format(NamedTuple):
+    media_type: str
+    container: str = ""  # FFmpeg's names. Plain samples need neither.
+    codec: str = ""
+
+
+FORMATS = {
+    "mp3": Format("audio/mpeg", "mp3", "libmp3lame"),
+    "opus": Format("audio/ogg", "ogg", "libopus"),
+    "aac": Format("audio/aac", "adts", "aac"),
+    "flac": Format("audio/flac", "flac", "flac"),
+    "wav": Format("audio/wav"),
+    "pcm": Format("audio/pcm"),
+}
+# By default Ogg holds back a second of audio, and ADTS has no tags.
+CONTAINER_OPTIONS = {"ogg": {"page_duration": "100000"}, "adts": {"write_id3v2": "1"}}
+
+
+class Encoder:
+    """Call `add` with each block of [samples] or [2, samples], and then `finish`. Each returns the bytes to send.
+
+    With `whole`, only `finish` returns bytes, and the header then states the length.
+    `comment` is a tag, which every format but pcm can hold.
+    """
+
+    def __init__(self, format: str, rate: int, channels: int, whole: bool = False, comment: str = "") -> None:
+        _, container, codec = FORMATS[format]
+        self._channels = channels
+        self._is_whole = whole
+        self._comment = comment
+        self._is_wav = format == "wav"
+        rates = (codec and av.Codec(codec, "w").audio_rates) or [PCM_RATE if format == "pcm" else rate]
+        self.rate = min((other for other in rates if other >= rate), default=max(rates))
+        self._resampler = soxr.ResampleStream(rate, self.rate, channels) if rate != self.rate else None
+        self._buffer: Any = BytesIO()
+        self._samples_done = 0
+        self._container: Any = None
+        self._stream: Any = None
+        if codec:
+            options = {"flush_packets": "1", **CONTAINER_OPTIONS.get(container, {})}  # Or a buffer is held back.
+            # A stream has no `seek`, so FFmpeg never goes back to what has been sent.
+            file = self._buffer if whole else SimpleNamespace(write=self._buffer.write)
+            self._container = av.open(file, "w", format=container, container_options=options)
+            if comment:
+                self._container.metadata["comment"] = comment
+            self._layout = "mono" if channels == 1 else "stereo"
+            self._stream = self._container.add_stream(codec, self.rate, layout=self._layout)
+            self._stream.bit_rate = BITS_PER_SECOND * channels
+        elif self._is_wav:
+            self._buffer.write(self._wav_header(UNKNOWN_SIZE))
+
+    def add(self, samples: np.ndarray) -> bytes:
+        self._encode(samples, is_last=False)
+        return b"" if self._is_whole else self._drain()
+
+    def finish(self) -> bytes:
+        self._encode(np.zeros((self._channels, 0), np.float32), is_last=True)
+        if self._container:
+            with deferred_interrupts():
+                self._container.mux(self._stream.encode(None))
+                self._container.close()
+        elif self._is_wav and self._is_whole:
+            self._buffer.seek(0)
+            self._buffer.write(self._wav_header(self._samples_done * self._channels * SAMPLE_BYTES))
+        return self._drain()
+
+    def close(self) -> None:
+        """Free the codec's memory, whether or not it has finished."""
+        if self._container:
+            self._container.close()
+        self._container = self._stream = self._buffer = None
+
+    def _drain(self) -> bytes:
+        content = bytes(self._buffer.getvalue())
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        return content
+
+    def _encode(self, samples: np.ndarray, is_last: bool) -> None:
+        frames = np.ascontiguousarray(np.atleast_2d(samples).T, np.float32)
+        if self._resampler:
+            frames = self._resampler.resample_chunk(frames, last=is_last)
+        interleaved = (frames.clip(-1, 1) * 32767).round().astype("<i2")
+        if not self._container:
+            self._buffer.write(interleaved.tobytes())
+        elif len(frames):
+            frame = av.AudioFrame.from_ndarray(interleaved.reshape(1, -1), format="s16", layout=self._layout)
+            frame.sample_rate = self.rate
+            frame.pts = self._samples_done
+            with deferred_interrupts():
+                self._container.mux(self._stream.encode(frame))
+        self._samples_done += len(frames)
+
+    def _wav_header(self, size: int) -> bytes:
+        block = self._channels * SAMPLE_BYTES
+        layout = struct.pack("<HHIIHH", 1, self._channels, self.rate, self.rate * block, block, 8 * SAMPLE_BYTES)
+        tags = _chunk(b"LIST", b"INFO" + _chunk(b"ICMT", self._comment.encode() + b"\0")) if self._comment else b""
+        chunks = b"WAVE" + _chunk(b"fmt ", layout) + tags + b"data" + struct.pack("<I", size)
+        return b"RIFF" + struct.pack("<I", min(size + len(chunks), UNKNOWN_SIZE)) + chunks
+
+
+def encoded(samples: np.ndarray, rate: int, format: str) -> bytes:
+    encoder = Encoder(format, rate, len(np.atleast_2d(samples)), whole=True)
+    return encoder.add(samples) + encoder.finish()
+
+
+def _chunk(name: bytes, content: bytes) -> bytes:
+    """A RIFF chunk, padded to an even length."""
+    content += bytes(len(content) % 2)
+    return name + struct.pack("<I", len(content)) + content

@@ -86,22 +86,15 @@ def read_clip_list(checkpoint: Path, data_digest: str) -> ClipList | None:
 def _encoded(corpus: Corpus, rejected: list[Clip], folders: list[str], cache: Path) -> np.ndarray:
     """The file's bytes. They are an array so that `disk_cached` can store them."""
     content = io.BytesIO()
-    with gzip.GzipFile(fileobj=content, mode="wb", compresslevel=1, mtime=0) as archive:
-        with io.TextIOWrapper(archive, encoding="ascii") as lines:
-            print(json.dumps({"format": FORMAT, "layout": corpus.layout, "folders": folders}), file=lines)
-            for clips, marks in ((corpus.clips, {}), (rejected, {"rejected": True})):
-                for clip, _, info in with_audio_info(clips, cache):
-                    print(json.dumps(_row(clip, info.digest) | marks), file=lines)
+    with io.TextIOWrapper(gzip.GzipFile(fileobj=content, mode="wb", compresslevel=1, mtime=0), "ascii") as lines:
+        print(json.dumps({"format": FORMAT, "layout": corpus.layout, "folders": folders}), file=lines)
+        for clips, marks in ((corpus.clips, {}), (rejected, {"rejected": True})):
+            for clip, _, info in with_audio_info(clips, cache):
+                row = {name: value for name, default in DEFAULTS.items() if (value := getattr(clip, name)) != default}
+                digests = {name: row.pop(name).hex() for name in DIGEST_FIELDS}
+                row |= {name: digest for name, digest in digests.items() if digest != info.digest}
+                print(json.dumps(row | {"file_digest": info.digest} | marks), file=lines)
     return np.frombuffer(content.getvalue(), np.uint8)
-
-
-def _row(clip: Clip, file_digest: str) -> dict[str, Any]:
-    row = {name: getattr(clip, name) for name, default in DEFAULTS.items() if getattr(clip, name) != default}
-    for name in DIGEST_FIELDS:
-        digest = row.pop(name).hex()
-        if digest != file_digest:
-            row[name] = digest
-    return row | {"file_digest": file_digest}
 
 
 def _decoded(rows: Iterator[dict[str, Any]]) -> ClipList:

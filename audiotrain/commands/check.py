@@ -46,9 +46,19 @@ class Audit(Corpus):
         return "\n".join(map(printable, [*summary.overview(self), *_sound_lines(self.rare_sounds), "", *problems]))
 
     def as_json(self) -> dict[str, Any]:
-        if self.rare_sounds is None:
-            return summary.as_json(self)
-        return summary.as_json(self) | {"rare_sounds": [sound._asdict() for sound in self.rare_sounds]}
+        """What `check --json` prints."""
+        files = summary.count_files(self)
+        left_out = [{"path": path, "reason": reason} for path, reason in files.left_out.items()]
+        clip_keys = ("path", "start", "duration", "text", "speaker", "split", "sample_rate", "tags")
+        problem_keys = ("path", "reason", "dropped", "detail")
+        return {
+            "layout": self.layout,
+            "notes": self.notes,
+            "clips": [{key: getattr(clip, key) for key in clip_keys} for clip in self.clips],
+            "problems": [{key: getattr(problem, key) for key in problem_keys} for problem in self.problems],
+            "files": {"found": files.found, "used": files.used, "left_out": left_out},
+            **({} if self.rare_sounds is None else {"rare_sounds": [sound._asdict() for sound in self.rare_sounds]}),
+        }
 
     def __str__(self) -> str:
         return self.describe()
@@ -81,25 +91,15 @@ def audit(
     whole_clips: bool = False,
 ) -> Audit:
     """As `check`, but a corpus with no usable clip is returned too. `whole_clips` divides no clip for validation."""
-    return _audit(_sources(path, solver, overrides, layout, config_dir), whole_clips)
+    return _audit(_sources(as_overrides(solver, path, overrides), layout, config_dir), whole_clips)
 
 
-def _sources(
-    path: StrPath | Sequence[StrPath],
-    solver: str | None,
-    overrides: Overrides,
-    layout: str | None,
-    config_dir: StrPath | None,
-) -> Sources:
-    arguments = as_overrides(solver, path, overrides)
-    if layout:
-        arguments.append(f"datasource.layout={layout}")
-    return Sources(compose_settings(arguments, config_dir))
+def _sources(arguments: list[str], layout: str | None, config_dir: StrPath | None) -> Sources:
+    return Sources(compose_settings([*arguments, f"datasource.layout={layout}"] if layout else arguments, config_dir))
 
 
 def _audit(sources: Sources, whole_clips: bool) -> Audit:
     corpus = sources.corpus(whole_clips=whole_clips)
-    settings = sources.settings
     training_clips = corpus.part("train")
     awaits_labels = not corpus.clips and bool(unlabelled_sources(sources))
     return Audit(
@@ -109,7 +109,7 @@ def _audit(sources: Sources, whole_clips: bool) -> Audit:
         corpus.notes,
         unread=list(corpus.unread),
         refusal=None if awaits_labels else summary.refusal(corpus, sources.limits),
-        rare_sounds=rare_sounds_in(settings, training_clips) if training_clips else None,
+        rare_sounds=rare_sounds_in(sources.settings, training_clips) if training_clips else None,
         awaits_labels=awaits_labels,
     )
 
@@ -141,9 +141,9 @@ def prepare(
     layout: str | None = None,
     config_dir: StrPath | None = None,
 ) -> dict[Path, list[Clip]]:
-    """Write split manifests that AudioCraft also reads. Returns each manifest with its clips."""
+    """Write AudioCraft's `SPLIT/data.jsonl` for each split. Returns each manifest with its clips."""
     folder = Path(out).expanduser().absolute()
-    sources = _sources(path, None, overrides, layout, config_dir)
+    sources = _sources(as_overrides(None, path, overrides), layout, config_dir)
     keys = sources.settings.datasource
     paths = [Path(given).expanduser() for key in KEY_OF_SPLIT.values() for given in keys.paths(key)]
     check_new_folder(folder, data=map(_folder_of_data, paths))
@@ -154,7 +154,22 @@ def prepare(
         raise UserError(f"{path} has no clips with transcripts. Run `python -m audiotrain label` on it first.")
     if result.refusal:
         raise UserError(result.refusal)
-    return _write_manifests(result, folder)
+
+    written = {}
+    with writing(folder), console.progress("Writing", len(result.clips)) as advance, audio.reading_forward():
+        for split in SPLIT_NAMES:
+            clips = list(result.part(split))
+            lines = []
+            for number, clip in enumerate(clips):
+                file = _audio_for_audiocraft(clip, folder / split / "audio", number)
+                record = {"path": file, "duration": clip.duration, "sample_rate": clip.sample_rate}
+                record |= {"amplitude": None, "weight": clip.weight, "info_path": None}
+                lines.append(json.dumps(record) + "\n")
+                advance(1)
+            if clips or split != "test":
+                write_text(folder / split / "data.jsonl", "".join(lines))
+                written[folder / split / "data.jsonl"] = clips
+    return written
 
 
 def _folder_of_data(path: Path) -> Path:
@@ -163,32 +178,6 @@ def _folder_of_data(path: Path) -> Path:
         return path
     is_manifest = any(layout.manifests(str(path.parent), [path.name]) for layout in LAYOUTS.values())
     return path.parent if is_manifest or is_audio(path.name) else path
-
-
-def _write_manifests(corpus: Corpus, out: Path) -> dict[Path, list[Clip]]:
-    """Write AudioCraft's `SPLIT/data.jsonl` for train, valid and any test clips."""
-    written = {}
-    with writing(out), console.progress("Writing", len(corpus.clips)) as advance, audio.reading_forward():
-        for split in SPLIT_NAMES:
-            clips = list(corpus.part(split))
-            if split == "test" and not clips:
-                continue
-            lines = []
-            for number, clip in enumerate(clips):
-                record = {
-                    "path": _audio_for_audiocraft(clip, out / split / "audio", number),
-                    "duration": clip.duration,
-                    "sample_rate": clip.sample_rate,
-                    "amplitude": None,
-                    "weight": clip.weight,
-                    "info_path": None,
-                }
-                lines.append(json.dumps(record) + "\n")
-                advance(1)
-            manifest = out / split / "data.jsonl"
-            write_text(manifest, "".join(lines))
-            written[manifest] = clips
-    return written
 
 
 def _audio_for_audiocraft(clip: Clip, folder: Path, number: int) -> str:

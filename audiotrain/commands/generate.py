@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from audiotrain import audio
-from audiotrain.audio.encoding import Encoder
-from audiotrain.audio.writing import levelled, write_normalised
+from audiotrain.audio.writing import Encoder, levelled, write_normalised
 from audiotrain.checkpoints.loading import load
 from audiotrain.corpus.textfiles import read_text_noting_guess, text_of
 from audiotrain.models import generation

@@ -41,8 +41,7 @@ def local_paths(source: str) -> list[str]:
     path = os.path.abspath(os.path.expanduser(source))
     if os.path.lexists(path):
         return [path]
-    return [found for name in with_ranges_expanded(path) for found in _matches(name)]
-
-
-def _matches(pattern: str) -> list[str]:
-    return (sorted(glob.glob(pattern, recursive=True)) if "*" in pattern else []) or [pattern]
+    paths = []
+    for pattern in with_ranges_expanded(path):
+        paths += (sorted(glob.glob(pattern, recursive=True)) if "*" in pattern else []) or [pattern]
+    return paths

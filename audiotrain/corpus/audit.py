@@ -9,15 +9,17 @@ from operator import attrgetter
 from pathlib import Path
 from textwrap import shorten
 
-from audiotrain import migrate
+from pydantic import Field
+
 from audiotrain.corpus.audio_info import AudioInfo, with_audio_info
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Problem
 from audiotrain.corpus.fields import ZERO_OFFSET_TAG, tags_from, times_in
-from audiotrain.corpus.label_record import CHANGED, LABEL_AGAIN, identities_of
 from audiotrain.corpus.reading import Reading
 from audiotrain.corpus.timed import without_annotations
 from audiotrain.utils.cache_store import key_of
-from audiotrain.utils.errors import listing
+from audiotrain.utils.destinations import LABELS_RECORD
+from audiotrain.utils.errors import UserError, first_line, listing
+from audiotrain.utils.schemas import Schema
 
 SILENT_PEAK = 1e-3  # -60 dB.
 QUIET_PEAK = 1e-2  # -40 dB.
@@ -27,7 +29,6 @@ SLACK_SHARE = 0.01
 ROUNDING_SECONDS = 0.06
 LONG_SILENCE_SECONDS = 0.7
 KEPT_SILENCE_SECONDS = 0.15
-EXAMPLE_CHARACTERS = 60
 
 # Speaking rates, in characters a second.
 SLOWEST_SPEECH = 3.0  # A corpus with a lower rate has captions, not transcripts.
@@ -60,15 +61,13 @@ def audit(clips: list[Clip], limits: Limits, cache: Path) -> tuple[list[Clip], l
 def audit_clips(clips: list[Clip], limits: Limits, cache: Path, reading: Reading) -> list[Clip]:
     """The usable clips, in order, with their real durations, rates, digests and embedded tags."""
     kept = []
-    duplicates = _Duplicates()
+    first_clips: dict[str, Clip] = {}  # By the hash of their file's samples.
+    segments: dict[tuple[str, float, float | None], Clip] = {}
     for clip, stamp, info in with_audio_info(clips, cache):
-        if reading.options.first_release and not info.fault:
-            info = info._replace(**migrate.first_release_audio_info(clip.path, info.peak))
         if info.fault:
             reading.drop(clip.path, info.fault, info.detail)
             continue
-        if not reading.options.first_release:
-            _resolve_segment(clip, info.seconds, reading)
+        _resolve_segment(clip, info.seconds, reading)
         warnings = {"manifest mismatch": _mismatch(clip, info)}  # Before the claims are overwritten.
         if limits.transcripts:
             warnings["silence at the ends"] = _trim_silence(clip, info, reading.options.trim_silence)
@@ -80,7 +79,12 @@ def audit_clips(clips: list[Clip], limits: Limits, cache: Path, reading: Reading
             continue
 
         kept.append(clip)
-        warnings.update(_audio_warnings(info), duplicate=duplicates.add(clip, info.sound))
+        warnings.update(_audio_warnings(info))
+        first = first_clips.setdefault(info.sound, clip)
+        clip.recording = first.digest
+        original = segments.setdefault((info.sound, clip.start, clip.end), clip) if clip.is_segment else first
+        if original is not clip:
+            warnings["duplicate"] = "it is listed twice" if first.path == clip.path else f"same audio as {first.path}"
         for reason, detail in warnings.items():
             if detail:
                 reading.warn(clip.path, reason, detail)
@@ -152,10 +156,10 @@ def _fill_in(clip: Clip, info: AudioInfo, stamp: bytes, reading: Reading) -> Non
 
     had_caption = clip.captioned  # Embedded tags fill in only what the row or the sidecar leaves out.
     clip.text = clip.text or info.tags.get("description", "")
-    clip.tags = tags_from(info.tags, reading.options.first_release) | dict(clip.tags)
+    clip.tags = tags_from(info.tags) | dict(clip.tags)
     if not had_caption and (clip.text if reading.is_speech else clip.captioned):
         caption = clip.text or listing(clip.tags[name] for name in CAPTION_TAGS if name in clip.tags)
-        example = f"{shorten(caption, EXAMPLE_CHARACTERS)!r} in {os.path.basename(clip.path)}"
+        example = f"{shorten(caption, width=60)!r} in {os.path.basename(clip.path)}"
         reading.note(f"captions come from the tags inside audio files, such as {example}", topic="embedded tags")
 
 
@@ -212,27 +216,6 @@ def _audio_warnings(info: AudioInfo) -> Iterator[tuple[str, str]]:
         yield "several audio tracks", f"it has the tracks {names}, and only track 1 is read. {fix}"
 
 
-class _Duplicates:
-    """Finds the clips that share their samples, whatever files they are in."""
-
-    def __init__(self) -> None:
-        self._first_clips: dict[str, Clip] = {}
-        self._segments: set[tuple[str, float, float | None]] = set()
-
-    def add(self, clip: Clip, samples_digest: str) -> str:
-        """Set a clip's `recording`. Returns a warning if the clip repeats an earlier clip."""
-        first_clip = self._first_clips.setdefault(samples_digest, clip)
-        clip.recording = first_clip.digest
-        is_repeat = first_clip is not clip
-        if clip.is_segment:
-            segment = (samples_digest, clip.start, clip.end)
-            is_repeat = segment in self._segments
-            self._segments.add(segment)
-        if not is_repeat:
-            return ""
-        return "it is listed twice" if first_clip.path == clip.path else f"same audio as {first_clip.path}"
-
-
 def _check_speaking_rates(clips: list[Clip], limits: Limits, reading: Reading) -> list[Clip]:
     """Report transcripts whose rate is far from the corpus's own, which works in any script. Returns the kept clips."""
     median_rate = statistics.median([len(clip.text) / clip.duration for clip in clips if clip.text] or [0.0])
@@ -251,7 +234,64 @@ def _check_speaking_rates(clips: list[Clip], limits: Limits, reading: Reading) -
             reason = "transcript too long" if too_long else "transcript too short"
             detail = f"{length} characters in {clip.duration:.1f} s, where {usual_rate * clip.duration:.0f} are usual"
             reading.problems.append(Problem(clip.path, reason, detail, dropped=limits.transcripts))
-            if limits.transcripts:
-                continue
-        kept.append(clip)
+        if not (limits.transcripts and (too_long or too_short)):
+            kept.append(clip)
     return kept
+
+
+# The hidden record beside a label table: what `label` wrote, and which audio it heard. Every read of the table checks
+# the recordings against the record, so that no label is used for other audio.
+
+CHANGED = "changed since it was labelled"
+LABEL_AGAIN = "its labels are for other audio. Run `label` again, which keeps your corrections"
+
+Fields = dict[str, str]
+
+
+class LabelRecord(Schema):
+    written: list[Fields] = Field(default_factory=list)  # The model's rows, which the table may still hold.
+    expected: list[Fields] = Field(default_factory=list)  # The rows that the table certainly held.
+    removed: list[Fields] = Field(default_factory=list)  # The rows that the user deleted.
+    absent: list[Fields] = Field(default_factory=list)  # The rows of recordings that are gone, until they come back.
+    # Each of these has an entry for each recording, by its name in the table. Older records have only `digests`.
+    digests: dict[str, str] = Field(default_factory=dict)  # A hash of the file's bytes.
+    sounds: dict[str, str] = Field(default_factory=dict)  # A hash of its samples, which retagging does not change.
+    envelopes: dict[str, str] = Field(default_factory=dict)  # Its loudness over time, to find rows after an edit.
+
+    def identities(self, name: str) -> set[str]:
+        """The hashes of a recording when it was labelled. It is unchanged if `identities_of` gives any of them."""
+        return {known[name] for known in (self.digests, self.sounds) if name in known}
+
+
+def read_record(folder: Path) -> LabelRecord:
+    path = folder / LABELS_RECORD
+    try:
+        return LabelRecord.model_validate_json(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{path} is damaged ({first_line(error)}), so your corrections cannot be told from the model's rows, and "
+            "edited recordings are not noticed. The table still trains. To label again, choose a new folder."
+        ) from error
+
+
+def identities_of(clip: Clip, info: AudioInfo) -> set[str]:
+    """A file's hashes. Its bytes count as well as its samples, since two machines may round an MP3 differently."""
+    return {clip.digest.hex(), info.digest, sound_of(info)}
+
+
+def sound_of(info: AudioInfo) -> str:
+    """A hexadecimal digest of a file's samples and their rate."""
+    return f"{info.sound}{info.rate:08x}"
+
+
+def labelled_audio(table: str, reading: Reading) -> dict[str, set[str]]:
+    """The `identities` of each recording that `label` heard, by its name in a table. Most tables have none."""
+    folder = Path(table).parent
+    if not os.path.isfile(folder / LABELS_RECORD):
+        return {}
+    try:
+        record = read_record(folder)
+    except UserError as error:
+        reading.note(str(error))
+        return {}
+    return {name: record.identities(name) for name in record.digests}

@@ -21,6 +21,7 @@ from typing import Any, ParamSpec, Self, TypeVar, cast, overload
 import numpy as np
 
 from audiotrain import audio
+from audiotrain.corpus import Item
 from audiotrain.corpus.audio_info import inspect
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.walking import LOG_ENDINGS, is_audio, walk
@@ -40,7 +41,6 @@ SECOND = 10**9
 TICK = SECOND // 50
 COARSE_TICK = 2 * SECOND
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
@@ -245,23 +245,20 @@ def _cached(function: Callable[..., Any], list_type: type[MappedList] | None) ->
                 if isinstance(mapped, ClipTable):
                     mapped.load_into_memory()
                 result = function(*args, **kwargs)
-                content = store.put(key, list_type.pack(result) if list_type else _serialize(result))
-        return list_type(mapped.folder, key, key, content) if list_type else _deserialize(content)
+                content = store.put(key, list_type.pack(result) if list_type else _packed(result))
+        if list_type:
+            return list_type(mapped.folder, key, key, content)
+        value, trailer = content[:-TRAILER_BYTES], json.loads(bytes(content[-TRAILER_BYTES:]))
+        return np.frombuffer(value, trailer[0]).reshape(trailer[1]) if trailer else json.loads(bytes(value))
 
     return wrapper
 
 
-def _serialize(result: Any) -> bytes:
+def _packed(result: Any) -> bytes:
     """The value comes first, so that an array is aligned. A trailer of JSON gives an array's dtype and shape."""
-    is_array = isinstance(result, np.ndarray)
-    value = result.tobytes() if is_array else json.dumps(result).encode()
-    trailer = [result.dtype.str, result.shape] if is_array else None
-    return value + json.dumps(trailer).encode().ljust(TRAILER_BYTES)
-
-
-def _deserialize(content: memoryview) -> Any:
-    value, trailer = content[:-TRAILER_BYTES], json.loads(bytes(content[-TRAILER_BYTES:]))
-    return np.frombuffer(value, trailer[0]).reshape(trailer[1]) if trailer else json.loads(bytes(value))
+    if isinstance(result, np.ndarray):
+        return result.tobytes() + json.dumps([result.dtype.str, result.shape]).encode().ljust(TRAILER_BYTES)
+    return json.dumps(result).encode() + b"null".ljust(TRAILER_BYTES)
 
 
 @disk_cached

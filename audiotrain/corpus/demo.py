@@ -59,24 +59,20 @@ def ensure(cache: Path) -> Path:
 def tune(instrument: str, key: str, bpm: int, rng: np.random.Generator) -> np.ndarray:
     """A random walk on a major scale."""
     note_samples = round(RATE * 60 / (NOTES_PER_BEAT * bpm))
-    scale = [_note(INSTRUMENTS[instrument], KEYS[key] + semitones, note_samples) for semitones in MAJOR_SCALE]
+    harmonics, attack_seconds, decay_rate = INSTRUMENTS[instrument]
+    time = np.arange(note_samples) / RATE
+    attack = np.minimum(time / attack_seconds, 1)
+    release = np.minimum((time[-1] - time) / RELEASE_SECONDS, 1)
+    envelope = attack * np.exp(-decay_rate * time) * release
+    scale = []
+    for semitones in MAJOR_SCALE:
+        hertz = A4_HERTZ * 2 ** ((KEYS[key] + semitones - A4_MIDI) / 12)
+        wave = sum(level * np.sin(2 * np.pi * hertz * multiple * time) for multiple, level in enumerate(harmonics, 1))
+        scale.append(VOLUME * envelope * wave / sum(harmonics))
+
     degrees = [int(rng.integers(len(scale)))]
     while len(degrees) * note_samples < SECONDS * RATE:
         within_reach = [degree for degree in range(len(scale)) if 0 < abs(degree - degrees[-1]) <= MAX_LEAP]
         degrees.append(rng.choice(within_reach))
     samples = np.concatenate([scale[degree] for degree in degrees])
     return samples[: SECONDS * RATE].astype(np.float32)
-
-
-def _note(instrument: Instrument, midi_number: int, samples: int) -> np.ndarray:
-    time = np.arange(samples) / RATE
-    attack = np.minimum(time / instrument.attack_seconds, 1)
-    decay = np.exp(-instrument.decay_rate * time)
-    release = np.minimum((time[-1] - time) / RELEASE_SECONDS, 1)
-    envelope = attack * decay * release
-
-    hertz = A4_HERTZ * 2 ** ((midi_number - A4_MIDI) / 12)
-    wave = np.zeros(samples)
-    for multiple, strength in enumerate(instrument.harmonics, 1):
-        wave += strength * np.sin(2 * np.pi * hertz * multiple * time)
-    return VOLUME * envelope * wave / sum(instrument.harmonics)

@@ -133,29 +133,46 @@ def set_field(clip: Clip, name: str, value: str) -> None:
         clip.sample_rate = int(match[1] + match[2])
 
 
-def clip_from(path: str, fields: Mapping[str, str], text_field: str, first_release: bool = False) -> Clip:
+def clip_from(path: str, fields: Mapping[str, str], text_field: str) -> Clip:
     """The clip that cleaned fields describe. Raises `BadField`."""
-    clip = Clip(path, fields.get(text_field, ""), first_value(fields, SPEAKER_FIELDS), tags_from(fields, first_release))
+    tags = tags_from(fields)
+    clip = Clip(path, fields.get(text_field, ""), first_value(fields, SPEAKER_FIELDS), tags)
     for name, value in fields.items():
         if name in CLIP_FIELDS and _has_value(value):
             set_field(clip, name, value)
-    if not first_release:
-        description = fields.get("description", "")
-        if _has_value(description) and description != clip.text:  # It describes the voice that speaks the text.
-            clip.tags = {**clip.tags, "description": description}
-        _refuse_spreadsheet_errors(clip, fields)
-        _apply_nemo_offset(clip, fields)
-        clip.split = clip.split or split_of(first_value(fields, OTHER_SPLIT_FIELDS))
+    clip.split = clip.split or split_of(first_value(fields, OTHER_SPLIT_FIELDS))
+    description = fields.get("description", "")
+    if _has_value(description) and description != clip.text:  # It describes the voice that speaks the text.
+        tags["description"] = description
+
+    # A failed formula stood for a real value, so using the default would pair the wrong audio and words.
+    values = {"the text": clip.text, "the speaker": clip.speaker}
+    values |= {name: fields[name] for name in ("start", "end", "offset", "weight", "split") if name in fields}
+    for name, value in values.items():
+        if SPREADSHEET_ERROR.fullmatch(value):
+            raise BadField(f"{name} is {value}, which is a spreadsheet's error. Type its value")
+    if clip.end is not None and fields.get("start") and not _has_value(fields["start"]):
+        raise BadField(f"start is {fields['start']!r}, though there is an end. Type its value")
+
+    # NeMo gives a segment as an offset and a duration. At offset 0, only the audit can tell it from a whole file.
+    if "offset" in tags and not clip.is_segment and ("duration" in fields or "audio_filepath" in fields):
+        clip.start = parse_number("offset", tags.pop("offset"))
+        if _has_value(fields.get("duration", "")):
+            clip.duration = parse_number("duration", fields["duration"])
+            if clip.start:
+                clip.end = round(clip.start + clip.duration, 6)
+            else:
+                tags[ZERO_OFFSET_TAG] = ""
     if clip.is_segment:
         clip.duration = 0.0  # A segment's duration claims nothing about its file.
     return clip
 
 
-def tags_from(fields: Mapping[str, str], first_release: bool = False) -> dict[str, str]:
+def tags_from(fields: Mapping[str, str]) -> dict[str, str]:
     """The fields that have a value and no other meaning."""
     tags = {}
     for name, value in fields.items():
-        is_name = value in NAMES_LIKE_NO_VALUE and name not in ("bpm", "key") and not first_release
+        is_name = value in NAMES_LIKE_NO_VALUE and name not in ("bpm", "key")
         if name not in KNOWN_FIELDS and (_has_value(value) or is_name):
             tags[name] = value
     if "bpm" in tags and BPM.fullmatch(tags["bpm"]):
@@ -178,33 +195,6 @@ def times_in(tags: Mapping[str, str]) -> tuple[float, float] | None:
 
 def _has_value(value: str) -> bool:
     return bool(value) and value.lower() not in NO_VALUE and not SPREADSHEET_ERROR.fullmatch(value)
-
-
-def _refuse_spreadsheet_errors(clip: Clip, fields: Mapping[str, str]) -> None:
-    """A failed formula stood for a real value, so using the default would pair the wrong audio and words."""
-    values = {"the text": clip.text, "the speaker": clip.speaker}
-    values |= {name: fields[name] for name in ("start", "end", "offset", "weight", "split") if name in fields}
-    for name, value in values.items():
-        if SPREADSHEET_ERROR.fullmatch(value):
-            raise BadField(f"{name} is {value}, which is a spreadsheet's error. Type its value")
-    if clip.end is not None and fields.get("start") and not _has_value(fields["start"]):
-        raise BadField(f"start is {fields['start']!r}, though there is an end. Type its value")
-
-
-def _apply_nemo_offset(clip: Clip, fields: Mapping[str, str]) -> None:
-    """NeMo gives a segment as an offset and a duration. At offset 0, only the audit can tell it from a whole file."""
-    is_nemo = "duration" in fields or "audio_filepath" in fields
-    if "offset" not in clip.tags or clip.is_segment or not is_nemo:
-        return
-    clip.start = parse_number("offset", fields["offset"])
-    tags = {name: value for name, value in clip.tags.items() if name != "offset"}
-    if _has_value(fields.get("duration", "")):
-        clip.duration = parse_number("duration", fields["duration"])
-        if clip.start:
-            clip.end = round(clip.start + clip.duration, 6)
-        else:
-            tags[ZERO_OFFSET_TAG] = ""
-    clip.tags = tags
 
 
 # Whether a column's values are plausible for its role. Guessed column names and typed ones are both checked.

@@ -5,13 +5,14 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from audiotrain.audio import EXTENSIONS
+from audiotrain.corpus import grouped
 from audiotrain.corpus.delimited import SEPARATORS, unguarded
 from audiotrain.corpus.walking import folded, is_audio, stem_of, walk
 
@@ -20,11 +21,8 @@ ABSOLUTE_ON_ANY_SYSTEM = re.compile("/|[A-Za-z]:|~")
 MAX_SLOW_SEARCHES = 5  # Each compares one name with all the others.
 NUMERIC_ID = re.compile(r"0*([0-9]+?)(?:\.0)?")  # A spreadsheet drops the zeros of 007, and pandas writes 7.0.
 # How downloaders name the clip of a video: Y<id>, <id>_30_40, [<id>]-[30-40], or Title [<id>].
-VIDEO_IDS = (
-    re.compile(r"y(.{11})"),
-    re.compile(r"y?(.{11})(?:[-_]\d+(?:\.\d+)?){1,2}"),
-    re.compile(r".*?\[(.{11})\].*"),
-)
+VIDEO_IDS = (r"y(.{11})", r"y?(.{11})(?:[-_]\d+(?:\.\d+)?){1,2}", r".*?\[(.{11})\].*")
+IDS = (NUMERIC_ID, *map(re.compile, VIDEO_IDS))
 SEPARATORS_AND_ZEROS = re.compile(r"[\W_]|(?<!\d)0+(?=\d)")
 
 Folders = tuple[str, ...]
@@ -69,22 +67,20 @@ class Finder:
         only_lacks_extension = kind is MatchKind.RESPELLED and os.path.splitext(path)[0].endswith(f"/{name}")
         return Match(path, MatchKind.EXACT if only_lacks_extension else kind)
 
-    def match_all(self, names: Iterable[str], check_guesses: bool = True) -> dict[str, Match | str]:
+    def match_all(self, names: Iterable[str]) -> dict[str, Match | str]:
         """The match for each of a manifest's names, or the reason why it has none.
 
-        `check_guesses` rejects a guess that could give one row the audio of another.
+        A guess is rejected if it could give one row the audio of another.
         """
         results = {name: self.match(name) or self._why_missing(name) for name in dict.fromkeys(names)}
         matches = {name: match for name, match in results.items() if isinstance(match, Match)}
         guesses = {name: match for name, match in matches.items() if match.kind is not MatchKind.EXACT}
-        if not (guesses and check_guesses):
+        if not guesses:
             return results
-        names_by_path = defaultdict(list)
-        for name, match in matches.items():
-            names_by_path[match.path].append(_with_slashes(name))
+        names_by_path = grouped(matches, lambda name: matches[name].path)
         for name, guess in guesses.items():
-            rival = next((other for other in names_by_path[guess.path] if other != _with_slashes(name)), None)
-            if rival:
+            rivals = map(_with_slashes, names_by_path[guess.path])
+            if rival := next((other for other in rivals if other != _with_slashes(name)), None):
                 results[name] = f"the nearest file is {guess.path}, but the row for {rival} fits it too"
             elif guess.kind is MatchKind.DEEPER and len(guesses) < len(matches):
                 results[name] = (
@@ -171,7 +167,7 @@ class _FileIndex:
     def __init__(self, root: str) -> None:
         self._files: list[tuple[str, Folders, str]] = []  # Each path, with its folded folders below the root and name.
         for folder, names in walk(root):
-            folders = _folded_parts(folder[len(root) :])
+            folders = tuple(filter(None, folded(folder[len(root) :]).split("/")))
             self._files += [(os.path.join(folder, name), folders, folded(name)) for name in names if is_audio(name)]
         self.is_empty = not self._files
         self._indexes: dict[object, dict[Any, list[str]]] = {}
@@ -195,7 +191,8 @@ class _FileIndex:
     def with_id(self, name: str) -> list[str]:
         """The files whose name is that id, written another way."""
         number = NUMERIC_ID.fullmatch(name)
-        return self._index("id", lambda _, name: set(_ids_in(stem_of(name)))).get(number[1] if number else name, [])
+        index = self._index("id", lambda _, name: {hit[1] for form in IDS if (hit := form.fullmatch(stem_of(name)))})
+        return index.get(number[1] if number else name, [])
 
     def nearest(self, stem: str) -> str | None:
         by_outline = self._index("outline", lambda _, name: [_outline(stem_of(name))])
@@ -225,17 +222,9 @@ def _with_slashes(name: str) -> str:
     return name.replace("\\", "/")
 
 
-def _folded_parts(path: str) -> tuple[str, ...]:
-    return tuple(part for part in folded(path).split("/") if part not in ("", "."))
-
-
 def _parts(name: str) -> tuple[str, ...]:
     """The folded folders and file name in a manifest's name. There is always a file name, though it may be empty."""
-    return _folded_parts(_with_slashes(name)) or ("",)
-
-
-def _ids_in(stem: str) -> Iterator[str]:
-    return (match[1] for pattern in (NUMERIC_ID, *VIDEO_IDS) if (match := pattern.fullmatch(stem)))
+    return tuple(part for part in folded(_with_slashes(name)).split("/") if part not in ("", ".")) or ("",)
 
 
 def _outline(stem: str) -> str:

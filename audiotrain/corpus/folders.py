@@ -35,22 +35,21 @@ NOT_A_PERSON = re.compile(
     r"|(?-i:[a-z]{2}[-_][A-Z]{2})",  # A language, such as en-US.
     re.IGNORECASE,
 )
-SPEAKERS_LISTED = 4
 
 
 def read_audio_files(tree: Tree, root: str, reading: Reading, only: str | None = None) -> Iterator[Clip]:
     """The clips of each audio file in a tree, or of `only` the file of that name. LibriTTS is such a tree."""
     options = reading.options
-    text_endings = TEXT_ENDINGS if options.first_release else SPEECH_ENDINGS if reading.is_speech else MUSIC_ENDINGS
-    cuts_recordings = not (options.first_release or options.whole_files)
     for folder, names in tree:
         audio_names = [name for name in ([only] if only else names) if is_audio(name)]
         if not audio_names:
             continue
-        transcripts = _librispeech_transcripts(folder, names, reading)
+        librispeech_files = [os.path.join(folder, name) for name in names if name.endswith(".trans.txt")]
+        lines = (line.partition(" ") for file in librispeech_files for line in reading.lines(file))
+        transcripts = {stem: clean(text) for stem, _, text in lines}
         split = reading.guess_split(os.path.relpath(folder, root).split(os.sep))
-        sidecars = _Sidecars(folder, names, options.first_release)
-        timed_texts = TimedTexts(folder, names, reading) if cuts_recordings else None
+        sidecars = _Sidecars(folder, names)
+        timed_texts = None if options.whole_files else TimedTexts(folder, names, reading)
         if timed_texts and timed_texts.unmatched and not only:
             example = timed_texts.unmatched[0]
             reading.note(f"timed text is read only if it is named as its recording, unlike {example}", topic="untimed")
@@ -61,7 +60,7 @@ def read_audio_files(tree: Tree, root: str, reading: Reading, only: str | None =
             segments = add_json_sidecar(clip, json_path, reading) if json_path else []
             if segments is None:
                 continue
-            if text_path := sidecars.find(name, text_endings):
+            if text_path := sidecars.find(name, SPEECH_ENDINGS if reading.is_speech else MUSIC_ENDINGS):
                 add_text_sidecar(clip, text_path, reading)
             clip.split = clip.split or split
             if options.guess_speakers is not False and (libri_path := LIBRI_PATH.search(clip.path)):
@@ -73,20 +72,13 @@ def read_audio_files(tree: Tree, root: str, reading: Reading, only: str | None =
             yield from timed_texts.cut(clip, json_path, segments) if timed_texts else [clip]
 
 
-def _librispeech_transcripts(folder: str, names: list[str], reading: Reading) -> dict[str, str]:
-    """The text of each audio file, by its stem."""
-    files = [os.path.join(folder, name) for name in names if name.endswith(".trans.txt")]
-    lines = (line.partition(" ") for file in files for line in reading.lines(file))
-    return {stem: clean(text) for stem, _, text in lines}
-
-
 class _Sidecars:
     """Finds an audio file's sidecars among the files of its folder, ignoring letter case."""
 
-    def __init__(self, folder: str, names: list[str], first_release: bool) -> None:
+    def __init__(self, folder: str, names: list[str]) -> None:
         self._folder = folder
         self._by_folded_name = {folded(name): name for name in names}
-        self._names = set() if first_release else set(names)  # The first release never preferred the exact case.
+        self._names = set(names)
         self._audio_stems = {stem_of(name) for name in self._names if is_audio(name)}
 
     def find(self, audio_name: str, endings: tuple[str, ...]) -> str:
@@ -110,13 +102,12 @@ def add_text_sidecar(clip: Clip, path: str, reading: Reading) -> None:
     except BadText as error:
         reading.warn(path, "bad sidecar", error.cause)
         return
-    if not reading.options.first_release:
-        if holds_times(text):
-            return
-        if SONG_SECTION.search(text):
-            reading.warn(path, "lyrics", "lyrics are not a caption. Describe the sound in NAME.caption.txt")
-            return
-    clip.text = clean(text)
+    if holds_times(text):
+        return
+    if SONG_SECTION.search(text):
+        reading.warn(path, "lyrics", "lyrics are not a caption. Describe the sound in NAME.caption.txt")
+    else:
+        clip.text = clean(text)
 
 
 def add_json_sidecar(clip: Clip, path: str, reading: Reading) -> list[Cue] | None:
@@ -134,10 +125,8 @@ def add_json_sidecar(clip: Clip, path: str, reading: Reading) -> list[Cue] | Non
         return []
 
     fields = reading.with_standard_names(clean_record(record) if isinstance(record, dict) else {})
-    if reading.options.first_release:
-        fields = {name: value for name, value in fields.items() if name not in ("split", "start", "end", "weight")}
     try:
-        described = clip_from(clip.path, fields, reading.text_field(fields), reading.options.first_release)
+        described = clip_from(clip.path, fields, reading.text_field(fields))
     except BadField as error:
         reading.drop(clip.path, "bad sidecar", f"in {os.path.basename(path)}, {error}")
         return None
@@ -162,26 +151,25 @@ def speakers_from_folders(clips: Sequence[Clip], folders: Sequence[str], root: s
     """If speech names no speaker, name each clip's after its entry in `folders`. Mixed sources have no `root`."""
     forced = reading.options.guess_speakers
     is_wanted = reading.is_speech if forced is None else forced
-    if not is_wanted or reading.options.first_release or any(clip.speaker for clip in clips):
+    if not is_wanted or any(clip.speaker for clip in clips):
         return
-    paths = {folder: _possible_names(folder, root) for folder in set(folders)}
+    paths = {}  # For each folder, the parts of its path that could be a person's name.
+    for folder in set(folders):
+        parts = (os.path.relpath(folder, root) if root else folder).split(os.sep)
+        parts = [DATE.sub("", part).strip(" _-") or part for part in parts]  # alice_2024-03-01 is Alice's.
+        paths[folder] = [
+            clean(part) for part in parts if not (part == "." or split_of(part) or CONTAINER.fullmatch(part))
+        ]
     shared_levels = len(list(takewhile(lambda level: len(set(level)) == 1, zip(*paths.values(), strict=False))))
     names = {folder: parts[shared_levels] if len(parts) > shared_levels else "" for folder, parts in paths.items()}
     speakers = sorted(set(names.values()) - {""})
     if not speakers:
         return
 
-    shown = listing(speakers, SPEAKERS_LISTED)
+    shown = listing(speakers, most=4)
     if forced or (all(names.values()) and not any(map(NOT_A_PERSON.fullmatch, speakers))):
         for clip, folder in zip(clips, folders, strict=True):
             clip.speaker = names[folder]
         reading.note(f"speakers are taken from the folders {shown}. For one voice: datasource.guess.speakers=false")
     else:
         reading.note(f"the folders {shown} are read as one voice. If each is a speaker: datasource.guess.speakers=true")
-
-
-def _possible_names(folder: str, root: str | None) -> list[str]:
-    """The parts of a folder's path below `root` that could be a person's name."""
-    parts = (os.path.relpath(folder, root) if root else folder).split(os.sep)
-    parts = [DATE.sub("", part).strip(" _-") or part for part in parts]  # alice_2024-03-01 is Alice's.
-    return [clean(part) for part in parts if part != os.curdir and not split_of(part) and not CONTAINER.fullmatch(part)]

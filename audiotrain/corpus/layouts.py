@@ -3,10 +3,10 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
+from audiotrain.corpus import grouped
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import BadField, clean, clean_record, parse_number, set_field
 from audiotrain.corpus.finder import Finder
@@ -167,9 +167,8 @@ class CommonVoice(Layout):
     def manifests(self, folder: str, names: list[str]) -> list[str]:
         """`validated.tsv` overlaps the splits, so it is used only if there is no `train.tsv`."""
         tables = [name for name in names if name.endswith(".tsv") and self._has_header(os.path.join(folder, name))]
-        chosen: list[str]
         if "train.tsv" in tables:
-            chosen = [name for name in ("train.tsv", "dev.tsv", "test.tsv") if name in tables]
+            chosen: list[str] = [name for name in ("train.tsv", "dev.tsv", "test.tsv") if name in tables]
         elif "validated.tsv" in tables:
             chosen = ["validated.tsv"]
         else:
@@ -272,8 +271,11 @@ class Kaldi(Layout):
                 continue
             clip = Clip("", clean(texts.get(utterance, "")), clean(speakers.get(utterance, "")))
             try:
+                if len(times) == 1:
+                    raise BadField("a segment needs a start and an end")
                 if times:
-                    clip.start, clip.end = self._parse_times(times)
+                    clip.start = parse_number("start", times[0])
+                    clip.end = None if times[1] in ("-1", "-1.0") else parse_number("end", times[1])
                 elif segments:
                     detail = f"{segments.place(utterance)}: {utterance} is taken as the whole recording"
                     reading.warn(segments.path, "no times", detail)
@@ -290,12 +292,6 @@ class Kaldi(Layout):
             if recording not in segmented:
                 recordings.drop("orphan", recording, f"{recording} has no segment")
         return _with_audio_paths(path, rows, reading)
-
-    @staticmethod
-    def _parse_times(times: list[str]) -> tuple[float, float | None]:
-        if len(times) < 2:
-            raise BadField("a segment needs a start and an end")
-        return parse_number("start", times[0]), None if times[1] in ("-1", "-1.0") else parse_number("end", times[1])
 
 
 class _KaldiFile(dict[str, str]):
@@ -356,10 +352,9 @@ class Lhotse(Layout):
         """A manifest's cuts. A recording is made into a cut, with its supervisions from the manifest beside it."""
         folder, name = os.path.split(path)
         supervisions_path = os.path.join(folder, name.replace("recordings", "supervisions"))
-        supervisions = defaultdict(list)
-        if supervisions_path != path and os.path.isfile(supervisions_path):
-            for _, supervision in reading.records(supervisions_path):
-                supervisions[clean(supervision.get("recording_id"))].append(supervision)
+        has_supervisions = supervisions_path != path and os.path.isfile(supervisions_path)
+        records = (record for _, record in reading.records(supervisions_path)) if has_supervisions else ()
+        supervisions = grouped(records, lambda record: clean(record.get("recording_id")))
 
         for place, record in reading.records(path):
             if "sources" in record:

@@ -2,13 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
-from audiotrain import migrate
 from audiotrain.corpus import demo, remote, walking
 from audiotrain.corpus.addresses import is_address, local_paths
 from audiotrain.corpus.audit import BY_FILE, Limits, audit_clips
@@ -34,7 +33,6 @@ LAYOUTS: dict[str, Layout] = {
     kind: registry.lookup("layout", kind)() for kind in registry.BUILT_IN["layout"] if kind not in WITHOUT_MANIFESTS
 }
 KNOWN_BY_FILE_NAME = ("audiocraft", "kaldi", "lhotse")
-NAMES_LISTED = 8
 
 
 @collecting(False)  # There may be a million clips, and they hold no reference cycles.
@@ -84,9 +82,8 @@ def _read_and_audit(paths: Mapping[str, list[list[str]]], limits: Limits, cache:
                 continue
             listed = []
             for path in source:
-                if (
-                    len(source) > 1 and is_audio(path) and destinations.is_generated_audio(path)
-                ):  # A pattern matched it.
+                is_from_pattern = len(source) > 1
+                if is_from_pattern and is_audio(path) and destinations.is_generated_audio(path):
                     reading.unread[path] = walking.GENERATED
                     continue
                 layouts[path], path_clips = read_layout(path, reading.trial() if is_repeat else reading)
@@ -100,8 +97,6 @@ def _read_and_audit(paths: Mapping[str, list[list[str]]], limits: Limits, cache:
             clips += wanted
         if split == "train" and len(sources) > 1 and not any(clip.member for clip in clips):
             speakers_from_folders(clips, [os.path.dirname(clip.path) for clip in clips], None, reading)
-    if reading.options.first_release:
-        clips.sort(key=BY_FILE)
 
     if reading.unread:  # A file that one source skips may be listed by another.
         known = {clip.path for clip in clips} | {problem.path for problem in reading.problems if problem.dropped}
@@ -152,7 +147,14 @@ def _read_file(path: str, layouts: dict[str, Layout], reading: Reading) -> tuple
         return Folder.kind, list(Folder().read(path, reading))
     if path.lower().endswith((".srt", ".vtt", ".textgrid")):
         raise UserError(f"{path} is timed text. Give the recording that it lies beside, or their folder.")
-    kind = reading.options.layout or _kind_of_manifest(path, layouts)
+
+    def claims(kind: str) -> bool:
+        if isinstance(layouts[kind], PlugIn):
+            return path in layouts[kind].manifests(folder, list_folder(folder)[0])
+        return kind in KNOWN_BY_FILE_NAME and bool(layouts[kind].manifests(folder, [name.lower()]))
+
+    kind = reading.options.layout or next(filter(claims, layouts), "")
+    kind = kind or (Shards.kind if is_shard(path) else Table.kind)  # A table may have any name.
     if kind == Shards.kind:
         return kind, Shards().read(path, reading)
     if kind == Folder.kind:
@@ -164,28 +166,13 @@ def _read_file(path: str, layouts: dict[str, Layout], reading: Reading) -> tuple
     return kind, clips
 
 
-def _kind_of_manifest(path: str, layouts: dict[str, Layout]) -> str:
-    """A file that no layout claims is a table, whatever its name."""
-    folder, name = os.path.split(path)
-    for kind, layout in layouts.items():
-        if isinstance(layout, PlugIn) and path in layout.manifests(folder, list_folder(folder)[0]):
-            return kind
-        if kind in KNOWN_BY_FILE_NAME and layout.manifests(folder, [name.lower()]):
-            return kind
-    return Shards.kind if is_shard(path) else Table.kind
-
-
 def _read_folder(root: str, layouts: dict[str, Layout], reading: Reading) -> tuple[str, list[Clip]]:
     """Read the shards or the manifests under a folder. If it has neither, read its audio files."""
     tree, unread = survey(root)
     reading.unread |= unread
-    if reading.options.first_release:
-        tree = migrate.first_release_tree(tree, root, is_audio)
     manifests = _find_manifests(tree, layouts)
-    if reading.options.layout in (None, Shards.kind) and not reading.options.first_release:
-        clips = _clips_in_shards(tree, root, manifests, reading)
-        if clips is not None:
-            return Shards.kind, clips
+    if (in_shards := _clips_in_shards(tree, root, manifests, reading)) is not None:
+        return Shards.kind, in_shards
     if not manifests:
         return _read_without_manifests(tree, root, reading)
 
@@ -221,7 +208,8 @@ def _find_manifests(tree: Tree, layouts: dict[str, Layout]) -> dict[str, str]:
 def _clips_in_shards(tree: Tree, root: str, manifests: dict[str, str], reading: Reading) -> list[Clip] | None:
     """None unless the shards are the corpus. An archive beside as many loose audio files is only their backup."""
     loose_files = sum(1 for _ in audio_in(tree)) if reading.options.layout is None else 0
-    if (loose_files and manifests) or any(kind != Table.kind for kind in manifests.values()):
+    has_other_layout = any(kind != Table.kind for kind in manifests.values()) or (loose_files and manifests)
+    if has_other_layout or reading.options.layout not in (None, Shards.kind):
         return None
     # A Parquet file beside loose audio is no reason to ask the user to install pyarrow.
     endings = TAR_ENDINGS if loose_files and not find_spec("pyarrow") else (*TAR_ENDINGS, ".parquet")
@@ -269,7 +257,7 @@ def _count_unlisted(tree: Tree, clips: list[Clip], reading: Reading) -> None:
             reading.unread.setdefault(path, walking.UNLISTED)
 
 
-def _names_below(root: str, paths: Sequence[str], most: int = NAMES_LISTED) -> str:
+def _names_below(root: str, paths: Sequence[str], most: int = 8) -> str:
     return listing([os.path.relpath(path, root) for path in paths], most)
 
 
@@ -283,14 +271,7 @@ TEXT_TABLE = re.compile(
 LIBRI_TABLE = re.compile(r"\d+[-_]\d+\.")  # LibriTTS has one in each chapter, and it adds nothing to the sidecars.
 TEXT_EXTENSIONS = ("", ".txt", ".text", ".json", ".xml", ".yaml", ".yml", ".dat", ".lst", ".trn", ".stm", ".mlf")
 BYTES_SEARCHED = 1 << 16
-MAX_TABLES_TRIED = 24
 TABLES_EXPLAINED = 4
-
-
-class _TriedTable(NamedTuple):
-    reading: Reading
-    clips: list[Clip]
-    error: UserError | None = None
 
 
 def _read_without_manifests(tree: Tree, root: str, reading: Reading) -> tuple[str, list[Clip]]:
@@ -303,15 +284,29 @@ def _read_without_manifests(tree: Tree, root: str, reading: Reading) -> tuple[st
     clips = list(read_audio_files(tree, root, from_sidecars))
     lacks_captions = sum(clip.captioned for clip in clips) < len(clips) / 2
 
-    tables = _possible_tables(tree)
-    try_table = lru_cache(None)(partial(_try_table, root, reading))
-    if lacks_captions and options.guess_tables and options.layout in (None, Table.kind) and not options.first_release:
-        chosen = _tables_describing(tree, {path: try_table(path).clips for path in _shallowest(tables)})
+    tables = list(_possible_tables(tree))
+    trials: dict[str, Reading] = defaultdict(reading.trial)
+    errors: dict[str, UserError] = {}
+
+    @lru_cache(None)
+    def try_table(path: str) -> list[Clip]:
+        # The table's file names start at the nearest folder above it that holds audio, which `filelists/` does not.
+        folder = os.path.dirname(path)
+        while len(folder) > len(root) and not any(audio_in(walk(folder))):
+            folder = os.path.dirname(folder)
+        try:
+            return read_table(path, trials[path], folder)
+        except UserError as error:
+            errors[path] = error
+            return []
+
+    if lacks_captions and options.guess_tables and options.layout in (None, Table.kind):
+        chosen = _tables_describing(tree, {path: try_table(path) for path in _shallowest(tables)})
         if chosen:
             names = _names_below(root, list(chosen))
             reading.note(f"read {names}, whose rows name this audio (datasource.guess.tables=false turns that off)")
             for path in chosen:
-                reading.adopt(try_table(path).reading)
+                reading.adopt(trials[path])
             clips = _joined(chosen, tree, root, reading, any_word=True)
             _note_unread_tables([path for path in tables if path not in chosen], root, reading)
             return Table.kind, clips
@@ -322,41 +317,32 @@ def _read_without_manifests(tree: Tree, root: str, reading: Reading) -> tuple[st
     speakers_from_folders(clips, [os.path.dirname(clip.path) for clip in clips], root, reading)
     if lacks_captions and not options.layout:
         tables += [path for path in _texts_naming_audio(tree) if path not in tables]
-        for path in _shallowest(tables)[:TABLES_EXPLAINED]:
-            _note_why_unread(path, try_table(path), reading)
+        for path in _shallowest(tables, TABLES_EXPLAINED):
+            listed = try_table(path)
+            if path in errors:
+                if (options.columns or options.text_column) and not options.borrowed:
+                    raise errors[path]  # The user clearly meant a table to be read.
+                reading.note(str(errors[path]))
+            elif missing := next((problem for problem in trials[path].problems if problem.reason == "missing"), None):
+                reading.note(f"{os.path.basename(missing.path)} is missing: {missing.detail}")
+            elif listed and not any(clip.captioned for clip in listed):
+                fix = "datasource.text_column picks a column"
+                reading.note(f"the rows of {path} name this audio, but hold no text ({fix})")
     _note_unread_tables(tables, root, reading)
     return Folder.kind, clips
 
 
-def _possible_tables(tree: Tree) -> list[str]:
-    paths = []
+def _possible_tables(tree: Tree) -> Iterator[str]:
     for folder, names in tree:
         if "metrics.jsonl" in names and destinations.is_run(folder):
             continue
         audio_stems = {name.partition(".")[0] for name in names if is_audio(name)}
-        paths += [os.path.join(folder, name) for name in names if _may_be_table(name, audio_stems)]
-    return paths
-
-
-def _may_be_table(name: str, audio_stems: set[str]) -> bool:
-    lower = name.lower().removesuffix(".gz")
-    if lower.endswith(TABLE_EXTENSIONS):
-        return not LIBRI_TABLE.match(name)
-    stem = name.partition(".")[0]
-    is_sidecar = stem in audio_stems or stem.rpartition("_")[0] in audio_stems
-    return not is_sidecar and bool(TEXT_TABLE.fullmatch(lower))
-
-
-def _try_table(root: str, reading: Reading, path: str) -> _TriedTable:
-    # The table's file names start at the nearest folder above it that holds audio, which `filelists/` does not.
-    folder = os.path.dirname(path)
-    while len(folder) > len(root) and not any(audio_in(walk(folder))):
-        folder = os.path.dirname(folder)
-    trial = reading.trial()
-    try:
-        return _TriedTable(trial, read_table(path, trial, folder))
-    except UserError as error:
-        return _TriedTable(trial, [], error)
+        for name in names:
+            lower, stem = name.lower().removesuffix(".gz"), name.partition(".")[0]
+            is_sidecar = stem in audio_stems or stem.rpartition("_")[0] in audio_stems
+            is_table = lower.endswith(TABLE_EXTENSIONS) and not LIBRI_TABLE.match(name)
+            if is_table or (not is_sidecar and TEXT_TABLE.fullmatch(lower)):
+                yield os.path.join(folder, name)
 
 
 def _tables_describing(tree: Tree, clips_by_table: dict[str, list[Clip]]) -> dict[str, list[Clip]]:
@@ -386,24 +372,11 @@ def _texts_naming_audio(tree: Tree) -> list[str]:
     return [path for path, text in starts.items() if len(ids.intersection(re.findall(r"[\w-]+", text))) > 1]
 
 
-def _note_why_unread(path: str, table: _TriedTable, reading: Reading) -> None:
-    options = reading.options
-    if table.error and (options.columns or options.text_column) and not options.borrowed:
-        raise table.error  # The user clearly meant a table to be read.
-    missing = next((problem for problem in table.reading.problems if problem.reason == "missing"), None)
-    if table.error:
-        reading.note(str(table.error))
-    elif missing:
-        reading.note(f"{os.path.basename(missing.path)} is missing: {missing.detail}")
-    elif table.clips and not any(clip.captioned for clip in table.clips):
-        reading.note(f"the rows of {path} name this audio, but hold no text (datasource.text_column picks a column)")
-
-
 def _note_unread_tables(paths: Sequence[str], root: str, reading: Reading) -> None:
     if paths:
         names = _names_below(root, paths, TABLES_EXPLAINED)
         reading.note(f"not read: {names}. To use one as the table of clips, give its path as dset")
 
 
-def _shallowest(paths: Sequence[str]) -> list[str]:
-    return sorted(paths, key=lambda path: path.count(os.sep))[:MAX_TABLES_TRIED]
+def _shallowest(paths: Sequence[str], most: int = 24) -> list[str]:
+    return sorted(paths, key=lambda path: path.count(os.sep))[:most]

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from audiotrain.corpus import textfiles
@@ -39,7 +38,6 @@ class ReadOptions:
     language: str | None = None  # The spoken language, for choosing among subtitles.
     borrowed: bool = False  # `columns` and `text_column` were set for other data, and apply only where they fit.
     whole_files: bool = False  # For labelling: timed text cuts no file, and folders may name speakers.
-    first_release: bool = False  # Turn off every rule that the first release lacked. Only `migrate` sets this.
 
 
 class Row(NamedTuple, Generic[Content]):
@@ -93,14 +91,14 @@ class Reading:
 
     def text(self, path: str, content: bytes | None = None) -> str:
         """A file's text, in any usual encoding and perhaps gzipped. Give the `content` of a file inside an archive."""
-        on_guess = partial(self._warn_of_encoding, path)
+
+        def on_guess(guess: str) -> None:
+            self.warn(path, "encoding guessed", f"{guess}. If that is wrong, set datasource.encoding")
+
         if content is not None:
             return textfiles.text_of(path, content, self.options.encoding, on_guess)
         self.folders.add(os.path.dirname(path))
         return textfiles.read_text(path, self.options.encoding, on_guess)
-
-    def _warn_of_encoding(self, path: str, guess: str) -> None:
-        self.warn(path, "encoding guessed", f"{guess}. If that is wrong, set datasource.encoding")
 
     def lines(self, path: str) -> list[str]:
         """A file's lines without their line ends, empty lines included."""
@@ -108,11 +106,25 @@ class Reading:
 
     def records(self, path: str) -> Iterator[textfiles.PlacedRecord]:
         """The objects of a JSON or JSON Lines file, each after its place. Anything else is dropped as a bad row."""
-        for place, value in textfiles.json_values(path, self.text(path), partial(self.drop, path, "bad row")):
+        for place, value in self._json_values(path):
             if isinstance(value, dict):
                 yield place, value
             else:
                 self.drop(path, "bad row", f"{place} is not a JSON object")
+
+    def _json_values(self, path: str) -> Iterator[tuple[str, object]]:
+        text = self.text(path)
+        if textfiles.JSON_DOCUMENT.match(text):
+            document = textfiles.parse_json(path, text)
+            for number, value in enumerate(document if isinstance(document, list) else [document], 1):
+                yield f"record {number}", value
+            return
+        for number, line in enumerate(textfiles.split_lines(path, text), 1):
+            try:
+                if line := line.strip().removesuffix(","):
+                    yield f"line {number}", textfiles.parse_json(path, line, number)
+            except textfiles.BadText as error:
+                self.drop(path, "bad row", error.cause)
 
     def find_files(
         self, finder: Finder, manifest: str, rows: Sequence[Row[Content]]
@@ -120,7 +132,7 @@ class Reading:
         """Each row whose audio file is found, after that file's path. The other rows are recorded as problems."""
         self.folders.add(finder.folder)
         self.uses_working_folder |= finder.from_project_root
-        matches = finder.match_all((row.file for row in rows if row.file), not self.options.first_release)
+        matches = finder.match_all(row.file for row in rows if row.file)
         for row in rows:
             if not row.file:
                 self.drop(manifest, "bad row", f"{row.place} names no audio file")
@@ -144,7 +156,7 @@ class Reading:
     ) -> Clip | None:
         """The clip that a row's fields describe. If a value is invalid, record a bad row and return None."""
         try:
-            return clip_from(path, fields, text_field or self.text_field(fields), self.options.first_release)
+            return clip_from(path, fields, text_field or self.text_field(fields))
         except BadField as error:
             self.drop(manifest, "bad row", f"{place}: {error}")
             self.unread[path] = IN_A_BAD_ROW
@@ -165,8 +177,6 @@ class Reading:
 
     def aliases(self, sample: Mapping[str, Sequence[str]]) -> dict[str, str]:
         """The standard name for each field that has another, with a note. `sample` has some values of each field."""
-        if self.options.first_release:
-            return {}
         aliases = plausible_aliases(sample, self.is_speech)
         aliases.pop(self.text_column, None)
         for alias, standard in aliases.items():

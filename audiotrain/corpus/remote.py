@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote
 
 from audiotrain.corpus.addresses import public_addresses, with_ranges_expanded
@@ -42,8 +42,6 @@ MAX_DEPTH = 12  # An index page may link back to itself under ever longer names.
 REFUSALS = (400, 401, 403, 404, 410)
 ADVICE = "Check the address, and that you are logged in and allowed to read it. A signed address may have expired."
 HUB_ADVICE = "If the dataset is gated or private, accept its terms on its page and log in with `hf auth login`."
-
-Result = TypeVar("Result")
 
 
 class RemoteError(UserError):
@@ -92,23 +90,35 @@ class Server:
 
         self.address = public_addresses(address)  # For messages.
         self.is_http = address.lower().startswith(("http://", "https://")) and not HUB_PAGE.match(address)
+        if page := HUB_PAGE.match(address):  # A dataset's page on the Hugging Face hub stands for its files.
+            revision = f"@{page[2]}" if page[2] not in (None, "main") else ""
+            address = f"hf://datasets/{page[1]}{revision}{unquote(address[page.end() :].partition('?')[0])}"
         try:
-            options = _http_options() if self.is_http else {}
-            self.files, self.path = fsspec.url_to_fs(_for_fsspec(address), skip_instance_cache=True, **options)
+            options: dict[str, Any] = {}
+            if self.is_http:
+                import aiohttp
+
+                timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+                options["client_kwargs"] = {"timeout": timeout, "trust_env": True}
+                options["headers"] = {"Accept-Encoding": "identity"}
+            self.files, self.path = fsspec.url_to_fs(address, skip_instance_cache=True, **options)
         except (ImportError, ValueError, OSError) as error:
             raise UserError(f"Cannot open {self.address}: {first_line(error)}.") from None
 
     def listing(self) -> tuple[list[RemoteFile], bool]:
         """The files that the address stands for, and whether it is a folder."""
-        paths = [path for pattern in with_ranges_expanded(self.path) for path in self._matches(pattern)]
-        if paths == [self.path] and self._is_folder(self.path):
-            root = self.path.rstrip("/") + "/"
-            return sorted(self._files_under(root)), True
+        paths: list[str] = []
+        for pattern in with_ranges_expanded(self.path):
+            paths += sorted(self._retrying(self.files.glob, pattern)) if "*" in pattern else [pattern]
+        if paths == [self.path]:
+            info = self._retrying(self.files.info, self.path)
+            if info["type"] == "directory" or info.get("mimetype") == "text/html":
+                return sorted(self._files_under(self.path.rstrip("/") + "/")), True
         root = re.split(r"[{*?]", self.path)[0].rpartition("/")[0] + "/"
         return [self.file(path, root) for path in paths], False
 
     def file(self, path: str, root: str, info: dict[str, Any] | None = None) -> RemoteFile:
-        info = info or self._retrying(path, lambda: self.files.info(path))
+        info = info or self._retrying(self.files.info, path)
         version = next((str(info[field]) for field in VERSION_FIELDS if info.get(field)), "")
         name = path.removeprefix(root)
         return RemoteFile(path, unquote(name.partition("?")[0]) if self.is_http else name, info.get("size"), version)
@@ -157,18 +167,9 @@ class Server:
         if file.size not in (None, offset):
             raise OSError("it ends early")
 
-    def _matches(self, pattern: str) -> list[str]:
-        if "*" not in pattern:
-            return [pattern]
-        return sorted(self._retrying(pattern, lambda: self.files.glob(pattern)))
-
-    def _is_folder(self, path: str) -> bool:
-        info = self._retrying(path, lambda: self.files.info(path))
-        return info["type"] == "directory" or info.get("mimetype") == "text/html"
-
     def _files_under(self, root: str, folder: str = "", depth: int = 0) -> Iterator[RemoteFile]:
         folder = folder or root
-        for entry in self._retrying(folder, lambda: self.files.ls(folder, detail=True)):
+        for entry in self._retrying(self.files.ls, folder, detail=True):
             name = entry["name"].removeprefix(folder).rstrip("/")
             is_other_link = self.is_http and re.search("[?#:]", name)
             if not name or "/" in name or name in (".", "..", ".git") or is_other_link:
@@ -178,11 +179,11 @@ class Server:
             elif depth < MAX_DEPTH:
                 yield from self._files_under(root, f"{folder}{name}/", depth + 1)
 
-    def _retrying(self, path: str, request: Callable[[], Result]) -> Result:
+    def _retrying(self, request: Callable[..., Any], path: str, **options: Any) -> Any:
         failures = 0
         while True:
             try:
-                return request()
+                return request(path, **options)
             except Exception as error:
                 failures += 1
                 self._wait_or_raise(path, error, failures)
@@ -270,22 +271,19 @@ class Mirror:
             )
         with console.progress(f"Fetching {total / 1e6:,.0f} MB", max(total, 1)) as advance:
             for file in missing:
-                self._download_one(file, advance)
+                part = self.home / f"{key_of(file.name, file.size, file.version).hex()}.part"
+                done = part.stat().st_size if part.exists() else 0
+                write_at(part, done, b"")
+                advance(done)
+                for offset, piece in self.server.pieces(file, done):
+                    write_at(part, offset, piece)
+                    advance(offset + len(piece) - done)
+                    done = offset + len(piece)
+                delete(self.folder / file.name)
+                move(part, self.folder / file.name)
+                append_text(self._log, f"\n{self._receipt(file)}")
         for leftover in self.home.glob("*.part"):  # Partial downloads of versions that have since changed.
             delete(leftover)
-
-    def _download_one(self, file: RemoteFile, advance: Callable[[int], None]) -> None:
-        part = self.home / f"{key_of(file.name, file.size, file.version).hex()}.part"
-        done = part.stat().st_size if part.exists() else 0
-        write_at(part, done, b"")
-        advance(done)
-        for offset, piece in self.server.pieces(file, done):
-            write_at(part, offset, piece)
-            advance(offset + len(piece) - done)
-            done = offset + len(piece)
-        delete(self.folder / file.name)
-        move(part, self.folder / file.name)
-        append_text(self._log, f"\n{self._receipt(file)}")
 
     def _receipt(self, file: RemoteFile) -> str:
         """A hash that changes when the server's file or our copy does."""
@@ -300,19 +298,3 @@ def _stays_inside(name: str) -> bool:
     path = PurePosixPath(name.replace("\\", "/"))
     is_plain = bool(path.parts) and "\0" not in name and not os.path.splitdrive(name)[0]
     return is_plain and not path.is_absolute() and ".." not in path.parts
-
-
-def _for_fsspec(address: str) -> str:
-    """A dataset's page on the Hugging Face hub stands for its files."""
-    page = HUB_PAGE.match(address)
-    if not page:
-        return address
-    revision = f"@{page[2]}" if page[2] not in (None, "main") else ""
-    return f"hf://datasets/{page[1]}{revision}{unquote(address[page.end() :].partition('?')[0])}"
-
-
-def _http_options() -> dict[str, Any]:
-    import aiohttp
-
-    timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
-    return {"client_kwargs": {"timeout": timeout, "trust_env": True}, "headers": {"Accept-Encoding": "identity"}}

@@ -4,15 +4,16 @@ import json
 import os
 import re
 import tarfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 from audiotrain.audio.decoding import Member, import_pyarrow
+from audiotrain.corpus import grouped
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import clean, clean_record, field_name
 from audiotrain.corpus.reading import Reading, Row
-from audiotrain.corpus.tables import TableRow, check_text_column, clips_of_rows, tidied
+from audiotrain.corpus.tables import check_text_column, clips_of_rows, tidied
 from audiotrain.corpus.textfiles import GZIP_SIGNATURE, BadText, parse_json
 from audiotrain.corpus.walking import HIDDEN_NAME, is_audio, stem_of
 from audiotrain.utils import console
@@ -22,10 +23,10 @@ TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 NUMBERED_SHARD = re.compile(r"(.*)-\d+-of-(\d+)(?:-\w+)?\.\w+")
 TEXT_ENDINGS = (".normalized.txt", ".transcript.txt", ".caption.txt", ".txt", ".text", ".lab", ".transcript")
 MAX_SIDECAR_BYTES = 1 << 24
-NEMO_MANIFEST = "tarred_audio_manifest.json"
+NEMO_MANIFEST = "tarred_audio_manifest.json"  # NeMo keeps the fields of all its shards' members in this file.
 NOT_AUDIO_COLUMNS = ("image", "picture", "cover", "video", "midi")
 
-FieldsByMember = dict[str, list[dict[str, str]]]
+RecordsByMember = dict[str, list[dict[str, Any]]]
 
 
 def is_shard(path: str) -> bool:
@@ -44,7 +45,7 @@ def is_shard(path: str) -> bool:
 def read_shards(paths: Sequence[str], root: str, reading: Reading) -> list[Clip]:
     """The clips of some shards. A shard's name, or that of a folder below `root`, may give its split."""
     clips = []
-    nemo_rows: dict[str, FieldsByMember] = {}  # By folder.
+    nemo_rows: dict[str, RecordsByMember] = {}  # By folder.
     with console.progress("Listing shards", len(paths)) as advance:
         for path in paths:
             *folders, name = os.path.relpath(path, root).split(os.sep)
@@ -55,7 +56,9 @@ def read_shards(paths: Sequence[str], root: str, reading: Reading) -> list[Clip]
             else:
                 folder = os.path.dirname(path)
                 if folder not in nemo_rows:
-                    nemo_rows[folder] = _read_nemo_manifest(os.path.join(folder, NEMO_MANIFEST), reading)
+                    manifest = os.path.join(folder, NEMO_MANIFEST)
+                    records = (record for _, record in reading.records(manifest)) if os.path.isfile(manifest) else ()
+                    nemo_rows[folder] = grouped(records, lambda record: str(record.get("audio_filepath")))
                 shard_clips = list(_read_tar(path, nemo_rows[folder], reading))
             for clip in shard_clips:
                 clip.split = clip.split or split
@@ -75,7 +78,7 @@ def note_missing_shards(paths: Sequence[str], reading: Reading) -> None:
 # Tar files. Members that share a stem are one clip's audio, fields and text.
 
 
-def _read_tar(path: str, nemo_rows: FieldsByMember, reading: Reading) -> Iterator[Clip]:
+def _read_tar(path: str, nemo_rows: RecordsByMember, reading: Reading) -> Iterator[Clip]:
     members: dict[str, Member] = {}
     sidecars: dict[str, bytes] = {}
     with open(path, "rb") as file:
@@ -97,7 +100,7 @@ def _read_tar(path: str, nemo_rows: FieldsByMember, reading: Reading) -> Iterato
         except BadText as error:
             reading.warn(error.path, "bad sidecar", error.cause)
             fields = {}
-        for row in nemo_rows.get(member.name, [{}]):
+        for row in map(clean_record, nemo_rows.get(member.name, [{}])):
             if clip := reading.clip(str(member), reading.with_standard_names(row | fields), path, member.name):
                 clip.member = member
                 yield clip
@@ -147,14 +150,6 @@ def _sidecar_fields(member: Member, sidecars: dict[str, bytes], reading: Reading
     return clean_record(record) | ({"text": clean(text)} if text.strip() else {})
 
 
-def _read_nemo_manifest(path: str, reading: Reading) -> FieldsByMember:
-    """NeMo keeps the fields of all its shards' members in one manifest beside them."""
-    rows = defaultdict(list)
-    for _, record in reading.records(path) if os.path.isfile(path) else ():
-        rows[str(record.get("audio_filepath"))].append(clean_record(record))
-    return rows
-
-
 # Parquet files
 
 
@@ -162,39 +157,37 @@ def _read_parquet(path: str, reading: Reading) -> list[Clip]:
     pyarrow = import_pyarrow(path)
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            rows = dict(_parquet_rows(pyarrow, file, path, reading))
+            column = _audio_column(pyarrow, file)
+            if column is None:
+                reading.drop(path, "no audio", "no column holds audio files, and arrays of samples are not read")
+                return []
+            schema = file.schema_arrow
+            columns = [field.name for field in schema if _can_be_a_tag(pyarrow.types, field.type)]
+            check_text_column(path, [field_name(name) for name in columns], reading)
+            if pyarrow.types.is_struct(schema.field(column).type):
+                columns.append(f"{column}.path")
+            records = [record for batch in file.iter_batches(columns=columns) for record in batch.to_pylist()]
+            records += [{} for _ in range(len(records), file.metadata.num_rows)]  # If there is only audio.
     except (pyarrow.ArrowException, OSError) as error:
         reading.drop(path, "truncated", f"it is not a whole Parquet file ({first_line(error)}). Download it again")
         return []
-    members = {row.file: member for member, row in rows.items()}
-    clips = clips_of_rows(path, [(row.file, row) for row in rows.values()], reading)
-    for clip in clips:
-        clip.member = members[clip.path]
-    return clips
 
-
-def _parquet_rows(pyarrow: Any, file: Any, path: str, reading: Reading) -> Iterator[tuple[Member, TableRow]]:
-    column = _audio_column(pyarrow, file)
-    if column is None:
-        reading.drop(path, "no audio", "no column holds audio files, and arrays of samples are not read")
-        return
-    schema = file.schema_arrow
-    columns = [field.name for field in schema if _can_be_a_tag(pyarrow.types, field.type)]
-    check_text_column(path, [field_name(name) for name in columns], reading)
-    if pyarrow.types.is_struct(schema.field(column).type):
-        columns.append(f"{column}.path")
     class_names = _class_names(schema.metadata or {})
-
-    records = (record for batch in file.iter_batches(columns=columns) for record in batch.to_pylist())
-    for index in range(file.metadata.num_rows):
-        record: dict[str, Any] = next(records, {})
+    rows, members = [], {}
+    for index, record in enumerate(records):
         original_name = clean((record.pop(column, None) or {}).get("path"))
         for name, names in class_names.items():
             if isinstance(record.get(name), int):
                 record[name] = names.get(record[name], "")
         place = f"row {index + 1}"
         member = Member(path, f"{place}, {original_name}" if original_name else place, index, column=column)
-        yield member, Row(place, str(member), tidied(reading.with_standard_names(clean_record(record)), reading))
+        members[str(member)] = member
+        rows.append((str(member), Row(place, str(member), tidied(reading.with_standard_names(clean_record(record))))))
+        record.clear()  # To save memory.
+    clips = clips_of_rows(path, rows, reading)
+    for clip in clips:
+        clip.member = members[clip.path]
+    return clips
 
 
 def _leaf_columns(file: Any) -> list[str]:

@@ -1,12 +1,12 @@
 """Choosing validation audio for a corpus that has none: a small share of its duration."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from audiotrain.corpus import grouped
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import ClipTable, Corpus, disk_cached
 from audiotrain.utils.console import count, format_duration
@@ -93,11 +93,7 @@ def _plan_validation(
 
 
 def _by_recording(clips: Iterable[Clip]) -> Recordings:
-    recordings = defaultdict(list)
-    for clip in clips:
-        if clip.split != "test":
-            recordings[clip.recording].append(clip)
-    return recordings
+    return grouped((clip for clip in clips if clip.split != "test"), lambda clip: clip.recording)
 
 
 def _spans_keeping_earlier(

@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from audiotrain.audio import EXTENSIONS
-from audiotrain.corpus import walking
+from audiotrain.corpus import grouped, walking
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import SPLIT_NAMES, Clip, Problem
 from audiotrain.corpus.clip_table import Corpus, disk_cached, seconds_of
@@ -18,7 +18,6 @@ from audiotrain.utils.errors import listing
 
 HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 20, 30, 60, 180, 600, np.inf)  # Seconds.
 HISTOGRAM_WIDTH = 40
-SPEAKERS_LISTED = 6
 MAX_SPEAKER_CHARACTERS = 20
 MAX_REPEATED_CHARACTERS = 80  # A longer detail is not printed twice in a row.
 FIXES_FOR_DROPPED = {"too short": "lower datasource.min_duration", "too long": "raise datasource.max_duration"}
@@ -90,7 +89,7 @@ def overview(corpus: Corpus) -> list[str]:
     tags = Counter(name for clip in clips for name in clip.tags).most_common()
     rates = Counter(clip.sample_rate for clip in clips).most_common()
     speakers = Counter(clip.speaker for clip in clips if clip.speaker).most_common()
-    names = listing((f"{name[:MAX_SPEAKER_CHARACTERS]} ({times})" for name, times in speakers), SPEAKERS_LISTED)
+    names = listing((f"{name[:MAX_SPEAKER_CHARACTERS]} ({times})" for name, times in speakers), most=6)
     return [
         *lines,
         f"Clips     {len(clips):,} usable, {format_duration(seconds)} ({seconds / 3600:.2f} hours)",
@@ -119,12 +118,9 @@ def _histogram(durations: list[float]) -> list[str]:
 @disk_cached
 def problem_lines(problems: Sequence[Problem], limit: int | None) -> list[str]:
     """Problems grouped by reason, those that drop clips first. At most `limit` of each group are shown."""
-    groups = defaultdict(list)
-    for problem in sorted(problems, key=lambda problem: not problem.dropped):
-        groups[problem.reason, problem.dropped].append(problem)
-
+    ordered = sorted(problems, key=lambda problem: not problem.dropped)
     lines = []
-    for (reason, dropped), group in groups.items():
+    for (reason, dropped), group in grouped(ordered, lambda problem: (problem.reason, problem.dropped)).items():
         lines.append(f"{reason}: {len(group):,} {'dropped' if dropped else 'kept'}")
         previous = None
         for problem in group[:limit]:
@@ -160,18 +156,3 @@ def refusal(corpus: Corpus, limits: Limits) -> str | None:
             f"{', '.join(fixes)}, or raise that share to train on the rest."
         )
     return None
-
-
-def as_json(corpus: Corpus) -> dict[str, Any]:
-    """What `check --json` prints."""
-    files = count_files(corpus)
-    left_out = [{"path": path, "reason": reason} for path, reason in files.left_out.items()]
-    clip_keys = ("path", "start", "duration", "text", "speaker", "split", "sample_rate", "tags")
-    problem_keys = ("path", "reason", "dropped", "detail")
-    return {
-        "layout": corpus.layout,
-        "notes": corpus.notes,
-        "clips": [{key: getattr(clip, key) for key in clip_keys} for clip in corpus.clips],
-        "problems": [{key: getattr(problem, key) for key in problem_keys} for problem in corpus.problems],
-        "files": {"found": files.found, "used": files.used, "left_out": left_out},
-    }

@@ -13,15 +13,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import chain, islice, zip_longest
 from typing import Any
 
 from audiotrain.audio.decoding import import_pyarrow
 from audiotrain.corpus import delimited
+from audiotrain.corpus.audit import labelled_audio
 from audiotrain.corpus.clip import CAPTION_TAGS, LABELLED_BY, Clip
-from audiotrain.corpus.columns import LINES_SAMPLED, NoFileColumn, Shape, column_of, file_column_of, shape_of
-from audiotrain.corpus.delimited import GUARDS, unguarded
+from audiotrain.corpus.delimited import (
+    GUARDS,
+    LINES_SAMPLED,
+    NoFileColumn,
+    Shape,
+    column_of,
+    file_column_of,
+    shape_of,
+    unguarded,
+)
 from audiotrain.corpus.fields import (
     FILE_FIELDS,
     MIN_ROWS_FOR_A_PATTERN,
@@ -38,7 +46,6 @@ from audiotrain.corpus.fields import (
     may_be_text,
 )
 from audiotrain.corpus.finder import Finder
-from audiotrain.corpus.label_record import labelled_audio
 from audiotrain.corpus.reading import Reading, Row
 from audiotrain.corpus.textfiles import MAX_BYTES, BadText, PlacedRecord
 from audiotrain.corpus.walking import IN_A_BAD_ROW, is_audio
@@ -134,10 +141,8 @@ def check_text_column(path: str, names: list[str], reading: Reading) -> None:
         reading.note(f"no column is named text or caption (datasource.text_column picks one of {listing(names)})")
 
 
-def tidied(fields: dict[str, str], reading: Reading) -> dict[str, str]:
+def tidied(fields: dict[str, str]) -> dict[str, str]:
     """Undo what spreadsheets and scripts do to a row's cells."""
-    if reading.options.first_release:
-        return fields
     if LABELLED_BY in fields:  # `label` guards the cells that look like formulas.
         fields = {name: unguarded(value) if value.startswith(GUARDS) else value for name, value in fields.items()}
     if fields.get("language", "").isupper():
@@ -198,9 +203,21 @@ def _note_file_column(name: str, reading: Reading) -> None:
 
 
 def _delimited_rows(path: str, lines: list[str], finder: Finder, reading: Reading) -> Iterator[TableRow]:
-    given = _given_columns(path, lines, finder, reading)
+    given = reading.options.columns
+    if given and reading.options.borrowed:  # They were set for other data, and this table may have its own.
+        with suppress(UserError):  # The table cannot be read without the given names.
+            own = shape_of(path, lines, None, finder.names_audio)
+            if len(own.names) != len(given) or (own.header and not set(own.names).isdisjoint(TEXT_FIELDS)):
+                given = None
     shape = shape_of(path, lines, given, finder.names_audio)
-    rows = delimited.rows(lines, shape.first, shape.separator, shape.quoting, partial(_line_names_file, finder, shape))
+
+    def names_file(line: str) -> bool:
+        cells = [cell.strip(' "') for cell in line.split(shape.separator)]
+        # A word of a caption may happen to be some file's id, so an id counts only in its own column.
+        has_file_column = len(cells) > max(shape.file_column, 1)
+        return any(map(is_audio, cells)) or (has_file_column and finder.names_audio(cells[shape.file_column]))
+
+    rows = delimited.rows(lines, shape.first, shape.separator, shape.quoting, names_file)
     first_rows = list(islice(rows, LINES_SAMPLED))
     sample = [[unguarded(cell.strip()) for cell in cells] for _, cells in first_rows]
     if given and (contradiction := _contradiction(shape, sample, finder)):
@@ -214,14 +231,22 @@ def _delimited_rows(path: str, lines: list[str], finder: Finder, reading: Readin
     _note_file_column(shape.names[shape.file_column], reading)
 
     has_raw_text = "raw" in shape.names and not shape.header
+    last = len(shape.names) - 1
     for number, cells in chain(first_rows, rows):
         place = f"line {number}"
-        if len(cells) > len(shape.names) and not _join_extra_cells(cells, shape, path, place, reading):
-            name = unguarded(cells[shape.file_column].strip())
-            if name and (match := finder.match(name)):  # Otherwise the file would be reported as not listed.
-                reading.unread[match.path] = IN_A_BAD_ROW
-            continue
         file = unguarded(cells[shape.file_column].strip()) if shape.file_column < len(cells) else ""
+        if len(cells) > len(shape.names):  # The extra cells belong to the last column, if that holds tags or text.
+            too_many = f"{place} has {len(cells)} cells where the table has {last + 1} columns"
+            if shape.names[last] in LIST_FIELDS:
+                cells[last:] = [clean(cells[last:])]
+            elif shape.names[last] in TEXT_FIELDS and "raw" not in shape.names:
+                reading.warn(path, "extra cells", f"{too_many}; the rest is read as part of its {shape.names[last]}")
+                cells[last:] = [shape.separator.join(cells[last:])]
+            else:
+                reading.drop(path, "bad row", f"{too_many}; put quotes round text that holds a {shape.separator!r}")
+                if file and (match := finder.match(file)):  # Otherwise the file would be reported as not listed.
+                    reading.unread[match.path] = IN_A_BAD_ROW
+                continue
         if shape.header and not is_audio(file) and field_name(file) == shape.names[shape.file_column]:
             continue  # The header again, where two tables were concatenated.
 
@@ -230,18 +255,7 @@ def _delimited_rows(path: str, lines: list[str], finder: Finder, reading: Readin
         if has_raw_text:
             raw_text = fields.pop("raw", "")
             fields["text"] = fields.get("text") or raw_text
-        yield Row(place, file, tidied(fields, reading))
-
-
-def _given_columns(path: str, lines: list[str], finder: Finder, reading: Reading) -> Sequence[str] | None:
-    """`datasource.columns`, unless they were set for other data and this table has its own names or another width."""
-    given = reading.options.columns
-    if given and reading.options.borrowed:
-        with suppress(UserError):  # The table cannot be read without the given names.
-            own = shape_of(path, lines, None, finder.names_audio)
-            if len(own.names) != len(given) or (own.header and not set(own.names).isdisjoint(TEXT_FIELDS)):
-                return None
-    return given
+        yield Row(place, file, tidied(fields))
 
 
 def _contradiction(shape: Shape, rows: list[list[str]], finder: Finder) -> str:
@@ -276,37 +290,14 @@ def _standard_names(path: str, shape: Shape, rows: list[list[str]], reading: Rea
             f"{path}: the column {speaker} holds sentences, such as {columns[speaker][0]!r}, and the column {text} "
             f"holds names, such as {columns[text][0]!r}. Swap the two names in the header."
         )
-    names = [f"{name}_ids" if name in LIST_FIELDS and _are_id_lists(columns[name]) else name for name in shape.names]
+    names = list(shape.names)
+    for index, name in enumerate(names):  # Cells such as [17, 103] point into another table, and describe nothing.
+        cells = list(filter(None, columns[name])) if name in LIST_FIELDS else []
+        if any(map(str.isdigit, "".join(cells))) and all(map(NUMBER_LIST.fullmatch, cells)):
+            names[index] = f"{name}_ids"
     sample = {name: column_of(rows, index) for index, name in enumerate(names) if index != shape.file_column}
     aliases = reading.aliases(sample)
     return [aliases.get(name, name) for name in names]
-
-
-def _are_id_lists(cells: Sequence[str]) -> bool:
-    """True for cells such as [17, 103], which point into another table and describe nothing."""
-    return any(map(str.isdigit, "".join(cells))) and all(map(NUMBER_LIST.fullmatch, filter(None, cells)))
-
-
-def _line_names_file(finder: Finder, shape: Shape, line: str) -> bool:
-    cells = [cell.strip(' "') for cell in line.split(shape.separator)]
-    # A word of a caption may happen to be some file's id, so an id counts only in its own column.
-    has_file_column = len(cells) > max(shape.file_column, 1)
-    return any(map(is_audio, cells)) or (has_file_column and finder.names_audio(cells[shape.file_column]))
-
-
-def _join_extra_cells(cells: list[str], shape: Shape, path: str, place: str, reading: Reading) -> bool:
-    """Join a row's extra cells into its last column, if that holds text or tags. Otherwise drop the row."""
-    last = len(shape.names) - 1
-    too_many = f"{place} has {len(cells)} cells where the table has {last + 1} columns"
-    if shape.names[last] in LIST_FIELDS and not reading.options.first_release:
-        cells[last:] = [clean(cells[last:])]
-    elif shape.names[last] in TEXT_FIELDS and "raw" not in shape.names:
-        reading.warn(path, "extra cells", f"{too_many}; the rest is read as part of its {shape.names[last]}")
-        cells[last:] = [shape.separator.join(cells[last:])]
-    else:
-        reading.drop(path, "bad row", f"{too_many}; put quotes round text that holds a {shape.separator!r}")
-        return False
-    return True
 
 
 def _festival_rows(path: str, lines: list[str], reading: Reading) -> Iterator[TableRow]:
@@ -374,9 +365,14 @@ def _record_rows(path: str, records: Iterable[PlacedRecord], finder: Finder, rea
     first_records = list(islice(records, LINES_SAMPLED))
     if not first_records:
         return []
-    file_field = file_column_of(path, _by_name(_file_cells(record) for _, record in first_records), finder.names_audio)
+    file_cells: dict[str, list[str]] = defaultdict(list)  # These two have the first values of each field.
+    sample: dict[str, list[str]] = defaultdict(list)
+    for _, record in first_records:
+        for columns, values in ((file_cells, _file_cells(record)), (sample, clean_record(record))):
+            for name, value in values.items():
+                columns[name].append(value)
+    file_field = file_column_of(path, file_cells, finder.names_audio)
     _note_file_column(file_field, reading)
-    sample = _by_name(clean_record(record) for _, record in first_records)
 
     rows = []
     names_by_keys: dict[tuple[str, ...], list[str]] = {}  # Records may have different keys, and so different aliases.
@@ -387,17 +383,9 @@ def _record_rows(path: str, records: Iterable[PlacedRecord], finder: Finder, rea
             aliases = reading.aliases({name: sample[name] for name in keys})
             names_by_keys[keys] = [aliases.get(name, name) for name in keys]
         fields = dict(zip(names_by_keys[keys], fields.values(), strict=True))
-        rows.append(Row(place, first_value(_file_cells(record), (file_field, *FILE_FIELDS)), tidied(fields, reading)))
+        rows.append(Row(place, first_value(_file_cells(record), (file_field, *FILE_FIELDS)), tidied(fields)))
     check_text_column(path, list(dict.fromkeys(chain.from_iterable(names_by_keys.values()))), reading)
     return rows
-
-
-def _by_name(records: Iterable[dict[str, str]]) -> defaultdict[str, list[str]]:
-    columns = defaultdict(list)
-    for record in records:
-        for name, value in record.items():
-            columns[name].append(value)
-    return columns
 
 
 def _file_cells(record: dict[str, Any]) -> dict[str, str]:

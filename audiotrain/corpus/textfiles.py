@@ -5,7 +5,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from audiotrain.utils import console
@@ -102,7 +102,7 @@ def text_of(path: str, data: bytes, encoding: str | None, on_guess: Callable[[st
 
 def encoding_of(path: str, data: bytes, given: str | None = None) -> str:
     """The encoding of a file's bytes. `given` applies only if they are not Unicode, since a corpus may mix both."""
-    if _is_utf8(data):
+    if _is_utf8(data):  # chardet takes a millisecond for each file, and a corpus may have a million sidecars.
         return "utf-8"
     import chardet  # Slow to import, and rarely needed.
 
@@ -148,22 +148,6 @@ def parse_json(path: str, text: str, line: int = 1) -> Any:
                 raise BadText(path, f"line {line} starts JSON nested past the limit of {MAX_JSON_DEPTH} levels")
     try:
         return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise BadText(path, f"line {line + error.lineno - 1} is not valid JSON ({error.msg})") from error
     except ValueError as error:
-        raise BadText(path, f"line {line} is not valid JSON ({first_line(error)})") from error
-
-
-def json_values(path: str, text: str, on_bad_line: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
-    """Each value of a JSON array or of JSON Lines, with its location. `on_bad_line` gets the cause of a broken line."""
-    if JSON_DOCUMENT.match(text):
-        document = parse_json(path, text)
-        for number, value in enumerate(document if isinstance(document, list) else [document], 1):
-            yield f"record {number}", value
-        return
-    for number, line in enumerate(split_lines(path, text), 1):
-        if line := line.strip().removesuffix(","):
-            try:
-                yield f"line {number}", parse_json(path, line, number)
-            except BadText as error:
-                on_bad_line(error.cause)
+        line += getattr(error, "lineno", 1) - 1
+        raise BadText(path, f"line {line} is not valid JSON ({getattr(error, 'msg', first_line(error))})") from error

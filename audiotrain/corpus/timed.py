@@ -5,7 +5,6 @@ import os
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
@@ -78,15 +77,34 @@ class TimedTexts:
         file = self._in_spoken_language(files, whole)
         if file is None:
             return []
+        reading = self._reading
         name = os.path.basename(file.path)
         try:
-            clips = list(self._clips(whole, file, self._cues(file, segments)))
-            if not clips:
-                raise BadText(file.path, "it has no text with times")
+            if file.extension == "json":
+                cues = _usable_segments(file.path, segments, reading)
+            else:
+                read = {"txt": _read_timed_lines, "textgrid": _read_textgrid}.get(file.extension, _read_subtitles)
+                cues = read(file.path, reading.text(file.path), reading)
         except BadText as error:
-            self._reading.drop(whole.path, "bad sidecar", f"{name}: {error.cause}")
+            reading.drop(whole.path, "bad sidecar", f"{name}: {error.cause}")
             return []
-        self._reading.note(f"recordings are cut by the timed text beside them, such as {name}", topic="timed text")
+
+        if file.language:
+            whole = replace(whole, tags={**whole.tags, "language": file.language})
+        clips = []
+        for cue in cues:
+            start, end, text, speaker = _without_markup(cue, reading.is_speech)
+            if text and reading.is_speech and "(" in cue.text:
+                reading.warn(file.path, "brackets", f"at {start:g} s, what is in brackets is taken as not spoken")
+            if text and end <= start:
+                reading.drop(file.path, "bad row", f"the text at {start:g} s ends at {end:g} s, so it has no audio")
+            elif text:
+                speaker = speaker or whole.speaker
+                clips.append(replace(whole, text=text, speaker=speaker, start=start, end=end, duration=0.0))
+        if clips:
+            reading.note(f"recordings are cut by the timed text beside them, such as {name}", topic="timed text")
+        else:
+            reading.drop(whole.path, "bad sidecar", f"{name}: it has no text with times")
         return clips
 
     def _applies(self, file: TimedFile, whole: Clip) -> bool:
@@ -105,37 +123,15 @@ class TimedTexts:
     def _in_spoken_language(self, files: list[TimedFile], whole: Clip) -> TimedFile | None:
         """Subtitles in several languages are translations, and only one of them is what is said."""
         spoken = _language_code((self._reading.options.language or whole.tags.get("language", "")).lower())
-        in_language = [file for file in files if spoken and _without_region(file.language) == _without_region(spoken)]
+        base = spoken.partition("-")[0]  # Without its region.
+        in_language = [file for file in files if base and file.language.partition("-")[0] == base]
         candidates = in_language or [file for file in files if not file.language] or files
-        languages = sorted({_without_region(file.language) for file in candidates})
-        if len(languages) > 1 or (spoken and languages[0] not in ("", _without_region(spoken))):
-            fix = (
-                f"Add one in {spoken}, or change speech.language" if spoken else "Set speech.language to the spoken one"
-            )
+        languages = sorted({file.language.partition("-")[0] for file in candidates})
+        if len(languages) > 1 or (base and languages[0] not in ("", base)):
+            fix = f"Add one in {spoken}, or change speech.language" if base else "Set speech.language to the spoken one"
             self._reading.drop(whole.path, "language in doubt", f"its timed text is in {listing(languages)}. {fix}")
             return None
         return min(candidates, key=lambda file: EXTENSIONS.index(file.extension))
-
-    def _cues(self, file: TimedFile, segments: list[Cue]) -> list[Cue]:
-        if file.extension == "json":
-            return _usable_segments(file.path, segments, self._reading)
-        read = {"txt": _read_timed_lines, "textgrid": _read_textgrid}.get(file.extension, _read_subtitles)
-        return read(file.path, self._reading.text(file.path), self._reading)
-
-    def _clips(self, whole: Clip, file: TimedFile, cues: Iterable[Cue]) -> Iterator[Clip]:
-        reading = self._reading
-        tags = {**whole.tags, "language": file.language} if file.language else whole.tags
-        for cue in cues:
-            start, end, text, speaker = _without_markup(cue, reading.is_speech)
-            if not text:
-                continue
-            if reading.is_speech and "(" in cue.text:
-                reading.warn(file.path, "brackets", f"at {start:g} s, what is in brackets is taken as not spoken")
-            if end <= start:
-                reading.drop(file.path, "bad row", f"the text at {start:g} s ends at {end:g} s, so it has no audio")
-                continue
-            speaker = speaker or whole.speaker
-            yield replace(whole, text=text, speaker=speaker, tags=tags, start=start, end=end, duration=0.0)
 
 
 def _language_code(suffix: str) -> str:
@@ -147,10 +143,6 @@ def _language_code(suffix: str) -> str:
     if not (language and localedata.exists(language)):
         return ""
     return f"{language}-{region}" if len(region) == 2 else language
-
-
-def _without_region(code: str) -> str:
-    return code.partition("-")[0]
 
 
 def _as_phrases(words: list[Cue]) -> list[Cue]:
@@ -236,24 +228,21 @@ def _read_subtitles(path: str, text: str, reading: Reading) -> list[Cue]:
         elif arrows or any(map(str.isalpha, block[0])):
             line = text.count("\n", 0, block.start()) + 1
             reading.drop(path, "bad row", f"the text at line {line} has no times such as 00:01:02,500 --> 00:01:04,000")
-    return list(_without_scrolling(cues) if word_times else _without_karaoke(cues))
 
-
-def _without_karaoke(cues: list[Cue]) -> Iterator[Cue]:
-    """Karaoke subtitles repeat a line for each of its words, with that word highlighted."""
+    spoken: list[Cue] = []
+    if word_times:  # Automatic captions scroll, so each cue starts with the last line of the previous cue.
+        previous: list[str] = []
+        for cue in cues:
+            lines = [line.strip() for line in TAG.sub("", cue.text).splitlines() if line.strip()]
+            spoken.append(cue._replace(text=" ".join(lines[1:] if lines[:1] == previous[-1:] else lines)))
+            previous = lines
+        return spoken
+    # Karaoke subtitles repeat a line for each of its words, with that word highlighted.
     for _, same_words in groupby(cues, key=lambda cue: TAG.sub("", cue.text)):
         repeats = list(same_words)
         is_karaoke = len({cue.text for cue in repeats}) > 1
-        yield from [repeats[0]._replace(end=repeats[-1].end)] if is_karaoke else repeats
-
-
-def _without_scrolling(cues: list[Cue]) -> Iterator[Cue]:
-    """Automatic captions scroll, so each cue starts with the last line of the previous cue."""
-    previous: list[str] = []
-    for cue in cues:
-        lines = [line.strip() for line in TAG.sub("", cue.text).splitlines() if line.strip()]
-        yield cue._replace(text=" ".join(lines[1:] if lines[:1] == previous[-1:] else lines))
-        previous = lines
+        spoken += [repeats[0]._replace(end=repeats[-1].end)] if is_karaoke else repeats
+    return spoken
 
 
 # Plain text with times: Audacity's labels, subtitles, or a recogniser's console output
@@ -340,12 +329,21 @@ UNKNOWN_WORDS = {"<unk>", "spn"}
 
 
 def _read_textgrid(path: str, text: str, reading: Reading) -> list[Cue]:
+    from praatio.utilities.errors import PraatioException
+    from praatio.utilities.textgrid_io import parseTextgridStr
+
     tiers_by_kind: dict[str, dict[str, list[Cue]]] = defaultdict(dict)
-    for name, cues in _interval_tiers(path, text).items():
-        match = TIER_NAME.fullmatch(name.strip())
-        kind = TIER_KINDS.get(match[2].lower(), "speaker") if match else "speaker"
-        speaker = (match[1] or "") if match and kind != "speaker" else name
-        tiers_by_kind[kind][name] = [cue._replace(speaker=speaker) for cue in cues]
+    try:
+        for tier in parseTextgridStr(text)["tiers"]:
+            match = TIER_NAME.fullmatch(tier["name"].strip())
+            kind = TIER_KINDS.get(match[2].lower(), "speaker") if match else "speaker"
+            speaker = (match[1] or "") if match and kind != "speaker" else tier["name"]
+            intervals = tier["entries"] if tier["class"] == "IntervalTier" else []
+            cues = [Cue(float(start), float(end), label, speaker) for start, end, label in intervals]
+            if cues := [cue for cue in cues if cue.text not in SILENCES]:
+                tiers_by_kind[kind][tier["name"]] = cues
+    except (PraatioException, ValueError, LookupError, AttributeError, TypeError) as error:
+        raise BadText(path, f"it is not a whole TextGrid ({first_line(error)}). Save it again as text") from error
     kind = next(filter(tiers_by_kind.get, ("sentences", "speaker", "words")), "")
     if not kind:
         raise BadText(path, "it has no tier of sentences or words with any text")
@@ -361,19 +359,3 @@ def _read_textgrid(path: str, text: str, reading: Reading) -> list[Cue]:
             else:
                 reading.drop(path, "bad row", f"the aligner did not know a word of the phrase at {cue.start:g} s")
     return usable
-
-
-def _interval_tiers(path: str, text: str) -> dict[str, list[Cue]]:
-    from praatio.utilities.errors import PraatioException
-    from praatio.utilities.textgrid_io import parseTextgridStr
-
-    tiers = {}
-    try:
-        for tier in parseTextgridStr(text)["tiers"]:
-            intervals = tier["entries"] if tier["class"] == "IntervalTier" else []
-            cues = [Cue(float(start), float(end), label) for start, end, label in intervals if label not in SILENCES]
-            if cues:
-                tiers[tier["name"]] = cues
-    except (PraatioException, ValueError, LookupError, AttributeError, TypeError) as error:
-        raise BadText(path, f"it is not a whole TextGrid ({first_line(error)}). Save it again as text") from error
-    return tiers

@@ -3,10 +3,11 @@
 import os
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 
 from audiotrain.audio import EXTENSIONS
+from audiotrain.corpus import grouped
 from audiotrain.utils import destinations
 
 # Reasons why an audio file is not read. They complete the phrase "left out as".
@@ -115,11 +116,7 @@ def first_bytes(path: str, size: int) -> bytes:
 
 def _misnamed_audio(folder: str, names: list[str]) -> Iterator[str]:
     """The files that hold audio but lack an audio extension."""
-    by_extension = defaultdict(list)
-    for name in names:
-        if not is_audio(name):
-            by_extension[os.path.splitext(name)[1]].append(name)
-    for alike in by_extension.values():
+    for alike in grouped(filterfalse(is_audio, names), lambda name: os.path.splitext(name)[1]).values():
         if any(_starts_like_audio(os.path.join(folder, name)) for name in alike[:FILES_PROBED]):
             yield from filter(_starts_like_audio, (os.path.join(folder, name) for name in alike))
 

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from audiotrain.corpus import delimited
-from audiotrain.corpus.columns import shape_of
-from audiotrain.corpus.delimited import GUARDS, guarded, unguarded
+from audiotrain.corpus.audit import Fields
+from audiotrain.corpus.delimited import GUARDS, guarded, shape_of, unguarded
 from audiotrain.corpus.fields import TEXT_FIELDS, field_name
-from audiotrain.corpus.label_record import Fields
 from audiotrain.corpus.textfiles import encoding_of, read_text
 from audiotrain.corpus.walking import is_audio
 from audiotrain.utils.errors import UserError

@@ -12,9 +12,8 @@ from audiotrain.audio.decoding import ANY_TAG_ENCODING, decodable_tracks, failur
 from audiotrain.corpus import summary
 from audiotrain.corpus.addresses import is_address
 from audiotrain.corpus.audio_info import audio_info_of
-from audiotrain.corpus.audit import Limits, audit
+from audiotrain.corpus.audit import Limits, audit, sound_of
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.label_record import sound_of
 from audiotrain.corpus.load import load_corpus
 from audiotrain.corpus.reading import ReadOptions
 from audiotrain.labelling.table import LabelTable

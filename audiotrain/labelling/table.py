@@ -21,10 +21,9 @@ import numpy as np
 
 from audiotrain import audio
 from audiotrain.corpus.audio_info import audio_info_of, stamp_of
-from audiotrain.corpus.audit import Limits, audit
+from audiotrain.corpus.audit import Fields, LabelRecord, Limits, audit, identities_of, read_record, sound_of
 from audiotrain.corpus.clip import LABELLED_BY, Clip
 from audiotrain.corpus.fields import BadField, clean, parse_number
-from audiotrain.corpus.label_record import Fields, LabelRecord, identities_of, read_record, sound_of
 from audiotrain.labelling.base import MAIN_SPEAKER, SECOND_SPEAKER, Row, cached_map, other_speaker_names
 from audiotrain.labelling.csv_file import FILE, CsvFile, names_a_file
 from audiotrain.utils import console

@@ -10,7 +10,7 @@ from fastapi import APIRouter
 from pydantic import AfterValidator, AliasChoices, Base64Bytes, BaseModel, ConfigDict, Field
 
 from audiotrain import audio
-from audiotrain.audio.encoding import FORMATS, encoded
+from audiotrain.audio.writing import FORMATS, encoded
 from audiotrain.codec import chroma
 from audiotrain.models.base import AudioLM
 from audiotrain.models.generation import GenerationRequest, typeable_seed

@@ -14,12 +14,12 @@ from starlette.responses import Response
 
 from audiotrain import audio
 from audiotrain.audio import AudioRef
-from audiotrain.audio.encoding import encoded
+from audiotrain.audio.writing import encoded
 from audiotrain.commands.check import audit
 from audiotrain.corpus.audio_info import stamp_of
+from audiotrain.corpus.audit import CHANGED, LABEL_AGAIN, Fields
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.fields import BadField, clean, parse_number
-from audiotrain.corpus.label_record import CHANGED, LABEL_AGAIN, Fields
 from audiotrain.corpus.walking import is_audio
 from audiotrain.labelling.csv_file import FILE, names_a_file
 from audiotrain.labelling.table import LabelTable, span_of

@@ -18,7 +18,7 @@ import numpy as np
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from audiotrain.audio.encoding import FORMATS, Encoder
+from audiotrain.audio.writing import FORMATS, Encoder
 from audiotrain.models.base import AudioLM
 from audiotrain.models.generation import GenerationRequest
 from audiotrain.serve.protocol import APIError, to_api_error

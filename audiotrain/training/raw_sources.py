@@ -14,7 +14,7 @@ from audiotrain.training.resume_checks import config_changes
 from audiotrain.training.run_data import FILES_NAMED, Change, SavedRun
 from audiotrain.training.sources import Sources
 from audiotrain.utils import console
-from audiotrain.utils.cache_store import cache_folder, locked
+from audiotrain.utils.cache_store import locked
 from audiotrain.utils.destinations import LABELS_RECORD, LABELS_TABLE
 from audiotrain.utils.errors import listing
 
@@ -25,9 +25,10 @@ NO_TRANSCRIPT = ("no caption", "transcript too short")
 def label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) -> Sources:
     """The run's sources, after labelling those that have no transcripts."""
     sources = Sources(settings)
-    note_unused_recogniser(sources)
-    options = settings.datasource.label
-    cache = cache_folder(settings.cache.path)
+    asr = settings.datasource.label.asr
+    for table in (folder / LABELS_TABLE for folder in sources.labelled.values()):
+        if asr and os.fsencode(Path(asr).name) not in table.read_bytes():
+            console.warn(f"{table} is read as it is, so {asr} is not used. To label anew, set another run_dir.")
     unlabelled = unlabelled_sources(sources)
     for source, folder in unlabelled.items():
         check_may_label(sources, source, folder, resume)
@@ -36,7 +37,7 @@ def label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) -
     for source, folder in unlabelled.items():
         from audiotrain.labelling.label import label
 
-        with locked(cache / "labels"):  # Ranks that a cluster starts together wait for the first.
+        with locked(sources.cache / "labels"):  # Ranks that a cluster starts together wait for the first.
             if source in unlabelled_sources(Sources(settings)):
                 console.info(
                     f"{public_addresses(source)} is cut and transcribed first. "
@@ -49,19 +50,25 @@ def label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) -
                     folder,
                     task="speech",
                     language=settings.speech.language,
-                    asr=options.asr,
+                    asr=asr,
                     script=script_of(sources, source),
                     device=device,
-                    cache=cache.parent,
+                    cache=sources.cache.parent,
                 )
     return Sources(settings) if unlabelled else sources
 
 
 def unlabelled_sources(sources: Sources) -> dict[str, Path]:
     """The sources with recordings that the run would label first, each with the folder for its labels."""
-    return {
-        source: folder for source, folder in sources.label_folders.items() if _needs_labels(sources, source, folder)
-    }
+    unlabelled = {}
+    for source, folder in sources.label_folders.items():
+        if source in sources.labelled:  # A table that was copied without its record is read as it is.
+            recordings = sources.recordings(source) if (folder / LABELS_RECORD).is_file() else []
+            if recordings and not LabelTable(folder, sources.cache).is_up_to_date(recordings):
+                unlabelled[source] = folder
+        elif _is_raw(sources, source):
+            unlabelled[source] = folder
+    return unlabelled
 
 
 def check_may_label(sources: Sources, source: str, folder: Path, resume: Resume | None) -> None:
@@ -89,25 +96,6 @@ def script_of(sources: Sources, source: str) -> str | None:
     clips = sources.read({"train": [source]}, replace(sources.limits, max_duration=sys.maxsize)).clips
     transcript = os.path.splitext(clips[0].path)[0] + ".txt" if len(clips) == 1 else ""
     return transcript if os.path.isfile(transcript) else None
-
-
-def note_unused_recogniser(sources: Sources) -> None:
-    asr = sources.settings.datasource.label.asr
-    if not asr:
-        return
-    for folder in sources.labelled.values():
-        table = folder / LABELS_TABLE
-        if os.fsencode(Path(asr).name) not in table.read_bytes():
-            console.warn(f"{table} is read as it is, so {asr} is not used. To label anew, set another run_dir.")
-
-
-def _needs_labels(sources: Sources, source: str, folder: Path) -> bool:
-    if source not in sources.labelled:
-        return _is_raw(sources, source)
-    if not (folder / LABELS_RECORD).is_file():  # A table that was copied without its record is read as it is.
-        return False
-    recordings = sources.recordings(source)
-    return bool(recordings) and not LabelTable(folder, sources.cache).is_up_to_date(recordings)
 
 
 def _is_raw(sources: Sources, source: str) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from audiotrain import migrate
 from audiotrain.checkpoints.clip_lists import ClipList, read_clip_list
 from audiotrain.config.keys import flatten
+from audiotrain.corpus import grouped
 from audiotrain.corpus.clip import LABELLED_BY, MODEL_LABELLED, Clip
 from audiotrain.corpus.clip_table import Corpus, disk_cached
 from audiotrain.corpus.summary import size
@@ -139,8 +140,12 @@ def _without_clip_list(sources: Sources, saved: SavedRun, current: Corpus, error
     folders = {*sources.folders, *(os.path.dirname(path) for _, path in files)}
     is_unchanged = not newer and _reads_alike(sources, saved)
     if old and is_unchanged and migrate.data_is_in_place(saved.checkpoint, saved.stored, given, folders):
-        note = "the files have not changed, but this release corrects how they are read. The run uses the new reading"
-        return RunData(sources, replace(old, notes=[*old.notes, note]), was_read_otherwise=True)
+        sizes = f"{saved.stored['data']['valid']} before, {size(old.part('valid'))} now"
+        notes = [
+            "the files have not changed, but this release corrects how they are read. The run uses the new reading",
+            f"clips may have moved between training and validation (validation: {sizes})",
+        ]
+        return RunData(sources, replace(old, notes=old.notes + notes), was_read_otherwise=True)
     if error:
         raise error
     lines = [f"changed after that checkpoint: {listing(newer, FILES_NAMED)}"] if newer else []
@@ -208,7 +213,7 @@ def _noting_kept(corpus: Corpus, change: Change, error: UserError | None) -> Cor
 def _change_between(
     clips: Sequence[Clip], current: Corpus, sources: Sources, saved: SavedRun, compare_splits: bool = True
 ) -> Change:
-    old, new = _by_file(clips), _by_file(current.clips)
+    old, new = (grouped(some, lambda clip: clip.path) for some in (clips, current.clips))
     gone = {old[path][0].digest: path for path in old if path not in new}
     for path in new:
         if path not in old and new[path][0].digest in gone:  # The file was renamed, which is not a change.
@@ -242,10 +247,3 @@ def _change_between(
 def _size_change(saved: SavedRun, current: Corpus) -> str:
     before, now = saved.stored["data"]["train"], size(current.part("train"))
     return f"{before} -> {now}" if before != now else f"still {now} for training"
-
-
-def _by_file(clips: Sequence[Clip]) -> dict[str, list[Clip]]:
-    by_file = defaultdict(list)
-    for clip in clips:
-        by_file[clip.path].append(clip)
-    return by_file

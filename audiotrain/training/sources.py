@@ -12,10 +12,9 @@ from typing import Any
 from audiotrain.checkpoints.folder import LABELS
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.addresses import is_address, public_addresses
-from audiotrain.corpus.audit import Limits
+from audiotrain.corpus.audit import Limits, read_record
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, disk_cached
-from audiotrain.corpus.label_record import read_record
 from audiotrain.corpus.load import load_corpus, local_paths_of
 from audiotrain.corpus.reading import ReadOptions
 from audiotrain.corpus.splits import hold_out_validation

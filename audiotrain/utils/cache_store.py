@@ -156,18 +156,17 @@ class Store:
 
         Places stay valid until the next call.
         """
-        self.shards = sorted(self.folder.glob("*.index"))
-        self._maps = {}
-        places = self._search_indexes(np.array(keys, RECORD["key"]))
-        self._mark_damaged(places)
+        places = self._search_indexes(keys)
+        for start in range(0, len(places), PLACES_AT_ONCE):
+            for row, (shard, offset, size, crc) in enumerate(places[start : start + PLACES_AT_ONCE].tolist(), start):
+                if shard != MISSING and zlib.crc32(self._map(shard)[offset : offset + size]) != crc:
+                    places["shard"][row] = DAMAGED
         return places
 
     def get(self, key: bytes) -> memoryview | None:
         """One value, or None if it is absent or damaged. It is memory-mapped, so its size costs no memory."""
-        self.shards = sorted(self.folder.glob("*.index"))
-        self._maps = {}
         try:
-            place = self._search_indexes(np.array([key], RECORD["key"]))[0]
+            place = self._search_indexes([key])[0]
             shard, offset, size, crc = place.tolist()
             if shard < 0 or _crc_in_file(self.shards[shard].with_suffix(".data"), offset, size) != crc:
                 return None
@@ -219,13 +218,17 @@ class Store:
 
             yield put
 
-    def _search_indexes(self, keys: np.ndarray) -> np.ndarray:
+    def _search_indexes(self, keys: Sequence[bytes] | np.ndarray) -> np.ndarray:
+        self.shards = sorted(self.folder.glob("*.index"))
+        self._maps = {}
+        keys = np.array(keys, RECORD["key"])
         places = np.zeros(len(keys), PLACE)
         places["shard"] = MISSING
         order = np.argsort(keys)
         sorted_keys = keys[order]
         for shard, index in enumerate(self.shards):  # Oldest first, so that a rebuilt entry wins.
-            records = _sorted_records(index)
+            records = np.fromfile(index, RECORD, index.stat().st_size // RECORD.itemsize)  # A kill may cut the last.
+            records = records[np.argsort(records["key"], kind="stable")]  # By key, and then by age.
             if not len(records):
                 continue
             nearest = records[np.searchsorted(records["key"], sorted_keys, "right") - 1]
@@ -236,24 +239,14 @@ class Store:
                 places[field][rows] = nearest[field][found]
         return places
 
-    def _mark_damaged(self, places: np.ndarray) -> None:
-        for start in range(0, len(places), PLACES_AT_ONCE):
-            chunk = places[start : start + PLACES_AT_ONCE].tolist()
-            for row, (shard, offset, size, crc) in enumerate(chunk, start):
-                if shard != MISSING and zlib.crc32(self._map(shard)[offset : offset + size]) != crc:
-                    places["shard"][row] = DAMAGED
-
     def _map(self, shard: int) -> memoryview:
         if shard not in self._maps:
-            self._maps[shard] = _map_file(self.shards[shard].with_suffix(".data"))
+            try:
+                with open(self.shards[shard].with_suffix(".data"), "rb") as file:
+                    self._maps[shard] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            except (FileNotFoundError, ValueError):  # Gone or empty: its entries fail their checksums.
+                self._maps[shard] = memoryview(b"")
         return self._maps[shard]
-
-
-def _sorted_records(index: Path) -> np.ndarray:
-    """An index file's complete records, sorted by key and then by age."""
-    whole_records = index.stat().st_size // RECORD.itemsize
-    records = np.fromfile(index, RECORD, whole_records)
-    return records[np.argsort(records["key"], kind="stable")]
 
 
 def _crc_in_file(path: Path, offset: int, size: int) -> int:
@@ -263,11 +256,3 @@ def _crc_in_file(path: Path, offset: int, size: int) -> int:
         for start in range(0, size, BYTES_AT_ONCE):
             crc = zlib.crc32(file.read(min(BYTES_AT_ONCE, size - start)), crc)
     return crc
-
-
-def _map_file(path: Path) -> memoryview:
-    try:
-        with open(path, "rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except (FileNotFoundError, ValueError):  # Gone or empty: its entries fail their checksums.
-        return memoryview(b"")

@@ -12,8 +12,7 @@ from audiotrain.corpus import clip_table, load
 from audiotrain.corpus.clip import Problem
 from audiotrain.corpus.clip_table import ClipTable
 from audiotrain.corpus.splits import hold_out_validation
-from audiotrain.utils import cache_store
-from audiotrain.utils.cache_store import cache_folder
+from audiotrain.utils.cache_store import Store, cache_folder
 
 
 @pytest.fixture(autouse=True)
@@ -153,9 +152,8 @@ def test_training_from_the_index_is_exact_and_makes_no_pass_over_the_clips(task,
     passes = []
     iterate = ClipTable.__iter__
     monkeypatch.setattr(ClipTable, "__iter__", lambda self: passes.append(len(self)) or iterate(self))
-    monkeypatch.setattr(
-        cache_store.Store, "_mark_damaged", lambda store, places: passes.append(store.folder.parent.name)
-    )
+    locate = Store.locate
+    monkeypatch.setattr(Store, "locate", lambda own, keys: passes.append(own.folder.parent.name) or locate(own, keys))
     audiotrain.train(**arguments("second"))
     assert "tokens" not in passes
     assert not [one for one in passes if isinstance(one, int) and one > 20]

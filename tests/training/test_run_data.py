@@ -293,7 +293,9 @@ class TestRunsOfTheSecondRelease:
         saved["audiotrain"]["folder"] = os.getcwd()  # As if it had been trained here.
         torch.save(saved, path)
         change_the_reader()
-        assert "resuming from step 3" in cli(*self.commands["four"])
+        printed = cli(*self.commands["four"])
+        assert "resuming from step 3" in printed
+        assert "may have moved between training and validation" in printed
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from helpers import ROOT
 
 import audiotrain
 from audiotrain import UserError, audio
-from audiotrain.audio.encoding import Encoder
+from audiotrain.audio.writing import Encoder
 from audiotrain.commands.main import main
 from audiotrain.utils import files
 

@@ -22,7 +22,7 @@ INSIDE_THE_GATE = {
     ("checkpoints/musicgen.py", "transformers.MusicgenProcessor(extractor, tokenizer).save_pretrained"),
     ("checkpoints/musicgen.py", "tokenizer.save_pretrained"),
     ("checkpoints/parler.py", "safetensors.torch.save_file"),
-    ("audio/encoding.py", "av.open"),  # Memory.
+    ("audio/writing.py", "av.open"),  # Memory.
     ("report/page.py", "soundfile.write"),  # Memory.
     ("training/callbacks/checkpoints.py", "self.trainer.save_checkpoint"),  # Through AtomicCheckpointIO.
 }

@@ -31,7 +31,7 @@ import transformers
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.audio.encoding import encoded
+from audiotrain.audio.writing import encoded
 from audiotrain.codec.encodec_package import PackagedEncodec
 from audiotrain.commands.main import main
 from audiotrain.corpus import demo
