@@ -15,6 +15,10 @@ from audiotrain.utils.errors import UserError, without_credentials
 
 # Import paths that stored configs hold in `_target_`, and where each class is now.
 MOVED_TARGETS = {
+    "audiotrain.codec.dac.Dac": "audiotrain.codec.pretrained.Dac",
+    "audiotrain.codec.encodec.Encodec": "audiotrain.codec.pretrained.Encodec",
+    "audiotrain.codec.encodec_package.PackagedEncodec": "audiotrain.codec.pretrained.PackagedEncodec",
+    "audiotrain.codec.mimi.Mimi": "audiotrain.codec.pretrained.Mimi",
     "audiotrain.model.text_encoders.T5Encoder": "audiotrain.nn.text_encoders.T5Encoder",
     "audiotrain.model.text_encoders.BuiltinEncoder": "audiotrain.nn.text_encoders.BuiltinEncoder",
     "audiotrain.model.text_encoders.TranscriptEncoder": "audiotrain.nn.text_encoders.TranscriptEncoder",

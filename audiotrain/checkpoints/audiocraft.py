@@ -25,8 +25,7 @@ from audiotrain.checkpoints.conversion import (
 )
 from audiotrain.codec import chroma
 from audiotrain.codec.base import Codec
-from audiotrain.codec.dac import Dac
-from audiotrain.codec.encodec import Encodec
+from audiotrain.codec.pretrained import Dac, Encodec
 from audiotrain.models.base import AudioLM
 from audiotrain.models.description import opening
 from audiotrain.models.melody import Melody, melody_of

@@ -12,7 +12,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from audiotrain.codec.encodec import Encodec
+from audiotrain.codec.pretrained import Encodec
 from audiotrain.models.base import AudioLM
 from audiotrain.models.description import opening
 from audiotrain.models.melody import melody_of

@@ -22,7 +22,7 @@ from audiotrain.checkpoints.conversion import (
     sampling_options,
 )
 from audiotrain.codec import chroma
-from audiotrain.codec.encodec import ARCHITECTURE, Encodec
+from audiotrain.codec.pretrained import Encodec
 from audiotrain.models.base import AudioLM
 from audiotrain.models.melody import Melody, melody_of
 from audiotrain.models.music import MusicModel
@@ -147,7 +147,7 @@ def _musicgen_config(model: AudioLM, text_encoder: T5Encoder) -> Any:
     return classes.config(
         **({"chroma_length": melody.steps} if melody else {}),
         text_encoder=transformers.T5Config(**{key: t5_settings[key] for key in T5_ARCHITECTURE}),
-        audio_encoder=transformers.EncodecConfig(**{key: codec_settings[key] for key in ARCHITECTURE}),
+        audio_encoder=transformers.EncodecConfig(**{key: codec_settings[key] for key in Encodec.architecture}),
         decoder=classes.decoder_config(
             audio_channels=model.channels,
             **decoder_config(lm),

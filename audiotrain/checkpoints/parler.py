@@ -25,7 +25,7 @@ from audiotrain.checkpoints.conversion import (
     sampling_options,
     take_weights,
 )
-from audiotrain.codec.dac import ARCHITECTURE, Dac
+from audiotrain.codec.pretrained import Dac
 from audiotrain.models.pace import ANYONE, Pace, SpeechProfile
 from audiotrain.models.parler import DESCRIPTION, ParlerTTS
 from audiotrain.nn.attention import sinusoids
@@ -120,7 +120,7 @@ def _codec(config: dict[str, Any], weights: dict[str, Tensor]) -> Dac:
     if descript_weights:
         return _dac_from_descript(descript_weights, config.get("sampling_rate", 44100))
     with torch.device("meta"):
-        codec = Dac(config["n_codebooks"], **{key: config[key] for key in ARCHITECTURE})
+        codec = Dac(config["n_codebooks"], **{key: config[key] for key in Dac.architecture})
     codec.model.load_state_dict(weights, assign=True)
     return codec
 
@@ -205,7 +205,7 @@ def _config(model: ParlerTTS, prompt_tokens: int) -> dict[str, Any]:
         "pad_token_id": model.lm.padding_token,
         "decoder_start_token_id": model.lm.start_token,
         "text_encoder": {"model_type": "t5", **{key: t5[key] for key in T5_ARCHITECTURE}},
-        "audio_encoder": {"model_type": "dac", **{key: codec[key] for key in ARCHITECTURE}},
+        "audio_encoder": {"model_type": "dac", **{key: codec[key] for key in Dac.architecture}},
         "decoder": {
             **decoder_config(model.lm),
             "max_position_embeddings": POSITIONS,

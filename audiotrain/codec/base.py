@@ -1,22 +1,21 @@
 """The `Codec` interface, stereo over a mono codec, and the checks that a plug-in codec must pass."""
 
-import copy
+from abc import abstractmethod
+from audiotrain.utils.errors import UserError
+from audiotrain.utils.errors import first_line
+from audiotrain.utils.rebuildable import Rebuildable
+from audiotrain.utils.rebuildable import check_settings
+from audiotrain.utils.rebuildable import load_weights
+from collections.abc import Iterable
+from collections.abc import Iterator
+from collections.abc import Mapping
+from contextlib import contextmanager
+from torch import Tensor
+from typing import Any
+from typing import Self
 import hashlib
 import json
-from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, ClassVar, Self
-
 import torch
-from torch import Tensor
-
-from audiotrain.utils.errors import UserError, first_line
-from audiotrain.utils.hub import load_pretrained, transformers_quieted
-from audiotrain.utils.rebuildable import Rebuildable, check_settings, load_weights
-
-FINGERPRINT_DIGITS = 32
-CPU_BATCH_SAMPLES = 500_000
 
 
 class Codec(Rebuildable):
@@ -103,58 +102,13 @@ class Codec(Rebuildable):
         self.freeze()
 
 
-class TransformersCodec(Codec):
-    """A codec that wraps a model of the transformers library. Subclasses define `from_pretrained`."""
-
-    model_name: ClassVar[str]  # The prefix of transformers' classes: "Dac" for DacConfig and DacModel.
-    # The config keys that pass from a stored model to transformers. Its other keys could make it fetch code.
-    architecture: ClassVar[tuple[str, ...]]
-
-    def __init__(self, model: Any, architecture: Mapping[str, Any]) -> None:
-        """Wrap a loaded model or, if `model` is None, build an untrained model from `architecture`."""
-        super().__init__()
-        if model is None:
-            import transformers
-
-            with transformers_quieted():
-                config_class = getattr(transformers, f"{self.model_name}Config")
-                config = config_class(**{key: architecture[key] for key in self.architecture})
-                model = getattr(transformers, f"{self.model_name}Model")(config)
-        self.model = model
-        self.sample_rate = model.config.sampling_rate
-        self.codebook_size = model.config.codebook_size
-
-    @classmethod
-    def create(cls, **options: Any) -> Self:
-        return cls.from_pretrained(**options)  # type: ignore[attr-defined]
-
-    @classmethod
-    def load_model(cls, checkpoint: str, advice: str) -> Any:
-        """Load transformers' model from a hub name or a folder. `advice` ends any error message."""
-        import transformers
-
-        return load_pretrained(getattr(transformers, f"{cls.model_name}Model"), checkpoint, advice=advice)
-
-    def settings(self) -> dict[str, Any]:
-        values = {key: copy.deepcopy(getattr(self.model.config, key)) for key in self.architecture}
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
-
-
 def fingerprint_of(weights: Mapping[str, Tensor], settings: Any = None) -> str:
     """A hash of plain settings and of the weights' bytes, taken in the order of the weights' names."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for name in sorted(weights):
         flat = weights[name].detach().cpu().contiguous().reshape(-1)
         digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:FINGERPRINT_DIGITS]
-
-
-def convolution_batches(audio: Tensor) -> tuple[Tensor, ...]:
-    """Split [B, samples] into batches of [rows, 1, samples]. On a CPU, larger batches only cost memory."""
-    rows, samples = audio.shape
-    if audio.is_cpu:
-        rows = max(1, CPU_BATCH_SAMPLES // samples)
-    return audio[:, None].split(rows)
+    return digest.hexdigest()[:32]
 
 
 def encode_channels(codec: Codec, audio: Tensor) -> Tensor:
@@ -192,7 +146,13 @@ def check_codec(codec: Codec) -> None:
         torch.default_generator.manual_seed(0)
         audio = 0.2 * torch.randn(SIGNAL_ROWS, SIGNAL_FRAMES * codec.hop)
         tokens, decoded = _round_trip(codec, audio)
-        _check_code_vectors(codec)
+        vectors = codec.code_vectors()
+        if vectors is not None:
+            method, axes = f"{type(codec).__name__}.code_vectors", "[codebooks, codebook_size, D]"
+            if not isinstance(vectors, Tensor) or vectors.ndim != 3:
+                raise UserError(f"{method} must return None or a tensor of shape {axes}.")
+            shape = [codec.codebooks, codec.codebook_size, vectors.shape[2]]
+            _check_tensor(method, vectors, axes, shape, torch.float32)
         _check_rebuilding(codec, audio, tokens, decoded)
 
 
@@ -241,17 +201,6 @@ def _check_tensor(method: str, result: Any, axes: str, shape: list[int], dtype: 
         raise UserError(f"{method} returns the shape {list(result.shape)}. It must return {axes}, here {shape}.")
     if result.dtype != dtype:
         raise UserError(f"{method} returns {result.dtype}. It must return {dtype}.")
-
-
-def _check_code_vectors(codec: Codec) -> None:
-    vectors = codec.code_vectors()
-    if vectors is None:
-        return
-    method = f"{type(codec).__name__}.code_vectors"
-    shape = [codec.codebooks, codec.codebook_size]
-    if not isinstance(vectors, Tensor) or vectors.ndim != 3:
-        raise UserError(f"{method} must return None or a tensor of shape [codebooks, codebook_size, D].")
-    _check_tensor(method, vectors, "[codebooks, codebook_size, D]", [*shape, vectors.shape[2]], torch.float32)
 
 
 def _check_rebuilding(codec: Codec, audio: Tensor, tokens: Tensor, decoded: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""A tune as MusicGen's melody models read it: the strongest of the 12 pitch classes, every 128 ms."""
+"""Chroma as MusicGen's melody models read it: the strongest of the 12 pitch classes, every 128 ms."""
 
 import functools
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ def chroma_of(blocks: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def steps_in(seconds: float) -> int:
-    """How many steps that much audio has."""
+    """The number of chroma steps in this much audio."""
     return 1 + round(seconds * RATE) // HOP
 
 
@@ -52,7 +52,7 @@ def agreement(tune: np.ndarray, heard: np.ndarray) -> float:
 
 
 def _strongest(samples: np.ndarray) -> np.ndarray:
-    """For each whole window."""
+    """The strongest pitch class in each whole window of the samples."""
     taper = torch.hann_window(WINDOW, device="cpu")
     spectra = torch.stft(torch.from_numpy(samples), WINDOW, HOP, window=taper, center=False, return_complex=True)
     return (_filters() @ spectra.abs().square().numpy()).argmax(0).astype(np.uint8)

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from audiotrain.audio.pitch import track_pitch
+from audiotrain.codec.spectral import MEL_CORNER_HZ
 
-MEL_BREAK_HZ = 700  # The scale is linear below this, and logarithmic above.
 BAND_FFT = 1024
 EMPTY_BELOW_PEAK_DB = 72  # Bands emptied by resampling or lossy coding lie further below the peak than this.
 NARROWEST_HZ = 3000.0
@@ -27,7 +27,8 @@ def points_to_bins(points: int, top_hertz: float, fft: int, rate: int) -> Tensor
     Bins above `top_hertz` get the last point's value.
     """
     hertz = torch.fft.rfftfreq(fft, 1 / rate)
-    positions = (points - 1) * (_mels(hertz) / _mels(torch.tensor(top_hertz))).clamp(max=1)
+    top_mel = torch.log1p(torch.tensor(top_hertz) / MEL_CORNER_HZ)
+    positions = (points - 1) * (torch.log1p(hertz / MEL_CORNER_HZ) / top_mel).clamp(max=1)
     return (1 - (positions - torch.arange(points)[:, None]).abs()).clamp(min=0)
 
 
@@ -48,10 +49,6 @@ def bandwidth_of(excerpts: list[Tensor], rate: int) -> float:
     occupied = power >= power.max() * 10 ** (-EMPTY_BELOW_PEAK_DB / 10)
     highest = torch.fft.rfftfreq(BAND_FFT, 1 / rate)[occupied].max()
     return max(float(highest), NARROWEST_HZ)
-
-
-def _mels(hertz: Tensor) -> Tensor:
-    return torch.log1p(hertz / MEL_BREAK_HZ)
 
 
 ENVELOPE_POINTS = 80
@@ -85,9 +82,8 @@ def analyse(samples: Tensor, rate: int, step: int, top_hertz: float) -> Features
     batches = zip(frames.split(FRAMES_AT_ONCE), periods.split(FRAMES_AT_ONCE), strict=True)
     envelope = torch.cat([_log_envelope(*batch) @ to_points for batch in batches])
 
-    coherence = _coherence(
-        samples, rate / hertz, step, bins_to_points(APERIODICITY_POINTS, top_hertz, APERIODICITY_FFT, rate)
-    )
+    to_points = bins_to_points(APERIODICITY_POINTS, top_hertz, APERIODICITY_FFT, rate)
+    coherence = _coherence(samples, rate / hertz, step, to_points)
     periodic_share = ((coherence - CHANCE_COHERENCE) / (1 - CHANCE_COHERENCE)).clamp(0, 1) * voiced[:, None]
     return Features(hertz, envelope, (1 - periodic_share) ** APERIODICITY_EXPONENT)
 
@@ -164,7 +160,9 @@ EDGE_HZ = 100.0  # The width of the fade at the top of the band.
 def synthesise(features: Features, rate: int, step: int, top_hertz: float) -> Tensor:
     """1-D audio with `step` samples per frame of features. The result is deterministic."""
     length = len(features.hertz) * step
-    times = _pulse_times(features.hertz, rate, step)
+    cycles = np.concatenate([[0], np.cumsum(features.hertz.double().numpy() * step / rate)])
+    # In samples: where each pitch period starts, and where the last period ends.
+    times = torch.from_numpy(np.interp(np.arange(math.ceil(cycles[-1]) + 1), cycles, np.arange(len(cycles)) * step))
     to_log_amplitudes, to_phases, aperiodicity_to_bins = _synthesis_matrices(top_hertz, rate)
 
     generator = torch.Generator().manual_seed(0)
@@ -175,15 +173,28 @@ def synthesise(features: Features, rate: int, step: int, top_hertz: float) -> Te
         filters = _polar((envelope @ to_log_amplitudes).exp(), envelope @ to_phases)
         noise_gains = _interpolate_frames(features.aperiodicity, positions).clamp(0, 1) @ aperiodicity_to_bins
         pulse_gains = (1 - noise_gains.square()).clamp(min=0).sqrt()
-        excitation = pulse_gains * _pulses(starts, ends) + noise_gains * _noise(starts, ends, generator)
+        # Each pulse has a fractional delay, and unit power over its period.
+        phases = -2 * math.pi * torch.fft.rfftfreq(SYNTHESIS_FFT) * (LEAD + starts.frac()).float()[:, None]
+        pulses = _polar((ends - starts).float().sqrt()[:, None], phases)
+        excitation = pulse_gains * pulses + noise_gains * _noise(starts, ends, generator)
         responses = torch.fft.irfft(excitation * filters)
         samples.index_add_(0, (starts.long()[:, None] + torch.arange(SYNTHESIS_FFT)).flatten(), responses.flatten())
-    return _soft_limit(_band_pass(samples, rate, top_hertz)[LEAD : LEAD + length])
+
+    fft = 2 ** math.ceil(math.log2(len(samples)))
+    hertz = torch.fft.rfftfreq(fft, 1 / rate)
+    band_pass = (hertz / RUMBLE_HZ).clamp(max=1) ** 4 * ((top_hertz - hertz) / EDGE_HZ).clamp(0, 1)
+    samples = torch.fft.irfft(torch.fft.rfft(samples, fft) * band_pass)[LEAD : LEAD + length]
+    # A soft limiter, since minimum-phase pulses have higher peaks than the original speech.
+    excess = (samples.abs() - KNEE).clamp(min=0)
+    return samples.clamp(-KNEE, KNEE) + samples.sign() * (1 - KNEE) * torch.tanh(excess / (1 - KNEE))
 
 
 @functools.lru_cache(4)
 def _synthesis_matrices(top_hertz: float, rate: int) -> tuple[Tensor, Tensor, Tensor]:
-    log_filter = _minimum_phase(points_to_bins(ENVELOPE_POINTS, top_hertz, SYNTHESIS_FFT, rate))
+    """[points, bins] maps: envelope to log amplitude, envelope to minimum phase, and aperiodicity to bins."""
+    cepstra = torch.fft.irfft(points_to_bins(ENVELOPE_POINTS, top_hertz, SYNTHESIS_FFT, rate))
+    causal = F.pad(torch.full((SYNTHESIS_FFT // 2 - 1,), 2.0), (1, 1), value=1.0)
+    log_filter = torch.fft.rfft(cepstra[:, : SYNTHESIS_FFT // 2 + 1] * causal, SYNTHESIS_FFT)
     aperiodicity = points_to_bins(APERIODICITY_POINTS, top_hertz, SYNTHESIS_FFT, rate)
     return log_filter.real.contiguous(), log_filter.imag.contiguous(), aperiodicity
 
@@ -193,32 +204,10 @@ def _polar(amplitudes: Tensor, phases: Tensor) -> Tensor:
     return torch.complex(amplitudes * phases.cos(), amplitudes * phases.sin())
 
 
-def _pulse_times(hertz: Tensor, rate: int, step: int) -> Tensor:
-    """In samples: where each period starts, and where the last one ends."""
-    cycles = np.concatenate([[0], np.cumsum(hertz.double().numpy() * step / rate)])
-    frame_edges = np.arange(len(cycles)) * step
-    return torch.from_numpy(np.interp(np.arange(math.ceil(cycles[-1]) + 1), cycles, frame_edges))
-
-
 def _interpolate_frames(values: Tensor, positions: Tensor) -> Tensor:
     positions = positions.clamp(0, len(values) - 1)
-    return torch.lerp(
-        values[positions.floor().long()], values[positions.ceil().long()], positions.frac().float()[:, None]
-    )
-
-
-def _minimum_phase(log_amplitudes: Tensor) -> Tensor:
-    """The complex log spectrum of the minimum-phase filter for each row. It is linear in `log_amplitudes`."""
-    cepstra = torch.fft.irfft(log_amplitudes)
-    causal = F.pad(torch.full((SYNTHESIS_FFT // 2 - 1,), 2.0), (1, 1), value=1.0)
-    return torch.fft.rfft(cepstra[:, : SYNTHESIS_FFT // 2 + 1] * causal, SYNTHESIS_FFT)
-
-
-def _pulses(starts: Tensor, ends: Tensor) -> Tensor:
-    """[periods, bins] spectra of pulses with fractional delays, each with unit power over its period."""
-    delays = (LEAD + starts.frac()).float()[:, None]
-    phases = -2 * math.pi * torch.fft.rfftfreq(SYNTHESIS_FFT) * delays
-    return _polar((ends - starts).float().sqrt()[:, None], phases)
+    fractions = positions.frac().float()[:, None]
+    return torch.lerp(values[positions.floor().long()], values[positions.ceil().long()], fractions)
 
 
 def _noise(starts: Tensor, ends: Tensor, generator: torch.Generator) -> Tensor:
@@ -227,16 +216,3 @@ def _noise(starts: Tensor, ends: Tensor, generator: torch.Generator) -> Tensor:
     longest = int(lengths.max())
     noise = torch.randn(len(starts), longest, generator=generator) * (torch.arange(longest) < lengths[:, None])
     return torch.fft.rfft(F.pad(noise, (LEAD, 0)), SYNTHESIS_FFT)
-
-
-def _band_pass(samples: Tensor, rate: int, top_hertz: float) -> Tensor:
-    fft = 2 ** math.ceil(math.log2(len(samples)))
-    hertz = torch.fft.rfftfreq(fft, 1 / rate)
-    gains = (hertz / RUMBLE_HZ).clamp(max=1) ** 4 * ((top_hertz - hertz) / EDGE_HZ).clamp(0, 1)
-    return torch.fft.irfft(torch.fft.rfft(samples, fft) * gains)
-
-
-def _soft_limit(samples: Tensor) -> Tensor:
-    """Keep the samples within full scale. Minimum-phase pulses have higher peaks than the original speech."""
-    excess = (samples.abs() - KNEE).clamp(min=0)
-    return samples.clamp(-KNEE, KNEE) + samples.sign() * (1 - KNEE) * torch.tanh(excess / (1 - KNEE))

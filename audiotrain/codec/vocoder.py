@@ -9,16 +9,15 @@ from torch.nn import functional as F
 
 from audiotrain.audio.pitch import HIGHEST_HZ, LOWEST_HZ
 from audiotrain.codec.base import Codec
-from audiotrain.codec.dsp import kmeans, nearest
 from audiotrain.codec.source_filter import (
     APERIODICITY_POINTS,
     ENVELOPE_POINTS,
-    MEL_BREAK_HZ,
     Features,
     analyse,
     bandwidth_of,
     synthesise,
 )
+from audiotrain.codec.spectral import MEL_CORNER_HZ, kmeans, nearest
 from audiotrain.utils.cores import thread_map
 
 MAX_FITTED_POINTS = 20_000
@@ -62,15 +61,11 @@ class ProductQuantiser(nn.Module):
     def encode(self, points: Tensor) -> Tensor:
         """[T, features] to [K, T] tokens."""
         groups = ((points - self.mean) @ self.basis / self.scales).split(self.widths, 1)
-        tokens = []
-        for group, codebook in zip(groups, self.codes, strict=True):
-            tokens.append(nearest(group, codebook[:, : group.shape[1]]))
-        return torch.stack(tokens)
+        codebooks = (codes[:, :width] for codes, width in zip(self.codes, self.widths, strict=True))
+        return torch.stack(list(map(nearest, groups, codebooks)))
 
     def decode(self, tokens: Tensor) -> Tensor:
-        groups = []
-        for stream, codebook, width in zip(tokens, self.codes, self.widths, strict=True):
-            groups.append(codebook[stream, :width])
+        groups = [self.codes[k, tokens[k], :width] for k, width in enumerate(self.widths)]
         return (torch.cat(groups, 1) * self.scales) @ self.basis.T + self.mean
 
     def code_vectors(self, width: int) -> Tensor:
@@ -124,7 +119,7 @@ class Vocoder(Codec):
         self.envelope.fit(torch.cat(envelope))
 
     def encode(self, audio: Tensor) -> Tensor:
-        return torch.stack(thread_map(self._encode_row, audio))
+        return torch.stack(thread_map(lambda row: self._quantise(self._analyse(row), row.device), audio))
 
     def decode(self, tokens: Tensor) -> Tensor:
         rows = [synthesise(self.features(row), self.sample_rate, self._step, float(self.top_hertz)) for row in tokens]
@@ -153,13 +148,16 @@ class Vocoder(Codec):
     def features(self, tokens: Tensor) -> Features:
         """The features that [K, T] tokens decode to, on the CPU."""
         features = self._dequantise(tokens)
-        return features._replace(envelope=self._emphasise_formants(features.envelope))
+        envelope = features.envelope
+        # Sharpen the formants at a constant level. Analysis blurs them, and so does a model that predicts a mean.
+        slope = F.avg_pool1d(envelope[None], FORMANT_POINTS, 1, FORMANT_POINTS // 2, count_include_pad=False)[0]
+        sharp = envelope + self.formant_emphasis * (envelope - slope)
+        log_widths = torch.linspace(0, math.log1p(float(self.top_hertz) / MEL_CORNER_HZ), ENVELOPE_POINTS)
+        level, sharp_level = (torch.logsumexp(2 * rows + log_widths, 1, keepdim=True) / 2 for rows in (envelope, sharp))
+        return features._replace(envelope=sharp + level - sharp_level)
 
     def _analyse(self, samples: Tensor) -> Features:
         return analyse(samples.cpu(), self.sample_rate, self._step, float(self.top_hertz))
-
-    def _encode_row(self, samples: Tensor) -> Tensor:
-        return self._quantise(self._analyse(samples), samples.device)
 
     def _quantise(self, features: Features, device: torch.device) -> Tensor:
         semitones, aperiodicity, envelope = (rows.to(device) for rows in _by_frame(features))
@@ -176,27 +174,12 @@ class Vocoder(Codec):
             aperiodicity=self.aperiodicity.decode(aperiodicity).cpu().view(-1, APERIODICITY_POINTS),
         )
 
-    def _emphasise_formants(self, envelope: Tensor) -> Tensor:
-        """Sharpen formants at a constant level. Analysis blurs them, and so does a model that predicts a mean."""
-        slope = F.avg_pool1d(envelope[None], FORMANT_POINTS, 1, FORMANT_POINTS // 2, count_include_pad=False)[0]
-        emphasised = envelope + self.formant_emphasis * (envelope - slope)
-        return emphasised + self._log_level(envelope) - self._log_level(emphasised)
 
-    def _log_level(self, envelope: Tensor) -> Tensor:
-        """[frames, 1]: each frame's log amplitude, up to a constant."""
-        log_widths = torch.linspace(0, math.log1p(float(self.top_hertz) / MEL_BREAK_HZ), ENVELOPE_POINTS)
-        return torch.logsumexp(2 * envelope + log_widths, 1, keepdim=True) / 2
-
-
-def _by_frame(features: Features) -> tuple[Tensor, Tensor, Tensor]:
+def _by_frame(features: Features) -> tuple[Tensor, ...]:
     """Pitch in semitones, aperiodicity and envelope, with a row for each frame."""
     frames = len(features.hertz) // STEPS_PER_FRAME
     semitones = 12 * torch.log2(features.hertz / LOWEST_HZ)
-    return (
-        semitones.reshape(frames, -1),
-        features.aperiodicity.reshape(frames, -1),
-        features.envelope.reshape(frames, -1),
-    )
+    return tuple(values.reshape(frames, -1) for values in (semitones, features.aperiodicity, features.envelope))
 
 
 def _stretched(values: Tensor, steps: int) -> Tensor:

@@ -165,15 +165,6 @@ class Aligner:
         self._weights = self._precision @ self._means.T
         self._biases = -0.5 * (self._means * self._weights.T).sum(1)
 
-    def _scores(self, features: np.ndarray, is_loud: np.ndarray) -> np.ndarray:
-        """[frames, classes] log likelihoods. Silence is scored as the corpus's or this clip's own background."""
-        scores = features @ self._weights + self._biases
-        if not is_loud.all():
-            background = features[~is_loud].mean(0)
-            own = (features - background / 2) @ (self._precision @ background)
-            scores[:, SILENCE] = np.maximum(scores[:, SILENCE], np.where(is_loud, -np.inf, own))
-        return scores
-
     def _adapted(self, utterance: Utterance, classes: np.ndarray) -> Utterance:
         """Subtract the mean residual under these classes, which is the effect of the microphone and the room."""
         is_speech = classes != SILENCE
@@ -182,7 +173,12 @@ class Aligner:
         return utterance._replace(features=utterance.features - channel.astype(np.float32))
 
     def _align(self, utterance: Utterance, chain: _Chain) -> Fit:
-        scores = self._scores(utterance.features, utterance.is_loud)
+        features, is_loud, _ = utterance
+        scores = features @ self._weights + self._biases  # [frames, classes] log likelihoods.
+        if not is_loud.all():  # Silence is scored as the corpus's background or as this clip's own.
+            background = features[~is_loud].mean(0)
+            own = (features - background / 2) @ (self._precision @ background)
+            scores[:, SILENCE] = np.maximum(scores[:, SILENCE], np.where(is_loud, -np.inf, own))
         path = best_path(scores, chain.classes, chain.entering, chain.optional)
         if not len(path):
             return Fit(None, _flat_start(utterance, chain), np.inf, len(scores))

@@ -81,12 +81,8 @@ class Alignment(NamedTuple):
     misfit: str  # Why the transcript does not fit the audio, or "" if it does.
 
 
-class _Record(NamedTuple):
-    """A clip's cached alignment. The lists have a value for every phone, and durations are in frames."""
-
-    durations: list[int]
-    semitones: list[float]
-    misfit: str
+# A clip's cached alignment: each phone's duration in frames, each phone's pitch in semitones, and `Alignment.misfit`.
+Record = tuple[list[int], list[float], str]
 
 
 def align_corpus(
@@ -105,33 +101,24 @@ def align_corpus(
         for clip, text in zip(clips, transcripts, strict=True)
     ]
     order = sorted(range(len(clips)), key=contents.__getitem__)
-    groups = _speaker_groups([clips[index] for index in order], MIN_SPEAKER_SECONDS if by_speaker else math.inf)
-    key = key_of(METHOD, sorted(contents), *(["by speaker"] if len(groups) > 1 else []))
-    phones = [phones_of(transcript) for transcript in transcripts]
-
-    store = Store(cache / "alignments")
-    with locked(store.folder):
-        location = store.locate([key])[0]
-        if location["shard"] >= 0:
-            records = [_Record(*fields) for fields in json.loads(bytes(store.read(location)))]
-        else:
-            with audio.reading_forward():
-                records = _align([clips[index] for index in order], [phones[index] for index in order], groups)
-            with store.appending() as put:
-                put({key: json.dumps(records).encode()})
-    by_index = dict(zip(order, records, strict=True))
-    return [_alignment(phones[index], by_index[index]) for index in range(len(clips))]
-
-
-def _speaker_groups(clips: Sequence[Clip], min_seconds: float) -> dict[str | None, list[int]]:
-    """Each speaker's clips, by index. Speakers with too little audio for an aligner of their own are under None."""
+    clips = [clips[index] for index in order]
+    phones = [phones_of(transcripts[index]) for index in order]
     seconds: dict[str, float] = defaultdict(float)
     for clip in clips:
         seconds[clip.speaker] += clip.duration
-    groups = defaultdict(list)
+    groups = defaultdict(list)  # Speakers with too little audio for an aligner of their own are under None.
     for index, clip in enumerate(clips):
-        groups[clip.speaker if seconds[clip.speaker] >= min_seconds else None].append(index)
-    return groups
+        groups[clip.speaker if by_speaker and seconds[clip.speaker] >= MIN_SPEAKER_SECONDS else None].append(index)
+    key = key_of(METHOD, sorted(contents), *(["by speaker"] if len(groups) > 1 else []))
+
+    store = Store(cache / "alignments")
+    with locked(store.folder):
+        stored = store.get(key)
+        if stored is None:
+            with audio.reading_forward():
+                stored = store.put(key, json.dumps(_align(clips, phones, groups)).encode())
+    records = json.loads(bytes(stored))
+    return [_alignment(phones[place], *records[place]) for place in np.argsort(order)]
 
 
 def _sample(clips: Sequence[Clip], indices: list[int], seconds: float) -> list[int]:
@@ -139,7 +126,7 @@ def _sample(clips: Sequence[Clip], indices: list[int], seconds: float) -> list[i
     return indices[:: math.ceil(sum(clips[index].duration for index in indices) / seconds)]
 
 
-def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]], groups: dict[str | None, list[int]]) -> list[_Record]:
+def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]], groups: dict[str | None, list[int]]) -> list[Record]:
     from audiotrain.labelling.aligner import ROUNDS, Aligner, Utterance, misfits  # numba is slow to import.
 
     seconds = max(FITTED_SECONDS / len(groups), FITTED_SPEAKER_SECONDS)
@@ -147,7 +134,11 @@ def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]], groups: dict[st
     sampled = set().union(*fitted_on.values())
     in_shard_order = sorted(range(len(clips)), key=lambda index: clips[index].place_in_shard)
     mfccs = {index: _mfccs(_samples(clips[index])) for index in in_shard_order if index in sampled}
-    speaker_means = _mean_features([clips[index].speaker for index in mfccs], list(mfccs.values()))
+    # Subtracting each speaker's mean features lets different voices and microphones share one model.
+    speech = defaultdict(list)
+    for index, (features, is_loud) in mfccs.items():
+        speech[clips[index].speaker].append(features[is_loud])
+    speaker_means = {speaker: np.concatenate(speech.pop(speaker)).mean(0) for speaker in list(speech)}
 
     def utterance(index: int, features: np.ndarray, is_loud: np.ndarray) -> Utterance:
         mean = speaker_means.get(clips[index].speaker, features[is_loud].mean(0))
@@ -162,20 +153,26 @@ def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]], groups: dict[st
         for speaker, aligner in own.items():
             aligner.fit([utterance(index, *mfccs[index]) for index in fitted_on[speaker]], advance, start=shared)
 
-    fits = {}
-    records = {}
+    fits, timings, reasons = {}, {}, {}
     with console.progress("Aligning", len(clips)) as advance:
         for index in in_shard_order:
             samples = _samples(clips[index])
             fits[index] = own.get(clips[index].speaker, shared).align(utterance(index, *_mfccs(samples)))
-            records[index] = _record(samples, fits[index].durations, len(phones[index]))
+            semitones = 12 * np.log2(track_pitch(samples, RATE, STEP).hertz / REFERENCE_HZ)
+            durations = fits[index].durations
+            if durations is None:
+                reasons[index] = "there are too many for its length"
+                durations = np.diff(np.linspace(0, len(semitones), len(phones[index]) + 1).astype(int))
+            ends = np.cumsum(durations)
+            starts = np.minimum(ends - durations, len(semitones) - 1)
+            means = [semitones[start : max(end, start + 1)].mean() for start, end in zip(starts, ends, strict=True)]
+            timings[index] = durations.tolist(), np.round(means, 2).tolist()
             advance(1)
 
     for indices in groups.values():
         for index in compress(indices, misfits([fits[index] for index in indices])):
-            reason = records[index].misfit or "they match it far worse than other clips' words do"
-            records[index] = records[index]._replace(misfit=reason)
-    return [records[index] for index in range(len(clips))]
+            reasons.setdefault(index, "they match it far worse than other clips' words do")
+    return [(*timings[index], reasons.get(index, "")) for index in range(len(clips))]
 
 
 def _samples(clip: Clip) -> np.ndarray:
@@ -183,37 +180,13 @@ def _samples(clip: Clip) -> np.ndarray:
     return np.pad(samples, (0, -len(samples) % STEP))
 
 
-def _mean_features(speakers: list[str], mfccs: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, np.ndarray]:
-    """Each speaker's mean features. Subtracting them lets different voices and microphones share one model."""
-    speech = defaultdict(list)
-    for speaker, (features, is_loud) in zip(speakers, mfccs, strict=True):
-        speech[speaker].append(features[is_loud])
-    return {speaker: np.concatenate(frames).mean(0) for speaker, frames in speech.items()}
-
-
-def _record(samples: np.ndarray, durations: np.ndarray | None, phone_count: int) -> _Record:
-    semitones = 12 * np.log2(track_pitch(samples, RATE, STEP).hertz / REFERENCE_HZ)
-    misfit = ""
-    if durations is None:
-        misfit = "there are too many for its length"
-        durations = np.diff(np.linspace(0, len(semitones), phone_count + 1).astype(int))
-    ends = np.cumsum(durations)
-    starts = np.minimum(ends - durations, len(semitones) - 1)
-    means = [semitones[start : max(end, start + 1)].mean() for start, end in zip(starts, ends, strict=True)]
-    return _Record(durations.tolist(), np.round(means, 2).tolist(), misfit)
-
-
-def _alignment(written: list[Phone], record: _Record) -> Alignment:
-    ends = np.cumsum(record.durations) / FRAMES_PER_SECOND
-    phones = []
-    kept = []
-    for index, phone in enumerate(written):
-        is_real_pause = phone.symbol == GAP and record.durations[index] >= MIN_PAUSE_SECONDS * FRAMES_PER_SECOND
-        phones.append(Phone(COMMA) if is_real_pause else phone)
-        if phones[-1].symbol != GAP:
-            kept.append(index)
-
-    edges = np.concatenate([[0], ends[kept]])
+def _alignment(written: list[Phone], durations: list[int], semitones: list[float], misfit: str) -> Alignment:
+    phones = [
+        Phone(COMMA) if phone.symbol == GAP and frames >= MIN_PAUSE_SECONDS * FRAMES_PER_SECOND else phone
+        for phone, frames in zip(written, durations, strict=True)
+    ]
+    kept = [phone.symbol != GAP for phone in phones]
+    edges = np.concatenate([[0], np.cumsum(durations)[kept] / FRAMES_PER_SECOND])
     edges[0] = max(edges[1] - SILENCE_BEFORE_SECONDS, 0)
     edges[-1] = min(edges[-2] + SILENCE_AFTER_SECONDS, edges[-1])
-    return Alignment(phones, edges, np.array(record.semitones)[kept], record.misfit)
+    return Alignment(phones, edges, np.array(semitones)[kept], misfit)

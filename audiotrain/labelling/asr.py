@@ -22,7 +22,6 @@ from audiotrain.utils.hub import explaining_failure, load_pretrained, transforme
 
 RATE = 16000
 ADVICE = "Give --asr a Whisper by hub name or folder, such as openai/whisper-base."
-BATCH_SIZE = {"cpu": 8, "cuda": 32}
 MULTILINGUAL_VOCABULARY = 51865  # The models for English alone have one token fewer.
 # The fallback for a language that a model has no token for.
 BROADER_LANGUAGES = {"nb": "no", "yue": "zh"}
@@ -48,15 +47,33 @@ class Whisper:
         self.name = name
         self.device = device
         self.dtype = dtype
-        self.batch_size = BATCH_SIZE.get(device.type, BATCH_SIZE["cpu"])
+        self.batch_size = 32 if device.type == "cuda" else 8
 
     @cached_property
     def model(self) -> Any:
         from transformers import WhisperForConditionalGeneration
+        from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
         with preserve_random_state(self.device):
             model = load_pretrained(WhisperForConditionalGeneration, self.name, advice=ADVICE)
-        self._complete_generation_config(model)
+
+        # Fill in from the tokenizer what a fine-tuned model's missing or outdated generation config lacks.
+        tokens = self.processor.tokenizer.get_vocab()
+        if "<|notimestamps|>" not in tokens or len(tokens) < model.config.eos_token_id:
+            raise UserError(
+                f"{self.name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it, from the "
+                "Whisper that it was fine-tuned from."
+            )
+        defaults = {
+            "is_multilingual": model.config.vocab_size >= MULTILINGUAL_VOCABULARY,
+            "lang_to_id": {token: tokens[token] for code in LANGUAGES if (token := f"<|{code}|>") in tokens},
+            "task_to_id": {task: tokens[f"<|{task}|>"] for task in ("transcribe", "translate")},
+            "no_timestamps_token_id": tokens["<|notimestamps|>"],
+        }
+        for name, value in defaults.items():
+            if getattr(model.generation_config, name, None) is None:
+                setattr(model.generation_config, name, value)
+        model.generation_config.eos_token_id = tokens["<|endoftext|>"]  # Some configs give a list.
         return model.to(self.device, self.dtype)
 
     @cached_property
@@ -71,9 +88,8 @@ class Whisper:
     def languages(self) -> dict[str, int]:
         """The token id of each language code. Empty for an English-only model."""
         config = self.model.generation_config
-        if not config.is_multilingual:
-            return {}
-        return {token.strip("<|>"): number for token, number in config.lang_to_id.items()}
+        ids = config.lang_to_id if config.is_multilingual else {}
+        return {token.strip("<|>"): number for token, number in ids.items()}
 
     def code_of(self, language: str) -> str:
         """The model's code for a language given as `cs`, `ces`, `pt-BR` or `Czech`."""
@@ -134,27 +150,6 @@ class Whisper:
         results = iter(self.in_batches(function, list(chain.from_iterable(chunks))))
         return [list(islice(results, len(of_clip))) for of_clip in chunks]
 
-    def _complete_generation_config(self, model: Any) -> None:
-        """Fill in from the tokenizer what a fine-tuned model's missing or outdated generation config lacks."""
-        from transformers.models.whisper.tokenization_whisper import LANGUAGES
-
-        tokens = self.processor.tokenizer.get_vocab()
-        if "<|notimestamps|>" not in tokens or len(tokens) < model.config.eos_token_id:
-            raise UserError(
-                f"{self.name} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into it, from the "
-                "Whisper that it was fine-tuned from."
-            )
-        defaults = {
-            "is_multilingual": model.config.vocab_size >= MULTILINGUAL_VOCABULARY,
-            "lang_to_id": {token: tokens[token] for code in LANGUAGES if (token := f"<|{code}|>") in tokens},
-            "task_to_id": {task: tokens[f"<|{task}|>"] for task in ("transcribe", "translate")},
-            "no_timestamps_token_id": tokens["<|notimestamps|>"],
-        }
-        for name, value in defaults.items():
-            if getattr(model.generation_config, name, None) is None:
-                setattr(model.generation_config, name, value)
-        model.generation_config.eos_token_id = tokens["<|endoftext|>"]  # Some configs give a list.
-
 
 def standard_code(language: str) -> str:
     """CLDR's code for a language, without any region or script: `deu` gives `de`, and `cmn-Hans` gives `zh`."""
@@ -185,9 +180,7 @@ def split_at_pauses(samples: np.ndarray, longest_seconds: float = WINDOW_SECONDS
     return [*chunks, samples]
 
 
-LOOP_RATE_FACTOR = (
-    2.5  # Decoding stops at this multiple of the token rate of fast speech, since Whisper can loop forever.
-)
+LOOP_RATE_FACTOR = 2.5  # Whisper can loop forever, so decoding stops at this multiple of fast speech's token rate.
 # Whisper's own thresholds for audio without speech.
 NO_SPEECH = 0.6
 LOW_CONFIDENCE = 0.37
@@ -214,16 +207,19 @@ class LabellingASR(Whisper):
     def __init__(self, name: str, device: torch.device) -> None:
         super().__init__(name, device, fastest_dtype(device))
 
-    def detect_languages(self, clips: Sequence[np.ndarray]) -> list[dict[str, float]]:
-        """For each clip, the probabilities of the likeliest languages."""
-        return self.in_batches(self._detect_languages, clips)
-
     def transcribe(self, clips: Sequence[np.ndarray], code: str) -> list[Transcript]:
-        by_clip = self.map_chunks(partial(self._decode, code=code), self.split_to_fit(clips, code))
-        return list(map(_join_transcripts, by_clip))
+        transcripts = []
+        for chunks in self.map_chunks(partial(self._decode, code=code), self.split_to_fit(clips, code)):
+            # One faulty chunk makes the whole clip faulty, since its transcript would lack some words.
+            faulty = next((chunk for chunk in chunks if chunk.fault), None)
+            confidence = round(float(np.mean([chunk.confidence for chunk in chunks])), 3)
+            text = " ".join(chunk.text for chunk in chunks)
+            transcripts.append(faulty or Transcript(text, confidence, "", chunks[0].languages))
+        return transcripts
 
     @torch.no_grad()
-    def _detect_languages(self, clips: Sequence[np.ndarray]) -> list[dict[str, float]]:
+    def detect_languages(self, clips: Sequence[np.ndarray]) -> list[dict[str, float]]:
+        """For each clip of one batch, the probabilities of the likeliest languages."""
         start = torch.full((len(clips), 1), self.model.generation_config.decoder_start_token_id, device=self.device)
         logits = self.model(encoder_outputs=self._encode(clips), decoder_input_ids=start).logits
         return list(map(self._language_probabilities, logits[:, 0].float()))
@@ -240,7 +236,9 @@ class LabellingASR(Whisper):
     def _decode(self, clips: Sequence[np.ndarray], code: str) -> list[Transcript]:
         config = self.model.generation_config
         encoded = self._encode(clips)
-        prompt = torch.tensor([self._prompt(code)] * len(clips), device=self.device)
+        task = [self.languages[code], config.task_to_id["transcribe"]] if self.languages else []
+        prompt_ids = [config.decoder_start_token_id, *task, config.no_timestamps_token_id]
+        prompt = torch.tensor([prompt_ids] * len(clips), device=self.device)
         output = self.model(encoder_outputs=encoded, decoder_input_ids=prompt, use_cache=True)
         no_speech_token = config.no_timestamps_token_id - 1
         no_speech = output.logits[:, 0].float().softmax(1)[:, no_speech_token].tolist()
@@ -254,65 +252,38 @@ class LabellingASR(Whisper):
         looped = set()
         cache_name = "cache" if "cache" in output else "past_key_values"  # Depends on the transformers version.
         while unfinished:
-            best = self._text_logits(output.logits[:, -1].float()).log_softmax(1).max(1)
+            logits = output.logits[:, -1].float()
+            logits[:, config.suppress_tokens or []] = -torch.inf
+            best = logits[:, : config.eos_token_id + 1].log_softmax(1).max(1)  # Later ids are special or timestamps.
             for row in sorted(unfinished):
                 tokens[row].append(int(best.indices[row]))
                 log_probabilities[row].append(float(best.values[row]))
+                check_for_loop = len(tokens[row]) % TOKENS_BETWEEN_LOOP_CHECKS == 0
                 if tokens[row][-1] == config.eos_token_id:
                     unfinished.remove(row)
-                elif len(tokens[row]) > limits[row] or self._is_looping(tokens[row]):
+                elif len(tokens[row]) > limits[row] or (check_for_loop and repeats_itself(self._text(tokens[row]))):
                     unfinished.remove(row)
                     looped.add(row)
             if unfinished:
                 cache = {cache_name: output[cache_name]}
                 output = self.model(encoder_outputs=encoded, decoder_input_ids=best.indices[:, None], **cache)
 
-        return [
-            _checked_transcript(
-                self._text(tokens[row]), log_probabilities[row], no_speech[row], row in looped, languages[row]
-            )
-            for row in range(len(clips))
-        ]
+        transcripts = []
+        for row, text in enumerate(map(self._text, tokens)):
+            confidence = round(float(np.exp(np.mean(log_probabilities[row]))), 3)
+            words = clean(SOUND_CAPTION.sub(" ", text)).lstrip("-–—>. ")
+            is_silent = no_speech[row] > NO_SPEECH and confidence < LOW_CONFIDENCE
+            fault = NOT_SPEECH if is_silent or not any(map(str.isalnum, words)) else ""
+            fault = LOOP if row in looped or repeats_itself(text) else fault
+            transcripts.append(Transcript("" if fault else words, confidence, fault, languages[row]))
+        return transcripts
 
     def _encode(self, clips: Sequence[np.ndarray]) -> Any:
         levelled = [clip / (2 * np.abs(clip).max() + 1e-9) for clip in clips]
         return self.model.model.encoder(self.features_of(levelled))
 
-    def _prompt(self, code: str) -> list[int]:
-        config = self.model.generation_config
-        task = [self.languages[code], config.task_to_id["transcribe"]] if self.languages else []
-        return [config.decoder_start_token_id, *task, config.no_timestamps_token_id]
-
-    def _text_logits(self, logits: Tensor) -> Tensor:
-        """Keep the text tokens and the end token. All later ids are special tokens and timestamps."""
-        config = self.model.generation_config
-        logits[:, config.suppress_tokens or []] = -torch.inf
-        return logits[:, : config.eos_token_id + 1]
-
     def _text(self, tokens: list[int]) -> str:
         return self.processor.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-    def _is_looping(self, tokens: list[int]) -> bool:
-        return len(tokens) % TOKENS_BETWEEN_LOOP_CHECKS == 0 and repeats_itself(self._text(tokens))
-
-
-def _checked_transcript(
-    text: str, log_probabilities: list[float], no_speech: float, looped: bool, languages: dict[str, float]
-) -> Transcript:
-    confidence = round(float(np.exp(np.mean(log_probabilities))), 3)
-    if looped or repeats_itself(text):
-        return Transcript("", confidence, LOOP, languages)
-    words = clean(SOUND_CAPTION.sub(" ", text)).lstrip("-–—>. ")
-    if not any(map(str.isalnum, words)) or (no_speech > NO_SPEECH and confidence < LOW_CONFIDENCE):
-        return Transcript("", confidence, NOT_SPEECH, languages)
-    return Transcript(words, confidence, "", languages)
-
-
-def _join_transcripts(chunks: list[Transcript]) -> Transcript:
-    """One faulty chunk makes the whole clip faulty, since its transcript would lack some words."""
-    faulty = next((chunk for chunk in chunks if chunk.fault), None)
-    confidence = round(float(np.mean([chunk.confidence for chunk in chunks])), 3)
-    return faulty or Transcript(" ".join(chunk.text for chunk in chunks), confidence, "", chunks[0].languages)
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from audiotrain.corpus.audio_info import stamp_of
 from audiotrain.corpus.clip import LABELLED_BY, MODEL_LABELLED, Clip
+from audiotrain.utils import console
 from audiotrain.utils.cache_store import Store, key_of
 
 MAIN_SPEAKER = "main"
@@ -72,3 +73,15 @@ def cached_map(
                 results[name] = json.dumps(result).encode()
                 put({name: results[name]})
     return [json.loads(results[name]) for name in keys]
+
+
+def map_recordings(
+    function: Callable[[Clip, Callable[[float], None]], Any], clips: Sequence[Clip], key: tuple, title: str, cache: Path
+) -> list[Any]:
+    """A cached `function(recording, advance)` for each recording. `advance` takes the seconds just processed."""
+
+    def compute(missing: list[Clip]) -> Iterator[Any]:
+        with console.progress(title, sum(clip.duration for clip in missing)) as advance:
+            yield from (function(clip, advance) for clip in missing)
+
+    return cached_map(clips, lambda clip: (*key, clip.recording), compute, cache)

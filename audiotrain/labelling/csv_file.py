@@ -58,7 +58,13 @@ class CsvFile:
         lines += [self._line(row, [*self._columns, *added], has_decimal_commas) for row in rows]
         if not self._ends_in_line_end:
             lines[-1] = lines[-1].rstrip("\r\n")
-        write_bytes(self.path, self._encoded("".join(lines)))
+        text = "".join(lines)
+        data = text.encode(self._encoding, "replace")
+        if (
+            data.decode(_exact_encoding(self.path, data), "replace") != text
+        ):  # Use UTF-8, with the BOM that Excel needs.
+            data = (BYTE_ORDER_MARK + text.removeprefix(BYTE_ORDER_MARK)).encode(errors="backslashreplace")
+        write_bytes(self.path, data)
 
     def _read(self) -> None:
         plain_lines = read_text(str(self.path), None, on_guess=lambda _: None).split("\n")
@@ -73,9 +79,16 @@ class CsvFile:
         self._line_end = parts[1] if len(parts) > 1 else "\n"
         self._ends_in_line_end = not parts[-1]
         width = len(delimited.split_cells(plain_lines[shape.first - 1], shape.separator))
-        self._columns = _column_names([*shape.names, *[""] * width][:width], shape.file_column)
+        header = [*shape.names, *[""] * width][:width]
+        names = [name if name and name not in header[:at] else f"column {at + 1}" for at, name in enumerate(header)]
+        names[shape.file_column] = FILE
+        text_column = next((name for name in TEXT_FIELDS if name in names), None)
+        self._columns = ["text" if name == text_column else name for name in names]
 
-        filled = dict(delimited.rows(plain_lines, shape.first, shape.separator, True, self._names_audio))
+        def names_audio(line: str) -> bool:
+            return any(is_audio(cell.strip(' "')) for cell in line.split(self._separator))
+
+        filled = dict(delimited.rows(plain_lines, shape.first, shape.separator, True, names_audio))
         number = shape.first + 1
         while "".join(parts[2 * number - 2 : 2 * number]):
             last = number + "".join(filled.get(number, [])).count("\n")
@@ -83,9 +96,6 @@ class CsvFile:
             self.rows.append(dict(self._cells("".join(parts[2 * number - 2 : 2 * last - 1]), line_end, number)))
             self.line_numbers.append(number)
             number = last + 1
-
-    def _names_audio(self, line: str) -> bool:
-        return any(is_audio(cell.strip(' "')) for cell in line.split(self._separator))
 
     def _cells(self, row: str, line_end: str, number: int) -> Iterator[tuple[str, Cell]]:
         values = [value.strip() for value in delimited.split_cells(row, self._separator)]
@@ -105,44 +115,23 @@ class CsvFile:
     def _line(self, row: Fields, columns: list[str], has_decimal_commas: bool) -> str:
         read_cells = [value for value in row.values() if isinstance(value, Cell)]
         width = len(columns)
-        while (
-            read_cells and columns[width - 1] not in row
-        ):  # An existing row without its trailing cells stays that way.
+        while read_cells and columns[width - 1] not in row:  # An existing row that lacks trailing cells stays that way.
             width -= 1
         cells = []
         for name in columns[:width]:
             value = row.get(name, "")
             if isinstance(value, Cell):
                 cells.append(value.as_written)
-            else:
-                is_decimal = has_decimal_commas and name in DECIMAL_COLUMNS
-                cells.append(self._quoted(guarded(value.replace(".", ",") if is_decimal else value)))
+                continue
+            value = guarded(value.replace(".", ",") if has_decimal_commas and name in DECIMAL_COLUMNS else value)
+            needs_quotes = any(character in value for character in (self._separator, '"', "\r", "\n"))
+            cells.append('"' + value.replace('"', '""') + '"' if needs_quotes else value)
         return self._separator.join(cells) + (read_cells[0].line_end if read_cells else self._line_end)
-
-    def _quoted(self, value: str) -> str:
-        needs_quotes = any(character in value for character in (self._separator, '"', "\r", "\n"))
-        return '"' + value.replace('"', '""') + '"' if needs_quotes else value
-
-    def _encoded(self, text: str) -> bytes:
-        """Use the file's encoding if it can hold the text, and otherwise UTF-8 with the BOM that Excel needs."""
-        data = text.encode(self._encoding, "replace")
-        if data.decode(_exact_encoding(self.path, data), "replace") == text:
-            return data
-        return (BYTE_ORDER_MARK + text.removeprefix(BYTE_ORDER_MARK)).encode(errors="backslashreplace")
 
 
 def names_a_file(row: Fields) -> bool:
     """False for an empty row, and for a repeated header where two tables were concatenated."""
     return field_name(row.get(FILE, "")) not in ("", FILE)
-
-
-def _column_names(header: list[str], file_column: int) -> list[str]:
-    names = [
-        name if name and name not in header[:index] else f"column {index + 1}" for index, name in enumerate(header)
-    ]
-    names[file_column] = FILE
-    text_column = next((name for name in TEXT_FIELDS if name in names), None)
-    return ["text" if name == text_column else name for name in names]
 
 
 def _exact_encoding(path: Path, data: bytes) -> str:

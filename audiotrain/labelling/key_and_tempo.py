@@ -4,18 +4,16 @@ Both return nothing when the evidence is weak, since a wrong label does more har
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
+from audiotrain.utils.errors import UserError
+
 NOTES = ("C", "C#", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B")
-MAJOR_SPELLINGS = {"C#": "Db"}
-MINOR_SPELLINGS = {"Ab": "G#"}
-KEY_NAMES = [
-    *(f"{MAJOR_SPELLINGS.get(note, note)} major" for note in NOTES),
-    *(f"{MINOR_SPELLINGS.get(note, note)} minor" for note in NOTES),
-]
+KEY_NAMES = [f"{note} major".replace("C#", "Db") for note in NOTES]
+KEY_NAMES += [f"{note} minor".replace("Ab", "G#") for note in NOTES]
 # How well each pitch class fits C major, and C minor. Temperley's (1999) are best at the scale, but take music in the
 # natural minor for its relative major. Krumhansl and Kessler's (1982) are best at the tonic.
 TEMPERLEY = (
@@ -43,8 +41,17 @@ MIN_NOTE_SHARE = 0.2
 MIN_NOTES = 4
 
 
-def pitch_classes(librosa: Any, samples: np.ndarray, rate: int) -> np.ndarray:
+def import_librosa() -> Any:
+    try:
+        import librosa
+    except ImportError as error:
+        raise UserError("Key and tempo need librosa: pip install librosa") from error
+    return librosa
+
+
+def pitch_classes(samples: np.ndarray, rate: int) -> np.ndarray:
     """[TUNINGS, 12]: each pitch class's power, normalised in each frame and summed over the frames."""
+    librosa = import_librosa()
     bins = len(NOTES) * TUNINGS
     lowest = LOWEST_HZ * 2 ** (-1 / bins)
     spectrum = librosa.cqt(samples, sr=rate, hop_length=HOP, fmin=lowest, n_bins=OCTAVES * bins, bins_per_octave=bins)
@@ -82,9 +89,6 @@ def _lead(fits: np.ndarray) -> float:
 
 
 FRAMES_PER_SECOND = 100
-ONSET_WINDOW = 1024
-MELS = 80
-HIGHEST_HZ = 8000
 LAGS = 400
 TREND_FRAMES = 75
 CANDIDATES = np.arange(80, 160, 0.25)  # One octave, since half and double tempo are ambiguous even to listeners.
@@ -96,24 +100,22 @@ NEAR_OCTAVES = 0.08
 MAX_DIFFERING_SHARE = 1 / 3
 
 
-class _Estimate(NamedTuple):
-    bpm: float
-    is_clear: bool
-
-
-def onset_autocorrelation(librosa: Any, samples: np.ndarray, rate: int) -> np.ndarray:
-    """[LAGS]: the autocorrelation of the onsets. `rate` must be a multiple of FRAMES_PER_SECOND."""
-    hop = rate // FRAMES_PER_SECOND
-    mel = librosa.feature.melspectrogram(
-        y=samples, sr=rate, n_fft=ONSET_WINDOW, hop_length=hop, n_mels=MELS, fmax=HIGHEST_HZ
-    )
+def onset_autocorrelation(samples: np.ndarray, rate: int, lags: int | None = None, **mel_options: int) -> np.ndarray:
+    """[lags]: the autocorrelation of the onset strength, at about FRAMES_PER_SECOND."""
+    librosa = import_librosa()
+    mel = librosa.feature.melspectrogram(y=samples, sr=rate, hop_length=rate // FRAMES_PER_SECOND, **mel_options)
     onsets = librosa.onset.onset_strength(S=mel**0.25, lag=3)
-    correlation = librosa.autocorrelate(onsets - onsets.mean(), max_size=LAGS)
+    return librosa.autocorrelate(onsets - onsets.mean(), max_size=lags)
+
+
+def pulse_of(samples: np.ndarray, rate: int) -> np.ndarray:
+    """[LAGS]: the normalised `onset_autocorrelation`. `rate` must be a multiple of FRAMES_PER_SECOND."""
+    correlation = onset_autocorrelation(samples, rate, LAGS, n_fft=1024, n_mels=80, fmax=8000)
     return np.pad(correlation / (correlation[0] + 1e-9), (0, LAGS - len(correlation)))
 
 
 def estimate_tempo(autocorrelations: Sequence[np.ndarray], seconds: Sequence[float]) -> int | None:
-    """BPM from each window's `onset_autocorrelation` and length. None if the tempo is uncertain or changes."""
+    """BPM from each window's `pulse_of` and length. None if the tempo is uncertain or changes."""
     overall = _clear_tempo(np.average(autocorrelations, axis=0, weights=seconds)) if autocorrelations else None
     if overall is None:
         return None
@@ -128,21 +130,17 @@ def _clear_tempo(correlation: np.ndarray) -> int | None:
     def at(beats: float) -> np.ndarray:
         return np.interp(beats * 60 / CANDIDATES * FRAMES_PER_SECOND, np.arange(LAGS), peaks)
 
-    subdivided = np.maximum(at(1 / 2), at(1 / 3))
-    in_any_metre = _estimate([subdivided, at(1), at(2), at(3), at(4)])
-    # Even sixteenths also repeat in threes, so for most rock and dance music only this is clear.
-    in_duple_time = _estimate([at(1 / 2), at(1), at(2), at(4)])
-    both_agree = _octaves_apart(in_any_metre.bpm, in_duple_time.bpm) < NEAR_OCTAVES
-    if in_any_metre.is_clear or (both_agree and in_duple_time.is_clear):
-        return round(in_any_metre.bpm)
-    return None
+    def best(*repeats: np.ndarray) -> tuple[float, bool]:
+        """The strongest tempo, and whether it is clear."""
+        strengths = np.mean(repeats, axis=0)
+        bpm = float(CANDIDATES[strengths.argmax()])
+        rival = strengths[_octaves_apart(CANDIDATES, bpm) > NEAR_OCTAVES].max()
+        return bpm, strengths.max() >= MIN_STRENGTH and rival <= MAX_RIVAL_SHARE * strengths.max()
 
-
-def _estimate(repeats: list[np.ndarray]) -> _Estimate:
-    strengths = np.mean(repeats, axis=0)
-    best = CANDIDATES[strengths.argmax()]
-    rival = strengths[_octaves_apart(CANDIDATES, best) > NEAR_OCTAVES].max()
-    return _Estimate(float(best), strengths.max() >= MIN_STRENGTH and rival <= MAX_RIVAL_SHARE * strengths.max())
+    bpm, is_clear = best(np.maximum(at(1 / 2), at(1 / 3)), at(1), at(2), at(3), at(4))
+    # Even sixteenths also repeat in threes, so for most rock and dance music only duple time is clear.
+    duple_bpm, duple_is_clear = best(at(1 / 2), at(1), at(2), at(4))
+    return round(bpm) if is_clear or (duple_is_clear and _octaves_apart(bpm, duple_bpm) < NEAR_OCTAVES) else None
 
 
 def _octaves_apart(a: np.ndarray | float, b: float) -> np.ndarray:

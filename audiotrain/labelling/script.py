@@ -9,7 +9,7 @@ import re
 import statistics
 import unicodedata
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -139,6 +139,9 @@ class Match(NamedTuple):
     fault: str = ""
 
 
+UNMATCHED = Match(range(0), fault=NOT_IN_SCRIPT)
+
+
 class _Path(NamedTuple):
     cost: float
     position: int  # The word that comes next.
@@ -153,15 +156,24 @@ def match_to_script(transcripts: Sequence[str], script: Script) -> list[Match]:
     for letters in transcribed:
         beam = _extend_beam(beam, letters, script)
 
-    runs = []
+    matches = [UNMATCHED] * len(transcribed)
     path = beam[0]
-    while path.before:
-        runs.append(path.words)
-        path = path.before
-    matches = [
-        _checked_match(letters, words, script) for letters, words in zip(transcribed, reversed(runs), strict=True)
-    ]
-    return _with_gaps_filled(_without_first_takes(_without_lookalikes(matches)), transcribed, script)
+    for index in reversed(range(len(transcribed))):
+        letters, written = transcribed[index], script.spelling(path.words.start, path.words.stop)
+        errors = Levenshtein.distance(letters, written)
+        length = max(len(letters), len(written), 1)
+        if path.words and errors <= MAX_ERROR_SHARE * length + SPARE_ERRORS and not _has_long_indel(letters, written):
+            matches[index] = Match(path.words, round(1 - errors / length, 3))
+        path = path.before or path
+
+    _reject_lookalikes(matches)
+    # A reader goes back because something was wrong, so the last take is the one to keep.
+    for index, (words, _, _) in enumerate(matches):
+        later = matches[index + 1 : index + 1 + MAX_RETAKE_SEGMENTS]
+        if any(max(words.start, other.words.start) < min(words.stop, other.words.stop) for other in later):
+            matches[index] = Match(range(0), fault=RETAKEN)
+    _fill_gaps(matches, transcribed, script)
+    return matches
 
 
 def _extend_beam(beam: list[_Path], letters: str, script: Script) -> list[_Path]:
@@ -171,7 +183,9 @@ def _extend_beam(beam: list[_Path], letters: str, script: Script) -> list[_Path]
         costs = [path.cost + _cost_of_moving(path.position, first, script) for path in beam]
         cost_so_far = min(costs)
         before = beam[costs.index(cost_so_far)]
-        for stop in _stops(first, letters, script):
+        nearest = max(script.word_at(script.offsets[first] + len(letters) // 2), first + 1)
+        furthest = script.word_at(script.offsets[first] + len(letters) * 3 // 2 + SPARE_ERRORS) + 1
+        for stop in range(nearest, min(furthest, len(script)) + 1):
             errors = Levenshtein.distance(letters, script.spelling(first, stop))
             cost = cost_so_far + errors + MID_SENTENCE_COST * (1 - script.boundary_score(stop))
             if stop not in best or cost < best[stop].cost:
@@ -185,25 +199,14 @@ def _starts(beam: list[_Path], letters: str, script: Script) -> list[int]:
         return []
     starts = {path.position + skipped for path in beam for skipped in range(NEARBY_WORDS + 1)}
     if len(letters) >= MIN_LETTERS_TO_SEARCH:
-        for found in _fuzzy_matches(letters, script, script.offsets[beam[0].position]):
-            starts.update(range(found - NEARBY_WORDS, found + NEARBY_WORDS + 2))
+        here = script.offsets[beam[0].position]
+        ahead = (here, here + NEARBY_LETTERS)
+        behind = (max(here - NEARBY_LETTERS // 4, 0), here + len(letters))
+        for low, high in (ahead, behind, (0, len(script.letters))):
+            if found := fuzz.partial_ratio_alignment(letters, script.letters[low:high]):
+                word = script.word_at(low + found.dest_start)
+                starts.update(range(word - NEARBY_WORDS, word + NEARBY_WORDS + 2))
     return sorted(start for start in starts if 0 <= start < len(script))
-
-
-def _fuzzy_matches(letters: str, script: Script, here: int) -> Iterator[int]:
-    ahead = (here, here + NEARBY_LETTERS)
-    behind = (max(here - NEARBY_LETTERS // 4, 0), here + len(letters))
-    for low, high in (ahead, behind, (0, len(script.letters))):
-        found = fuzz.partial_ratio_alignment(letters, script.letters[low:high])
-        if found:
-            yield script.word_at(low + found.dest_start)
-
-
-def _stops(first: int, letters: str, script: Script) -> range:
-    start = script.offsets[first]
-    nearest = max(script.word_at(start + len(letters) // 2), first + 1)
-    furthest = script.word_at(start + len(letters) * 3 // 2 + SPARE_ERRORS) + 1
-    return range(nearest, min(furthest, len(script)) + 1)
 
 
 def _cost_of_moving(position: int, first: int, script: Script) -> float:
@@ -212,15 +215,6 @@ def _cost_of_moving(position: int, first: int, script: Script) -> float:
     skipped = script.offsets[first] - script.offsets[position]
     cost = min(SKIPPED_LETTER_COST * skipped, JUMP_COST) if first > position else JUMP_COST
     return cost + MID_SENTENCE_COST * (1 - script.boundary_score(first))
-
-
-def _checked_match(letters: str, words: range, script: Script) -> Match:
-    written = script.spelling(words.start, words.stop)
-    errors = Levenshtein.distance(letters, written)
-    length = max(len(letters), len(written), 1)
-    if not words or errors > MAX_ERROR_SHARE * length + SPARE_ERRORS or _has_long_indel(letters, written):
-        return Match(range(0), fault=NOT_IN_SCRIPT)
-    return Match(words, round(1 - errors / length, 3))
 
 
 def _has_long_indel(transcribed: str, written: str) -> bool:
@@ -234,12 +228,11 @@ def _has_long_indel(transcribed: str, written: str) -> bool:
     return False
 
 
-def _without_lookalikes(matches: list[Match]) -> list[Match]:
+def _reject_lookalikes(matches: list[Match]) -> None:
     """Reject weak matches that continue neither neighbour, since an aside can resemble some sentence by chance."""
     found = [index for index, match in enumerate(matches) if not match.fault]
-    kept = list(matches)
     if len(found) < MIN_SEGMENTS_TO_COMPARE:
-        return kept
+        return
     least_agreement = statistics.median(matches[index].agreement for index in found) - LOOKALIKE_SHORTFALL
     runs = [matches[index].words for index in found]
     # For each run and then for the end, whether it starts where the one before it stopped.
@@ -248,23 +241,11 @@ def _without_lookalikes(matches: list[Match]) -> list[Match]:
     for number, index in enumerate(found):
         is_alone = not (continues[number] or continues[number + 1])
         if is_alone and matches[index].agreement < least_agreement:
-            kept[index] = Match(range(0), fault=NOT_IN_SCRIPT)
-    return kept
+            matches[index] = UNMATCHED
 
 
-def _without_first_takes(matches: list[Match]) -> list[Match]:
-    """A reader goes back because something was wrong, so the last take is the one to keep."""
-    kept = list(matches)
-    for index, match in enumerate(matches):
-        later = matches[index + 1 : index + 1 + MAX_RETAKE_SEGMENTS]
-        if any(_overlap(match.words, other.words) for other in later):
-            kept[index] = Match(range(0), fault=RETAKEN)
-    return kept
-
-
-def _with_gaps_filled(matches: list[Match], transcribed: list[str], script: Script) -> list[Match]:
+def _fill_gaps(matches: list[Match], transcribed: list[str], script: Script) -> None:
     """Give an unmatched segment the words between its neighbours' matches, if the lengths agree."""
-    filled = list(matches)
     for index in range(1, len(matches) - 1):
         before, match, after = matches[index - 1 : index + 2]
         if match.fault != NOT_IN_SCRIPT or before.fault or after.fault or before.words.stop >= after.words.start:
@@ -275,9 +256,4 @@ def _with_gaps_filled(matches: list[Match], transcribed: list[str], script: Scri
         is_as_long = difference <= min(MAX_LENGTH_SHARE * len(written) + SPARE_ERRORS, MAX_INDEL_LETTERS)
         agreement = Levenshtein.normalized_similarity(written, transcribed[index])
         if is_as_long and (agreement >= MIN_AGREEMENT_IN_A_GAP or len(words) <= NEARBY_WORDS):
-            filled[index] = Match(words, round(agreement, 3))
-    return filled
-
-
-def _overlap(a: range, b: range) -> bool:
-    return max(a.start, b.start) < min(a.stop, b.stop)
+            matches[index] = Match(words, round(agreement, 3))

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -20,12 +20,13 @@ from audiotrain.labelling.base import (
     LeftOut,
     Row,
     cached_map,
+    map_recordings,
     model_key,
     model_labelled,
     other_speaker_names,
 )
+from audiotrain.labelling.embeddings import SpeakerEncoder, cluster_speakers
 from audiotrain.labelling.script import UNSPACED_END, Script, ScriptFile, boundary_score_of, match_to_script
-from audiotrain.labelling.speakers import SpeakerEncoder, cluster_speakers
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.hub import public_name
@@ -102,15 +103,17 @@ def label_speech(
         for index, (other, text) in transcriber.other_languages(segments, transcripts, code).items():
             segments[index].fault, segments[index].text = OTHER_LANGUAGE, f"{other}: {text}"
 
-    clips = []
-    for group in _by_recording(segments):
-        for clip in _join_into_clips(group):
-            if clip.fault:
-                left_out.append(LeftOut(clip.recording.path, clip.phrase.start, clip.phrase.end, clip.fault, clip.text))
-            else:
-                clips.append(clip)
-    shared = {"language": _language_column(language, code)} | model_labelled(labeller)
-    return _rows(clips, shared), sorted(left_out)
+    clips = [clip for group in _by_recording(segments) for clip in _join_into_clips(group)]
+    for clip in clips:
+        if clip.fault:
+            left_out.append(LeftOut(clip.recording.path, clip.phrase.start, clip.phrase.end, clip.fault, clip.text))
+    # Keep the user's code if it is more specific than Whisper's, such as pt-BR, or nb where Whisper has only no.
+    if language and language.lower().startswith(f"{code}-"):
+        code = language
+    elif language and language.lower() != code and len(standard_code(language)) <= 3:  # A longer one is a name.
+        code = standard_code(language)
+    rows = _rows([clip for clip in clips if not clip.fault], {"language": code} | model_labelled(labeller))
+    return rows, sorted(left_out)
 
 
 def find_segments(
@@ -121,30 +124,8 @@ def find_segments(
     Speakers are clustered before short utterances are joined, so that a short answer is not joined to its question.
     """
 
-    def detect(missing: list[Clip]) -> Iterator[tuple[list[vad.Phrase], list[vad.Span]]]:
-        with console.progress("Finding speech", sum(recording.duration for recording in missing)) as advance:
-            for recording in missing:
-                yield vad.find_phrases(vad.detect_activity(recording, advance), recording.duration)
-
-    utterances = []
-    left_out = []
-    detected = cached_map(recordings, lambda recording: ("phrases", recording.recording), detect, cache)
-    for recording, (stored_phrases, other_sounds) in zip(recordings, detected, strict=True):
-        phrases = [vad.Phrase(*fields) for fields in stored_phrases]
-        utterances += [Segment(recording, phrase) for phrase in vad.cut_at_long_pauses(phrases, 0.0)]
-        left_out += [LeftOut(recording.path, start, end, NOT_SPEECH) for start, end in other_sounds]
-    _assign_voices(utterances, device, cache)
-
-    segments = []
-    for (_, voice), group in groupby(utterances, lambda utterance: (utterance.recording.path, utterance.voice)):
-        turn = list(group)
-        phrases = vad.cut_at_long_pauses([utterance.phrase for utterance in turn], shortest)
-        segments += [Segment(turn[0].recording, phrase, voice=voice) for phrase in phrases]
-    return segments, left_out
-
-
-def _assign_voices(utterances: list[Segment], device: torch.device, cache: Path) -> None:
-    """Set each utterance's `voice`. Where folders or sidecars name speakers, each speaker is clustered separately."""
+    def detect(recording: Clip, advance: Callable[[float], None]) -> tuple[list[vad.Phrase], list[vad.Span]]:
+        return vad.find_phrases(vad.detect_activity(recording, advance), recording.duration)
 
     def embed(missing: list[Segment]) -> Iterator[list[float]]:
         encoder = SpeakerEncoder(device)
@@ -153,12 +134,27 @@ def _assign_voices(utterances: list[Segment], device: torch.device, cache: Path)
                 yield encoder(utterance.samples(), RATE).astype(float).round(3).tolist()
                 advance(1)
 
+    utterances, left_out = [], []
+    detected = map_recordings(detect, recordings, ("phrases",), "Finding speech", cache)
+    for recording, (stored_phrases, other_sounds) in zip(recordings, detected, strict=True):
+        phrases = [vad.Phrase(*fields) for fields in stored_phrases]
+        utterances += [Segment(recording, phrase) for phrase in vad.cut_at_long_pauses(phrases, 0.0)]
+        left_out += [LeftOut(recording.path, start, end, NOT_SPEECH) for start, end in other_sounds]
+
+    # Where folders or sidecars name speakers, each speaker is clustered separately.
     embeddings = cached_map(utterances, lambda utterance: ("voice", utterance.key), embed, cache)
     for speaker in {utterance.recording.speaker for utterance in utterances}:
         own = [index for index, utterance in enumerate(utterances) if utterance.recording.speaker == speaker]
         voices = cluster_speakers([embeddings[index] for index in own], [utterances[index].seconds for index in own])
         for index, voice in zip(own, voices, strict=True):
             utterances[index].voice = voice
+
+    segments = []
+    for (_, voice), group in groupby(utterances, lambda utterance: (utterance.recording.path, utterance.voice)):
+        turn = list(group)
+        phrases = vad.cut_at_long_pauses([utterance.phrase for utterance in turn], shortest)
+        segments += [Segment(turn[0].recording, phrase, voice=voice) for phrase in phrases]
+    return segments, left_out
 
 
 class _Transcriber:
@@ -241,7 +237,7 @@ class _Transcriber:
     def _identify(self, segments: Sequence[Segment]) -> list[dict[str, float]]:
         def compute(missing: list[Segment]) -> list[dict[str, float]]:
             with audio.reading_forward():
-                return self._asr.detect_languages([segment.samples() for segment in missing])
+                return self._asr.in_batches(self._asr.detect_languages, [segment.samples() for segment in missing])
 
         return cached_map(segments, lambda segment: ("languages", self._model, segment.key), compute, self._cache)
 
@@ -259,16 +255,6 @@ def _likeliest(probabilities: dict[str, float]) -> str:
 def _probability_of(code: str, probabilities: dict[str, float]) -> float:
     related = {code}.union(*(group for group in CLOSE_LANGUAGES if code in group))
     return sum(probabilities.get(language, 0) for language in related)
-
-
-def _language_column(language: str | None, code: str) -> str:
-    """The user's code if it is more specific than Whisper's, such as pt-BR, or nb where Whisper has only no."""
-    if not language or language.lower() == code:
-        return code
-    if language.lower().startswith(f"{code}-"):
-        return language
-    standard = standard_code(language)
-    return standard if len(standard) <= 3 else code  # Anything longer is a language's name.
 
 
 def _by_recording(segments: Sequence[Segment]) -> list[list[Segment]]:
@@ -300,8 +286,7 @@ def _match_script(file: ScriptFile, segments: Sequence[Segment], code: str) -> N
 
 def _join_into_clips(segments: list[Segment]) -> Iterator[Segment]:
     """Join one recording's segments, so that cuts fall at the ends of sentences where possible."""
-    phrases = []
-    gains = []
+    phrases, gains = [], []
     for segment, following in zip(segments, [*segments[1:], segments[-1]], strict=True):
         may_join = not (segment.fault or following.fault) and segment.voice == following.voice
         phrases.append(segment.phrase._replace(joins_next=segment.phrase.joins_next and may_join))
@@ -309,24 +294,18 @@ def _join_into_clips(segments: list[Segment]) -> Iterator[Segment]:
 
     previous_end = 0.0
     for group in vad.group_phrases(phrases, gains):
-        clip = _join(segments[group.start : group.stop], previous_end)
+        parts = segments[group.start : group.stop]
+        clip = parts[0]
+        if not clip.fault:  # A segment with a fault is always alone in its group.
+            phrase = vad.join_phrases([part.phrase for part in parts])
+            phrase = vad.pad_to_shortest(phrase._replace(earliest=max(phrase.earliest, previous_end)))
+            text = "".join(part.text + ("" if UNSPACED_END.search(part.text) else " ") for part in parts).strip()
+            confidence = np.average([part.confidence for part in parts], weights=[part.seconds for part in parts])
+            clip = Segment(clip.recording, phrase, text, float(confidence), voice=clip.voice)
+            if round(clip.seconds, 2) < vad.SHORTEST_SECONDS and len(parts) < len(segments):
+                clip.fault = TOO_SHORT
         previous_end = clip.phrase.end
-        is_whole_recording = len(group) == len(segments)
-        if round(clip.seconds, 2) < vad.SHORTEST_SECONDS and not (clip.fault or is_whole_recording):
-            clip.fault = TOO_SHORT
         yield clip
-
-
-def _join(segments: list[Segment], previous_end: float) -> Segment:
-    first = segments[0]
-    if first.fault:  # Such a segment is never joined to another.
-        return first
-    phrase = vad.join_phrases([segment.phrase for segment in segments])
-    phrase = vad.pad_to_shortest(phrase._replace(earliest=max(phrase.earliest, previous_end)))
-    text = "".join(segment.text + ("" if UNSPACED_END.search(segment.text) else " ") for segment in segments).strip()
-    lengths = [segment.seconds for segment in segments]
-    confidence = np.average([segment.confidence for segment in segments], weights=lengths)
-    return Segment(first.recording, phrase, text, float(confidence), voice=first.voice)
 
 
 def _rows(clips: Sequence[Segment], shared_fields: dict[str, str]) -> list[Row]:

@@ -13,7 +13,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,11 +45,6 @@ class Merge(NamedTuple):
     rows: list[Fields]
     corrected: int
     removed: int
-
-
-class Speaker(NamedTuple):
-    name: str
-    flag: str
 
 
 class LabelTable:
@@ -136,28 +130,49 @@ class LabelTable:
         untouched = [row for row in existing if _content(row) in model_contents and row[FILE] not in identities]
         removed = record.removed + _not_overlapping(record.expected, existing)
         new_rows = [{FILE: names[row.recording.path]} | row.fields for row in rows]
-        final = self._new_record(record, recordings)
-        changed = {
-            name for name in identities.keys() & record.digests if identities[name].isdisjoint(record.identities(name))
-        }
+        final = LabelRecord(digests=dict(record.digests), sounds=dict(record.sounds), envelopes=dict(record.envelopes))
+        infos = audio_info_of([recording.ref for recording in recordings], self._cache)
+        envelopes = cached_map(recordings, lambda clip: ("envelope", clip.digest), partial(map, _envelope), self._cache)
+        for recording, (_, info), envelope in zip(recordings, infos, envelopes, strict=True):
+            name = names[recording.path]
+            final.digests[name], final.sounds[name], final.envelopes[name] = info.digest, sound_of(info), envelope
+        known = identities.keys() & record.digests
+        changed = {name for name in known if identities[name].isdisjoint(record.identities(name))}
         corrected, unplaced = _follow_edits(corrected, new_rows, changed, record, final)
         removed, forgotten = _follow_edits(removed, new_rows, changed, record, final)
         self._report_unplaced(unplaced, forgotten)
 
         # Keep the speakers' names, and take new rows only for audio that the user has not dealt with.
-        unmoved = [row for row in existing if _content(row) in model_contents and row[FILE] not in changed]
-        unnamed = [new for new, row in zip(new_rows, rows, strict=True) if "speaker" in new and _is_unnamed(row)]
-        _keep_speaker_names(unnamed, unmoved + corrected + removed)
-        if not any(row.get("speaker") for row in existing):
-            _inherit_speakers(corrected, new_rows)
-        earlier = {_location(row): row for row in existing if _content(row) in model_contents}
+        by_model = [row for row in existing if _content(row) in model_contents]
+        unnamed = [  # Their speakers came from clustering, and not from a folder's name or a sidecar.
+            new
+            for new, (recording, _) in zip(new_rows, rows, strict=True)
+            if "speaker" in new and (not recording.speaker or new["speaker"] != recording.speaker)
+        ]
+        _keep_speaker_names(unnamed, [row for row in by_model if row[FILE] not in changed] + corrected + removed)
+        if not any(
+            row.get("speaker") for row in existing
+        ):  # Corrected rows get the speakers that are new to the table.
+            named = [new for new in new_rows if new.get("speaker")]
+            for row in corrected:
+                same_audio = (new for new in named if new[FILE] == row[FILE] and not _not_overlapping([new], [row]))
+                if new := next(same_audio, None):
+                    row["speaker"] = new["speaker"]
+        earlier = {_location(row): row for row in by_model}
         model_rows = untouched + [_reuse_row(earlier, row) for row in _not_overlapping(new_rows, corrected + removed)]
         merged = model_rows + corrected
         gone = self._gone(merged, final)
         present = _in_order([row for row in merged if row[FILE] not in gone], file.rows)
         final.written, final.expected, final.removed = model_rows, merged, removed
         final.absent = [row for row in merged if row[FILE] in gone]
-        self._report_missing(present, gone & in_table)
+        if gone & in_table:
+            console.warn(
+                f"the rows of recordings that are gone have left the table: {listing(sorted(gone & in_table))}. If a "
+                "recording comes back, `label` restores its rows with your corrections."
+            )
+        listed = sorted({row[FILE] for row in filter(names_a_file, present)})
+        if unknown := [name for name in listed if not os.path.exists(self.folder / name)]:
+            console.warn(f"the table keeps your rows for recordings that are not there: {listing(unknown)}.")
 
         # First write a record that is valid for both the old and the new table, so that a kill between the writes
         # makes no row look corrected or removed. In that record an edited recording still counts as edited, but has
@@ -175,23 +190,13 @@ class LabelTable:
         all_facts = audio_info_of([recording.ref for recording in recordings], self._cache)
         return {clip.path: identities_of(clip, facts) for clip, (_, facts) in zip(recordings, all_facts, strict=True)}
 
-    def _new_record(self, record: LabelRecord, recordings: Sequence[Clip]) -> LabelRecord:
-        """A record without rows that has the audio digests of `record`, updated for these recordings."""
-
-        new = LabelRecord(digests=dict(record.digests), sounds=dict(record.sounds), envelopes=dict(record.envelopes))
-        all_facts = audio_info_of([recording.ref for recording in recordings], self._cache)
-        envelopes = cached_map(recordings, lambda clip: ("envelope", clip.digest), partial(map, _envelope), self._cache)
-        for recording, (_, facts), envelope in zip(recordings, all_facts, envelopes, strict=True):
-            name = self._name_of(recording.path)
-            new.digests[name], new.sounds[name], new.envelopes[name] = facts.digest, sound_of(facts), envelope
-        return new
-
     def _gone(self, rows: Iterable[Fields], record: LabelRecord) -> set[str]:
         """The file names in `rows` that were labelled and no longer exist."""
-        return {name for name in {row[FILE] for row in rows} & record.digests.keys() if not self._exists(name)}
-
-    def _exists(self, name: str) -> bool:
-        return os.path.exists(self.folder / name)
+        return {
+            name
+            for name in {row[FILE] for row in rows} & record.digests.keys()
+            if not os.path.exists(self.folder / name)
+        }
 
     def _report_unplaced(self, corrected: list[Fields], removed: list[Fields]) -> None:
         if corrected:
@@ -207,16 +212,6 @@ class LabelTable:
                 f"the audio of a row that you deleted was cut or changed in {row[FILE]}. If the row is back in the "
                 f"table, delete it again: {row.get('text') or 'it had no text.'}"
             )
-
-    def _report_missing(self, rows: list[Fields], gone: set[str]) -> None:
-        if gone:
-            console.warn(
-                f"the rows of recordings that are gone have left the table: {listing(sorted(gone))}. If a recording "
-                "comes back, `label` restores its rows with your corrections."
-            )
-        unknown = [name for name in {row[FILE] for row in filter(names_a_file, rows)} if not self._exists(name)]
-        if unknown:
-            console.warn(f"the table keeps your rows for recordings that are not there: {listing(sorted(unknown))}.")
 
     def _name_of(self, path: str) -> str:
         with suppress(ValueError):  # Raised for a path on another drive.
@@ -235,11 +230,10 @@ class LabelTable:
             new_name = next((arrivals[identity] for identity in record.identities(name) & arrivals.keys()), None)
             if not new_name or new_name in renamed.values():
                 continue
-            if name in identities or not self._exists(name) or (self.folder / name).samefile(self.folder / new_name):
+            path = self.folder / name
+            if name in identities or not os.path.exists(path) or path.samefile(self.folder / new_name):
                 renamed[name] = new_name
-        for name in (
-            set(renamed.values()) & record.digests.keys() - renamed.keys()
-        ):  # Another recording has taken this name.
+        for name in (set(renamed.values()) & record.digests.keys()) - renamed.keys():  # Its name has been taken.
             renamed[name] = f"{name} (replaced {record.digests[name][:8]})"
 
         for row in (*rows, *record.written, *record.expected, *record.removed):
@@ -256,9 +250,8 @@ class LabelTable:
                 if names_a_file(row):
                     span_of(row)
             except BadField as error:
-                raise UserError(
-                    f"{self.path}, line {number}: {error}. Correct that row. Nothing was changed."
-                ) from error
+                advice = "Correct that row. Nothing was changed."
+                raise UserError(f"{self.path}, line {number}: {error}. {advice}") from error
         return file
 
     def _write_record(self, record: LabelRecord) -> None:
@@ -272,7 +265,6 @@ def _follow_edits(
 
     If the old record has no envelope, a row is found only if the model has cut at the same times again.
     """
-
     new_locations = set(map(_location, new_rows))
     found: list[Fields] = []
     lost: list[Fields] = []
@@ -290,48 +282,34 @@ def _follow_edits(
     return found, lost
 
 
-def _is_unnamed(row: Row) -> bool:
-    """Whether the row's speaker came from clustering, and not from a folder name or a sidecar."""
-    return not row.recording.speaker or row.fields["speaker"] != row.recording.speaker
-
-
 def _keep_speaker_names(new_rows: list[Fields], earlier: list[Fields]) -> None:
     """Give each voice in `new_rows` the name that the earlier rows have for it, even if another now speaks most."""
     by_file = defaultdict(list)
     for row in earlier:
-        by_file[row[FILE]].append((*span_of(row), Speaker(row.get("speaker", ""), row.get("flag", ""))))
-    shared_seconds: Counter[tuple[str, Speaker]] = Counter()  # By a new voice and an earlier speaker.
+        by_file[row[FILE]].append((*span_of(row), row.get("speaker", ""), row.get("flag", "")))
+    shared_seconds: Counter[tuple[str, str, str]] = Counter()  # By a new voice, and an earlier speaker and flag.
     for row in new_rows:
         start, end = span_of(row)
-        for first, stop, speaker in by_file[row[FILE]]:
+        for first, stop, speaker, flag in by_file[row[FILE]]:
             if first < end and start < stop:
-                shared_seconds[row["speaker"], speaker] += round(min(end, stop) - max(start, first))
+                shared_seconds[row["speaker"], speaker, flag] += round(min(end, stop) - max(start, first))
     shared_seconds = +shared_seconds  # Without the zeros.
     if not shared_seconds:
         return
 
-    speakers: dict[str, Speaker] = {}
+    speakers: dict[str, tuple[str, str]] = {}  # Each voice's name and flag.
     taken = set()
-    for (voice, speaker), _ in shared_seconds.most_common():
-        name = speaker.name or (MAIN_SPEAKER if voice else "")  # A table with one voice has no speaker names.
+    for (voice, speaker, flag), _ in shared_seconds.most_common():
+        name = speaker or (MAIN_SPEAKER if voice else "")  # A table with one voice has no speaker names.
         if voice not in speakers and name not in taken:
-            speakers[voice] = Speaker(name, SECOND_SPEAKER if speaker.flag == SECOND_SPEAKER else "")
+            speakers[voice] = name, SECOND_SPEAKER if flag == SECOND_SPEAKER else ""
             taken.add(name)
-    taken |= {speaker.name for _, speaker in shared_seconds}
+    taken |= {speaker for _, speaker, _ in shared_seconds}
     free_names = (name for name in other_speaker_names() if name not in taken)
     for row in new_rows:
         if row["speaker"] not in speakers:
-            speakers[row["speaker"]] = Speaker(next(free_names), SECOND_SPEAKER)
+            speakers[row["speaker"]] = next(free_names), SECOND_SPEAKER
         row["speaker"], row["flag"] = speakers[row["speaker"]]
-
-
-def _inherit_speakers(corrected: list[Fields], new_rows: list[Fields]) -> None:
-    """When a table first gets speakers, a corrected row takes the speaker of the model's row for the same audio."""
-    named = [row for row in new_rows if row.get("speaker")]
-    for row in corrected:
-        same_audio = (other for other in named if other[FILE] == row[FILE] and not _not_overlapping([other], [row]))
-        if other := next(same_audio, None):
-            row["speaker"] = other["speaker"]
 
 
 def _reuse_row(earlier: dict[Location, Fields], row: Fields) -> Fields:
@@ -351,9 +329,9 @@ def _in_order(rows: list[Fields], table: list[Fields]) -> list[Fields]:
     kept = [row for row in table if id(row) in wanted or not names_a_file(row)]
     in_table = set(map(id, kept))
     added = sorted((row for row in rows if id(row) not in in_table), key=_location)
-    locations = list(
-        accumulate(kept, lambda last, row: _location(row) if names_a_file(row) else last, initial=("", 0.0, 0.0))
-    )
+    locations = [("", 0.0, 0.0)]
+    for row in kept:
+        locations.append(_location(row) if names_a_file(row) else locations[-1])
     if locations != sorted(locations):
         return kept + added
     placed = zip([*locations[1:], *map(_location, added)], kept + added, strict=True)
@@ -426,13 +404,18 @@ def _shift_of(start: float, end: float, old_envelope: str, new_envelope: str) ->
     from scipy.ndimage import uniform_filter1d
     from scipy.signal import correlate
 
-    old = _loudness(old_envelope)
+    def loudness(envelope: str) -> np.ndarray:
+        """The square root of the amplitude, smoothed so that frame boundaries matter little."""
+        decibels = np.frombuffer(base64.b64decode(envelope), np.uint8) / -STEPS_PER_DECIBEL
+        return uniform_filter1d(10 ** (decibels / 40), 3)
+
+    old = loudness(old_envelope)
     if end == np.inf:
         start = max(start, (start + len(old) / FRAMES_PER_SECOND - WHOLE_FILE_SECONDS) / 2)
         end = start + WHOLE_FILE_SECONDS
     first = round(start * FRAMES_PER_SECOND)
     span = old[first : round(end * FRAMES_PER_SECOND)]
-    new = np.pad(_loudness(new_envelope), SPARE_FRAMES, "minimum")
+    new = np.pad(loudness(new_envelope), SPARE_FRAMES, "minimum")
     if not 0 < len(span) <= len(new) or not np.ptp(span):
         return None
 
@@ -445,14 +428,6 @@ def _shift_of(start: float, end: float, old_envelope: str, new_envelope: str) ->
     if uniform_filter1d(differences, WINDOW_FRAMES).max() > MAX_DIFFERENCE**2:
         return None
     return (best - SPARE_FRAMES - first) / FRAMES_PER_SECOND
-
-
-def _loudness(envelope: str) -> np.ndarray:
-    """Decode an envelope to the square root of the amplitude, smoothed so that frame boundaries matter little."""
-    from scipy.ndimage import uniform_filter1d
-
-    decibels = np.frombuffer(base64.b64decode(envelope), np.uint8) / -STEPS_PER_DECIBEL
-    return uniform_filter1d(10 ** (decibels / 40), 3)
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:

@@ -42,8 +42,7 @@ class Activity(NamedTuple):
 
 def detect_activity(recording: Clip, advance: Callable[[float], None]) -> Activity:
     """Analyse a recording, a few minutes at a time. `advance` is called with the seconds just processed."""
-    speech = []
-    decibels = []
+    speech, decibels = [], []
     before = np.zeros((WARM_UP_FRAMES, FRAME), np.float32)
     for samples in audio.in_pieces(recording.stream(RATE), WINDOWS_IN_MEMORY * WINDOW_FRAMES * FRAME):
         frames = framed(samples)
@@ -170,8 +169,12 @@ class _Pause(NamedTuple):
 def find_phrases(activity: Activity, seconds: float) -> tuple[list[Phrase], list[Span]]:
     """The phrases of a recording that lasts `seconds`, and the spans that hold music or noise."""
     runs = [part for run in _speech_runs(activity.speech) for part in _split_long_run(run, activity)]
-    edges = [0, *(frame for run in runs for frame in run), len(activity.speech)]
-    is_loud = activity.decibels > _sound_threshold(activity)
+    threshold = float(activity.decibels.max()) - UNDER_SPEECH_DB
+    if (is_speech := activity.speech >= ONSET).any():
+        noise_level = np.percentile(activity.decibels, 5)
+        threshold = float(max(np.median(activity.decibels[is_speech]) - UNDER_SPEECH_DB, noise_level + OVER_NOISE_DB))
+    is_loud = activity.decibels > threshold
+    edges = [0, *(frame for run in runs for frame in run), len(is_loud)]
     pauses = [_pause(first, stop, is_loud, seconds) for first, stop in zip(edges[::2], edges[1::2], strict=True)]
 
     phrases = []
@@ -230,15 +233,6 @@ def _split_long_run(run: tuple[int, int], activity: Activity) -> list[tuple[int,
     return [*parts, (first, stop)]
 
 
-def _sound_threshold(activity: Activity) -> float:
-    is_speech = activity.speech >= ONSET
-    if not is_speech.any():
-        return float(activity.decibels.max()) - UNDER_SPEECH_DB
-    speech_level = np.median(activity.decibels[is_speech])
-    noise_level = np.percentile(activity.decibels, 5)
-    return float(max(speech_level - UNDER_SPEECH_DB, noise_level + OVER_NOISE_DB))
-
-
 # Joining phrases into clips.
 
 SHORTEST_SECONDS = 2.0
@@ -256,12 +250,16 @@ def group_phrases(phrases: Sequence[Phrase], gains: Sequence[float], shortest: f
     last_cut = [0] * len(best)
     for stop in range(1, len(best)):
         for first in reversed(range(stop)):
-            if first < stop - 1 and not _may_join(phrases[first], phrases[stop - 1]):
+            clip = join_phrases(phrases[first:stop])
+            seconds = clip.end - clip.start
+            may_join = phrases[first].joins_next and phrases[first].pause_after <= MAX_PAUSE_SECONDS
+            if first < stop - 1 and not (may_join and seconds < LONGEST_SECONDS):
                 break
-            score = best[first] + gains[stop - 1] - _cost(join_phrases(phrases[first:stop]), shortest)
+            score = best[first] + gains[stop - 1]
+            if seconds < shortest:
+                score -= PADDING_COST if clip.latest - clip.earliest > shortest else LOSS_COST
             if score > best[stop]:
-                best[stop] = score
-                last_cut[stop] = first
+                best[stop], last_cut[stop] = score, first
 
     groups = []
     stop = len(phrases)
@@ -289,14 +287,3 @@ def pad_to_shortest(phrase: Phrase) -> Phrase:
     end = min(phrase.end + max(lacking / 2, lacking - (phrase.start - phrase.earliest)), phrase.latest)
     start = max(end - SHORTEST_SECONDS - 0.01, phrase.earliest)
     return phrase._replace(start=round(start, 2), end=round(end, 2))
-
-
-def _may_join(first: Phrase, last: Phrase) -> bool:
-    """Whether one clip may run from `first` to `last`, given that the phrases after `first` can be joined."""
-    return first.joins_next and first.pause_after <= MAX_PAUSE_SECONDS and last.end - first.start < LONGEST_SECONDS
-
-
-def _cost(clip: Phrase, shortest: float) -> float:
-    if clip.end - clip.start >= shortest:
-        return 0
-    return PADDING_COST if clip.latest - clip.earliest > shortest else LOSS_COST

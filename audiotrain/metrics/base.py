@@ -60,12 +60,9 @@ class Evaluation(dict[str, Any]):
             heading = f"Step {self['step']:,}, {self['weights']} weights: {heading}"
         rows = table(self)
         width = max(TITLE_WIDTH, *(len(row[0]) for row in rows))
-
         lines = [heading]
-        for title, *cells in rows:
-            lines.append(title.ljust(width) + "".join(cell.rjust(CELL_WIDTH) for cell in cells))
-        for reason in self.get("not_measured", []):
-            lines.append(f"Not measured. {reason}")
+        lines += [title.ljust(width) + "".join(cell.rjust(CELL_WIDTH) for cell in cells) for title, *cells in rows]
+        lines += [f"Not measured. {reason}" for reason in self.get("not_measured", [])]
         return "\n".join(map(printable, lines))
 
 
@@ -90,9 +87,7 @@ def method(results: dict[str, Any]) -> str:
     """What was measured and by which model, such as "32 validation clips, transcribed by openai/whisper-base"."""
     unit = "excerpt" if "seconds" in results else "clip"
     words = count(results["clips"], f"{results['split']} {unit}")
-    for fact, phrase in METHOD_PHRASES.items():
-        if fact in results:
-            words += phrase.format_map(results)
+    words += "".join(phrase.format_map(results) for fact, phrase in METHOD_PHRASES.items() if fact in results)
     if "text_file" in results:
         text_file = results["text_file"]
         lines = f"{count(text_file['lines'], 'line')} of {text_file['name']} (digest {text_file['digest']})"
@@ -156,7 +151,11 @@ def plug_in_scores(
         for row, clips in sounds.items():
             copies = [clip.copy() for clip in clips]  # So that a metric cannot alter the next metric's input.
             result = metric(copies, list(texts), sample_rate)
-            scores[row][kind] = _finite_number(result, kind, row)
+            is_scalar = hasattr(result, "__float__") and getattr(result, "ndim", 0) == 0 and not isinstance(result, str)
+            if not (is_scalar and math.isfinite(result)):
+                advice = "Make its __call__ return one finite number."
+                raise UserError(f"The metric {kind} gave {result!r:.60} for the {row} audio. {advice}")
+            scores[row][kind] = float(result)
     return scores
 
 
@@ -164,13 +163,3 @@ def _check_kind(kind: str) -> None:
     is_built_in = kind in MEASURES or re.fullmatch(r"perplexity_\d+", kind)  # Logs number the codebooks' perplexities.
     if is_built_in and kind not in REPLACEABLE:
         raise UserError(f"The metric {kind} has the name of a built-in measure. Register it under another name.")
-
-
-def _finite_number(result: Any, kind: str, row: str) -> float:
-    """A Python float from any scalar, such as NumPy's or torch's."""
-    is_scalar = hasattr(result, "__float__") and getattr(result, "ndim", 0) == 0 and not isinstance(result, str)
-    if is_scalar and math.isfinite(result):
-        return float(result)
-    raise UserError(
-        f"The metric {kind} gave {result!r:.60} for the {row} audio. Make its __call__ return one finite number."
-    )

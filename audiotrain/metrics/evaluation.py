@@ -1,4 +1,4 @@
-"""The one way to a model's scores, during a run and after it."""
+"""`evaluate_model`, through which both training and the `evaluate` command score a model."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -6,27 +6,26 @@ from typing import NamedTuple
 import numpy as np
 
 from audiotrain.corpus.clip import Clip
-from audiotrain.labelling.scorer import Scorer
+from audiotrain.labelling.embeddings import DEFAULT_CLAP, Scorer
 from audiotrain.metrics import music, speech
 from audiotrain.metrics.base import Evaluation, metrics_for
 from audiotrain.models.base import AudioLM
 from audiotrain.models.tts import TTSModel
 from audiotrain.utils.errors import UserError
 
-DEFAULT_SCORER = "laion/clap-htsat-unfused"
 DEFAULT_ASR = "openai/whisper-base"
 
 
 class EvaluationData(NamedTuple):
     held_out: Sequence[Clip]
-    split: str  # What those clips are: test, validation or given.
+    split: str  # The held-out clips' split: test, validation or given.
     trained_on: Sequence[Clip]
-    training_tokens: Iterable[np.ndarray] | None  # [K, T] for each variant of those. None without a cache.
+    training_tokens: Iterable[np.ndarray] | None  # [K, T] for each variant of each training clip. None without a cache.
     text_file: speech.TextFile | None = None  # For speech: what the model says, in place of the held-out texts.
 
 
 class Judges(NamedTuple):
-    """The pretrained models and plug-ins that score audio. None is the default."""
+    """The pretrained models and plug-ins that score audio. None selects the default."""
 
     scorer: str | None = None
     asr: str | None = None
@@ -45,7 +44,7 @@ def evaluate_model(model: AudioLM, data: EvaluationData, judges: Judges, limit: 
     not_measured = []
     try:
         if judges.scorer != "none":
-            scorer = Scorer(judges.scorer or DEFAULT_SCORER, model.device)
+            scorer = Scorer(judges.scorer or DEFAULT_CLAP, model.device)
     except UserError as error:
         if judges.scorer:
             raise

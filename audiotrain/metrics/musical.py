@@ -9,7 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from audiotrain.labelling.music import import_librosa
+from audiotrain.labelling.key_and_tempo import (
+    FRAMES_PER_SECOND,
+    TO_RELATIVE_MAJOR,
+    import_librosa,
+    onset_autocorrelation,
+)
 from audiotrain.text.captions import keys_in
 
 TEMPO = re.compile(r"(\d+(?:\.\d+)?) ?(?:bpm\b|beats (?:per|a) minute)", re.IGNORECASE)
@@ -17,7 +22,6 @@ SHORTEST_SECONDS = 2
 
 OCTAVE = 12  # Semitones.
 NOTES = {"C": 0, "D": 2, "E": 4, "F": 5, "G": 7, "A": 9, "B": 11}
-TO_RELATIVE_MAJOR = 3
 # The notes of a major scale, with its tonic chord counting for more.
 SCALE = np.array([1.4, 0, 1, 0, 1.2, 1, 0, 1.3, 0, 1, 0, 0.9])
 LOWEST_HZ = 200
@@ -26,7 +30,6 @@ HIGHEST_HZ = 2000
 TEMPO_TOLERANCE = 0.04
 CANDIDATE_TEMPOS = np.arange(80, 160.5, 0.5)  # One octave. `same_tempo` also accepts half and double.
 REPEAT_BEATS = np.array([0.5, 1, 2, 4])
-ONSET_FRAMES_PER_SECOND = 100
 HIGHEST_ONSET_HZ = 4000
 
 
@@ -35,28 +38,20 @@ def scale_in_caption(caption: str) -> int | None:
     key = next(keys_in(caption), None)
     if not key:
         return None
-    pitch = NOTES[key["note"]]
-    if key["sharp"]:
-        pitch += 1
-    if key["flat"]:
-        pitch -= 1
-    if not key["major"]:
-        pitch += TO_RELATIVE_MAJOR
-    return pitch % OCTAVE
+    tonic = NOTES[key["note"]] + bool(key["sharp"]) - bool(key["flat"])
+    return (tonic + (0 if key["major"] else TO_RELATIVE_MAJOR)) % OCTAVE
 
 
 def tempo_in_caption(caption: str) -> float | None:
     """The BPM that a caption states, if any."""
     stated = TEMPO.search(caption)
-    if not stated or float(stated[1]) == 0:
-        return None
-    return float(stated[1])
+    return float(stated[1]) if stated and float(stated[1]) else None
 
 
 def estimate_scale(samples: np.ndarray, rate: int) -> int:
     """The tonic (0 is C) of the major scale that best fits the chroma from 200 to 2,000 Hz."""
     librosa = import_librosa()
-    window = _nearest_power_of_two(rate / 8)
+    window = 2 ** round(np.log2(rate / 8))
     spectrum = librosa.stft(np.pad(samples, (0, window)), n_fft=window, hop_length=window // 4)
     power = np.abs(spectrum) ** 2
 
@@ -74,15 +69,9 @@ def estimate_scale(samples: np.ndarray, rate: int) -> int:
 
 def estimate_tempo(samples: np.ndarray, rate: int) -> float:
     """The BPM at which onsets repeat best after a half, one, two and four beats. This suits duple time."""
-    librosa = import_librosa()
-    window = _nearest_power_of_two(rate / 16)
-    hop = rate // ONSET_FRAMES_PER_SECOND
-    padded = np.pad(samples, (0, window))
-    mel = librosa.feature.melspectrogram(y=padded, sr=rate, n_fft=window, hop_length=hop, fmax=HIGHEST_ONSET_HZ)
-    onsets = librosa.onset.onset_strength(S=mel**0.25, sr=rate, lag=3)
-    autocorrelation = librosa.autocorrelate(onsets - onsets.mean())
-
-    frames_per_beat = 60 / CANDIDATE_TEMPOS * rate / hop
+    window = 2 ** round(np.log2(rate / 16))
+    autocorrelation = onset_autocorrelation(np.pad(samples, (0, window)), rate, n_fft=window, fmax=HIGHEST_ONSET_HZ)
+    frames_per_beat = 60 / CANDIDATE_TEMPOS * rate / (rate // FRAMES_PER_SECOND)
     lags = frames_per_beat[:, None] * REPEAT_BEATS
     fits = np.interp(lags, np.arange(len(autocorrelation)), autocorrelation).sum(1)
     return float(CANDIDATE_TEMPOS[fits.argmax()])
@@ -99,14 +88,8 @@ def matches(captions: Sequence[str], sounds: Sequence[np.ndarray], rate: int) ->
     for caption, sound in zip(captions, sounds, strict=True):
         if len(sound) < SHORTEST_SECONDS * rate:
             continue
-        scale = scale_in_caption(caption)
-        if scale is not None:
+        if (scale := scale_in_caption(caption)) is not None:
             outcomes["key"].append(estimate_scale(sound, rate) == scale)
-        tempo = tempo_in_caption(caption)
-        if tempo is not None:
+        if tempo := tempo_in_caption(caption):
             outcomes["tempo"].append(same_tempo(tempo, estimate_tempo(sound, rate)))
     return {measure: float(np.mean(correct)) for measure, correct in outcomes.items()}
-
-
-def _nearest_power_of_two(number: float) -> int:
-    return 2 ** round(np.log2(number))

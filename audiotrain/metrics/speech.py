@@ -21,7 +21,7 @@ import torch
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.sampler import evenly
 from audiotrain.labelling.asr import MAX_TOKENS, RATE, SPARE_TOKENS, Whisper, repeats_itself
-from audiotrain.labelling.speakers import SpeakerEncoder
+from audiotrain.labelling.embeddings import SpeakerEncoder
 from audiotrain.metrics.base import Metric, plug_in_scores
 from audiotrain.models.tts import TTSModel
 from audiotrain.text.normalisation import normalise
@@ -29,8 +29,6 @@ from audiotrain.utils import console, registry
 from audiotrain.utils.devices import preserve_random_state, seeded
 from audiotrain.utils.errors import UserError, first_line, listing
 from audiotrain.utils.hub import import_without, transformers_quieted
-
-DIGEST_LENGTH = 8
 
 
 class TextFile(NamedTuple):
@@ -47,7 +45,7 @@ class Utterance:
     text: str
     speaker: str
     clip: Clip | None  # The held-out clip that it corresponds to. None for a line of a text file.
-    sound: np.ndarray
+    sound: np.ndarray = field(default_factory=lambda: np.zeros(0))
     transcript: str = ""
     scores: dict[str, float] = field(default_factory=dict)
 
@@ -70,7 +68,12 @@ def evaluate(
     The model speaks each text once, with its own defaults: the texts of at most `limit` clips, or as many lines of
     `text_file`. `trained_on` adds reference clips for speaker similarity. Each of `metrics` scores every row.
     """
-    clips = evenly(_with_words(held_out), limit)
+    clips = [clip for clip in held_out if any(map(str.isalnum, clip.text))]
+    if not clips:
+        raise UserError("There is no held-out clip with a transcript. Give some with --dset PATH.")
+    if len(clips) < len(held_out):
+        console.warn(f"clips without words are left out: {len(held_out) - len(clips)}.")
+    clips = evenly(clips, limit)
     lines = evenly(text_file.lines, limit) if text_file else []
     rate = model.sample_rate
     results: dict[str, Any] = {"asr": asr.name, "clips": len(clips), "not_measured": []}
@@ -84,97 +87,58 @@ def evaluate(
         # A plug-in named "mos" or "speaker_similarity" replaces the built-in measure.
         plug_ins = {registry.kind_of("metric", type(metric)) for metric in metrics}
         if "mos" not in plug_ins:
-            results["not_measured"] += _add_mos(model, rows)
+            try:
+                predictor = MosPredictor(model.device)
+                _score(rows, "mos", "Predicting MOS", lambda utterance: predictor(utterance.sound, rate))
+            except UserError as error:  # Distill-MOS is not installed.
+                results["not_measured"].append(str(error))
         if "speaker_similarity" not in plug_ins:
             results["not_measured"] += _add_speaker_similarity(model, rows, [*held_out, *trained_on])
 
         for row, utterances in rows.items():
             texts = [utterance.text for utterance in utterances]
             transcripts = [utterance.transcript for utterance in utterances]
+            results[row] = error_rates(texts, transcripts, model.speaking.language)
+            for measure in ("mos", "speaker_similarity"):
+                if scores := [utterance.scores[measure] for utterance in utterances if measure in utterance.scores]:
+                    results[row][measure] = fmean(scores)
             sounds = {row: [utterance.sound for utterance in utterances]}
-            plugged_in = plug_in_scores(metrics, sounds, texts, rate)[row]
-            results[row] = (
-                error_rates(texts, transcripts, model.speaking.language) | _mean_scores(utterances) | plugged_in
-            )
+            results[row] |= plug_in_scores(metrics, sounds, texts, rate)[row]
 
     if text_file:
         # Scores are comparable only on the same lines, and a file can be edited without being renamed.
-        digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()[:DIGEST_LENGTH]
+        digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()[:8]
         results["text_file"] = {"name": text_file.name, "lines": len(lines), "digest": digest}
         results["line_transcripts"] = _transcripts({"model": rows.pop("model")})
     results["transcripts"] = _transcripts(rows)
     return results
 
 
-def _with_words(held_out: Sequence[Clip]) -> list[Clip]:
-    clips = [clip for clip in held_out if any(map(str.isalnum, clip.text))]
-    if not clips:
-        raise UserError("There is no held-out clip with a transcript. Give some with --dset PATH.")
-    if len(clips) < len(held_out):
-        console.warn(f"clips without words are left out: {len(held_out) - len(clips)}.")
-    return clips
-
-
-# Making the audio.
-
-
 def _make_rows(model: TTSModel, clips: list[Clip], lines: list[str], seed: int) -> Rows:
-    rate = model.sample_rate
-    rows: Rows = {"real": [], "codec": []}
-    for clip in clips:
-        real = clip.read(rate)
-        round_trip = model.to_audio(model.to_tokens(real))
-        rows["real"].append(Utterance(clip.text, clip.speaker, clip, real))
-        rows["codec"].append(Utterance(clip.text, clip.speaker, clip, round_trip))
+    rows: Rows = {"real": [Utterance(clip.text, clip.speaker, clip, clip.read(model.sample_rate)) for clip in clips]}
+    round_trips = (model.to_audio(model.to_tokens(real.sound)) for real in rows["real"])
+    rows["codec"] = [Utterance(clip.text, clip.speaker, clip, next(round_trips)) for clip in clips]
+    rows["model"] = [Utterance(clip.text, clip.speaker, clip) for clip in clips]
+    if lines:  # The speakers keep their proportions, so that the rows are comparable.
+        speakers = sorted(clip.speaker for clip in clips)
+        places = (int((number + 0.5) * len(speakers) / len(lines)) for number in range(len(lines)))
+        rows["model"] = [Utterance(line, speakers[place], None) for line, place in zip(lines, places, strict=True)]
 
-    texts = [clip.text for clip in clips]
-    speakers = [clip.speaker for clip in clips]
-    sources: Sequence[Clip | None] = clips
-    if lines:
-        texts = lines
-        speakers = _assign_speakers(speakers, len(lines))
-        sources = [None] * len(lines)
-    sounds = _speak(model, texts, speakers, seed)
-    rows["model"] = list(map(Utterance, texts, speakers, sources, sounds))
+    by_voice = defaultdict(list)
+    for utterance in rows["model"]:
+        by_voice[utterance.speaker if utterance.speaker in model.speakers else None].append(utterance)
+    unknown = sorted({utterance.speaker for utterance in rows["model"]} - {"", *model.speakers})
+    if unknown and model.speakers:
+        console.warn(f"the model has no voice for {listing(unknown)}, and says their texts in its default one.")
+    for number, (voice, utterances) in enumerate(by_voice.items()):
+        sounds = model.generate([utterance.text for utterance in utterances], speaker=voice, seed=seed + number)
+        for utterance, sound in zip(utterances, sounds, strict=True):
+            utterance.sound = sound
     return rows
 
 
-def _assign_speakers(speakers: list[str], lines: int) -> list[str]:
-    """A speaker for each line, in the same proportions as `speakers`, so that the rows are comparable."""
-    in_order = sorted(speakers)
-    return [in_order[int((line + 0.5) * len(in_order) / lines)] for line in range(lines)]
-
-
-def _speak(model: TTSModel, texts: list[str], speakers: list[str], seed: int) -> list[np.ndarray]:
-    """Generate each text with its speaker's voice, or with the default voice if the model lacks that speaker."""
-    unknown = sorted(set(speakers) - {"", *model.speakers})
-    if unknown and model.speakers:
-        console.warn(f"the model has no voice for {listing(unknown)}, and says their texts in its default one.")
-    indices_by_voice: dict[str | None, list[int]] = defaultdict(list)
-    for index, speaker in enumerate(speakers):
-        voice = speaker if speaker in model.speakers else None
-        indices_by_voice[voice].append(index)
-
-    speech: dict[int, np.ndarray] = {}
-    for number, (voice, indices) in enumerate(indices_by_voice.items()):
-        sounds = model.generate([texts[index] for index in indices], speaker=voice, seed=seed + number)
-        speech.update(zip(indices, sounds, strict=True))
-    return [speech[index] for index in range(len(texts))]
-
-
-# Scoring the audio. Each `_add_*` function returns the reasons for what it could not measure.
-
-
-def _add_mos(model: TTSModel, rows: Rows) -> list[str]:
-    try:
-        predictor = MosPredictor(model.device)
-    except UserError as error:  # Distill-MOS is not installed.
-        return [str(error)]
-    _score(rows, "mos", "Predicting MOS", lambda utterance: predictor(utterance.sound, model.sample_rate))
-    return []
-
-
 def _add_speaker_similarity(model: TTSModel, rows: Rows, real_clips: list[Clip]) -> list[str]:
+    """Score every utterance, and return the reasons for what could not be measured."""
     try:
         references = SpeakerReferences(SpeakerEncoder(model.device), real_clips)
     except UserError as error:  # The encoder's weights cannot be downloaded.
@@ -201,17 +165,6 @@ def _score(rows: Rows, measure: str, title: str, metric: Callable[[Utterance], f
             for utterance in utterances:
                 utterance.scores[measure] = metric(utterance)
                 advance(1)
-
-
-# Collecting the results.
-
-
-def _mean_scores(utterances: list[Utterance]) -> dict[str, float]:
-    by_measure = defaultdict(list)
-    for utterance in utterances:
-        for measure, score in utterance.scores.items():
-            by_measure[measure].append(score)
-    return {measure: fmean(scores) for measure, scores in by_measure.items()}
 
 
 def _transcripts(rows: Rows) -> list[dict[str, Any]]:
@@ -282,18 +235,12 @@ def comparable(text: str, language: str, digit_by_digit: bool = False) -> str:
 def error_rates(texts: Sequence[str], transcripts: Sequence[str], language: str) -> dict[str, float]:
     """The corpus-level word error rate ("wer") and character error rate ("cer") of the transcripts."""
     references = [comparable(text, language) for text in texts]
-    hypotheses = [
-        _closer_reading(transcript, reference, language)
-        for transcript, reference in zip(transcripts, references, strict=True)
-    ]
+    hypotheses = []
+    for transcript, reference in zip(transcripts, references, strict=True):
+        # Whisper writes "1234" for both "one two three four" and the number, so the closer reading is used.
+        as_digits = comparable(re.sub("[.,:-]", " ", transcript), language, digit_by_digit=True)
+        hypotheses.append(min(comparable(transcript, language), as_digits, key=partial(jiwer.wer, reference)))
     return {"wer": float(jiwer.wer(references, hypotheses)), "cer": float(jiwer.cer(references, hypotheses))}
-
-
-def _closer_reading(transcript: str, reference: str, language: str) -> str:
-    """Whisper writes "1234" for both "one two three four" and the number, so the closer reading is used."""
-    as_numbers = comparable(transcript, language)
-    as_digits = comparable(re.sub("[.,:-]", " ", transcript), language, digit_by_digit=True)
-    return min(as_numbers, as_digits, key=lambda reading: jiwer.wer(reference, reading))
 
 
 # Naturalness.
@@ -342,8 +289,7 @@ class SpeakerReferences:
     def others(self, speaker: str, without: Clip | None) -> list[Clip]:
         """The speaker's reference clips. None of them shares any audio with `without`."""
         chosen = evenly(self._clips[speaker], REFERENCE_CLIPS + 1)  # One extra, in case it is `without`.
-        others = [clip for clip in chosen if without is None or not _share_audio(clip, without)]
-        return others[:REFERENCE_CLIPS]
+        return [clip for clip in chosen if without is None or not _share_audio(clip, without)][:REFERENCE_CLIPS]
 
     def similarity(self, sound: np.ndarray, rate: int, speaker: str, without: Clip | None = None) -> float:
         """The cosine between a clip's embedding and the mean embedding of the speaker's `others`."""
@@ -354,8 +300,7 @@ class SpeakerReferences:
     def _embedding(self, clip: Clip) -> np.ndarray:
         key = (clip.path, clip.start, clip.duration)
         if key not in self._embeddings:
-            sound = clip.read(RATE)
-            self._embeddings[key] = self._encoder(sound, RATE)
+            self._embeddings[key] = self._encoder(clip.read(RATE), RATE)
         return self._embeddings[key]
 
 

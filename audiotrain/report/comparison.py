@@ -4,7 +4,7 @@ import json
 import math
 import os
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from string import digits
 from typing import Any, Self
@@ -17,7 +17,6 @@ from audiotrain.utils.errors import printable
 
 PAGE_WIDTH = 120
 GAP = "  "
-NO_VALUE = "-"
 METRICS = {
     "step": Measure("step", ","),
     "train_loss": Measure("train loss", ".3f"),
@@ -112,9 +111,9 @@ class Comparison:
 
     def __str__(self) -> str:
         measures = self._measures()
-        blocks = _tables(_grid("run", self.runs, measures, _number_text))
+        blocks = _tables(_grid("run", self.runs, measures))
         if any(len(group.runs) > 1 for group in self.groups):
-            grid = _grid("group", self.groups, measures, _estimate_text)
+            grid = _grid("group", self.groups, measures)
             grid.insert(1, ["seeds", *(str(len(group.seeds)) for group in self.groups)])
             blocks += [*_tables(grid), textwrap.fill(LEGEND, PAGE_WIDTH)]
         for warning in self.warnings:
@@ -143,30 +142,20 @@ def _estimates(results: Sequence[dict[str, Any]]) -> dict[str, Estimate | None]:
 
 def _name_pattern(names: list[str]) -> str:
     """A short name for several runs, such as "seed-*_lr-0.1"."""
-    prefix = _common_start(names).rstrip(digits)
-    suffix = _common_start([name.removeprefix(prefix)[::-1] for name in names])[::-1].lstrip(digits)
+    common_start = os.path.commonprefix  # Characters are wanted here, and not whole folders.
+    prefix = common_start(names).rstrip(digits)
+    suffix = common_start([name.removeprefix(prefix)[::-1] for name in names])[::-1].lstrip(digits)
     return f"{prefix}*{suffix}" if len(names) > 1 and (prefix or suffix) else ",".join(names)
 
 
-def _common_start(texts: list[str]) -> str:
-    return os.path.commonprefix(texts)  # noqa: RUF071  # Characters are wanted here, and not whole folders.
-
-
-def _grid(
-    heading: str,
-    columns: Sequence[ComparedRun | SeedGroup],
-    measures: dict[str, Measure],
-    cell_text: Callable[[Any, str, str], str],
-) -> Grid:
+def _grid(heading: str, columns: Sequence[ComparedRun | SeedGroup], measures: dict[str, Measure]) -> Grid:
     """A row for each setting and each measure that has a value, and a column for each run or group."""
     grid = [[heading, *(column.name for column in columns)]]
-    for key in columns[0].settings:
-        grid.append([key, *(_setting_text(column.settings[key]) for column in columns)])
+    grid += [[key, *(_setting_text(column.settings[key]) for column in columns)] for key in columns[0].settings]
     for name, (title, number_format) in measures.items():
         values = [column.scores.get(name, column.metrics.get(name)) for column in columns]
         if any(value is not None for value in values):
-            cells = [NO_VALUE if value is None else cell_text(value, name, number_format) for value in values]
-            grid.append([title, *cells])
+            grid.append([title, *(_measure_text(value, name, number_format) for value in values)])
     return grid
 
 
@@ -177,60 +166,39 @@ def _setting_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
 
 
-def _number_text(value: float, name: str, number_format: str) -> str:
-    return format(value, number_format)
-
-
-def _estimate_text(estimate: Estimate, name: str, number_format: str) -> str:
+def _measure_text(value: Estimate | float | None, name: str, number_format: str) -> str:
+    if not isinstance(value, Estimate):
+        return "-" if value is None else format(value, number_format)
     if name in STEP_METRICS:
-        return "-".join(format(step, number_format) for step in sorted({min(estimate.values), max(estimate.values)}))
-    mean = format(estimate.mean, number_format)
-    if estimate.interval is None:
-        return mean
-    return f"{mean} ± {estimate.interval[1] - estimate.mean:{number_format}}"
+        return "-".join(format(step, number_format) for step in sorted({min(value.values), max(value.values)}))
+    mean = format(value.mean, number_format)
+    return f"{mean} ± {value.interval[1] - value.mean:{number_format}}" if value.interval else mean
 
 
 def _tables(grid: Grid) -> list[str]:
-    """A grid as text, in as many tables as it takes to fit the page."""
+    """A grid as text, in as many tables as it takes to fit the page. Each table repeats the first column."""
     grid = [[printable(cell) for cell in row] for row in grid]
-    transposed = [list(column) for column in zip(*grid, strict=True)]
     # Prefer a line for each run, unless that is too wide for the page and a column for each run is narrower.
-    if _width(transposed) <= max(PAGE_WIDTH, _width(grid)):
-        grid = transposed
-    return [_aligned(block) for block in _split_to_fit(grid)]
+    line_per_run, column_per_run = _padded(grid), _padded(list(map(list, zip(*grid, strict=True))))
+    fits = _width(line_per_run) <= max(PAGE_WIDTH, _width(column_per_run))
+    titles, *columns = line_per_run if fits else column_per_run
+    tables = [[titles, columns[0]]]
+    for column in columns[1:]:
+        if _width([*tables[-1], column]) > PAGE_WIDTH:
+            tables.append([titles])
+        tables[-1].append(column)
+    return ["\n".join(GAP.join(line).rstrip() for line in zip(*table, strict=True)) for table in tables]
 
 
-def _split_to_fit(grid: Grid) -> list[Grid]:
-    """Split the columns into blocks that fit the page. Each block repeats the first column, which names the rows."""
-
-    def block(start: int, end: int) -> Grid:
-        return [[row[0], *row[start:end]] for row in grid]
-
-    blocks = []
-    start = 1
-    for column in range(2, len(grid[0])):
-        if _width(block(start, column + 1)) > PAGE_WIDTH:
-            blocks.append(block(start, column))
-            start = column
-    return [*blocks, block(start, len(grid[0]))]
+def _padded(columns: Grid) -> Grid:
+    """Pad each column's cells to one width: the first column to the left, and the others to the right."""
+    padded = []
+    for number, column in enumerate(columns):
+        width = max(map(cell_len, column))
+        spaces = {cell: " " * (width - cell_len(cell)) for cell in column}
+        padded.append([spaces[cell] + cell if number else cell + spaces[cell] for cell in column])
+    return padded
 
 
-def _column_widths(grid: Grid) -> list[int]:
-    return [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
-
-
-def _width(grid: Grid) -> int:
-    widths = _column_widths(grid)
-    return sum(widths) + len(GAP) * (len(widths) - 1)
-
-
-def _aligned(grid: Grid) -> str:
-    """Align the first column to the left, and the others to the right."""
-    title_width, *widths = _column_widths(grid)
-    lines = []
-    for title, *cells in grid:
-        line = title + " " * (title_width - cell_len(title))
-        for cell, width in zip(cells, widths, strict=True):
-            line += GAP + " " * (width - cell_len(cell)) + cell
-        lines.append(line.rstrip())
-    return "\n".join(lines)
+def _width(padded_columns: Grid) -> int:
+    return cell_len(GAP.join(column[0] for column in padded_columns))

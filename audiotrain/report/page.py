@@ -2,10 +2,11 @@
 
 import base64
 import io
+import math
 import statistics
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -17,7 +18,7 @@ from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import Reference, RunFolder, Sample
 from audiotrain.checkpoints.reading import CheckpointChoice
 from audiotrain.metrics.base import method, table
-from audiotrain.report import curves, pictures
+from audiotrain.report import pictures
 from audiotrain.utils import console
 from audiotrain.utils.destinations import check_file, is_report, with_checksum
 from audiotrain.utils.errors import UserError, printable, without_credentials, without_local_paths
@@ -78,7 +79,7 @@ def samples_by_prompt(
 def _render(run: RunFolder, step: int | None) -> str:
     """The page's HTML. `step` hides everything that came later."""
     records = history.up_to(run.records(), step)
-    verdict, worrying = curves.verdict_on(records)
+    verdict, worrying = verdict_on(records)
     evaluation = run.newest_evaluation(step)
     settings = without_credentials(run.config_file.read_text(encoding="utf-8", errors="replace"))
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
@@ -89,7 +90,7 @@ def _render(run: RunFolder, step: int | None) -> str:
         logged_steps=max((record["step"] for record in records), default=0),
         verdict=verdict,
         worrying=worrying,
-        chart=curves.chart(*curves.loss_curves(records)),
+        chart=chart(*loss_curves(records)),
         in_nats=all(history.loss_name(records, stage).endswith("/ce") for stage in ("train", "valid")),
         prompts=_prompts(run, step),
         evaluation=evaluation and evaluation | {"table": table(evaluation), "method": method(evaluation)},
@@ -128,12 +129,9 @@ def _players(files: dict[str, Path]) -> list[dict[str, str]]:
         soundfile.write(mp3, stereo[0] if np.array_equal(*stereo) else stereo.T, RATE, format="MP3")
         picture = Image.fromarray(pictures.spectrograms([audio.mixed_down(stereo)], RATE))
         picture.resize(PICTURE_SIZE).save(jpeg, "JPEG", quality=JPEG_QUALITY)
-        players.append({"label": label, "mp3": _base64(mp3), "jpeg": _base64(jpeg)})
+        mp3_text, jpeg_text = (base64.b64encode(file.getvalue()).decode() for file in (mp3, jpeg))
+        players.append({"label": label, "mp3": mp3_text, "jpeg": jpeg_text})
     return players
-
-
-def _base64(file: io.BytesIO) -> str:
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def _timing(records: list[history.Record]) -> dict[str, Any] | None:
@@ -154,3 +152,93 @@ def _timing(records: list[history.Record]) -> dict[str, Any] | None:
         "utilisation": median("utilisation"),
         "phases": [{"title": title, "seconds": seconds, "share": seconds / total} for title, seconds in phases.items()],
     }
+
+
+WIDTH = 800
+HEIGHT = 260
+MAX_TICK_GAPS = 7
+MIN_STEP_RANGE = 5
+MIN_LOSS_RANGE = 0.01
+
+# Smoothing averages this many points into one, as long as the number of points stays within the bounds.
+POINTS_PER_AVERAGE = 4
+MIN_POINTS = 30
+MAX_POINTS = 200
+
+CLEAR_SHARE = 0.01  # A loss that is not in nats has no known scale, so a clear difference is this share of it.
+TREND_POINTS = 10  # Training loss is noisy, so its level is the mean of this many.
+
+Curve = list[tuple[int, float]]  # (step, value) pairs.
+
+
+class Chart(NamedTuple):
+    """In the SVG's coordinates: each curve's points, and each tick's position and label."""
+
+    lines: dict[str, list[tuple[float, float]]]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def loss_curves(records: list[history.Record]) -> tuple[Curve, Curve]:
+    """A run's training loss and validation loss."""
+    train, valid = (history.by_step(records, history.loss_name(records, stage)) for stage in ("train", "valid"))
+    return list(train.items()), list(valid.items())
+
+
+def chart(train: Curve, valid: Curve) -> Chart | None:
+    """Both curves on shared axes, with the training loss smoothed. None if neither has a point."""
+    if not train and not valid:
+        return None
+    if train:
+        points = int(np.clip(len(train) // POINTS_PER_AVERAGE, MIN_POINTS, MAX_POINTS))
+        groups = np.array_split(np.array(train), min(points, len(train)))
+        train = [(int(group[:, 0].mean()), float(group[:, 1].mean())) for group in groups]
+    curves = {"training": train, "validation": valid}
+    steps, losses = zip(*train, *valid, strict=True)
+    step_ticks = _ticks(0, max(*steps, MIN_STEP_RANGE))
+    min_range = MIN_LOSS_RANGE * min(max(map(abs, losses)) or 1, 1)
+    loss_ticks = _ticks(min(losses), max(*losses, min(losses) + min_range))
+
+    def x(step: float) -> float:
+        return round(WIDTH * step / step_ticks[-1], 1)
+
+    def y(loss: float) -> float:
+        return round(HEIGHT * (loss_ticks[-1] - loss) / (loss_ticks[-1] - loss_ticks[0]), 1)
+
+    return Chart(
+        lines={name: [(x(step), y(loss)) for step, loss in points] for name, points in curves.items()},
+        x_ticks=[(x(tick), f"{tick:,.0f}") for tick in step_ticks],
+        y_ticks=[(y(tick), f"{tick:g}") for tick in loss_ticks],
+    )
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Evenly spaced round numbers that enclose the range."""
+    span = high - low
+    power_of_ten = 10 ** math.floor(math.log10(span / 5))
+    round_gaps = [power_of_ten * factor for factor in (1, 2, 5, 10)]
+    gap = min(gap for gap in round_gaps if span / gap <= MAX_TICK_GAPS)
+    multiples = range(math.floor(low / gap), math.ceil(high / gap) + 1)
+    return [float(f"{multiple * gap:.9g}") for multiple in multiples]
+
+
+def verdict_on(records: list[history.Record]) -> tuple[str, bool]:
+    """A sentence on whether a run is overfitting, and whether it is bad news. It uses the best checkpoint's metric."""
+    valid = list(history.validation_losses(records).items())
+    if len(valid) < 2:
+        return "There are too few validation results to say whether this run is overfitting.", False
+    best_step, best = min(valid, key=lambda point: point[1])
+    (_, previous), (last_step, last) = valid[-2:]
+    metric = history.validation_metric(records)
+    name = "validation error" if metric == history.VALIDATION_ERROR else "validation loss"
+    margin, shown = (CLEAR_SHARE * abs(best), ".4g") if metric == "valid/loss" else (history.CLEAR_DIFFERENCE, ".3f")
+    if last <= best + margin:
+        trend = "is still falling" if last < previous - margin / 2 else "has levelled off"
+        return f"No sign of overfitting: {name} {trend}, at {last:{shown}}.", False
+
+    rise = f"{name} was lowest at step {best_step:,} ({best:{shown}}) and is {last:{shown}} at step {last_step:,}"
+    train, _ = loss_curves(records)
+    earlier = [loss for step, loss in train if step <= best_step][-TREND_POINTS:]
+    if earlier and np.mean([loss for _, loss in train[-len(earlier) :]]) > np.mean(earlier):
+        return f"This run is getting worse: {rise}, and training loss has risen. Lower optim.lr.", True
+    return f"This run is overfitting: {rise}. Add data, or set optim.patience to stop such a run early.", True

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from audiotrain.codec.dsp import mel_filters
+from audiotrain.codec.spectral import mel_filters, stft
 
 COLOURS = np.array([(0, 0, 4), (81, 18, 124), (183, 55, 121), (252, 137, 97), (252, 253, 191)])  # From low to high.
 HEIGHT = 240
@@ -20,7 +20,10 @@ FRAMES_PER_SECOND = 100
 
 def spectrograms(sounds: list[np.ndarray], rate: int) -> np.ndarray:
     """Mel spectrograms of 1-D clips side by side, on shared time and level scales."""
-    panels = [_mel_decibels(sound, rate) for sound in sounds]
+    window = 2 ** round(np.log2(rate * WINDOW_SECONDS))
+    filters = mel_filters(rate, window, MELS).T
+    spectra = (stft(torch.tensor(sound), torch.hann_window(window), rate // FRAMES_PER_SECOND) for sound in sounds)
+    panels = [20 * (filters @ spectrum.T.abs()).clamp(min=1e-6).log10() for spectrum in spectra]  # [MELS, frames]
     loudest = max(float(panel.max()) for panel in panels)
     levels = [1 + (panel - loudest) / DECIBELS for panel in panels]
     with_dividers = [pad(panel, (0, DIVIDER_WIDTH), value=1) for panel in levels[:-1]]
@@ -30,21 +33,6 @@ def spectrograms(sounds: list[np.ndarray], rate: int) -> np.ndarray:
 def attention(weights: Tensor) -> np.ndarray:
     """An image of [symbols, frames] attention weights, with the text running upward. Good alignment is a diagonal."""
     return _coloured(weights.float().cpu() / weights.max().item())
-
-
-def _mel_decibels(sound: np.ndarray, rate: int) -> Tensor:
-    """[MELS, frames]"""
-    window = 2 ** round(np.log2(rate * WINDOW_SECONDS))
-    spectrum = torch.stft(
-        torch.tensor(sound),
-        n_fft=window,
-        hop_length=rate // FRAMES_PER_SECOND,
-        window=torch.hann_window(window),
-        pad_mode="constant",
-        return_complex=True,
-    )
-    magnitudes = mel_filters(rate, window, MELS).T @ spectrum.abs()
-    return 20 * magnitudes.clamp(min=1e-6).log10()
 
 
 def _coloured(levels: Tensor) -> np.ndarray:

@@ -16,8 +16,7 @@ from starlette.staticfiles import StaticFiles
 
 from audiotrain import __version__
 from audiotrain.checkpoints.folder import RunFolder
-from audiotrain.report import curves
-from audiotrain.report.page import samples_by_prompt
+from audiotrain.report.page import chart, loss_curves, samples_by_prompt, verdict_on
 from audiotrain.serve.audio_api import audio_routes
 from audiotrain.serve.data_api import data_routes
 from audiotrain.serve.options import API_KEY_VARIABLE, MAX_CHARACTERS, MAX_MELODY_BYTES, ServerOptions
@@ -129,9 +128,9 @@ def _run_routes(runs: Mapping[str, RunFolder]) -> APIRouter:
 
 def _describe_run(run: RunFolder) -> dict[str, Any]:
     records = list(run.records())
-    train, valid = curves.loss_curves(records)
-    chart = curves.chart(train, valid)
-    verdict, worrying = curves.verdict_on(records)
+    train, valid = loss_curves(records)
+    drawn = chart(train, valid)
+    verdict, worrying = verdict_on(records)
     losses = dict(valid)
     best = run.best()
     return {
@@ -139,7 +138,7 @@ def _describe_run(run: RunFolder) -> dict[str, Any]:
         "idle_seconds": time.time() - run.metrics.stat().st_mtime if records else None,
         "verdict": verdict,
         "worrying": worrying,
-        "chart": chart._asdict() if chart else None,
+        "chart": drawn._asdict() if drawn else None,
         "checkpoints": [{"step": step, "loss": losses.get(step), "best": step == best} for step in run.steps()],
         "prompts": [
             {"number": number, "text": text, "has_real": bool(real), "steps": [sample.step for sample in samples]}

@@ -21,21 +21,16 @@ KEY_OR_TEMPO = re.compile(
 
 def caption(description: str, tags: Mapping[str, str]) -> str:
     """Join a description and its tags, as in "A calm tune, folk, flute, D major, 120 bpm"."""
-    if not tags:
-        return description
     return _join(description, _tag_phrases(description, tags))
 
 
 def _tag_phrases(description: str, tags: Mapping[str, str]) -> list[str]:
     """The tags that the description does not already mention, written as in a prompt."""
     phrases = []
-    for name in CAPTION_TAGS:
-        phrase = tags.get(name)
-        if not phrase:
-            continue
-        if name == "bpm" and phrase[-1].isdigit():
-            phrase += " bpm"
-        if not _mentions(description, phrase):
+    for name in filter(tags.get, CAPTION_TAGS):
+        phrase = f"{tags[name]} bpm" if name == "bpm" and tags[name][-1].isdigit() else tags[name]
+        # A very short phrase is always kept, or the key "A" would match the article "A".
+        if len(phrase) <= 2 or not re.search(rf"(?<!\w){re.escape(phrase)}(?!\w)", description, re.IGNORECASE):
             phrases.append(phrase)
     return phrases
 
@@ -68,12 +63,6 @@ class CaptionDropout:
         words = text.split()
         kept_words = [word for word in words if rng.random() >= self.word_dropout]
         return " ".join(kept_words or words)
-
-
-def _mentions(description: str, phrase: str) -> bool:
-    if len(phrase) <= 2:  # Otherwise the key "A" would match the article "A".
-        return False
-    return re.search(rf"(?<!\w){re.escape(phrase)}(?!\w)", description, re.IGNORECASE) is not None
 
 
 def _join(description: str, phrases: list[str]) -> str:

@@ -6,8 +6,9 @@ The language is checked first by script, and then with py3langid's byte n-gram m
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import regex
@@ -31,6 +32,7 @@ MIN_FOREIGN_TEXTS = 5
 MIN_FOREIGN_SHARE = 0.1  # Of the texts that are classified.
 READ_FROM_STANDARD_CHINESE = ("yue", "wuu")
 NO_LANGUAGE = "zxx"
+ENGLISH = Locale("en")
 MODEL_CODES = {"nb": "no", "fil": "tl", "kok": "gom", "gn": "gug", "ki": "kik"}  # py3langid's codes, where not CLDR's.
 
 
@@ -45,8 +47,16 @@ def other_language(texts: Sequence[str], language: str) -> Mismatch | None:
     script = script_of(texts)
     if script is None:
         return None
-    rankings = [_identifier().rank(passage) for passage in _passages(texts)]
-    likeliest = _agreed_language(rankings)
+    # Classify passages of equal length. Capitalised words are left out, since they may be names.
+    words = [word.lower() for text in texts for word in WORD.findall(text) if text.isupper() or not word[0].isupper()]
+    rankings = []
+    if len(set(words)) >= MIN_DISTINCT_WORDS:
+        length = math.ceil(len(words) / math.ceil(len(words) / PASSAGE_WORDS))
+        rankings = [_identifier().rank(" ".join(words[at : at + length])) for at in range(0, len(words), length)]
+    totals: Counter[str] = Counter()
+    for ranking in rankings:
+        totals.update(dict(ranking[:1]))
+    likeliest = next((code for code, total in totals.items() if 2 * total > len(rankings) and code != NO_LANGUAGE), "")
     if not is_written_in(language, script):
         return Mismatch(f"are in {script.name} script", likeliest or script.language or "")
 
@@ -65,9 +75,7 @@ def other_language(texts: Sequence[str], language: str) -> Mismatch | None:
     ]
     if len(contradicting) < CONTRADICTING_SHARE * len(rankings):
         return None
-    if not likeliest:
-        return Mismatch("look like another language", "")
-    return Mismatch(f"look like {_english_name(likeliest)}", likeliest)
+    return Mismatch(f"look like {ENGLISH.languages.get(likeliest, likeliest) or 'another language'}", likeliest)
 
 
 def second_language(texts: Sequence[str], language: str) -> Mismatch | None:
@@ -82,33 +90,12 @@ def second_language(texts: Sequence[str], language: str) -> Mismatch | None:
     other, examples = max(foreign.items(), key=lambda item: len(item[1]), default=("", []))
     if other == NO_LANGUAGE or len(examples) < max(MIN_FOREIGN_TEXTS, MIN_FOREIGN_SHARE * len(judged)):
         return None
-    return Mismatch(f"look like {_english_name(other)}, such as {examples[0]!r}", other)
+    return Mismatch(f"look like {ENGLISH.languages.get(other, other)}, such as {examples[0]!r}", other)
 
 
 def _model_code(language: str) -> str:
     code = language_named(language).code
     return MODEL_CODES.get(code, code)
-
-
-def _english_name(code: str) -> str:
-    return Locale("en").languages.get(code, code)
-
-
-def _passages(texts: Sequence[str]) -> list[str]:
-    """The texts' words in passages of equal length. Capitalised words are left out, since they may be names."""
-    words = [word.lower() for text in texts for word in WORD.findall(text) if text.isupper() or not word[0].isupper()]
-    if len(set(words)) < MIN_DISTINCT_WORDS:
-        return []
-    length = math.ceil(len(words) / math.ceil(len(words) / PASSAGE_WORDS))
-    return [" ".join(words[start : start + length]) for start in range(0, len(words), length)]
-
-
-def _agreed_language(rankings: list[list[tuple[str, float]]]) -> str:
-    """The language with more than half of the probability over all passages, or ""."""
-    totals: Counter[str] = Counter()
-    for ranking in rankings:
-        totals.update(dict(ranking[:1]))
-    return next((code for code, total in totals.items() if 2 * total > len(rankings) and code != NO_LANGUAGE), "")
 
 
 @cache
@@ -135,13 +122,9 @@ def rare_sounds(transcripts: Sequence[str], language: str) -> list[PhoneCount] |
         console.warn(f"there is no list of words in language {language}, so its sounds are not checked.")
         return None
     phone = re.compile(any_of(examples))
-    counts: Counter[str] = Counter()
-    for transcript in transcripts:
-        counts.update(phone.findall(transcript))
-    sounds = [PhoneCount(phone, counts[phone], example) for phone, example in examples.items()]
-    return sorted(
-        (sound for sound in sounds if sound.times < MIN_PHONE_COUNT), key=lambda sound: (sound.times, sound.phone)
-    )
+    counts = Counter(chain.from_iterable(map(phone.findall, transcripts)))
+    rare = sorted((counts[phone], phone) for phone in examples if counts[phone] < MIN_PHONE_COUNT)
+    return [PhoneCount(phone, times, examples[phone]) for times, phone in rare]
 
 
 def inventory(language: str) -> dict[str, str]:
@@ -157,34 +140,22 @@ def inventory(language: str) -> dict[str, str]:
             continue
         for phone in dict.fromkeys(phones_of_word(word, language)):
             words_by_phone[phone].append(word)
-    return {phone: words[0] for phone, words in words_by_phone.items() if _stems(words) >= MIN_EXAMPLE_WORDS}
-
-
-def _stems(words: list[str]) -> int:
-    """The number of unrelated words. Kyrgyzstan and Kyrgyzstani count once."""
-    return len({word[:4].lower() for word in words})
+    # Related words, such as Kyrgyzstan and Kyrgyzstani, count once.
+    stems = {phone: {word[:4].lower() for word in words} for phone, words in words_by_phone.items()}
+    return {phone: words[0] for phone, words in words_by_phone.items() if len(stems[phone]) >= MIN_EXAMPLE_WORDS}
 
 
 def _words(language: Language) -> list[str]:
     """CLDR's words in a language. Everyday words come first, because the first word with a phone is its example."""
-    words = []
-    for phrase in _phrases(language):
-        for word in re.split(r"[\s,()/-]+", phrase):
-            is_abbreviation = word.isupper() or (len(word) < 3 and language.space)
-            if word and not is_abbreviation and not re.search(r"[\d.{&'’]", word):
-                words.append(word)
-    return list(dict.fromkeys(words))
-
-
-def _phrases(language: Language) -> Iterator[str]:
     locale = language.locale
-    if language.rules:
-        for number in [*range(21), *range(30, 101, 10), 1000]:
-            yield in_words(number, language)
-    yield from get_day_names("wide", "stand-alone", locale).values()
-    yield from get_month_names("wide", "stand-alone", locale).values()
-    for names in locale.unit_display_names.values():
-        yield names.get("long", "")
-    yield from locale.territories.values()
-    yield from locale.scripts.values()
-    yield from locale.currencies.values()
+    numbers = [*range(21), *range(30, 101, 10), 1000] if language.rules else []
+    phrases = chain(
+        (in_words(number, language) for number in numbers),
+        get_day_names("wide", "stand-alone", locale).values(),
+        get_month_names("wide", "stand-alone", locale).values(),
+        (names.get("long", "") for names in locale.unit_display_names.values()),
+        *(names.values() for names in (locale.territories, locale.scripts, locale.currencies)),
+    )
+    words = dict.fromkeys(re.findall(r"[^\s,()/-]+", " ".join(phrases)))
+    shortest = 3 if language.space else 1  # Shorter words, and those in capitals, are abbreviations.
+    return [word for word in words if len(word) >= shortest and not (word.isupper() or re.search(r"[\d.{&'’]", word))]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
+from pysubs2.time import ms_to_times
 
 from audiotrain.text.lexicon import Normaliser
 from audiotrain.text.transcripts import split_text
@@ -80,29 +81,22 @@ def _markdown_blocks(document: str) -> Iterator[Sentence]:
         if token.type in ("heading_open", "hr"):
             yield Sentence("", SECTION_PAUSE)
         elif token.type in ("fence", "code_block"):
-            advice = (
-                "" if token.type == "fence" else " In Markdown an indented paragraph is one; in a .txt file it is not."
-            )
-            console.warn_once(f"blocks of code are not read.{advice}")
+            advice = " Markdown takes an indented paragraph for code, and a .txt file does not."
+            console.warn_once("blocks of code are not read." + (advice if token.type == "code_block" else ""))
         elif token.type == "html_block":
             yield Sentence(html.unescape(HTML.sub(" ", token.content)), PARAGRAPH_PAUSE)
         elif token.type == "inline":
-            yield Sentence(_inline_text(parser, token.content, references), pause)
+            words = ""  # Without markup, link targets and images.
+            for part in parser.parseInline(token.content, references)[0].children or []:
+                if part.type in ("text", "code_inline"):
+                    words += part.content
+                elif part.type in ("softbreak", "hardbreak") or part.content.startswith("<br"):
+                    words += " "
+            yield Sentence(FOOTNOTE_OR_CHECK_BOX.sub("", words), pause)
         # Paragraphs are hidden in a list that has no blank lines.
         pause = ITEM_PAUSE if token.hidden or token.tag in ("td", "th") else PARAGRAPH_PAUSE
         if token.type == "heading_close":
             yield Sentence("", PARAGRAPH_PAUSE)
-
-
-def _inline_text(parser: MarkdownIt, source: str, references: dict) -> str:
-    """The text of inline Markdown, without markup, link targets and images."""
-    words = []
-    for token in parser.parseInline(source, references)[0].children or []:
-        if token.type in ("text", "code_inline"):
-            words.append(token.content)
-        elif token.type in ("softbreak", "hardbreak") or token.content.startswith("<br"):
-            words.append(" ")
-    return FOOTNOTE_OR_CHECK_BOX.sub("", "".join(words))
 
 
 def _sentences(text: str, normaliser: Normaliser) -> Iterator[str]:
@@ -128,39 +122,30 @@ def _ends_a_sentence(before: str, after: str, normaliser: Normaliser) -> bool:
 
 
 LINE_CHARACTERS = 42
-SUBTITLE_HEADERS = {".srt": "", ".vtt": "WEBVTT\n\n"}
 
 Cue = tuple[float, float, str]  # A subtitle's start and end in seconds, and its text.
 
 
 def check_destination(path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
     """Raise unless subtitles can be written to `path` without replacing a user's file."""
-    if path.suffix.lower() not in SUBTITLE_HEADERS:
+    if path.suffix.lower() not in (".srt", ".vtt"):
         raise UserError(f"Cannot write subtitles to {path}: its name must end in .srt or .vtt.")
     check_file(path, has_checksum, overwrite, inputs)
 
 
 def write_subtitles(path: Path, cues: Iterable[Cue]) -> None:
     """Write SRT or WebVTT, chosen by the file's suffix."""
-    text = SUBTITLE_HEADERS[path.suffix.lower()] + "".join(
-        _cue(path, number, *cue) for number, cue in enumerate(cues, 1)
-    )
-    write_bytes(path, with_checksum(text.encode(errors="backslashreplace")))
-
-
-def _cue(path: Path, number: int, start: float, end: float, text: str) -> str:
     is_vtt = path.suffix.lower() == ".vtt"
-    lines = math.ceil(len(text) / LINE_CHARACTERS)
-    width = LINE_CHARACTERS if lines <= 2 else math.ceil(len(text) / 2) + LINE_CHARACTERS // 2
-    wrapped = textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
-    # An arrow would start a new cue. WebVTT can escape the arrow, but SRT has no escapes.
-    shown = html.escape(wrapped, quote=False) if is_vtt else wrapped.replace("-->", "→")
-    point = "." if is_vtt else ","
-    return f"{number}\n{_timestamp(start, point)} --> {_timestamp(end, point)}\n{shown}\n\n"
 
+    def timestamp(seconds: float) -> str:
+        hours, minutes, whole_seconds, milliseconds = ms_to_times(round(seconds * 1000))
+        return f"{hours:02}:{minutes:02}:{whole_seconds:02}{'.' if is_vtt else ','}{milliseconds:03}"
 
-def _timestamp(seconds: float, point: str) -> str:
-    whole_seconds, milliseconds = divmod(round(seconds * 1000), 1000)
-    minutes, second = divmod(whole_seconds, 60)
-    hours, minute = divmod(minutes, 60)
-    return f"{hours:02}:{minute:02}:{second:02}{point}{milliseconds:03}"
+    blocks = ["WEBVTT\n\n"] if is_vtt else []
+    for number, (start, end, text) in enumerate(cues, 1):
+        width = LINE_CHARACTERS if len(text) <= 2 * LINE_CHARACTERS else math.ceil(len(text) / 2) + LINE_CHARACTERS // 2
+        wrapped = textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
+        # An arrow would start a new cue. WebVTT can escape the arrow, but SRT has no escapes.
+        shown = html.escape(wrapped, quote=False) if is_vtt else wrapped.replace("-->", "→")
+        blocks.append(f"{number}\n{timestamp(start)} --> {timestamp(end)}\n{shown}\n\n")
+    write_bytes(path, with_checksum("".join(blocks).encode(errors="backslashreplace")))

@@ -8,11 +8,12 @@ import tomllib
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import regex
 from babel import Locale, UnknownLocaleError
@@ -26,7 +27,6 @@ from audiotrain.utils.errors import UserError, suggest
 ALIASES = {"cmn": "zh", "jp": "ja", "cz": "cs"}
 RULES_FILED_UNDER = {"nb": "no"}
 UNSPACED = ("zh", "yue", "ja", "ko", "th", "lo", "km", "my")  # Written with no space between a number and a word.
-DOTLESS_I = ("tr", "az")
 
 Forms = Mapping[str, str]  # A word's form for each of CLDR's plural categories: one, few, many, other.
 
@@ -81,8 +81,13 @@ class Language:
     def space(self) -> str:
         return "" if self.code in UNSPACED else " "
 
+    @property
+    def symbol_names(self) -> dict[str, str]:
+        """The language's names for symbols, with English names for any that `wording.toml` lacks."""
+        return wording_tables()["en"]["symbols"] | self.wording.symbols
+
     def lower(self, text: str) -> str:
-        if self.code in DOTLESS_I:
+        if self.code in ("tr", "az"):  # These have a dotless i.
             text = text.replace("I", "ı")
         return text.replace("İ", "i").lower()  # str.lower would turn the dot of İ into a combining mark.
 
@@ -127,14 +132,22 @@ def language_named(name: str) -> Language:
     locale = _locale_of(name)
     if locale is None:
         return Language(name.lower(), Locale("en"), None, Wording())
-    wording = wording_of(locale.language)
-    return Language(locale.language, locale, _number_rules(locale, wording), wording)
+    code = RULES_FILED_UNDER.get(locale.language, locale.language)
+    wording = Wording(**wording_tables().get(code, {}))
+    files = (f"{code}_{locale.territory}", f"{code}_{locale.script}", code)
+    engines = (RbnfEngine.for_language(file) for file in files if file in RbnfEngine.get_supported_languages())
+    # A regional file may hold only a few overrides.
+    rules = next((engine for engine in engines if "spellout-numbering" in engine.rulesets), None)
+    if rules:
+        for ruleset, texts in wording.rules.items():
+            for value, text in texts.items():
+                rules.add_rule(value, text, ruleset)
+    return Language(locale.language, locale, rules, wording)
 
 
 @cache
-def wording_of(code: str) -> Wording:
-    tables = tomllib.loads(Path(__file__).with_name("wording.toml").read_text(encoding="utf-8"))
-    return Wording(**tables.get(RULES_FILED_UNDER.get(code, code), {}))
+def wording_tables() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("wording.toml").read_text(encoding="utf-8"))
 
 
 def any_of(words: Mapping[str, object] | list[str]) -> str:
@@ -148,26 +161,8 @@ def _locale_of(name: str) -> Locale | None:
     codes_by_name = {english.lower(): code for code, english in Locale("en").languages.items()}
     code = ALIASES.get(code, code)
     for identifier in ("_".join([code, *variety]), code, codes_by_name.get(code, code)):
-        try:
+        with suppress(UnknownLocaleError, ValueError):
             return Locale.parse(identifier)
-        except (UnknownLocaleError, ValueError):
-            continue
-    return None
-
-
-def _number_rules(locale: Locale, wording: Wording) -> RbnfEngine | None:
-    code = RULES_FILED_UNDER.get(locale.language, locale.language)
-    supported = RbnfEngine.get_supported_languages()
-    for name in (f"{code}_{locale.territory}", f"{code}_{locale.script}", code):
-        if name not in supported:
-            continue
-        rules = RbnfEngine.for_language(name)
-        if "spellout-numbering" not in rules.rulesets:  # A regional file may hold only a few overrides.
-            continue
-        for ruleset, texts in wording.rules.items():
-            for value, text in texts.items():
-                rules.add_rule(value, text, ruleset)
-        return rules
     return None
 
 

@@ -29,6 +29,7 @@ PLACEHOLDER = re.compile("([\U00100000-\U0010fffd])")
 # Thai, Lao, Japanese, Chinese and Korean, where an entry may match without spaces around it.
 UNSPACED_SCRIPTS = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 TOKEN = re.compile(rf"(?:[^\W{UNSPACED_SCRIPTS}]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff])+|\s+|.")
+SPACED_WORD = re.compile(rf"[^\W{UNSPACED_SCRIPTS}]")
 IPA_ONLY = re.compile("[ɐ-ʯˈˌː]")
 ALPHABETS_WITH_IPA_LETTERS = ("az", "ak", "bm", "ee", "ff", "ha", "ln")
 
@@ -104,11 +105,10 @@ class Normaliser:
             else:
                 if said not in entries:
                     entries.append(said)
-                marked.append(chr(FIRST_PLACEHOLDER + entries.index(said)))
-                if _is_word_token(tokens, start - 1):
-                    marked[-1] = " " + marked[-1]
-                if _is_word_token(tokens, end):
-                    marked[-1] += " "
+                # Adjacent words are set apart: "#5" with an entry for "#".
+                before = " " if start and SPACED_WORD.match(tokens[start - 1]) else ""
+                after = " " if end < len(tokens) and SPACED_WORD.match(tokens[end]) else ""
+                marked.append(before + chr(FIRST_PLACEHOLDER + entries.index(said)) + after)
             start = end
         return "".join(marked)
 
@@ -122,11 +122,6 @@ class Normaliser:
             if said and tokens[end : end + 2] != ["'", "t"]:  # "Don" is not in "don't".
                 return end, said
         return start + 1, None
-
-
-def _is_word_token(tokens: list[str], index: int) -> bool:
-    """Whether `tokens[index]` is a word, which needs a space next to an entry: "#5" with an entry for "#"."""
-    return 0 <= index < len(tokens) and re.match(rf"[^\W{UNSPACED_SCRIPTS}]", tokens[index]) is not None
 
 
 def _canonical(text: str) -> str:
@@ -157,10 +152,7 @@ PROBABILITIES = re.compile(r"(?:\d\.\d+ )+")
 EXAMPLE = "Write one entry on a line, such as `Nguyen = win` or `tomato = /təˈmɑːtəʊ/`."
 
 
-class Entry(NamedTuple):
-    location: str  # For messages, such as "line 3".
-    written: Any
-    said: Any
+Entry = tuple[str, Any, Any]  # A location such as "line 3", a word, and its pronunciation.
 
 
 def read_lexicon(source: LexiconSource | None) -> Lexicon:
@@ -168,7 +160,7 @@ def read_lexicon(source: LexiconSource | None) -> Lexicon:
     if source is None:
         return {}
     if isinstance(source, Mapping):
-        return _validated("The lexicon", _entries_of_mapping(source))
+        return _validated("The lexicon", source, is_file=False)
     if not isinstance(source, str | os.PathLike):
         raise UserError(f"lexicon must be a file or a dict of words, not a {type(source).__name__}.")
 
@@ -177,56 +169,58 @@ def read_lexicon(source: LexiconSource | None) -> Lexicon:
         raise UserError(f"The lexicon {path} is not a file. Check its path.")
     text = read_text_noting_guess(path)
     if text.lstrip().startswith(("{", "[")) and path.lower().endswith(".json"):
-        entries = _entries_of_json(path, text)
+        try:
+            content = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path} is not valid JSON ({first_line(error)}). Correct the file.") from error
+        if not isinstance(content, dict):
+            raise UserError(f'{path} must hold one object of words, such as {{"Nguyen": "win"}}.')
+        lexicon = _validated(path, content)
     elif text.lstrip().startswith(("<?xml", "<lexicon")):
-        entries = _entries_of_pls(path, text)
+        lexicon = _validated(path, _entries_of_pls(path, text))
     else:
-        entries = _entries_of_lines(path, text)
-    lexicon = _validated(path, (_reject_phone_strings(path, entry) for entry in entries))
+        lexicon = _validated(path, _entries_of_lines(path, text))
     if not lexicon:
         raise UserError(f"{path} has no entries. {EXAMPLE}")
     return lexicon
 
 
-def _validated(name: str, entries: Iterator[Entry]) -> Lexicon:
+def _validated(name: str, entries: Mapping[Any, Any] | Iterator[Entry], is_file: bool = True) -> Lexicon:
+    if isinstance(entries, Mapping):
+        entries = ((f"entry {written!r}", written, said) for written, said in entries.items())
     lexicon: Lexicon = {}
     locations: dict[str, str] = {}
-    for entry in entries:
-        if not isinstance(entry.written, str) or not isinstance(entry.said, str):
-            raise UserError(f"{name}, {entry.location}: a word and its pronunciation must both be text.")
-        written = _clean(entry.written)
-        said = re.sub(r"^\[(.+)\]$", r"/\1/", _clean(entry.said))
-        if not written or not any(character.isalnum() for character in said):
-            raise UserError(f"{name}, {entry.location}: the word or its pronunciation is missing. {EXAMPLE}")
-        if said.count("/") not in (0, 2) or said.startswith("/") != said.endswith("/") or "/" in said[1:-1]:
-            raise UserError(f"{name}, {entry.location}: put one pair of slashes round all of the IPA in {said!r}.")
+    for location, *cells in entries:
+        if not all(isinstance(cell, str) for cell in cells):
+            raise UserError(f"{name}, {location}: a word and its pronunciation must both be text.")
+        written, said = (" ".join(unicodedata.normalize("NFC", cell).split()) for cell in cells)
+        said = re.sub(r"^\[(.+)\]$", r"/\1/", said)
         if ARPABET.fullmatch(said):
+            raise UserError(f"{name}, {location}: {said!r} is ARPAbet. Give IPA between slashes, or a respelling.")
+        if is_file and not said.startswith(("/", "[")) and _is_phone_string(said, written):
             raise UserError(
-                f"{name}, {entry.location}: {said!r} is ARPAbet. Give IPA between slashes, or a respelling."
+                f"{name}, {location}: {said!r} looks like the phones of another tool's dictionary. "
+                "Give IPA between slashes, or a respelling. Write letters that are to be spelled out as capitals."
             )
+        if not written or not any(map(str.isalnum, said)):
+            raise UserError(f"{name}, {location}: the word or its pronunciation is missing. {EXAMPLE}")
+        if said.count("/") not in (0, 2) or said.startswith("/") != said.endswith("/") or "/" in said[1:-1]:
+            raise UserError(f"{name}, {location}: put one pair of slashes round all of the IPA in {said!r}.")
         if lexicon.setdefault(written, said) != said:
-            raise UserError(f"{name}: {locations[written]} and {entry.location} say {written!r} differently. Keep one.")
-        locations[written] = entry.location
+            raise UserError(f"{name}: {locations[written]} and {location} say {written!r} differently. Keep one.")
+        locations[written] = location
     return lexicon
 
 
-def _reject_phone_strings(path: str, entry: Entry) -> Entry:
-    """Raise for another tool's phone string, which would be taken as a respelling and read letter by letter."""
-    if not isinstance(entry.said, str) or entry.said.startswith(("/", "[")) or ARPABET.fullmatch(entry.said):
-        return entry
-    said = _clean(entry.said)
-    probabilities = PROBABILITIES.match(said)
-    phones = said[probabilities.end() :] if probabilities else said
-    if (probabilities and IPA_ONLY.search(phones)) or _is_spaced_phones(phones, entry.written):
-        raise UserError(
-            f"{path}, {entry.location}: {said!r} looks like the phones of another tool's dictionary. "
-            "Give IPA between slashes, or a respelling. Write letters that are to be spelled out as capitals."
-        )
-    return entry
+def _is_phone_string(said: str, written: str) -> bool:
+    """Whether `said` is another tool's phones, which would be taken as a respelling and read letter by letter.
 
-
-def _is_spaced_phones(said: str, written: str) -> bool:
-    """True for quay as "k i" or "K IY". False for SQL as "s q l", and for America as "U S A"."""
+    True for quay as "k i" or "K IY". False for SQL as "s q l", and for America as "U S A".
+    """
+    if probabilities := PROBABILITIES.match(said):
+        said = said[probabilities.end() :]
+        if IPA_ONLY.search(said):
+            return True
     tokens = [token.rstrip("012:") or token for token in said.split()]  # Without stress and length.
     letters = [token for token in tokens if len(token) == 1]
     if not letters or len(tokens) < 2 or not said.isascii() or max(map(len, tokens)) > 2:
@@ -236,25 +230,6 @@ def _is_spaced_phones(said: str, written: str) -> bool:
     if re.search(".*".join(map(re.escape, tokens)), written, re.IGNORECASE):
         return False
     return 2 * len(letters) >= len(tokens) or all(UNSTRESSED_ARPABET.fullmatch(token) for token in tokens)
-
-
-def _clean(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", cell).split())
-
-
-def _entries_of_mapping(mapping: Mapping[Any, Any]) -> Iterator[Entry]:
-    for written, said in mapping.items():
-        yield Entry(f"entry {written!r}", written, said)
-
-
-def _entries_of_json(path: str, text: str) -> Iterator[Entry]:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({first_line(error)}). Correct the file.") from error
-    if not isinstance(content, dict):
-        raise UserError(f'{path} must hold one object of words, such as {{"Nguyen": "win"}}.')
-    return _entries_of_mapping(content)
 
 
 def _entries_of_pls(path: str, text: str) -> Iterator[Entry]:
@@ -271,7 +246,7 @@ def _entries_of_pls(path: str, text: str) -> Iterator[Entry]:
                 raise UserError(f"{path}, lexeme {number}: the alphabet is {alphabet}. Give IPA, or an alias.")
             said = f"/{(phoneme.text or '').strip().strip('/')}/"
         for grapheme in lexeme.iterfind("{*}grapheme"):
-            yield Entry(f"lexeme {number}", grapheme.text or "", said)
+            yield f"lexeme {number}", grapheme.text or "", said
 
 
 def _entries_of_lines(path: str, text: str) -> Iterator[Entry]:
@@ -281,7 +256,10 @@ def _entries_of_lines(path: str, text: str) -> Iterator[Entry]:
             raise UserError(f"{path}, line {number}: {line.strip()!r} is an item of a list. {EXAMPLE}")
         if not SKIPPED_LINE.match(line.strip()) or re.match(r"""(["']?)#\1\s*[=\t,;|:]""", line):
             lines[number] = END_OF_LINE_COMMENT.sub("", line).rstrip()
-    usual = _usual_separator(list(lines.values()))
+    # The separator that most lines have, or None for spaces, as in Kaldi's lexicons.
+    found = [{separator for separator in SEPARATORS if separator in line.strip()} for line in lines.values()]
+    commonest = max(SEPARATORS, key=lambda separator: sum(separator in of_line for of_line in found))
+    usual = commonest if 2 * sum(map(bool, found)) >= len(found) else None
     rows = {number: _cells(line, usual) for number, line in lines.items()}
 
     for header_number, header in rows.items():
@@ -299,7 +277,7 @@ def _entries_of_lines(path: str, text: str) -> Iterator[Entry]:
             cause = "there is no pronunciation" if len(filled) < 2 else "there are more than two columns"
             advice = "Start a comment with #, and head a wider table's columns `word` and `pronunciation`."
             raise UserError(f"{path}, line {number}: {cause} in {lines[number].strip()!r}. {EXAMPLE} {advice}")
-        yield Entry(f"line {number}", *filled)
+        yield f"line {number}", filled[0], filled[1]
 
 
 def _entries_under(headings: list[str], rows: dict[int, list[str]]) -> Iterator[Entry]:
@@ -307,8 +285,7 @@ def _entries_under(headings: list[str], rows: dict[int, list[str]]) -> Iterator[
     for number, cells in rows.items():
         if [cell.lower() for cell in cells] == headings:  # Joined files repeat their header.
             continue
-        written = ""
-        said = ""
+        written = said = ""
         for heading, cell in zip(headings, cells, strict=False):
             if heading in WORD_HEADINGS:
                 written = written or cell
@@ -316,15 +293,7 @@ def _entries_under(headings: list[str], rows: dict[int, list[str]]) -> Iterator[
                 said = said or cell
             elif heading in IPA_HEADINGS and cell:
                 said = said or f"/{cell.strip('/[]')}/"
-        yield Entry(f"line {number}", written, said)
-
-
-def _usual_separator(lines: list[str]) -> str | None:
-    """The separator that most lines have, or None for spaces, as in Kaldi's lexicons."""
-    counts = {separator: sum(separator in line.strip() for line in lines) for separator in SEPARATORS}
-    commonest = max(counts, key=lambda separator: counts[separator])
-    lines_with_one = sum(any(separator in line.strip() for separator in SEPARATORS) for line in lines)
-    return commonest if lines_with_one and 2 * lines_with_one >= len(lines) else None
+        yield f"line {number}", written, said
 
 
 def _cells(line: str, usual: str | None) -> list[str]:

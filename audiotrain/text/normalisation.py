@@ -4,15 +4,14 @@ import re
 import string
 import unicodedata
 
-from audiotrain.text import dates, numbers, quantities
-from audiotrain.text.language import Language, any_of, full_stop, language_named, wording_of
+from audiotrain.text import numbers, quantities
+from audiotrain.text.language import Language, any_of, full_stop, language_named
 from audiotrain.utils import console
 
-FULL_WIDTH_OFFSET = 0xFEE0  # From an ASCII letter to its full-width form.
 TYPOGRAPHY = str.maketrans(
     {"‘": "'", "’": "'", "“": '"', "”": '"', "„": '"', "…": "...", "‑": "-", "％": "%", "￥": "¥", "～": "~"}
     | dict.fromkeys("\xad\u200b\ufeff")  # Soft hyphens and zero-width spaces.
-    | {chr(ord(letter) + FULL_WIDTH_OFFSET): letter for letter in string.ascii_letters}
+    | {chr(ord(letter) + 0xFEE0): letter for letter in string.ascii_letters}  # Full-width letters.
 )
 SYMBOLS_IN_PROSE = r"[&@+=×÷±%]+"  # Others, such as "." and "/", are spoken only in addresses.
 
@@ -21,14 +20,14 @@ def normalise(text: str, language: str, digit_by_digit: bool = False, keep_case:
     """Rewrite a text as the words to speak, in lower case. With `digit_by_digit`, 1440 is "one four four zero"."""
     known = language_named(language)
     text = unicodedata.normalize("NFC", text).translate(TYPOGRAPHY)
-    text = _expand_addresses(text, known)
-    text = known.rewrite(text)
+    text = known.rewrite(_expand_addresses(text, known))
     if known.code == "en":
-        text = _expand_roman_numerals(text)
-    if any(character.isnumeric() for character in text):
+        text = re.sub(ROMAN, _roman_in_digits, text)
+    if any(map(str.isnumeric, text)):
         text = _expand_digits(text, known, digit_by_digit)
     text = _expand_abbreviations(text, known)
-    text = known.substitute(SYMBOLS_IN_PROSE, lambda match: _say_symbols(match[0], known), text)
+    names = known.wording.symbols
+    text = known.substitute(SYMBOLS_IN_PROSE, lambda match: known.space.join(names.get(s, s) for s in match[0]), text)
     if not keep_case:
         text = known.lower(text)
     return unicodedata.normalize("NFC", " ".join(text.split()))
@@ -45,40 +44,28 @@ def _expand_digits(text: str, language: Language, digit_by_digit: bool) -> str:
     # Each rule consumes the digits that it matches, so the more specific rules come first.
     for expand in (
         numbers.expand_long_numbers,
-        dates.expand_numeric_dates,
+        quantities.expand_numeric_dates,
         _expand_phone_numbers,
         numbers.expand_signs,
-        dates.expand_times,
+        quantities.expand_times,
         quantities.expand_money,
-        dates.expand_decades,
+        quantities.expand_decades,
         quantities.expand_units,
         quantities.expand_magnitudes,
-        dates.expand_days,
+        quantities.expand_days,
         numbers.expand_ordinals,
-        dates.expand_years,
+        quantities.expand_years,
         numbers.expand_numbers,
     ):
         text = expand(text, language)
     return text
 
 
-def _say_symbols(symbols: str, language: Language) -> str:
-    return language.space.join(language.wording.symbols.get(symbol, symbol) for symbol in symbols)
-
-
 # English only.
 INITIALS = r"(?<![\w.])(?:[A-Za-z]\.){2,}(?!\w)"  # U.S.A.
 NAME_INITIAL = r"(?<![\w.'])([A-HJ-Z])\.(?= [A-Z])"  # John F. Kennedy.
 BEFORE_A_NAME = ("by", "with", "and", "to", "of", "from", "said", "met")
-AMBIGUOUS_ABBREVIATIONS = (
-    "gen",
-    "rev",
-    "col",
-    "sen",
-    "gov",
-    "prof",
-    "vol",
-)  # These may be words: "the next gen. Then".
+AMBIGUOUS_ABBREVIATIONS = ("gen", "rev", "col", "sen", "gov", "prof", "vol")  # Also words: "the next gen. Then".
 # Acronyms that would be read as words once they are in lower case.
 ACRONYMS = r"\b(?:US|USA|UK|EU|UN|UAE|AI|API|ID|IP|IQ|OS|CEO|CIA|FAQ|UFO|URL|USB|ATM|ETA|DIY|VIP)\b"
 # After initials, these words start a sentence. Other capitalised words continue a name: "the U.S. Army".
@@ -88,8 +75,6 @@ SENTENCE_OPENER = (
 )
 STREET_OR_TITLE = r"\b(St|Dr)\b(\.?)"
 AFTER_A_NAME = r"(?:[\w,] [A-Z][a-z]+|\d(?:st|nd|rd|th)) $"
-AS_STREET = {"St": "street", "Dr": "drive"}
-AS_TITLE = {"St": "saint", "Dr": "doctor"}
 BEFORE_ROMAN_CARDINAL = "War|Chapter|Part|Act|Scene|Book|Volume|Section|Phase|Type|Class|Level|Stage|Article|Bowl"
 BEFORE_ROMAN_ORDINAL = (
     "Henry|Edward|George|Charles|James|William|Richard|Elizabeth|Louis|Philip|John|Paul|Leo|Pius|Benedict|Gregory"
@@ -121,22 +106,19 @@ def _expand_abbreviations(text: str, language: Language) -> str:
     text = language.substitute(rf"(?i)(?<![\w.'])({abbreviations})\.(?!\.)", say, text)
     if language.code == "en":
         text = re.sub(r"(?i)\b(?:mrs?|dr|vs|etc)\b", lambda match: readings.get(match[0].lower(), match[0]), text)
-        text = _expand_initials(text)
+        text = re.sub(NAME_INITIAL, _say_name_initial, re.sub(INITIALS, _say_initials, text))
+        if not text.isupper():
+            text = re.sub(ACRONYMS, lambda match: " ".join(match[0]), text)
     return text
 
 
-def _expand_roman_numerals(text: str) -> str:
+def _roman_in_digits(match: re.Match[str]) -> str:
     """Rewrite English "World War II" as "World War 2", and "Henry VIII" as "Henry the 8th"."""
-
-    def in_digits(match: re.Match[str]) -> str:
-        word, tens, units = match.groups()
-        number = 10 * len(tens) + ROMAN_UNITS.index(units)
-        is_cardinal = re.fullmatch(BEFORE_ROMAN_CARDINAL, word)
-        if len(tens + units) == 1 and word not in ("War", "Chapter", "Part", "Act"):
-            return match[0]  # "John I know", "Type X".
-        return f"{word} {number}" if is_cardinal else f"{word} the {number}th"
-
-    return re.sub(ROMAN, in_digits, text)
+    word, tens, units = match.groups()
+    if len(tens + units) == 1 and word not in ("War", "Chapter", "Part", "Act"):
+        return match[0]  # "John I know", "Type X".
+    number = 10 * len(tens) + ROMAN_UNITS.index(units)
+    return f"{word} {number}" if re.fullmatch(BEFORE_ROMAN_CARDINAL, word) else f"{word} the {number}th"
 
 
 def _say_street_or_title(match: re.Match[str]) -> str:
@@ -144,40 +126,29 @@ def _say_street_or_title(match: re.Match[str]) -> str:
     follows_a_name = re.search(AFTER_A_NAME, match.string[: match.start()][-40:])
     name_follows = re.match(" [A-Z]", after) and not re.match(SENTENCE_OPENER, after)
     if name_follows or (match[1] == "Dr" and not follows_a_name):
-        return AS_TITLE[match[1]] + (match[2] if not after.strip() else "")
-    return AS_STREET[match[1]] + (match[2] and full_stop(match))
+        return {"St": "saint", "Dr": "doctor"}[match[1]] + (match[2] if not after.strip() else "")
+    return {"St": "street", "Dr": "drive"}[match[1]] + (match[2] and full_stop(match))
 
 
-def _expand_initials(text: str) -> str:
-    def say_initials(match: re.Match[str]) -> str:
-        letters = " ".join(match[0].replace(".", ""))
-        after = match.string[match.end() :]
-        ends_sentence = not after.strip("\"') \n") or re.match(SENTENCE_OPENER, after)
-        return f"{letters}." if ends_sentence else letters
-
-    text = re.sub(INITIALS, say_initials, text)
-    text = re.sub(NAME_INITIAL, lambda match: match[0] if _closes_sentence(match) else match[1], text)
-    if text.isupper():
-        return text
-    return re.sub(ACRONYMS, lambda match: " ".join(match[0]), text)
-
-
-def _closes_sentence(match: re.Match[str]) -> bool:
-    """Whether a lone capital with a full stop ends a sentence and is not an initial: "plan B. Nobody"."""
-    before = match.string[: match.start()][-40:].split()[-1:]
+def _say_initials(match: re.Match[str]) -> str:
     after = match.string[match.end() :]
-    if re.match(r" [A-Z]\.", after):
-        return False
-    is_label = bool(before) and re.fullmatch("[a-z]+", before[0]) and before[0] not in BEFORE_A_NAME
-    return bool(is_label or re.match(SENTENCE_OPENER, after))
+    ends_sentence = not after.strip("\"') \n") or re.match(SENTENCE_OPENER, after)
+    return " ".join(match[0].replace(".", "")) + ("." if ends_sentence else "")
+
+
+def _say_name_initial(match: re.Match[str]) -> str:
+    """Drop the full stop after a lone capital, unless it ends a sentence: "plan B. Nobody"."""
+    before = match.string[: match.start()][-40:].split()
+    after = match.string[match.end() :]
+    is_label = before and re.fullmatch("[a-z]+", before[-1]) and before[-1] not in BEFORE_A_NAME
+    ends_sentence = (is_label or re.match(SENTENCE_OPENER, after)) and not re.match(r" [A-Z]\.", after)
+    return match[0] if ends_sentence else match[1]
 
 
 EMAIL = r"(?<![\w.+-])[A-Za-z0-9][A-Za-z0-9_.+-]*@[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+"
 # Without "www" or a scheme, only these endings count, since people omit the space after a full stop.
 DOMAIN_ENDINGS = "com|org|net|edu|gov|info|io|ai|dev|app|eu|uk|cz|sk|pl|ru|fr|nl|ch|cn|jp|br|de"
-DOMAIN_ENDINGS += (
-    "|txt|pdf|docx?|xlsx?|csv|json|html?|md|js|py|jpe?g|png|gif|wav|mp[34]|exe"  # File names are read the same way.
-)
+DOMAIN_ENDINGS += "|txt|pdf|docx?|xlsx?|csv|json|html?|md|js|py|jpe?g|png|gif|wav|mp[34]|exe"  # For file names.
 PATH = r"""(?:[/?#:](?:[!-~]*[A-Za-z0-9/])?(?<![?#:]))?"""
 HOST = r"[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)*"
 URL = rf"(?<![A-Za-z0-9.@-])(?:(?i:(?:https?|ftp)://|www\.){HOST}|{HOST}\.(?:{DOMAIN_ENDINGS})(?![A-Za-z0-9-])){PATH}"
@@ -195,7 +166,7 @@ MIN_PHONE_DIGITS = 7
 
 def _expand_addresses(text: str, language: Language) -> str:
     """Spell out URLs and e-mail addresses as people read them: without the scheme, and with a word per symbol."""
-    symbols = _symbol_names(language)
+    symbols = language.symbol_names
 
     def say_part(part: str) -> str:
         if part.isdigit() and language.rules:
@@ -222,13 +193,6 @@ def _expand_phone_numbers(text: str, language: Language) -> str:
         if len("".join(groups)) < MIN_PHONE_DIGITS or is_round:
             return None
         words = ", ".join(numbers.digit_by_digit(group, language) for group in groups)
-        if match[0].startswith("+"):
-            return _symbol_names(language)["+"] + language.space + words
-        return words
+        return language.symbol_names["+"] + language.space + words if match[0].startswith("+") else words
 
     return language.substitute(PHONE, say, text)
-
-
-def _symbol_names(language: Language) -> dict[str, str]:
-    """The language's names for symbols, with English names for any that `wording.toml` lacks."""
-    return wording_of("en").symbols | language.wording.symbols

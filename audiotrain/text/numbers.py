@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from contextlib import suppress
 from decimal import Decimal
 from functools import cache, lru_cache
 
@@ -29,10 +30,8 @@ def in_words(number: int, language: Language, ruleset: str = "") -> str:
     assert language.rules is not None
     for name in (ruleset, language.wording.cardinal):
         if name in language.rules.rulesets:
-            try:
+            with suppress(RbnfError):
                 return language.rules.format_number(number, ruleset_names=[name]).text
-            except RbnfError:
-                continue
     try:
         return language.rules.format_number(number, FormatPurpose.CARDINAL).text
     except RbnfError:
@@ -56,10 +55,7 @@ def number_pattern(language: Language) -> str:
     """A regex for an unsigned number as the language writes it. The regex has no capturing groups."""
     decimal = re.escape(_decimal_mark(language))
     marks = {get_group_symbol(language.locale).replace("’", "'"), "\xa0", "\u202f", "\u2009"}
-    if decimal == ",":
-        marks |= {" ", "."}
-    else:
-        marks.add(",")
+    marks |= {" ", "."} if decimal == "," else {","}
     grouped = [rf"[1-9]\d{{0,2}}(?:{re.escape(mark)}\d{{3}})+" for mark in sorted(marks)]
     grouped.append(r"[1-9]\d{0,2}(?: \d{3})* 000")  # Grouped in any locale, since "000" alone is not a number.
     if decimal != ",":
@@ -125,12 +121,8 @@ def say_fraction(written: str, language: Language) -> str | None:
 
 def plain_digits(text: str, language: Language) -> str:
     """Convert any script's digits and separators to ASCII, and "2½" to "2 1/2"."""
-
-    def with_slash(match: re.Match[str]) -> str:
-        fraction = unicodedata.normalize("NFKC", match[2])
-        return f"{match[1]} {fraction}".lstrip()
-
-    text = re.sub(VULGAR_FRACTION, with_slash, text).replace("⁄", "/")
+    text = re.sub(VULGAR_FRACTION, lambda match: f"{match[1]} {unicodedata.normalize('NFKC', match[2])}".lstrip(), text)
+    text = text.replace("⁄", "/")
     text = re.sub(r"(?![0-9])[\d₀-₉]", lambda match: str(unicodedata.digit(match[0])), text)
     marks = {"٫": _decimal_mark(language), "٬": "\u202f", "．": ".", "：": ":", "／": "/"}
     return re.sub(rf"(?<=\d){any_of(marks)}(?=\d)", lambda match: marks[match[0]], text)
@@ -150,7 +142,10 @@ def expand_signs(text: str, language: Language) -> str:
     if language.wording.to:
         between = language.space + language.wording.to + language.space
         text = re.sub(RANGE, lambda match: match[1] + between, text)
-    minus = _minus(language)
+    try:
+        minus = in_words(-5, language).replace(in_words(5, language), "").strip() + language.space
+    except RbnfError:
+        minus = "-"
     return re.sub(MINUS, lambda match: minus, text)
 
 
@@ -232,12 +227,3 @@ def _point(mark: str, language: Language) -> str:
     for digit in (0, 5):
         words = words.replace(language.rules.format_number(digit).text, "")
     return words.strip()
-
-
-@cache
-def _minus(language: Language) -> str:
-    """The word for a minus sign, with the space that follows it."""
-    try:
-        return in_words(-5, language).replace(in_words(5, language), "").strip() + language.space
-    except RbnfError:
-        return "-"

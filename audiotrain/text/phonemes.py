@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -195,14 +195,11 @@ def _espeak_with_tones(words: str, backend: Any) -> str:
     if not backend.language.startswith("cmn"):
         return _espeak(words, backend)
     # eSpeak writes only the first digit of a tone's contour, which is 5 in both the first tone and the fourth.
-    phonemes = []
-    for part in _pinyin(words):
-        syllable = PINYIN_SYLLABLE.fullmatch(part)
-        if syllable:
-            phonemes.append(_espeak(f"{syllable[1]}1", backend).replace("5", syllable[2]))
-        else:
-            phonemes.append(_espeak(part, backend))
-    return " ".join(phonemes)
+    parts = ((part, PINYIN_SYLLABLE.fullmatch(part)) for part in _pinyin(words))
+    return " ".join(
+        _espeak(f"{syllable[1]}1", backend).replace("5", syllable[2]) if syllable else _espeak(part, backend)
+        for part, syllable in parts
+    )
 
 
 def _pinyin(text: str) -> list[str]:
@@ -225,22 +222,16 @@ def _backend(language: str, language_switch: str = "remove-flags") -> Any:
         raise UserError("Phonemes need two GPL packages: pip install phonemizer espeakng-loader") from error
     EspeakWrapper.set_library(espeakng_loader.get_library_path())
     EspeakWrapper.set_data_path(espeakng_loader.get_data_path())
+    voices = EspeakBackend.supported_languages()
+    with_region = language.lower().replace("_", "-")  # The region is dropped if eSpeak lacks that dialect.
+    names = (with_region, with_region.partition("-")[0], language_named(language).code)
+    voice = next((voice for name in names for voice in (DEFAULT_DIALECT.get(name), name) if voice in voices), None)
+    if voice is None:
+        raise _UnknownLanguage(f"eSpeak has no language {language}.{suggest(with_region, voices)} Set speech.language.")
     return EspeakBackend(
-        _espeak_voice(language, EspeakBackend.supported_languages()),
+        voice,
         preserve_punctuation=True,
         with_stress=True,
         language_switch=language_switch,
         logger=logging.Logger("phonemizer", logging.ERROR),
     )
-
-
-def _espeak_voice(language: str, voices: Collection[str]) -> str:
-    """eSpeak's name for a language such as `pt_BR`. The region is dropped if eSpeak lacks that dialect."""
-    with_region = language.lower().replace("_", "-")
-    without_region = with_region.partition("-")[0]
-    for name in (with_region, without_region, language_named(language).code):
-        if DEFAULT_DIALECT.get(name) in voices:
-            return DEFAULT_DIALECT[name]
-        if name in voices:
-            return name
-    raise _UnknownLanguage(f"eSpeak has no language {language}.{suggest(with_region, voices)} Set speech.language.")

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 GAP = " "  # A word boundary, where the speaker may or may not pause.
@@ -11,8 +11,8 @@ COMMA = ","
 STOP = "."
 QUESTION = "?"
 PAUSES = (GAP, COMMA, STOP, QUESTION)  # From the weakest to the strongest.
-PAUSE_PUNCTUATION = {COMMA: ",;:—–()，；：、،؛", STOP: ".!…。！।", QUESTION: "?？؟"}
-WORD_SEPARATORS = "-/_"
+PAUSE_MARKS = {GAP: "-/_", COMMA: ",;:—–()，；：、،؛", STOP: ".!…。！।", QUESTION: "?？؟"}
+PAUSE_OF_MARK = {mark: pause for pause, marks in PAUSE_MARKS.items() for mark in marks}
 STRESS_MARKS = {"ˌ": 1, "ˈ": 2}
 LENGTH_MARKS = "ːˑ"
 MODIFIER = re.compile("[\u0300-\u036fʰʲʷˠˤ]")  # Combines with the letter before it into another phone.
@@ -49,9 +49,12 @@ def phones_of(symbols: str) -> list[Phone]:
     phones = [Phone(STOP)]
     stress = 0
     for symbol in symbols + STOP:
-        pause = _pause_of(symbol)
+        pause = GAP if symbol.isspace() else PAUSE_OF_MARK.get(symbol)
         if pause:
-            _add_pause(phones, pause)
+            if not phones[-1].is_pause:
+                phones.append(Phone(pause))
+            elif len(phones) > 1 and PAUSES.index(pause) > PAUSES.index(phones[-1].symbol):
+                phones[-1] = Phone(pause)
         elif symbol in STRESS_MARKS:
             stress = STRESS_MARKS[symbol]
         elif symbol in LENGTH_MARKS:
@@ -59,28 +62,10 @@ def phones_of(symbols: str) -> list[Phone]:
         elif MODIFIER.match(symbol):
             if not phones[-1].is_pause:
                 phones[-1] = replace(phones[-1], symbol=phones[-1].symbol + symbol)
-        elif _is_phone_symbol(symbol):
+        elif unicodedata.category(symbol)[0] in "LMN":  # Letters, vowel marks, and the digits of eSpeak's tones.
             phones.append(Phone(symbol, stress))
             stress = 0
     return phones
-
-
-def _pause_of(symbol: str) -> str | None:
-    if symbol.isspace() or symbol in WORD_SEPARATORS:
-        return GAP
-    return next((pause for pause, marks in PAUSE_PUNCTUATION.items() if symbol in marks), None)
-
-
-def _add_pause(phones: list[Phone], pause: str) -> None:
-    if not phones[-1].is_pause:
-        phones.append(Phone(pause))
-    elif len(phones) > 1 and PAUSES.index(pause) > PAUSES.index(phones[-1].symbol):
-        phones[-1] = Phone(pause)
-
-
-def _is_phone_symbol(symbol: str) -> bool:
-    """True for letters, for combining vowel marks, and for digits, which eSpeak uses for tones."""
-    return unicodedata.category(symbol).startswith(("L", "M", "N"))
 
 
 def phone_symbols(symbols: str) -> list[str]:
@@ -117,8 +102,7 @@ class PhoneTokenizer:
             if phone.symbol == GAP:
                 words.append([])
             elif phone.is_pause:
-                ids += self._encode_phrase(words, phone.symbol)
-                ids.append(self._id(phone))
+                ids += [*self._encode_phrase(words, phone.symbol), self._id(phone)]
                 words = [[]]
             else:
                 words[-1].append(phone)
@@ -127,8 +111,7 @@ class PhoneTokenizer:
     def unseen(self, text: str) -> list[str]:
         return [symbol for symbol in dict.fromkeys(phone_symbols(text)) if symbol not in self.symbols]
 
-    def _encode_phrase(self, words: list[list[Phone]], ending: str) -> list[int]:
-        ids = []
+    def _encode_phrase(self, words: list[list[Phone]], ending: str) -> Iterator[int]:
         for number, word in enumerate(words):
             shared = {
                 "word_stress": max((phone.stress for phone in word), default=0),
@@ -138,8 +121,7 @@ class PhoneTokenizer:
             }
             for place, phone in enumerate(word):
                 place_in_word = (place == 0) + 2 * (place == len(word) - 1)
-                ids.append(self._id(phone, place_in_word=place_in_word, **shared))
-        return ids
+                yield self._id(phone, place_in_word=place_in_word, **shared)
 
     def _id(self, phone: Phone, **features: int) -> int:
         features |= {"stress": phone.stress, "length": int(phone.is_long)}

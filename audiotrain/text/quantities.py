@@ -1,104 +1,31 @@
-"""Spelling out quantities: units, money and magnitudes. The names and their plural forms come from CLDR."""
+"""Spelling out units, money, dates and times. The names and their plural forms come from CLDR."""
 
+import datetime
 import re
 from decimal import Decimal
 from functools import cache
+from itertools import product
 
 from babel.core import get_global
+from babel.dates import format_date, get_month_names
 from babel.numbers import get_currency_name, get_currency_symbol, get_territory_currencies
 from babel.units import format_unit
 
-from audiotrain.text.language import Language, any_of, full_stop
+from audiotrain.text.language import Language, any_of, full_stop, wording_tables
 from audiotrain.text.numbers import (
     FRACTION,
     MAX_DIGITS_IN_RULES,
     before_noun,
+    digit_by_digit,
+    in_words,
     number_pattern,
     say_fraction,
     say_number,
     value_of,
 )
 
-# CLDR's units and their international symbols. Each locale's own symbols are added to these.
-UNITS = {
-    "concentr-percent": "% ٪",
-    "concentr-permille": "‰",
-    "angle-degree": "°",
-    "temperature-celsius": "°C ℃ ºC",
-    "temperature-fahrenheit": "°F ℉ ºF",
-    "length-kilometer": "km",
-    "length-meter": "m",
-    "length-centimeter": "cm",
-    "length-millimeter": "mm",
-    "length-micrometer": "µm μm",
-    "length-nanometer": "nm",
-    "length-mile": "mi",
-    "length-yard": "yd yds",
-    "length-foot": "ft",
-    "length-inch": "in",
-    "area-square-kilometer": "km² km2",
-    "area-square-meter": "m² m2",
-    "area-square-centimeter": "cm² cm2",
-    "area-square-foot": "ft²",
-    "area-hectare": "ha",
-    "volume-cubic-meter": "m³ m3",
-    "volume-cubic-centimeter": "cm³ cm3",
-    "volume-liter": "l L",
-    "volume-deciliter": "dl",
-    "volume-centiliter": "cl",
-    "volume-milliliter": "ml mL",
-    "volume-gallon": "gal",
-    "volume-fluid-ounce": "",
-    "volume-tablespoon": "tbsp",
-    "volume-teaspoon": "tsp",
-    "mass-kilogram": "kg Kg KG",
-    "mass-gram": "g",
-    "mass-milligram": "mg",
-    "mass-microgram": "µg μg mcg",
-    "mass-pound": "lb lbs",
-    "mass-ounce": "oz",
-    "duration-hour": "h hr hrs",
-    "duration-minute": "min mins",
-    "duration-second": "s sec secs",
-    "duration-millisecond": "ms",
-    "duration-microsecond": "µs μs",
-    "duration-nanosecond": "ns",
-    "speed-kilometer-per-hour": "km/h kph kmh",
-    "speed-meter-per-second": "m/s",
-    "speed-mile-per-hour": "mph",
-    "acceleration-meter-per-square-second": "m/s²",
-    "consumption-mile-per-gallon": "mpg",
-    "energy-kilowatt-hour": "kWh kwh KWh",
-    "energy-kilocalorie": "kcal",
-    "energy-kilojoule": "kJ",
-    "power-watt": "W",
-    "power-kilowatt": "kW",
-    "power-megawatt": "MW",
-    "power-gigawatt": "GW",
-    "power-horsepower": "hp",
-    "electric-volt": "V",
-    "electric-ampere": "A",
-    "electric-milliampere": "mA",
-    "electric-ohm": "Ω",
-    "frequency-hertz": "Hz",
-    "frequency-kilohertz": "kHz",
-    "frequency-megahertz": "MHz",
-    "frequency-gigahertz": "GHz",
-    "pressure-hectopascal": "hPa",
-    "pressure-kilopascal": "kPa",
-    "pressure-millimeter-ofhg": "mmHg",
-    "pressure-pound-force-per-square-inch": "psi",
-    "digital-kilobyte": "kB KB",
-    "digital-megabyte": "MB",
-    "digital-gigabyte": "GB",
-    "digital-terabyte": "TB",
-    "digital-megabit": "Mb Mbit",
-    "digital-gigabit": "Gb Gbit",
-    "graphics-pixel": "px",
-}
 # Units that are abbreviated with a full stop, which need not end the sentence.
 DOTTED_UNITS = "mi yd yds ft in gal tbsp tsp lb lbs oz hr hrs min mins sec secs мин сек".split()  # noqa: SIM905
-AMBIGUOUS_UNITS = ["in", "A"]  # Also words or labels, so a number before them is not enough evidence.
 NO_LETTER = r"(?![0-9A-Za-zÀ-ӿ]|'[a-zà-ÿ]{3})"  # Text in unspaced scripts such as Chinese may follow directly.
 
 
@@ -115,20 +42,20 @@ def with_unit(written: str, unit: str, language: Language, singular: bool = Fals
 
 def expand_units(text: str, language: Language) -> str:
     units = _units_by_symbol(language)
-    ambiguous = AMBIGUOUS_UNITS + language.wording.words_like_units
+    ambiguous = ["A", *language.wording.words_like_units]  # These symbols are also words or labels.
 
     def say(match: re.Match[str]) -> str | None:
         amount, symbol, stop = match["amount"], match["symbol"], match["stop"]
-        if symbol in ambiguous and not _is_clearly_a_unit(match):
-            return None
-        if "/" in amount and not say_fraction(amount, language):
+        after = match.string[match.end() :]
+        if symbol == "in":  # Not in "5 in a row".
+            is_unit = not match["gap"] or (stop and re.match(" [a-z]", after))
+        else:  # Not in "seat 12A" or "2016 s bratrem".
+            is_unit = symbol not in ambiguous or (match["gap"] and (stop or not re.match(r"\s*\w", after)))
+        if not is_unit or ("/" in amount and not say_fraction(amount, language)):
             return None
         if stop and (symbol in DOTTED_UNITS or f"{symbol}." in units):
             stop = full_stop(match)
         return with_unit(amount, units[symbol], language, _is_attributive(match, language)) + stop
-
-    def say_percent_first(match: re.Match[str]) -> str:
-        return with_unit(match[1], "concentr-percent", language)
 
     number = number_pattern(language)
     symbols = any_of([symbol for symbol in units if not symbol.endswith(".")])
@@ -138,7 +65,7 @@ def expand_units(text: str, language: Language) -> str:
     amount = rf"(?<![A-Za-z])(?P<amount>{FRACTION}|{number})"
     pattern = rf"{amount}(?P<gap>{gap})(?P<symbol>{symbols}){NO_LETTER}(?P<stop>\.?)"
     text = language.substitute(pattern, say, text)
-    return language.substitute(rf"%({number})", say_percent_first, text)
+    return language.substitute(rf"%({number})", lambda match: with_unit(match[1], "concentr-percent", language), text)
 
 
 def _is_attributive(match: re.Match[str], language: Language) -> bool:
@@ -147,15 +74,6 @@ def _is_attributive(match: re.Match[str], language: Language) -> bool:
         return False
     follows_article = re.search(r"\b[Aa]n? $", match.string[: match.start()][-4:])
     return bool(follows_article) or match.groupdict().get("gap") == "-"
-
-
-def _is_clearly_a_unit(match: re.Match[str]) -> bool:
-    """Whether an ambiguous symbol is a unit here. It is not in "5 in a row", "seat 12A" or "2016 s bratrem"."""
-    after = match.string[match.end() :]
-    if match["symbol"] == "in":
-        return not match["gap"] or bool(match["stop"] and re.match(" [a-z]", after))
-    ends_a_clause = bool(match["stop"]) or not re.match(r"\s*\w", after)
-    return bool(match["gap"]) and ends_a_clause
 
 
 def _expand_per(quantity: str, text: str, language: Language) -> str:
@@ -185,39 +103,15 @@ def _unit_template(unit: str, count: Decimal, language: Language, length: str = 
 
 @cache
 def _units_by_symbol(language: Language) -> dict[str, str]:
+    international = wording_tables()["all"]["units"]
     units = {}
-    for unit in UNITS:
+    for unit in international:
         symbol = _unit_template(unit, Decimal(5), language, "short").format("").strip()
-        units[symbol] = unit
-        units[symbol.removesuffix(".")] = unit
-    for unit, symbols in UNITS.items():
-        units |= dict.fromkeys(symbols.split(), unit)
+        units[symbol] = units[symbol.removesuffix(".")] = unit
+    units |= {symbol: unit for unit, symbols in international.items() for symbol in symbols.split()}
     return {symbol: unit for symbol, unit in units.items() if symbol.strip("′″'\"")}
 
 
-CURRENCY_SIGNS = {
-    "$": "USD",
-    "US$": "USD",
-    "A$": "AUD",
-    "C$": "CAD",
-    "R$": "BRL",
-    "€": "EUR",
-    "£": "GBP",
-    "¥": "JPY",
-    "₹": "INR",
-    "₽": "RUB",
-    "₩": "KRW",
-    "₺": "TRY",
-    "TL": "TRY",
-    "₴": "UAH",
-    "₪": "ILS",
-    "₫": "VND",
-    "฿": "THB",
-    "₦": "NGN",
-    "₱": "PHP",
-    "Kč": "CZK",
-    "zł": "PLN",
-}
 # Not all ISO 4217 codes, since ALL, TOP and CUP are words.
 CURRENCY_CODES = "USD EUR GBP JPY CNY CHF CAD AUD NZD INR RUB BRL MXN KRW CZK PLN HUF SEK NOK DKK".split()  # noqa: SIM905
 # Powers of ten. A lone letter could name a room or a unit, so most count only next to a currency.
@@ -233,16 +127,18 @@ def expand_money(text: str, language: Language) -> str:
     def say(match: re.Match[str]) -> str:
         currency = currencies[match["sign"]]
         if match["magnitude"]:
-            words = _say_large_sum(match["number"], magnitudes[match["magnitude"]], currency, language)
+            power = magnitudes[match["magnitude"]]
+            of = [language.wording.of] if power >= 6 and language.wording.of else []
+            name = _currency_name(currency, 10**power, language)
+            words = language.space.join([_say_magnitude(match["number"], power, language), *of, name])
+            words = words.replace(" de euro", " d'euro") if language.code == "fr" else words
         else:
             words = _say_sum(match["number"], currency, language)
         return words.removesuffix("s") if _is_attributive(match, language) else words
 
     def say_cents(match: re.Match[str]) -> str | None:
         forms = language.wording.subunits.get("other")
-        if not forms:
-            return None
-        return f"{match[1]} {language.form(forms, int(match[1]))}"
+        return f"{match[1]} {language.form(forms, int(match[1]))}" if forms else None
 
     number = number_pattern(language)
     signs = any_of(currencies)
@@ -272,7 +168,7 @@ def expand_magnitudes(text: str, language: Language) -> str:
 @cache
 def _currencies_by_sign(language: Language) -> dict[str, str]:
     """Map signs and codes to ISO codes. A shared sign such as $ or kr means the locale's own currency."""
-    currencies = CURRENCY_SIGNS | {code: code for code in CURRENCY_CODES}
+    currencies = wording_tables()["all"]["currency_signs"] | {code: code for code in CURRENCY_CODES}
     likely = get_global("likely_subtags").get(language.code, "")
     territory = language.locale.territory or likely.rpartition("_")[2]
     for code in get_territory_currencies(territory):
@@ -283,12 +179,9 @@ def _currencies_by_sign(language: Language) -> dict[str, str]:
 @cache
 def _local_magnitudes(language: Language) -> dict[str, int]:
     """The locale's words and abbreviations for a thousand, a million and so on, with their powers of ten."""
-    magnitudes = {}
-    for length in ("short", "long"):
-        for category in ("one", "few", "many", "other"):
-            for power in range(3, 13):
-                magnitudes[_magnitude_word(power, length, category, language)] = power
-    return {word: power for word, power in magnitudes.items() if word}
+    variants = product(("short", "long"), ("one", "few", "many", "other"), range(3, 13))
+    words = {_magnitude_word(power, length, category, language): power for length, category, power in variants}
+    return {word: power for word, power in words.items() if word}
 
 
 def _magnitude_word(power: int, length: str, category: str, language: Language) -> str:
@@ -300,30 +193,19 @@ def _magnitude_word(power: int, length: str, category: str, language: Language) 
     return pattern.pattern.replace("0", "").replace("'", "").strip()
 
 
-def _say_magnitude(written: str, power: int, language: Language, noun: str = "") -> str:
+def _say_magnitude(written: str, power: int, language: Language) -> str:
     value = value_of(written, language)
     word = _magnitude_word(power, "long", language.locale.plural_form(value), language)
     word = word or _magnitude_word(power, "long", "other", language)
     total = int(value.scaleb(power))
     if word and (value % 1 or total >= 10**MAX_DIGITS_IN_RULES):
         return say_number(written, language) + language.space + word
-    return before_noun(total, noun, language)
+    return before_noun(total, "", language)
 
 
 def _currency_name(currency: str, count: Decimal | int, language: Language) -> str:
     forms = language.wording.currencies.get(currency)
-    if forms:
-        return language.form(forms, count)
-    return get_currency_name(currency, count, language.locale)
-
-
-def _say_large_sum(written: str, power: int, currency: str, language: Language) -> str:
-    name = _currency_name(currency, 10**power, language)
-    words = [_say_magnitude(written, power, language), name]
-    if power >= 6 and language.wording.of:
-        words.insert(1, language.wording.of)
-    phrase = language.space.join(words)
-    return phrase.replace(" de euro", " d'euro") if language.code == "fr" else phrase
+    return language.form(forms, count) if forms else get_currency_name(currency, count, language.locale)
 
 
 def _say_sum(written: str, currency: str, language: Language) -> str:
@@ -344,3 +226,175 @@ def _say_sum(written: str, currency: str, language: Language) -> str:
         return f"{units} {say_number(str(cents), language)}"
     small_change = f"{say_number(str(cents), language)} {language.form(forms, cents)}"
     return f"{units} {small_change}" if int(whole) else small_change
+
+
+YEAR_FIRST = r"(?<![\d./-])(\d{4})([-/.])(\d\d?)\2(\d\d?)(?![\d]|[-/.]\d)"
+YEAR_LAST = r"(?<![\d./-])(\d\d?)([-/]|\. ?)(\d\d?)\2(\d{4}|\d\d)(?![\d]|[-/.]\d)"
+DAY = r"(?<![\d.,:])(0?[1-9]|[12]\d|3[01])"
+DAY_AND_MONTH = rf"{DAY}\.(?: |(?=\d\d))(0?[1-9]|1[0-2])\.(?! ?\d)"  # "3.5." could be a version.
+YEAR = r"(?<![\d.,])(1[1-9]\d\d|20\d\d)(?!\d|[.,]\d)"
+CLOCK = r"(?<![\d:.,])(?P<hour>[01]?\d|2[0-4])"
+MINUTES = r"(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d))?(?!\d|:\d)"
+
+# English only.
+DECADE = r"(?<![\w.,])'?([12]\d\d0|[1-9]0)'?[sS]\b"
+HALF_OF_DAY = r" ?(?P<half>[AaPp])(?:\. ?[Mm]\b\.?|[Mm]\b)"
+BEFORE_A_YEAR = r"\b(?:in|since|until|till|by|from|of|the|year|before|after|during|his|her|its|their) $"
+PLURAL_NOUN = r" (?:people|men|women|children|feet|(?!was|has|this|thus)[a-z]{2,}[^su\W]s)\b"
+NAME_AFTER_A_TIME = r" (?:[A-Z][a-z]+day|[A-Z]{2,4}|Eastern|Central|Mountain|Pacific)\b"
+
+
+def expand_numeric_dates(text: str, language: Language) -> str:
+    """Rewrite "2026-03-05" and "5.3.2026" as the locale's long dates, which later rules spell out."""
+
+    def written_out(year: int, month: int, day: int) -> str | None:
+        try:
+            date = datetime.date(year, month, day)
+        except ValueError:
+            return None
+        return language.rewrite(format_date(date, "long", language.locale)).replace(".", "")
+
+    def year_last(match: re.Match[str]) -> str | None:
+        first, mark, second, year = match.groups()
+        if len(year) == 2:
+            if mark != "/" and len(first + second) < 4:  # Could be a version or a score.
+                return None
+            year = str(datetime.datetime.strptime(year, "%y").year)
+        day_first = written_out(int(year), int(second), int(first))
+        month_first = written_out(int(year), int(first), int(second))
+        order = language.locale.date_formats["short"].pattern
+        if order.find("M") < order.find("d") and "." not in mark:
+            return month_first or day_first
+        return day_first or month_first
+
+    def without_year(match: re.Match[str]) -> str:
+        month = get_month_names("wide", "format", language.locale)[int(match[2])]
+        return f"{match[1]} {month}{full_stop(match)}"
+
+    text = re.sub(r"(?<=\d{4}-\d\d-\d\d)T(?=\d\d:)", ", ", text)  # ISO 8601's separator before the time.
+    text = language.substitute(YEAR_FIRST, lambda match: written_out(*map(int, match.group(1, 3, 4))), text)
+    text = language.substitute(YEAR_LAST, year_last, text)
+    if language.wording.dotted_ordinals:
+        text = language.substitute(DAY_AND_MONTH, without_year, text)
+    return text
+
+
+def expand_days(text: str, language: Language) -> str:
+    """Spell out the day next to a month's name, in the grammatical form that the language uses for dates."""
+    if language.code == "en":
+        return _expand_english_days(text, language)
+    wording = language.wording
+
+    def say(match: re.Match[str]) -> str:
+        article, day = match[1] or "", int(match[2])
+        ruleset = wording.ordinal_after.get(article.strip().lower(), wording.day)
+        if day == 1 and wording.first_day:
+            return article + wording.first_day
+        return article + in_words(day, language, ruleset)
+
+    article = rf"(\b(?i:{any_of(wording.ordinal_after)}) )?"
+    months = any_of(list(get_month_names("wide", "format", language.locale).values()))
+    return language.substitute(rf"{article}{DAY}\.?(?=\s(?i:{months})\b)", say, text)
+
+
+def expand_years(text: str, language: Language) -> str:
+    wording = language.wording
+
+    def say(match: re.Match[str]) -> str | None:
+        if wording.year == "digits":
+            return digit_by_digit(match[1], language)
+        is_count = language.code == "en" and re.match(PLURAL_NOUN, text[match.end() :])  # "We sold 1234 tickets."
+        if is_count and not re.search(BEFORE_A_YEAR, text[: match.start()][-10:], re.IGNORECASE):
+            return None
+        return in_words(int(match[1]), language, wording.year)
+
+    pattern = rf"(?<![\d.,])([12]\d{{3}})(?={wording.year_suffix})" if wording.year_suffix else YEAR
+    return language.substitute(pattern, say, text)
+
+
+def expand_decades(text: str, language: Language) -> str:
+    """Spell out English "1980s" and "'60s", and German "1980er"."""
+
+    def stem(match: re.Match[str]) -> str:
+        return in_words(int(match[1]), language, language.wording.year)
+
+    if language.code == "de":
+        return language.substitute(r"(?<![\d.,])(\d?\d?\d0)(ern?)\b", lambda match: stem(match) + match[2], text)
+    if language.code == "en":
+        return language.substitute(DECADE, lambda match: re.sub("y$", "ie", stem(match)) + "s", text)
+    return text
+
+
+def expand_times(text: str, language: Language) -> str:
+    """Spell out "14:30" and "14h30". "14.30" counts as a time only before a word such as "Uhr"."""
+    if language.code == "en":
+        say, patterns = _say_english_time, [rf"(?:[:.]{MINUTES})?{HALF_OF_DAY}", f":{MINUTES}"]
+    else:
+        suffix = rf"\s?(?:{language.wording.time_suffix or '(?!)'})(?!\w)"
+        say, patterns = _say_time, [f":{MINUTES}(?:{suffix})?", rf"\.{MINUTES}{suffix}", f" ?h ?{MINUTES}"]
+    for after_hour in patterns:
+        text = language.substitute(CLOCK + after_hour, lambda match: say(match, language), text)
+    return text
+
+
+def _say_time(match: re.Match[str], language: Language) -> str:
+    wording = language.wording
+    hour = int(match["hour"])
+    minute = int(match["minute"])
+    template = wording.time if minute else wording.full_hour
+    hours = with_unit(str(hour), "duration-hour", language)
+    time = template.format(
+        hour=before_noun(hour, "" if language.code == "de" else hours, language),
+        minute=in_words(minute, language),
+        hours=hours,
+        minutes=with_unit(str(minute), "duration-minute", language),
+    )
+    return _with_seconds(time, match, language)
+
+
+def _say_english_time(match: re.Match[str], language: Language) -> str:
+    hour = int(match["hour"])
+    minute = int(match["minute"] or 0)
+    half = match.groupdict().get("half")
+    words = [in_words(hour, language)]
+    if 0 < minute < 10:
+        words.append("oh")
+    if minute:
+        words.append(in_words(minute, language))
+    elif not half and not re.match(" o'clock", match.string[match.end() :]):
+        words.append("o'clock" if 1 <= hour <= 12 else "hundred")
+    time = _with_seconds(" ".join(words), match, language)
+    if not half:
+        return time
+    time += f" {half} m"
+    if not match[0].endswith(".") or re.match(NAME_AFTER_A_TIME, match.string[match.end() :]):
+        return time
+    return time + full_stop(match)
+
+
+def _with_seconds(time: str, match: re.Match[str], language: Language) -> str:
+    second = int(match["second"] or 0)
+    if not second:
+        return time
+    return language.wording.with_seconds.format(time=time, seconds=with_unit(str(second), "duration-second", language))
+
+
+def _expand_english_days(text: str, language: Language) -> str:
+    names = list(get_month_names("wide", locale="en").values())
+    months = {name[:3]: name for name in names} | {name: name for name in names} | {"Sept": "September"}
+
+    def day_of(match: re.Match[str]) -> str:
+        return in_words(int(match["day"]), language, "spellout-ordinal")
+
+    def say_day_first(match: re.Match[str]) -> str:
+        stop = match["stop"]
+        if stop and match["month"] not in names:
+            stop = full_stop(match)
+        return f"{match['the'] or 'the '}{day_of(match)} of {months[match['month']]}{stop}"
+
+    month = rf"\b(?P<month>{any_of(months)})\b"
+    day = rf"(?P<day>{DAY})(?:st|nd|rd|th)?\b"
+    abbreviated = any_of([name for name in months if name not in names])
+    text = re.sub(rf"\b({abbreviated})\.?(?= \d)", lambda match: months[match[1]], text)
+    text = re.sub(rf"{month} {day}(?![.,:]\d|%)", lambda match: f"{months[match['month']]} {day_of(match)}", text)
+    return re.sub(rf"(?P<the>\b[Tt]he )?{day} (?:of )?{month}(?P<stop>\.?)", say_day_first, text)

@@ -35,7 +35,7 @@ class WordTokenizer:
 
     def __init__(self, vocabulary: Sequence[str]) -> None:
         self.vocabulary = list(vocabulary)
-        self._ids = {word: BYTES + row for row, word in enumerate(vocabulary)}
+        self._ids = {word: [BYTES + row] for row, word in enumerate(vocabulary)}
 
     @classmethod
     def fit(cls, texts: Iterable[str], max_words: int) -> "WordTokenizer":
@@ -46,13 +46,7 @@ class WordTokenizer:
         return BYTES + len(self.vocabulary)
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for word in words(text):
-            if word in self._ids:
-                ids.append(self._ids[word])
-            else:
-                ids.extend(f" {word}".encode(errors="replace"))
-        return ids
+        return [id_ for word in words(text) for id_ in self._ids.get(word) or f" {word}".encode(errors="replace")]
 
     def unseen(self, text: str) -> list[str]:
         distinct = dict.fromkeys(words(text))
@@ -64,19 +58,14 @@ class CharacterTokenizer:
 
     def __init__(self, symbols: Sequence[str]) -> None:
         self.symbols = list(symbols)
-        self._ids = {symbol: BYTES + row for row, symbol in enumerate(symbols)}
+        self._ids = {symbol: [BYTES + row] for row, symbol in enumerate(symbols)}
 
     def __len__(self) -> int:
         return BYTES + len(self.symbols)
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for symbol in unicodedata.normalize("NFC", text):
-            if symbol in self._ids:
-                ids.append(self._ids[symbol])
-            else:
-                ids.extend(symbol.encode(errors="replace"))
-        return ids
+        symbols = unicodedata.normalize("NFC", text)
+        return [id_ for symbol in symbols for id_ in self._ids.get(symbol) or symbol.encode(errors="replace")]
 
     def unseen(self, text: str) -> list[str]:
         distinct = dict.fromkeys(unicodedata.normalize("NFC", text))

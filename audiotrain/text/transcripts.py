@@ -30,9 +30,7 @@ def language_of(clips: Sequence[Clip], otherwise: str = "en") -> str:
     stated = (clip.tags.get("language") or clip.tags.get("locale") for clip in clips)
     counts = Counter(language.lower() if language.isupper() else language for language in stated if language)
     language = max(counts, key=lambda language: counts[language], default=otherwise)
-    if language.lower() == "english":
-        return "en"
-    return language
+    return "en" if language.lower() == "english" else language
 
 
 def spell_out(text: str, language: str = "en", lexicon: LexiconSource | None = None) -> str:
@@ -92,18 +90,10 @@ def _with_possessives_in_ipa(spans: list[TextSpan]) -> list[TextSpan]:
     """Move an English "'s" into the IPA before it. On its own, eSpeak would read "'s" as a letter."""
     spans = list(spans)
     for index in range(1, len(spans), 2):
-        ipa = spans[index].text
-        after = spans[index + 1].text
-        if not re.match(r"'s\b", after):
-            continue
-        if ipa.endswith(tuple("szʃʒʧʤ")):
-            ending = "ɪz"
-        elif ipa.endswith(tuple("ptkfθ")):
-            ending = "s"
-        else:
-            ending = "z"
-        spans[index] = TextSpan(ipa + ending, is_ipa=True)
-        spans[index + 1] = TextSpan(after.removeprefix("'s"))
+        ipa, after = spans[index].text, spans[index + 1].text
+        if re.match(r"'s\b", after):
+            ending = "ɪz" if ipa.endswith(tuple("szʃʒʧʤ")) else "s" if ipa.endswith(tuple("ptkfθ")) else "z"
+            spans[index : index + 2] = TextSpan(ipa + ending, is_ipa=True), TextSpan(after.removeprefix("'s"))
     return spans
 
 

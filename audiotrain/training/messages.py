@@ -14,7 +14,7 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, count_captioned, disk_cached
 from audiotrain.data.review import needs_whole_clips
 from audiotrain.models.base import AudioLM
-from audiotrain.report.curves import verdict_on
+from audiotrain.report.page import verdict_on
 from audiotrain.training.datamodule import Example, prompt_of
 from audiotrain.training.parts import label_values
 from audiotrain.utils.cache_store import cache_folder

@@ -31,10 +31,10 @@ BASE_CLASSES = {
 }
 BUILT_IN: dict[str, dict[str, str]] = {
     "codec": {
-        "dac": "audiotrain.codec.dac:Dac",
-        "encodec": "audiotrain.codec.encodec:Encodec",
-        "encodec_24khz": "audiotrain.codec.encodec_package:PackagedEncodec",
-        "mimi": "audiotrain.codec.mimi:Mimi",
+        "dac": "audiotrain.codec.pretrained:Dac",
+        "encodec": "audiotrain.codec.pretrained:Encodec",
+        "encodec_24khz": "audiotrain.codec.pretrained:PackagedEncodec",
+        "mimi": "audiotrain.codec.pretrained:Mimi",
         "spectral": "audiotrain.codec.spectral:Spectral",
         "vocoder": "audiotrain.codec.vocoder:Vocoder",
     },

@@ -10,10 +10,8 @@ from helpers import save_dac, save_encodec
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.codec import dsp
-from audiotrain.codec.dac import Dac
-from audiotrain.codec.encodec import Encodec
-from audiotrain.codec.encodec_package import PackagedEncodec
+from audiotrain.codec import spectral
+from audiotrain.codec.pretrained import Dac, Encodec, PackagedEncodec
 from audiotrain.codec.spectral import Spectral
 from audiotrain.corpus import demo
 from audiotrain.utils.errors import UserError
@@ -54,12 +52,12 @@ def test_spectral_decoding_equals_dense_products_and_inverts_the_transform(monke
     codec.fit([tune])
     tokens = codec.encode(tune.view(2, -1))
     fast = codec.decode(tokens)
-    monkeypatch.setattr(dsp, "sparse_product", lambda matrix: matrix.matmul)
+    monkeypatch.setattr(spectral, "sparse_product", lambda matrix: matrix.matmul)
     assert (fast - codec.decode(tokens)).norm() < 1e-3 * fast.norm()
 
     # Started from its true phase, audio comes back whole.
-    monkeypatch.setattr(dsp, "GRIFFIN_LIM_ROUNDS", 0)
-    monkeypatch.setattr(torch, "polar", lambda *_: dsp.stft(fast, codec.taper, codec.hop // 2))
+    monkeypatch.setattr(spectral, "GRIFFIN_LIM_ROUNDS", 0)
+    monkeypatch.setattr(torch, "polar", lambda *_: spectral.stft(fast, codec.taper, codec.hop // 2))
     torch.testing.assert_close(codec.decode(tokens), fast)
 
 

@@ -10,7 +10,7 @@ from helpers import SPEECH, make_speech
 
 import audiotrain
 from audiotrain import UserError, audio
-from audiotrain.codec.mimi import Mimi
+from audiotrain.codec.pretrained import Mimi
 from audiotrain.codec.streaming import decode_stream
 
 pytestmark = pytest.mark.slow  # The weights are a download.
@@ -70,7 +70,7 @@ def test_a_run_resumes_and_its_export_speaks_offline_under_mimis_licence(mimi, c
     settings = [setting for setting in SPEECH if not setting.startswith(("codec", "cache"))]
     settings += ["codec=mimi", "codec.codebooks=2", "cache.variants=1", f"dset={make_speech(Path('beeps'), 4)}"]
     cli(*settings, "run_dir=run", "optim.steps=1")
-    monkeypatch.setattr("audiotrain.codec.base.load_pretrained", None)  # From here on, all comes from the run.
+    monkeypatch.setattr("audiotrain.codec.pretrained.load_pretrained", None)  # From here on, all comes from the run.
     assert "step 1" in cli(*settings, "run_dir=run", "optim.steps=2")
     cli("export", "run", "out")
     shutil.rmtree("run")

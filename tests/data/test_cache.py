@@ -14,7 +14,7 @@ from helpers import corpus_at, finish, launch, tone, train_command
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.codec.encodec import Encodec
+from audiotrain.codec.pretrained import Encodec
 from audiotrain.codec.spectral import Spectral
 from audiotrain.commands.main import main
 from audiotrain.corpus import demo

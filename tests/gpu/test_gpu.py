@@ -5,7 +5,7 @@ import torch
 from helpers import finish, launch, metrics, train_command
 
 import audiotrain
-from audiotrain.codec.encodec import Encodec
+from audiotrain.codec.pretrained import Encodec
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.nn.decoding import Stepper
 from audiotrain.nn.lm import LanguageModel

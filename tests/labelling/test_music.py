@@ -78,7 +78,7 @@ def test_a_clap_gives_the_tags_that_it_is_sure_of(clap_folder, monkeypatch):
     for sharpness, has_tags in ((0, False), (1e6, True)):
         monkeypatch.setattr(music, "SHARPNESS", sharpness)
         row = labelled(clap=str(clap_folder), cache=f"cache-{sharpness}")["song"]
-        assert (row["genre"] in music.CHOICES["genre"].values) == has_tags
+        assert (row["genre"] in music.CHOICES["genre"][1]) == has_tags
         assert clap_folder.name in row["labelled_by"]
 
 

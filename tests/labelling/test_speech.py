@@ -15,7 +15,7 @@ from helpers import launch, tone, wait_for
 import audiotrain
 from audiotrain import audio
 from audiotrain.labelling import asr, vad
-from audiotrain.labelling.speakers import SpeakerEncoder, cluster_speakers
+from audiotrain.labelling.embeddings import SpeakerEncoder, cluster_speakers
 from audiotrain.metrics.speech import EvaluationASR, error_rates
 from audiotrain.utils.errors import UserError
 

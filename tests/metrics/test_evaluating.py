@@ -57,7 +57,7 @@ def test_what_cannot_be_measured_is_said_with_the_remedy(cli, trained, monkeypat
     assert "--dset PATH" in cli("evaluate", "out", code=2)
     make_songs(Path("new")).joinpath("7.json").write_text('{"bpm": 120}')
     monkeypatch.setitem(sys.modules, "librosa", None)
-    monkeypatch.setattr("audiotrain.metrics.evaluation.DEFAULT_SCORER", "./no-clap")
+    monkeypatch.setattr("audiotrain.metrics.evaluation.DEFAULT_CLAP", "./no-clap")
     printed = cli("evaluate", "out", "--dset", "new")
     for remedy in ("pip install librosa", "need the training audio", "openai/whisper-tiny"):
         assert remedy in printed

@@ -13,7 +13,7 @@ import torch
 from helpers import RELEASE, beeps, checkpoint, read_beeps
 
 import audiotrain
-from audiotrain.codec.encodec import Encodec
+from audiotrain.codec.pretrained import Encodec
 from audiotrain.codec.streaming import decode_stream
 
 

@@ -11,8 +11,7 @@ import pytest
 from helpers import RELEASE
 
 from audiotrain.checkpoints.folder import RunFolder
-from audiotrain.report.curves import verdict_on
-from audiotrain.report.page import report
+from audiotrain.report.page import report, verdict_on
 
 HOSTILE = "</h3><img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script> {{ 7 * 7 }} 歌"
 # A page beside the report, which opens it in a frame and says what the browser made of it.

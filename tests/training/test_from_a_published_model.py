@@ -124,7 +124,7 @@ def test_a_model_is_downloaded_in_one_format_with_progress(encodec_folder):
 
     program = (
         "from audiotrain.utils import console; console.SECONDS_BETWEEN_LINES = 0\n"
-        "from audiotrain.codec.encodec import Encodec; Encodec.from_pretrained('some/codec')"
+        "from audiotrain.codec.pretrained import Encodec; Encodec.from_pretrained('some/codec')"
     )
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
