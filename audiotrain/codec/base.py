@@ -1,21 +1,17 @@
 """The `Codec` interface, stereo over a mono codec, and the checks that a plug-in codec must pass."""
 
-from abc import abstractmethod
-from audiotrain.utils.errors import UserError
-from audiotrain.utils.errors import first_line
-from audiotrain.utils.rebuildable import Rebuildable
-from audiotrain.utils.rebuildable import check_settings
-from audiotrain.utils.rebuildable import load_weights
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from contextlib import contextmanager
-from torch import Tensor
-from typing import Any
-from typing import Self
 import hashlib
 import json
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
 import torch
+from torch import Tensor
+
+from audiotrain.utils.errors import UserError, first_line
+from audiotrain.utils.rebuildable import Rebuildable, check_settings, load_weights
 
 
 class Codec(Rebuildable):

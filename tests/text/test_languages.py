@@ -9,7 +9,7 @@ from helpers import RELEASE, tone
 
 import audiotrain
 from audiotrain import UserError
-from audiotrain.models.pace import SpeechProfile
+from audiotrain.migrate import upgrade_description
 from audiotrain.text.checks import second_language
 from audiotrain.text.phones import phone_symbols
 from audiotrain.text.transcripts import to_symbols
@@ -126,7 +126,8 @@ def test_words_that_differ_in_tone_differ_in_their_phones(language, words):
 
 def test_a_stored_mandarin_voice_gets_the_symbols_that_it_learnt():
     stored = {"language": "zh", "phonemes": True, "paces": {}, "longest": 9, "raw_phonemes": False}
-    assert to_symbols(["妈骂"], "zh", True, rules=SpeechProfile.from_dict(stored).phoneme_rules) == ["mˈɑ5 mˈɑ5"]
+    speaking = upgrade_description({"audiotrain_format": 2, "text_encoder": None, "speaking": stored})["speaking"]
+    assert to_symbols(["妈骂"], "zh", True, rules=speaking["phoneme_rules"]) == ["mˈɑ5 mˈɑ5"]
 
 
 def test_transcripts_in_ipa_are_used_as_they_are_and_named():

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from audiotrain.metrics.speech import error_rates
-from audiotrain.models.pace import SpeechProfile
+from audiotrain.migrate import upgrade_description
 from audiotrain.text import phonemes
 from audiotrain.text.tokenizers import BYTES, CharacterTokenizer
 from audiotrain.text.transcripts import split_text, to_symbols
@@ -73,8 +73,8 @@ def test_the_only_marks_in_phonemes_are_the_texts_own_and_never_a_language_flag(
 
 def test_a_voice_of_the_first_release_still_gets_the_symbols_that_it_learnt():
     stored = {"language": "fr", "phonemes": True, "paces": {}, "longest": 9}
-    speaking = SpeechProfile.from_dict(stored)
-    assert to_symbols(["le chat"], "fr", True, rules=speaking.phoneme_rules) == ["lə- ʃˈa"]
+    speaking = upgrade_description({"audiotrain_format": 1, "text_encoder": None, "speaking": stored})["speaking"]
+    assert to_symbols(["le chat"], "fr", True, rules=speaking["phoneme_rules"]) == ["lə- ʃˈa"]
     assert to_symbols(["le chat"], "fr", True) == ["lə ʃˈa"]
 
 

@@ -6,36 +6,36 @@ VOICE is a folder of transcribed English speech. This is not a pytest file, beca
 what audiotrain's own requirements bring.
 """
 
+import argparse
+import csv
+import http.client
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import av
+import numpy as np
+import openpyxl
+import soundfile
+import torch
+import transformers
+
+import audiotrain
 from audiotrain import audio
 from audiotrain.audio.writing import encoded
 from audiotrain.codec.pretrained import PackagedEncodec
 from audiotrain.commands.main import main
 from audiotrain.corpus import demo
 from audiotrain.utils.destinations import is_generated_audio
-from contextlib import chdir
-from contextlib import redirect_stderr
-from contextlib import redirect_stdout
-from io import StringIO
-from pathlib import Path
-import argparse
-import audiotrain
-import av
-import csv
-import http.client
-import json
-import numpy as np
-import openpyxl
-import os
-import platform
-import re
-import soundfile
-import subprocess
-import sys
-import tempfile
-import time
-import torch
-import traceback
-import transformers
 
 STORED = Path(__file__).absolute().parents[1] / "stored"
 ASR = "openai/whisper-tiny"
