@@ -5,17 +5,11 @@ python benchmarks/int8_quality.py RUN
 
 import json
 import sys
-from pathlib import Path
 
 import torch
 
 import audiotrain
-from audiotrain.checkpoints.folder import Resume
-from audiotrain.checkpoints.reading import find_checkpoint
-from audiotrain.config.settings import Settings
 from audiotrain.nn import kernels
-from audiotrain.training.build import attach_data, build_solver, plan_from_config
-from audiotrain.training.host import restore_global_state
 from audiotrain.utils import console
 
 PRECISIONS = ("float32", "int8")
@@ -23,18 +17,14 @@ PRECISIONS = ("float32", "int8")
 
 @torch.no_grad()
 def main(run: str) -> None:
-    resume = Resume(*find_checkpoint(Path(run), "last"))
-    settings = Settings.from_stored(resume.checkpoint["audiotrain"]["config"])
-    with console.muted(), restore_global_state():
-        plan = plan_from_config(settings, {}, resume.path)
-        solver = build_solver(plan)
-        attach_data(plan, solver)
+    with console.muted():
+        job = audiotrain.build(overrides={"run_dir": run}, config_dir=run, config_name="config")
     models = {precision: audiotrain.load(run, device="cpu", precision=precision) for precision in PRECISIONS}
     kernels.MAX_INT8_ROWS = sys.maxsize  # So that whole segments go through the kernel that decoding uses.
 
     totals = dict.fromkeys(["float32_loss", "int8_loss", "divergence", "same_likeliest_token"], 0.0)
     tokens = 0
-    for batch in solver.data.validation():
+    for batch in job.datamodule.validation():
         is_real = batch.tokens != models["float32"].lm.padding_token
         log_probabilities = {}
         for precision, model in models.items():
@@ -45,9 +35,7 @@ def main(run: str) -> None:
         totals["divergence"] += float((exact.exp() * (exact - rounded)).sum())
         totals["same_likeliest_token"] += float((exact.argmax(1) == rounded.argmax(1)).sum())
         tokens += int(is_real.sum())
-    print(
-        json.dumps({"step": resume.step, "tokens": tokens} | {name: total / tokens for name, total in totals.items()})
-    )
+    print(json.dumps({"step": job.step, "tokens": tokens} | {name: total / tokens for name, total in totals.items()}))
 
 
 if __name__ == "__main__":

@@ -119,11 +119,11 @@ def _train(args: Namespace) -> int | None:
 
             composition = Composition(args.overrides, args.config_dir, args.config_name)
             composition.check()  # Reports a typo before torch loads.
-            from audiotrain.training.build import plan_run, train_plan
+            from audiotrain.training.build import plan_job
             from audiotrain.training.host import keep_freed_memory
 
         keep_freed_memory()
-        train_plan(plan_run(composition))
+        plan_job(composition).train()
     return None
 
 

@@ -179,6 +179,10 @@ class Composition:
         changed.run_dir = changed._values.get("run_dir", self.run_dir)
         return changed
 
+    def for_audio(self, seconds: float) -> Self:
+        """A copy whose defaults, such as the model's size and the steps, suit this much training audio."""
+        return self.with_values({"datasource.minutes": max(round(seconds / 60, 1), 0.1)})
+
     def with_defaults(self, stored: Defaults) -> Self:
         """A copy in which a run's stored `defaults` replace today's. The user's files and overrides still win."""
         restored = layers.with_stored_defaults(self._layers, stored)

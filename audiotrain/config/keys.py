@@ -1,5 +1,6 @@
 """A config as nested plain values, and its dotted keys."""
 
+from collections.abc import Iterator
 from typing import Any
 
 ConfigData = dict[str, Any]
@@ -48,6 +49,15 @@ def is_within(key: str, *sections: str) -> bool:
 def has_target(node: Any) -> bool:
     """Whether this is a section that names a class. `_target_: null` names none."""
     return isinstance(node, dict) and node.get(TARGET) is not None
+
+
+def targets_in(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """The dotted key and the `_target_` of every section that names a class, at any depth, lists included."""
+    if has_target(node):
+        yield key, str(node[TARGET])
+    if isinstance(node, dict | list):
+        for name, item in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from targets_in(item, f"{key}.{name}" if key else str(name))
 
 
 def is_our_target(path: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Making objects from the `_target_` nodes of a config."""
+"""The `_target_` nodes of a config: importing their classes, checking their arguments, and making the objects."""
 
 import functools
 import importlib.machinery
@@ -8,15 +8,16 @@ import os
 import pkgutil
 import sys
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from audiotrain import migrate
-from audiotrain.config.keys import TARGET, ConfigData, has_target, is_our_target
+from audiotrain.config.keys import TARGET, ConfigData, has_target, is_our_target, targets_in
 from audiotrain.config.settings import INHERITED, Settings
 from audiotrain.config.values import Requirement
+from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError, first_line, listing, suggest
 
 
@@ -91,17 +92,41 @@ def check_importable(settings: Settings) -> None:
         del config["conditioners"]["description"][kind]
     if is_our_target(config["codec"].get(TARGET)):  # It may need an extra, which the codec explains better.
         del config["codec"]
-    for name, value in config.items():
-        for key, path in _targets(name, value):
+    for key, path in targets_in(config):
+        if path != INHERITED:
             resolve(key, path)
 
 
-def _targets(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    if has_target(value) and value[TARGET] != INHERITED:
-        yield key, value[TARGET]
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _targets(f"{key}.{name}", item)
+def class_named_by(key: str, path: str) -> Any:
+    """What a `_target_` names. A class method stands for its class."""
+    target = resolve(key, path)
+    return target.__self__ if inspect.ismethod(target) else target
+
+
+def class_and_arguments(key: str, node: ConfigData, *bases: type) -> tuple[Any, ConfigData]:
+    """The class that a node names, which must be a complete subclass of one of `bases`, and the node's other keys."""
+    cls = class_named_by(key, node[TARGET])
+    if not (isinstance(cls, type) and issubclass(cls, bases)):
+        names = " or ".join(map(registry.public_name_of, bases))
+        raise UserError(f"{key}._target_={node[TARGET]} cannot work: it must be a subclass of {names}.")
+    missing = sorted(getattr(cls, "__abstractmethods__", ()))
+    if missing:
+        raise UserError(f"{key}._target_={node[TARGET]} is not complete. Give {cls.__name__}: {listing(missing)}.")
+    return cls, {name: value for name, value in node.items() if name != TARGET}
+
+
+def kind_named_by(group: str, node: ConfigData) -> str | None:
+    """The kind that a node of today's config stands for, without building it. None if the node does not tell."""
+    if "kind" in node:
+        registry.lookup(group, node["kind"])
+        return node["kind"]
+    if TARGET not in node:
+        return None
+    cls = class_named_by(group, node[TARGET])
+    return registry.kind_of(group, cls) if isinstance(cls, type) else None
+
+
+# Arguments
 
 
 def check_arguments(key: str, path: str, target: Callable[..., Any], arguments: ConfigData) -> None:
@@ -112,10 +137,36 @@ def check_arguments(key: str, path: str, target: Callable[..., Any], arguments: 
     try:
         signature.bind(**arguments)
     except TypeError as error:
-        known = [f"{key}.{name}" for name in signature.parameters]
-        unknown = [f"{key}.{name}" for name in arguments if name not in signature.parameters]
-        cause = f"There is no key {unknown[0]}.{suggest(unknown[0], known)}" if unknown else f"{key}: {error}."
-        raise UserError(f"{cause} {path} takes {listing(signature.parameters) or 'no arguments'}.") from error
+        _refuse_unknown(key, arguments, path, signature.parameters)
+        raise UserError(f"{key}: {error}. {path} takes {listing(signature.parameters) or 'no arguments'}.") from error
+
+
+def check_names(key: str, cls: type, arguments: ConfigData) -> None:
+    """Hold a node's keys to the named parameters of a constructor, and of those that its `**kwargs` lead to."""
+    parameters: dict[str, inspect.Parameter] = {}
+    for base in cls.__mro__:
+        if "__init__" not in vars(base) or base is object:
+            continue
+        own = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+        for parameter in own:
+            is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if is_named and parameter.name not in getattr(cls, "supplied", ()):
+                parameters.setdefault(parameter.name, parameter)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
+            break
+
+    _refuse_unknown(key, arguments, cls.__name__, parameters)
+    for name in inspect.signature(cls).parameters.keys() & parameters.keys() - arguments.keys():
+        if parameters[name].default is inspect.Parameter.empty:
+            raise UserError(f"{key}.{name} is not set, and the constructor of {cls.__name__} has no default for it.")
+
+
+def _refuse_unknown(key: str, arguments: ConfigData, callee: str, parameters: Collection[str]) -> None:
+    for name in arguments:
+        if name not in parameters:
+            nearest = suggest(f"{key}.{name}", [f"{key}.{known}" for known in parameters])
+            takes = listing(parameters) or "no arguments of its own"
+            raise UserError(f"There is no key {key}.{name}.{nearest} {callee} takes {takes}.")
 
 
 def _signature(target: Callable[..., Any]) -> inspect.Signature | None:
@@ -132,8 +183,9 @@ def _checked_values(key: str, target: Callable[..., Any], arguments: ConfigData)
     for name, parameter in signature.parameters.items() if signature else ():
         if name not in arguments or not _has_requirement(parameter.annotation):
             continue
+        adapter: TypeAdapter[Any] = TypeAdapter(parameter.annotation, config={"strict": True, "allow_inf_nan": False})
         try:
-            checked[name] = _adapter(parameter.annotation).validate_python(arguments[name])
+            checked[name] = adapter.validate_python(arguments[name])
         except ValidationError as error:
             value = "null" if arguments[name] is None else arguments[name]
             raise UserError(f"{key}.{name}={value} cannot work: it must be {error.errors()[0]['msg']}.") from None
@@ -142,7 +194,3 @@ def _checked_values(key: str, target: Callable[..., Any], arguments: ConfigData)
 
 def _has_requirement(annotation: Any) -> bool:
     return isinstance(annotation, Requirement) or any(map(_has_requirement, typing.get_args(annotation)))
-
-
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(annotation, config={"strict": True, "allow_inf_nan": False})

@@ -263,6 +263,7 @@ def make_datamodule(
     dropout = _condition_dropout(config, model) if model else ConditionDropout()
     source = source_of(training_clips, config.cache.variants)
     frames = max(1, round(dataset.segment_duration * codec.frame_rate)) if codec else cast(AudioSource, source).window
+    share = RankShare.fitting(dataset.batch_size, _micro_batch_size(solver, share.ranks), share.rank, share.ranks)
     batches = TrainingBatches(source, sampler, frames, share, dropout, augmentation)
 
     validates = bool(held_out and config.valid.every_steps)
@@ -288,6 +289,21 @@ def make_datamodule(
         held_out,
         epoch_steps=min(config.optim.updates_per_epoch, config.total_steps),
     )
+
+
+def _micro_batch_size(solver: Solver, ranks: int) -> int:
+    """For `auto` it is a rank's whole share of the batch, which a job then lowers to fit a language model."""
+    dataset = solver.config.dataset
+    rows, whole_share = dataset.micro_batch_size, math.ceil(dataset.batch_size / ranks)
+    if rows == "auto" or rows >= whole_share:
+        return whole_share
+    if solver.automatic_optimization:
+        return rows
+    console.warn(
+        f"{type(solver).__name__} steps its own optimizers, so gradients are not accumulated, and each device "
+        f"takes {console.count(whole_share, 'segment')} at once despite dataset.micro_batch_size={rows}."
+    )
+    return whole_share
 
 
 def _condition_dropout(config: Settings, model: AudioLM) -> ConditionDropout:

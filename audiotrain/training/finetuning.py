@@ -12,6 +12,7 @@ from audiotrain.checkpoints.loading import open_model
 from audiotrain.codec.base import Codec, fingerprint_of
 from audiotrain.config.keys import ConfigData, as_list, flatten
 from audiotrain.config.settings import Settings
+from audiotrain.config.targets import class_named_by, kind_named_by
 from audiotrain.corpus.clip import Clip
 from audiotrain.models.base import AudioLM
 from audiotrain.models.description import FAMILIES
@@ -20,7 +21,7 @@ from audiotrain.nn.lora import add_lora
 from audiotrain.training import parts
 from audiotrain.training.messages import print_section
 from audiotrain.training.models import add_conditioners, check_custom_classes, labels_of
-from audiotrain.training.parts import kind_named_by, label_values
+from audiotrain.training.parts import label_values
 from audiotrain.utils import registry
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.console import count
@@ -209,7 +210,7 @@ def _check_base_fits(settings: Settings, model: AudioLM) -> None:
     actual = _settings_of(settings, model)
     custom_encoder = parts.custom_text_encoder_node(settings)
     if custom_encoder:
-        wanted = Spec(parts.class_named_by("conditioners.description", custom_encoder.pop("_target_")), custom_encoder)
+        wanted = Spec(class_named_by("conditioners.description", custom_encoder.pop("_target_")), custom_encoder)
         encoder = model.conditioner.text
         _check_is_the_same(settings, "conditioners.description", wanted, None if encoder is None else encoder.spec())
     for key, value in settings.demanded().items():

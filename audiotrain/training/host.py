@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -92,7 +93,17 @@ def keep_freed_memory() -> None:
     libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
 
 
-# Global state
+# Signals and global state
+
+
+def pass_on_signal(number: int, is_rank_zero: bool) -> NoReturn:
+    """Once a stopped run has saved, call the handler that the signal would have reached, and then exit."""
+    if not is_rank_zero:  # A launcher may kill every rank as soon as one fails, so only rank 0 gives an exit code.
+        raise SystemExit(0)
+    handler = signal.getsignal(number)
+    if callable(handler):
+        handler(number, None)
+    raise SystemExit(128 + number)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from signal import Signals
 from typing import TYPE_CHECKING
 
 from audiotrain import audio
@@ -18,7 +19,7 @@ from audiotrain.report.page import verdict_on
 from audiotrain.training.datamodule import Example, prompt_of
 from audiotrain.training.parts import label_values
 from audiotrain.utils.cache_store import cache_folder
-from audiotrain.utils.console import count, info, print_next_command, warn
+from audiotrain.utils.console import count, format_duration, info, print_next_command, warn
 from audiotrain.utils.errors import as_argument, as_option, listing
 from audiotrain.utils.rebuildable import is_built_in
 from audiotrain.utils.registry import display_name
@@ -97,9 +98,16 @@ def print_generate_command(model: Path, *options: str) -> None:
     print_next_command("generate", as_argument(model), *options, "--out", "sample.wav")
 
 
-def print_next_steps(solver: Solver, training_clip: Clip) -> None:
-    """Advice from the run's curves, its best checkpoint, and for a language model a command that generates."""
+def print_outcome(solver: Solver, stopped_by: int, seconds: float, training_clip: Clip) -> None:
+    """How the run ended, advice from its curves, its best checkpoint, and a command that generates from it."""
     run, model = solver.run, solver.language_model
+    step, last_step = solver.trainer.global_step, solver.trainer.max_steps
+    if stopped_by:
+        info(f"Stopped by {Signals(stopped_by).name} and saved {run.checkpoint(step)}. The same command continues.")
+        return
+    if step < last_step:
+        info(f"Stopped early, at step {step:,} of {last_step:,}.")
+    info(f"Done in {format_duration(seconds)}. Saved {run.checkpoint(step)}")
     advice, worrying = verdict_on(list(run.records()))
     if model and worrying and not solver.config.optim.patience:  # Whoever set that already knows the advice.
         info(advice)
@@ -107,10 +115,12 @@ def print_next_steps(solver: Solver, training_clip: Clip) -> None:
     if best and best != max(run.steps()):
         users = " generate, export, evaluate and serve use it." if model else ""
         info(f"The best checkpoint is {run.checkpoint(best)}.{users}")
-    if model is None:
-        return
+    if model:
+        print_generate_command(run.path, *_generate_options(solver, model, training_clip))
 
-    # The first sample's prompt whose words the model knows, or else a prompt that it has trained on.
+
+def _generate_options(solver: Solver, model: AudioLM, training_clip: Clip) -> list[str]:
+    """For the first sample's prompt whose words the model knows, or else for a prompt that it has trained on."""
     known = (example for example in solver.data.examples if not _unseen_words(model, example.prompt.text))
     prompt, clip = next(known, None) or Example(prompt_of(solver.config, model, training_clip), training_clip)
     command = []
@@ -128,7 +138,7 @@ def print_next_steps(solver: Solver, training_clip: Clip) -> None:
             command += as_option(*option)
     for module in model.plugin_modules():
         command += ["--plugin", module]
-    print_generate_command(run.path, *command)
+    return command
 
 
 def warn_of_unknown_words(model: AudioLM, config: Settings, clips: Sequence[Clip]) -> None:

@@ -89,15 +89,9 @@ def transformer_config(settings: Settings) -> TransformerConfig:
 
 def add_conditioners(model: AudioLM, named: parts.NamedConditioners) -> None:
     """Add named conditioners to a model, with new projections."""
-    conditioner = model.conditioner
-    others = dict(named)
-    if "melody" in named and isinstance(named["melody"][0], Melody):
-        # This only advances the random generator, so that a seed gives the melody model that it has always given.
-        Conditioner(conditioner.dim, conditioner.text, conditioner.labels, conditioner.projected)
-        conditioner.add("melody", *others.pop("melody"))
     with torch.random.fork_rng(devices=[]):  # So that a seed gives the rest of the model the same weights.
-        for name, (encoder, source) in others.items():
-            conditioner.add(name, encoder, source)
+        for name, (encoder, source) in named.items():
+            model.conditioner.add(name, encoder, source)
 
 
 def check_custom_classes(model: AudioLM) -> None:
@@ -120,7 +114,7 @@ def check_custom_classes(model: AudioLM) -> None:
         )
 
 
-def apply_settings(settings: Settings, model: AudioLM) -> None:
+def prepare_for_training(settings: Settings, model: AudioLM) -> None:
     """Set what a model takes from the config, whether it is new, fine-tuned or resumed."""
     _check_sample_rate(settings, model.codec)
     highest_rate = settings.datasource.max_sample_rate
@@ -137,6 +131,9 @@ def apply_settings(settings: Settings, model: AudioLM) -> None:
     # A model that never saw the null condition cannot be guided away from it.
     strength = guidance.inference_coef if guidance.training_dropout and model.learns_null_condition else 1.0
     model.sampling = Sampling(options.temp if options.use_sampling else 0.0, options.top_k, options.top_p, strength)
+    if settings.compile:
+        model.lm.transformer.compile_blocks()
+    model.train()
 
 
 def labels_of(settings: Settings, family: type[AudioLM], clips: Sequence[Clip]) -> dict[str, list[str]]:

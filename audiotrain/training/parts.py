@@ -1,6 +1,5 @@
 """From the config's nodes to the replaceable parts of a model: built-in classes, or the user's own."""
 
-import inspect
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from audiotrain.codec.base import Codec, check_codec, check_sizes
 from audiotrain.config import targets
-from audiotrain.config.keys import ConfigData, as_list, flatten
+from audiotrain.config.keys import ConfigData, as_list, flatten, is_our_target, targets_in
 from audiotrain.config.settings import Settings
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached
@@ -34,24 +33,9 @@ NamedConditioners = dict[str, tuple[FrameConditioner | TextEncoder, Source]]
 
 def plugins_of(settings: Settings) -> list[Any]:
     """The modules and classes that a config brings to hand, for opening a checkpoint or the model of `init_from`."""
-    nodes = flatten({"model": dict(settings.model), "conditioners": settings.conditioners.as_dict()})
-    classes = [
-        class_named_by(key.removesuffix("._target_"), path)
-        for key, path in nodes.items()
-        if key.endswith("._target_") and path and not str(path).startswith("audiotrain.")
-    ]
+    named = targets_in({"model": settings.model, "conditioners": settings.conditioners.as_dict()})
+    classes = [targets.class_named_by(key, path) for key, path in named if not is_our_target(path)]
     return [*as_list(settings.plugins), *(cls for cls in classes if isinstance(cls, type))]
-
-
-def kind_named_by(group: str, node: ConfigData) -> str | None:
-    """The kind that a node of today's config stands for, without building it. None if the node does not tell."""
-    if "kind" in node:
-        registry.lookup(group, node["kind"])
-        return node["kind"]
-    if "_target_" not in node:
-        return None
-    cls = class_named_by(group, node["_target_"])
-    return registry.kind_of(group, cls) if isinstance(cls, type) else None
 
 
 # The codec
@@ -99,7 +83,7 @@ def make_text_encoder(settings: Settings, texts: Sequence[str]) -> TextEncoder:
     section = {name: value for name, value in settings.text_encoder_options().items() if name != "word_dropout"}
     custom = custom_text_encoder_node(settings)
     if custom:
-        cls, options = class_and_arguments(key, custom, TextEncoder)
+        cls, options = targets.class_and_arguments(key, custom, TextEncoder)
         if kind and issubclass(cls, registry.lookup("text_encoder", kind)):  # It keeps its base's configured sizes.
             options = {name: value for name, value in section.items() if name != "_target_"} | options
         return _create(key, cls, "for_captions", TextEncoder, options, texts)
@@ -117,7 +101,7 @@ def conditioner_specs(settings: Settings) -> dict[str, Spec]:
             continue
         if name == "labels":
             raise UserError("conditioners.labels holds the learned labels. Give your conditioner another name.")
-        cls, arguments = class_and_arguments(f"conditioners.{name}", node, FrameConditioner, TextEncoder)
+        cls, arguments = targets.class_and_arguments(f"conditioners.{name}", node, FrameConditioner, TextEncoder)
         not_its_own = (
             ["use", "place", "dropout"] if name == "melody" else ["dropout"] * issubclass(cls, FrameConditioner)
         )
@@ -169,7 +153,7 @@ def lm_classes(settings: Settings, inherited: Mapping[str, Spec]) -> dict[str, S
             continue
         old = inherited.get(group)
         if "_target_" in node:
-            cls, arguments = class_and_arguments(key, node, LM_BASES[group])
+            cls, arguments = targets.class_and_arguments(key, node, LM_BASES[group])
         elif old:
             cls, arguments = old.cls, node
         else:
@@ -250,8 +234,8 @@ def attach_losses(settings: Settings, model: AudioLM, stored: Mapping[str, Tenso
 
 
 def _make_loss(key: str, node: ConfigData, model: AudioLM) -> Loss:
-    cls, arguments = class_and_arguments(key, node, Loss)
-    check_names(key, cls, arguments)
+    cls, arguments = targets.class_and_arguments(key, node, Loss)
+    targets.check_names(key, cls, arguments)
     loss = targets.build(key, node)
     loss.setup(model)
     if not set(loss.modules()).isdisjoint(model.modules()):
@@ -261,30 +245,12 @@ def _make_loss(key: str, node: ConfigData, model: AudioLM) -> Loss:
     return loss
 
 
-# Classes and their arguments
-
-
-def class_named_by(key: str, path: str) -> Any:
-    """What a `_target_` names. A class method stands for its class."""
-    target = targets.resolve(key, path)
-    return target.__self__ if inspect.ismethod(target) else target
-
-
-def class_and_arguments(key: str, node: ConfigData, *bases: type) -> tuple[Any, ConfigData]:
-    """The class that a node names, which must be a complete subclass of one of `bases`, and the node's other keys."""
-    cls = class_named_by(key, node["_target_"])
-    if not (isinstance(cls, type) and issubclass(cls, bases)):
-        names = " or ".join(map(registry.public_name_of, bases))
-        raise UserError(f"{key}._target_={node['_target_']} cannot work: it must be a subclass of {names}.")
-    missing = sorted(getattr(cls, "__abstractmethods__", ()))
-    if missing:
-        raise UserError(f"{key}._target_={node['_target_']} is not complete. Give {cls.__name__}: {listing(missing)}.")
-    return cls, {name: value for name, value in node.items() if name != "_target_"}
+# The arguments of stored classes
 
 
 def _checked_arguments(key: str, cls: type, arguments: ConfigData) -> ConfigData:
     """The arguments of a class that is stored with the model, so they must be plain values."""
-    check_names(key, cls, arguments)
+    targets.check_names(key, cls, arguments)
     for name in flatten(arguments):
         if name.endswith("._target_"):
             raise UserError(
@@ -292,30 +258,6 @@ def _checked_arguments(key: str, cls: type, arguments: ConfigData) -> ConfigData
                 f"number, and build the object in the constructor of {cls.__name__}."
             )
     return arguments
-
-
-def check_names(key: str, cls: type, arguments: ConfigData) -> None:
-    """Hold a node's keys to the named parameters of a constructor, and of those that its `**kwargs` lead to."""
-    parameters: dict[str, inspect.Parameter] = {}
-    for base in cls.__mro__:
-        if "__init__" not in vars(base) or base is object:
-            continue
-        own = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
-        for parameter in own:
-            is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-            if is_named and parameter.name not in getattr(cls, "supplied", ()):
-                parameters.setdefault(parameter.name, parameter)
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
-            break
-
-    takes = f"{cls.__name__} takes {listing(parameters) or 'no arguments of its own'}."
-    for name in arguments:
-        if name not in parameters:
-            nearest = suggest(f"{key}.{name}", [f"{key}.{known}" for known in parameters])
-            raise UserError(f"There is no key {key}.{name}.{nearest} {takes}")
-    for name in inspect.signature(cls).parameters.keys() & parameters.keys() - arguments.keys():
-        if parameters[name].default is inspect.Parameter.empty:
-            raise UserError(f"{key}.{name} is not set, and the constructor of {cls.__name__} has no default for it.")
 
 
 def _create(key: str, cls: type, method: str, base: type, options: ConfigData, *arguments: Any) -> Any:

@@ -23,7 +23,7 @@ import cloudpickle
 import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
 
-from audiotrain.config.keys import flatten
+from audiotrain.config.keys import targets_in
 from audiotrain.training.host import keep_freed_memory
 from audiotrain.utils import console, registry
 from audiotrain.utils.errors import UserError, first_line
@@ -129,8 +129,7 @@ def start_workers(
 
 def _pickle_work(work: Callable[[], object], config: dict[str, Any]) -> bytes:
     """The function, with the plug-ins and the `_target_=__main__.NAME` classes that only this process has."""
-    targets = [str(value) for key, value in flatten(config).items() if key.endswith("_target_")]
-    names = {target.split(".")[1] for target in targets if target.startswith("__main__.")}
+    names = {path.split(".")[1] for _, path in targets_in(config) if path.startswith("__main__.")}
     from_main = {name: getattr(sys.modules["__main__"], name) for name in names}
     try:
         # Unlike pickle, cloudpickle carries the classes that a script or a notebook defines.

@@ -1,8 +1,9 @@
-"""Whether a job may continue a run, given how its config differs from the one in the checkpoint.
+"""Continuing a run: how its config may differ from the checkpoint's, and its schedule once its data has changed.
 
 The fields in `config.settings` say which keys are fixed.
 """
 
+import math
 import os
 import re
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Any
 
 from audiotrain import migrate
 from audiotrain.checkpoints.folder import Resume
+from audiotrain.config.compose import Composition
 from audiotrain.config.keys import TARGET, ConfigData, flatten, has_target, is_our_target, is_within
-from audiotrain.config.settings import INHERITED, TEXT_ENCODER, is_fixed, schema
+from audiotrain.config.settings import INHERITED, TEXT_ENCODER, is_fixed, schema, total_steps
+from audiotrain.config.targets import kind_named_by
 from audiotrain.corpus.addresses import public_addresses
-from audiotrain.training.parts import kind_named_by
-from audiotrain.training.run_data import NEW_RUN
+from audiotrain.corpus.clip_table import seconds_of
+from audiotrain.training.run_data import NEW_RUN, RunData
 from audiotrain.utils.errors import UserError
 
 # Callbacks repeat other keys, and the other two say where a run is and not what it is.
@@ -25,6 +28,26 @@ WITH_USERS_CLASSES = ("solver", "model", "losses", "conditioners", "optim", "sch
 COMPARED_BY_KIND = re.compile(r"(codec|conditioners\.description\.[\w-]+)\._target_")
 # Validation losses cannot be compared across different values of these keys.
 VALIDATION_KEYS = ("dataset.valid.num_samples", "dataset.segment_duration")
+# After its data has changed, a run gets a new run's steps times the fraction of new audio, or at least times this.
+LEAST_SHARE_OF_STEPS = 0.25
+
+
+def with_continued_schedule(composition: Composition, resume: Resume, data: RunData) -> Composition:
+    """A run whose data has changed gets enough steps to learn the new data, with a schedule that starts again."""
+    settings, stored = composition.settings, resume.checkpoint["audiotrain"]["config"]
+    # If new data has restarted the schedule before, that schedule holds, unless optim.steps reaches past its start.
+    start = stored["schedule"]["cosine"].get("start", 0)
+    last_step = settings.total_steps
+    if start and (settings.optim.steps or 0) <= start:
+        last_step = max(last_step, total_steps(stored))
+    if data.change and settings.datasource.allow_change and (settings.optim.steps or 0) <= resume.step:
+        as_new = composition.for_audio(seconds_of(data.corpus.part("train"))).settings
+        needed = math.ceil(as_new.total_steps * max(data.change.new_share, LEAST_SHARE_OF_STEPS))
+        if last_step - resume.step < needed:
+            start, last_step = resume.step, resume.step + needed
+    if not start:
+        return composition
+    return composition.with_values({"schedule.cosine.start": start, "optim.steps": last_step})
 
 
 def config_changes(config: ConfigData, resume: Resume) -> list[str]:

@@ -37,12 +37,13 @@ from audiotrain.nn.context import to_device
 from audiotrain.nn.lora import narrow_lora_base
 from audiotrain.training import finetuning, models, parts, training_state
 from audiotrain.training.callbacks.base import StepCallback, ends_an_update, find_callback
+from audiotrain.training.callbacks.schedule import check_schedule
 from audiotrain.training.datamodule import DataModule
-from audiotrain.training.optimizers import make_optimizer
+from audiotrain.training.optimizers import check_optimizer, make_optimizer
 from audiotrain.training.sharding import ShardedStrategy, unsharded
 from audiotrain.utils import console, registry
 from audiotrain.utils.cache_store import cache_folder
-from audiotrain.utils.errors import UserError
+from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.rebuildable import is_built_in
 
 
@@ -286,9 +287,8 @@ class Solver(LightningModule):
         model = self.language_model
         reported = ("train/ce", "train/loss", *MONITORED)  # On a model card.
         checkpoint["audiotrain"] = {
-            **(
-                {"model": to_config(model)} if model else {"model": None, "built_by": registry.display_name(type(self))}
-            ),
+            "model": to_config(model) if model else None,
+            **({} if model else {"built_by": registry.display_name(type(self))}),
             "metrics": {name: self.metrics[name] for name in reported if name in self.metrics},
             **self.provenance,
         }
@@ -305,6 +305,37 @@ class Solver(LightningModule):
         checkpoint.update(self.replaced_state)
         self.replaced_state = {}
         training_state.keep_grown_tables(checkpoint, self.state_dict())
+
+
+def check_solver(solver: Solver, is_sharded: bool) -> None:
+    """Refuse a solver, optimizer or schedule that cannot train the model. Warn of keys that nothing will read."""
+    name = registry.display_name(type(solver))
+    config, model, rate = solver.config, solver.language_model, solver.sample_rate
+    if not isinstance(solver.model, nn.Module):
+        raise UserError(f"{name}.build_model must return a torch.nn.Module, not {solver.model!r}.")
+    if not solver.automatic_optimization and not solver.overrides("training_step"):
+        raise UserError(f"{name} sets automatic_optimization = False, so it needs a training_step of its own.")
+    if rate is not None and (model or type(rate) is not int or rate <= 0):
+        raise UserError(
+            f"{name}.sample_rate={rate!r} cannot work. For batches of audio, set it to a whole number of Hz and "
+            "override build_model. For batches of tokens, leave it as None."
+        )
+    if not (solver.has_named_losses or solver.overrides("training_step")):
+        raise UserError(f"{name} builds its own model, so it must also override compute_losses or training_step.")
+    is_all_in_model = len(list(solver.parameters())) == len(list(solver.model.parameters()))
+    if is_sharded and not (model and is_all_in_model and solver.automatic_optimization):
+        raise UserError(
+            f"fsdp.use=true shards only the built-in language model, and {name} has weights or optimizers of its own. "
+            "Leave it out, to train with DDP."
+        )
+    keys = {"init_from": config.init_from, "lora.rank": config.lora.rank, "freeze": config.freeze}
+    keys |= {"compile": config.compile, "losses": any(config.losses.values())}
+    if model is None and any(keys.values()):
+        unread = listing(key for key, value in keys.items() if value)
+        console.warn(f"{name} builds its own model, so these keys have no effect unless it reads them: {unread}.")
+    if not solver.overrides("configure_optimizers"):
+        check_optimizer(config, solver.trainable())
+    check_schedule(config, solver.trainable())
 
 
 class Bookkeeping(StepCallback):

@@ -1,10 +1,10 @@
-"""Lightning's Trainer, set up from `trainer.*` for exact resuming."""
+"""Lightning's Trainer, set up from the config for exact resuming: its devices, ranks, callbacks and loggers."""
 
 import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,15 +22,19 @@ from lightning.pytorch.trainer.connectors.accelerator_connector import _set_torc
 from lightning.pytorch.trainer.connectors.callback_connector import _validate_callbacks_list
 from torch.nn.parallel import DistributedDataParallel
 
+from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.config import targets
+from audiotrain.config.settings import Settings
 from audiotrain.training import host, ranks
 from audiotrain.training.callbacks.base import find_callback
 from audiotrain.training.callbacks.optimization import Precision
 from audiotrain.training.callbacks.run import Checkpoints, Reporting, Validation, in_running_order
+from audiotrain.training.callbacks.schedule import make_schedule
 from audiotrain.training.footprint import SAVING_MEMORY
 from audiotrain.training.sharding import ShardedStrategy
 from audiotrain.training.solver import Solver
 from audiotrain.utils import console
-from audiotrain.utils.devices import has_cuda, is_out_of_memory, unused_gpu, usable_device
+from audiotrain.utils.devices import check_device_works, has_cuda, is_out_of_memory, unused_gpu, usable_device
 from audiotrain.utils.errors import UserError, first_line, suggest
 from audiotrain.utils.files import atomic
 
@@ -75,19 +79,22 @@ class ManagedTrainer(Trainer):
 
     callbacks: list[Callback]
 
-    def __init__(self, options: dict[str, Any], run_dir: Path, fsdp: bool = False) -> None:
-        """`options` are the config's `trainer.*`."""
-        _check_option_names(options)
-        options = host.cluster_shape() | {name: value for name, value in options.items() if value != "auto"}
+    def __init__(self, config: Settings, added_callbacks: Sequence[Any] = ()) -> None:
+        self.added_callbacks = _checked_callbacks(added_callbacks)
+        self.folder = RunFolder(Path(config.run_dir).expanduser(), config.datasource.all_paths())
+        _check_option_names(config.trainer)
+        options: dict[str, Any] = host.cluster_shape()
+        options |= {name: value for name, value in config.trainer.items() if value != "auto"}
         options["accelerator"] = _choose_accelerator(options.get("accelerator"))
         self.options = options
         self.dtype = "float32"  # Of the forward pass.
-        self.local_environment: ranks.LocalEnvironment | None = None  # Set if this process starts the other ranks.
+        self._local_environment: ranks.LocalEnvironment | None = None  # Set if this process starts the other ranks.
+        self._workers: ranks.Workers | None = None
         try:
             fixed: dict[str, Any] = {
                 "enable_model_summary": options.get("enable_model_summary", False),
                 "max_steps": sys.maxsize,  # Without a limit, Lightning would set one of 1,000 epochs.
-                "default_root_dir": run_dir,
+                "default_root_dir": self.folder.path,
                 "precision": None,  # The `Precision` callback sets it.
                 "logger": False,
                 "enable_progress_bar": False,
@@ -95,7 +102,7 @@ class ManagedTrainer(Trainer):
                 "enable_autolog_hparams": False,
                 "num_sanity_val_steps": 0,
             }
-            super().__init__(**options | fixed | self._distributed_options(fsdp))
+            super().__init__(**options | fixed | self._distributed_options(config.fsdp.use))
         except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
             raise UserError(f"The trainer.* settings cannot work here: {first_line(error)}.") from error
         self.device = self.strategy.root_device
@@ -110,7 +117,7 @@ class ManagedTrainer(Trainer):
         if host.is_slurms_only_task() or (is_distributed and not any(launcher.detect() for launcher in LAUNCHERS)):
             plugins.append(ranks.LocalEnvironment())
             if is_distributed and "LOCAL_RANK" not in os.environ:
-                self.local_environment = plugins[-1]
+                self._local_environment = plugins[-1]
         if not is_distributed:
             if fsdp:
                 console.warn("fsdp.use=true needs several devices, so the model is not sharded.")
@@ -133,9 +140,15 @@ class ManagedTrainer(Trainer):
                 f"for each: --ntasks-per-node={gpus} under Slurm, or --nproc-per-node {gpus} under torchrun."
             )
 
-    def configure(self, steps: int, callbacks: list[Callback]) -> None:
+    def configure(self, config: Settings) -> None:
         """Set the run's length and callbacks. `trainer.max_steps` stops it early, and leaves the schedule as it is."""
-        self.fit_loop.epoch_loop.max_steps = min(self.options.get("max_steps") or steps, steps)
+        self.fit_loop.epoch_loop.max_steps = min(self.options.get("max_steps") or sys.maxsize, config.total_steps)
+        configured = [
+            make_schedule(config) if name == "schedule" else targets.build(f"callbacks.{name}", node)
+            for name, node in config.callbacks.items()
+            if node is not None
+        ]
+        callbacks = _checked_callbacks(configured) + self.added_callbacks
         self.callbacks = in_running_order([*callbacks, *self.callbacks])  # Lightning has added one for `max_time`.
         try:
             _validate_callbacks_list(self.callbacks)
@@ -163,8 +176,25 @@ class ManagedTrainer(Trainer):
             devices = f"{self.world_size} x {devices} with {'FSDP' if self.is_sharded else 'DDP'}"
         return f"{devices}, {self.dtype}"
 
+    @contextmanager
+    def other_ranks(self, work: Callable[[], object], config: Settings) -> Iterator[None]:
+        """Take this rank's device. Unless a launcher has started the node's other ranks, start them to do `work`."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            check_device_works(self.device)
+        if self._local_environment is None:
+            yield
+            return
+        with ranks.start_workers(work, config.as_dict(), self._local_environment, self.num_devices) as self._workers:
+            yield
+
     def run(self, solver: Solver, checkpoint: Path | None, loggers: list[Any]) -> int:
         """Fit the solver, from the checkpoint if there is one. Returns the signal that stopped the run, or 0."""
+        if host.may_lack_srun():
+            console.warn("waiting for Slurm's other tasks, which start only if srun runs this command.")
+        ranks.signal_ready()
+        if self._workers:
+            self._workers.wait_until_ready()
         # Some of Lightning's callbacks refuse to run without a logger. What they log also goes to metrics.jsonl.
         self.loggers = loggers or [DummyLogger()]
         # The constructor set these too, but `audiotrain.build` has restored the process's settings since.
@@ -219,6 +249,13 @@ def _check_option_names(names: Iterable[str]) -> None:
             raise UserError(f"{key} cannot be set, because audiotrain manages it. Use {MANAGED_OPTIONS[name]}.")
         if key not in known_keys:
             raise UserError(f"There is no key {key}.{suggest(key, known_keys)}")
+
+
+def _checked_callbacks(callbacks: Sequence[Any]) -> list[Callback]:
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise UserError(f"{callback!r} is not a callback. Give an instance of a subclass of lightning.Callback.")
+    return list(callbacks)
 
 
 def _choose_accelerator(name: str | None) -> str:
@@ -281,10 +318,19 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def tensorboard_loggers(folder: Path, step: int) -> list[TensorBoardLogger]:
-    """The logger of a run that starts from `step`, or an empty list if TensorBoard cannot use the folder."""
+def make_loggers(config: Settings, run: RunFolder, step: int, is_rank_zero: bool) -> list[Any]:
+    """TensorBoard and the config's `loggers`, for a job that starts from `step`. By default they write into `run`."""
+    nodes = {name: {"save_dir": str(run.path)} | node for name, node in config.loggers.items() if node}
+    for node in nodes.values():
+        is_wandb = str(node.get("_target_")).endswith(".WandbLogger")
+        if is_wandb and not (node.keys() & {"id", "version"} or "WANDB_RUN_ID" in os.environ):
+            node["id"] = run.logger_id(renew=not step) if is_rank_zero else None  # The same id continues W&B's run.
+    loggers = targets.build_all("loggers", nodes)
+    if not config.logging.log_tensorboard:
+        return loggers
+    folder = run.tensorboard
     if re.search("[\ud800-\udfff]", str(folder)):  # These stand for bytes that are not UTF-8.
         console.warn(f"TensorBoard cannot write to {folder}, whose name is not UTF-8. metrics.jsonl has the figures.")
-        return []
+        return loggers
     purge_step = step + 1 if step else None  # This hides what an interrupted run logged after its last checkpoint.
-    return [TensorBoardLogger(folder.parent, folder.name, "", default_hp_metric=False, purge_step=purge_step)]
+    return [TensorBoardLogger(folder.parent, folder.name, "", default_hp_metric=False, purge_step=purge_step), *loggers]

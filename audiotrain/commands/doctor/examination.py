@@ -12,7 +12,7 @@ import sysconfig
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
@@ -32,6 +32,7 @@ from audiotrain.commands.doctor import trial
 from audiotrain.commands.doctor.fast_paths import NO_FIX, FastPath, fast_paths
 from audiotrain.commands.doctor.trial import LAST_STEP, SAMPLE_SECONDS, SAVED_STEP, Excerpt, Outcome, Trial
 from audiotrain.config.compose import Composition
+from audiotrain.config.keys import targets_in
 from audiotrain.config.overrides import Override, Overrides, as_overrides
 from audiotrain.corpus import summary
 from audiotrain.corpus.addresses import public_addresses
@@ -39,13 +40,14 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.load import DEMO
 from audiotrain.models.base import AudioLM
 from audiotrain.nn.conditioners import Prompt
-from audiotrain.training.build import Job, RunPlan, as_minutes, check_data, make_loggers, plan_run
+from audiotrain.training.build import Job, plan_job
 from audiotrain.training.footprint import SAVING_MEMORY, DiskPlan, memory_of, nearest_existing
 from audiotrain.training.host import cluster_shape, restore_global_state
 from audiotrain.training.parts import plugins_of
 from audiotrain.training.ranks import RANK_DIED
 from audiotrain.training.raw_sources import check_may_label, unlabelled_sources
 from audiotrain.training.sources import Sources
+from audiotrain.training.trainer import make_loggers
 from audiotrain.utils import console, registry
 from audiotrain.utils.cores import usable_cores
 from audiotrain.utils.devices import APPLE_GPU, has_cuda, is_out_of_memory, unused_gpu
@@ -192,7 +194,7 @@ class _Examination:
         with ExitStack() as stack:
             with self._checking("settings"):
                 composition = _composition(overrides, config_dir, config_name)
-                self._user_packages = set(_packages_named_in(composition.settings.as_dict()))
+                self._user_packages = {_package_of(path) for _, path in targets_in(composition.settings.as_dict())}
                 # Next to the real run folder, so that the trial uses the same disk.
                 parent = nearest_existing(Path(composition.settings.run_dir).expanduser().absolute().parent)
                 with writing(parent):
@@ -245,22 +247,23 @@ class _Examination:
             detail = f"{total} need to be cut and transcribed, so the job is tried on an excerpt of {tried}\n"
             detail += "the estimate leaves out fitting the codec and aligning"
             findings.append(Finding("labelling", "ok", detail))
+        if composition.settings.datasource.minutes is None:
+            composition = composition.for_audio(excerpt.all_seconds)
         overrides = {
             "datasource.train": excerpt.table,
-            "datasource.minutes": composition.settings.datasource.minutes or as_minutes(excerpt.all_seconds),
             "cache.path": folder / "cache",
             "run_dir": folder / "new" if run.steps() else run.path,  # An excerpt cannot resume an existing run.
         }
         return composition.with_values(overrides)
 
-    def _read_data(self, composition: Composition, folder: Path) -> RunPlan:
+    def _read_data(self, composition: Composition, folder: Path) -> Job:
         with self._checking("settings") as findings:
-            real = plan_run(composition, trial_clips=trial.trial_clips)
-            make_loggers(real.config, RunFolder(folder), lambda: None)  # Only to check their settings.
+            real = plan_job(composition, trial_clips=trial.trial_clips)
+            make_loggers(real.config, RunFolder(folder), step=0, is_rank_zero=False)  # Only to check their settings.
             steps = f"from step {real.step:,} to {real.trainer.max_steps:,}"
             findings.append(Finding("settings", "ok", f"the run {composition.settings.run_dir} would go {steps}"))
         with self._checking("data") as findings:
-            check_data(real)
+            real.check_data()
             corpus = real.corpus
             paths = [
                 "the demo" if path == DEMO else public_addresses(path) for path in real.config.datasource.paths("train")
@@ -275,14 +278,14 @@ class _Examination:
                 findings.append(Finding("data", "ok", detail))
         return real
 
-    def _make_model(self, steps: Trial, real: RunPlan) -> tuple[Job, DiskPlan]:
+    def _make_model(self, steps: Trial, real: Job) -> tuple[Job, DiskPlan]:
         with self._checking("model") as findings:
             job = steps.start()
             weights = sum(weight.numel() for weight in job.solver.trainable().values())
             tokens = f"the {job.solver.token_codec.kind} codec" if job.solver.token_codec else "raw audio"
             detail = f"{weights:,} trainable weights over {tokens}, on {job.trainer.describe()}"
             findings.append(Finding("model", "ok", detail))
-        plan = real.disk(job.footprint)
+        plan = real.plan_disk(job.footprint)
         with suppress(_CannotContinue), self._checking("disk") as findings:
             if real.config.checkpoint.check_disk:
                 plan.check()
@@ -303,7 +306,7 @@ class _Examination:
             findings.append(Finding("training", "ok", detail))
         return outcome
 
-    def _resume(self, steps: Trial, real: RunPlan, first: Outcome) -> Outcome:
+    def _resume(self, steps: Trial, real: Job, first: Outcome) -> Outcome:
         gc.collect()  # Otherwise two models would be in memory at once.
         with self._checking("saving and resuming") as findings:
             resumed = trial.train(steps.resume())
@@ -317,7 +320,7 @@ class _Examination:
                 findings.append(Finding("saving and resuming", "failed", detail, fix))
         return resumed
 
-    def _generate(self, run_dir: Path, real: RunPlan, prompt: Prompt) -> AudioLM:
+    def _generate(self, run_dir: Path, real: Job, prompt: Prompt) -> AudioLM:
         gc.collect()
         with self._checking("generating") as findings:
             model = load(run_dir, device=str(real.trainer.device), plugins=plugins_of(real.config))
@@ -331,7 +334,7 @@ class _Examination:
 
     def _estimate(
         self,
-        real: RunPlan,
+        real: Job,
         first: Outcome,
         resumed: Outcome,
         encoding: trial.Encoding,
@@ -518,15 +521,6 @@ def _is_user_code(frame: FrameType, user_packages: set[str]) -> bool:
         return True
     path = Path(frame.f_code.co_filename)
     return path.is_file() and not any(path.is_relative_to(sysconfig.get_path(name)) for name in LIBRARY_FOLDERS)
-
-
-def _packages_named_in(config: Any) -> Iterator[str]:
-    """The top-level package of every `_target_` in a config."""
-    if isinstance(config, Mapping):
-        if config.get("_target_"):
-            yield _package_of(str(config["_target_"]))
-        for section in config.values():
-            yield from _packages_named_in(section)
 
 
 def _package_of(module: str) -> str:

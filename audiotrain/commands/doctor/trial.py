@@ -23,7 +23,7 @@ from audiotrain.corpus.clip_table import Corpus, numbers_of, seconds_of
 from audiotrain.data.cache import CHUNK_SECONDS, TOKEN_DTYPE, CacheEntries
 from audiotrain.data.windows import encode, variant_of
 from audiotrain.labelling.label import find_recordings, label
-from audiotrain.training.build import Job, RunPlan, attach_data, build_solver, plan_run
+from audiotrain.training.build import Job, plan_job
 from audiotrain.training.callbacks.diagnostics import Measuring
 from audiotrain.training.footprint import SAVING_MEMORY, memory_of
 from audiotrain.training.solver import Solver
@@ -85,7 +85,7 @@ class Outcome:
 class Trial:
     """Makes the two short jobs of a trial. `real` is the job that the user would run."""
 
-    def __init__(self, composition: Composition, real: RunPlan, folder: Path) -> None:
+    def __init__(self, composition: Composition, real: Job, folder: Path) -> None:
         self._composition = composition
         self._real = real
         self.run_dir = folder / "run"
@@ -102,11 +102,11 @@ class Trial:
         return self._job({"generate.lm.gen_duration": SAMPLE_SECONDS})
 
     def _job(self, more: dict[str, Any]) -> Job:
-        plan = plan_run(self._composition.with_values(self._overrides() | more), [Measuring()], trial_clips)
-        check_device_works(plan.trainer.device)
-        solver = build_solver(plan)
-        attach_data(plan, solver)
-        return Job(plan, solver)
+        job = plan_job(self._composition.with_values(self._overrides() | more), [Measuring()], trial_clips)
+        check_device_works(job.trainer.device)
+        job.build_solver()
+        job.build_batches()
+        return job
 
     def _overrides(self) -> dict[str, Any]:
         settings = self._real.config
@@ -272,7 +272,7 @@ def _seconds_to_encode_one(job: Job) -> float:
     return min(seconds)
 
 
-def step_seconds(real: RunPlan, first: Outcome) -> float:
+def step_seconds(real: Job, first: Outcome) -> float:
     """The time of a full step. The optimizer's part is constant, and the rest scales with the batch's audio."""
     audio_seconds = real.config.dataset.batch_size * _usual_segment_seconds(real)
     rows = [row for step, row in first.rows.items() if step > 1]  # The first step includes warm-up.
@@ -284,14 +284,14 @@ def step_seconds(real: RunPlan, first: Outcome) -> float:
     return statistics.median(scaled)
 
 
-def _usual_segment_seconds(real: RunPlan) -> float:
+def _usual_segment_seconds(real: Job) -> float:
     dataset = real.config.dataset
     durations = numbers_of(real.corpus.part("train"), "duration")
     weights = durations if dataset.sample_on_duration else None
     return float(np.average(np.minimum(durations, dataset.segment_duration), weights=weights))
 
 
-def seconds_by_part(real: RunPlan, first: Outcome, resumed: Outcome) -> dict[str, float]:
+def seconds_by_part(real: Job, first: Outcome, resumed: Outcome) -> dict[str, float]:
     """The time that each part of training will take. Only `resumed` generated samples."""
     settings = real.config
     steps = steps_left(real)
@@ -322,11 +322,11 @@ def seconds_by_part(real: RunPlan, first: Outcome, resumed: Outcome) -> dict[str
     return parts
 
 
-def steps_left(real: RunPlan) -> int:
+def steps_left(real: Job) -> int:
     return max(real.trainer.max_steps - real.step, 0)
 
 
-def _validation_seconds(real: RunPlan) -> float:
+def _validation_seconds(real: Job) -> float:
     """The length of the audio that each validation reads."""
     dataset = real.config.dataset
     durations = numbers_of(real.corpus.part("valid"), "duration")
