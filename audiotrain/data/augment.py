@@ -4,11 +4,10 @@ Every choice comes from a seed that belongs to the clip, so a clip sounds the sa
 and in each chunk of a long file.
 """
 
-import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from audiotrain.config.values import Decibels, NonNegative, Number, Probability,
 from audiotrain.corpus.clip import Clip
 from audiotrain.text.captions import states_key_or_tempo
 from audiotrain.utils.cache_store import plug_in_code
+from audiotrain.utils.devices import seeded
 from audiotrain.utils.errors import UserError
 
 # What cache keys put before the kind of a built-in transform. It is stored, so it stays when the classes move.
@@ -112,12 +112,8 @@ class Augmentation:
 
     speeds: Sequence[float] = (1.0,)
     transforms: Sequence[Callable[..., Any]] = ()
-    identity: str = field(
-        default="", compare=False
-    )  # A description of the transforms, for cache keys. See `identity_of`.
-    text_fits_any_speed: bool = (
-        False  # True for transcripts. A caption may state a key or a tempo, which speed changes.
-    )
+    identity: str = field(default="", compare=False)  # The transforms' `identity_of`, for cache keys.
+    text_fits_any_speed: bool = False  # True for transcripts. A caption may state a key or tempo, which speed changes.
 
     @property
     def cache_key_parts(self) -> list[object]:
@@ -133,18 +129,23 @@ class Augmentation:
     def __call__(self, audio: Tensor, seeds: Sequence[int | None], sample_rate: int) -> Tensor:
         """Transform the rows of [B, samples] that have a seed."""
         for position, transform in enumerate(self.transforms):
-            rngs = _choose_rows(transform, position, seeds)
-            if not rngs:
-                continue
-            rows = torch.tensor(list(rngs)).to(audio.device)
-            transformed = _apply(transform, audio.index_select(0, rows), list(rngs.values()), sample_rate)
-            audio = audio.index_copy(0, rows, transformed)
+            rngs = {row: np.random.default_rng([seed, position]) for row, seed in enumerate(seeds) if seed is not None}
+            if isinstance(transform, Transform):  # Another library's transform applies its own `p`.
+                rngs = {row: rng for row, rng in rngs.items() if rng.random() < transform.p}
+            if rngs:
+                rows = torch.tensor(list(rngs)).to(audio.device)
+                apply = transform if isinstance(transform, Transform) else partial(_apply_third_party, transform)
+                audio = audio.index_copy(0, rows, apply(audio.index_select(0, rows), list(rngs.values()), sample_rate))
         return audio
 
 
 def identity_of(transform_nodes: Mapping[str, Any], code: str = "") -> str:
     """A config's `augment.transforms` and their `code_of` as a string. It does not change if a built-in class moves."""
-    return repr({name: _named_by_kind(node) for name, node in transform_nodes.items()}) + code
+    nodes = dict(transform_nodes)
+    for name, node in transform_nodes.items():
+        if isinstance(node, Mapping) and str(node.get("_target_")).startswith("audiotrain."):
+            nodes[name] = {**node, "_target_": BUILT_IN_PREFIX + node["_target_"].rpartition(".")[2]}
+    return repr(nodes) + code
 
 
 def code_of(transforms: Sequence[Callable[..., Any]]) -> str:
@@ -152,75 +153,27 @@ def code_of(transforms: Sequence[Callable[..., Any]]) -> str:
     return "".join(map(plug_in_code, transforms))
 
 
-def _named_by_kind(node: Any) -> Any:
-    if not isinstance(node, Mapping):
-        return node
-    target = str(node.get("_target_"))
-    if not target.startswith("audiotrain."):
-        return node
-    kind = target.rpartition(".")[2]
-    return {**node, "_target_": BUILT_IN_PREFIX + kind}
-
-
 def _uniform(rngs: Sequence[np.random.Generator], low: float, high: float, device: torch.device) -> Tensor:
     """[B, 1]: a draw for each row."""
     return torch.tensor([[rng.uniform(low, high)] for rng in rngs]).to(device)
 
 
-def _choose_rows(
-    transform: Callable[..., Any], position: int, seeds: Sequence[int | None]
-) -> dict[int, np.random.Generator]:
-    """The rows that get a transform, with their generators. Another library's transform applies its own `p`."""
-    rngs = {}
-    for row, seed in enumerate(seeds):
-        if seed is None:
-            continue
-        rng = np.random.default_rng([seed, position])
-        if not isinstance(transform, Transform) or rng.random() < transform.p:
-            rngs[row] = rng
-    return rngs
-
-
-def _apply(transform: Callable[..., Any], audio: Tensor, rngs: list[np.random.Generator], sample_rate: int) -> Tensor:
-    if isinstance(transform, Transform):
-        return transform(audio, rngs, sample_rate)
+def _apply_third_party(
+    transform: Callable[..., Any], audio: Tensor, rngs: Sequence[np.random.Generator], sample_rate: int
+) -> Tensor:
+    """Transform [B, samples] row by row. Other libraries draw from the global generators, so those are seeded."""
     if isinstance(transform, torch.nn.Module):
         transform.to(audio.device)
-    rows = [_apply_third_party(transform, row, rng, sample_rate) for row, rng in zip(audio.split(1), rngs, strict=True)]
-    return torch.cat(rows)
-
-
-def _apply_third_party(
-    transform: Callable[..., Any], row: Tensor, rng: np.random.Generator, sample_rate: int
-) -> Tensor:
-    """[1, samples] to [1, samples]. Other libraries draw from the global generators, so those are seeded."""
-    with_channel = row[None]
-    with seeded_globally(int(rng.integers(2**32)), row.device):
-        result = transform(with_channel, sample_rate)
-    if isinstance(result, Mapping):
-        result = result["samples"]
-    if not isinstance(result, Tensor) or result.shape != with_channel.shape:
-        raise UserError(
-            f"The transform {type(transform).__name__} must return audio of the shape it was given, "
-            f"{list(with_channel.shape)}. To change speed, use augment.speeds."
-        )
-    return result[0]
-
-
-@contextmanager
-def seeded_globally(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the global generators of Python, NumPy and torch for a while, and then put them back."""
-    on_gpu = device.type == "cuda" and torch.cuda.is_available()
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if on_gpu else []):
-            torch.default_generator.manual_seed(seed)
-            if on_gpu:
-                torch.cuda.default_generators[device.index].manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    results = []
+    for row, rng in zip(audio[:, None].split(1), rngs, strict=True):
+        with seeded(audio.device, int(rng.integers(2**32))):
+            result = transform(row, sample_rate)
+        if isinstance(result, Mapping):
+            result = result["samples"]
+        if not isinstance(result, Tensor) or result.shape != row.shape:
+            raise UserError(
+                f"The transform {type(transform).__name__} must return audio of the shape it was given, "
+                f"{list(row.shape)}. To change speed, use augment.speeds."
+            )
+        results.append(result[0])
+    return torch.cat(results)

@@ -75,11 +75,7 @@ def full_prompt(
 ) -> Prompt:
     """The transcript or else the clip's caption, with those of the named labels that the clip has."""
     text = transcript or caption(clip.text_or(default_caption), clip.tags)
-    return Prompt(text, _labels_of(clip, names), frames)
-
-
-def _labels_of(clip: Clip, names: Sequence[str]) -> dict[str, str]:
-    return {name: clip.label(name) for name in names if clip.label(name)}
+    return Prompt(text, {name: clip.label(name) for name in names if clip.label(name)}, frames)
 
 
 @dataclass
@@ -158,8 +154,8 @@ class BatchSource:
 
     def _partly_dropped(self, segment: Segment, dropout: ConditionDropout, rng: np.random.Generator) -> Prompt:
         clip = segment.audio.clip
-        all_labels = _labels_of(clip, self.encode_prompts.label_names)
-        labels = {name: value for name, value in all_labels.items() if rng.random() >= dropout.label}
+        names = [name for name in self.encode_prompts.label_names if clip.label(name)]
+        labels = {name: clip.label(name) for name in names if rng.random() >= dropout.label}
         transcript = self._transcript(segment)
         if transcript:  # It is given whole or not at all.
             rough_frames = round(segment.frames * rng.lognormal(0, dropout.length_jitter))
@@ -184,30 +180,22 @@ class BatchSource:
         segments = [segments[row] for row in order]
         conditioned = [prompt for prompt in prompts if not prompt.null]
 
-        prosody = None
-        if self.alignments:
-            phone_ids, prosody = self._phones(segments[: len(conditioned)])
-            conditions = self.encode_prompts(conditioned or [Prompt()], phone_ids)
-        else:
-            conditions = self.encode_prompts(conditioned or [Prompt()])
+        phone_ids, prosody = self._phones(segments[: len(conditioned)]) if self.alignments else (None, None)
+        conditions = self.encode_prompts(conditioned or [Prompt()], phone_ids)
         transcripts = None
         if self.with_transcript_ids:
             transcripts = self.encode_prompts.text_ids([self._transcript(segment) for segment in segments] or [""])
-        windows = []
-        if self.tokens is None:
-            windows = [self.framing.read(segment.audio, segment.first, segment.frames) for segment in segments]
-        return Batch(self._padded_tokens(segments), windows, conditions, scored, seed, transcripts, prosody)
 
-    def _padded_tokens(self, segments: Sequence[Segment]) -> Tensor:
         # A rank with no segments still runs the model, on a row of padding, to keep in step with the other ranks.
-        rows = max(len(segments), 1)
         longest = max((segment.frames for segment in segments), default=1)
-        tokens = np.full((rows, self.codebooks, longest), self.padding_token, np.int64)
-        if self.tokens is not None:
-            for row, segment in enumerate(segments):
-                whole = self.tokens(segment.clip, segment.variant)
-                tokens[row, :, : segment.frames] = whole[:, segment.first : segment.first + segment.frames]
-        return torch.from_numpy(tokens)
+        tokens = np.full((max(len(segments), 1), self.codebooks, longest), self.padding_token, np.int64)
+        windows = []
+        for row, (clip, number, variant, first, frames) in enumerate(segments):
+            if self.tokens is None:
+                windows.append(self.framing.read(variant, first, frames))
+            else:
+                tokens[row, :, :frames] = self.tokens(clip, number)[:, first : first + frames]
+        return Batch(torch.from_numpy(tokens), windows, conditions, scored, seed, transcripts, prosody)
 
     def _phones(self, segments: Sequence[Segment]) -> tuple[Tensor, Prosody]:
         """The [B, S] ids of the phones that are spoken in and around each segment, and their prosody."""
@@ -243,12 +231,13 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
     augmentation: Augmentation = field(default_factory=Augmentation)
 
     def __post_init__(self) -> None:
-        if self.source.tokens is None:
-            self._variants = len(self.augmentation.speeds)
-        else:
-            self._variants = self.source.tokens.places.shape[1]
-        # Whole clips differ in length, so their batches are made of like lengths.
-        self._buckets = BucketSampler(self.sampler, self._lengths()) if self.source.whole_clips else None
+        source = self.source
+        self._is_cached = source.tokens is not None
+        self._variants = len(self.augmentation.speeds) if source.tokens is None else source.tokens.places.shape[1]
+        self._buckets = None
+        if source.whole_clips:  # They differ in length, so each batch is drawn from clips of similar length.
+            frames = _frames_of(source.clips, self._variants, self._is_cached, source.framing, self.augmentation)
+            self._buckets = BucketSampler(self.sampler, frames)
         self._latest_segments: dict[int, list[Segment]] = {}  # One step's, for its micro-batches to share.
 
     def __getitem__(self, item: int) -> Batch | UserError:
@@ -262,7 +251,10 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
         segments = [step_segments[row] for row in rows]
         seed = int(self._rng(step, MODEL_STREAM, part).integers(SEED_LIMIT))
         try:
-            prompts = [self._prompt(step_segments[row], step, row) for row in rows]
+            prompts = [
+                self.source.training_prompt(step_segments[row], self.dropout, self._rng(step, PROMPT_STREAM, row))
+                for row in rows
+            ]
             return self.source.batch(segments, prompts, self.source.scored(step_segments), seed)
         except UserError as error:
             return error  # Raised in a loader worker, it would reach the user wrapped in a traceback.
@@ -287,11 +279,8 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
 
     def segments(self, step: int) -> list[Segment]:
         """A step's global batch. Every rank works it out, so that no rank has to ask for the others' token counts."""
-        if step not in self._latest_segments:
-            self._latest_segments = {step: self._draw_segments(step)}
-        return self._latest_segments[step]
-
-    def _draw_segments(self, step: int) -> list[Segment]:
+        if step in self._latest_segments:
+            return self._latest_segments[step]
         rng = self._rng(step, SEGMENT_STREAM)
         if self._buckets:
             drawn = self._buckets(step)
@@ -301,19 +290,12 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
         segments = []
         for clip, number in drawn:
             seed = int(rng.integers(SEED_LIMIT))
-            variant = _drawn(self.source.clips[clip], number, self.source.tokens is not None, seed, self.augmentation)
+            variant = _drawn(self.source.clips[clip], number, self._is_cached, seed, self.augmentation)
             usable = self.source.usable_frames(clip, variant)
             crop = self.source.crop(usable, len(usable) if self._buckets else self.window, rng)
             segments.append(Segment(clip, number, variant, crop.start, len(crop)))
+        self._latest_segments = {step: segments}
         return segments
-
-    def _lengths(self) -> np.ndarray:
-        is_cached = self.source.tokens is not None
-        return _frames_of(self.source.clips, self._variants, is_cached, self.source.framing, self.augmentation)
-
-    def _prompt(self, segment: Segment, step: int, row: int) -> Prompt:
-        rng = self._rng(step, PROMPT_STREAM, row)
-        return self.source.training_prompt(segment, self.dropout, rng)
 
     def _rng(self, step: int, *stream: int) -> np.random.Generator:
         return np.random.default_rng([self.sampler.seed, step, *stream])
@@ -339,7 +321,14 @@ def validation_batches(
     source: BatchSource, window: int, limit: int | None, size: int, share: RankShare
 ) -> Iterator[Batch]:
     """This rank's batches. Together the ranks hold each clean clip once, cut into windows, or `limit` of those."""
-    all_segments = evenly(_clean_segments(source, window), limit)
+    all_segments = []
+    for index, clip in enumerate(source.clips):
+        clean = Variant(clip)
+        usable = source.usable_frames(index, clean)
+        stride = len(usable) if source.whole_clips else window
+        for first in usable[::stride]:
+            all_segments.append(Segment(index, 0, clean, first, min(stride, usable.stop - first)))
+    all_segments = evenly(all_segments, limit)
     scored = source.scored(all_segments)
     shortest_first = sorted(all_segments, key=lambda segment: segment.frames)
     rank_segments = shortest_first[share.rank :: share.ranks]
@@ -347,17 +336,6 @@ def validation_batches(
         segments = rank_segments[start : start + size]
         prompts = [source.full_prompt(segment) for segment in segments]
         yield source.batch(segments, prompts, scored)
-
-
-def _clean_segments(source: BatchSource, window: int) -> list[Segment]:
-    segments = []
-    for index, clip in enumerate(source.clips):
-        clean = Variant(clip)
-        usable = source.usable_frames(index, clean)
-        stride = len(usable) if source.whole_clips else window
-        for first in usable[::stride]:
-            segments.append(Segment(index, 0, clean, first, min(stride, usable.stop - first)))
-    return segments
 
 
 # Batches of raw audio, for a solver that states a `sample_rate`. They are drawn and augmented as token batches are.

@@ -4,15 +4,14 @@ import hashlib
 import itertools
 import json
 import math
-import queue
-import threading
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -37,7 +36,7 @@ CHUNK_SECONDS = 30
 BATCH_SECONDS = {"cpu": 100, "cuda": 180}  # On a GPU, EnCodec needs about 35 MB for each second in a batch.
 MAX_READER_THREADS = 8
 TOKEN_DTYPE = "<u2"  # An entry is [T, K] of these.
-ITEMS_AHEAD = 3  # For each reader thread.
+ITEMS_AHEAD = 4  # For each reader thread.
 
 KeyedWindow = tuple[bytes, Window]  # A window, and the key of the cache entry that its tokens are a part of.
 Item = TypeVar("Item")
@@ -166,35 +165,24 @@ def cached_tokens(
     if tokens.is_stored.all():
         return tokens
 
-    parts = entries.parts(_batch_seconds(device) / channels)
+    batch_seconds = BATCH_SECONDS.get(device.type, BATCH_SECONDS["cpu"])
+    parts = entries.parts(batch_seconds / channels)
     for offset in range(ranks):
         slot = (rank + offset) % ranks
         # Whoever holds the lock may be making these very tokens, so what is missing is known only afterwards.
         with locked(entries.store.folder, slot, quietly=slot != rank):
-            missing = _missing_rows(entries, parts[slot::ranks])
-            if missing:
-                _encode_parts(entries, missing, codec.to(device), device)
+            is_stored = entries.tokens().is_stored.ravel()
+            missing = [[row for row in part if not is_stored[row]] for part in parts[slot::ranks]]
+            if any(missing):
+                batch_frames = batch_seconds * codec.frame_rate / channels
+                _encode_parts(entries, list(filter(None, missing)), codec.to(device), device, batch_frames)
     return entries.tokens()
 
 
-def _batch_seconds(device: torch.device) -> float:
-    return BATCH_SECONDS.get(device.type, BATCH_SECONDS["cpu"])
-
-
-def _missing_rows(entries: CacheEntries, parts: list[list[int]]) -> list[list[int]]:
-    """Each part's rows that are not stored yet. Parts that are complete are left out."""
-    is_stored = entries.tokens().is_stored.ravel()
-    missing = []
-    for part in parts:
-        rows = [row for row in part if not is_stored[row]]
-        if rows:
-            missing.append(rows)
-    return missing
-
-
-def _encode_parts(entries: CacheEntries, parts: list[list[int]], codec: Codec, device: torch.device) -> None:
+def _encode_parts(
+    entries: CacheEntries, parts: list[list[int]], codec: Codec, device: torch.device, batch_frames: float
+) -> None:
     framing = Framing.of(codec, entries.channels)
-    batch_frames = _batch_seconds(device) * codec.frame_rate / entries.channels
     threads = 1 if device.type == "cpu" else min(usable_cores(), MAX_READER_THREADS)
     numbered_parts = list(enumerate(parts))
     readers = [_read_parts(entries, numbered_parts[n::threads], framing, batch_frames) for n in range(threads)]
@@ -218,28 +206,29 @@ def _read_parts(
 ) -> Iterator[tuple[int, list[KeyedWindow]]]:
     """Each part's batches, with its number, and then an empty batch to end it."""
     for number, rows in numbered_parts:
-        for batch in batched(_chunks_of_part(entries, rows, framing), batch_frames):
+        # By key first, so that two files with the same content are encoded once.
+        variants = {entries.keys[row]: entries.variant(row) for row in rows}
+        variants_by_file: dict[str, dict[bytes, Variant]] = defaultdict(dict)
+        for key, variant in variants.items():
+            variants_by_file[variant.clip.path][key] = variant
+
+        batch: list[KeyedWindow] = []
+        frames = 0
+        for file_variants in variants_by_file.values():
+            for key, window in _chunks_of_file(file_variants, framing):
+                batch.append((key, window))
+                frames += window.frames
+                if frames >= batch_frames:
+                    yield number, batch
+                    batch, frames = [], 0
+        if batch:
             yield number, batch
         yield number, []
 
 
-def _chunks_of_part(entries: CacheEntries, rows: list[int], framing: Framing) -> Iterator[KeyedWindow]:
-    # By key first, so that two files with the same content are encoded once.
-    variants = {entries.keys[row]: entries.variant(row) for row in rows}
-    variants_by_file: dict[str, dict[bytes, Variant]] = defaultdict(dict)
-    for key, variant in variants.items():
-        variants_by_file[variant.clip.path][key] = variant
-
-    chunk_frames = round(CHUNK_SECONDS * framing.sample_rate / framing.hop)
-    for file_variants in variants_by_file.values():
-        yield from chunks_of_file(file_variants, framing, chunk_frames)
-
-
-# Reading whole files: in chunks, in batches, and ahead of the codec
-
-
-def chunks_of_file(variants: Mapping[bytes, Variant], framing: Framing, chunk_frames: int) -> Iterator[KeyedWindow]:
+def _chunks_of_file(variants: Mapping[bytes, Variant], framing: Framing) -> Iterator[KeyedWindow]:
     """The overlapping chunks of one file's variants. The file is decoded once, and little of it is in memory."""
+    chunk_frames = round(CHUNK_SECONDS * framing.sample_rate / framing.hop)
     plan: list[KeyedWindow] = []
     for key, variant in variants.items():
         total = framing.frames(variant)
@@ -282,70 +271,23 @@ class _ForwardReader:
         return self._buffer[..., : stop - start]
 
 
-def batched(chunks: Iterable[KeyedWindow], batch_frames: float) -> Iterator[list[KeyedWindow]]:
-    """Lists of chunks, each of which ends as soon as it has `batch_frames`."""
-    batch = []
-    frames = 0
-    for key, window in chunks:
-        batch.append((key, window))
-        frames += window.frames
-        if frames >= batch_frames:
-            yield batch
-            batch = []
-            frames = 0
-    if batch:
-        yield batch
-
-
 def read_ahead(readers: Sequence[Iterator[Item]]) -> Iterator[Item]:
-    """Run each reader in a thread, and take their items in turn so that the order never varies."""
-    threads = [_ReaderThread(reader) for reader in readers]
-    for thread in threads:
-        thread.start()
+    """Run each reader in a thread of its own, and take their items in turn so that the order never varies."""
+    threads = {reader: ThreadPoolExecutor(1) for reader in readers}
+
+    def request(reader: Iterator[Item]) -> tuple[Iterator[Item], Future[Item | None]]:
+        return reader, threads[reader].submit(lambda: next(reader, None))
+
     try:
-        while threads:
-            for thread in list(threads):
-                item = thread.next_item()
-                if item is None:
-                    threads.remove(thread)
-                else:
-                    yield item
+        pending = deque(request(reader) for _ in range(ITEMS_AHEAD) for reader in readers)
+        while pending:
+            reader, future = pending.popleft()
+            if (item := future.result()) is not None:
+                pending.append(request(reader))
+                yield item
     finally:
-        for thread in threads:
-            thread.stop()
-
-
-class _ReaderThread(threading.Thread):
-    def __init__(self, reader: Iterator[Any]) -> None:
-        super().__init__(daemon=True)
-        self._reader = reader
-        self._ready: queue.Queue[Any] = queue.Queue(ITEMS_AHEAD)
-        self._abandoned = threading.Event()
-
-    def run(self) -> None:
-        try:
-            for item in self._reader:
-                self._ready.put(item)
-                if self._abandoned.is_set():
-                    return
-            self._ready.put(None)
-        except Exception as error:
-            self._ready.put(error)
-
-    def next_item(self) -> Any:
-        """None at the end. What the reader raised is raised here."""
-        item = self._ready.get()
-        if isinstance(item, Exception):
-            raise item
-        return item
-
-    def stop(self) -> None:
-        self._abandoned.set()
-        with suppress(queue.Empty):
-            self._ready.get_nowait()  # It may be waiting for room.
-
-
-# Encoding on a device that may not hold a whole batch
+        for thread in threads.values():
+            thread.shutdown(wait=False, cancel_futures=True)
 
 
 class EncodingWithinMemory:
@@ -360,35 +302,26 @@ class EncodingWithinMemory:
     def __call__(self, windows: Sequence[Window]) -> list[Tensor]:
         frames = sum(window.frames for window in windows)
         if frames < self._too_many_frames or len(windows) == 1:
-            tokens = self._try(windows)
-            if tokens is not None:
-                return tokens
-            self._learn_from_failure(frames, len(windows))
+            try:
+                return encode(windows, self._codec, self._augmentation, self._device)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            # The retry is outside the `except` block, because the error's traceback holds on to the tensors.
+            seconds = frames / self._codec.frame_rate
+            if len(windows) == 1:
+                raise UserError(
+                    f"Out of memory on {self._device} while encoding only {seconds:.0f} s of audio. Close other "
+                    "programs that use it, or build the cache with trainer.accelerator=cpu. What is already encoded "
+                    "is kept."
+                )
+            console.warn(
+                f"{seconds:.0f} s of audio do not fit on {self._device} at once, so less is encoded at a time."
+            )
+            self._too_many_frames = frames
+            torch.cuda.empty_cache()
         half = len(windows) // 2
         return self(windows[:half]) + self(windows[half:])
-
-    def _try(self, windows: Sequence[Window]) -> list[Tensor] | None:
-        """None if memory ran out. The error ends here, since its traceback holds on to the tensors."""
-        try:
-            return encode(windows, self._codec, self._augmentation, self._device)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        return None
-
-    def _learn_from_failure(self, frames: int, windows: int) -> None:
-        seconds = frames / self._codec.frame_rate
-        if windows == 1:
-            raise UserError(
-                f"Out of memory on {self._device} while encoding only {seconds:.0f} s of audio. Close other programs "
-                "that use it, or build the cache with trainer.accelerator=cpu. What is already encoded is kept."
-            )
-        console.warn(f"{seconds:.0f} s of audio do not fit on {self._device} at once, so less is encoded at a time.")
-        self._too_many_frames = frames
-        torch.cuda.empty_cache()
-
-
-# Finding entries without verifying them at every start
 
 
 def checked_places(store: Store, keys: np.ndarray) -> np.ndarray:

@@ -15,12 +15,13 @@ import torch
 from audiotrain import audio
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached
-from audiotrain.data.augment import Augmentation, seeded_globally
+from audiotrain.data.augment import Augmentation
 from audiotrain.data.cache import checked_places, variant_key
 from audiotrain.data.windows import Framing, Segment, Variant, variant_of
 from audiotrain.nn.conditioners import FrameConditioner
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import Store, key_of, locked, plug_in_code
+from audiotrain.utils.devices import seeded
 from audiotrain.utils.errors import UserError
 
 CPU = torch.device("cpu")
@@ -100,7 +101,7 @@ class FeatureReader:
         conditioner = self.conditioner
         if conditioner.training or not all(tensor.is_cpu for tensor in conditioner.state_dict().values()):
             conditioner = copy.deepcopy(conditioner).cpu().eval()
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), seeded_globally(0, CPU):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), seeded(CPU, 0):
             features = conditioner.extract(torch.from_numpy(mono), self.framing.sample_rate, frames)
         return self._checked(features, frames, f"For {source}, {type(conditioner).__name__}.extract must return")
 

@@ -13,10 +13,10 @@ from audiotrain import audio
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached
-from audiotrain.data.augment import seeded_globally
 from audiotrain.data.windows import Framing, Variant
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import Store, key_of, locked, plug_in_code
+from audiotrain.utils.devices import seeded
 
 METHOD = 1  # Raise it when fitting changes its result.
 TOTAL_FRAMES = 60_000  # 20 minutes at 50 Hz. More does not improve a few thousand codes.
@@ -49,7 +49,7 @@ def fit_codec(
             codec.load_state_dict(safetensors.torch.load(bytes(store.read(place))))
             return
         # A run must draw the same numbers afterwards whether it fitted the codec or found it.
-        with seeded_globally(0, torch.device("cpu")):
+        with seeded(torch.device("cpu"), 0):
             codec.fit(_excerpts(as_stored, Framing(codec.sample_rate, codec.hop, context=0, channels=channels)))
         codec.freeze()
         if check:
@@ -77,28 +77,21 @@ def _key(codec: Codec, clips: Sequence[Clip]) -> bytes:
 
 
 def _excerpts(clips: Sequence[Clip], framing: Framing) -> Iterator[Tensor]:
-    """Mono excerpts that cover the same fraction of every clip."""
+    """Mono excerpts that cover the same fraction of every clip: one of each channel, from each of its equal sections."""
     lengths = [framing.frames(Variant(clip)) for clip in clips]
     fraction = min(1.0, TOTAL_FRAMES / framing.channels / sum(lengths))
     rng = np.random.default_rng(0)
     with console.progress("Fitting the codec", len(clips)) as advance, audio.reading_forward():
         for clip, length in zip(clips, lengths, strict=True):
             wanted_frames = max(round(fraction * length), min(length, MIN_CLIP_FRAMES))
-            yield from _excerpts_of_clip(Variant(clip), wanted_frames, framing, rng)
+            sections = math.ceil(wanted_frames / MAX_EXCERPT_FRAMES)
+            section_frames = length // sections
+            frames = wanted_frames // sections
+            for section in range(sections):
+                first = section * section_frames + int(rng.integers(section_frames - frames + 1))
+                samples = framing.read(Variant(clip), first, frames).samples
+                # Off the frame grid and at another level, as augmented variants will be.
+                shift = int(rng.integers(framing.hop))
+                gain = 10 ** rng.uniform(-MAX_LOG10_GAIN, MAX_LOG10_GAIN)
+                yield from torch.atleast_2d(samples).roll(shift, 1) * gain
             advance(1)
-
-
-def _excerpts_of_clip(
-    clean: Variant, wanted_frames: int, framing: Framing, rng: np.random.Generator
-) -> Iterator[Tensor]:
-    """The clip is divided into equal sections, and each gives one excerpt of each channel."""
-    sections = math.ceil(wanted_frames / MAX_EXCERPT_FRAMES)
-    section_frames = framing.frames(clean) // sections
-    frames = wanted_frames // sections
-    for section in range(sections):
-        first = section * section_frames + int(rng.integers(section_frames - frames + 1))
-        samples = framing.read(clean, first, frames).samples
-        # Off the frame grid and at another level, as augmented variants will be.
-        shift = int(rng.integers(framing.hop))
-        gain = 10 ** rng.uniform(-MAX_LOG10_GAIN, MAX_LOG10_GAIN)
-        yield from torch.atleast_2d(samples).roll(shift, 1) * gain

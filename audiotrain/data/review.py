@@ -144,7 +144,19 @@ def check_transcripts(
 ) -> list[str]:
     """Refuse transcripts that would be misread, and return notes on how the others are read."""
     _refuse_other_language(settings, clips, language)
-    notes = _review_language_column(settings, clips, language, phonemes)
+    notes = []
+    code = language_named(language).code
+    others = [other for other in _tagged_languages(clips) if other and language_named(other).code != code]
+    if others and not settings.speech.language:
+        if phonemes:
+            raise UserError(
+                f"A voice has one language, but the language column has {listing(others)} beside {language}. "
+                f"Leave those clips out, or set speech.language={language} to pronounce them all as {language}."
+            )
+        notes.append(
+            f"a voice has one language, so numbers in the clips in {listing(others)} are spelled out in {language}"
+        )
+
     texts = _sampled_texts(clips)
     script = script_of(texts)
     if script and language == script.language and not _stated_language(settings, clips):
@@ -179,7 +191,6 @@ def _review_language(settings: Settings, clips: Sequence[Clip], family: str) -> 
 
 
 def _refuse_other_language(settings: Settings, clips: Sequence[Clip], language: str) -> None:
-
     check_language(language)
     is_stated = bool(_stated_language(settings, clips))
     if is_stated and not settings.datasource.guess.language:
@@ -208,30 +219,14 @@ def _refuse_other_language(settings: Settings, clips: Sequence[Clip], language: 
     )
 
 
-def _review_language_column(settings: Settings, clips: Sequence[Clip], language: str, phonemes: bool) -> list[str]:
-
-    code = language_named(language).code
-    others = [other for other in _tagged_languages(clips) if other and language_named(other).code != code]
-    if not others or settings.speech.language:
-        return []
-    if phonemes:
-        raise UserError(
-            f"A voice has one language, but the language column has {listing(others)} beside {language}. "
-            f"Leave those clips out, or set speech.language={language} to pronounce them all as {language}."
-        )
-    return [f"a voice has one language, so numbers in the clips in {listing(others)} are spelled out in {language}"]
-
-
 @disk_cached
 def _other_language(clips: Sequence[Clip], language: str) -> dict[str, str] | None:
-
     found = checks.other_language(_sampled_texts(clips), language)
     return found._asdict() if found else None
 
 
 @disk_cached
 def _second_language(clips: Sequence[Clip], language: str) -> str:
-
     found = checks.second_language(_sampled_texts(clips), language)
     return found.evidence if found else ""
 
@@ -242,7 +237,6 @@ def _tagged_languages(clips: Sequence[Clip]) -> list[str]:
 
 
 def _stated_language(settings: Settings, clips: Sequence[Clip]) -> str:
-
     return settings.speech.language or language_of(clips, otherwise="")
 
 
@@ -284,10 +278,10 @@ def _without_misaligned_clips(settings: Settings, corpus: Corpus, old_run: bool)
     if settings.speech.phonemes and not phonemes:
         notes.append(f"eSpeak has no phonemes for {language}, so the voice reads letters")
     kept = [clip for clip in corpus.clips if id(clip) not in causes]
-    problems = [_misaligned(clip, causes[id(clip)]) for clip in clips if id(clip) in causes]
+    problems = []
+    for clip in clips:
+        if id(clip) in causes:
+            time = f"at {clip.start:.1f} s, " if clip.is_segment else ""
+            detail = f"{time}{causes[id(clip)]}. Listen to it, and correct its transcript or speech.lexicon"
+            problems.append(Problem(clip.path, MISALIGNED, detail))
     return replace(corpus, clips=kept, notes=notes, reviewed=spoken).with_problems(problems)
-
-
-def _misaligned(clip: Clip, cause: str) -> Problem:
-    time = f"at {clip.start:.1f} s, " if clip.is_segment else ""
-    return Problem(clip.path, MISALIGNED, f"{time}{cause}. Listen to it, and correct its transcript or speech.lexicon")

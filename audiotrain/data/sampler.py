@@ -22,7 +22,7 @@ def evenly(items: list[Item], limit: int | None) -> list[Item]:
 
 
 class Sampler:
-    """Draws each clip in proportion to its score: its duration times its weight, where those are to count."""
+    """Draws each clip in proportion to its score: its duration times its weight, if those options are on."""
 
     def __init__(
         self,
@@ -41,11 +41,14 @@ class Sampler:
         if on_weight:
             scores *= numbers_of(clips, "weight")
         if source_weights:
-            scores *= _source_factors(clips, scores, source_weights)
+            sources = numbers_of(clips, "source")
+            totals = np.bincount(sources, scores, len(source_weights))
+            for number, (total, weight) in enumerate(zip(totals, source_weights, strict=True), 1):
+                if weight and not total:
+                    raise UserError(f"Source {number} has no training clip to fill its share of datasource.weights.")
+            scores *= (np.array(source_weights) / np.maximum(totals, 1e-12))[sources]
         if not scores.sum():
-            raise UserError(
-                "Every training clip has weight 0. Mend the weights, or set dataset.sample_on_weight=false."
-            )
+            raise UserError("Every training clip has weight 0. Fix the weights, or set dataset.sample_on_weight=false.")
         self.batch_size = batch_size
         self.seed = seed
         self.scores = scores
@@ -56,17 +59,6 @@ class Sampler:
         rng = np.random.default_rng([self.seed, step])
         draws = rng.random(self.batch_size) * self._cumulative_scores[-1]
         return np.searchsorted(self._cumulative_scores, draws, "right").tolist()
-
-
-def _source_factors(clips: Sequence[Clip], scores: np.ndarray, source_weights: Sequence[float]) -> np.ndarray:
-    """For each clip, the factor that makes the scores of its source add up to that source's weight."""
-    sources = numbers_of(clips, "source")
-    totals = np.bincount(sources, scores, len(source_weights))
-    for number, (total, weight) in enumerate(zip(totals, source_weights, strict=True), 1):
-        if weight and not total:
-            raise UserError(f"Source {number} has no training clip to fill its share of datasource.weights.")
-    factors = np.array(source_weights) / np.maximum(totals, 1e-12)
-    return factors[sources]
 
 
 class BucketSampler:

@@ -70,7 +70,8 @@ class LayerCache:
         """
         steps = keys.shape[STEP_AXIS]
         if self.past is None:
-            self.past = (self._new_buffer(keys), self._new_buffer(values))
+            key_buffer, value_buffer = (x.new_zeros(*x.shape[:2], self.capacity, x.shape[3]) for x in (keys, values))
+            self.past = (key_buffer, value_buffer)
         elif steps > 1:
             raise ValueError("After its first call, a cache takes one step at a time.")
 
@@ -84,10 +85,6 @@ class LayerCache:
         all_values.narrow(STEP_AXIS, self.length, steps).copy_(values)
         filled = self.length + steps
         return all_keys.narrow(STEP_AXIS, 0, filled), all_values.narrow(STEP_AXIS, 0, filled)
-
-    def _new_buffer(self, like: Tensor) -> Tensor:
-        rows, heads, _, width = like.shape
-        return like.new_zeros(rows, heads, self.capacity, width)
 
 
 def stock_linear(inputs: int, outputs: int) -> nn.Linear:
@@ -155,7 +152,8 @@ class Attention(Rebuildable):
         if cache is not None:
             keys, values = cache.extend(keys, values)
         if mask is None and self._needs_explicit_mask:
-            mask = _causal_mask(queries, keys)
+            new_steps, steps = queries.shape[STEP_AXIS], keys.shape[STEP_AXIS]
+            mask = queries.new_ones(1, 1, new_steps, steps, dtype=torch.bool).tril(steps - new_steps)
         attended = self.attend(queries, keys, values, mask)
         return self.out(attended.transpose(1, 2).flatten(2))
 
@@ -172,12 +170,6 @@ class Attention(Rebuildable):
         if mask is None:
             return causal_attention(queries, keys, values)
         return F.scaled_dot_product_attention(queries, keys, values, mask)
-
-
-def _causal_mask(queries: Tensor, keys: Tensor) -> Tensor:
-    """[1, 1, T, S], for queries that are the last T of S steps."""
-    query_count, key_count = queries.shape[STEP_AXIS], keys.shape[STEP_AXIS]
-    return queries.new_ones(1, 1, query_count, key_count, dtype=torch.bool).tril(key_count - query_count)
 
 
 class CrossAttention(nn.Module):

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.rebuildable import Rebuildable
 
 ABSENT = -1  # The id of padding, and of a label that is not given.
-# The attribute names of a named conditioner's encoder and projection, where stored models have other than the usual.
+# The attribute names of a named conditioner's encoder and projection, where stored models use other names.
 STORED_NAMES = {"melody": ("encoder_melody", "chroma"), "description": ("t5", "project_description")}
 
 # What a named conditioner reads: the audio, the prompt's text, or the corpus's column that has the conditioner's name.
@@ -127,7 +126,6 @@ class Conditioner(nn.Module):
         for attribute, module in zip(_attribute_names(name), (encoder, projection), strict=True):
             self.add_module(attribute, module)
         self.sources[name] = source
-        self._forget_prompt_encoder()
 
     @property
     def named(self) -> dict[str, Any]:
@@ -150,7 +148,7 @@ class Conditioner(nn.Module):
         """All that a prompt's `labels` may hold: the learned labels, and the columns that text encoders read."""
         return list(dict.fromkeys([*self.labels, *self.names_reading("column")]))
 
-    @cached_property
+    @property
     def encode_prompts(self) -> "PromptEncoder":
         return PromptEncoder(self)
 
@@ -231,7 +229,6 @@ class Conditioner(nn.Module):
     def grow_vocabulary(self, texts: Iterable[str]) -> list[str]:
         """Add these texts' new words or symbols, and return them. A fixed vocabulary, such as T5's, adds none."""
         added = [entry for encoder in self.text_readers() for entry in encoder.grow(texts)]
-        self._forget_prompt_encoder()
         return list(dict.fromkeys(added))
 
     @torch.no_grad()
@@ -250,11 +247,7 @@ class Conditioner(nn.Module):
                 self.tables[index] = nn.Embedding.from_pretrained(torch.cat([rows, means]), freeze=False)
                 self.labels[name] += new_values
                 added[name] = new_values
-        self._forget_prompt_encoder()
         return added
-
-    def _forget_prompt_encoder(self) -> None:
-        vars(self).pop("encode_prompts", None)
 
 
 class PromptEncoder:

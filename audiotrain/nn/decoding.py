@@ -78,17 +78,21 @@ def sample(logits: Tensor, sampling: Sampling, generator: Generators, held: Tens
     if held is not None and sampling.temperature < 1:
         own_probabilities = (top_logits - logits.logsumexp(-1, keepdim=True)).exp()
         is_held = (top_tokens[..., None] == held[..., None, :]).any(-1)
-        probabilities = _with_own_chance_of_holding(probabilities, own_probabilities, is_held)
+        probabilities = _keep_probability_of_held(probabilities, own_probabilities, is_held)
     cumulative = probabilities.cumsum(-1)
 
     # One random number a row, where `multinomial` draws one a token and waits for the GPU to check them.
-    uniform = _uniform([*logits.shape[:-1], 1], generator, logits.device)
+    shape = [*logits.shape[:-1], 1]
+    if isinstance(generator, list):
+        uniform = torch.stack([torch.rand(shape[1:], generator=one, device=logits.device) for one in generator])
+    else:
+        uniform = torch.rand(shape, generator=generator, device=logits.device)
     threshold = uniform * cumulative[..., -1:]
     ranks = (cumulative < threshold).sum(-1, keepdim=True)
     return top_tokens.gather(-1, ranks)[..., 0]
 
 
-def _with_own_chance_of_holding(sharpened: Tensor, own: Tensor, is_held: Tensor) -> Tensor:
+def _keep_probability_of_held(sharpened: Tensor, own: Tensor, is_held: Tensor) -> Tensor:
     """Rescale so that the held tokens together have the model's own probability. Temperature acts within each group.
 
     In music the likeliest token is nearly always the previous one again. Favouring it at every frame stretches each
@@ -100,12 +104,6 @@ def _with_own_chance_of_holding(sharpened: Tensor, own: Tensor, is_held: Tensor)
 
 def _summing_to(total: Tensor, weights: Tensor) -> Tensor:
     return total * (weights / weights.sum(-1, keepdim=True).clamp(min=torch.finfo(weights.dtype).tiny))
-
-
-def _uniform(shape: list[int], generator: Generators, device: torch.device) -> Tensor:
-    if isinstance(generator, list):
-        return torch.stack([torch.rand(shape[1:], generator=one, device=device) for one in generator])
-    return torch.rand(shape, generator=generator, device=device)
 
 
 def _is_finite(value: Any) -> bool:

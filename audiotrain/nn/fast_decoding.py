@@ -6,9 +6,9 @@ Tests hold each equal to the modules' own forward pass.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from audiotrain.nn.attention import LayerCache, rotate, rotations_at, sinusoids
 from audiotrain.nn.context import Context
-from audiotrain.nn.kernels import dequantise, fold_projections, int8_linear, small_batch_linear
+from audiotrain.nn.kernels import dequantise, fold_projections, int8_linear, is_plain_linear, small_batch_linear
 from audiotrain.nn.lora import LoraLinear
 from audiotrain.nn.transformer import Block
 from audiotrain.utils import console
@@ -38,10 +38,8 @@ class CpuStep:
         self._embed = lm.frozen_embedding()
         self._bias = None if context is None else context.bias
         self._final_norm = _as_function(lm.transformer.norm)
-        self._blocks = []
-        for block, layer_cache in zip(lm.transformer.blocks, cache, strict=True):
-            assert isinstance(block, Block)
-            self._blocks.append(CpuBlock(block, context, layer_cache))
+        layers: Iterable[tuple[Any, LayerCache]] = zip(lm.transformer.blocks, cache, strict=True)
+        self._blocks = [CpuBlock(block, context, layer_cache) for block, layer_cache in layers]
 
         self._is_rotary = lm.config.rotary
         steps = torch.arange(cache[0].capacity)
@@ -118,8 +116,10 @@ class CpuBlock:
     def __call__(self, x: Tensor, step: int, rotations: Tensor | None) -> None:
         """Update [B, D] in place."""
         self._projected.copy_(self._qkv(self._self_norm(x)))
-        if rotations is not None:
-            self._rotate(rotations)
+        if rotations is not None and self._complex_pairs is not None:
+            self._complex_pairs.mul_(rotations)
+        elif rotations is not None:
+            self._queries_and_keys.copy_(rotate(self._queries_and_keys, rotations))
         # `narrow` starts faster than indexing does.
         self._past.narrow(3, step, 1).copy_(self._new_keys_and_values)
         keys = self._keys.narrow(2, 0, step + 1)
@@ -130,12 +130,6 @@ class CpuBlock:
         if self._cross_attention is not None:
             self._cross_attention.add_to(x)
         x += self._down(_small_gelu(self._up(self._feed_norm(x))))
-
-    def _rotate(self, rotations: Tensor) -> None:
-        if self._complex_pairs is None:
-            self._queries_and_keys.copy_(rotate(self._queries_and_keys, rotations))
-        else:
-            self._complex_pairs.mul_(rotations)
 
 
 class _FoldedCrossAttention:
@@ -188,23 +182,20 @@ class GraphStep:
             """Running it twice changes nothing, so the graph's warm-up is harmless."""
             return lm.states(self._tokens, context, cache)[:, -1]
 
-        self._run = _graphed_if_possible(step, like.device) if like.is_cuda else step
+        self._run: Callable[[], Tensor] = step
+        if like.is_cuda:
+            try:
+                with torch.cuda.device(like.device):
+                    self._run = _graphed(step)
+            except (RuntimeError, AssertionError) as error:
+                line = f"decoding is slower, because it cannot run as a CUDA graph here: {first_line(error)}."
+                console.warn_exception(error, line)
 
     def __call__(self, tokens: Tensor) -> Tensor:
         self._tokens.copy_(tokens)
         states = self._run().clone()  # The next replay overwrites the graph's output.
         self._position += 1
         return states
-
-
-def _graphed_if_possible(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    try:
-        with torch.cuda.device(device):
-            return _graphed(step)
-    except (RuntimeError, AssertionError) as error:
-        line = f"decoding is slower, because it cannot run as a CUDA graph here: {first_line(error)}."
-        console.warn_exception(error, line)
-        return step
 
 
 def _graphed(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -256,12 +247,8 @@ def set_precision(lm: LanguageModel, precision: str) -> None:
     if precision == "bfloat16":
         lm.to(torch.bfloat16)
     elif precision == "int8":
-        _quantise(lm)
-
-
-def _quantise(lm: LanguageModel) -> None:
-    if lm.device.type != "cpu":
-        raise UserError("int8 is for generating on a CPU. On a GPU use bfloat16, or add --device cpu.")
-    for name, layer in list(lm.named_modules()):
-        if type(layer) is nn.Linear and layer.bias is None and name.rpartition(".")[2] in QUANTISED_LAYERS:
-            lm.set_submodule(name, Int8Linear(layer.weight.detach()))
+        if lm.device.type != "cpu":
+            raise UserError("int8 is for generating on a CPU. On a GPU use bfloat16, or add --device cpu.")
+        for name, layer in list(lm.named_modules()):
+            if is_plain_linear(layer) and name.rpartition(".")[2] in QUANTISED_LAYERS:
+                lm.set_submodule(name, Int8Linear(layer.weight.detach()))

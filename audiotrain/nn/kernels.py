@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -57,9 +57,9 @@ def cross_attention(
     _, heads, text_length, width = keys.shape
     # A longer text saves nothing by folding, and rotations and LoRA come between the matrices.
     is_short = text_length <= min(width / 2, x.shape[1] / 4)
-    is_linear = position_queries is None and is_plain_linear(to_queries) and is_plain_linear(to_output)
-    if is_cpu_training(x) and is_short and is_linear:
-        return folded_cross_attention(x, keys, values, mask, to_queries.weight, to_output.weight)  # type: ignore[arg-type]
+    may_fold = is_cpu_training(x) and is_short and position_queries is None
+    if may_fold and is_plain_linear(to_queries) and is_plain_linear(to_output):
+        return folded_cross_attention(x, keys, values, mask, to_queries.weight, to_output.weight)
 
     queries = to_queries(x).unflatten(-1, (heads, width)).transpose(1, 2)
     if position_queries is not None:
@@ -68,7 +68,7 @@ def cross_attention(
     return to_output(attended.transpose(1, 2).flatten(2))
 
 
-def is_plain_linear(layer: nn.Module) -> bool:
+def is_plain_linear(layer: nn.Module) -> TypeGuard[nn.Linear]:
     """Whether a layer does nothing but multiply by its `weight`."""
     return type(layer) is nn.Linear and layer.bias is None
 
@@ -189,9 +189,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, Tensor | None, None]:
         grad_states, grad_heads = ctx.saved_tensors
-        if not ctx.needs_input_grad[1]:
-            return grad_states * grad_loss, None, None
-        return grad_states * grad_loss, grad_heads * grad_loss, None
+        return grad_states * grad_loss, grad_heads * grad_loss if ctx.needs_input_grad[1] else None, None
 
 
 def _score(states: Tensor, head: Tensor, targets: Tensor, buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -268,12 +266,7 @@ def small_batch_linear(layer: nn.Module) -> Callable[[Tensor], Tensor]:
     the weights does. So there the matrix is cut into strips, which are multiplied as a batch. On Intel's it is the
     other way round. The choice follows the maker and not a timing, so that a machine always rounds alike.
     """
-    if (
-        type(layer) is not nn.Linear
-        or layer.bias is not None
-        or not layer.weight.is_cpu
-        or layer.weight.dtype != torch.float32
-    ):
+    if not (is_plain_linear(layer) and layer.weight.is_cpu and layer.weight.dtype == torch.float32):
         return layer.forward
     if not is_amd():
         return partial(torch.mm, mat2=layer.weight.detach().T)

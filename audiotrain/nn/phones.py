@@ -64,7 +64,8 @@ class PhoneEncoder(TextEncoder):
         self.dropout = dropout
         self.tokenizer = PhoneTokenizer(symbols, spare)
         # A symbol is its traits, plus whatever else training finds. So a sound that was never heard can still be said.
-        self.register_buffer("traits", _traits(self.tokenizer.by_row))
+        traits = [traits_of(symbol) for symbol in self.tokenizer.by_row]
+        self.register_buffer("traits", torch.tensor(traits, dtype=torch.float32))
         self.articulation = nn.Linear(len(TRAITS), dim, bias=False)
         nn.init.normal_(self.articulation.weight, std=SYMBOL_STD)
         self.embedding = nn.Embedding(len(self.tokenizer), dim)
@@ -101,10 +102,6 @@ class PhoneEncoder(TextEncoder):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"symbols": self.tokenizer.symbols}
-
-
-def _traits(symbols: list[str]) -> Tensor:
-    return torch.tensor([traits_of(symbol) for symbol in symbols], dtype=torch.float32)
 
 
 def _sounds_of(texts: Iterable[str]) -> set[str]:

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 import torch
@@ -137,8 +138,7 @@ class BuiltinEncoder(TrainedEncoder):
 
     @classmethod
     def for_captions(cls, captions: Iterable[str], max_words: int, **transformer: Any) -> Self:
-        tokenizer = WordTokenizer.fit(captions, max_words)
-        return cls(tokenizer.vocabulary, **transformer)
+        return cls(WordTokenizer.fit(captions, max_words).vocabulary, **transformer)
 
     def grow(self, texts: Iterable[str]) -> list[str]:
         known = self.tokenizer.vocabulary
@@ -184,10 +184,7 @@ class TranscriptEncoder(TrainedEncoder):
 
 @disk_cached
 def _symbols_in(texts: Iterable[str]) -> list[str]:
-    symbols: set[str] = set()
-    for text in texts:
-        symbols.update(text)
-    return sorted(symbols)
+    return sorted(set(chain.from_iterable(texts)))
 
 
 MAX_CACHED_NUMBERS = 1 << 25  # 134 MB, or about 2,000 captions under T5-base.
@@ -218,22 +215,16 @@ class StateCache:
             for caption, row in unknown.items():
                 self._add(caption, encoded[row, : len(caption)].clone())
 
-        states = pad_sequence([self._use(caption).to(ids.device) for caption in captions], batch_first=True)
-        self._forget_the_oldest()
+        states = pad_sequence([self._states[caption].to(ids.device) for caption in captions], batch_first=True)
+        for caption in captions:
+            self._states.move_to_end(caption)
+        while self._numbers > MAX_CACHED_NUMBERS:
+            self._numbers -= self._states.popitem(last=False)[1].numel()
         return torch.nn.functional.pad(states, (0, 0, 0, ids.shape[1] - states.shape[1]))
 
     def _add(self, caption: Caption, states: Tensor) -> None:
         self._states[caption] = states
         self._numbers += states.numel()
-
-    def _use(self, caption: Caption) -> Tensor:
-        self._states.move_to_end(caption)
-        return self._states[caption]
-
-    def _forget_the_oldest(self) -> None:
-        while self._numbers > MAX_CACHED_NUMBERS:
-            _, states = self._states.popitem(last=False)
-            self._numbers -= states.numel()
 
 
 # Only these pass from a stored model to transformers, whose other options can fetch code.
@@ -266,7 +257,10 @@ class T5Encoder(TextEncoder):
         """Wrap a loaded `T5EncoderModel`, or build an empty one. `tokenizer` is the tokenizer's JSON."""
         super().__init__()
         if model is None:
-            model = _empty_model(architecture)
+            with transformers_quieted():
+                from transformers import T5Config, T5EncoderModel
+
+                model = T5EncoderModel(T5Config(**{key: architecture[key] for key in T5_ARCHITECTURE}))
         self.name = name
         self.tokenizer = SubwordTokenizer(tokenizer)
         self._tokenizer_json = tokenizer
@@ -319,14 +313,6 @@ class T5Encoder(TextEncoder):
     def settings(self) -> dict[str, Any]:
         architecture = {key: getattr(self.encoder.config, key) for key in T5_ARCHITECTURE}
         return architecture | {"name": self.name, "tokenizer": self._tokenizer_json}
-
-
-@transformers_quieted()
-def _empty_model(architecture: dict[str, Any]) -> Any:
-    from transformers import T5Config, T5EncoderModel
-
-    config = T5Config(**{key: architecture[key] for key in T5_ARCHITECTURE})
-    return T5EncoderModel(config)
 
 
 class SubwordEmbedding(TextEncoder):

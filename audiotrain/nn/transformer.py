@@ -123,13 +123,9 @@ class Block(Rebuildable):
         if context is None or not context.has_cross_states:
             return x
         null_rows = len(x) - context.rows
-        if null_rows > 0:
-            conditioned, null = x.split([context.rows, null_rows])
-            return torch.cat([self._cross_attend(conditioned, context, rotary, cache), null])
-        return self._cross_attend(x, context, rotary, cache)
-
-    def _cross_attend(self, x: Tensor, context: Context, rotary: Rotary, cache: LayerCache | None) -> Tensor:
-        return x + self.dropout(self.cross_attention(self.cross_norm(x), context, rotary, cache))
+        x, null = x.split([context.rows, null_rows]) if null_rows > 0 else (x, None)
+        x = x + self.dropout(self.cross_attention(self.cross_norm(x), context, rotary, cache))
+        return x if null is None else torch.cat([x, null])
 
 
 class Transformer(nn.Module):
@@ -206,7 +202,10 @@ class Transformer(nn.Module):
 
     def _run(self, block: nn.Module, *arguments: Any) -> Tensor:
         """Checkpointing calls this again in the backward pass, where attention must choose the same kernel."""
-        compiling = _room_to_compile() if self._is_compiled else nullcontext()
+        compiling: AbstractContextManager[Any] = nullcontext()
+        if self._is_compiled:  # Past torch's limit of 8 compilations, every further shape would run uncompiled.
+            dynamo = torch._dynamo.config
+            compiling = dynamo.patch(recompile_limit=max(MAX_COMPILATIONS, dynamo.recompile_limit))
         with without_cudnn_attention(), compiling:
             return block(*arguments)
 
@@ -281,8 +280,3 @@ def _for_every_row(context: Context, rows: int) -> Context:
     mask[context.rows :, 0] = True
     text_per_frame = None if context.text_per_frame is None else pad_rows(context.text_per_frame, rows)
     return Context(pad_rows(context.states, rows), mask, text_per_frame=text_per_frame)
-
-
-def _room_to_compile() -> AbstractContextManager[Any]:
-    """Raise torch's limit of 8 compilations, past which it runs every further shape uncompiled."""
-    return torch._dynamo.config.patch(recompile_limit=max(MAX_COMPILATIONS, torch._dynamo.config.recompile_limit))

@@ -148,9 +148,7 @@ def size(number_of_bytes: float) -> str:
 
 def count(number: int, noun: str) -> str:
     """Format a count, such as "1 clip" or "1,200 clips"."""
-    if number == 1:
-        return f"{number:,} {noun}"
-    return f"{number:,} {noun}s"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 @contextmanager
@@ -159,10 +157,24 @@ def progress(title: str, total: float, done: int = 0) -> Iterator[Callable[..., 
     from rich.console import Console  # Imported here, so that `--help` stays quick.
     from rich.progress import BarColumn, Progress, TextColumn
 
-    meter = _Meter(title, total, done)
+    done_at_start = done
+    started_at = printed_at = time.monotonic()
+
+    def status(detail: str) -> str:
+        seconds_left = (time.monotonic() - started_at) * max(total - done, 0) / max(done - done_at_start, 1e-9)
+        parts = [f"{min(done / total, 1):4.0%}", detail, f"{format_duration(seconds_left)} left"]
+        return "  ".join(filter(None, parts))
+
+    def advance_in_log(amount: int, detail: str = "") -> None:
+        nonlocal done, printed_at
+        done += amount
+        if time.monotonic() - printed_at >= SECONDS_BETWEEN_LINES and not _muted:
+            printed_at = time.monotonic()
+            print(f"{title} {status(detail)}", file=sys.stderr, flush=True)
+
     terminal = Console(stderr=True)
     if _muted or not terminal.is_terminal:
-        yield meter.advance_in_log
+        yield advance_in_log
         return
 
     bar = Progress(
@@ -176,35 +188,9 @@ def progress(title: str, total: float, done: int = 0) -> Iterator[Callable[..., 
     task = bar.add_task(title, total=total, completed=done, status="")
 
     def advance_on_terminal(amount: int, detail: str = "") -> None:
-        meter.done += amount
-        bar.update(task, completed=meter.done, status=meter.status(detail))
+        nonlocal done
+        done += amount
+        bar.update(task, completed=done, status=status(detail))
 
     with bar:
         yield advance_on_terminal
-
-
-class _Meter:
-    """How much of a job is done, and how long the rest should take."""
-
-    def __init__(self, title: str, total: float, done: int) -> None:
-        self.title = title
-        self.total = total
-        self.done = done
-        self.done_at_start = done
-        self.started_at = time.monotonic()
-        self.printed_at = self.started_at
-
-    def status(self, detail: str) -> str:
-        elapsed = time.monotonic() - self.started_at
-        remaining = max(self.total - self.done, 0)
-        seconds_left = elapsed * remaining / max(self.done - self.done_at_start, 1e-9)
-        share = min(self.done / self.total, 1)
-        parts = [f"{share:4.0%}", detail, f"{format_duration(seconds_left)} left"]
-        return "  ".join(part for part in parts if part)
-
-    def advance_in_log(self, amount: int, detail: str = "") -> None:
-        self.done += amount
-        now = time.monotonic()
-        if now - self.printed_at >= SECONDS_BETWEEN_LINES and not _muted:
-            self.printed_at = now
-            print(f"{self.title} {self.status(detail)}", file=sys.stderr, flush=True)

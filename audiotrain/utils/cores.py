@@ -90,11 +90,19 @@ def sharing_cores() -> Iterator[None]:
 def _watch(finished: threading.Event, threads: int) -> None:
     cores = psutil.Process().cpu_affinity()
     spare_cores = max(len(cores) - threads, 0)
-    load = _OthersLoad(cores)
+
+    def others_cpu_seconds() -> float:
+        core_times = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in cores]
+        return sum(times.user + times.nice + times.system for times in core_times) - time.process_time()
+
+    polled_at, seconds = time.monotonic(), others_cpu_seconds()
     with ExitStack() as sleeping:
         while not finished.wait(POLL_SECONDS):
             sleeping.close()  # Restart the idle teams each time: any that started during `thread_map` are empty.
-            if load.since_last_poll() > spare_cores + CROWDING_CORES:
+            earlier_poll, earlier_seconds = polled_at, seconds
+            polled_at, seconds = time.monotonic(), others_cpu_seconds()
+            busy_cores = (seconds - earlier_seconds) / (polled_at - earlier_poll)
+            if busy_cores > spare_cores + CROWDING_CORES:
                 teams = math.ceil((spare_cores + 1) / (threads - 1))
                 sleeping.enter_context(in_background(_keep_an_idle_team, "idle team", teams))
 
@@ -103,27 +111,6 @@ def _keep_an_idle_team(dismissed: threading.Event) -> None:
     """Hold an idle OpenMP team. GNU OpenMP's wait policy is fixed, but it hardly spins with more threads than cores."""
     torch.ones(PARALLEL_ELEMENTS)
     dismissed.wait()
-
-
-class _OthersLoad:
-    """Measures how many of the given cores other processes keep busy."""
-
-    def __init__(self, cores: list[int]) -> None:
-        self._cores = cores
-        self._polled_at = time.monotonic()
-        self._seconds = self._others_seconds()
-
-    def since_last_poll(self) -> float:
-        now = time.monotonic()
-        seconds = self._others_seconds()
-        load = (seconds - self._seconds) / (now - self._polled_at)
-        self._polled_at = now
-        self._seconds = seconds
-        return load
-
-    def _others_seconds(self) -> float:
-        core_times = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores]
-        return sum(times.user + times.nice + times.system for times in core_times) - time.process_time()
 
 
 def thread_map(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

@@ -122,7 +122,7 @@ def preserve_random_state(device: torch.device) -> Iterator[None]:
     """Restore Python's, NumPy's and torch's random state after the block, so that scoring cannot alter a run."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
-    gpus = [device] if device.type == "cuda" else []
+    gpus = [device] if device.type == "cuda" and has_cuda() else []
     try:
         with torch.random.fork_rng(gpus):
             yield
@@ -133,10 +133,12 @@ def preserve_random_state(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Seed torch on the CPU and `device` during the block. `torch.manual_seed` would also reseed every other GPU."""
+    """Seed Python, NumPy, and torch on the CPU and `device`, for the block. `torch.manual_seed` seeds every GPU."""
     with preserve_random_state(device):
+        random.seed(seed)
+        np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
+        if device.type == "cuda" and has_cuda():
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)
         yield

@@ -45,18 +45,14 @@ def without_credentials(text: str) -> str:
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the closest known word, or "" if no word is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
-    if not nearest:
-        return ""
-    return f" Did you mean {nearest[0]}?"
+    return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def listing(names: Iterable[str], most: int = 12) -> str:
     """Join at most `most` names with commas, and count the rest: "a, b and 3 more"."""
     names = list(names)
     shown = ", ".join(names[:most])
-    if len(names) <= most:
-        return shown
-    return f"{shown} and {len(names) - most} more"
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
 def first_line(error: BaseException) -> str:
@@ -143,8 +139,8 @@ def _shell_word(word: str) -> str:
         return shlex.quote(word)
     # Only $'...' quoting can express arbitrary bytes.
     escaped = word.replace("\\", "\\\\").replace("'", "\\'")
-    return "$'" + UNPRINTABLE.sub(lambda match: _as_bytes(match[0]), escaped) + "'"
 
+    def as_bytes(match: re.Match[str]) -> str:
+        return "".join(f"\\x{byte:02x}" for byte in match[0].encode(errors="surrogateescape"))
 
-def _as_bytes(character: str) -> str:
-    return "".join(f"\\x{byte:02x}" for byte in character.encode(errors="surrogateescape"))
+    return f"$'{UNPRINTABLE.sub(as_bytes, escaped)}'"

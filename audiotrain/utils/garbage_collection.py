@@ -9,12 +9,15 @@ from contextlib import contextmanager
 @contextmanager
 def collecting(wanted: bool) -> Iterator[None]:
     """Enable or disable the garbage collector during the block."""
-    was_enabled = gc.isenabled()
-    _set_enabled(wanted)
+    restore = gc.enable if gc.isenabled() else gc.disable
+    if wanted:
+        gc.enable()
+    else:
+        gc.disable()
     try:
         yield
     finally:
-        _set_enabled(was_enabled)
+        restore()
 
 
 @contextmanager
@@ -28,10 +31,3 @@ def importing_libraries() -> Iterator[None]:
         yield
         if is_first_import:
             gc.freeze()
-
-
-def _set_enabled(enabled: bool) -> None:
-    if enabled:
-        gc.enable()
-    else:
-        gc.disable()

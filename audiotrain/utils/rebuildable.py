@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from audiotrain.utils.errors import UserError
 
-PLAIN_TYPES = "numbers, strings, booleans, None, and lists and dictionaries of those"
-
 
 @dataclass(frozen=True)
 class _NotPlain:
@@ -61,7 +59,7 @@ class Rebuildable(nn.Module, metaclass=_RecordsArguments):
     """A part of a model that is stored as its kind, its `settings()` and its `state_dict()`."""
 
     kind: ClassVar[str]  # Its name in configs and stored models. `audiotrain.register` sets it.
-    supplied: ClassVar[tuple[str, ...]] = ()  # The arguments that the model around it provides. They are no settings.
+    supplied: ClassVar[tuple[str, ...]] = ()  # The arguments that the model around it provides, which are not stored.
     built_class: type  # The class to store. It stays the same when FSDP replaces the module's class by a subclass.
     _recorded_call: tuple[list[Any], dict[str, Any]]
 
@@ -82,7 +80,7 @@ class Rebuildable(nn.Module, metaclass=_RecordsArguments):
                 settings.update(given.get(name, {}))
             elif name in given:
                 settings[name] = given[name]
-            elif is_plain(parameter.default):
+            elif not isinstance(_plain_copy(parameter.default), _NotPlain):
                 settings[name] = parameter.default
         settings = {name: value for name, value in settings.items() if name not in self.supplied}
         check_settings(type(self), settings)
@@ -124,13 +122,9 @@ def check_settings(cls: type, settings: dict[str, Any]) -> None:
         if isinstance(copy, _NotPlain):
             raise UserError(
                 f"{cls.__name__}'s setting {name} holds {copy.description}, which a stored model cannot keep. "
-                f"Its constructor must take only {PLAIN_TYPES}, or its settings() must return only those."
+                "Its constructor must take only numbers, strings, booleans, None, and lists and dictionaries of those, "
+                "or its settings() must return only those."
             )
-
-
-def is_plain(value: Any) -> bool:
-    """Whether JSON can hold a value."""
-    return not isinstance(_plain_copy(value), _NotPlain)
 
 
 def _plain_copy(value: Any) -> Any:
@@ -142,19 +136,13 @@ def _plain_copy(value: Any) -> Any:
         faults = [item for item in items if isinstance(item, _NotPlain)]
         return faults[0] if faults else items
     if isinstance(value, dict):
-        return _plain_dictionary(value)
+        if any(type(key) is not str for key in value):
+            return _NotPlain("a dictionary whose keys are not strings")
+        values = _plain_copy(list(value.values()))
+        return values if isinstance(values, _NotPlain) else dict(zip(value, values, strict=True))
     if type(value) is float and not math.isfinite(value):
         return _NotPlain(f"the number {value}")
     # By exact type: NumPy's float64 is a float too, and would make a checkpoint unloadable.
     if value is None or type(value) in (bool, int, float, str):
         return value
     return _NotPlain(f"a value of type {type(value).__name__}")
-
-
-def _plain_dictionary(dictionary: dict[Any, Any]) -> Any:
-    if any(type(key) is not str for key in dictionary):
-        return _NotPlain("a dictionary whose keys are not strings")
-    values = _plain_copy(list(dictionary.values()))
-    if isinstance(values, _NotPlain):
-        return values
-    return dict(zip(dictionary, values, strict=True))

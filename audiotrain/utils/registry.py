@@ -89,7 +89,15 @@ def register(group: str, kind: str) -> Callable[[Class], Class]:
         raise UserError(f"The {_noun(group)} {kind} is built in. Register yours under another name.")
 
     def add(cls: Class) -> Class:
-        _check_class(group, kind, cls)
+        base = pkgutil.resolve_name(BASE_CLASSES[group])
+        if not (isinstance(cls, type) and issubclass(cls, base)):
+            raise UserError(f"The {_noun(group)} {kind} must be a subclass of {public_name_of(base)}, not {cls!r}.")
+        missing = sorted(getattr(cls, "__abstractmethods__", ()))
+        if missing:
+            raise UserError(f"The {_noun(group)} {kind} is not complete. Give {cls.__name__}: {listing(missing)}.")
+        own_kind = vars(cls).get("kind", kind)
+        if own_kind != kind:
+            raise UserError(f"{cls.__name__} is already the {_noun(group)} {own_kind}. Register a subclass as {kind}.")
         cls.kind = kind  # type: ignore[attr-defined]
         REGISTERED[group][kind] = cls
         return cls
@@ -209,18 +217,6 @@ def _provided_class(group: str, kind: str) -> type:
     raise UserError(f"It needs the {_noun(group)} class {display_name(kind)}, which is never imported unasked. {fix}")
 
 
-def _check_class(group: str, kind: str, cls: Any) -> None:
-    base = pkgutil.resolve_name(BASE_CLASSES[group])
-    if not (isinstance(cls, type) and issubclass(cls, base)):
-        raise UserError(f"The {_noun(group)} {kind} must be a subclass of {public_name_of(base)}, not {cls!r}.")
-    missing = sorted(getattr(cls, "__abstractmethods__", ()))
-    if missing:
-        raise UserError(f"The {_noun(group)} {kind} is not complete. Give {cls.__name__}: {listing(missing)}.")
-    own_kind = vars(cls).get("kind", kind)
-    if own_kind != kind:
-        raise UserError(f"{cls.__name__} is already the {_noun(group)} {own_kind}. Register a subclass as {kind}.")
-
-
 def _load_entry_point(group: str, kind: str) -> None:
     declared = _entry_points(group)
     if kind not in declared.names:
@@ -234,7 +230,7 @@ def _load_entry_point(group: str, kind: str) -> None:
     except Exception as error:  # Importing runs another package's code.
         raise UserError(
             f"The {_noun(group)} {kind} cannot be imported from {declared[kind].value}: {first_line(error)}. "
-            "Mend or uninstall its package."
+            "Fix or uninstall its package."
         ) from error
     register(group, kind)(cls)
 
