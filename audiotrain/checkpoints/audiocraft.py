@@ -49,6 +49,7 @@ MELODY = "condition_provider.conditioners.self_wav"
 TRAINED_SECONDS = "dataset.trained_duration"  # Only in our exports, which may state a longer segment_duration.
 DEFAULT_SECONDS = 30
 DEFAULT_GUIDANCE = 3.0
+SIZES = ("dim", "num_layers", "num_heads", "hidden_scale")  # Named alike in `TransformerConfig` and `transformer_lm`.
 
 # Parts of our weights' names, and AudioCraft's for each. They are replaced in this order, in both directions.
 LM_NAMES = {
@@ -178,9 +179,7 @@ class _Package:
                 return default
             value = value[name]
         reference = REFERENCE.fullmatch(value) if isinstance(value, str) else None
-        if reference:
-            return self.get(reference[1], default)
-        return value
+        return self.get(reference[1], default) if reference else value
 
     def require(self, settings: dict[str, Any]) -> None:
         """Raise if the config has a different value for any of these keys."""
@@ -241,12 +240,7 @@ def _empty_language_model(package: _Package, codec: Codec, conditioned: bool) ->
         raise UserError(f"{package.path} was trained on other codebooks than those of the {CODEC_FILE} beside it.")
     pattern = DelayPattern.staggered(streams, channels)
     package.require({"codebooks_pattern.delay.delays": list(pattern.delays)})
-    size = TransformerConfig(
-        dim=package.get("transformer_lm.dim"),
-        num_layers=package.get("transformer_lm.num_layers"),
-        num_heads=package.get("transformer_lm.num_heads"),
-        hidden_scale=package.get("transformer_lm.hidden_scale"),
-    )
+    size = TransformerConfig(**{name: package.get(f"transformer_lm.{name}") for name in SIZES})
     with torch.device("meta"):
         return LanguageModel(size, streams, codec.codebook_size, conditioned, delay_pattern=pattern.delays)
 
@@ -267,18 +261,12 @@ def _load_weights(package: _Package, model: MusicModel, text_encoder: T5Encoder)
     # AudioCraft has an embedding and a head for each codebook, and ours are concatenated.
     weights["embedding.weight"] = torch.cat([weights.pop(f"emb.{k}.weight") for k in range(lm.codebooks)])
     weights["heads.weight"] = torch.cat([weights.pop(f"linears.{k}.weight") for k in range(lm.codebooks)])
-    _split_cross_attention(weights, lm.config.dim)
+    # It packs cross-attention's three projections in one matrix, and our query projection is separate.
+    for layer in [name.removesuffix("in_proj_weight") for name in weights if name.endswith("in_proj_weight")]:
+        packed = weights.pop(f"{layer}in_proj_weight")
+        weights[f"{layer}q.weight"] = packed[: lm.config.dim].clone()
+        weights[f"{layer}kv.weight"] = packed[lm.config.dim :].clone()
     package.fill(lm, weights)
-
-
-def _split_cross_attention(weights: dict[str, Tensor], dim: int) -> None:
-    """AudioCraft packs cross-attention's three projections in one matrix. Our query projection is separate."""
-    packed_names = [name for name in weights if name.endswith("in_proj_weight")]
-    for name in packed_names:
-        layer = name.removesuffix("in_proj_weight")
-        packed = weights.pop(name)
-        weights[f"{layer}q.weight"] = packed[:dim].clone()
-        weights[f"{layer}kv.weight"] = packed[dim:].clone()
 
 
 def _read_codec(path: Path, codebooks_used: int | None) -> tuple[Codec, str]:
@@ -295,48 +283,38 @@ def _read_codec(path: Path, codebooks_used: int | None) -> tuple[Codec, str]:
         return codec, public_name(published_name)
 
     package.require(CODEC_SETTINGS)
-    codec = _empty_codec(package)
-    package.fill(codec.model, package.weights(inverse(CODEC_NAMES | CONV_NAMES) | inverse(TRANSPOSED_CONV_NAMES)))
-    return codec, public_name(str(path.parent))
-
-
-def _empty_codec(package: _Package) -> Encodec:
     shape = {ours: package.get(f"seanet.{theirs}") for ours, theirs in ENCODEC_FROM_SEANET.items()}
     sample_rate = package.get("encodec.sample_rate")
     codebook_size = package.get("rvq.bins")
     frame_rate = math.ceil(sample_rate / math.prod(shape["upsampling_ratios"]))
     # transformers counts codebooks by rounding a bandwidth down, so this asks for a little more.
-    codebooks = package.get("rvq.n_q") + 0.01
-    bits_per_second = codebooks * math.log2(codebook_size) * frame_rate
-    return Encodec(
+    bits_per_second = (package.get("rvq.n_q") + 0.01) * math.log2(codebook_size) * frame_rate
+    codec = Encodec(
         sampling_rate=sample_rate,
         codebook_size=codebook_size,
         target_bandwidths=[bits_per_second / 1000],
         use_conv_shortcut=not package.get("seanet.true_skip"),
         **shape,
     )
+    package.fill(codec.model, package.weights(inverse(CODEC_NAMES | CONV_NAMES) | inverse(TRANSPOSED_CONV_NAMES)))
+    return codec, public_name(str(path.parent))
 
 
 def to_audiocraft(model: AudioLM, folder: Path) -> None:
     """Write AudioCraft's two files. Raises if its MusicGen cannot express the model."""
     if model.makes != "music":
         raise UserError("AudioCraft has no speech models. Leave out --format, or for Parler-TTS give transformers.")
-    refuse_obstacles("The MusicGen of AudioCraft", _obstacles(model))
     text_encoder = model.conditioner.text
-    assert isinstance(text_encoder, T5Encoder) and isinstance(model.codec, Encodec)
-    state = _lm_state(model.lm) | _conditioner_state(model, text_encoder)
-    _save(folder / LM_FILE, _lm_settings(model, text_encoder), state)
-    _save(folder / CODEC_FILE, _codec_settings(model.codec), _codec_state(model.codec))
-
-
-def _obstacles(model: AudioLM) -> list[str]:
     obstacles = musicgen_obstacles(model)
-    text_encoder = model.conditioner.text
     if isinstance(text_encoder, T5Encoder) and not _t5_name(text_encoder):
         obstacles.append("its T5 has the size of none that AudioCraft knows, such as google-t5/t5-base")
     if melody_of(model.conditioner) and _seconds(model) <= STRIDE_SECONDS:
         obstacles.append(f"it follows a melody over a dataset.segment_duration of {STRIDE_SECONDS} s or less")
-    return obstacles
+    refuse_obstacles("The MusicGen of AudioCraft", obstacles)
+    assert isinstance(text_encoder, T5Encoder) and isinstance(model.codec, Encodec)
+    state = _lm_state(model.lm) | _conditioner_state(model, text_encoder)
+    _save(folder / LM_FILE, _lm_settings(model, text_encoder), state)
+    _save(folder / CODEC_FILE, _codec_settings(model.codec), _codec_state(model.codec))
 
 
 def _t5_name(text_encoder: T5Encoder) -> str | None:
@@ -361,7 +339,7 @@ def _seconds(model: AudioLM) -> float:
 def _lm_settings(model: AudioLM, text_encoder: T5Encoder) -> Config:
     lm = model.lm
     seconds = _seconds(model)
-    settings = {
+    return {
         **LM_SETTINGS,
         **LM_OPTIONS,
         **(MELODY_SETTINGS if melody_of(model.conditioner) else TEXT_SETTINGS),
@@ -370,6 +348,7 @@ def _lm_settings(model: AudioLM, text_encoder: T5Encoder) -> Config:
         "channels": model.channels,
         "interleave_stereo_codebooks.use": model.channels == 2,
         "codebooks_pattern.delay.delays": list(lm.delay_pattern.delays),
+        **{f"transformer_lm.{name}": getattr(lm.config, name) for name in SIZES},
         "transformer_lm.n_q": lm.codebooks,
         "transformer_lm.card": lm.codebook_size,
         "conditioners.description.t5.name": _t5_name(text_encoder),
@@ -378,9 +357,6 @@ def _lm_settings(model: AudioLM, text_encoder: T5Encoder) -> Config:
         "dataset.segment_duration": seconds if seconds > STRIDE_SECONDS else DEFAULT_SECONDS,
         TRAINED_SECONDS: seconds,
     }
-    for name in ("dim", "num_layers", "num_heads", "hidden_scale"):
-        settings[f"transformer_lm.{name}"] = getattr(lm.config, name)
-    return settings
 
 
 def _lm_state(lm: LanguageModel) -> dict[str, Tensor]:
@@ -440,21 +416,17 @@ def _codec_state(codec: Encodec) -> dict[str, Tensor]:
 
 
 def _save(path: Path, settings: Config, state: dict[str, Tensor]) -> None:
+    config: Config = {}
+    for dotted_key, value in settings.items():
+        *sections, key = dotted_key.split(".")
+        section = config
+        for inner in sections:
+            section = section.setdefault(inner, {})
+        section[key] = value
     on_cpu = {name: tensor.cpu() for name, tensor in state.items()}
-    package = {"best_state": on_cpu, "xp.cfg": yaml.safe_dump(_nested(settings)), "version": VERSION, "exported": True}
+    package = {"best_state": on_cpu, "xp.cfg": yaml.safe_dump(config), "version": VERSION, "exported": True}
     with atomic(path) as partial, open(partial, "wb") as file:
         try:
             torch.save(package, file)
         except RuntimeError as error:  # After a write error, torch fails again while it closes the archive.
             raise error.__context__ or error from None
-
-
-def _nested(settings: Config) -> Config:
-    config: Config = {}
-    for key, value in settings.items():
-        *sections, name = key.split(".")
-        section = config
-        for inner in sections:
-            section = section.setdefault(inner, {})
-        section[name] = value
-    return config

@@ -94,41 +94,33 @@ def take_weights(weights: dict[str, Tensor], module: str) -> dict[str, Tensor]:
 
 def load_musicgen_decoder(lm: LanguageModel, weights: Mapping[str, Tensor]) -> None:
     """Fill `lm` from the state dict of a `MusicgenForCausalLM` of the same size."""
-    state = {}
-    for our_name, their_names in _weight_names(lm).items():
-        state[our_name] = torch.cat([weights[name] for name in their_names])
+    state = {ours: torch.cat([weights[name] for name in theirs]) for ours, theirs in _weight_names(lm).items()}
     lm.load_state_dict(state, assign=True)
 
 
 def decoder_state(lm: LanguageModel) -> dict[str, Tensor]:
     """The inverse of `load_musicgen_decoder`."""
     weights = lm.state_dict()
-    state = {}
-    for our_name, their_names in _weight_names(lm).items():
-        parts = weights[our_name].chunk(len(their_names))
-        for name, part in zip(their_names, parts, strict=True):
-            state[name] = part.clone()
+    state: dict[str, Tensor] = {}
+    for ours, theirs in _weight_names(lm).items():
+        state.update(zip(theirs, map(Tensor.clone, weights[ours].chunk(len(theirs))), strict=True))
     return state
 
 
 def _weight_names(lm: LanguageModel) -> dict[str, list[str]]:
-    modules = _module_names(lm)
-    names = {}
-    for our_name in lm.state_dict():
-        module, _, leaf = our_name.rpartition(".")
-        names[our_name] = [f"{their_module}.{leaf}" for their_module in modules[module]]
-    return names
-
-
-def _module_names(lm: LanguageModel) -> dict[str, list[str]]:
-    names = {
+    """For each of our weights, the weights in transformers whose concatenation it is."""
+    modules = {
         "embedding": [f"model.decoder.embed_tokens.{k}" for k in range(lm.codebooks)],
         "heads": [f"lm_heads.{k}" for k in range(lm.codebooks)],
         "transformer.norm": ["model.decoder.layer_norm"],
     }
     for layer in range(lm.config.num_layers):
         for ours, theirs in BLOCK_NAMES.items():
-            names[f"transformer.blocks.{layer}.{ours}"] = [f"model.decoder.layers.{layer}.{name}" for name in theirs]
+            modules[f"transformer.blocks.{layer}.{ours}"] = [f"model.decoder.layers.{layer}.{name}" for name in theirs]
+    names = {}
+    for our_name in lm.state_dict():
+        module, _, leaf = our_name.rpartition(".")
+        names[our_name] = [f"{their_module}.{leaf}" for their_module in modules[module]]
     return names
 
 
@@ -148,8 +140,8 @@ def musicgen_obstacles(model: AudioLM) -> list[str]:
         )
     if melody and melody.fuse_method != "prefix":
         obstacles.append(
-            "its melody is added to each frame, as it is not with init_from=facebook/musicgen-melody, "
-            "or from scratch with conditioners.melody.place=prefix"
+            "its melody is added to each frame, and must be a prefix, which init_from=facebook/musicgen-melody "
+            "or conditioners.melody.place=prefix gives"
         )
     if lm.config.rotary:
         obstacles.append("it has transformer_lm.rotary=true")
@@ -189,7 +181,7 @@ def extras_of(model: AudioLM) -> dict[str, Any]:
 
 def restore_extras(model: AudioLM, stored: Any, source: str) -> None:
     with opening(Path(source)):
-        extras = _Extras.model_validate(stored or {})
+        extras = _Extras.check(stored or {}, within=EXTRAS)
     model.default_caption = extras.default_caption or model.default_caption
     if isinstance(model, ParlerTTS):
         model.descriptions = extras.descriptions

@@ -11,7 +11,7 @@ from audiotrain.checkpoints.audiocraft import LM_FILE, to_audiocraft
 from audiotrain.checkpoints.folder import BASE_FILE, RunFolder
 from audiotrain.checkpoints.loading import open_model
 from audiotrain.checkpoints.musicgen import to_transformers
-from audiotrain.checkpoints.native import CONFIG_FILE, to_native
+from audiotrain.checkpoints.native import to_native
 from audiotrain.checkpoints.parler import to_parler
 from audiotrain.checkpoints.reading import CheckpointChoice
 from audiotrain.models.base import AudioLM
@@ -21,7 +21,7 @@ from audiotrain.nn.fast_decoding import Int8Linear
 from audiotrain.utils.destinations import check_new_folder
 from audiotrain.utils.errors import UserError, first_line, listing, suggest, without_local_paths
 from audiotrain.utils.files import StrPath, staged_folder, write_text
-from audiotrain.utils.hub import HUB_NAME
+from audiotrain.utils.hub import CONFIG_FILE, HUB_NAME
 from audiotrain.utils.registry import PlugIns
 
 FORMATS = ("audiotrain", "transformers", "audiocraft")
@@ -101,7 +101,7 @@ def _copy_to_export(model: AudioLM, adapter: bool) -> AudioLM:
             "Give its path, or load it without precision."
         )
     if adapter and not model.adapter:
-        raise UserError("This model has no adapter apart: load merges a LoRA into its base. Give the run's path.")
+        raise UserError("This model has no separate adapter: load merges a LoRA into its base. Give the run's path.")
 
     exported = model.sharing_weights()
     # A model in training has moved on from the step and the scores that it was opened with.
@@ -122,7 +122,12 @@ def _add_evaluation_scores(exported: AudioLM) -> None:
 
 def _write(model: AudioLM, folder: Path, format: str, adapter: bool) -> None:
     """Unless `adapter` is set, any LoRA in `model` is merged in place."""
-    _forget_local_paths(model)
+    # An export may be published, so it holds no local path. An adapter includes any base that is not on the hub.
+    model.origin = without_local_paths({name: value for name, value in model.origin.items() if name != "source"})
+    model.sources = without_local_paths(model.sources)
+    if model.adapter and not HUB_NAME.fullmatch(model.adapter["source"]):
+        model.adapter = model.adapter | {"source": BASE_FILE}
+
     card = model_card(model, folder.absolute().name, "adapter" if adapter else format)  # Before any LoRA is merged.
     if not adapter:
         model = model.merge_lora()
@@ -140,11 +145,3 @@ def _write(model: AudioLM, folder: Path, format: str, adapter: bool) -> None:
             write_text(staged / CARD_FILE, card)
     except safetensors.SafetensorError as error:
         raise UserError(f"Cannot write {folder}: {first_line(error)}. Free some space.") from error
-
-
-def _forget_local_paths(model: AudioLM) -> None:
-    """Remove local paths, since an export may be published. An adapter then includes a base that is not on the hub."""
-    model.origin = without_local_paths({name: value for name, value in model.origin.items() if name != "source"})
-    model.sources = without_local_paths(model.sources)
-    if model.adapter and not HUB_NAME.fullmatch(model.adapter["source"]):
-        model.adapter = model.adapter | {"source": BASE_FILE}

@@ -104,9 +104,7 @@ class RunFolder:
     def of_checkpoint(cls, checkpoint_path: Path | str) -> Self | None:
         """The run that contains a checkpoint, or None if the path is not in a run's `checkpoints` folder."""
         path = Path(checkpoint_path)
-        if path.suffix == ".ckpt" and path.parent.name == CHECKPOINTS:
-            return cls(path.parent.parent)
-        return None
+        return cls(path.parent.parent) if path.suffix == ".ckpt" and path.parent.name == CHECKPOINTS else None
 
     def check_usable(self) -> None:
         """Raise if the folder holds the user's own files, or links to a disk that is not mounted."""
@@ -217,9 +215,7 @@ class RunFolder:
     def validations_since_best(self) -> int:
         """How many validations in a row have failed to lower the loss."""
         losses = list(self.validation_losses().values())
-        if not losses:
-            return 0
-        return len(losses) - 1 - losses.index(min(losses))
+        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
     # Checkpoints.
 
@@ -257,32 +253,29 @@ class RunFolder:
         newest = Resume(*found) if found else None
         if not resume_from:
             return newest
-        if newest and _was_resumed_from(newest, resume_from, which):
-            return newest
+        if newest:
+            config = newest.checkpoint["audiotrain"]["config"]
+            choices = {parse_which(config.get("from_checkpoint")), parse_which(which)}
+            if config["resume_from"] == resume_from and (len(choices) == 1 or choices == {None, "last"}):
+                return newest
         chosen = Resume(*select_checkpoint(Path(resume_from).expanduser(), which))
-        if newest and not self._holds(chosen.path):
+        is_own = any(chosen.path.resolve().is_relative_to(folder.resolve()) for folder in (self.path, self.checkpoints))
+        if newest and not is_own:
             raise UserError(f"{self.path} holds another run than {resume_from}. Set run_dir to a new folder.")
         return chosen
 
-    def _holds(self, path: Path) -> bool:
-        return any(path.resolve().is_relative_to(folder.resolve()) for folder in (self.path, self.checkpoints))
-
     def rewind(self, step: int) -> None:
         """Return the folder to its state at `step`. Later checkpoints move to superseded/, and are never deleted."""
-        self._delete_partial_files()
+        # Delete what a killed job was writing. Other runs nested in this folder may be active, and are left alone.
+        for folder in (self.path, *(self.path / name for name in RUN_FOLDERS), *self.samples.folder.glob("step_*")):
+            for path in folder.glob(".*.partial"):
+                if PARTIAL.fullmatch(path.name) and path.is_file():
+                    files.delete(path)
         starts_again = step == 0 and any(self.records())
         if starts_again or max(self.steps(), default=0) > step:
             self._set_aside_after(step)
         self.samples.drop_references_after(step)
         history.truncate(self.metrics, step)
-
-    def _delete_partial_files(self) -> None:
-        """Delete what a killed job was writing. Other runs nested in this folder may be active, and are left alone."""
-        folders = [self.path, *(self.path / name for name in RUN_FOLDERS), *self.samples.folder.glob("step_*")]
-        for folder in folders:
-            for path in folder.glob(".*.partial"):
-                if PARTIAL.fullmatch(path.name) and path.is_file():
-                    files.delete(path)
 
     def _set_aside_after(self, step: int) -> None:
         numbered = (self.path / "superseded" / str(number) for number in itertools.count(1))
@@ -477,12 +470,3 @@ def find_base(checkpoint_path: Path) -> Path | None:
         if (folder / BASE_FILE).is_file():
             return folder / BASE_FILE
     return None
-
-
-def _was_resumed_from(newest: Resume, resume_from: str, which: CheckpointChoice) -> bool:
-    """Whether the run that saved `newest` was itself started with this `resume_from` and `which`."""
-    config = newest.checkpoint["audiotrain"]["config"]
-    if config["resume_from"] != resume_from:
-        return False
-    choices = {parse_which(config.get("from_checkpoint")), parse_which(which)}
-    return len(choices) == 1 or choices == {None, "last"}

@@ -52,21 +52,16 @@ def read_records(path: Path, is_valid: Callable[[Record], bool] = holds_metrics)
         return
     damaged = []
     for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
-        record = _parse_record(line)
-        if record and is_valid(record):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if isinstance(record, dict) and type(record.get("step")) is int and is_valid(record):
             yield record
         elif line.strip() and line.endswith(b"\n"):  # An unfinished last line is being written, or was cut by a kill.
             damaged.append(str(number))
     if damaged:
         console.warn_once(f"{path} has damaged lines, which are skipped: {listing(damaged)}.")
-
-
-def _parse_record(line: bytes) -> Record | None:
-    try:
-        record = json.loads(line)
-    except ValueError:
-        return None
-    return record if isinstance(record, dict) and type(record.get("step")) is int else None
 
 
 def append_record(path: Path, record: Record) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from audiotrain.checkpoints.audiocraft import LM_FILE, from_audiocraft
 from audiotrain.checkpoints.folder import BASE_FILE, RunFolder, find_base, is_run
 from audiotrain.checkpoints.musicgen import ADVICE, MELODY_TYPE, from_transformers
-from audiotrain.checkpoints.native import CONFIG_FILE, from_native, is_native, read_tensors
+from audiotrain.checkpoints.native import ADAPTER_FILE, MODEL_FILE, read_tensors
 from audiotrain.checkpoints.parler import PARLER_TYPE, from_parler
 from audiotrain.checkpoints.reading import Checkpoint, CheckpointChoice, find_checkpoint, refuse_choice
 from audiotrain.codec.base import fingerprint_of
@@ -24,9 +23,8 @@ from audiotrain.utils import registry
 from audiotrain.utils.devices import usable_device
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.files import StrPath
-from audiotrain.utils.hub import read_config
+from audiotrain.utils.hub import CONFIG_FILE, HUB_NAME, read_config
 
-HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 AUDIOCRAFT_HUB_PREFIX = "//pretrained/"
 PUBLISHERS = ("facebook", "parler-tts")
 
@@ -139,23 +137,25 @@ def _read(name: str, weights: str | None, base: StrPath | None, which: Checkpoin
 
 
 def _read_folder(folder: Path, base: StrPath | None) -> AudioLM:
-    """Our export or transformers' MusicGen. Their configs have the same name."""
+    """Our export, or transformers' MusicGen or Parler-TTS. Their configs have the same name."""
     with opening(folder / CONFIG_FILE):
         config = json.loads((folder / CONFIG_FILE).read_bytes())
         if not isinstance(config, dict):
             raise TypeError("it is not a JSON object")
-    if is_native(config):
-        with opening(folder / CONFIG_FILE):
-            config = current_description(config, folder)
-            Origin.check(config.get("origin"), within="origin")
-        with opening(folder):
-            own_base = folder / BASE_FILE if (folder / BASE_FILE).is_file() else None
-            return from_native(folder, config, _base_weights(config, folder, base or own_base))
+    if "audiotrain_format" not in config:
+        if not config.get("model_type"):
+            raise UserError(f"{folder} holds another program's model. Give a run folder, a checkpoint or an export.")
+        return _read_published(str(folder), config["model_type"])
 
-    model_type = config.get("model_type")
-    if not model_type:
-        raise UserError(f"{folder} holds another program's model. Give a run folder, a checkpoint or an export.")
-    return _read_published(str(folder), model_type)
+    with opening(folder / CONFIG_FILE):
+        config = current_description(config, folder)
+        Origin.check(config.get("origin"), within="origin")
+    with opening(folder):
+        own_base = folder / BASE_FILE if (folder / BASE_FILE).is_file() else None
+        frozen = _base_weights(config, folder, base or own_base)
+        model = from_config(config, read_tensors(folder / (ADAPTER_FILE if config["adapter"] else MODEL_FILE)) | frozen)
+    model.origin = config["origin"]
+    return model
 
 
 def _read_published(name: str, model_type: object) -> AudioLM:
@@ -187,7 +187,8 @@ def _base_weights(description: dict[str, Any], path: Path, base: StrPath | None)
     source = os.fspath(base or adapter["source"])
     advice = f"Name that model, or the {BASE_FILE} in the LoRA's run folder, with --base."
     try:
-        state = _state_dict_at(source)
+        is_file = source.endswith(".safetensors")
+        state = read_tensors(Path(source)) if is_file else open_model(source).merge_lora().state_dict()
     except (UserError, OSError, safetensors.SafetensorError) as error:
         raise UserError(f"{path} is a LoRA, and needs its base {source}: {first_line(error)}. {advice}") from error
 
@@ -195,9 +196,3 @@ def _base_weights(description: dict[str, Any], path: Path, base: StrPath | None)
     if fingerprint_of(frozen) != adapter["fingerprint"]:
         raise UserError(f"{path} was trained on {adapter['source']}, and {source} now has other weights. {advice}")
     return frozen
-
-
-def _state_dict_at(source: str) -> dict[str, Tensor]:
-    if source.endswith(".safetensors"):
-        return read_tensors(Path(source))
-    return open_model(source).merge_lora().state_dict()

@@ -4,10 +4,9 @@ import json
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from audiotrain.checkpoints.conversion import (
     EXTRAS,
@@ -45,8 +44,8 @@ MELODY_TYPE = "musicgen_melody"
 def from_transformers(name: str, model_type: str = "musicgen") -> MusicModel:
     """Load a MusicGen from the hub or a folder. `model_type` is the value in its config."""
     has_melody = model_type == MELODY_TYPE
-    check = partial(_check_usable, name)
-    musicgen = load_pretrained(_classes(has_melody).model, name, advice=ADVICE, check=check)
+    model_class = _musicgen_class("ForConditionalGeneration", has_melody)
+    musicgen = load_pretrained(model_class, name, advice=ADVICE, check=partial(_check_usable, name))
     decoder = musicgen.config.decoder
     codec = Encodec(musicgen.audio_encoder)
     streams = codec.codebooks * decoder.audio_channels
@@ -75,45 +74,28 @@ def from_transformers(name: str, model_type: str = "musicgen") -> MusicModel:
     return model
 
 
-class _Classes(NamedTuple):
-    model: Any
-    config: Any
-    decoder_config: Any
+def _musicgen_class(suffix: str, has_melody: bool) -> Any:
+    """transformers' class `Musicgen<suffix>` or `MusicgenMelody<suffix>`."""
+    import transformers
 
-
-def _classes(has_melody: bool) -> _Classes:
-    import transformers as hf
-
-    if has_melody:
-        return _Classes(
-            hf.MusicgenMelodyForConditionalGeneration, hf.MusicgenMelodyConfig, hf.MusicgenMelodyDecoderConfig
-        )
-    return _Classes(hf.MusicgenForConditionalGeneration, hf.MusicgenConfig, hf.MusicgenDecoderConfig)
+    return getattr(transformers, f"MusicgenMelody{suffix}" if has_melody else f"Musicgen{suffix}")
 
 
 def _check_usable(name: str, config: dict[str, Any]) -> None:
     """Raise for an unsupported variant. This needs only the config, so it comes before gigabytes are downloaded."""
-    variant = _unusable_variant(config)
-    if variant:
-        raise UserError(f"{name} is {variant}. {ADVICE}")
-
-
-def _unusable_variant(config: dict[str, Any]) -> str | None:
     if config.get("model_type") not in ("musicgen", MELODY_TYPE):
-        return None  # `load_pretrained` reports a wrong model type.
-
+        return  # `load_pretrained` reports a wrong model type.
     decoder = config["decoder"]
     codec = config["audio_encoder"]
     if config.get("num_chroma", chroma.PITCH_CLASSES) != chroma.PITCH_CLASSES:
-        return f"a melody MusicGen with other than {chroma.PITCH_CLASSES} pitch classes"
+        raise UserError(f"{name} is a melody MusicGen with other than {chroma.PITCH_CLASSES} pitch classes. {ADVICE}")
     if config["text_encoder"].get("model_type") != "t5":
-        return "a MusicGen whose text encoder is not T5"
+        raise UserError(f"{name} is a MusicGen whose text encoder is not T5. {ADVICE}")
     if codec.get("model_type") != "encodec" or codec.get("normalize") or codec.get("audio_channels", 1) != 1:
-        return "a MusicGen whose codec is not a plain EnCodec"
+        raise UserError(f"{name} is a MusicGen whose codec is not a plain EnCodec. {ADVICE}")
     has_whole_scale = decoder.get("ffn_dim", 4096) % decoder.get("hidden_size", 1024) == 0
     if decoder.get("activation_function", "gelu") != "gelu" or not has_whole_scale:
-        return "a MusicGen with an altered decoder"
-    return None
+        raise UserError(f"{name} is a MusicGen with an altered decoder. {ADVICE}")
 
 
 def to_transformers(model: AudioLM, folder: Path) -> None:
@@ -123,14 +105,29 @@ def to_transformers(model: AudioLM, folder: Path) -> None:
     if text_encoder is not None and model.conditioner.projected and text_encoder.dim == model.lm.config.dim:
         obstacles.append("it projects the text although transformer_lm.dim equals T5's width")
     refuse_obstacles("The MusicGen of transformers", obstacles)
-    assert isinstance(text_encoder, T5Encoder)
+    assert isinstance(text_encoder, T5Encoder) and isinstance(model.codec, Encodec)
+    has_melody = bool(melody_of(model.conditioner))
+    state = {f"decoder.{name}": tensor for name, tensor in decoder_state(model.lm).items()}
+    state |= text_encoder.published_state("text_encoder.")
+    state |= model.codec.model.state_dict(prefix="audio_encoder.")
+    state |= model.conditioner.project.state_dict(prefix="enc_to_dec_proj.")
+    if has_melody:
+        state |= model.conditioner.projection("melody").state_dict(prefix="audio_enc_to_dec_proj.")
+
     with transformers_quieted():
+        from transformers import GenerationConfig
+
         config = _musicgen_config(model, text_encoder)
         setattr(config, EXTRAS, extras_of(model))
         with torch.device("meta"):
-            musicgen = _classes(bool(melody_of(model.conditioner))).model(config)
-        musicgen.load_state_dict(_musicgen_state(model, text_encoder), assign=True)
-        musicgen.generation_config = _generation_config(model)
+            musicgen = _musicgen_class("ForConditionalGeneration", has_melody)(config)
+        musicgen.load_state_dict(state, assign=True)
+        musicgen.generation_config = GenerationConfig(
+            **dict.fromkeys(["pad_token_id", "bos_token_id", "decoder_start_token_id"], model.lm.padding_token),
+            guidance_scale=model.sampling.guidance,
+            max_length=model.window + model.codec.codebooks,
+            **sampling_options(model.sampling),
+        )
         musicgen.save_pretrained(folder)
         _save_processor(model, text_encoder, folder)
 
@@ -142,13 +139,12 @@ def _musicgen_config(model: AudioLM, text_encoder: T5Encoder) -> Any:
     t5_settings = text_encoder.settings()
     codec_settings = model.codec.settings()
     melody = melody_of(model.conditioner)
-    classes = _classes(bool(melody))
     prefix = melody.steps + MAX_CAPTION_TOKENS if melody else 0
-    return classes.config(
+    return _musicgen_class("Config", bool(melody))(
         **({"chroma_length": melody.steps} if melody else {}),
         text_encoder=transformers.T5Config(**{key: t5_settings[key] for key in T5_ARCHITECTURE}),
         audio_encoder=transformers.EncodecConfig(**{key: codec_settings[key] for key in Encodec.architecture}),
-        decoder=classes.decoder_config(
+        decoder=_musicgen_class("DecoderConfig", bool(melody))(
             audio_channels=model.channels,
             **decoder_config(lm),
             max_position_embeddings=max(MIN_POSITIONS, prefix + model.window + lm.codebooks),
@@ -156,31 +152,6 @@ def _musicgen_config(model: AudioLM, text_encoder: T5Encoder) -> Any:
             pad_token_id=lm.padding_token,
             bos_token_id=lm.padding_token,
         ),
-    )
-
-
-def _musicgen_state(model: AudioLM, text_encoder: T5Encoder) -> dict[str, Tensor]:
-    assert isinstance(model.codec, Encodec)
-    state = {f"decoder.{name}": tensor for name, tensor in decoder_state(model.lm).items()}
-    state |= text_encoder.published_state("text_encoder.")
-    state |= model.codec.model.state_dict(prefix="audio_encoder.")
-    state |= model.conditioner.project.state_dict(prefix="enc_to_dec_proj.")
-    if melody_of(model.conditioner):
-        state |= model.conditioner.projection("melody").state_dict(prefix="audio_enc_to_dec_proj.")
-    return state
-
-
-def _generation_config(model: AudioLM) -> Any:
-    import transformers
-
-    padding_token = model.lm.padding_token
-    return transformers.GenerationConfig(
-        pad_token_id=padding_token,
-        bos_token_id=padding_token,
-        decoder_start_token_id=padding_token,
-        guidance_scale=model.sampling.guidance,
-        max_length=model.window + model.codec.codebooks,
-        **sampling_options(model.sampling),
     )
 
 

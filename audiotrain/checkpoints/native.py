@@ -12,25 +12,27 @@ from torch import Tensor
 
 from audiotrain.checkpoints.folder import BASE_FILE
 from audiotrain.models.base import AudioLM
-from audiotrain.models.description import DataSizes, Description, current_description, from_config, opening, to_config
+from audiotrain.models.description import DataSizes, Description, current_description, opening, to_config
 from audiotrain.utils.errors import UserError, first_line, is_utf8
 from audiotrain.utils.files import atomic, write_text
+from audiotrain.utils.hub import CONFIG_FILE
 from audiotrain.utils.schemas import Schema
 
-CONFIG_FILE = "config.json"  # transformers' folders have a file of this name too.
 MODEL_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter.safetensors"
-
-
-def is_native(config: Mapping[str, object]) -> bool:
-    """Whether the content of a folder's CONFIG_FILE is that of an audiotrain export."""
-    return "audiotrain_format" in config
 
 
 def to_native(model: AudioLM, folder: Path) -> None:
     """Write a model into a folder. An unmerged LoRA is written separately from its base."""
     config = {"origin": model.origin, **to_config(model)}
-    _refuse_local_settings(config)
+    # A plug-in's settings rebuild it, so a local path among them cannot simply be removed.
+    for group, part in Description.check(config).parts().values():
+        for name, value in (part.model_extra or {}).items():
+            if isinstance(value, str) and Path(value).name and os.path.isabs(value):
+                raise UserError(
+                    f"The {group} {part.kind} has the setting {name}={value}, a path on this machine, "
+                    "which an export cannot hold. Make its settings() return values that rebuild it without files."
+                )
     weights = model.state_dict()
     if model.adapter:
         frozen = set(model.adapter["frozen"])
@@ -42,51 +44,24 @@ def to_native(model: AudioLM, folder: Path) -> None:
     write_text(folder / CONFIG_FILE, json.dumps(config, indent=2, ensure_ascii=False) + "\n")
 
 
-def _refuse_local_settings(config: dict[str, Any]) -> None:
-    """Raise if a plug-in's settings hold a local path. They rebuild the plug-in, so the path cannot be removed."""
-    for group, part in Description.check(config).parts().values():
-        for name, value in (part.model_extra or {}).items():
-            if isinstance(value, str) and Path(value).name and os.path.isabs(value):
-                raise UserError(
-                    f"The {group} {part.kind} has the setting {name}={value}, a path on this machine, "
-                    "which an export cannot hold. Make its settings() return values that rebuild it without files."
-                )
-
-
-def from_native(folder: Path, config: dict[str, Any], base_weights: Mapping[str, Tensor]) -> AudioLM:
-    """Load an export. `base_weights` are the frozen weights that an adapter does not store."""
-    file = ADAPTER_FILE if config["adapter"] else MODEL_FILE
-    weights = read_tensors(folder / file)
-    model = from_config(config, {**weights, **base_weights})
-    model.origin = config["origin"]
-    return model
-
-
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    if is_utf8(path):
-        return safetensors.torch.load_file(path)
-    return safetensors.torch.load(path.read_bytes())
+    return safetensors.torch.load_file(path) if is_utf8(path) else safetensors.torch.load(path.read_bytes())
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """Write a safetensors file, whole or not at all."""
-    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    addresses = set()
+    untied = {}  # safetensors refuses tensors that share memory, as a plug-in's may.
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        address = tensor.untyped_storage().data_ptr()
+        untied[name] = tensor.clone() if address in addresses else tensor
+        addresses.add(address)
     with atomic(path) as partial:
         try:
-            safetensors.torch.save_file(_untied(on_cpu), partial)
+            safetensors.torch.save_file(untied, partial)
         except safetensors.SafetensorError as error:
             raise OSError(first_line(error)) from error
-
-
-def _untied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Clone tensors that share memory, as a plug-in's may. safetensors refuses to save those."""
-    seen = set()
-    untied = {}
-    for name, tensor in tensors.items():
-        address = tensor.untyped_storage().data_ptr()
-        untied[name] = tensor.clone() if address in seen else tensor
-        seen.add(address)
-    return untied
 
 
 # What a checkpoint must hold for its model to be loaded. Resuming checks the rest.

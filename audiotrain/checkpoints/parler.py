@@ -178,50 +178,39 @@ def to_parler(model: ParlerTTS, folder: Path) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
     safetensors.torch.save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
 
-    write_text(folder / TOKENIZER_FILE, conditioner.named[DESCRIPTION].settings()["tokenizer"])
+    lm = model.lm
+    t5 = conditioner.named[DESCRIPTION].settings()
+    codec = model.codec.settings()
+    tokens = {"pad_token_id": lm.padding_token, "eos_token_id": lm.padding_token, "bos_token_id": lm.start_token}
+    config = {
+        "model_type": PARLER_TYPE,
+        "architectures": ["ParlerTTSForConditionalGeneration"],
+        "transformers_version": NEWER_THAN_DESCRIPT,
+        EXTRAS: extras_of(model),
+        "vocab_size": conditioner.text.embedding.num_embeddings,
+        "pad_token_id": lm.padding_token,
+        "decoder_start_token_id": lm.start_token,
+        "text_encoder": {"model_type": "t5", **{key: t5[key] for key in T5_ARCHITECTURE}},
+        "audio_encoder": {"model_type": "dac", **{key: codec[key] for key in Dac.architecture}},
+        "decoder": {**decoder_config(lm), "max_position_embeddings": POSITIONS, **tokens},
+    }
+    generation = {"max_length": model.window, "decoder_start_token_id": lm.start_token}
+    write_text(folder / TOKENIZER_FILE, t5["tokenizer"])
     documents = {
-        CONFIG_FILE: _config(model, conditioner.text.embedding.num_embeddings),
-        "generation_config.json": _generation_config(model),
+        CONFIG_FILE: config,
+        "generation_config.json": generation | sampling_options(model.sampling) | tokens,
         "tokenizer_config.json": {"tokenizer_class": "T5Tokenizer", "padding_side": "left"},
     }
     for name, document in documents.items():
         write_text(folder / name, json.dumps(document, indent=2))
 
 
-def _special_tokens(model: ParlerTTS) -> dict[str, int]:
-    lm = model.lm
-    return {"pad_token_id": lm.padding_token, "eos_token_id": lm.padding_token, "bos_token_id": lm.start_token}
-
-
-def _config(model: ParlerTTS, prompt_tokens: int) -> dict[str, Any]:
-    t5 = model.conditioner.named[DESCRIPTION].settings()
-    codec = model.codec.settings()
-    return {
-        "model_type": PARLER_TYPE,
-        "architectures": ["ParlerTTSForConditionalGeneration"],
-        "transformers_version": NEWER_THAN_DESCRIPT,
-        EXTRAS: extras_of(model),
-        "vocab_size": prompt_tokens,
-        "pad_token_id": model.lm.padding_token,
-        "decoder_start_token_id": model.lm.start_token,
-        "text_encoder": {"model_type": "t5", **{key: t5[key] for key in T5_ARCHITECTURE}},
-        "audio_encoder": {"model_type": "dac", **{key: codec[key] for key in Dac.architecture}},
-        "decoder": {
-            **decoder_config(model.lm),
-            "max_position_embeddings": POSITIONS,
-            **_special_tokens(model),
-        },
-    }
-
-
-def _generation_config(model: ParlerTTS) -> dict[str, Any]:
-    options = {"max_length": model.window, "decoder_start_token_id": model.lm.start_token}
-    return options | sampling_options(model.sampling) | _special_tokens(model)
-
-
 def _dac_from_descript(weights: Mapping[str, Tensor], sample_rate: int) -> Dac:
     """Build a DAC from weights as Descript's own package stores them. Its sizes are read from their shapes."""
-    plain = _without_weight_norm(weights)
+    plain = {renamed(name, WEIGHT_NORM_NAMES): tensor for name, tensor in weights.items()}
+    for layer in [name.removesuffix("_g") for name in plain if name.endswith("weight_g")]:  # Undo the weight norm.
+        direction = plain.pop(f"{layer}_v")
+        plain[layer] = direction * plain.pop(f"{layer}_g") / direction.norm(dim=(1, 2), keepdim=True)
     blocks = sum(bool(re.fullmatch(r"encoder\.block\.\d+\.block\.4\.weight", name)) for name in plain)
     state = {_transformers_name(name, blocks): tensor for name, tensor in plain.items()}
     codebooks = [tensor for name, tensor in state.items() if name.endswith("codebook.weight")]
@@ -238,14 +227,6 @@ def _dac_from_descript(weights: Mapping[str, Tensor], sample_rate: int) -> Dac:
         )
     codec.model.load_state_dict(state, assign=True)
     return codec
-
-
-def _without_weight_norm(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    plain = {renamed(name, WEIGHT_NORM_NAMES): tensor for name, tensor in weights.items()}
-    for layer in [name.removesuffix("_g") for name in plain if name.endswith("weight_g")]:
-        direction = plain.pop(f"{layer}_v")
-        plain[layer] = direction * plain.pop(f"{layer}_g") / direction.norm(dim=(1, 2), keepdim=True)
-    return plain
 
 
 def _transformers_name(name: str, blocks: int) -> str:

@@ -3,6 +3,7 @@
 import pickle
 import re
 import zipfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,12 +63,7 @@ def newest_checkpoint(folder: Path) -> tuple[Path, Checkpoint] | None:
     saved = checkpoints_in(folder)
     if not saved:
         return None
-    for named_step, path in reversed(saved.items()):
-        try:
-            checkpoint = _read_step(path)
-        except DamagedFile:
-            console.warn(f"{path} is damaged, and is skipped.")
-            continue
+    for named_step, path, checkpoint in _undamaged(saved, reversed(saved)):
         # A renamed file may hold an earlier step than the next file does.
         if not any(checkpoint["global_step"] <= step < named_step for step in saved):
             return path, checkpoint
@@ -84,16 +80,12 @@ def find_checkpoint(path: Path, which: CheckpointChoice = None) -> tuple[Path, C
         return select_checkpoint(path, which)
     folder = _checkpoint_folder(path, which)
     saved = checkpoints_in(folder)
-    losses = _validation_losses(folder)
-    for step in sorted((step for step in losses if step in saved), key=losses.__getitem__):
-        try:
-            checkpoint = _read_step(saved[step])
-        except DamagedFile:
-            console.warn(f"{saved[step]} is damaged, and is skipped.")
-            continue
+    losses = history.validation_losses(_records(folder))
+    best_first = sorted((step for step in losses if step in saved), key=losses.__getitem__)
+    for step, file, checkpoint in _undamaged(saved, best_first):
         if step != max(saved):
             console.warn(f"using step {step:,}, the best in validation. --checkpoint last takes step {max(saved):,}.")
-        return saved[step], checkpoint
+        return file, checkpoint
     return select_checkpoint(path)
 
 
@@ -114,6 +106,15 @@ def select_checkpoint(path: Path, which: CheckpointChoice = None) -> tuple[Path,
         return newest
     file = checkpoints_in(folder)[choose_step(folder, which)]
     return file, _read_step(file)
+
+
+def _undamaged(saved: dict[int, Path], steps: Iterable[int]) -> Iterator[tuple[int, Path, Checkpoint]]:
+    """Read the checkpoints of these steps in turn, and skip damaged ones with a warning."""
+    for step in steps:
+        try:
+            yield step, saved[step], _read_step(saved[step])
+        except DamagedFile:
+            console.warn(f"{saved[step]} is damaged, and is skipped.")
 
 
 def _read_step(path: Path) -> Checkpoint:
@@ -153,9 +154,10 @@ def choose_step(folder: Path, which: CheckpointChoice) -> int:
 
     saved = listing(map(str, steps), MAX_LISTED_STEPS)
     if which == "best":
-        best = history.best_step(_validation_losses(folder), steps)
-        if best is None and _was_validated(folder):  # Only on an earlier validation set, or by an older metric.
-            return steps[-1]
+        records = _records(folder)
+        best = history.best_step(history.validation_losses(records), steps)
+        if best is None and history.by_step(records, history.VALIDATION_LOSS).keys() & steps:
+            return steps[-1]  # It was validated only on an earlier validation set, or by an older metric.
         if best is None:
             raise UserError(
                 f"No checkpoint in {folder} has a validation loss, so none is the best. "
@@ -184,17 +186,7 @@ def _no_checkpoint_yet(run: Path) -> UserError:
     return UserError(f"The run {run} has no checkpoint yet. Let it train until it saves one.")
 
 
-def _validation_losses(folder: Path) -> dict[int, float]:
-    return history.validation_losses(_records(folder))
-
-
-def _was_validated(folder: Path) -> bool:
-    return not history.by_step(_records(folder), history.VALIDATION_LOSS).keys().isdisjoint(checkpoints_in(folder))
-
-
 def _records(folder: Path) -> list[history.Record]:
     """The metrics of the run whose `checkpoints` folder this is. Any other folder has none."""
     folder = folder.absolute()
-    if folder.name != CHECKPOINTS:
-        return []
-    return list(history.read_records(folder.parent / history.METRICS_FILE))
+    return list(history.read_records(folder.parent / history.METRICS_FILE)) if folder.name == CHECKPOINTS else []

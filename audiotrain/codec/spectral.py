@@ -4,14 +4,16 @@ It needs no download, and its tokens have EnCodec's shape. It keeps pitch, rhyth
 so it sounds like an old vocoder.
 """
 
-import math
-from collections.abc import Callable, Iterable
-
-import torch
+from audiotrain.codec.base import Codec
+from collections.abc import Callable
+from collections.abc import Iterable
+from pydantic import Field
+from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
-
-from audiotrain.codec.base import Codec
+from typing import Annotated
+import math
+import torch
 
 SPECTRA_PER_FRAME = 2
 COMPRESSION = 0.5  # On magnitudes, so 0.25 on power: distances then roughly follow loudness.
@@ -29,15 +31,17 @@ class Spectral(Codec):
 
     def __init__(
         self,
-        sample_rate: int = 32000,
-        hop: int = 640,
-        window: int = 2048,
-        mels: int = 160,
-        dimensions: int = 96,
-        codebooks: int = 4,
-        codebook_size: int = 512,
+        sample_rate: Annotated[int, Field(ge=1000, le=2**20)] = 32000,
+        hop: Annotated[int, Field(gt=0, multiple_of=2)] = 640,
+        window: PositiveInt = 2048,
+        mels: PositiveInt = 160,
+        dimensions: PositiveInt = 96,
+        codebooks: PositiveInt = 4,
+        codebook_size: PositiveInt = 512,
     ) -> None:
         super().__init__()
+        if hop > window:
+            raise ValueError("hop should be at most window")
         self.sample_rate = sample_rate
         self.hop = hop
         self.window = window

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 import torch
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -96,7 +97,10 @@ class Vocoder(Codec):
     usual_pitch: Tensor  # The median pitch of the training audio, in semitones above LOWEST_HZ.
 
     def __init__(
-        self, codebook_size: int = 256, widths: Sequence[int] = ENVELOPE_WIDTHS, formant_emphasis: float = 0.2
+        self,
+        codebook_size: PositiveInt = 256,
+        widths: Sequence[PositiveInt] = ENVELOPE_WIDTHS,
+        formant_emphasis: NonNegativeFloat = 0.2,
     ) -> None:
         """`widths` is how many of the envelope's principal components each of its codebooks holds."""
         super().__init__()

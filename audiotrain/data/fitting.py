@@ -77,7 +77,7 @@ def _key(codec: Codec, clips: Sequence[Clip]) -> bytes:
 
 
 def _excerpts(clips: Sequence[Clip], framing: Framing) -> Iterator[Tensor]:
-    """Mono excerpts that cover the same fraction of every clip: one of each channel, from each of its equal sections."""
+    """Mono excerpts that cover the same fraction of every clip, spread evenly over its length and its channels."""
     lengths = [framing.frames(Variant(clip)) for clip in clips]
     fraction = min(1.0, TOTAL_FRAMES / framing.channels / sum(lengths))
     rng = np.random.default_rng(0)

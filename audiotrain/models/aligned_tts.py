@@ -114,9 +114,8 @@ class AlignedTTSModel(TTSModel):
         # The review's alignments are in the cache, unless a base model reads other symbols than the review used.
         cache = cache_folder(settings.cache.path)
         reviewed = corpus.reviewed or [clip for clip in corpus.clips if clip.split != "test"]
-        by_clip = dict(
-            zip(map(id, reviewed), align_corpus(reviewed, self.texts_as_read(reviewed, cache), cache), strict=True)
-        )
+        aligned = align_corpus(reviewed, self.texts_as_read(reviewed, cache), cache)
+        by_clip = dict(zip(map(id, reviewed), aligned, strict=True))
         alignments = [by_clip[id(clip)] for clip in clips]
         tokenizer = self.conditioner.text.tokenizer
         phone_ids = [np.array(tokenizer.encode_phones(alignment.phones)) for alignment in alignments]

@@ -115,12 +115,11 @@ class AudioLM(nn.Module, ABC):
     def feature_readers(self) -> dict[str, FeatureReader]:
         """A reader for each frame conditioner, by its name."""
         framing = Framing.of(self.codec, self.channels)
-        named = self.conditioner.named
+        max_delay = self.lm.delay_pattern.max_delay
         return {
-            name: (named[name].reader_class or FeatureReader)(
-                name, named[name], framing, self.lm.delay_pattern.max_delay
-            )
-            for name in self.conditioner.names_reading("audio")
+            name: (encoder.reader_class or FeatureReader)(name, encoder, framing, max_delay)
+            for name, encoder in self.conditioner.named.items()
+            if self.conditioner.sources[name] == "audio"
         }
 
     def custom_parts(self) -> dict[str, type]:
@@ -405,9 +404,8 @@ class AudioLM(nn.Module, ABC):
         is_null = all(prompt.null for prompt in prompts) and not self.conditioner.has_feature_prefix
         if is_null or not self.conditioner.active:
             return None
-        return self.conditioner(to_device(self.conditioner.encode_prompts(prompts), self.device)).in_precision(
-            self.lm.dtype
-        )
+        conditions = to_device(self.conditioner.encode_prompts(prompts), self.device)
+        return self.conditioner(conditions).in_precision(self.lm.dtype)
 
     def _windowed(
         self, prompts: Sequence[Prompt], first: int, frames: int, lead_in: Mapping[str, np.ndarray] | None = None
@@ -506,18 +504,15 @@ class AudioLM(nn.Module, ABC):
         """The labels as training spelled them. Raises for a name or value that it never saw."""
         if not isinstance(labels, Mapping):
             raise UserError(f'labels must be a dictionary, such as {{"artist": "Ana"}}, not {labels!r}.')
-        return {name: self._known_value(name, value) for name, value in labels.items()}
-
-    def _known_value(self, label: str, value: str) -> str:
-        if label not in self.labels:
-            raise UserError(f"This model has no label {label}. Its labels: {listing(self.labels) or 'none'}.")
-        known = self.labels[label]
-        normalised = unicodedata.normalize("NFC", str(value).strip())
-        if normalised not in known:
-            raise UserError(
-                f"This model was not trained on the {label} {value}.{suggest(normalised, known)} "
-                f"It knows: {listing(known, MAX_LISTED_VALUES)}."
-            )
+        normalised = {name: unicodedata.normalize("NFC", str(value).strip()) for name, value in labels.items()}
+        for name, value in normalised.items():
+            if name not in self.labels:
+                raise UserError(f"This model has no label {name}. Its labels: {listing(self.labels) or 'none'}.")
+            if value not in self.labels[name]:
+                raise UserError(
+                    f"This model was not trained on the {name} {labels[name]}.{suggest(value, self.labels[name])} "
+                    f"It knows: {listing(self.labels[name], MAX_LISTED_VALUES)}."
+                )
         return normalised
 
     def _no_tokens(self) -> Tensor:

@@ -38,27 +38,27 @@ def model_card(model: AudioLM, name: str, kind: str) -> str:
         library = "parler-tts"
     modules = model.plugin_modules()
     plugins = f", plugins=[{', '.join(map(python_string, modules))}]" if modules else ""
+    hub_fields = [f"library_name: {library}", f"pipeline_tag: {PIPELINE_TAGS[model.makes]}"]
+    if NON_COMMERCIAL in map(_licence_of, model.sources.values()):
+        hub_fields.append("license: cc-by-nc-4.0")
+    metrics = [f"- {markdown_code(key)}: {value:.4g}" for key, value in model.origin.get("metrics", {}).items()]
+    licences = [
+        f"- The {markdown(part)} comes from {markdown_code(source)}. Licence: {_licence_of(source)}"
+        for part, source in model.sources.items()
+    ]
     paragraphs = [
-        _front_matter(model, library),
+        ["---", *hub_fields, "---"],
         [f"# {markdown(name)}"],
         _summary(model, kind),
         ["```python", USAGE[library].format(name=python_string(name), plugins=plugins), "```"],
         ["## Data"],
         _data(model),
         ["## Metrics"],
-        _metrics(model),
+        metrics or ["None recorded."],
         ["## Licences"],
-        _licences(model),
+        [*(licences or ["- It holds no one else's weights."]), "- The terms of the training audio apply as well."],
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs) + "\n"
-
-
-def _front_matter(model: AudioLM, library: str) -> list[str]:
-    """What the Hugging Face hub reads."""
-    fields = [f"library_name: {library}", f"pipeline_tag: {PIPELINE_TAGS[model.makes]}"]
-    if any(_licence_of(source) == NON_COMMERCIAL for source in model.sources.values()):
-        fields.append("license: cc-by-nc-4.0")
-    return ["---", *fields, "---"]
 
 
 def _summary(model: AudioLM, kind: str) -> list[str]:
@@ -102,25 +102,5 @@ def _data(model: AudioLM) -> list[str]:
     return lines
 
 
-def _metrics(model: AudioLM) -> list[str]:
-    metrics = model.origin.get("metrics")
-    if not metrics:
-        return ["None recorded."]
-    return [f"- {markdown_code(name)}: {value:.4g}" for name, value in metrics.items()]
-
-
-def _licences(model: AudioLM) -> list[str]:
-    lines = []
-    for part, source in model.sources.items():
-        lines.append(f"- The {markdown(part)} comes from {markdown_code(source)}. Licence: {_licence_of(source)}")
-    if not model.sources:
-        lines.append("- It holds no one else's weights.")
-    lines.append("- The terms of the training audio apply as well.")
-    return lines
-
-
 def _licence_of(source: str) -> str:
-    for pattern, licence in LICENCES.items():
-        if re.fullmatch(pattern, source):
-            return licence
-    return UNKNOWN
+    return next((licence for pattern, licence in LICENCES.items() if re.fullmatch(pattern, source)), UNKNOWN)

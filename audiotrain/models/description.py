@@ -3,11 +3,11 @@
 A description names each replaceable part by a kind, and the registry says which class that is.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -30,24 +30,32 @@ from audiotrain.text.lexicon import read_lexicon
 from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError, first_line, listing
 from audiotrain.utils.rebuildable import Rebuildable, Spec, is_built_in, load_weights
-from audiotrain.utils.schemas import Schema, from_dict
+from audiotrain.utils.schemas import Probability, Schema, from_dict, schema_of
 
 FORMAT = 3  # `migrate.upgrade_description` reads the earlier ones.
 FAMILIES: dict[str, type[AudioLM]] = {cls.family: cls for cls in (MusicModel, TTSModel, AlignedTTSModel, ParlerTTS)}
+# The built-in parts whose stored arguments are checked against their constructors' annotations.
+ANNOTATED_KINDS = {
+    ("codec", "spectral"),
+    ("codec", "vocoder"),
+    ("text_encoder", "phones"),
+    ("text_encoder", "subwords"),
+    ("conditioner", "melody"),
+}
 
 MAX_WINDOW = 2**31  # Frames.
-TENSOR_FACTORIES = (torch.arange, torch.empty, torch.full, torch.hann_window, torch.linspace, torch.ones, torch.zeros)
+RANGE_FACTORIES: set[Any] = {torch.arange, torch.hann_window, torch.linspace}
+TENSOR_FACTORIES: set[Any] = {*RANGE_FACTORIES, torch.empty, torch.full, torch.ones, torch.zeros}
 # How much more than its weights a model may allocate, since modules also make tensors that they do not store.
 TIMES_THE_STORED = 4
 SPARE_TENSORS = 1000
 SPARE_NUMBERS = 2**26
 
-Probability = Annotated[float, Field(ge=0, le=1)]
 StoredTransformer = Annotated[TransformerConfig, from_dict(TransformerConfig)]
 
 
 class UnusablePart(UserError):
-    """A description names a class that is not at hand, or that no longer fits what was stored."""
+    """A description names a class that is not available, or that no longer fits what was stored."""
 
 
 class Part(Schema):
@@ -153,31 +161,6 @@ class _Versioned(Schema):
     audiotrain_format: PositiveInt
 
 
-# The arguments of built-in parts. transformers checks those of the parts that it builds, and a plug-in checks its own.
-
-
-class _Spectral(Schema):
-    sample_rate: int = Field(ge=1000, le=2**20)
-    hop: int = Field(gt=0, multiple_of=2)
-    window: PositiveInt
-    mels: PositiveInt
-    dimensions: PositiveInt
-    codebooks: PositiveInt
-    codebook_size: PositiveInt
-
-    @model_validator(mode="after")
-    def _has_no_gaps(self) -> Self:
-        if self.hop > self.window:
-            raise ValueError("hop should be at most window")
-        return self
-
-
-class _Vocoder(Schema):
-    codebook_size: PositiveInt
-    widths: list[PositiveInt]
-    formant_emphasis: NonNegativeFloat
-
-
 class _TrainedEncoder(Schema):
     """Its arguments are a vocabulary or symbols, and the fields of a `TransformerConfig`."""
 
@@ -189,38 +172,6 @@ class _TrainedEncoder(Schema):
     @classmethod
     def _nest_the_size(cls, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments | {"size": arguments}
-
-
-class _Phones(Schema):
-    symbols: list[str]
-    spare: list[str]
-    dim: PositiveInt
-    num_layers: PositiveInt
-    dropout: Probability
-
-
-class _Subwords(Schema):
-    tokenizer: str
-    tokens: PositiveInt
-    dim: PositiveInt
-
-
-class _Melody(Schema):
-    fuse_method: Literal["prefix", "sum"]
-    steps: int = Field(gt=0, le=1_000_000)
-    steps_per_frame: float = Field(ge=1e-4)
-
-
-ARGUMENTS_OF_KINDS: dict[str, dict[str, type[Schema]]] = {
-    "codec": {"spectral": _Spectral, "vocoder": _Vocoder},
-    "text_encoder": {
-        "builtin": _TrainedEncoder,
-        "transcript": _TrainedEncoder,
-        "phones": _Phones,
-        "subwords": _Subwords,
-    },
-    "conditioner": {"melody": _Melody},
-}
 
 
 def to_config(model: AudioLM) -> dict[str, Any]:
@@ -263,14 +214,16 @@ def current_description(stored: Any, path: Path) -> dict[str, Any]:
         )
     config = migrate.upgrade_description(stored)
     for key, (group, part) in Description.check(config).parts().items():
-        schema = ARGUMENTS_OF_KINDS.get(group, {}).get(part.kind)
-        if schema:
-            schema.check(part.model_extra, within=key)
+        # transformers checks the arguments of the parts that it builds, and a plug-in checks its own.
+        if (group, part.kind) in ANNOTATED_KINDS:
+            schema_of(registry.lookup(group, part.kind)).check(part.model_extra, within=key)
+        elif group == "text_encoder" and part.kind in ("builtin", "transcript"):
+            _TrainedEncoder.check(part.model_extra, within=key)
     return config
 
 
 def specs_of(config: dict[str, Any]) -> dict[str, Spec]:
-    """The class and arguments of each of a description's `parts`. Raises `UnusablePart` if a class is not at hand."""
+    """The class and arguments of each of a description's `parts`. Raises `UnusablePart` if a class is not available."""
     return {key: part.spec(group) for key, (group, part) in Description.check(config).parts().items()}
 
 
@@ -297,8 +250,12 @@ def from_config(config: dict[str, Any], weights: Mapping[str, Tensor]) -> AudioL
 def _build(description: Description, specs: dict[str, Spec]) -> AudioLM:
     family = FAMILIES[description.family]
     codec = specs["codec"]()
-    encoders = {key: _build_encoder(spec) for key, spec in specs.items() if key.startswith(("text_", "conditioners."))}
     # The meta device skips drawing random weights that the stored ones would replace.
+    encoders = {}
+    for key, spec in specs.items():
+        if key.startswith(("text_", "conditioners.")):
+            with torch.device("meta" if getattr(spec.cls, "builds_on_meta", False) else "cpu"):
+                encoders[key] = spec()
     with torch.device("meta"):
         conditioner = family.conditioner_class(
             description.transformer.dim, encoders.get("text_encoder"), description.labels, description.projected
@@ -329,11 +286,6 @@ def _build(description: Description, specs: dict[str, Spec]) -> AudioLM:
         model.adapter = dict(description.adapter)
         add_lora(model, set(description.adapter.frozen), description.adapter.rank, description.adapter.alpha)
     return model
-
-
-def _build_encoder(spec: Spec) -> Any:
-    with torch.device("meta" if getattr(spec.cls, "builds_on_meta", False) else "cpu"):
-        return spec()
 
 
 def _load(model: AudioLM, weights: Mapping[str, Tensor]) -> None:
@@ -390,23 +342,20 @@ class _WithinWeights(TorchFunctionMode):
         self.numbers_left = SPARE_NUMBERS + TIMES_THE_STORED * sum(tensor.numel() for tensor in weights.values())
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if func is nn.init.normal_ and kwargs["tensor"].is_meta:
             return kwargs["tensor"]  # There is nothing to draw, and torch would import its compiler to draw it.
         if func in TENSOR_FACTORIES:
             self.tensors_left -= 1
-            self.numbers_left -= _numbers_made(func, args, kwargs)
+            if func in RANGE_FACTORIES:
+                # On the meta device these would import half of torch. Their largest argument is about their length.
+                self.numbers_left -= max((abs(value) for value in args if isinstance(value, int)), default=0)
+            else:
+                self.numbers_left -= func(*args, **kwargs | {"device": "meta"}).numel()
         if self.tensors_left < 0:
             raise ValueError("it describes far more layers than its weights have: see num_layers")
         if self.numbers_left < 0:
             raise ValueError("it describes a far larger model than its weights hold: see its widths and sizes")
         return func(*args, **kwargs)
-
-
-def _numbers_made(factory: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    if factory in (torch.arange, torch.hann_window, torch.linspace):
-        # On the meta device these would import half of torch. No argument is far from their length.
-        return int(max((abs(value) for value in args if isinstance(value, int)), default=0))
-    return factory(*args, **kwargs | {"device": "meta"}).numel()

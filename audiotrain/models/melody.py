@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import soxr
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from audiotrain import audio
@@ -18,7 +19,6 @@ from audiotrain.data.augment import Augmentation
 from audiotrain.data.features import FeatureReader
 from audiotrain.data.windows import Variant, check_unchanged
 from audiotrain.nn.conditioners import Conditioner, FrameConditioner
-from audiotrain.nn.context import FuseMethod
 from audiotrain.utils.cache_store import key_of
 from audiotrain.utils.errors import UserError
 
@@ -55,12 +55,14 @@ class ChromaReader(FeatureReader):
     def crop_entry(self, entry: bytes | memoryview, first: int, frames: int) -> np.ndarray:
         """The melody goes on past a crop that is shorter than the window, as it does in generation."""
         classes = np.frombuffer(entry, np.uint8)
-        first_step = min(round(self._seconds(first) * chroma.STEPS_PER_SECOND), len(classes) - 1)
+        start = first * self.framing.hop / self.framing.sample_rate
+        first_step = min(round(start * chroma.STEPS_PER_SECOND), len(classes) - 1)
         return ONE_HOT[classes[first_step : first_step + self.conditioner.steps]]
 
     def read_crop(self, variant: Variant, augmentation: Augmentation, first: int, frames: int) -> np.ndarray:
         steps = self.conditioner.steps
-        return ONE_HOT[self._pitch_classes(variant, self._seconds(first), steps / chroma.STEPS_PER_SECOND)[:steps]]
+        start = first * self.framing.hop / self.framing.sample_rate
+        return ONE_HOT[self._pitch_classes(variant, start, steps / chroma.STEPS_PER_SECOND)[:steps]]
 
     def of_recording(self, path: Path) -> tuple[np.ndarray, int]:
         try:
@@ -95,9 +97,6 @@ class ChromaReader(FeatureReader):
             window[steps < 0] = lead_in[steps[steps < 0].clip(min=-len(lead_in))]
         return window
 
-    def _seconds(self, frames: int) -> float:
-        return frames * self.framing.hop / self.framing.sample_rate
-
     def _pitch_classes(self, variant: Variant, start: float, seconds: float) -> np.ndarray:
         """Those of a clip at its variant's speed, which also changes the pitch. The times are those at that speed."""
         clip, speed = variant.clip, self.framing.true_speed(variant)
@@ -120,14 +119,19 @@ class Melody(FrameConditioner):
     dim = chroma.PITCH_CLASSES
     reader_class = ChromaReader
 
-    def __init__(self, fuse_method: FuseMethod, steps: int, steps_per_frame: float) -> None:
+    def __init__(
+        self,
+        fuse_method: Literal["prefix", "sum"],
+        steps: Annotated[int, Field(gt=0, le=1_000_000)],
+        steps_per_frame: Annotated[float, Field(ge=1e-4)],
+    ) -> None:
         super().__init__()
         self.fuse_method = fuse_method
         self.steps = steps
         self.steps_per_frame = steps_per_frame
 
     @classmethod
-    def at_frame_rate(cls, frame_rate: float, fuse_method: FuseMethod) -> "Melody":
+    def at_frame_rate(cls, frame_rate: float, fuse_method: Literal["prefix", "sum"]) -> "Melody":
         """A conditioner for a codec's frames. The model's `set_window` then gives it its length."""
         return cls(fuse_method, 1, chroma.STEPS_PER_SECOND / frame_rate)
 

@@ -145,9 +145,11 @@ class MusicModel(AudioLM):
         return [name for name in self.family_options() if name != "melody" or name in self.conditioner.sources]
 
     def make_request(self, text: str, options: GenerationOptions, seed: int) -> MusicRequest:
-        prompt = Prompt(self._or_default_caption(text), options.labels, features=options.features)
         self._warn_of_unused_text(text)
-        return MusicRequest(self, prompt, options, seed)
+        if not text.strip() and self.default_caption:
+            console.warn_once(f"there is no text, so it plays what it was trained on as {self.default_caption!r}.")
+            text = self.default_caption
+        return MusicRequest(self, Prompt(text, options.labels, features=options.features), options, seed)
 
     def preview_request(
         self, prompt: Prompt, duration: float | None, options: GenerationOptions, seed: int
@@ -193,12 +195,6 @@ class MusicModel(AudioLM):
                     f"{self.codec.frame_rate:g} a second. Give a longer condition or a shorter duration."
                 )
         return frames
-
-    def _or_default_caption(self, text: str) -> str:
-        if text.strip() or not self.default_caption:
-            return text
-        console.warn_once(f"there is no text, so it plays what it was trained on as {self.default_caption!r}.")
-        return self.default_caption
 
     def _warn_of_unused_text(self, text: str) -> None:
         encoder = self.conditioner.text

@@ -87,19 +87,20 @@ class SpeechProfile:
         paces = {speaker: Pace(**pace) for speaker, pace in _paces_of(clips, texts).items()}
         return cls(language, phonemes, paces, _usual_longest(texts))
 
-    @property
-    def commonest_speaker(self) -> str:
-        return next(iter(self.paces))
-
     def seconds(self, text: str, speaker: str = ANYONE) -> float:
-        pace = self.paces.get(speaker, self.paces[ANYONE])
-        return pace.seconds(text)
+        return self.paces.get(speaker, self.paces[ANYONE]).seconds(text)
 
 
 @disk_cached
 def _paces_of(clips: Sequence[Clip], texts: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Each speaker's pace, commonest speaker first, and that of all speakers under ANYONE."""
+    rows_of_speaker = defaultdict(list)
+    for row, clip in enumerate(clips):
+        rows_of_speaker[clip.speaker].append(row)
+    commonest_first: dict[str, Sequence[int]] = dict(sorted(rows_of_speaker.items(), key=lambda item: -len(item[1])))
+    commonest_first[ANYONE] = range(len(clips))
     paces = {}
-    for speaker, rows in _rows_by_speaker(clips).items():
+    for speaker, rows in commonest_first.items():
         measured = rows[:: math.ceil(len(rows) / MAX_CLIPS)]
         seconds = np.array([clips[row].duration for row in measured])
         paces[speaker] = asdict(Pace.fit([texts[row] for row in measured], seconds))
@@ -109,14 +110,3 @@ def _paces_of(clips: Sequence[Clip], texts: Sequence[str]) -> dict[str, dict[str
 @disk_cached
 def _usual_longest(texts: Sequence[str]) -> int:
     return int(np.percentile([len(text) for text in texts], USUAL_LENGTH_PERCENTILE))
-
-
-def _rows_by_speaker(clips: Sequence[Clip]) -> dict[str, Sequence[int]]:
-    """Commonest first, and with every row under ANYONE."""
-    rows = defaultdict(list)
-    for row, clip in enumerate(clips):
-        rows[clip.speaker].append(row)
-    commonest_first = sorted(rows, key=lambda speaker: -len(rows[speaker]))
-    by_speaker: dict[str, Sequence[int]] = {speaker: rows[speaker] for speaker in commonest_first}
-    by_speaker[ANYONE] = range(len(clips))
-    return by_speaker

@@ -128,9 +128,8 @@ class ParlerTTS(TTSModel):
 
     def prompt_for(self, clip: Clip, offset: float = 0.0, cache: Path | None = None) -> Prompt:
         prompt = super().prompt_for(clip, offset, cache)
-        return replace(
-            prompt, labels={**prompt.labels, **_description_of(self.descriptions, self.default_caption, clip)}
-        )
+        description = _description_of(self.descriptions, self.default_caption, clip)
+        return replace(prompt, labels={**prompt.labels, **description})
 
     def batch_options(self, settings: Settings, corpus: Corpus, clips: Sequence[Clip]) -> dict[str, Any]:
         describe = partial(_description_of, self.descriptions, self.default_caption)

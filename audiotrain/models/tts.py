@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
@@ -63,17 +62,8 @@ class TTSModel(AudioLM):
     request_class: ClassVar[type[SpeechRequest]] = SpeechRequest
     joins_sentences: ClassVar[bool] = True  # Whether a chunk holds as many of a paragraph's sentences as fit.
 
-    def __init__(
-        self,
-        codec: Codec,
-        conditioner: Conditioner,
-        lm: LanguageModel,
-        window: int,
-        sampling: Sampling,
-        *,
-        speaking: SpeechProfile,
-    ) -> None:
-        super().__init__(codec, conditioner, lm, window, sampling)
+    def __init__(self, *args: Any, speaking: SpeechProfile, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.speaking = speaking
 
     @property
@@ -182,10 +172,8 @@ class TTSModel(AudioLM):
     # Training
 
     def batch_options(self, settings: Settings, corpus: Corpus, clips: Sequence[Clip]) -> dict[str, Any]:
-        return {
-            "transcripts": self.texts_as_read(clips, cache_folder(settings.cache.path)),
-            "with_transcript_ids": True,
-        }
+        transcripts = self.texts_as_read(clips, cache_folder(settings.cache.path))
+        return {"transcripts": transcripts, "with_transcript_ids": True}
 
     def default_losses(self, settings: Settings) -> dict[str, tuple[Loss, float]]:
         losses = super().default_losses(settings)
@@ -200,12 +188,14 @@ class TTSModel(AudioLM):
         if context is None or self.conditioner.text is None or self.conditioner.text.place != "cross":
             return None
         maps: list[Tensor] = []
+
+        def record(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            maps.append(layer.weights(*args, **kwargs)[0])
+
         with ExitStack() as hooks:
             for layer in self.lm.modules():
                 if isinstance(layer, CrossAttention):
-                    hooks.enter_context(
-                        layer.register_forward_pre_hook(partial(_record_weights, maps), with_kwargs=True)
-                    )
+                    hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
             self.lm.teacher_forced_logits(tokens[None], context)
         if not maps:
             return None
@@ -380,7 +370,7 @@ class TTSModel(AudioLM):
         if path is None or text is None:
             raise UserError("A prompt needs both its recording and its words: --prompt-audio and --prompt-text.")
         samples = self._end_of_recording(path, self.window)
-        if len(samples) == self.window * self.codec.hop:
+        if samples.shape[-1] == self.window * self.codec.hop:
             limit = self.window / self.codec.frame_rate
             raise UserError(f"{path} is over the {limit:g} s that the model can hold. Give a few seconds.")
         [symbols] = self._transcribe([self._readable(text, options.lexicon)], options.lexicon)
@@ -396,7 +386,7 @@ class TTSModel(AudioLM):
 
     def _default_speaker(self) -> dict[str, str]:
         """The label of the commonest speaker, if the model has one."""
-        commonest = self.speaking.commonest_speaker
+        commonest = next(iter(self.speaking.paces))
         if commonest not in self.speakers:
             return {}
         others = [name for name in self.speakers if name != commonest]
@@ -475,7 +465,3 @@ def _ctc_symbols(settings: Settings, conditioner: Conditioner) -> int:
     if not isinstance(conditioner.text.tokenizer, Sized):
         raise UserError("speech.ctc_weight needs the number of the text encoder's ids. Give its tokenizer a __len__.")
     return len(conditioner.text.tokenizer)
-
-
-def _record_weights(maps: list[Tensor], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    maps.append(layer.weights(*args, **kwargs)[0])

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -12,6 +13,7 @@ from audiotrain.nn.conditioners import ABSENT, Conditioner, Conditions
 from audiotrain.nn.context import Condition, Context, fuse
 from audiotrain.nn.text_encoders import TextEncoder
 from audiotrain.text.phones import FEATURE_SIZES, LETTERS, TRAITS, PhoneTokenizer, phone_symbols, traits_of
+from audiotrain.utils.schemas import Probability
 
 TAPS = 3
 SYMBOL_STD = 0.5
@@ -58,7 +60,9 @@ class PhoneEncoder(TextEncoder):
     max_tokens = None
     place = "sum"
 
-    def __init__(self, symbols: list[str], spare: list[str], dim: int, num_layers: int, dropout: float) -> None:
+    def __init__(
+        self, symbols: list[str], spare: list[str], dim: PositiveInt, num_layers: PositiveInt, dropout: Probability
+    ) -> None:
         super().__init__()
         self.dim = dim
         self.dropout = dropout

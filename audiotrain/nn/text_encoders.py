@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any, ClassVar, Self
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -323,7 +324,7 @@ class SubwordEmbedding(TextEncoder):
     place = "prefix"
     max_tokens = None
 
-    def __init__(self, tokenizer: str, tokens: int, dim: int) -> None:
+    def __init__(self, tokenizer: str, tokens: PositiveInt, dim: PositiveInt) -> None:
         super().__init__()
         self.tokenizer = SubwordTokenizer(tokenizer)
         self.dim = dim

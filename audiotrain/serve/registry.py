@@ -11,7 +11,6 @@ from typing import Any
 from audiotrain.checkpoints.audiocraft import LM_FILE
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.checkpoints.loading import load
-from audiotrain.checkpoints.native import CONFIG_FILE
 from audiotrain.models.aligned_tts import AlignedTTSModel
 from audiotrain.models.base import AudioLM
 from audiotrain.serve.data_api import Dataset, open_dataset
@@ -19,6 +18,7 @@ from audiotrain.serve.protocol import APIError, not_found
 from audiotrain.utils import console
 from audiotrain.utils.destinations import is_run
 from audiotrain.utils.errors import printable
+from audiotrain.utils.hub import CONFIG_FILE
 
 OPENAI_MODELS = ("tts-1", "gpt-4o-mini-tts")  # Names that start with these mean the default model.
 CACHED_CHECKPOINTS = 3  # Of those requested as NAME@STEP, beside each run's default checkpoint.

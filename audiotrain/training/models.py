@@ -1,6 +1,7 @@
 """From the config to a new model."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import psutil
 import torch
@@ -16,7 +17,6 @@ from audiotrain.models.base import AudioLM
 from audiotrain.models.description import FAMILIES
 from audiotrain.models.melody import Melody
 from audiotrain.nn.conditioners import Conditioner
-from audiotrain.nn.context import FuseMethod
 from audiotrain.nn.decoding import Sampling, sees_the_future
 from audiotrain.nn.patterns import DelayPattern
 from audiotrain.nn.text_encoders import T5Encoder, TextEncoder
@@ -170,7 +170,7 @@ def _text_encoder(
     return parts.make_text_encoder(settings, texts) if is_wanted and has_text else None
 
 
-def _melody_fuse_method(settings: Settings, codec: Codec, text_encoder: TextEncoder | None) -> FuseMethod:
+def _melody_fuse_method(settings: Settings, codec: Codec, text_encoder: TextEncoder | None) -> Literal["prefix", "sum"]:
     """By default MusicGen's prefix for a model with MusicGen's parts, so that it can be exported as one."""
     if settings.conditioners.melody.place != "auto":
         return settings.conditioners.melody.place

@@ -2,10 +2,13 @@
 
 import reprlib
 from dataclasses import fields
-from typing import Any, Self
+from functools import cache
+from typing import Annotated, Any, Self, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, ValidationError, create_model
 from pydantic_core import core_schema
+
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class Schema(BaseModel):
@@ -26,6 +29,14 @@ class Schema(BaseModel):
             requirement = "should be a dictionary" if fault["type"] == "model_type" else fault["msg"]
             requirement = requirement.removeprefix("Input ").removeprefix("Value error, ")
             raise ValueError(f"{key} is {reprlib.repr(fault['input'])}: {requirement}") from None
+
+
+@cache
+def schema_of(cls: Any) -> type[Schema]:
+    """A schema from a constructor's annotations. No argument may be missing, even if it has a default."""
+    arguments = get_type_hints(cls.__init__, include_extras=True)
+    del arguments["return"]
+    return create_model(cls.__name__, __base__=Schema, **arguments)
 
 
 def from_dict(cls: Any) -> GetPydanticSchema:
