@@ -251,10 +251,7 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
         segments = [step_segments[row] for row in rows]
         seed = int(self._rng(step, MODEL_STREAM, part).integers(SEED_LIMIT))
         try:
-            prompts = [
-                self.source.training_prompt(step_segments[row], self.dropout, self._rng(step, PROMPT_STREAM, row))
-                for row in rows
-            ]
+            prompts = [self._prompt(step_segments[row], step, row) for row in rows]
             return self.source.batch(segments, prompts, self.source.scored(step_segments), seed)
         except UserError as error:
             return error  # Raised in a loader worker, it would reach the user wrapped in a traceback.
@@ -296,6 +293,9 @@ class TrainingBatches(torch.utils.data.Dataset[Batch | UserError]):
             segments.append(Segment(clip, number, variant, crop.start, len(crop)))
         self._latest_segments = {step: segments}
         return segments
+
+    def _prompt(self, segment: Segment, step: int, row: int) -> Prompt:
+        return self.source.training_prompt(segment, self.dropout, self._rng(step, PROMPT_STREAM, row))
 
     def _rng(self, step: int, *stream: int) -> np.random.Generator:
         return np.random.default_rng([self.sampler.seed, step, *stream])

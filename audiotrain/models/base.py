@@ -20,8 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from audiotrain import audio
-from audiotrain.codec.base import Codec, encode_channels
-from audiotrain.codec.streaming import decode_stream
+from audiotrain.codec.base import Codec, decode_stream, encode_channels
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus
 from audiotrain.data.augment import Augmentation

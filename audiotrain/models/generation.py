@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 
 from audiotrain import audio
-from audiotrain.codec.streaming import LOOKAHEAD, ChunkDecoder, fade_from
+from audiotrain.codec.base import LOOKAHEAD, ChunkDecoder, fade_from
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.nn.decoding import Sampling, whole_number
 from audiotrain.utils import console

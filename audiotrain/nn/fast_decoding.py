@@ -182,20 +182,23 @@ class GraphStep:
             """Running it twice changes nothing, so the graph's warm-up is harmless."""
             return lm.states(self._tokens, context, cache)[:, -1]
 
-        self._run: Callable[[], Tensor] = step
-        if like.is_cuda:
-            try:
-                with torch.cuda.device(like.device):
-                    self._run = _graphed(step)
-            except (RuntimeError, AssertionError) as error:
-                line = f"decoding is slower, because it cannot run as a CUDA graph here: {first_line(error)}."
-                console.warn_exception(error, line)
+        self._run = _graphed_if_possible(step, like.device) if like.is_cuda else step
 
     def __call__(self, tokens: Tensor) -> Tensor:
         self._tokens.copy_(tokens)
         states = self._run().clone()  # The next replay overwrites the graph's output.
         self._position += 1
         return states
+
+
+def _graphed_if_possible(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    try:
+        with torch.cuda.device(device):
+            return _graphed(step)
+    except (RuntimeError, AssertionError) as error:
+        line = f"decoding is slower, because it cannot run as a CUDA graph here: {first_line(error)}."
+        console.warn_exception(error, line)
+        return step
 
 
 def _graphed(step: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -1,20 +1,21 @@
-import json
-import os
-import shutil
-import subprocess
-import sys
+from audiotrain.codec.base import decode_stream
+from audiotrain.codec.pretrained import Encodec
+from helpers import RELEASE
+from helpers import beeps
+from helpers import checkpoint
+from helpers import read_beeps
 from pathlib import Path
-
+import audiotrain
+import json
 import numpy as np
+import os
 import pyloudnorm
 import pytest
+import shutil
 import soundfile
+import subprocess
+import sys
 import torch
-from helpers import RELEASE, beeps, checkpoint, read_beeps
-
-import audiotrain
-from audiotrain.codec.pretrained import Encodec
-from audiotrain.codec.streaming import decode_stream
 
 
 @pytest.fixture(scope="module")
