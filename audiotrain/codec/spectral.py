@@ -4,16 +4,16 @@ It needs no download, and its tokens have EnCodec's shape. It keeps pitch, rhyth
 so it sounds like an old vocoder.
 """
 
-from audiotrain.codec.base import Codec
-from collections.abc import Callable
-from collections.abc import Iterable
-from pydantic import Field
-from pydantic import PositiveInt
+import math
+from collections.abc import Callable, Iterable
+from typing import Annotated
+
+import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
-from typing import Annotated
-import math
-import torch
+
+from audiotrain.codec.base import Codec
 
 SPECTRA_PER_FRAME = 2
 COMPRESSION = 0.5  # On magnitudes, so 0.25 on power: distances then roughly follow loudness.

@@ -59,7 +59,7 @@ def test_the_default_is_the_best_that_can_be_read_with_a_note_unless_it_is_the_l
 def test_a_voice_is_chosen_by_its_error_and_one_that_logged_none_by_its_last_step(which):
     for name, errors, best in (("new", {1: 1.8, 2: 1.5, 3: 1.6}, 2), ("old", {}, 3)):
         run = make_run({1: 4.7, 2: 5.2, 3: 6.0}, saved=[1, 2, 3], name=name)
-        run.log({"step": 3, "train/duration": 0.1})
+        run.log({"step": 3, "train/ce": 4.0, "train/duration": 0.1})
         for step, error in errors.items():
             run.log({"step": step, "valid/error": error})
         assert find_checkpoint(run.path, which)[0] == run.checkpoint(best)

@@ -1,17 +1,17 @@
 """Mimi with its published weights."""
 
-from audiotrain import UserError
-from audiotrain import audio
-from audiotrain.codec.base import decode_stream
-from audiotrain.codec.pretrained import Mimi
-from helpers import SPEECH
-from helpers import make_speech
+import shutil
 from pathlib import Path
-import audiotrain
+
 import numpy as np
 import pytest
-import shutil
 import torch
+from helpers import SPEECH, make_speech
+
+import audiotrain
+from audiotrain import UserError, audio
+from audiotrain.codec.base import decode_stream
+from audiotrain.codec.pretrained import Mimi
 
 pytestmark = pytest.mark.slow  # The weights are a download.
 

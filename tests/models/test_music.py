@@ -1,21 +1,20 @@
-from audiotrain.codec.base import decode_stream
-from audiotrain.codec.pretrained import Encodec
-from helpers import RELEASE
-from helpers import beeps
-from helpers import checkpoint
-from helpers import read_beeps
-from pathlib import Path
-import audiotrain
 import json
-import numpy as np
 import os
-import pyloudnorm
-import pytest
 import shutil
-import soundfile
 import subprocess
 import sys
+from pathlib import Path
+
+import numpy as np
+import pyloudnorm
+import pytest
+import soundfile
 import torch
+from helpers import RELEASE, beeps, checkpoint, read_beeps
+
+import audiotrain
+from audiotrain.codec.base import decode_stream
+from audiotrain.codec.pretrained import Encodec
 
 
 @pytest.fixture(scope="module")
