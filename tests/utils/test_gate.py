@@ -23,8 +23,9 @@ INSIDE_THE_GATE = {
     ("checkpoints/musicgen.py", "tokenizer.save_pretrained"),
     ("checkpoints/parler.py", "safetensors.torch.save_file"),
     ("audio/writing.py", "av.open"),  # Memory.
+    ("training/optimizers.py", "torch.save"),  # Memory.
     ("report/page.py", "soundfile.write"),  # Memory.
-    ("training/callbacks/checkpoints.py", "self.trainer.save_checkpoint"),  # Through AtomicCheckpointIO.
+    ("training/callbacks/run.py", "self.trainer.save_checkpoint"),  # Through AtomicCheckpointIO.
 }
 
 
