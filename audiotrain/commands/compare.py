@@ -15,6 +15,7 @@ from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import RunFolder, is_run, runs_under
 from audiotrain.checkpoints.history import flat_scores
 from audiotrain.checkpoints.reading import CheckpointChoice, parse_which
+from audiotrain.config.keys import INHERITED, TARGET, flatten, is_our_target
 from audiotrain.metrics.base import method
 from audiotrain.report.comparison import ComparedRun, Comparison, SeedGroup
 from audiotrain.utils.errors import UserError, listing
@@ -23,7 +24,6 @@ from audiotrain.utils.files import StrPath
 NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e-?\d+)?)")
 MAX_LISTED_KEYS = 3
 ABSENT = object()  # The value of a key that a run's config lacks.
-INHERITED = "inherited"  # Stands in a stored config for a value that comes from the model in `init_from`.
 # A validation loss is per token of one codec, on fixed excerpts of fixed clips. These keys change the codec or clips.
 CODEC_KEYS = ("codec.", "compression_model_checkpoint", "sample_rate")
 DATA_KEYS = ("datasource.", "dataset.segment_duration", "dataset.valid.")
@@ -54,7 +54,7 @@ def compare(*runs: StrPath | Iterable[StrPath], checkpoint: CheckpointChoice = N
     """
     which = parse_which(checkpoint)
     folders = _find_runs(runs)
-    configs = [_flattened(migrate.without_class_paths(folder.read_config())) for folder in folders]
+    configs = [_flat_config(folder) for folder in folders]
     settings = _differing_settings(configs)
     steps, warnings = _steps_to_show(folders, which)
     compared = []
@@ -159,16 +159,12 @@ def _model_scores(evaluation: dict[str, Any] | None) -> dict[str, float]:
 # The settings that differ.
 
 
-def _flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in config.items():
-        if isinstance(value, dict):
-            flat |= _flattened(value, f"{prefix}{name}.")
-        elif name == "_target_" and str(value).startswith("audiotrain."):
-            # Built-in classes are known by name alone, since their modules differ between releases.
-            flat[prefix + name] = "audiotrain's " + re.sub(r"^([a-z_0-9]+\.)+", "", value)
-        else:
-            flat[f"{prefix}{name}"] = value
+def _flat_config(folder: RunFolder) -> dict[str, Any]:
+    """Built-in classes are known by name alone, since their modules differ between releases."""
+    flat = flatten(migrate.without_class_paths(folder.read_config()))
+    for key, value in flat.items():
+        if key.endswith(TARGET) and is_our_target(value):
+            flat[key] = "audiotrain's " + re.sub(r"^([a-z_0-9]+\.)+", "", value)
     return flat
 
 

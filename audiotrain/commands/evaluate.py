@@ -52,7 +52,10 @@ def evaluation_data(model: AudioLM, given: Sequence[str] = ()) -> EvaluationData
 
     `given` are overrides that name another dataset. Its test split is held out, or else all of its clips.
     """
-    run = _saved_run(model)
+    path = Path(model.origin.get("source", ""))
+    run = None
+    if path.suffix == ".ckpt":  # Loading the model has verified it.
+        run = SavedRun(path.absolute(), read_checkpoint(path, verify=False)["audiotrain"])
     if given:
         dataset = _given_dataset(model, given, run)
         moved = _moved_dataset(dataset, run) if run else None
@@ -86,7 +89,12 @@ def _on_own_audio(model: AudioLM, own: Dataset) -> EvaluationData:
 
 def _on_given_audio(model: AudioLM, dataset: Dataset, run: SavedRun | None) -> EvaluationData:
     corpus = dataset.corpus
-    own = _own_dataset_if_useful(model, run)
+    own = None
+    if run and model.makes == "music":  # Only music is compared with its training audio.
+        try:
+            own = _own_dataset(model, run)
+        except UserError as error:
+            console.warn_exception(error, f"the run's own data cannot be read. {error}")
     held_out, split = _held_out(corpus, corpus.clips, "given")
     trained_on: Sequence[Clip] = []
     if own:
@@ -105,12 +113,14 @@ def _on_given_audio(model: AudioLM, dataset: Dataset, run: SavedRun | None) -> E
 def _given_dataset(model: AudioLM, given: Sequence[str], run: SavedRun | None) -> Dataset:
     keys = {Override.parse(override).key for override in given}
     for key in sorted(keys):
-        if not any(is_within(key, section) for section in READING_KEYS):
+        if not is_within(key, *READING_KEYS):
             raise UserError(f"{key} has no effect on `evaluate`, which takes only {listing(READING_KEYS)}.")
     if not keys & {"dset", "datasource.train"}:
         raise UserError(f"{given[0]} says how to read other audio than the run's. Give that with --dset PATH.")
 
-    borrowed = _reading_of_run(run)
+    # Other audio from the same source is likely to be read as the run's tables were.
+    stored = flatten(run.stored["config"]) if run else {}
+    borrowed = {key: value for key, value in stored.items() if is_within(key, *BORROWED_KEYS)}
     if isinstance(model, TTSModel):
         borrowed["speech.language"] = model.speaking.language
     names_columns = bool(keys & COLUMN_KEYS)
@@ -125,12 +135,6 @@ def _given_dataset(model: AudioLM, given: Sequence[str], run: SavedRun | None) -
     return Dataset(sources, review_corpus(settings, sources.audited, model.configured_as))
 
 
-def _reading_of_run(run: SavedRun | None) -> dict[str, Any]:
-    """How the run read its tables. Other audio from the same source is likely to need the same."""
-    config = flatten(run.stored["config"]) if run else {}
-    return {key: value for key, value in config.items() if any(is_within(key, section) for section in BORROWED_KEYS)}
-
-
 def _held_out(corpus: Corpus, otherwise: Sequence[Clip], otherwise_name: str) -> tuple[Sequence[Clip], str]:
     """The clips to evaluate on and the name of their split: the test split if there is one, and else `otherwise`."""
     dropped = sum(problem.dropped for problem in corpus.problems)
@@ -142,23 +146,6 @@ def _held_out(corpus: Corpus, otherwise: Sequence[Clip], otherwise_name: str) ->
     if not otherwise:
         raise UserError("There is no held-out audio. Give some with --dset PATH.")
     return otherwise, otherwise_name
-
-
-def _saved_run(model: AudioLM) -> SavedRun | None:
-    source = Path(model.origin.get("source", ""))
-    if source.suffix != ".ckpt":
-        return None
-    return SavedRun(source.absolute(), read_checkpoint(source, verify=False)["audiotrain"])  # Loading verified it.
-
-
-def _own_dataset_if_useful(model: AudioLM, run: SavedRun | None) -> Dataset | None:
-    if run is None or model.makes != "music":  # Only music is compared with its training audio.
-        return None
-    try:
-        return _own_dataset(model, run)
-    except UserError as error:
-        console.warn_exception(error, f"the run's own data cannot be read. {error}")
-        return None
 
 
 def _own_dataset(model: AudioLM, run: SavedRun) -> Dataset:
@@ -257,12 +244,7 @@ def _read_text_file(path: StrPath) -> TextFile:
 
 
 def _evaluate(
-    model: AudioLM,
-    given: list[str],
-    text_file: TextFile | None,
-    judges: Judges,
-    limit: int,
-    seed: int,
+    model: AudioLM, given: list[str], text_file: TextFile | None, judges: Judges, limit: int, seed: int
 ) -> Evaluation:
     if text_file and not isinstance(model, TTSModel):
         raise UserError(f"--text-file gives words to say, and this is a {model.family} model. Leave it out.")

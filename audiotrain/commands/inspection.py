@@ -110,7 +110,8 @@ def completions(line: str, commands: Sequence[str]) -> list[str]:
         group = name.partition("=")[0]
         candidates = [f"{group}={option}" for option in _options(group, folders)]
     else:
-        candidates = [f"{group}=" for group in _groups(folders)]
+        groups = [path.name for folder in folders for path in folder.iterdir() if files.is_group(path.name, folders)]
+        candidates = [f"{group}=" for group in [*groups, "hydra/launcher"]]
         candidates += [_next_part(key, name) for key in [*known_keys(), *MORE_KEYS]]
     if not arguments and not prefix:
         candidates += commands
@@ -121,13 +122,8 @@ def _config_dir(arguments: list[str]) -> str | None:
     for index, argument in enumerate(arguments):
         flag, _, value = argument.partition("=")
         if flag in FOLDER_FLAGS:
-            return value or arguments[index + 1]
+            return value if "=" in argument else arguments[index + 1]
     return None
-
-
-def _groups(folders: list[Path]) -> list[str]:
-    names = [path.name for folder in folders for path in folder.iterdir()]
-    return [name for name in names if files.is_group(name, folders)] + ["hydra/launcher"]
 
 
 def _options(group: str, folders: list[Path]) -> list[str]:

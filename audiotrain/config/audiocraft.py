@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -17,6 +16,7 @@ from audiotrain.config.overrides import Override, escaped, is_text_key
 from audiotrain.config.settings import known_keys
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import StrPath
 
 EXAMPLE = "such as solver=musicgen/musicgen_base_32khz"
 DELAYS = "codebooks_pattern.delay.delays"
@@ -75,8 +75,16 @@ class Translation(NamedTuple):
     choices: dict[str, str]  # AudioCraft's solver and dset, which name the run.
 
 
-def translate(folder: Path, overrides: Sequence[Override]) -> Translation:
-    """The folder as one primary config in audiotrain's keys. With an audiotrain solver, only its dset is used."""
+def translate(config_dir: StrPath | None, config_name: str | None, overrides: Sequence[Override]) -> Translation | None:
+    """The folder as one primary config in audiotrain's keys, or None if the folder is not AudioCraft's.
+
+    With an audiotrain solver, only the folder's dset is used.
+    """
+    folder = files.audiocraft_folder(config_dir)
+    if folder is None:
+        return None
+    if config_name not in (None, files.ROOT):
+        raise UserError(f"{config_dir} is AudioCraft's config folder, which has one primary. Leave out --config-name.")
     choices = [item for item in overrides if item.value.removesuffix(".yaml") in files.options_of(item.key, [folder])]
     has_solver = any(item.key == "solver" for item in choices)
     if not has_solver:

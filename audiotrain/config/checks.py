@@ -64,7 +64,10 @@ def checked_settings(config: ConfigData, assignments: Sequence[Assignment], name
     except ValidationError as error:
         faults += _value_faults(error.errors(), last)
     else:
-        faults = faults or [*_settings_of_the_unchosen(settings, assignments, references), *_conflicts(settings)]
+        if not faults:
+            faults += _settings_of_the_unchosen(settings, assignments, references)
+            for conflicts_of in (_model, _speech, _starting_point, _optimizer, _spectral_codec, _data, _plug_ins):
+                faults += conflicts_of(settings)
     if faults:
         raise UserError(*faults)
     return settings
@@ -240,11 +243,6 @@ def _quoting_advice(error: ErrorDetails) -> str:
 
 
 # Values that cannot work together, or with what is installed
-
-
-def _conflicts(settings: Settings) -> Iterator[str]:
-    for conflicts_of in (_model, _speech, _starting_point, _optimizer, _spectral_codec, _data, _plug_ins):
-        yield from conflicts_of(settings)
 
 
 def _model(settings: Settings) -> Iterator[str]:

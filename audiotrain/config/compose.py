@@ -83,11 +83,12 @@ class Composition:
         self._edits: list[HydraOverride] = []  # Other keys, parsed by Hydra's grammar.
         self._texts: ConfigData = {}  # Paths and prompts, as typed.
         self._values: ConfigData = {}  # What `with_values` has set.
-        if not allow_sweep_keys:
-            self._refuse_sweep_keys()
+        for_sweeps = [override for override in self.overrides if is_within(override.key, *SWEEP_KEYS)]
+        if for_sweeps and not allow_sweep_keys and all(override.key != JOB_NUMBER for override in self.overrides):
+            raise UserError(f"{for_sweeps[0]} is for sweeps. Add --multirun, or take it out.")
 
         with _explaining_errors():
-            translation = self._translate_audiocraft(config_dir, config_name)
+            translation = audiocraft.translate(config_dir, config_name, self.overrides)
             self._primary = translation.primary if translation else files.read_primary(config_name, self._folders)
             removed = [Override("~", key, "") for key in self._primary.removed] if self._primary else []
             for override in removed + self.overrides:
@@ -206,22 +207,6 @@ class Composition:
         return changed
 
     # Sorting the overrides
-
-    def _refuse_sweep_keys(self) -> None:
-        keys = [override.key for override in self.overrides]
-        for override in self.overrides:
-            if is_within(override.key, *SWEEP_KEYS) and JOB_NUMBER not in keys:
-                raise UserError(f"{override} is for sweeps. Add --multirun, or take it out.")
-
-    def _translate_audiocraft(
-        self, config_dir: StrPath | None, config_name: str | None
-    ) -> audiocraft.Translation | None:
-        folder = files.audiocraft_folder(config_dir)
-        if folder and config_name not in (None, files.ROOT):
-            raise UserError(
-                f"{config_dir} is AudioCraft's config folder, which has one primary. Leave out --config-name."
-            )
-        return audiocraft.translate(folder, self.overrides) if folder else None
 
     def _sort(self, override: Override) -> None:
         key, value = override.key, override.value

@@ -5,6 +5,7 @@ from typing import Any
 
 ConfigData = dict[str, Any]
 TARGET = "_target_"
+INHERITED = "inherited"  # What a fine-tune's config shows for a key that the base model decides.
 
 
 def flatten(config: ConfigData, prefix: str = "") -> ConfigData:

@@ -33,7 +33,7 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
 from audiotrain.config.files import DEFAULTS, MODEL_SCALE, OVERLAY_GROUPS, ROOT, Origin, parse_config, read_config
-from audiotrain.config.keys import TARGET, ConfigData, flatten, is_within, remove_key, set_key
+from audiotrain.config.keys import TARGET, ConfigData, flatten, remove_key, set_key
 from audiotrain.config.overrides import Override
 from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.utils.errors import UserError
@@ -272,13 +272,9 @@ def defaults_of(layers: Sequence[Layer]) -> Defaults:
     defaults = {}
     for layer in layers:
         if layer.origin is Origin.BUILT_IN and not layer.name.startswith("callbacks/"):
-            values = flatten(layer.content).items()
-            defaults[layer.name] = {key: value for key, value in values if _is_default(key)}
+            values = flatten({name: node for name, node in layer.content.items() if name != "hydra"})
+            defaults[layer.name] = {key: value for key, value in values.items() if not key.endswith(TARGET)}
     return defaults
-
-
-def _is_default(key: str) -> bool:
-    return not key.endswith(TARGET) and not is_within(key, "hydra")
 
 
 def with_stored_defaults(layers: Sequence[Layer], stored: Defaults) -> list[Layer]:

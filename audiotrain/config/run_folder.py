@@ -3,7 +3,6 @@
 import filecmp
 import os
 import re
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -81,12 +80,9 @@ def _holds_a_copy(first: Path, second: Path) -> bool:
     """Whether `second` has the audio of `first`. One shared file, such as a jingle, is not enough."""
     if first.is_file() or second.is_file():
         return filecmp.cmp(first, second, shallow=False)
-    names = [os.path.relpath(path, first) for path in islice(_audio_under(first), FILES_COMPARED)]
+    paths = (os.path.join(parent, name) for parent, names in walk(str(first)) for name in names if is_audio(name))
+    names = [os.path.relpath(path, first) for path in islice(paths, FILES_COMPARED)]
     return filecmp.cmpfiles(first, second, names, shallow=False)[0] == names
-
-
-def _audio_under(folder: Path) -> Iterator[str]:
-    return (os.path.join(parent, name) for parent, names in walk(str(folder)) for name in names if is_audio(name))
 
 
 def _absolute(path: Any) -> Path:

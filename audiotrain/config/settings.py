@@ -13,7 +13,17 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
-from audiotrain.config.keys import TARGET, ConfigData, as_list, flatten, has_target, is_our_target, remove_key, set_key
+from audiotrain.config.keys import (
+    INHERITED,
+    TARGET,
+    ConfigData,
+    as_list,
+    flatten,
+    has_target,
+    is_our_target,
+    remove_key,
+    set_key,
+)
 from audiotrain.config.values import (
     AtLeast2,
     AtLeast4,
@@ -47,7 +57,6 @@ from audiotrain.corpus.addresses import public_addresses
 from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError
 
-INHERITED = "inherited"  # What a fine-tune's config shows for a key that the base model decides.
 TEXT_ENCODER = "conditioners.description.model"
 TASK_OF_TEXT_ENCODER = {"transcript": "speech", "phones": "voice"}
 

@@ -122,7 +122,8 @@ def _choices(text: str) -> list[str]:
     override = Override.parse(text)
     key = override.prefix + override.key
     if override.key == "dset" or is_text_key(override.key):
-        if _is_one_text(override):
+        is_quoted_or_list = text_value(override.value) != override.value
+        if override.key in NEVER_SWEPT or is_quoted_or_list or os.path.exists(os.path.expanduser(override.value)):
             return [text]
         return [f"{key}={value}" for value in override.value.split(",")]
     try:
@@ -134,8 +135,3 @@ def _choices(text: str) -> list[str]:
         return [f"{key}={value}" for value in parsed.sweep_string_iterator()]
     except HydraException as error:
         raise UserError(f"Cannot sweep over {text}: {first_line(error)}. List the values: KEY=A,B.") from error
-
-
-def _is_one_text(override: Override) -> bool:
-    is_quoted_or_list = text_value(override.value) != override.value
-    return override.key in NEVER_SWEPT or is_quoted_or_list or os.path.exists(os.path.expanduser(override.value))

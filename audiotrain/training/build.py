@@ -201,7 +201,8 @@ class Job:
             models.prepare_for_training(config, model)
 
         messages.print_model(solver, clips, trainer.describe())
-        messages.print_run(self.folder, self.step, changes)
+        resuming = f", resuming from step {self.step:,}" if self.step else ""
+        messages.print_section("Run", [f"{self.folder.path}{resuming}", *(f"changed {line}" for line in changes)])
         if model and new_data:
             messages.warn_of_unknown_words(model, config, clips)
         self.solver, self.model = solver, solver.model

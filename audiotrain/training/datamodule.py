@@ -345,7 +345,7 @@ def _examples(config: Settings, corpus: Corpus, model: AudioLM) -> list[Example]
 
 
 def _candidate_clips(config: Settings, corpus: Corpus, wanted: int, longest: float) -> Iterator[Clip]:
-    """A few from across each set, with held-out ones before training ones."""
+    """A few clips from across each split, with held-out clips before training clips."""
     pools = [corpus.part("valid"), corpus.part("train")]
     source = config.datasource
     if source.generate and source.generate != source.train:

@@ -30,8 +30,9 @@ from audiotrain.utils.hub import public_name
 from audiotrain.utils.rebuildable import Spec
 
 TENSORS_NAMED = 4
-CHANGEABLE = ("model.", "codebooks_pattern.", "conditioners.description._target_")  # Or checked by themselves.
-# What to say of a base model that does not fit one of these.
+# Keys that a fine-tune may change, or that have a check of their own.
+CHANGEABLE = ("model.", "codebooks_pattern.", "conditioners.description._target_")
+# A fine-tune can add these but not take them away. Each text completes "The base model ...".
 KEPT_OR_ADDED = {
     "channels": "is stereo",
     "conditioners.melody.use": "follows a melody",
@@ -100,7 +101,7 @@ def freeze(model: AudioLM, patterns: str | list[str] | None) -> None:
 
 
 def _add_new_conditioners(settings: Settings, model: AudioLM, clips: Sequence[Clip]) -> list[str]:
-    """Add those of the config that the base lacks. Their projections start at zero, so the model starts as it was."""
+    """Add the config's conditioners that the base lacks. Their projections start at zero, so nothing changes yet."""
     conditioner = model.conditioner
     specs = parts.conditioner_specs(settings)
     for name in specs.keys() & conditioner.named.keys():
@@ -123,9 +124,9 @@ def _add_new_conditioners(settings: Settings, model: AudioLM, clips: Sequence[Cl
 
 
 def _rebuild_language_model(settings: Settings, model: AudioLM) -> list[str]:
-    """Build it again with the config's classes, dropout and codebook pattern, and keep every weight that still fits.
+    """Build the model again with the config's classes, dropout and codebook pattern, keeping every weight that fits.
 
-    So it is exactly the model that its checkpoints describe.
+    Changing it in place could leave it unlike the model that is later rebuilt from its checkpoints.
     """
     old = model.lm
     old_classes = old.custom_classes()
@@ -232,11 +233,8 @@ def _check_is_the_same(settings: Settings, key: str, wanted: Spec, own: Spec | N
     """A fine-tune keeps its base's conditioners, so a config that names one again must agree with the base."""
     differs = own and any(own.settings.get(name, value) != value for name, value in wanted.settings.items())
     if own is None or own.cls is not wanted.cls or differs:
-        has = (
-            "none"
-            if own is None
-            else registry.display_name(own.cls) + " with other arguments" * (own.cls is wanted.cls)
-        )
+        has = registry.display_name(own.cls) if own else "none"
+        has += " with other arguments" if own and own.cls is wanted.cls else ""
         raise UserError(
             f"{key} cannot be changed in a fine-tune, and {settings.init_from} has {has}. Leave the keys under {key} "
             "out, or add yours under a new name."

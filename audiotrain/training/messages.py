@@ -61,6 +61,7 @@ def data_report(corpus: Corpus) -> dict[str, list[str]]:
 
 
 def print_model(solver: Solver, clips: Sequence[Clip], devices: str) -> None:
+    """What will train and how, with a warning for settings that are probably mistakes."""
     config, model, codec = solver.config, solver.language_model, solver.token_codec
     millions = sum(weight.numel() for weight in solver.trainable().values()) / 1e6
     weights = f"{millions:,.{1 if millions > 1 else 3}f} M trainable weights"
@@ -87,11 +88,6 @@ def print_model(solver: Solver, clips: Sequence[Clip], devices: str) -> None:
         warn(
             f"the run ends inside its warm-up of {warmup} steps. To reach the full rate, lower schedule.cosine.warmup."
         )
-
-
-def print_run(run: RunFolder, step: int, changes: list[str]) -> None:
-    headline = f"{run.path}, resuming from step {step:,}" if step else str(run.path)
-    print_section("Run", [headline, *(f"changed {change}" for change in changes)])
 
 
 def print_generate_command(model: Path, *options: str) -> None:

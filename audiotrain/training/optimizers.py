@@ -48,8 +48,10 @@ def make_optimizer(settings: Settings, weights: Weights, fused: bool = False, **
     if isinstance(node.get("betas"), list):  # torch wants a tuple of floats.
         node["betas"] = tuple(float(beta) if isinstance(beta, int) else beta for beta in node["betas"])
 
+    matrices = _group({name: weight for name, weight in weights.items() if weight.ndim > 1})
+    vectors = _group({name: weight for name, weight in weights.items() if weight.ndim <= 1}) | {"weight_decay": 0.0}
     try:
-        optimizer = targets.build("optim", node, _parameter_groups(weights))
+        optimizer = targets.build("optim", node, [group for group in (matrices, vectors) if group["params"]])
         optimizer.register_step_pre_hook(_run_closure_first)
     except AttributeError as error:
         raise UserError(
@@ -68,12 +70,6 @@ def _node(settings: Settings) -> ConfigData:
     if optim.optimizer:
         return {TARGET: BUILT_IN[optim.optimizer], "lr": optim.lr, **optim.adam.as_dict()}
     return optim.node() | {"lr": optim.lr}
-
-
-def _parameter_groups(weights: Weights) -> list[dict[str, Any]]:
-    matrices = _group({name: weight for name, weight in weights.items() if weight.ndim > 1})
-    vectors = _group({name: weight for name, weight in weights.items() if weight.ndim <= 1})
-    return [group for group in (matrices, vectors | {"weight_decay": 0.0}) if group["params"]]
 
 
 def _group(weights: Weights) -> dict[str, Any]:
@@ -133,7 +129,7 @@ def _for_grown_table(state: dict[str, Any], old_shape: list[int], weight: Tensor
 
 
 def check_optimizer_arguments(settings: Settings) -> None:
-    """What can be checked before there is a model."""
+    """Check the optimizer's class and the names of its arguments, which needs no model."""
     node = _node(settings)
     path = node.pop(TARGET)
     target = targets.resolve("optim", path)
@@ -179,7 +175,9 @@ def expected_state(settings: Settings, weights: Weights) -> dict[str, dict[str, 
                 raise UserError(f"optim._target_={path} cannot train this model: {first_line(error)}.") from error
             return None
 
-    names = {weight: name for group in optimizer.param_groups for weight, name in _named(group)}
+    names: dict[Tensor, str] = {}
+    for group in optimizer.param_groups:
+        names.update(zip(group["params"], group.get("param_names", ()), strict=False))
     if len(names) < len(weights):  # The class has regrouped the weights without their names.
         return None
     return {
@@ -198,7 +196,7 @@ def _shape(value: Any, stand_in: Tensor, weight: Tensor) -> torch.Size | None:
 
 
 def is_standard(optimizer: Optimizer) -> bool:
-    """Whether it is torch's or built in. Such an optimizer keeps the same entries for a weight at every step."""
+    """Whether the class is torch's or built in. Such an optimizer keeps the same entries for a weight at every step."""
     return type(optimizer) in (Muon, DAdaptAdam) or type(optimizer).__module__.startswith("torch.optim.")
 
 
@@ -247,10 +245,6 @@ def check_storable(key: str, path: str, state: Any) -> None:
 def dadapt_adam(params: Any, lr: float, betas: tuple[float, float], eps: float, weight_decay: float) -> Optimizer:
     with contextlib.redirect_stdout(io.StringIO()):  # It announces its options.
         return DAdaptAdam(params, lr, betas, eps, weight_decay, decouple=True)
-
-
-def _named(group: dict[str, Any]) -> list[tuple[Tensor, str]]:
-    return list(zip(group["params"], group.get("param_names", ()), strict=False))
 
 
 class Muon(torch.optim.AdamW):

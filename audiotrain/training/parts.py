@@ -32,7 +32,7 @@ NamedConditioners = dict[str, tuple[FrameConditioner | TextEncoder, Source]]
 
 
 def plugins_of(settings: Settings) -> list[Any]:
-    """The modules and classes that a config brings to hand, for opening a checkpoint or the model of `init_from`."""
+    """The plug-ins and custom classes that a config names, for opening a checkpoint or the model of `init_from`."""
     named = targets_in({"model": settings.model, "conditioners": settings.conditioners.as_dict()})
     classes = [targets.class_named_by(key, path) for key, path in named if not is_our_target(path)]
     return [*as_list(settings.plugins), *(cls for cls in classes if isinstance(cls, type))]
@@ -102,10 +102,9 @@ def conditioner_specs(settings: Settings) -> dict[str, Spec]:
         if name == "labels":
             raise UserError("conditioners.labels holds the learned labels. Give your conditioner another name.")
         cls, arguments = targets.class_and_arguments(f"conditioners.{name}", node, FrameConditioner, TextEncoder)
-        not_its_own = (
-            ["use", "place", "dropout"] if name == "melody" else ["dropout"] * issubclass(cls, FrameConditioner)
-        )
-        specs[name] = Spec(cls, {key: value for key, value in arguments.items() if key not in not_its_own})
+        ours = ["use", "place"] if name == "melody" else []  # Keys that audiotrain reads, and the class is not given.
+        ours += ["dropout"] if name == "melody" or issubclass(cls, FrameConditioner) else []
+        specs[name] = Spec(cls, {key: value for key, value in arguments.items() if key not in ours})
     return specs
 
 

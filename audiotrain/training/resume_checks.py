@@ -20,7 +20,7 @@ from audiotrain.corpus.clip_table import seconds_of
 from audiotrain.training.run_data import NEW_RUN, RunData
 from audiotrain.utils.errors import UserError
 
-# Callbacks repeat other keys, and the other two say where a run is and not what it is.
+# Callbacks only repeat other keys. resume_from and run_dir say where a run is stored, which changes nothing in it.
 UNREPORTED = ("callbacks", "resume_from", "run_dir")
 # These sections may hold a user's class and its arguments, so a key that is added or taken out is a change too.
 WITH_USERS_CLASSES = ("solver", "model", "losses", "conditioners", "optim", "schedule")

@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 TRAINED_STATE = ("state_dict", "ema", "ema_at_last_update", "optimizer_states")  # The parts of a checkpoint that learn.
 
 
+# What Lightning reads from a checkpoint to resume. It would fail late and obscurely if any of this were damaged.
+
+
 class _Group(Schema):
     params: list[int]
     built_with: dict[str, Any] = Field(default_factory=dict)
@@ -107,7 +110,7 @@ def load_and_check(solver: Solver, resume: Resume) -> None:
 
 
 def check_optimizer_state(stored: dict[str, Any], weights: Weights, settings: Settings) -> None:
-    """The state of a user's own class may be anything, so only the weights that it belongs to are checked."""
+    """Refuse damaged state. A user's own class may keep anything, so for that only the list of weights is checked."""
     stored = migrate.upgrade_optimizer_state(stored)
     optimizer = make_optimizer(settings, weights)
     groups = optimizer.state_dict()["param_groups"]
@@ -119,9 +122,9 @@ def check_optimizer_state(stored: dict[str, Any], weights: Weights, settings: Se
     for stored_group, group in zip(stored["param_groups"], groups, strict=True):
         _check_settings(stored_group, group)
         changed = changed_arguments(stored_group, group).keys() - {"lr", "fused"}
-        for number, name, shape in zip(
-            group["params"], group["param_names"], stored_group["param_shapes"], strict=True
-        ):
+        entries = zip(group["params"], group["param_names"], stored_group["param_shapes"], strict=True)
+        for number, name, shape in entries:
+            where = f"optimizer_states.0.state.{number}"
             state = stored["state"].get(number, {})
             if state == {}:  # No gradient has reached the weight.
                 continue
@@ -132,11 +135,9 @@ def check_optimizer_state(stored: dict[str, Any], weights: Weights, settings: Se
                     f"{listing(sorted(missing))}, which this run has not kept. Put that back, or set another run_dir."
                 )
             if missing or shape != list(weights[name].shape):
-                raise ValueError(f"optimizer_states.0.state.{number} is not what the optimizer keeps for {name}")
+                raise ValueError(f"{where} is not what the optimizer keeps for {name}")
             for key, value in state.items():
-                _check_tensor(
-                    f"optimizer_states.0.state.{number}.{key}", torch.as_tensor(value), expected[name].get(key)
-                )
+                _check_tensor(f"{where}.{key}", torch.as_tensor(value), expected[name].get(key))
 
 
 def _check_settings(stored: dict[str, Any], new: dict[str, Any]) -> None:

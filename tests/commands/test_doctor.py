@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +88,20 @@ def test_what_fails_is_named_with_its_fix(cli, songs, setting, failed, fix):
     assert fix in failure["detail"] + failure["fix"]
     assert failure["fix"]
     assert not list(Path().iterdir())
+
+
+def test_the_first_trials_model_is_freed_before_the_second_is_built(songs, monkeypatch):
+    models, alive = [], []
+
+    def build_model(*arguments, build=audiotrain.Solver.build_model):
+        alive.append(sum(model() is not None for model in models))
+        model = build(*arguments)
+        models.append(weakref.ref(model))
+        return model
+
+    monkeypatch.setattr(audiotrain.Solver, "build_model", build_model)
+    assert audiotrain.doctor(overrides=train_command(songs, "run")).ok
+    assert alive == [0, 0]
 
 
 def test_a_disk_that_is_too_small_fails(songs, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from audiotrain.codec.spectral import Spectral
 from audiotrain.config import targets
 from audiotrain.config.compose import compose_settings
-from audiotrain.config.keys import flatten
+from audiotrain.config.keys import flatten, targets_in
 from audiotrain.config.settings import Settings
 from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError
@@ -18,6 +18,11 @@ def plug_ins(monkeypatch):
     """Composing looks only at the kinds' names."""
     monkeypatch.setitem(registry.REGISTERED["codec"], "mine", Spectral)
     monkeypatch.setitem(registry.REGISTERED["text_encoder"], "letters", object)
+
+
+def test_a_class_that_is_named_inside_a_list_is_found():
+    config = {"optim": {"_target_": None}, "schedule": {"_target_": "a.B", "schedulers": [{"_target_": "__main__.C"}]}}
+    assert dict(targets_in(config)) == {"schedule": "a.B", "schedule.schedulers.0": "__main__.C"}
 
 
 def test_settings_read_as_attributes_and_by_key_and_survive_pickling():

@@ -30,7 +30,7 @@ from audiotrain.checkpoints.loading import load
 from audiotrain.codec.base import Codec
 from audiotrain.commands.doctor import trial
 from audiotrain.commands.doctor.fast_paths import NO_FIX, FastPath, fast_paths
-from audiotrain.commands.doctor.trial import LAST_STEP, SAMPLE_SECONDS, SAVED_STEP, Excerpt, Outcome, Trial
+from audiotrain.commands.doctor.trial import LAST_STEP, SAVED_STEP, Encoding, Excerpt, Outcome, build_trial
 from audiotrain.config.compose import Composition
 from audiotrain.config.keys import targets_in
 from audiotrain.config.overrides import Override, Overrides, as_overrides
@@ -49,6 +49,7 @@ from audiotrain.training.raw_sources import check_may_label, unlabelled_sources
 from audiotrain.training.sources import Sources
 from audiotrain.training.trainer import make_loggers
 from audiotrain.utils import console, registry
+from audiotrain.utils.console import format_duration
 from audiotrain.utils.cores import usable_cores
 from audiotrain.utils.devices import APPLE_GPU, has_cuda, is_out_of_memory, unused_gpu
 from audiotrain.utils.errors import UserError, first_line, listing, printable
@@ -109,18 +110,14 @@ class Estimate:
         return sum(self.seconds_by_part.values())
 
     def __str__(self) -> str:
-        parts = [
-            f"{name} {console.format_duration(seconds)}"
-            for name, seconds in self.seconds_by_part.items()
-            if seconds >= 0.05
-        ]
+        parts = [f"{name} {format_duration(part)}" for name, part in self.seconds_by_part.items() if part >= 0.05]
         memory = f"about {console.size(self.memory_bytes)} for each process"
         if self.gpu_memory_bytes is not None:
             memory = f"{console.size(self.gpu_memory_bytes)} on each GPU, and {memory}"
         steps = f"{console.count(self.steps, 'step')} of {self.seconds_per_step:.3g} s"
         disk = f"{console.size(self.checkpoint_bytes)} a checkpoint, and {console.size(self.cache_bytes)} of cache"
         rows = {
-            "Time": f"about {console.format_duration(self.seconds)}, for {steps}",
+            "Time": f"about {format_duration(self.seconds)}, for {steps}",
             "": ", ".join(parts),
             "Memory": memory,
             "Disk": f"up to {console.size(self.disk_bytes)}: {disk}",
@@ -206,9 +203,9 @@ class _Examination:
 
     def _examine(self, composition: Composition, folder: Path) -> None:
         real = self._read_data(composition, folder)
-        steps = Trial(composition, real, folder)
+        run_dir = folder / "run"
         with self._memory.watching():
-            job, disk = self._make_model(steps, real)
+            job, disk = self._make_model(composition, real, run_dir)
             with self._checking("codec") as findings:
                 encoding = trial.encoding_to_do(job)
                 clips = job.corpus.part("valid") or job.corpus.part("train")
@@ -219,12 +216,12 @@ class _Examination:
         prompt = job.datamodule.examples[0].prompt if job.datamodule.examples else Prompt()
         generates = job.solver.language_model is not None
         del job
-        resumed = self._resume(steps, real, first)
+        resumed = self._resume(composition, real, run_dir, first)
         self._estimate(real, first, resumed, encoding, disk, gpu_memory)
         if not generates:
             return
 
-        model = self._generate(steps.run_dir, real, prompt)
+        model = self._generate(run_dir, real, prompt)
         if real.trainer.device.type == "cuda":
             torch.set_float32_matmul_precision("high")  # As in training.
         for path in fast_paths(model, prompt, getattr(torch, real.trainer.dtype), real.config.compile):
@@ -243,7 +240,7 @@ class _Examination:
             return composition
         with self._checking("labelling") as findings:
             self._excerpt = excerpt = trial.labelled_excerpt(composition.settings, sources, folder)
-            total, tried = map(console.format_duration, (excerpt.all_seconds, excerpt.seconds))
+            total, tried = map(format_duration, (excerpt.all_seconds, excerpt.seconds))
             detail = f"{total} need to be cut and transcribed, so the job is tried on an excerpt of {tried}\n"
             detail += "the estimate leaves out fitting the codec and aligning"
             findings.append(Finding("labelling", "ok", detail))
@@ -278,9 +275,9 @@ class _Examination:
                 findings.append(Finding("data", "ok", detail))
         return real
 
-    def _make_model(self, steps: Trial, real: Job) -> tuple[Job, DiskPlan]:
+    def _make_model(self, composition: Composition, real: Job, run_dir: Path) -> tuple[Job, DiskPlan]:
         with self._checking("model") as findings:
-            job = steps.start()
+            job = build_trial(composition, real, run_dir)
             weights = sum(weight.numel() for weight in job.solver.trainable().values())
             tokens = f"the {job.solver.token_codec.kind} codec" if job.solver.token_codec else "raw audio"
             detail = f"{weights:,} trainable weights over {tokens}, on {job.trainer.describe()}"
@@ -306,10 +303,10 @@ class _Examination:
             findings.append(Finding("training", "ok", detail))
         return outcome
 
-    def _resume(self, steps: Trial, real: Job, first: Outcome) -> Outcome:
+    def _resume(self, composition: Composition, real: Job, run_dir: Path, first: Outcome) -> Outcome:
         gc.collect()  # Otherwise two models would be in memory at once.
         with self._checking("saving and resuming") as findings:
-            resumed = trial.train(steps.resume())
+            resumed = trial.train(build_trial(composition, real, run_dir, resumes=True))
             before, after = first.loss(LAST_STEP), resumed.loss(LAST_STEP)
             tolerance = RESUMED_LOSS_TOLERANCE["cpu" if real.trainer.device.type == "cpu" else "gpu"]
             detail = f"from step {SAVED_STEP}, step {LAST_STEP} has a loss of {after:.5f}; without a stop, {before:.5f}"
@@ -325,21 +322,15 @@ class _Examination:
         with self._checking("generating") as findings:
             model = load(run_dir, device=str(real.trainer.device), plugins=plugins_of(real.config))
             began = time.perf_counter()
-            sound = model.to_audio(model.sample_previews([prompt], SAMPLE_SECONDS, seed=0)[0])
+            sound = model.to_audio(model.sample_previews([prompt], trial.SAMPLE_SECONDS, seed=0)[0])
             if not np.isfinite(sound).all():
                 raise UserError("The codec decodes to numbers that are not finite. Check its weights.")
-            made = console.format_duration(sound.shape[-1] / model.sample_rate)
+            made = format_duration(sound.shape[-1] / model.sample_rate)
             findings.append(Finding("generating", "ok", f"{made} of sound in {time.perf_counter() - began:.2f} s"))
         return model
 
     def _estimate(
-        self,
-        real: Job,
-        first: Outcome,
-        resumed: Outcome,
-        encoding: trial.Encoding,
-        disk: DiskPlan,
-        gpu_memory: int | None,
+        self, real: Job, first: Outcome, resumed: Outcome, encoding: Encoding, disk: DiskPlan, gpu_memory: int | None
     ) -> None:
         if not trial.steps_left(real):
             detail = f"{real.folder.path} has had all its {real.step:,} steps"

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,8 +47,9 @@ MEMORY_POLL_SECONDS = 0.02
 def trial_clips(corpus: Corpus, solver: Solver) -> Corpus:
     """So few clips that little has to be encoded. The model is still that of the whole corpus."""
     clips = [clip for split, most in CLIPS.items() for clip in _across_lengths(corpus.part(split), most)]
-    if solver.language_model is None or solver.language_model.makes == "music":
-        clips = [_opening(clip, solver.config.dataset.segment_duration) for clip in clips]
+    if solver.language_model is None or solver.language_model.makes == "music":  # A transcript needs its whole clip.
+        cut = solver.config.dataset.segment_duration
+        clips = [replace(clip, end=clip.start + cut, duration=cut) if clip.duration > cut else clip for clip in clips]
     return replace(corpus, clips=clips)
 
 
@@ -59,18 +60,12 @@ def _across_lengths(clips: Sequence[Clip], most: int) -> list[Clip]:
     return [clips[int(row)] for row in longest_first[::stride][:most]]
 
 
-def _opening(clip: Clip, seconds: float) -> Clip:
-    if clip.duration <= seconds:
-        return clip
-    return replace(clip, end=clip.start + seconds, duration=seconds)
-
-
-@dataclass
-class Outcome:
+class Outcome(NamedTuple):
     """What one training of the trial measured."""
 
     rows: dict[int, Record]  # The records of metrics.jsonl, by step.
-    measured: Measuring
+    validating_seconds: float
+    saving_seconds: float
     validation_audio_seconds: float
 
     def loss(self, step: int) -> float:
@@ -82,70 +77,53 @@ class Outcome:
         return sum(self.rows[step].get(name, math.nan) for name in names)
 
 
-class Trial:
-    """Makes the two short jobs of a trial. `real` is the job that the user would run."""
+def build_trial(composition: Composition, real: Job, run_dir: Path, resumes: bool = False) -> Job:
+    """A short job in `run_dir` that stands for the `real` one. It trains from scratch up to LAST_STEP.
 
-    def __init__(self, composition: Composition, real: Job, folder: Path) -> None:
-        self._composition = composition
-        self._real = real
-        self.run_dir = folder / "run"
+    If it `resumes`, it instead continues that trial from SAVED_STEP, and also generates samples.
+    """
+    settings, dataset = real.config, real.config.dataset
+    batch_size = dataset.batch_size
+    if dataset.micro_batch_size != "auto":
+        # One micro-batch for each rank, or two on a GPU, where memory peaks in the second. More would add nothing.
+        micro_batches = 1 if real.trainer.device.type == "cpu" else 2
+        batch_size = min(batch_size, micro_batches * real.trainer.world_size * dataset.micro_batch_size)
+    overrides: dict[str, Any] = {
+        "run_dir": run_dir,
+        "resume_from": None,
+        "datasource.weights": None,
+        "dataset.batch_size": batch_size,
+        "dataset.sample_on_weight": False,
+        "optim.steps": max(settings.total_steps, LAST_STEP),
+        "optim.patience": None,
+        "trainer.max_steps": LAST_STEP,
+        "checkpoint.every_steps": SAVED_STEP,
+        "checkpoint.every_minutes": 0,
+        "checkpoint.keep_last": 2,
+        "valid.every_steps": LAST_STEP if settings.valid.every_steps else 0,
+        "generate.every_steps": LAST_STEP if settings.generate.every_steps and resumes else 0,
+        "logging.every_steps": 1,
+        "evaluate.every_steps": 0,
+        "profile": False,
+    }
+    overrides |= {f"loggers.{name}": None for name in settings.loggers}  # Otherwise W&B would record a run.
+    if settings.resume_from:
+        overrides["from_checkpoint"] = None
+    if settings.datasource.minutes:
+        overrides["datasource.minutes"] = settings.datasource.minutes
+    labelled = Sources(settings).labelled
+    if labelled:
+        overrides["datasource.train"] = [labelled.get(path, path) for path in settings.datasource.paths("train")]
+    if resumes:
+        overrides["generate.lm.gen_duration"] = SAMPLE_SECONDS
+        files.delete(RunFolder(run_dir).checkpoint(LAST_STEP))
 
-    def start(self) -> Job:
-        """The job that trains up to LAST_STEP from scratch, with its model and batches already built."""
-        job = self._job({"generate.every_steps": 0})
-        _check_main_memory(job)
-        return job
-
-    def resume(self) -> Job:
-        """The job that resumes from SAVED_STEP. It also generates samples."""
-        files.delete(RunFolder(self.run_dir).checkpoint(LAST_STEP))
-        return self._job({"generate.lm.gen_duration": SAMPLE_SECONDS})
-
-    def _job(self, more: dict[str, Any]) -> Job:
-        job = plan_job(self._composition.with_values(self._overrides() | more), [Measuring()], trial_clips)
-        check_device_works(job.trainer.device)
-        job.build_solver()
-        job.build_batches()
-        return job
-
-    def _overrides(self) -> dict[str, Any]:
-        settings = self._real.config
-        overrides: dict[str, Any] = {
-            "run_dir": self.run_dir,
-            "resume_from": None,
-            "datasource.weights": None,
-            "dataset.batch_size": self._batch_size(),
-            "dataset.sample_on_weight": False,
-            "optim.steps": max(settings.total_steps, LAST_STEP),
-            "optim.patience": None,
-            "trainer.max_steps": LAST_STEP,
-            "checkpoint.every_steps": SAVED_STEP,
-            "checkpoint.every_minutes": 0,
-            "checkpoint.keep_last": 2,
-            "valid.every_steps": LAST_STEP if settings.valid.every_steps else 0,
-            "generate.every_steps": LAST_STEP if settings.generate.every_steps else 0,
-            "logging.every_steps": 1,
-            "evaluate.every_steps": 0,
-            "profile": False,
-        }
-        overrides |= {f"loggers.{name}": None for name in settings.loggers}  # Otherwise W&B would record a run.
-        if settings.resume_from:
-            overrides["from_checkpoint"] = None
-        if settings.datasource.minutes:
-            overrides["datasource.minutes"] = settings.datasource.minutes
-        labelled = Sources(settings).labelled
-        if labelled:
-            overrides["datasource.train"] = [labelled.get(path, path) for path in settings.datasource.paths("train")]
-        return overrides
-
-    def _batch_size(self) -> int:
-        """One micro-batch for each rank, or two on a GPU, where memory peaks in the second. More would add nothing."""
-        dataset = self._real.config.dataset
-        if dataset.micro_batch_size == "auto":
-            return dataset.batch_size
-        trainer = self._real.trainer
-        micro_batches = 1 if trainer.device.type == "cpu" else 2
-        return min(dataset.batch_size, micro_batches * trainer.world_size * dataset.micro_batch_size)
+    job = plan_job(composition.with_values(overrides), [Measuring()], trial_clips)
+    check_device_works(job.trainer.device)
+    job.build_solver()
+    job.build_batches()
+    _check_main_memory(job)
+    return job
 
 
 def train(job: Job) -> Outcome:
@@ -156,7 +134,8 @@ def train(job: Job) -> Outcome:
     if LAST_STEP not in rows:
         raise UserError(f"Training stopped before step {LAST_STEP}. Leave out the callback or limit that stopped it.")
     measured = next(callback for callback in job.callbacks if isinstance(callback, Measuring))
-    return Outcome(rows, measured, seconds_of(job.datamodule.held_out))
+    # Only its figures are kept, since the callback holds the model, which must be freed before the next is built.
+    return Outcome(rows, measured.validating_seconds, measured.saving_seconds, seconds_of(job.datamodule.held_out))
 
 
 def _check_main_memory(job: Job) -> None:
@@ -232,7 +211,7 @@ def encoding_to_do(job: Job) -> Encoding:
     if not audio_seconds:
         return Encoding(0, 0)
     tokens = audio_seconds * source.framing.sample_rate / source.framing.hop * source.codebooks
-    seconds = audio_seconds * _seconds_to_encode_one(job) / job.trainer.world_size
+    seconds = audio_seconds * _time_per_audio_second(job) / job.trainer.world_size
     return Encoding(seconds, round(tokens * np.dtype(TOKEN_DTYPE).itemsize))
 
 
@@ -247,7 +226,7 @@ def _unencoded_seconds(job: Job, clips: Sequence[Clip], variants: int) -> float:
     return float(missing_variants @ numbers_of(clips, "duration"))
 
 
-def _seconds_to_encode_one(job: Job) -> float:
+def _time_per_audio_second(job: Job) -> float:
     """Measure the time to read, augment and encode one second of audio."""
     device = job.trainer.device
     assert job.solver.token_codec
@@ -274,21 +253,15 @@ def _seconds_to_encode_one(job: Job) -> float:
 
 def step_seconds(real: Job, first: Outcome) -> float:
     """The time of a full step. The optimizer's part is constant, and the rest scales with the batch's audio."""
-    audio_seconds = real.config.dataset.batch_size * _usual_segment_seconds(real)
-    rows = [row for step, row in first.rows.items() if step > 1]  # The first step includes warm-up.
-    scaled = []
-    for row in rows:
-        trial_audio_seconds = row["audio_seconds_per_second"] * row["time/step"]
-        update = row["time/optimizer"]
-        scaled.append(update + (row["time/step"] - update) * audio_seconds / trial_audio_seconds)
-    return statistics.median(scaled)
-
-
-def _usual_segment_seconds(real: Job) -> float:
     dataset = real.config.dataset
     durations = numbers_of(real.corpus.part("train"), "duration")
     weights = durations if dataset.sample_on_duration else None
-    return float(np.average(np.minimum(durations, dataset.segment_duration), weights=weights))
+    segment_seconds = float(np.average(np.minimum(durations, dataset.segment_duration), weights=weights))
+    scaled = []
+    for row in (row for step, row in first.rows.items() if step > 1):  # The first step includes warm-up.
+        scale = dataset.batch_size * segment_seconds / (row["audio_seconds_per_second"] * row["time/step"])
+        scaled.append(row["time/optimizer"] + scale * (row["time/step"] - row["time/optimizer"]))
+    return statistics.median(scaled)
 
 
 def seconds_by_part(real: Job, first: Outcome, resumed: Outcome) -> dict[str, float]:
@@ -304,16 +277,19 @@ def seconds_by_part(real: Job, first: Outcome, resumed: Outcome) -> dict[str, fl
     if settings.checkpoint.every_minutes:
         saves = max(saves, math.floor(stepping / 60 / settings.checkpoint.every_minutes))
 
-    sampling = max(resumed.measured.saving_seconds - first.measured.saving_seconds, 0)
+    sampling = max(resumed.saving_seconds - first.saving_seconds, 0)
     if settings.task == "music":  # A speech sample's length depends on its text instead.
         sampling *= (settings.generate.lm.gen_duration or settings.dataset.segment_duration) / SAMPLE_SECONDS
     validating = 0.0
     if first.validation_audio_seconds:
-        validating = first.measured.validating_seconds * _validation_seconds(real) / first.validation_audio_seconds
+        durations = numbers_of(real.corpus.part("valid"), "duration")
+        segments = np.ceil(durations / settings.dataset.segment_duration).sum()
+        audio_seconds = float(durations.sum() * min((settings.dataset.valid.num_samples or segments) / segments, 1))
+        validating = first.validating_seconds * audio_seconds / first.validation_audio_seconds
     parts = {
         "steps": stepping,
         "validating": times(settings.valid.every_steps) * validating,
-        "saving": saves * first.measured.saving_seconds,
+        "saving": saves * first.saving_seconds,
         "samples": times(settings.generate.every_steps) * sampling,
     }
     if settings.compile and steps:
@@ -324,14 +300,6 @@ def seconds_by_part(real: Job, first: Outcome, resumed: Outcome) -> dict[str, fl
 
 def steps_left(real: Job) -> int:
     return max(real.trainer.max_steps - real.step, 0)
-
-
-def _validation_seconds(real: Job) -> float:
-    """The length of the audio that each validation reads."""
-    dataset = real.config.dataset
-    durations = numbers_of(real.corpus.part("valid"), "duration")
-    segments = np.ceil(durations / dataset.segment_duration).sum()
-    return float(durations.sum() * min((dataset.valid.num_samples or segments) / segments, 1))
 
 
 class PeakMemory:

@@ -205,7 +205,7 @@ def _scheduler(key: str, node: ConfigData, optimizer: Optimizer) -> Any:
 
 
 def check_schedule_arguments(settings: Settings) -> None:
-    """What can be checked of a `schedule._target_` before there is a model."""
+    """Check a `schedule._target_` and the names of its arguments, which needs no model."""
     node = settings.schedule.node()
     path = node.pop(TARGET)
     if not path:
