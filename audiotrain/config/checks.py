@@ -154,6 +154,10 @@ def _is_near_miss(key: str) -> bool:
 
 
 def _nearest(key: str) -> str:
+    section, _, rest = key.partition(".")
+    if rest.count(".") == 1 and key.endswith("._target_"):  # Such as loss.NAME._target_.
+        for named in difflib.get_close_matches(section, ["losses", "conditioners", "callbacks", "loggers"], n=1):
+            return f"{named}.{rest}"
     name = key.rpartition(".")[2]
     namesakes = [known for known in known_keys() if known.rpartition(".")[2] == name or is_within(known, key)]
     candidates = namesakes or [*known_keys(), "trainer.devices"]

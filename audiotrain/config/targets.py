@@ -17,7 +17,7 @@ from audiotrain import migrate
 from audiotrain.config.keys import TARGET, ConfigData, has_target, is_our_target, targets_in
 from audiotrain.config.settings import INHERITED, Settings
 from audiotrain.config.values import Requirement
-from audiotrain.utils import registry
+from audiotrain.utils import console, registry
 from audiotrain.utils.errors import UserError, first_line, listing, suggest
 
 
@@ -67,6 +67,9 @@ def resolve(key: str, path: Any) -> Callable[..., Any]:
         _find_in_working_folder(str(path))
         target = pkgutil.resolve_name(migrate.current_target(str(path)))
     except (ImportError, AttributeError, ValueError) as error:
+        if isinstance(error, AttributeError) and inspect.ismodule(error.obj) and str(path).endswith(f".{error.name}"):
+            nearest = suggest(str(error.name), dir(error.obj))
+            raise UserError(f"{key}._target_ cannot be imported from {path}: {first_line(error)}.{nearest}") from error
         raise UserError(
             f"{key}._target_ cannot be imported from {path}: {first_line(error)}. "
             "Write it as module.Class, with the module installed or in the working folder."
@@ -112,7 +115,27 @@ def class_and_arguments(key: str, node: ConfigData, *bases: type) -> tuple[Any, 
     missing = sorted(getattr(cls, "__abstractmethods__", ()))
     if missing:
         raise UserError(f"{key}._target_={node[TARGET]} is not complete. Give {cls.__name__}: {listing(missing)}.")
+    _check_overrides(cls, next(base for base in bases if issubclass(cls, base)))
     return cls, {name: value for name, value in node.items() if name != TARGET}
+
+
+def _check_overrides(cls: type, base: type) -> None:
+    """Refuse a constructor that skips its base class's, and warn of a method that looks like a misspelt override."""
+    own_classes = [owner for owner in cls.__mro__ if issubclass(owner, base) and not is_our_target(owner.__module__)]
+    methods = [
+        (owner, name, inspect.unwrap(method).__code__)
+        for owner in own_classes
+        for name, method in vars(owner).items()
+        if inspect.isfunction(method)
+    ]
+    used = {name for _, _, code in methods for name in code.co_names}
+    overridable = [name for name, method in vars(base).items() if inspect.isfunction(method) and name[0] != "_"]
+    for owner, name, code in methods:
+        if name == "__init__" and "__init__" not in code.co_names:
+            raise UserError(f"{owner.__name__}.__init__ must call super().__init__() before it sets any attribute.")
+        nearest = suggest(name, [other for other in overridable if getattr(cls, other) is getattr(base, other)])
+        if nearest and name[0] != "_" and name not in used and not hasattr(base, name):
+            console.warn_once(f"{owner.__name__}.{name} overrides no method, so audiotrain never calls it.{nearest}")
 
 
 def kind_named_by(group: str, node: ConfigData) -> str | None:
@@ -141,8 +164,11 @@ def check_arguments(key: str, path: str, target: Callable[..., Any], arguments: 
         raise UserError(f"{key}: {error}. {path} takes {listing(signature.parameters) or 'no arguments'}.") from error
 
 
-def check_names(key: str, cls: type, arguments: ConfigData) -> None:
-    """Hold a node's keys to the named parameters of a constructor, and of those that its `**kwargs` lead to."""
+def check_names(key: str, cls: type, arguments: ConfigData, also: Collection[str] = ()) -> None:
+    """Hold a node's keys to the named parameters of a constructor, and of those that its `**kwargs` lead to.
+
+    `also` names the keys that audiotrain itself reads beside them.
+    """
     parameters: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__:
         if "__init__" not in vars(base) or base is object:
@@ -155,7 +181,7 @@ def check_names(key: str, cls: type, arguments: ConfigData) -> None:
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in own):
             break
 
-    _refuse_unknown(key, arguments, cls.__name__, parameters)
+    _refuse_unknown(key, arguments, cls.__name__, [*parameters, *also])
     for name in inspect.signature(cls).parameters.keys() & parameters.keys() - arguments.keys():
         if parameters[name].default is inspect.Parameter.empty:
             raise UserError(f"{key}.{name} is not set, and the constructor of {cls.__name__} has no default for it.")
@@ -164,7 +190,7 @@ def check_names(key: str, cls: type, arguments: ConfigData) -> None:
 def _refuse_unknown(key: str, arguments: ConfigData, callee: str, parameters: Collection[str]) -> None:
     for name in arguments:
         if name not in parameters:
-            nearest = suggest(f"{key}.{name}", [f"{key}.{known}" for known in parameters])
+            nearest = suggest(name, parameters).replace("mean ", f"mean {key}.")
             takes = listing(parameters) or "no arguments of its own"
             raise UserError(f"There is no key {key}.{name}.{nearest} {callee} takes {takes}.")
 

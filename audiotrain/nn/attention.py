@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from audiotrain.nn.context import Context
 from audiotrain.nn.kernels import causal_attention, cross_attention
+from audiotrain.utils.errors import UserError
 from audiotrain.utils.rebuildable import Rebuildable
 
 POSITION_BASE = 10000  # The lowest frequency is about 1 / POSITION_BASE radians a step.
@@ -155,6 +156,11 @@ class Attention(Rebuildable):
             new_steps, steps = queries.shape[STEP_AXIS], keys.shape[STEP_AXIS]
             mask = queries.new_ones(1, 1, new_steps, steps, dtype=torch.bool).tril(steps - new_steps)
         attended = self.attend(queries, keys, values, mask)
+        if self._needs_explicit_mask and attended.shape[:3] != queries.shape[:3]:
+            raise UserError(
+                f"{self.built_class.__name__}.attend must return [B, heads, T, head_dim] as its queries are, which "
+                f"here is {list(queries.shape)}, and it returned {list(attended.shape)}."
+            )
         return self.out(attended.transpose(1, 2).flatten(2))
 
     def queries_keys_values(self, x: Tensor) -> tuple[Tensor, ...]:

@@ -234,7 +234,7 @@ def attach_losses(settings: Settings, model: AudioLM, stored: Mapping[str, Tenso
 
 def _make_loss(key: str, node: ConfigData, model: AudioLM) -> Loss:
     cls, arguments = targets.class_and_arguments(key, node, Loss)
-    targets.check_names(key, cls, arguments)
+    targets.check_names(key, cls, arguments, also=["weight"])
     loss = targets.build(key, node)
     loss.setup(model)
     if not set(loss.modules()).isdisjoint(model.modules()):

@@ -13,6 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -86,8 +87,8 @@ class Solver(LightningModule):
         self.idle_since = 0.0  # When the last batch was finished, and the wait for the next began.
         self.writes_to_loggers = False  # Whether `record` sends our metrics to the loggers, in place of Lightning.
         self._unlogged_losses: dict[str, Tensor] = {}  # This rank's part of each, over the step's micro-batches so far.
-        self._validation_sums: dict[str, float] = defaultdict(float)
-        self._validation_count = 0
+        # For each metric, its sum and the number of values in that sum.
+        self._validation_sums: dict[str, Tensor] = defaultdict(partial(torch.zeros, 2, dtype=torch.float64))
 
     # What a subclass may override
 
@@ -121,7 +122,7 @@ class Solver(LightningModule):
         return self.model.compute_losses(batch)
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
-        sums = self.compute_losses(batch)
+        sums = self._checked_losses(batch)
         loss = self.total_loss(sums, batch)
         return {name: total.detach() / batch.scored for name, total in sums.items()} | {"loss": loss}
 
@@ -130,18 +131,22 @@ class Solver(LightningModule):
 
         An override should `self.log("valid/loss", ..., batch_size=..., sync_dist=True)`.
         """
-        if self.language_model and not self.overrides("compute_losses"):
-            output = self.model(batch)
-            sums, count = {"ce": output.cross_entropy()}, int(output.mask.sum())
-            error = self.model.validation_error(batch)
-            sums |= {} if error is None else {"error": error}
-        else:
-            sums, count = self.compute_losses(batch), self.data.count_scored(batch)
+        model = self.language_model
+        measured: dict[str, tuple[Tensor, int]] = {}  # Each metric's sum, and the number of values in that sum.
+        if model is None or self.overrides("compute_losses"):
+            sums, count = self._checked_losses(batch), self.data.count_scored(batch)
             sums = sums if "ce" in sums else sums | {"loss": self._weighted_sum(sums)}
-        for name, total in sums.items():
-            self._validation_sums[name] += total.item()
-        self._validation_count += count
-        return {name: total / max(count, 1) for name, total in sums.items()}
+            measured = {name: (total, count) for name, total in sums.items()}
+        # A masked model scores only some of the tokens, and its valid/ce must not depend on the solver.
+        if model and (not measured or ("ce" in measured and model.lm.overrides("compute_predictions"))):
+            torch.manual_seed(batch.seed)
+            output = model(batch)
+            measured["ce"] = (output.cross_entropy(), int(output.mask.sum()))
+        if model and "ce" in measured and (error := model.validation_error(batch)) is not None:
+            measured["error"] = (error, measured["ce"][1])
+        for name, (total, count) in measured.items():
+            self._validation_sums[name] += torch.tensor([total.item(), count], dtype=torch.float64)
+        return {name: total / max(count, 1) for name, (total, count) in measured.items()}
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         return self.make_optimizer(self.parameters())
@@ -176,6 +181,8 @@ class Solver(LightningModule):
         for name, total in sums.items():
             if not isinstance(total, Tensor) or total.ndim:
                 raise UserError(f"The loss {name} of {type(self).__name__} must be one number in a tensor. Add .sum().")
+            if torch.is_grad_enabled() and not total.requires_grad:
+                console.warn_once(f"the loss {name} has no gradient, so it is logged but does not train the model.")
         losses = {name: total / batch.scored for name, total in sums.items()}
         total = self._weighted_sum(losses)
         if "ce" not in losses and self.automatic_optimization:
@@ -184,6 +191,12 @@ class Solver(LightningModule):
             self._unlogged_losses[name] = loss.detach() + self._unlogged_losses.get(name, 0)
         # The parts must add up, but Lightning averages over micro-batches and DDP over ranks.
         return total * (self.trainer.accumulate_grad_batches * self.trainer.world_size)
+
+    def _checked_losses(self, batch: Any) -> dict[str, Tensor]:
+        sums = self.compute_losses(batch)
+        if not isinstance(sums, Mapping):
+            raise UserError(f'{type(self).__name__}.compute_losses must return a dict, such as {{"my_loss": loss}}.')
+        return sums
 
     def _weighted_sum(self, losses: Mapping[str, Tensor]) -> Tensor:
         weights = {**(self.model.loss_weights if self.language_model else {}), **self.loss_weights}
@@ -398,6 +411,13 @@ class Bookkeeping(StepCallback):
             self.solver.log_metrics({"train/loss": total / self.trainer.world_size}, prog_bar=True)
         if self._sends_buffers:
             self._broadcast_buffers()
+        configured = [name for name, node in self.solver.config.losses.items() if node and self.solver.language_model]
+        for name in configured:
+            if f"train/{name}" not in self.solver.metrics:
+                raise UserError(
+                    f"losses.{name} is set, but {type(self.solver).__name__} does not compute it. Remove the key, or "
+                    "add `self.model.compute_losses(batch)` to the losses that the solver's compute_losses returns."
+                )
 
     def _broadcast_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which a checkpoint holds. Otherwise resuming would not be exact."""
@@ -424,7 +444,6 @@ class Bookkeeping(StepCallback):
         """Not `on_validation_start`, where `EMA` has yet to swap the weights while they are sharded."""
         self._validating.enter_context(self.solver.running_alone())
         self.solver._validation_sums.clear()
-        self.solver._validation_count = 0
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -436,11 +455,9 @@ class Bookkeeping(StepCallback):
         sums = self.solver._validation_sums
         if not sums:  # A subclass has its own `validation_step`.
             return
-        *totals, count = self._sum_over_ranks(
-            torch.tensor([*sums.values(), self.solver._validation_count], dtype=torch.float64)
-        )
+        totals = self._sum_over_ranks(torch.cat(list(sums.values())))
         if not trainer.sanity_checking:
-            losses = {f"valid/{name}": total / count for name, total in zip(sums, totals, strict=True)}
+            losses = {f"valid/{name}": totals[2 * index] / totals[2 * index + 1] for index, name in enumerate(sums)}
             self.solver.log_metrics(losses, prog_bar=True, sync_dist=True)  # The ranks agree, but Lightning would warn.
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
