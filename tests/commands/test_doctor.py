@@ -72,7 +72,7 @@ def test_a_started_run_is_unchanged_and_its_remaining_steps_are_estimated(songs,
     ("setting", "failed", "fix"),
     [
         ("Album", "settings", "put quotes round that path"),
-        ("trainer.accelerator=cuda", "settings", "no GPU is to be seen"),
+        ("trainer.accelerator=cuda", "settings", "no GPU is visible"),
         ("optim.lrr=1", "settings", "optim.lr"),
         ("dset=nowhere", "settings", "Give a folder"),
         ("datasource.min_duration=100", "data", "datasource."),
