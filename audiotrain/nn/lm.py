@@ -46,8 +46,7 @@ class LMOutput:
 
     @property
     def logits(self) -> Tensor:
-        computed = self._logits if isinstance(self._logits, Tensor) else self._logits()
-        self._logits = computed.float()
+        self._logits = (self._logits if isinstance(self._logits, Tensor) else self._logits()).float()
         return self._logits
 
     @logits.setter

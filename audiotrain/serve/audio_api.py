@@ -94,10 +94,8 @@ def audio_routes(registry: ModelRegistry, scheduler: Scheduler, server: ServerOp
 
     @router.get("/models")
     def list_models() -> dict[str, Any]:
-        return {
-            "object": "list",
-            "data": [_describe(name, model, registry) for name, model in registry.models().items()],
-        }
+        models = [_describe(name, model, registry) for name, model in registry.models().items()]
+        return {"object": "list", "data": models}
 
     @router.get("/models/{name}")
     def get_model(name: str) -> dict[str, Any]:
@@ -109,10 +107,16 @@ def audio_routes(registry: ModelRegistry, scheduler: Scheduler, server: ServerOp
         voice = registry.model(body.model, "speech")
         assert isinstance(voice, TTSModel)
         options = body.options(voice, server.max_duration) | _speech_options(body, voice)
-        arguments = (scheduler, voice, partial(_speech_request, voice, body, options), body.response_format)
+
+        def make_request() -> GenerationRequest:
+            if body.model_extra:
+                console.warn(f"these fields are ignored: {listing(body.model_extra)}.")
+            return voice.take(body.input, **options)
+
+        arguments = (scheduler, voice, make_request, body.response_format, options["seed"])
         if body.stream_format == "sse":
-            return _with_seed(EventsResponse(*arguments, characters=len(body.input)), options)
-        return _with_seed(AudioResponse(*arguments), options)
+            return EventsResponse(*arguments, characters=len(body.input))
+        return AudioResponse(*arguments)
 
     @router.post("/audio/music", response_class=AudioResponse, status_code=200, responses=RESPONSES)
     def make_music(body: MusicBody) -> AudioResponse:
@@ -121,7 +125,7 @@ def audio_routes(registry: ModelRegistry, scheduler: Scheduler, server: ServerOp
         limit = server.max_duration
         if body.duration and body.duration > limit:
             raise APIError(400, f"duration is over this server's limit of {limit:g} s.", param="duration")
-        options = body.options(model, limit) | {"duration": body.duration}
+        options: dict[str, Any] = body.options(model, limit) | {"duration": body.duration}
         has_frames = any(isinstance(value, list) for value in (body.conditions or {}).values())
         if body.duration is None and body.melody is None and not has_frames:
             options["duration"] = min(model.window / model.codec.frame_rate, limit)
@@ -130,7 +134,7 @@ def audio_routes(registry: ModelRegistry, scheduler: Scheduler, server: ServerOp
         else:
             melody = _read_melody(body.melody, model, body.duration, limit)
             make_request = partial(_request_with_melody, model, body.input, melody, options)
-        return _with_seed(AudioResponse(scheduler, model, make_request, body.response_format), options)
+        return AudioResponse(scheduler, model, make_request, body.response_format, options["seed"])
 
     return router
 
@@ -159,34 +163,26 @@ def _describe(name: str, model: AudioLM, registry: ModelRegistry) -> dict[str, A
     }
 
 
-def _with_seed(response: AudioResponse, options: dict[str, Any]) -> AudioResponse:
-    response.headers["X-Seed"] = str(options["seed"])
-    return response
-
-
 def _checked_conditions(conditions: dict[str, Frames | str], model: AudioLM, max_seconds: float) -> dict[str, Any]:
     """The `conditions` of `generate`. There a frame conditioner's string is a path, so it must never get one here."""
+    refusal = partial(APIError, param="conditions")
     checked: dict[str, Any] = {}
     numbers = 0
     for name, value in conditions.items():
         if isinstance(value, str):
             if name in model.feature_readers():
-                raise _bad_conditions(f"The condition {name} must be a list of numbers for each frame, not a string.")
+                raise refusal(400, f"The condition {name} must be a list of numbers for each frame, not a string.")
             checked[name] = value
             continue
         numbers += sum(map(len, value))
         if numbers > MAX_CONDITION_VALUES:
-            raise _bad_conditions(f"The conditions are over the limit of {MAX_CONDITION_VALUES:,} numbers.", 413)
+            raise refusal(413, f"The conditions are over the limit of {MAX_CONDITION_VALUES:,} numbers.")
         if len(value) > model.frames(max_seconds):
-            raise _bad_conditions(f"The condition {name} is over this server's limit of {max_seconds:g} s.")
+            raise refusal(400, f"The condition {name} is over this server's limit of {max_seconds:g} s.")
         if len(set(map(len, value))) > 1:
-            raise _bad_conditions(f"Every frame of the condition {name} must have the same number of values.")
+            raise refusal(400, f"Every frame of the condition {name} must have the same number of values.")
         checked[name] = np.array(value, np.float32)
     return checked
-
-
-def _bad_conditions(message: str, status: int = 400) -> APIError:
-    return APIError(status, message, param="conditions")
 
 
 def _speech_options(body: SpeechBody, voice: TTSModel) -> dict[str, Any]:
@@ -205,12 +201,6 @@ def _speech_options(body: SpeechBody, voice: TTSModel) -> dict[str, Any]:
         known = [*voice.speakers, "default"]
         raise APIError(400, f"There is no voice {name}.{suggest(name, known)} Voices: {listing(known)}.", param="voice")
     return options
-
-
-def _speech_request(voice: TTSModel, body: SpeechBody, options: dict[str, Any]) -> GenerationRequest:
-    if body.model_extra:
-        console.warn(f"these fields are ignored: {listing(body.model_extra)}.")
-    return voice.take(body.input, **options)
 
 
 def _read_melody(content: bytes, model: AudioLM, duration: float | None, limit: float) -> bytes:

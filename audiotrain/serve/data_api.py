@@ -84,7 +84,10 @@ class Dataset:
             self._refresh()
             found = [entry for entry in self._entries.values() if entry.problems or not only_problems]
         wanted = clean(words).casefold().split()
-        return [entry for entry in found if _has_all(entry, wanted)] if wanted else found
+        if not wanted:
+            return found
+        texts = (" ".join([entry.text, entry.name, entry.details, *entry.problems]).casefold() for entry in found)
+        return [entry for entry, text in zip(found, texts, strict=True) if all(word in text for word in wanted)]
 
     def entry(self, id: str) -> Entry:
         if id not in self._entries:
@@ -237,11 +240,6 @@ def open_dataset(path: Path, solver: str | None) -> Dataset:
     if (folder / LABELS_RECORD).is_file() and (folder / LABELS_TABLE).is_file():
         return LabelledDataset(folder)
     return Dataset(path, solver)
-
-
-def _has_all(entry: Entry, words: list[str]) -> bool:
-    everything = " ".join([entry.text, entry.name, entry.details, *entry.problems]).casefold()
-    return all(word in everything for word in words)
 
 
 def _describe_problem(problem: Problem) -> str:

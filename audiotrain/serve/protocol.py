@@ -55,9 +55,8 @@ class APIError(Exception):
         super().__init__(message)
         self.status = status
         kind = TYPE_OF_STATUS.get(status, "invalid_request_error")
-        self.body = ErrorBody(
-            error=ErrorDetails(message=_short(message), type=kind, param=param and _short(param), code=code)
-        )
+        message, param = printable(message[:MAX_MESSAGE]), param and printable(param[:MAX_MESSAGE])
+        self.body = ErrorBody(error=ErrorDetails(message=message, type=kind, param=param, code=code))
 
     def response(self) -> JSONResponse:
         return PublicJSON(self.body.model_dump(), self.status, HEADERS_OF_STATUS.get(self.status))
@@ -83,7 +82,13 @@ def to_api_error(error: Exception) -> APIError:
     if isinstance(error, UserError):
         return APIError(400, " ".join(map(str, error.args)))
     if isinstance(error, RequestValidationError):
-        return _validation_error(error)
+        fault = error.errors()[0]
+        _, *names = fault["loc"]
+        if fault["type"] == "json_invalid":
+            return APIError(400, f"The body is not valid JSON at character {names[0]}: {fault['ctx']['error']}.")
+        if not names:
+            return APIError(400, "The body must be a JSON object, sent as Content-Type: application/json.")
+        return APIError(400, f"{names[0]}: {fault['msg']}.{ADVICE.get(fault['type'], '')}", param=str(names[0]))
     if isinstance(error, HTTPException):
         advice = " The API is under /v1, and /openapi.json describes it." if error.status_code in (404, 405) else ""
         return APIError(error.status_code, f"{error.detail}.{advice}")
@@ -96,20 +101,6 @@ def add_error_handlers(app: FastAPI) -> None:
 
     for kind in (APIError, UserError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, answer)
-
-
-def _validation_error(error: RequestValidationError) -> APIError:
-    fault = error.errors()[0]
-    _, *names = fault["loc"]
-    if fault["type"] == "json_invalid":
-        return APIError(400, f"The body is not valid JSON at character {names[0]}: {fault['ctx']['error']}.")
-    if not names:
-        return APIError(400, "The body must be a JSON object, sent as Content-Type: application/json.")
-    return APIError(400, f"{names[0]}: {fault['msg']}.{ADVICE.get(fault['type'], '')}", param=str(names[0]))
-
-
-def _short(text: str) -> str:
-    return printable(text[:MAX_MESSAGE])
 
 
 # Access control

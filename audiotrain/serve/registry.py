@@ -1,5 +1,6 @@
 """The models, runs and datasets that a server offers. A request chooses among them by name, never by path."""
 
+import itertools
 import os
 import threading
 import time
@@ -83,7 +84,10 @@ class ModelRegistry:
 
     def _add(self, source: str, solver: str | None) -> None:
         path = Path(source).expanduser()
-        name = self._new_name(path)
+        stem = printable(Path(os.path.abspath(path)).name).removesuffix(".ckpt")
+        taken = {*self._models, *self.runs, *self.datasets}
+        candidates = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
+        name = next(candidate for candidate in candidates if candidate not in taken)
         if is_run(path):
             self.runs[name] = RunFolder(path)
             if not self.runs[name].steps():
@@ -92,24 +96,13 @@ class ModelRegistry:
         elif _is_data(path):
             self.datasets[name] = open_dataset(path, solver)
             return
-        self._models[name] = self._load(source)
-        _warm_up(self._models[name])
-
-    def _new_name(self, path: Path) -> str:
-        name = printable(Path(os.path.abspath(path)).name).removesuffix(".ckpt")
-        taken = {*self._models, *self.runs, *self.datasets}
-        numbered = (f"{name}-{number}" for number in range(2, len(taken) + 3))
-        return next(candidate for candidate in (name, *numbered) if candidate not in taken)
+        model = self._models[name] = self._load(source)
+        if isinstance(model, AlignedTTSModel):  # So that no request waits the second that eSpeak takes to start.
+            with console.collect_warnings():
+                list(model.play(model.take("Hello, 1.")))
 
 
 def _is_data(path: Path) -> bool:
     if path.is_dir():
         return not any((path / name).is_file() for name in (CONFIG_FILE, LM_FILE)) and path.name != "checkpoints"
     return path.is_file() and path.suffix not in (".ckpt", ".bin", ".safetensors")
-
-
-def _warm_up(model: AudioLM) -> None:
-    """eSpeak and the kernels take a second to start, which the first request should not wait for."""
-    if isinstance(model, AlignedTTSModel):
-        with console.collect_warnings():
-            list(model.play(model.take("Hello, 1.")))

@@ -129,7 +129,12 @@ class Scheduler:
         by_deadline = sorted((job for job in self._active_jobs() if job.request), key=lambda job: job.deadline)
         if not by_deadline:
             return
-        batch = by_deadline[0].batch or _batch_to_wait_for(by_deadline) or self._new_batch(by_deadline)
+        first = by_deadline[0]
+        batch = first.batch
+        if not batch and time.monotonic() <= first.deadline + MAX_BATCH_WAIT:
+            # Eight rows cost little more than one, so it pays to let a running batch end and then batch with its jobs.
+            batch = next((job.batch for job in by_deadline if job.batch and job.model is first.model), None)
+        batch = batch or self._new_batch(by_deadline)
         try:
             self._advance(batch)
         except Exception as error:
@@ -169,14 +174,6 @@ class Scheduler:
             job.deliver(None)
 
 
-def _batch_to_wait_for(by_deadline: list[Job]) -> RunningBatch | None:
-    """Eight rows cost little more than one, so it pays to let a running batch end and then batch with its jobs."""
-    first = by_deadline[0]
-    if time.monotonic() > first.deadline + MAX_BATCH_WAIT:
-        return None
-    return next((job.batch for job in by_deadline if job.batch and job.model is first.model), None)
-
-
 def _fail(jobs: list[Job], error: Exception) -> None:
     if not isinstance(error, UserError | APIError):
         traceback.print_exception(error)
@@ -193,11 +190,16 @@ class AudioResponse(Response):
     """
 
     def __init__(
-        self, scheduler: Scheduler, model: AudioLM, make_request: Callable[[], GenerationRequest], format: str
+        self,
+        scheduler: Scheduler,
+        model: AudioLM,
+        make_request: Callable[[], GenerationRequest],
+        format: str,
+        seed: int,
     ) -> None:
         self.background = None
         self.status_code = 200
-        self.init_headers({"Content-Type": FORMATS[format].media_type})
+        self.init_headers({"Content-Type": FORMATS[format].media_type, "X-Seed": str(seed)})
         self._scheduler = scheduler
         self._model = model
         self._make_request = make_request

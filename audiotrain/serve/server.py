@@ -78,12 +78,9 @@ def _make_app(registry: ModelRegistry, scheduler: Scheduler, options: ServerOpti
     )
     app.add_middleware(AccessControl, options=options)
     add_error_handlers(app)
-    for router in (
-        audio_routes(registry, scheduler, options),
-        _run_routes(registry.runs),
-        data_routes(registry.datasets),
-    ):
-        app.include_router(router)
+    app.include_router(audio_routes(registry, scheduler, options))
+    app.include_router(_run_routes(registry.runs))
+    app.include_router(data_routes(registry.datasets))
     app.mount("/page", StaticFiles(directory=PAGE))
 
     @app.get("/", include_in_schema=False)
