@@ -123,7 +123,7 @@ ENCODEC_FROM_SEANET = {
     "num_lstm_layers": "lstm",
     "trim_right_ratio": "decoder.trim_right_ratio",
 }
-Config = dict[str, Any]
+StoredConfig = dict[str, Any]
 
 VERSION = "1.3.0"
 STRIDE_SECONDS = 18  # AudioCraft loads a model only if its segment_duration is longer than this.
@@ -336,7 +336,7 @@ def _seconds(model: AudioLM) -> float:
     return seconds
 
 
-def _lm_settings(model: AudioLM, text_encoder: T5Encoder) -> Config:
+def _lm_settings(model: AudioLM, text_encoder: T5Encoder) -> StoredConfig:
     lm = model.lm
     seconds = _seconds(model)
     return {
@@ -382,7 +382,7 @@ def _conditioner_state(model: AudioLM, text_encoder: T5Encoder) -> dict[str, Ten
     return state
 
 
-def _codec_settings(codec: Encodec) -> Config:
+def _codec_settings(codec: Encodec) -> StoredConfig:
     ours = codec.settings()
     settings = {f"seanet.{theirs}": ours[key] for key, theirs in ENCODEC_FROM_SEANET.items()}
     return {
@@ -415,8 +415,8 @@ def _codec_state(codec: Encodec) -> dict[str, Tensor]:
     return state
 
 
-def _save(path: Path, settings: Config, state: dict[str, Tensor]) -> None:
-    config: Config = {}
+def _save(path: Path, settings: StoredConfig, state: dict[str, Tensor]) -> None:
+    config: StoredConfig = {}
     for dotted_key, value in settings.items():
         *sections, key = dotted_key.split(".")
         section = config

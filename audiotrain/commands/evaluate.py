@@ -16,7 +16,7 @@ from audiotrain.commands.generate import read_prompts
 from audiotrain.config.compose import compose_settings
 from audiotrain.config.keys import flatten, is_within, set_key
 from audiotrain.config.overrides import Override, as_overrides
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus
 from audiotrain.data.augment import Augmentation, identity_of
@@ -162,7 +162,7 @@ def _own_dataset(model: AudioLM, run: SavedRun) -> Dataset:
     with chdir(started_in):
         cache = cache_folder(config["cache"]["path"])
         config["cache"]["path"] = str(cache.parent) if cache.is_dir() else None  # It may be another machine's.
-        sources = Sources(Settings.from_stored(config))
+        sources = Sources(Config.from_stored(config))
         corpus = run.corpus_in(sources) or read_run_data(sources, run).corpus
         return Dataset(sources, corpus, stored["data"].get("transform_code", ""))
 

@@ -15,10 +15,10 @@ from audiotrain.config.files import GROUPS, Origin
 from audiotrain.config.keys import TARGET, ConfigData, flatten, has_target, is_our_target, is_within
 from audiotrain.config.settings import (
     TEXT_ENCODER,
+    Config,
     Replaceable,
     Rule,
     Section,
-    Settings,
     is_built_in_codec,
     known_keys,
     schema,
@@ -46,8 +46,8 @@ class Assignment(NamedTuple):
     file: Path | None = None  # If it is the user's.
 
 
-def checked_settings(config: ConfigData, assignments: Sequence[Assignment], named: Sequence[str]) -> Settings:
-    """Refuse keys that nothing reads and values that cannot work, all at once. `Settings` explains `named`."""
+def checked_settings(config: ConfigData, assignments: Sequence[Assignment], named: Sequence[str]) -> Config:
+    """Refuse keys that nothing reads and values that cannot work, all at once. `Config` explains `named`."""
     last = {assignment.key: assignment for assignment in assignments}
     references = [pattern for item in assignments if item.origin is Origin.USER for pattern in _references(*item[:2])]
 
@@ -58,9 +58,9 @@ def checked_settings(config: ConfigData, assignments: Sequence[Assignment], name
             return True
         return any(fnmatch.fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in references)
 
-    faults = [_unknown(key, config, last) for key in _extra_keys(config, Settings) if not is_read(key)]
+    faults = [_unknown(key, config, last) for key in _extra_keys(config, Config) if not is_read(key)]
     try:
-        settings = Settings.from_composed(config, named)
+        settings = Config.from_composed(config, named)
     except ValidationError as error:
         faults += _value_faults(error.errors(), last)
     else:
@@ -171,7 +171,7 @@ def _file_of(key: str, last: dict[str, Assignment]) -> Path | None:
 
 
 def _settings_of_the_unchosen(
-    settings: Settings, assignments: Sequence[Assignment], references: Sequence[str]
+    config: Config, assignments: Sequence[Assignment], references: Sequence[str]
 ) -> Iterator[str]:
     """The user's settings for an optimizer, schedule or text encoder that is not the chosen one.
 
@@ -179,7 +179,7 @@ def _settings_of_the_unchosen(
     """
     last = {assignment.key: assignment for assignment in assignments}
     defaults = {item.key: item.value for item in assignments if item.origin is Origin.BUILT_IN}
-    for section, choice, reason in _unchosen_sections(settings):
+    for section, choice, reason in _unchosen_sections(config):
         chosen_at = last[choice].level if choice in last else 0
         for key, value, origin, level, file in last.values():
             if origin is not Origin.USER or not is_within(key, section) or level < chosen_at or value is None:
@@ -190,21 +190,21 @@ def _settings_of_the_unchosen(
                 yield f"{key}{where} would have no effect, because {reason}."
 
 
-def _unchosen_sections(settings: Settings) -> Iterator[tuple[str, str, str]]:
+def _unchosen_sections(config: Config) -> Iterator[tuple[str, str, str]]:
     """Each section that is not read, the key that decided so, and the reason in words."""
-    if settings.optim.target:
-        reason = f"the optimizer is {settings.optim.target}"
+    if config.optim.target:
+        reason = f"the optimizer is {config.optim.target}"
         advice = "Its arguments go beside optim._target_, as in optim.weight_decay=0.1"
         yield "optim.adam", "optim._target_", f"{reason}. {advice}"
         yield "optim.optimizer", "optim._target_", f"{reason}. Choose a built-in one with optim=adamw or optim=muon"
-    if settings.schedule.target:
-        reason = f"the schedule is {settings.schedule.target}"
+    if config.schedule.target:
+        reason = f"the schedule is {config.schedule.target}"
         yield "schedule.cosine", "schedule._target_", f"{reason}. Its arguments go beside schedule._target_"
         yield "schedule.lr_scheduler", "schedule._target_", f"{reason}. Choose the cosine with schedule=cosine"
-    elif not settings.schedule.lr_scheduler:
+    elif not config.schedule.lr_scheduler:
         yield "schedule.cosine", "schedule.lr_scheduler", "the learning rate is constant. Add schedule=cosine"
-    description = settings.conditioners.description
-    if not settings.init_from:  # A fine-tune has the text encoder of its base model, which is not known yet.
+    description = config.conditioners.description
+    if not config.init_from:  # A fine-tune has the text encoder of its base model, which is not known yet.
         for kind in description.unchosen_encoders():
             reason = f"the text encoder is {description.model or 'none'}. Choose {kind} with {TEXT_ENCODER}={kind}"
             yield f"conditioners.description.{kind}", TEXT_ENCODER, reason
@@ -249,71 +249,71 @@ def _quoting_advice(error: ErrorDetails) -> str:
 # Values that cannot work together, or with what is installed
 
 
-def _model(settings: Settings) -> Iterator[str]:
-    if settings.init_from:  # The base model decides the sizes, and is checked against those that the user set.
+def _model(config: Config) -> Iterator[str]:
+    if config.init_from:  # The base model decides the sizes, and is checked against those that the user set.
         return
-    description = settings.conditioners.description
+    description = config.conditioners.description
     sizes = {
         "conditioners.description.builtin": description.builtin,
         "conditioners.description.transcript": description.transcript,
-        "transformer_lm": settings.transformer_lm,
+        "transformer_lm": config.transformer_lm,
     }
     for key, size in sizes.items():
         if size.dim % (2 * size.num_heads):
             yield f"{key}.dim={size.dim} must be a multiple of twice {key}.num_heads={size.num_heads}."
 
 
-def _speech(settings: Settings) -> Iterator[str]:
-    learns_alignment = settings.transformer_lm.progress or settings.speech.ctc_weight
-    if settings.task == "music":
-        if learns_alignment or settings.speech.phonemes:
+def _speech(config: Config) -> Iterator[str]:
+    learns_alignment = config.transformer_lm.progress or config.speech.ctc_weight
+    if config.task == "music":
+        if learns_alignment or config.speech.phonemes:
             yield "transformer_lm.progress, speech.phonemes and speech.ctc_weight need transcripts. Use solver=tts."
-        if settings.speech.lexicon:
+        if config.speech.lexicon:
             yield "speech.lexicon is for transcripts. Use solver=tts."
         return
-    if settings.channels != 1:
+    if config.channels != 1:
         yield "channels=2 is for music. A voice is mono, and stereo recordings are mixed down for it: leave that out."
-    if settings.conditioners.melody.use:
+    if config.conditioners.melody.use:
         yield "conditioners.melody.use is for music. Use solver=musicgen/melody, or leave it out."
-    if settings.datasource.default_caption and not settings.init_from:
+    if config.datasource.default_caption and not config.init_from:
         yield "datasource.default_caption is for music, or for fine-tuning a Parler-TTS. Leave it out."
-    if learns_alignment and settings.task == "voice":
+    if learns_alignment and config.task == "voice":
         yield "transformer_lm.progress and speech.ctc_weight help to find an alignment, and tts/voice is given one."
 
 
-def _starting_point(settings: Settings) -> Iterator[str]:
-    if settings.lora.rank and not settings.init_from:
+def _starting_point(config: Config) -> Iterator[str]:
+    if config.lora.rank and not config.init_from:
         yield "lora.rank adapts a trained model. Name one with init_from, such as init_from=facebook/musicgen-small."
-    if settings.from_checkpoint is not None and not (settings.resume_from or settings.init_from):
+    if config.from_checkpoint is not None and not (config.resume_from or config.init_from):
         yield (
-            f"from_checkpoint={settings.from_checkpoint} (--checkpoint) picks a checkpoint of a run, and no run is "
+            f"from_checkpoint={config.from_checkpoint} (--checkpoint) picks a checkpoint of a run, and no run is "
             "named. Add resume_from=RUN to continue from there, or init_from=RUN to fine-tune it."
         )
 
 
-def _optimizer(settings: Settings) -> Iterator[str]:
-    optim = settings.optim
+def _optimizer(config: Config) -> Iterator[str]:
+    optim = config.optim
     if not optim.optimizer and not optim.target:
         yield "optim.optimizer and optim._target_ are both null. Choose an optimizer, such as optim=adamw."
     if optim.optimizer == "dadam":
-        if settings.fsdp.use:
+        if config.fsdp.use:
             yield "dadam needs every weight on every device, so it cannot work with fsdp.use=true. Use adamw or muon."
         if optim.lr < LOWEST_DADAM_LR:
             yield f"dadam finds its own rate, and optim.lr={optim.lr} would scale that to nothing. Set optim.lr=1."
     elif optim.optimizer and optim.lr >= 1:
         yield f"optim.lr={optim.lr} suits only dadam. For {optim.optimizer} try optim.lr=3e-4, or the default."
-    if optim.patience and not settings.valid.every_steps:
+    if optim.patience and not config.valid.every_steps:
         yield "optim.patience counts validations, and valid.every_steps=0 makes none. Set valid.every_steps above 0."
-    callback = settings.callbacks.get("schedule")
-    if settings.schedule.target and not (callback and is_our_target(callback[TARGET])):
+    callback = config.callbacks.get("schedule")
+    if config.schedule.target and not (callback and is_our_target(callback[TARGET])):
         yield "schedule._target_ is run by callbacks.schedule, which is replaced or taken out. Set only one of them."
 
 
-def _spectral_codec(settings: Settings) -> Iterator[str]:
-    codec = settings.codec
-    if settings.init_from or not is_built_in_codec(codec) or not codec[TARGET].endswith(".Spectral"):
+def _spectral_codec(config: Config) -> Iterator[str]:
+    codec = config.codec
+    if config.init_from or not is_built_in_codec(codec) or not codec[TARGET].endswith(".Spectral"):
         return
-    if settings.compression_model_checkpoint.removeprefix("//pretrained/") != DEFAULT_CODEC_CHECKPOINT:
+    if config.compression_model_checkpoint.removeprefix("//pretrained/") != DEFAULT_CODEC_CHECKPOINT:
         yield "compression_model_checkpoint is set, but codec=spectral loads nothing. Add codec=encodec_32khz."
     if not codec.keys() >= {"hop", "window", "dimensions", "mels"}:
         yield "The spectral codec needs codec.hop, window, dimensions and mels. Choose it with codec=spectral."
@@ -321,24 +321,24 @@ def _spectral_codec(settings: Settings) -> Iterator[str]:
         yield "codec.hop must be even and at most codec.window, and codec.dimensions at most twice codec.mels."
 
 
-def _data(settings: Settings) -> Iterator[str]:
-    source = settings.datasource
+def _data(config: Config) -> Iterator[str]:
+    source = config.datasource
     sources = len(source.train) if isinstance(source.train, list) else 1
     if source.weights is not None and (len(source.weights) != sources or not any(source.weights)):
         yield f"datasource.weights needs one weight for each of the {sources} sources, and one above 0."
     if source.max_duration and source.max_duration < source.min_duration:
         yield "datasource.max_duration is below datasource.min_duration, which leaves no clip."
-    if not settings.augment.speeds:
+    if not config.augment.speeds:
         yield "augment.speeds needs at least one speed. For no change, set augment.speeds=[1]."
 
 
-def _plug_ins(settings: Settings) -> Iterator[str]:
-    if not has_target(settings.codec) and "kind" not in settings.codec:
+def _plug_ins(config: Config) -> Iterator[str]:
+    if not has_target(config.codec) and "kind" not in config.codec:
         yield "The codec has neither a kind nor a _target_. Choose one, such as codec=spectral."
     chosen = [
-        ("codec.kind", "codec", settings.codec.get("kind")),
-        (TEXT_ENCODER, "text_encoder", settings.conditioners.description.model),
-        *(("evaluate.metrics", "metric", kind) for kind in settings.evaluate.metrics or []),
+        ("codec.kind", "codec", config.codec.get("kind")),
+        (TEXT_ENCODER, "text_encoder", config.conditioners.description.model),
+        *(("evaluate.metrics", "metric", kind) for kind in config.evaluate.metrics or []),
     ]
     for key, group, kind in chosen:
         # Built-in kinds are tried first, because listing the others reads every installed package's metadata.

@@ -31,7 +31,7 @@ from audiotrain.config.files import GROUPS, MODEL_SCALE, OVERLAY_GROUPS, Origin
 from audiotrain.config.keys import TARGET, ConfigData, flatten, has_target, is_within
 from audiotrain.config.layers import Defaults, Layer, LayerLoader
 from audiotrain.config.overrides import Override, escaped, is_text_key, text_value
-from audiotrain.config.settings import TEXT_ENCODER, Settings, task_of
+from audiotrain.config.settings import TEXT_ENCODER, Config, task_of
 from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError, first_line, without_credentials
 from audiotrain.utils.files import StrPath
@@ -53,7 +53,7 @@ ASSUMED_MINUTES = 25
 
 def compose_settings(
     overrides: Sequence[str], config_dir: StrPath | None = None, config_name: str | None = None
-) -> Settings:
+) -> Config:
     return Composition(overrides, config_dir, config_name).settings
 
 
@@ -104,7 +104,7 @@ class Composition:
     # The results
 
     @cached_property
-    def settings(self) -> Settings:
+    def settings(self) -> Config:
         run_dir = self.run_dir
         self._config.run_dir = escaped(run_dir)
         self._config.hydra.runtime.output_dir = escaped(os.path.abspath(os.path.expanduser(str(run_dir))))

@@ -477,8 +477,8 @@ class Trainer(Section):
     max_steps: PositiveInt | None = None
 
 
-class Settings(Section):
-    """Every key of the config under its own name: `settings.optim.lr`, or `settings["optim"]["lr"]`.
+class Config(Section):
+    """Every key of the config under its own name: `config.optim.lr`, or `config["optim"]["lr"]`.
 
     The sections that hold the arguments of other classes are plain dicts, in the order that they were given.
     With `init_from`, the attributes for the model's shape hold what was composed, though the base model decides it.
@@ -534,7 +534,7 @@ class Settings(Section):
     _inherited: list[str] = PrivateAttr(default_factory=list)
 
     @classmethod
-    def from_composed(cls, config: ConfigData, named: Iterable[str] = ()) -> "Settings":
+    def from_composed(cls, config: ConfigData, named: Iterable[str] = ()) -> "Config":
         """Raises pydantic's ValidationError. `named` are the keys that the user chose, and no solver file did."""
         settings = cls.model_validate(config)
         settings._named = list(named)
@@ -544,7 +544,7 @@ class Settings(Section):
         return settings
 
     @classmethod
-    def from_stored(cls, stored: ConfigData) -> "Settings":
+    def from_stored(cls, stored: ConfigData) -> "Config":
         """The settings in a checkpoint of this version or an earlier one. Nothing that they name is imported.
 
         Keys that the checkpoint lacks, or that read "inherited", take today's defaults.
@@ -646,7 +646,7 @@ class Key(NamedTuple):
 @functools.cache
 def schema() -> dict[str, Key]:
     """Every field at any depth, sections included."""
-    return dict(_fields(Settings, "", Rule(0)))
+    return dict(_fields(Config, "", Rule(0)))
 
 
 def _fields(section: type[Section], prefix: str, outer_rules: Rule) -> Iterator[tuple[str, Key]]:

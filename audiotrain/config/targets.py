@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from audiotrain import migrate
 from audiotrain.config.keys import TARGET, ConfigData, has_target, is_our_target, targets_in
-from audiotrain.config.settings import INHERITED, Settings
+from audiotrain.config.settings import INHERITED, Config
 from audiotrain.config.values import Requirement
 from audiotrain.utils import console, registry
 from audiotrain.utils.errors import UserError, first_line, listing, suggest
@@ -88,7 +88,7 @@ def _find_in_working_folder(path: str) -> None:
         sys.path.append(os.getcwd())
 
 
-def check_importable(settings: Settings) -> None:
+def check_importable(settings: Config) -> None:
     """Import every class that the run will use, so that a wrong `_target_` fails before any data is read."""
     config = settings.as_dict()
     for kind in settings.conditioners.description.unchosen_encoders():

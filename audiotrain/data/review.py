@@ -1,6 +1,6 @@
 """What each model family asks of a corpus, and which clips it leaves out. `check` uses this, so it imports no torch.
 
-A family is named as in `settings.task`: music, speech or voice. Parler-TTS reads its data as speech does.
+A family is named as in `config.task`: music, speech or voice. Parler-TTS reads its data as speech does.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError, listing
 
 if TYPE_CHECKING:
-    from audiotrain.config.settings import Settings
+    from audiotrain.config.settings import Config
 
 TEXTS_SAMPLED = 1000
 MAX_UNREADABLE_SHARE = 0.1  # Of the transcripts.
@@ -36,59 +36,59 @@ VOICE_PACKAGES = ("numba", "parselmouth")
 MISALIGNED = "words do not fit the audio"
 
 
-def limits_of(settings: Settings) -> Limits:
+def limits_of(config: Config) -> Limits:
     """What makes a clip usable."""
-    source = settings.datasource
+    source = config.datasource
     longest = source.max_duration
-    if needs_whole_clips(settings):
-        longest = longest or settings.dataset.segment_duration
-    elif settings.task == "voice":
+    if needs_whole_clips(config):
+        longest = longest or config.dataset.segment_duration
+    elif config.task == "voice":
         longest = longest or VOICE_LONGEST_SECONDS
-    return Limits(source.min_duration, longest, source.max_dropped, transcripts=settings.task != "music")
+    return Limits(source.min_duration, longest, source.max_dropped, transcripts=config.task != "music")
 
 
-def needs_whole_clips(settings: Settings) -> bool:
+def needs_whole_clips(config: Config) -> bool:
     """Whether a clip must fit in one segment. Speech without an alignment cannot be cut under its transcript."""
-    return settings.task == "speech"
+    return config.task == "speech"
 
 
-def check_installed(settings: Settings) -> None:
+def check_installed(config: Config) -> None:
     """Raise if training will need a package that is missing."""
-    if settings.task != "voice":
+    if config.task != "voice":
         return
-    needed = [*VOICE_PACKAGES, *(["phonemizer"] if settings.speech.phonemes else [])]
+    needed = [*VOICE_PACKAGES, *(["phonemizer"] if config.speech.phonemes else [])]
     missing = [name for name in needed if not find_spec(name)]
     if missing:
         raise UserError(f'tts/voice needs {listing(missing)}. In a clone, run: pip install -e ".[voice]"')
 
 
-def review_corpus(settings: Settings, corpus: Corpus, family: str | None = None, old_run: bool = False) -> Corpus:
+def review_corpus(config: Config, corpus: Corpus, family: str | None = None, old_run: bool = False) -> Corpus:
     """An audited corpus, with the problems and notes that are particular to a family: by default the settings' own.
 
     An `old_run` stored no clip list, so its clips are chosen by the rules that it was started with.
     """
-    family = family or settings.task
+    family = family or config.task
     if family == "music":
         problems = [Problem(path, "long caption", detail, dropped=False) for path, detail in _overlong(corpus.clips)]
         return corpus.with_problems(problems)
     if family == "voice":
-        return _without_misaligned_clips(settings, corpus, old_run)
+        return _without_misaligned_clips(config, corpus, old_run)
 
-    notes = [*corpus.notes, *([] if old_run else _review_language(settings, corpus.clips, family))]
-    if not settings.init_from and 0 < seconds_of(corpus.part("train")) < HOURS_TO_LEARN_TO_READ * 3600:
+    notes = [*corpus.notes, *([] if old_run else _review_language(config, corpus.clips, family))]
+    if not config.init_from and 0 < seconds_of(corpus.part("train")) < HOURS_TO_LEARN_TO_READ * 3600:
         notes.append("from so little audio this solver seldom learns to read new sentences, and solver=tts/voice does")
     return replace(corpus, notes=notes)
 
 
-def rare_sounds_in(settings: Settings, clips: Sequence[Clip]) -> list[checks.PhoneCount] | None:
+def rare_sounds_in(config: Config, clips: Sequence[Clip]) -> list[checks.PhoneCount] | None:
     """The phones of their language that the clips have too seldom. None if the model reads no phonemes."""
-    if settings.task == "music":
+    if config.task == "music":
         return None
-    language = language_for(settings, clips)
-    if not reads_phonemes(settings, clips, settings.task):
-        refuse_ipa(read_lexicon(settings.speech.lexicon), language)  # As training would.
+    language = language_for(config, clips)
+    if not reads_phonemes(config, clips, config.task):
+        refuse_ipa(read_lexicon(config.speech.lexicon), language)  # As training would.
         return None
-    return checks.rare_sounds(list(transcript_symbols(settings, clips, settings.task)), language)
+    return checks.rare_sounds(list(transcript_symbols(config, clips, config.task)), language)
 
 
 # Captions
@@ -115,39 +115,39 @@ def _overlong(clips: Sequence[Clip]) -> list[list[str]]:
 # Transcripts
 
 
-def language_for(settings: Settings, clips: Sequence[Clip], otherwise: str = "en") -> str:
+def language_for(config: Config, clips: Sequence[Clip], otherwise: str = "en") -> str:
     """The language that is set, or else that the clips state, or else that their script settles."""
-    stated = _stated_language(settings, clips)
+    stated = _stated_language(config, clips)
     if stated:
         return stated
     script = script_of(_sampled_texts(clips))
-    if script and script.language and settings.datasource.guess.language and not is_written_in(otherwise, script):
+    if script and script.language and config.datasource.guess.language and not is_written_in(otherwise, script):
         return script.language
     return otherwise
 
 
-def reads_phonemes(settings: Settings, clips: Sequence[Clip], family: str) -> bool:
+def reads_phonemes(config: Config, clips: Sequence[Clip], family: str) -> bool:
     """Whether a new model reads phonemes. tts/voice falls back to letters for a language that eSpeak lacks."""
-    return settings.speech.phonemes and (family != "voice" or has_phonemes(language_for(settings, clips)))
+    return config.speech.phonemes and (family != "voice" or has_phonemes(language_for(config, clips)))
 
 
-def transcript_symbols(settings: Settings, clips: Sequence[Clip], family: str, rules: int = RULES) -> Sequence[str]:
+def transcript_symbols(config: Config, clips: Sequence[Clip], family: str, rules: int = RULES) -> Sequence[str]:
     """Each clip's transcript as a new model reads it. `rules` is the version of the phoneme rules."""
-    language = language_for(settings, clips)
-    phonemes = reads_phonemes(settings, clips, family)
-    lexicon = read_lexicon(settings.speech.lexicon)
-    return to_symbols(texts_of(clips), language, phonemes, cache_folder(settings.cache.path), lexicon, rules)
+    language = language_for(config, clips)
+    phonemes = reads_phonemes(config, clips, family)
+    lexicon = read_lexicon(config.speech.lexicon)
+    return to_symbols(texts_of(clips), language, phonemes, cache_folder(config.cache.path), lexicon, rules)
 
 
 def check_transcripts(
-    settings: Settings, clips: Sequence[Clip], language: str, phonemes: bool, lexicon: dict[str, str]
+    config: Config, clips: Sequence[Clip], language: str, phonemes: bool, lexicon: dict[str, str]
 ) -> list[str]:
     """Refuse transcripts that would be misread, and return notes on how the others are read."""
-    _refuse_other_language(settings, clips, language)
+    _refuse_other_language(config, clips, language)
     notes = []
     code = language_named(language).code
     others = [other for other in _tagged_languages(clips) if other and language_named(other).code != code]
-    if others and not settings.speech.language:
+    if others and not config.speech.language:
         if phonemes:
             raise UserError(
                 f"A voice has one language, but the language column has {listing(others)} beside {language}. "
@@ -159,7 +159,7 @@ def check_transcripts(
 
     texts = _sampled_texts(clips)
     script = script_of(texts)
-    if script and language == script.language and not _stated_language(settings, clips):
+    if script and language == script.language and not _stated_language(config, clips):
         notes.append(f"the language is taken as {language}, from the {script.name} script (speech.language overrides)")
 
     if 2 * sum(map(is_ipa, texts)) > len(texts):
@@ -180,20 +180,20 @@ def check_transcripts(
     return notes
 
 
-def _review_language(settings: Settings, clips: Sequence[Clip], family: str) -> list[str]:
-    language = language_for(settings, clips)
-    if not settings.init_from:
-        phonemes = reads_phonemes(settings, clips, family)
-        return check_transcripts(settings, clips, language, phonemes, read_lexicon(settings.speech.lexicon))
-    if _stated_language(settings, clips):  # The rest depends on the base model, and is checked once that is loaded.
-        _refuse_other_language(settings, clips, language)
+def _review_language(config: Config, clips: Sequence[Clip], family: str) -> list[str]:
+    language = language_for(config, clips)
+    if not config.init_from:
+        phonemes = reads_phonemes(config, clips, family)
+        return check_transcripts(config, clips, language, phonemes, read_lexicon(config.speech.lexicon))
+    if _stated_language(config, clips):  # The rest depends on the base model, and is checked once that is loaded.
+        _refuse_other_language(config, clips, language)
     return []
 
 
-def _refuse_other_language(settings: Settings, clips: Sequence[Clip], language: str) -> None:
+def _refuse_other_language(config: Config, clips: Sequence[Clip], language: str) -> None:
     check_language(language)
-    is_stated = bool(_stated_language(settings, clips))
-    if is_stated and not settings.datasource.guess.language:
+    is_stated = bool(_stated_language(config, clips))
+    if is_stated and not config.datasource.guess.language:
         return
     found = _other_language(clips, language)
     if found is None:
@@ -204,12 +204,12 @@ def _refuse_other_language(settings: Settings, clips: Sequence[Clip], language: 
                 f"mispronounced. Move those clips out, or set speech.language={language} to read them all that way."
             )
         return
-    if settings.speech.language:
+    if config.speech.language:
         origin = "speech.language is"
     elif is_stated:
         origin = "the data's language column says"
-    elif settings.init_from:
-        origin = f"no language is given, and that of {settings.init_from} is"
+    elif config.init_from:
+        origin = f"no language is given, and that of {config.init_from} is"
     else:
         origin = "no language is given, and the default is"
     fix = f"speech.language={found['code']}" if found["code"] else "speech.language to their language's code"
@@ -236,8 +236,8 @@ def _tagged_languages(clips: Sequence[Clip]) -> list[str]:
     return sorted({clip.tags["language"].lower() for clip in clips if "language" in clip.tags})
 
 
-def _stated_language(settings: Settings, clips: Sequence[Clip]) -> str:
-    return settings.speech.language or language_of(clips, otherwise="")
+def _stated_language(config: Config, clips: Sequence[Clip]) -> str:
+    return config.speech.language or language_of(clips, otherwise="")
 
 
 def _sampled_texts(clips: Sequence[Clip]) -> list[str]:
@@ -247,7 +247,7 @@ def _sampled_texts(clips: Sequence[Clip]) -> list[str]:
 # Alignments
 
 
-def _without_misaligned_clips(settings: Settings, corpus: Corpus, old_run: bool) -> Corpus:
+def _without_misaligned_clips(config: Config, corpus: Corpus, old_run: bool) -> Corpus:
     """Leave out the clips whose words the aligner cannot find in their audio."""
     from audiotrain.labelling.alignments import align_corpus  # SciPy is slow to import.
 
@@ -256,26 +256,26 @@ def _without_misaligned_clips(settings: Settings, corpus: Corpus, old_run: bool)
     clips = [clip for clip in corpus.clips if clip.split != "test"]
     if not clips:
         return corpus
-    notes = [*corpus.notes, *([] if old_run else _review_language(settings, clips, "voice"))]
-    language = language_for(settings, clips)
-    phonemes = reads_phonemes(settings, clips, "voice")
-    symbols = transcript_symbols(settings, clips, "voice", PUNCTUATION_RULES if old_run else RULES)
+    notes = [*corpus.notes, *([] if old_run else _review_language(config, clips, "voice"))]
+    language = language_for(config, clips)
+    phonemes = reads_phonemes(config, clips, "voice")
+    symbols = transcript_symbols(config, clips, "voice", PUNCTUATION_RULES if old_run else RULES)
     symbols_of = dict(zip(map(id, clips), symbols, strict=True))
 
     # Why a clip is left out, by the clip's id.
     causes = {key: "the transcript has nothing to say" for key, text in symbols_of.items() if not phone_symbols(text)}
-    if phonemes and not old_run and not settings.init_from:
-        lexicon = read_lexicon(settings.speech.lexicon)
+    if phonemes and not old_run and not config.init_from:
+        lexicon = read_lexicon(config.speech.lexicon)
         unreadable = zip(clips, words_without_phonemes([clip.text for clip in clips], language, lexicon), strict=True)
         causes |= {id(clip): f"eSpeak cannot read {found[0]!r}" for clip, found in unreadable if found}
     spoken = [clip for clip in clips if id(clip) not in causes]
-    cache = cache_folder(settings.cache.path)
+    cache = cache_folder(config.cache.path)
     alignments = align_corpus(spoken, [symbols_of[id(clip)] for clip in spoken], cache, by_speaker=not old_run)
     causes |= {id(clip): aligned.misfit for clip, aligned in zip(spoken, alignments, strict=True) if aligned.misfit}
 
-    if not settings.init_from and sum(clip.duration for clip in clips) < VOICE_FEWEST_MINUTES * 60:
+    if not config.init_from and sum(clip.duration for clip in clips) < VOICE_FEWEST_MINUTES * 60:
         notes.append(f"under {VOICE_FEWEST_MINUTES} minutes seldom make a clear voice. Aim for 30, or use init_from")
-    if settings.speech.phonemes and not phonemes:
+    if config.speech.phonemes and not phonemes:
         notes.append(f"eSpeak has no phonemes for {language}, so the voice reads letters")
     kept = [clip for clip in corpus.clips if id(clip) not in causes]
     problems = []

@@ -35,7 +35,7 @@ from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from audiotrain.config.settings import Settings
+    from audiotrain.config.settings import Config
 
 MAX_SYMBOLS = 400  # Of one chunk. A longer sentence is cut at its clauses.
 CHUNK_SECONDS = 30  # About what that many take to say.
@@ -76,17 +76,17 @@ class AlignedTTSModel(TTSModel):
     # Building and adapting
 
     @classmethod
-    def lm_options(cls, settings: Settings, codec: Codec, conditioner: Conditioner) -> dict[str, Any]:
+    def lm_options(cls, config: Config, codec: Codec, conditioner: Conditioner) -> dict[str, Any]:
         vectors = codec.code_vectors()
         if vectors is None:
             raise UserError(f"tts/voice needs a codec's code_vectors(), and {codec.kind} has none. Use codec=vocoder.")
-        options = {"code_width": vectors.shape[2], "input_noise": settings.speech.input_noise}
+        options = {"code_width": vectors.shape[2], "input_noise": config.speech.input_noise}
         return options | ({"delay_pattern": [0] * codec.codebooks} if codec.independent_codebooks else {})
 
     @classmethod
     def from_config(
         cls,
-        settings: Settings,
+        config: Config,
         clips: Sequence[Clip],
         texts: Sequence[str],
         codec: Codec,
@@ -100,19 +100,19 @@ class AlignedTTSModel(TTSModel):
             )
         lm.start_from_codes(codec.code_vectors())
         aligned = AlignedConditioner(conditioner.dim, conditioner.text, conditioner.labels)
-        return super().from_config(settings, clips, texts, codec, aligned, lm)
+        return super().from_config(config, clips, texts, codec, aligned, lm)
 
-    def adapt_to_text(self, settings: Settings, clips: Sequence[Clip]) -> list[str]:
-        self.lm.input_noise = settings.speech.input_noise
-        return super().adapt_to_text(settings, clips)
+    def adapt_to_text(self, config: Config, clips: Sequence[Clip]) -> list[str]:
+        self.lm.input_noise = config.speech.input_noise
+        return super().adapt_to_text(config, clips)
 
     # Training
 
-    def batch_options(self, settings: Settings, corpus: Corpus, clips: Sequence[Clip]) -> dict[str, Any]:
+    def batch_options(self, config: Config, corpus: Corpus, clips: Sequence[Clip]) -> dict[str, Any]:
         from audiotrain.labelling.alignments import align_corpus  # SciPy is slow to import.
 
         # The review's alignments are in the cache, unless a base model reads other symbols than the review used.
-        cache = cache_folder(settings.cache.path)
+        cache = cache_folder(config.cache.path)
         reviewed = corpus.reviewed or [clip for clip in corpus.clips if clip.split != "test"]
         aligned = align_corpus(reviewed, self.texts_as_read(reviewed, cache), cache)
         by_clip = dict(zip(map(id, reviewed), aligned, strict=True))
@@ -127,8 +127,8 @@ class AlignedTTSModel(TTSModel):
         output.extras["prosody"] = predicted
         return output
 
-    def default_losses(self, settings: Settings) -> dict[str, tuple[Loss, float]]:
-        return super().default_losses(settings) | {"duration": (PhoneDuration(), 1.0), "pitch": (PhonePitch(), 1.0)}
+    def default_losses(self, config: Config) -> dict[str, tuple[Loss, float]]:
+        return super().default_losses(config) | {"duration": (PhoneDuration(), 1.0), "pitch": (PhonePitch(), 1.0)}
 
     def validation_error(self, batch: Batch) -> Tensor | None:
         """The squared error of the frames that the model predicts from its own frames.

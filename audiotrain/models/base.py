@@ -41,7 +41,7 @@ from audiotrain.utils.files import StrPath
 from audiotrain.utils.rebuildable import Rebuildable, is_built_in
 
 if TYPE_CHECKING:
-    from audiotrain.config.settings import Settings
+    from audiotrain.config.settings import Config
 
 DECODED_SECONDS = 30  # At once. EnCodec needs about 35 MB for each second.
 MAX_LISTED_VALUES = 30  # Of a label.
@@ -56,7 +56,7 @@ class AudioLM(nn.Module, ABC):
     """
 
     family: ClassVar[str]  # Its name in stored models.
-    configured_as: ClassVar[str]  # The `settings.task` of the solvers that train it.
+    configured_as: ClassVar[str]  # The `config.task` of the solvers that train it.
     solvers: ClassVar[str]  # Those solvers, for messages.
     makes: ClassVar[str]  # "music" or "speech".
     lm_class: ClassVar[type[LanguageModel]] = LanguageModel
@@ -157,17 +157,17 @@ class AudioLM(nn.Module, ABC):
     # Building a new model from the config
 
     @classmethod
-    def default_caption_for(cls, settings: Settings, clips: Sequence[Clip]) -> str:
+    def default_caption_for(cls, config: Config, clips: Sequence[Clip]) -> str:
         """The text that a new model is given for the clips that have none."""
         return ""
 
     @classmethod
     @abstractmethod
-    def training_texts(cls, settings: Settings, clips: Sequence[Clip]) -> Sequence[str]:
+    def training_texts(cls, config: Config, clips: Sequence[Clip]) -> Sequence[str]:
         """Each clip's text as a new model will read it."""
 
     @classmethod
-    def lm_options(cls, settings: Settings, codec: Codec, conditioner: Conditioner) -> dict[str, Any]:
+    def lm_options(cls, config: Config, codec: Codec, conditioner: Conditioner) -> dict[str, Any]:
         """The arguments of a new `lm_class`, beside its sizes."""
         return {}
 
@@ -175,7 +175,7 @@ class AudioLM(nn.Module, ABC):
     @abstractmethod
     def from_config(
         cls,
-        settings: Settings,
+        config: Config,
         clips: Sequence[Clip],
         texts: Sequence[str],
         codec: Codec,
@@ -191,10 +191,10 @@ class AudioLM(nn.Module, ABC):
         """The values of the family's own config keys that this model has, and that fine-tuning cannot change."""
 
     @abstractmethod
-    def adapt_to_text(self, settings: Settings, clips: Sequence[Clip]) -> list[str]:
+    def adapt_to_text(self, config: Config, clips: Sequence[Clip]) -> list[str]:
         """Prepare the model for the text of new clips."""
 
-    def refresh_text(self, settings: Settings) -> list[str]:
+    def refresh_text(self, config: Config) -> list[str]:
         """Give a resumed model what the user's own files, such as a lexicon, now say."""
         return []
 
@@ -234,7 +234,7 @@ class AudioLM(nn.Module, ABC):
 
     # Training
 
-    def batch_options(self, settings: Settings, corpus: Corpus, clips: Sequence[Clip]) -> dict[str, Any]:
+    def batch_options(self, config: Config, corpus: Corpus, clips: Sequence[Clip]) -> dict[str, Any]:
         """The optional fields of a `BatchSource` for some of a corpus's clips."""
         return {}
 
@@ -247,7 +247,7 @@ class AudioLM(nn.Module, ABC):
         output.model = self
         return output
 
-    def default_losses(self, settings: Settings) -> dict[str, tuple[Loss, float]]:
+    def default_losses(self, config: Config) -> dict[str, tuple[Loss, float]]:
         """The family's losses with their weights, by name. "ce" comes first."""
         return {"ce": (CrossEntropy(), 1.0)}
 

@@ -30,7 +30,7 @@ from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.files import StrPath
 
 if TYPE_CHECKING:
-    from audiotrain.config.settings import Settings
+    from audiotrain.config.settings import Config
 
 DEFAULT_CAPTION = "my music"
 CAPTIONS_TOKENIZED = 2000  # At the start of training, to count those that are cut.
@@ -50,19 +50,19 @@ class MusicModel(AudioLM):
     # Building, adapting and reading text
 
     @classmethod
-    def default_caption_for(cls, settings: Settings, clips: Sequence[Clip]) -> str:
+    def default_caption_for(cls, config: Config, clips: Sequence[Clip]) -> str:
         # MusicGen's melody models have no form without a text encoder.
-        needs_text = settings.conditioners.melody.use and settings.conditioners.description.model == "t5"
-        return _default_caption(settings, clips, otherwise=DEFAULT_CAPTION if needs_text else "")
+        needs_text = config.conditioners.melody.use and config.conditioners.description.model == "t5"
+        return _default_caption(config, clips, otherwise=DEFAULT_CAPTION if needs_text else "")
 
     @classmethod
-    def training_texts(cls, settings: Settings, clips: Sequence[Clip]) -> Sequence[str]:
-        return _captions_of(clips, cls.default_caption_for(settings, clips))
+    def training_texts(cls, config: Config, clips: Sequence[Clip]) -> Sequence[str]:
+        return _captions_of(clips, cls.default_caption_for(config, clips))
 
     @classmethod
     def from_config(
         cls,
-        settings: Settings,
+        config: Config,
         clips: Sequence[Clip],
         texts: Sequence[str],
         codec: Codec,
@@ -71,20 +71,20 @@ class MusicModel(AudioLM):
     ) -> Self:
         model = cls(codec, conditioner, lm, window=1, sampling=Sampling())
         if conditioner.text is not None:
-            model.default_caption = cls.default_caption_for(settings, clips)
+            model.default_caption = cls.default_caption_for(config, clips)
         return model
 
     def fixed_settings(self) -> dict[str, Any]:
         return {"speech.phonemes": False, "speech.end_token": self.lm.end_token}
 
-    def adapt_to_text(self, settings: Settings, clips: Sequence[Clip]) -> list[str]:
+    def adapt_to_text(self, config: Config, clips: Sequence[Clip]) -> list[str]:
         if not self.conditioner.text_readers():
-            has_captions = any(self.training_texts(settings, clips))
+            has_captions = any(self.training_texts(config, clips))
             return ["not used: the captions, because it has no text encoder"] if has_captions else []
-        if settings.init_from:
+        if config.init_from:
             # Without a caption a clip would train only the null condition, which guidance steers away from.
-            self.default_caption = _default_caption(settings, clips, self.default_caption or DEFAULT_CAPTION)
-        return self._grow_vocabulary(self.texts_as_read(clips, cache_folder(settings.cache.path)))
+            self.default_caption = _default_caption(config, clips, self.default_caption or DEFAULT_CAPTION)
+        return self._grow_vocabulary(self.texts_as_read(clips, cache_folder(config.cache.path)))
 
     def texts_as_read(self, clips: Sequence[Clip], cache: Path) -> Sequence[str]:
         return _captions_of(clips, self.default_caption)
@@ -209,8 +209,8 @@ class MusicModel(AudioLM):
             console.warn(f"only the first {encoder.max_tokens} tokens of the text are used.")
 
 
-def _default_caption(settings: Settings, clips: Sequence[Clip], otherwise: str) -> str:
-    given = settings.datasource.default_caption
+def _default_caption(config: Config, clips: Sequence[Clip], otherwise: str) -> str:
+    given = config.datasource.default_caption
     if given == "none" or count_captioned(clips) == len(clips):
         return ""
     return given or otherwise

@@ -25,7 +25,7 @@ from audiotrain.utils.console import count
 from audiotrain.utils.errors import UserError, listing, suggest
 
 if TYPE_CHECKING:
-    from audiotrain.config.settings import Settings
+    from audiotrain.config.settings import Config
 
 DESCRIPTION = "description"  # The name of its conditioner, which is a T5, and the key among a prompt's labels.
 DESCRIPTION_COLUMNS = ("description", "text_description", "voice_description")
@@ -88,16 +88,16 @@ class ParlerTTS(TTSModel):
     def fixed_settings(self) -> dict[str, Any]:
         return super().fixed_settings() | {"conditioners.description.model": "transcript"}
 
-    def adapt_to_text(self, settings: Settings, clips: Sequence[Clip]) -> list[str]:
-        if settings.speech.ctc_weight or settings.conditioners.labels.names:
+    def adapt_to_text(self, config: Config, clips: Sequence[Clip]) -> list[str]:
+        if config.speech.ctc_weight or config.conditioners.labels.names:
             raise UserError(
-                f"{settings.init_from} is a Parler-TTS, which has no place for speech.ctc_weight or "
+                f"{config.init_from} is a Parler-TTS, which has no place for speech.ctc_weight or "
                 "conditioners.labels.names. Leave them out, and put what you know of a voice in a description column."
             )
         longest = self.speaking.longest  # Two chunks of this length fit in its window.
-        changes = super().adapt_to_text(settings, clips)
+        changes = super().adapt_to_text(config, clips)
         self.speaking = replace(self.speaking, longest=longest)
-        self._describe_speakers(settings.datasource.default_caption, clips)
+        self._describe_speakers(config.datasource.default_caption, clips)
         return changes
 
     def _describe_speakers(self, default_caption: str | None, clips: Sequence[Clip]) -> None:
@@ -131,9 +131,9 @@ class ParlerTTS(TTSModel):
         description = _description_of(self.descriptions, self.default_caption, clip)
         return replace(prompt, labels={**prompt.labels, **description})
 
-    def batch_options(self, settings: Settings, corpus: Corpus, clips: Sequence[Clip]) -> dict[str, Any]:
+    def batch_options(self, config: Config, corpus: Corpus, clips: Sequence[Clip]) -> dict[str, Any]:
         describe = partial(_description_of, self.descriptions, self.default_caption)
-        return super().batch_options(settings, corpus, clips) | {"with_transcript_ids": False, "fixed_labels": describe}
+        return super().batch_options(config, corpus, clips) | {"with_transcript_ids": False, "fixed_labels": describe}
 
     # Generating
 

@@ -38,7 +38,7 @@ from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.files import StrPath
 
 if TYPE_CHECKING:
-    from audiotrain.config.settings import Settings
+    from audiotrain.config.settings import Config
 
 EARLIEST_END = 0.8  # Of the planned length.
 LATEST_END = 1.5  # Of the planned length, with a second on top.
@@ -81,62 +81,62 @@ class TTSModel(AudioLM):
     # Building and adapting
 
     @classmethod
-    def training_texts(cls, settings: Settings, clips: Sequence[Clip]) -> Sequence[str]:
-        return review.transcript_symbols(settings, clips, cls.family)
+    def training_texts(cls, config: Config, clips: Sequence[Clip]) -> Sequence[str]:
+        return review.transcript_symbols(config, clips, cls.family)
 
     @classmethod
-    def lm_options(cls, settings: Settings, codec: Codec, conditioner: Conditioner) -> dict[str, Any]:
-        return {"end_token": settings.speech.end_token, "ctc_symbols": _ctc_symbols(settings, conditioner)}
+    def lm_options(cls, config: Config, codec: Codec, conditioner: Conditioner) -> dict[str, Any]:
+        return {"end_token": config.speech.end_token, "ctc_symbols": _ctc_symbols(config, conditioner)}
 
     @classmethod
     def from_config(
         cls,
-        settings: Settings,
+        config: Config,
         clips: Sequence[Clip],
         texts: Sequence[str],
         codec: Codec,
         conditioner: Conditioner,
         lm: LanguageModel,
     ) -> Self:
-        language = review.language_for(settings, clips)
-        speaking = SpeechProfile.measure(clips, texts, language, review.reads_phonemes(settings, clips, cls.family))
-        speaking = replace(speaking, lexicon=read_lexicon(settings.speech.lexicon))
+        language = review.language_for(config, clips)
+        speaking = SpeechProfile.measure(clips, texts, language, review.reads_phonemes(config, clips, cls.family))
+        speaking = replace(speaking, lexicon=read_lexicon(config.speech.lexicon))
         return cls(codec, conditioner, lm, window=1, sampling=Sampling(), speaking=speaking)
 
     def fixed_settings(self) -> dict[str, Any]:
         return {"speech.phonemes": self.speaking.phonemes, "speech.end_token": self.lm.end_token}
 
-    def adapt_to_text(self, settings: Settings, clips: Sequence[Clip]) -> list[str]:
-        if settings.datasource.default_caption and self.takes_labels:
+    def adapt_to_text(self, config: Config, clips: Sequence[Clip]) -> list[str]:
+        if config.datasource.default_caption and self.takes_labels:
             raise UserError(
-                f"datasource.default_caption describes a voice for Parler-TTS, and {settings.init_from} is not one."
+                f"datasource.default_caption describes a voice for Parler-TTS, and {config.init_from} is not one."
             )
         old = self.speaking
-        language = review.language_for(settings, clips, otherwise=old.language)
-        lexicon = merge_lexicons(old.lexicon, read_lexicon(settings.speech.lexicon))
-        changes = review.check_transcripts(settings, clips, language, old.phonemes, lexicon)
+        language = review.language_for(config, clips, otherwise=old.language)
+        lexicon = merge_lexicons(old.lexicon, read_lexicon(config.speech.lexicon))
+        changes = review.check_transcripts(config, clips, language, old.phonemes, lexicon)
         if language != old.language:
             changes.append(f"the language changes from {old.language} to {language}")
         self.speaking = replace(old, language=language, lexicon=lexicon, phoneme_rules=RULES)
 
-        texts = self.texts_as_read(clips, cache_folder(settings.cache.path))
+        texts = self.texts_as_read(clips, cache_folder(config.cache.path))
         new = SpeechProfile.measure(clips, texts, language, old.phonemes)
         # The new speakers come first, so that the commonest of them is the default speaker.
         earlier_paces = {speaker: pace for speaker, pace in old.paces.items() if speaker not in new.paces}
         self.speaking = replace(self.speaking, paces=new.paces | earlier_paces, longest=max(old.longest, new.longest))
         changes += self._grow_vocabulary(texts)
 
-        before, after = self.lm.ctc_symbols, _ctc_symbols(settings, self.conditioner)
+        before, after = self.lm.ctc_symbols, _ctc_symbols(config, self.conditioner)
         if after != before:
             self.lm.resize_ctc(after)
             change = "then removed" if not after else "grown" if before else "new"
-            changes.append(f"{change}: the head for speech.ctc_weight={settings.speech.ctc_weight:g}")
+            changes.append(f"{change}: the head for speech.ctc_weight={config.speech.ctc_weight:g}")
         return changes
 
-    def refresh_text(self, settings: Settings) -> list[str]:
+    def refresh_text(self, config: Config) -> list[str]:
         old = self.speaking.lexicon
         # The entries that came with a base model are in no file.
-        new = merge_lexicons(old if settings.init_from else {}, read_lexicon(settings.speech.lexicon))
+        new = merge_lexicons(old if config.init_from else {}, read_lexicon(config.speech.lexicon))
         self.speaking = replace(self.speaking, lexicon=new)
         changed = [written for written in old | new if old.get(written) != new.get(written)]
         return [f"lexicon: {listing(changed)}"] if changed else []
@@ -171,14 +171,14 @@ class TTSModel(AudioLM):
 
     # Training
 
-    def batch_options(self, settings: Settings, corpus: Corpus, clips: Sequence[Clip]) -> dict[str, Any]:
-        transcripts = self.texts_as_read(clips, cache_folder(settings.cache.path))
+    def batch_options(self, config: Config, corpus: Corpus, clips: Sequence[Clip]) -> dict[str, Any]:
+        transcripts = self.texts_as_read(clips, cache_folder(config.cache.path))
         return {"transcripts": transcripts, "with_transcript_ids": True}
 
-    def default_losses(self, settings: Settings) -> dict[str, tuple[Loss, float]]:
-        losses = super().default_losses(settings)
+    def default_losses(self, config: Config) -> dict[str, tuple[Loss, float]]:
+        losses = super().default_losses(config)
         if self.lm.ctc_symbols:
-            losses["ctc"] = (CTC(), settings.speech.ctc_weight)
+            losses["ctc"] = (CTC(), config.speech.ctc_weight)
         return losses
 
     @torch.no_grad()
@@ -458,9 +458,9 @@ def _group_sentences(
         yield group, joined
 
 
-def _ctc_symbols(settings: Settings, conditioner: Conditioner) -> int:
+def _ctc_symbols(config: Config, conditioner: Conditioner) -> int:
     """How many symbols the CTC head must tell apart, or 0 for no head."""
-    if not settings.speech.ctc_weight or conditioner.text is None:
+    if not config.speech.ctc_weight or conditioner.text is None:
         return 0
     if not isinstance(conditioner.text.tokenizer, Sized):
         raise UserError("speech.ctc_weight needs the number of the text encoder's ids. Give its tokenizer a __len__.")

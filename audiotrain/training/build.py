@@ -23,7 +23,7 @@ from audiotrain.checkpoints.reading import read_checkpoint
 from audiotrain.config import targets
 from audiotrain.config.compose import Composition, to_yaml
 from audiotrain.config.overrides import Overrides, as_overrides
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip_table import Corpus, seconds_of
 from audiotrain.data.augment import code_of
@@ -127,7 +127,7 @@ class Job:
 
     def __init__(
         self,
-        config: Settings,
+        config: Config,
         defaults: dict[str, Any],
         trainer: ManagedTrainer,
         resume: Resume | None,
@@ -301,7 +301,7 @@ class Job:
 
 
 def _train_on_another_rank(
-    config: Settings,
+    config: Config,
     defaults: dict[str, Any],
     checkpoint: Path | None,
     callbacks: Sequence[Any],

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from audiotrain.config import targets
 from audiotrain.config.keys import as_list
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, numbers_of
 from audiotrain.data.augment import Augmentation, code_of, identity_of
@@ -206,7 +206,7 @@ def _leave_signals_to_the_parent(worker: int) -> None:
 # From the config to a data module
 
 
-def make_augmentation(config: Settings) -> Augmentation:
+def make_augmentation(config: Config) -> Augmentation:
     nodes = config.augment.transforms
     transforms = targets.build_all("augment.transforms", nodes)
     any_speed = config.task != "music"  # A transcript holds at any speed, and a caption's key or tempo does not.
@@ -306,7 +306,7 @@ def _micro_batch_size(solver: Solver, ranks: int) -> int:
     return whole_share
 
 
-def _condition_dropout(config: Settings, model: AudioLM) -> ConditionDropout:
+def _condition_dropout(config: Config, model: AudioLM) -> ConditionDropout:
     features = {name: feature_dropout(config, name) for name in model.conditioner.names_reading("audio")}
     if not model.learns_null_condition:
         return ConditionDropout(features=features)
@@ -326,7 +326,7 @@ def _condition_dropout(config: Settings, model: AudioLM) -> ConditionDropout:
     )
 
 
-def _examples(config: Settings, corpus: Corpus, model: AudioLM) -> list[Example]:
+def _examples(config: Config, corpus: Corpus, model: AudioLM) -> list[Example]:
     """What to make samples from: the given prompts, or else different captions from across the data."""
     given = as_list(config.generate.prompts)
     if given:
@@ -344,7 +344,7 @@ def _examples(config: Settings, corpus: Corpus, model: AudioLM) -> list[Example]
     return examples[:wanted] or [Example(Prompt())] * wanted
 
 
-def _candidate_clips(config: Settings, corpus: Corpus, wanted: int, longest: float) -> Iterator[Clip]:
+def _candidate_clips(config: Config, corpus: Corpus, wanted: int, longest: float) -> Iterator[Clip]:
     """A few clips from across each split, with held-out clips before training clips."""
     pools = [corpus.part("valid"), corpus.part("train")]
     source = config.datasource
@@ -358,7 +358,7 @@ def _candidate_clips(config: Settings, corpus: Corpus, wanted: int, longest: flo
         yield from (pool[row] for row in rows[::stride].tolist())
 
 
-def prompt_of(config: Settings, model: AudioLM, clip: Clip) -> Prompt:
+def prompt_of(config: Config, model: AudioLM, clip: Clip) -> Prompt:
     """The prompt of a sample. It leaves out a caption that the model cannot read, which would mislead a listener."""
     prompt = model.prompt_for(clip, cache=cache_folder(config.cache.path))
     return prompt if model.conditioner.text_readers() else replace(prompt, text="")

@@ -11,7 +11,7 @@ import torch
 from audiotrain.checkpoints.loading import open_model
 from audiotrain.codec.base import Codec, fingerprint_of
 from audiotrain.config.keys import ConfigData, as_list, flatten
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.config.targets import class_named_by, kind_named_by
 from audiotrain.corpus.clip import Clip
 from audiotrain.models.base import AudioLM
@@ -40,47 +40,47 @@ KEPT_OR_ADDED = {
 }
 
 
-def inherited_model(settings: Settings, clips: Sequence[Clip]) -> AudioLM:
+def inherited_model(config: Config, clips: Sequence[Clip]) -> AudioLM:
     """The model of `init_from`, adapted to the config and to these training clips."""
-    assert settings.init_from
-    model = open_model(settings.init_from, checkpoint=settings.from_checkpoint).merge_lora()
-    if model.configured_as != settings.task:
-        raise UserError(f"{settings.init_from} is a {model.family} model. Use {FAMILIES[model.configured_as].solvers}.")
+    assert config.init_from
+    model = open_model(config.init_from, checkpoint=config.from_checkpoint).merge_lora()
+    if model.configured_as != config.task:
+        raise UserError(f"{config.init_from} is a {model.family} model. Use {FAMILIES[model.configured_as].solvers}.")
     base_shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     weights = f"{model.origin['weights']} weights"
     if "step" in model.origin:
         weights += f" of step {model.origin['step']:,}"
     lines = [
-        f"loaded all {len(base_shapes)} tensors of {settings.init_from} ({weights})",
+        f"loaded all {len(base_shapes)} tensors of {config.init_from} ({weights})",
         "its size, codec, text encoder and vocabulary are kept; the steps, optimizer and schedule are new",
     ]
 
-    torch.manual_seed(settings.seed)
-    if settings.channels > model.channels:
+    torch.manual_seed(config.seed)
+    if config.channels > model.channels:
         model.lm.grow_to_stereo()
         lines.append("grown: to stereo, with a copy of its token tables and heads for each channel")
-    lines += _add_new_conditioners(settings, model, clips)
-    _check_base_fits(settings, model)
-    lines += model.adapt_to_text(settings, clips)
+    lines += _add_new_conditioners(config, model, clips)
+    _check_base_fits(config, model)
+    lines += model.adapt_to_text(config, clips)
     if model.takes_labels:
-        lines += _adapt_to_labels(settings, model, clips)
-    lines += _rebuild_language_model(settings, model)
+        lines += _adapt_to_labels(config, model, clips)
+    lines += _rebuild_language_model(config, model)
     check_custom_classes(model)
 
-    rank = settings.lora.rank
+    rank = config.lora.rank
     if rank:
-        _add_adapter(model, rank, settings.lora.alpha or 2 * rank, base_shapes)
+        _add_adapter(model, rank, config.lora.alpha or 2 * rank, base_shapes)
         lines.append(f"new: LoRA of rank {rank} on every matrix of the transformer's blocks, which stay frozen")
     print_section("Start", lines)
     return model
 
 
-def grow_for(settings: Settings, model: AudioLM, clips: Sequence[Clip]) -> list[str]:
+def grow_for(config: Config, model: AudioLM, clips: Sequence[Clip]) -> list[str]:
     """Give a resumed model the words, symbols and label values of new data. Returns a line for each change."""
-    torch.manual_seed(settings.seed)
-    lines = model.adapt_to_text(settings, clips)
+    torch.manual_seed(config.seed)
+    lines = model.adapt_to_text(config, clips)
     added = model.conditioner.grow_labels({name: label_values(name, clips) for name in model.labels})
-    freeze(model, settings.freeze)
+    freeze(model, config.freeze)
     return lines + [f"grown: the label {name}, with {listing(values)}" for name, values in added.items()]
 
 
@@ -100,21 +100,21 @@ def freeze(model: AudioLM, patterns: str | list[str] | None) -> None:
         raise UserError("freeze leaves no weight to train. Take out a pattern.")
 
 
-def _add_new_conditioners(settings: Settings, model: AudioLM, clips: Sequence[Clip]) -> list[str]:
+def _add_new_conditioners(config: Config, model: AudioLM, clips: Sequence[Clip]) -> list[str]:
     """Add the config's conditioners that the base lacks. Their projections start at zero, so nothing changes yet."""
     conditioner = model.conditioner
-    specs = parts.conditioner_specs(settings)
+    specs = parts.conditioner_specs(config)
     for name in specs.keys() & conditioner.named.keys():
-        _check_is_the_same(settings, f"conditioners.{name}", specs.pop(name), conditioner.named[name].spec())
-    texts = model.texts_as_read(clips, cache_folder(settings.cache.path)) if specs else []
+        _check_is_the_same(config, f"conditioners.{name}", specs.pop(name), conditioner.named[name].spec())
+    texts = model.texts_as_read(clips, cache_folder(config.cache.path)) if specs else []
     named = parts.make_conditioners(specs, clips, texts)
-    if settings.conditioners.melody.use and "melody" not in named | conditioner.named:
+    if config.conditioners.melody.use and "melody" not in named | conditioner.named:
         # A prefix would take the place of the cross-attention that the model has learnt.
         named = {"melody": (Melody.at_frame_rate(model.codec.frame_rate, "sum"), "audio"), **named}
     add_conditioners(model, named)
     if conditioner.needs_cross_attention() != model.lm.conditioned:
         raise UserError(
-            f"{settings.init_from} has no cross-attention for the conditioner {listing(specs)} to use. "
+            f"{config.init_from} has no cross-attention for the conditioner {listing(specs)} to use. "
             'Give the text encoder place = "sum" or "prefix", or train from scratch.'
         )
     for name in named:
@@ -123,19 +123,19 @@ def _add_new_conditioners(settings: Settings, model: AudioLM, clips: Sequence[Cl
     return [f"new: the conditioner {name}, which no export for transformers or AudioCraft can hold" for name in named]
 
 
-def _rebuild_language_model(settings: Settings, model: AudioLM) -> list[str]:
+def _rebuild_language_model(config: Config, model: AudioLM) -> list[str]:
     """Build the model again with the config's classes, dropout and codebook pattern, keeping every weight that fits.
 
     Changing it in place could leave it unlike the model that is later rebuilt from its checkpoints.
     """
     old = model.lm
     old_classes = old.custom_classes()
-    classes = parts.lm_classes(settings, old_classes)
-    delays = parts.configured_delays(settings, model.codec.codebooks, model.channels)
+    classes = parts.lm_classes(config, old_classes)
+    delays = parts.configured_delays(config, model.codec.codebooks, model.channels)
     with torch.random.fork_rng(devices=[]), torch.device("cpu" if classes else "meta"):
         model.lm = model.lm_class.build(
             classes,
-            config=replace(old.config, dropout=settings.transformer_lm.dropout),
+            config=replace(old.config, dropout=config.transformer_lm.dropout),
             codebooks=old.codebooks,
             codebook_size=old.codebook_size,
             conditioned=old.conditioned,
@@ -184,16 +184,16 @@ def _add_adapter(model: AudioLM, rank: int, alpha: float, base_shapes: dict[str,
     }
 
 
-def _adapt_to_labels(settings: Settings, model: AudioLM, clips: Sequence[Clip]) -> list[str]:
+def _adapt_to_labels(config: Config, model: AudioLM, clips: Sequence[Clip]) -> list[str]:
     known = set(model.labels)
     labels = {name: label_values(name, clips) for name in known}
-    may_add = model.finetuning_adds_labels or settings.conditioners.labels.names
+    may_add = model.finetuning_adds_labels or config.conditioners.labels.names
     conditioner = model.conditioner
     is_unconditional = conditioner.label_fuse_method == "cross" and not (
         model.lm.conditioned or conditioner.has_feature_prefix
     )
     lines = []
-    for name, values in labels_of(settings, type(model), clips).items():
+    for name, values in labels_of(config, type(model), clips).items():
         if is_unconditional:
             lines.append(f"not used: the label {name}, because it is unconditional")
         elif name in known or may_add:
@@ -206,42 +206,42 @@ def _adapt_to_labels(settings: Settings, model: AudioLM, clips: Sequence[Clip]) 
     return lines
 
 
-def _check_base_fits(settings: Settings, model: AudioLM) -> None:
+def _check_base_fits(config: Config, model: AudioLM) -> None:
     """Refuse a base model that is not what the user's own overrides ask for."""
-    actual = _settings_of(settings, model)
-    custom_encoder = parts.custom_text_encoder_node(settings)
+    actual = _settings_of(config, model)
+    custom_encoder = parts.custom_text_encoder_node(config)
     if custom_encoder:
         wanted = Spec(class_named_by("conditioners.description", custom_encoder.pop("_target_")), custom_encoder)
         encoder = model.conditioner.text
-        _check_is_the_same(settings, "conditioners.description", wanted, None if encoder is None else encoder.spec())
-    for key, value in settings.demanded().items():
+        _check_is_the_same(config, "conditioners.description", wanted, None if encoder is None else encoder.spec())
+    for key, value in config.demanded().items():
         if key.startswith(CHANGEABLE) or _fits(model, actual, key, value):
             continue
         if key in KEPT_OR_ADDED:
             raise UserError(
-                f"{settings.init_from} {KEPT_OR_ADDED[key]}, which {key}={value} cannot change. Leave it out."
+                f"{config.init_from} {KEPT_OR_ADDED[key]}, which {key}={value} cannot change. Leave it out."
             )
         demand = "codec=this choice" if key == "codec._target_" else f"{key}={value}"
         size = model.lm.config
         raise UserError(
-            f"{settings.init_from} has width {size.dim}, depth {size.num_layers} and the {model.codec.kind} codec, "
+            f"{config.init_from} has width {size.dim}, depth {size.num_layers} and the {model.codec.kind} codec, "
             f"which {demand} does not fit. Leave that out, with any model= or codec=: init_from sets them."
         )
 
 
-def _check_is_the_same(settings: Settings, key: str, wanted: Spec, own: Spec | None) -> None:
+def _check_is_the_same(config: Config, key: str, wanted: Spec, own: Spec | None) -> None:
     """A fine-tune keeps its base's conditioners, so a config that names one again must agree with the base."""
     differs = own and any(own.settings.get(name, value) != value for name, value in wanted.settings.items())
     if own is None or own.cls is not wanted.cls or differs:
         has = registry.display_name(own.cls) if own else "none"
         has += " with other arguments" if own and own.cls is wanted.cls else ""
         raise UserError(
-            f"{key} cannot be changed in a fine-tune, and {settings.init_from} has {has}. Leave the keys under {key} "
+            f"{key} cannot be changed in a fine-tune, and {config.init_from} has {has}. Leave the keys under {key} "
             "out, or add yours under a new name."
         )
 
 
-def _settings_of(settings: Settings, model: AudioLM) -> ConfigData:
+def _settings_of(settings: Config, model: AudioLM) -> ConfigData:
     """The flat config keys that a trained model decides."""
     encoder = model.conditioner.text
     description: ConfigData = {"model": None}

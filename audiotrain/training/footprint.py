@@ -11,7 +11,7 @@ import torch
 
 from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import RunFolder
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.models.description import to_config
 from audiotrain.nn.lm import LanguageModel
 from audiotrain.nn.lora import LoraLinear
@@ -154,7 +154,7 @@ class DiskPlan(NamedTuple):
 
 
 def plan_disk(
-    config: Settings, footprint: Footprint, run: RunFolder, steps: range, restarts_validation: bool = False
+    config: Config, footprint: Footprint, run: RunFolder, steps: range, restarts_validation: bool = False
 ) -> DiskPlan:
     """For a run that goes from step `steps.start` to `steps.stop`."""
     options = config.checkpoint

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from audiotrain import audio
 from audiotrain.checkpoints.folder import RunFolder
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, count_captioned, disk_cached
@@ -42,7 +42,7 @@ def print_section(title: str, lines: Sequence[str]) -> None:
         title = ""
 
 
-def print_data(config: Settings, corpus: Corpus, run: RunFolder | None) -> None:
+def print_data(config: Config, corpus: Corpus, run: RunFolder | None) -> None:
     """The data's summary. If it shows only some of the problems, all of them are written to the `run` folder."""
     training = summary.size(corpus.part("train"))
     headline = f"{corpus.layout} layout; training on {training}; {_describe_validation(config, corpus)}"
@@ -137,7 +137,7 @@ def _generate_options(solver: Solver, model: AudioLM, training_clip: Clip) -> li
     return command
 
 
-def warn_of_unknown_words(model: AudioLM, config: Settings, clips: Sequence[Clip]) -> None:
+def warn_of_unknown_words(model: AudioLM, config: Config, clips: Sequence[Clip]) -> None:
     """For a resumed model whose tables cannot grow for new data: if it is unconditional, a LoRA, or under FSDP."""
     unknown = []
     texts = model.texts_as_read(clips, cache_folder(config.cache.path))
@@ -165,7 +165,7 @@ def _unseen_words(model: AudioLM, text: str) -> list[str]:
     return [] if encoder is None else encoder.tokenizer.unseen(text)
 
 
-def _describe_validation(config: Settings, corpus: Corpus) -> str:
+def _describe_validation(config: Config, corpus: Corpus) -> str:
     clips = corpus.part("valid")
     if config.valid.every_steps and clips:
         return f"validation on {summary.size(clips)}"

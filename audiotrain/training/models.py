@@ -8,7 +8,7 @@ import torch
 
 from audiotrain.codec.base import Codec
 from audiotrain.config.keys import as_list
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import count_captioned
 from audiotrain.corpus.fields import field_name
@@ -32,33 +32,33 @@ BYTES_PER_WEIGHT = 4
 ATTENTION_MATRICES = 4
 
 
-def new_model(settings: Settings, clips: Sequence[Clip]) -> AudioLM:
-    """An untrained model for these training clips. Its weights follow from `settings.seed`."""
+def new_model(config: Config, clips: Sequence[Clip]) -> AudioLM:
+    """An untrained model for these training clips. Its weights follow from `config.seed`."""
     # Mistakes in the config are found before the minutes that fitting a codec may take.
-    _check_fits_in_memory(settings)
-    family = FAMILIES[settings.task]
-    classes = parts.lm_classes(settings, inherited={})
-    conditioner_specs = parts.conditioner_specs(settings)
-    labels = labels_of(settings, family, clips)
-    torch.manual_seed(settings.seed)  # A plug-in's codec may start at random, and all ranks need the same.
-    codec = parts.make_codec(settings)
-    _check_sample_rate(settings, codec)
-    delays = parts.configured_delays(settings, codec.codebooks, settings.channels)
-    texts = family.training_texts(settings, clips)
-    fit_codec(codec, clips, cache_folder(settings.cache.path), parts.check_if_plug_in, settings.channels)
+    _check_fits_in_memory(config)
+    family = FAMILIES[config.task]
+    classes = parts.lm_classes(config, inherited={})
+    conditioner_specs = parts.conditioner_specs(config)
+    labels = labels_of(config, family, clips)
+    torch.manual_seed(config.seed)  # A plug-in's codec may start at random, and all ranks need the same.
+    codec = parts.make_codec(config)
+    _check_sample_rate(config, codec)
+    delays = parts.configured_delays(config, codec.codebooks, config.channels)
+    texts = family.training_texts(config, clips)
+    fit_codec(codec, clips, cache_folder(config.cache.path), parts.check_if_plug_in, config.channels)
 
-    torch.manual_seed(settings.seed)  # Whether or not the fitted codec came from the cache.
-    text_encoder = _text_encoder(settings, family, clips, texts)
+    torch.manual_seed(config.seed)  # Whether or not the fitted codec came from the cache.
+    text_encoder = _text_encoder(config, family, clips, texts)
     named = parts.make_conditioners(conditioner_specs, clips, texts)
-    if settings.conditioners.melody.use and "melody" not in named:
-        melody = Melody.at_frame_rate(codec.frame_rate, _melody_fuse_method(settings, codec, text_encoder))
+    if config.conditioners.melody.use and "melody" not in named:
+        melody = Melody.at_frame_rate(codec.frame_rate, _melody_fuse_method(config, codec, text_encoder))
         named = {"melody": (melody, "audio"), **named}
-    size = transformer_config(settings)
+    size = transformer_config(config)
     conditioner = Conditioner(size.dim, text_encoder, labels)
 
-    streams = codec.codebooks * settings.channels
-    options = {"delay_pattern": DelayPattern.staggered(streams, settings.channels).delays}
-    options |= family.lm_options(settings, codec, conditioner)
+    streams = codec.codebooks * config.channels
+    options = {"delay_pattern": DelayPattern.staggered(streams, config.channels).delays}
+    options |= family.lm_options(config, codec, conditioner)
     lm = family.lm_class.build(
         classes,
         config=size,
@@ -67,21 +67,21 @@ def new_model(settings: Settings, clips: Sequence[Clip]) -> AudioLM:
         conditioned=conditioner.needs_cross_attention(encoder for encoder, _ in named.values()),
         **options | ({"delay_pattern": delays} if delays else {}),
     )
-    model = family.from_config(settings, clips, texts, codec, conditioner, lm)
+    model = family.from_config(config, clips, texts, codec, conditioner, lm)
     add_conditioners(model, named)
-    if settings.start_from_codes:
+    if config.start_from_codes:
         lm.start_from_codes(codec.code_vectors())
     check_custom_classes(model)
 
-    if "checkpoint" in settings.codec:
-        model.sources["codec"] = public_name(settings.codec["checkpoint"])
+    if "checkpoint" in config.codec:
+        model.sources["codec"] = public_name(config.codec["checkpoint"])
     if isinstance(text_encoder, T5Encoder):
         model.sources["text encoder"] = text_encoder.name
     return model
 
 
-def transformer_config(settings: Settings) -> TransformerConfig:
-    size = settings.transformer_lm
+def transformer_config(config: Config) -> TransformerConfig:
+    size = config.transformer_lm
     return TransformerConfig(
         size.dim, size.num_layers, size.num_heads, size.hidden_scale, size.dropout, size.rotary, size.progress
     )
@@ -114,31 +114,31 @@ def check_custom_classes(model: AudioLM) -> None:
         )
 
 
-def prepare_for_training(settings: Settings, model: AudioLM) -> None:
+def prepare_for_training(config: Config, model: AudioLM) -> None:
     """Set what a model takes from the config, whether it is new, fine-tuned or resumed."""
-    _check_sample_rate(settings, model.codec)
-    highest_rate = settings.datasource.max_sample_rate
+    _check_sample_rate(config, model.codec)
+    highest_rate = config.datasource.max_sample_rate
     if highest_rate and highest_rate < model.sample_rate:
         console.warn(f"datasource.max_sample_rate is below the codec's {model.sample_rate} Hz, so audio is upsampled.")
 
-    model.lm.transformer.checkpointing = settings.transformer_lm.checkpointing in (True, "torch")
-    segment = model.frames(settings.dataset.segment_duration)
+    model.lm.transformer.checkpointing = config.transformer_lm.checkpointing in (True, "torch")
+    segment = model.frames(config.dataset.segment_duration)
     # Short segments save memory in a fine-tune, and the model still knows the length that it learnt before.
-    model.set_window(max(segment, model.window) if settings.init_from else segment)
+    model.set_window(max(segment, model.window) if config.init_from else segment)
 
-    options = settings.generate.lm
-    guidance = settings.classifier_free_guidance
+    options = config.generate.lm
+    guidance = config.classifier_free_guidance
     # A model that never saw the null condition cannot be guided away from it.
     strength = guidance.inference_coef if guidance.training_dropout and model.learns_null_condition else 1.0
     model.sampling = Sampling(options.temp if options.use_sampling else 0.0, options.top_k, options.top_p, strength)
-    if settings.compile:
+    if config.compile:
         model.lm.transformer.compile_blocks()
     model.train()
 
 
-def labels_of(settings: Settings, family: type[AudioLM], clips: Sequence[Clip]) -> dict[str, list[str]]:
+def labels_of(config: Config, family: type[AudioLM], clips: Sequence[Clip]) -> dict[str, list[str]]:
     """The labels to learn an embedding for, each with the values that the clips have."""
-    names = settings.conditioners.labels.names
+    names = config.conditioners.labels.names
     if names is None:
         values = parts.label_values(family.default_label, clips)
         return {family.default_label: values} if values else {}
@@ -156,45 +156,45 @@ def labels_of(settings: Settings, family: type[AudioLM], clips: Sequence[Clip]) 
 
 
 def _text_encoder(
-    settings: Settings, family: type[AudioLM], clips: Sequence[Clip], texts: Sequence[str]
+    config: Config, family: type[AudioLM], clips: Sequence[Clip], texts: Sequence[str]
 ) -> TextEncoder | None:
     """None if the config turns text off, or if no clip has any."""
-    is_custom = bool(parts.custom_text_encoder_node(settings))
-    has_text = count_captioned(clips) or family.default_caption_for(settings, clips)
+    is_custom = bool(parts.custom_text_encoder_node(config))
+    has_text = count_captioned(clips) or family.default_caption_for(config, clips)
     if is_custom and not has_text:
         raise UserError(
             "conditioners.description._target_ names a text encoder, and no training clip has a caption. "
             "Add captions, or set datasource.default_caption."
         )
-    is_wanted = is_custom or settings.conditioners.description.model
-    return parts.make_text_encoder(settings, texts) if is_wanted and has_text else None
+    is_wanted = is_custom or config.conditioners.description.model
+    return parts.make_text_encoder(config, texts) if is_wanted and has_text else None
 
 
-def _melody_fuse_method(settings: Settings, codec: Codec, text_encoder: TextEncoder | None) -> Literal["prefix", "sum"]:
+def _melody_fuse_method(config: Config, codec: Codec, text_encoder: TextEncoder | None) -> Literal["prefix", "sum"]:
     """By default MusicGen's prefix for a model with MusicGen's parts, so that it can be exported as one."""
-    if settings.conditioners.melody.place != "auto":
-        return settings.conditioners.melody.place
+    if config.conditioners.melody.place != "auto":
+        return config.conditioners.melody.place
     return "prefix" if codec.kind == "encodec" and type(text_encoder) is T5Encoder else "sum"
 
 
-def _check_sample_rate(settings: Settings, codec: Codec) -> None:
-    if settings.sample_rate not in (None, codec.sample_rate):
+def _check_sample_rate(config: Config, codec: Codec) -> None:
+    if config.sample_rate not in (None, codec.sample_rate):
         raise UserError(
-            f"sample_rate={settings.sample_rate} is not the codec's {codec.sample_rate}. "
+            f"sample_rate={config.sample_rate} is not the codec's {codec.sample_rate}. "
             "Leave it out: audio at any rate is converted."
         )
 
 
-def _check_fits_in_memory(settings: Settings) -> None:
+def _check_fits_in_memory(config: Config) -> None:
     """Refuse a model that the machine cannot even hold, before building it fills the memory.
 
     Only the blocks' weights are counted, which every rank builds on the CPU, so nothing that could run is refused.
     """
     memory = usable_memory() + psutil.swap_memory().total
-    sizes = {"transformer_lm": settings.transformer_lm.as_dict()}
-    kind = settings.conditioners.description.model
+    sizes = {"transformer_lm": config.transformer_lm.as_dict()}
+    kind = config.conditioners.description.model
     if kind in registry.BUILT_IN["text_encoder"]:
-        sizes[f"conditioners.description.{kind}"] = settings.text_encoder_options()
+        sizes[f"conditioners.description.{kind}"] = config.text_encoder_options()
     for key, size in sizes.items():
         if not size.keys() >= {"dim", "num_layers"}:
             continue

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from audiotrain import migrate
 from audiotrain.config import targets
 from audiotrain.config.keys import TARGET, ConfigData
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.training.sharding import full_tensor, shard_like
 from audiotrain.utils.errors import UserError, first_line
 
@@ -33,14 +33,14 @@ ADAMW_UPDATE_RMS = 0.2  # Muon's updates are scaled to this, so that one learnin
 Weights = Mapping[str, nn.Parameter]
 
 
-def make_optimizer(settings: Settings, weights: Weights, fused: bool = False, **arguments: Any) -> Optimizer:
+def make_optimizer(config: Config, weights: Weights, fused: bool = False, **arguments: Any) -> Optimizer:
     """The configured optimizer for these trainable weights, by name. `arguments` replace the config's, as in `lr=`.
 
     The class is given two parameter groups, each with `param_names`: the matrices, and the biases and gains, which get
     no weight decay. `fused` allows a fused kernel, which Adam and its subclasses then use.
     When the optimizer loads a checkpoint, arguments that the config has changed since keep their new values.
     """
-    node = _node(settings) | arguments
+    node = _node(config) | arguments
     target = targets.resolve("optim", node[TARGET])
     is_adam = isinstance(target, type) and issubclass(target, torch.optim.Adam)
     if "fused" in node or (is_adam and "fused" in inspect.signature(target).parameters and "foreach" not in node):
@@ -65,8 +65,8 @@ def make_optimizer(settings: Settings, weights: Weights, fused: bool = False, **
     return optimizer
 
 
-def _node(settings: Settings) -> ConfigData:
-    optim = settings.optim
+def _node(config: Config) -> ConfigData:
+    optim = config.optim
     if optim.optimizer:
         return {TARGET: BUILT_IN[optim.optimizer], "lr": optim.lr, **optim.adam.as_dict()}
     return optim.node() | {"lr": optim.lr}
@@ -128,9 +128,9 @@ def _for_grown_table(state: dict[str, Any], old_shape: list[int], weight: Tensor
 # Trying an optimizer before training
 
 
-def check_optimizer_arguments(settings: Settings) -> None:
+def check_optimizer_arguments(config: Config) -> None:
     """Check the optimizer's class and the names of its arguments, which needs no model."""
-    node = _node(settings)
+    node = _node(config)
     path = node.pop(TARGET)
     target = targets.resolve("optim", path)
     if isinstance(target, type) and not issubclass(target, Optimizer):
@@ -147,25 +147,25 @@ def _needs_closure(path: str) -> UserError:
     )
 
 
-def trial_optimizer(settings: Settings, weights: Weights) -> Optimizer:
+def trial_optimizer(config: Config, weights: Weights) -> Optimizer:
     """The configured optimizer for small stand-ins of these weights on the CPU, each with a gradient."""
     stand_ins = {}
     for name, weight in weights.items():
         shape = [min(size, TRIAL_SIZE) for size in weight.shape]
         stand_ins[name] = nn.Parameter(torch.ones(shape, device="cpu"))
         stand_ins[name].grad = torch.ones(shape, device="cpu")
-    return make_optimizer(settings, stand_ins)
+    return make_optimizer(config, stand_ins)
 
 
-def expected_state(settings: Settings, weights: Weights) -> dict[str, dict[str, torch.Size | None]] | None:
+def expected_state(config: Config, weights: Weights) -> dict[str, dict[str, torch.Size | None]] | None:
     """For each weight's name, the state that the optimizer keeps for it, as found by a trial step on stand-ins.
 
     Each entry has its shape, or None if that is neither the weight's nor a scalar's. The result is None if the trial
     fails for a class that may well work on the real weights. An optimizer that cannot work raises a UserError.
     """
-    path = _node(settings)[TARGET]
+    path = _node(config)[TARGET]
     with torch.random.fork_rng(devices=[]):
-        optimizer = trial_optimizer(settings, weights)
+        optimizer = trial_optimizer(config, weights)
         try:
             optimizer.step()
         except Exception as error:  # It may need a GPU, or weights of the real size.
@@ -200,25 +200,25 @@ def is_standard(optimizer: Optimizer) -> bool:
     return type(optimizer) in (Muon, DAdaptAdam) or type(optimizer).__module__.startswith("torch.optim.")
 
 
-def state_bytes(settings: Settings, weights: Weights) -> int:
+def state_bytes(config: Config, weights: Weights) -> int:
     """The size of the optimizer's state. Entries that are smaller than their weight are not counted."""
-    expected = expected_state(settings, weights)
+    expected = expected_state(config, weights)
     if expected is None:
         return ASSUMED_MOMENTS * sum(weight.nbytes for weight in weights.values())
     return sum(weight.nbytes * list(expected[name].values()).count(weight.shape) for name, weight in weights.items())
 
 
-def check_optimizer(settings: Settings, weights: Weights) -> None:
+def check_optimizer(config: Config, weights: Weights) -> None:
     """Refuse an `optim._target_` that cannot train these weights, be sharded if that is asked for, or be saved."""
-    path = settings.optim.target
+    path = config.optim.target
     if not path:
         return
-    expected = expected_state(settings, weights)
-    optimizer = trial_optimizer(settings, weights)
+    expected = expected_state(config, weights)
+    optimizer = trial_optimizer(config, weights)
     check_storable("optim", path, optimizer.state_dict())
     is_elementwise = expected is not None and all(None not in state.values() for state in expected.values())
     can_shard = getattr(optimizer, "supports_fsdp", is_standard(optimizer) and not isinstance(optimizer, DAdaptAdam))
-    if settings.fsdp.use and not (is_elementwise and can_shard):
+    if config.fsdp.use and not (is_elementwise and can_shard):
         raise UserError(
             f"fsdp.use=true gives each device a shard of every weight, and {path} is not known to work on shards. "
             "Leave out fsdp.use. If a class of your own updates each element by itself, give it `supports_fsdp = True`."

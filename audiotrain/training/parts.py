@@ -11,7 +11,7 @@ from torch import Tensor
 from audiotrain.codec.base import Codec, check_codec, check_sizes
 from audiotrain.config import targets
 from audiotrain.config.keys import ConfigData, as_list, flatten, is_our_target, targets_in
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached
 from audiotrain.models.base import AudioLM
@@ -31,19 +31,19 @@ LM_BASES: dict[str, type] = {"model": LanguageModel, "block": Block, "attention"
 NamedConditioners = dict[str, tuple[FrameConditioner | TextEncoder, Source]]
 
 
-def plugins_of(settings: Settings) -> list[Any]:
+def plugins_of(config: Config) -> list[Any]:
     """The plug-ins and custom classes that a config names, for opening a checkpoint or the model of `init_from`."""
-    named = targets_in({"model": settings.model, "conditioners": settings.conditioners.as_dict()})
+    named = targets_in({"model": config.model, "conditioners": config.conditioners.as_dict()})
     classes = [targets.class_named_by(key, path) for key, path in named if not is_our_target(path)]
-    return [*as_list(settings.plugins), *(cls for cls in classes if isinstance(cls, type))]
+    return [*as_list(config.plugins), *(cls for cls in classes if isinstance(cls, type))]
 
 
 # The codec
 
 
-def make_codec(settings: Settings) -> Codec:
+def make_codec(config: Config) -> Codec:
     """The codec that `codec.kind` or `codec._target_` names, not yet fitted."""
-    options = dict(settings.codec)
+    options = dict(config.codec)
     if "kind" in options:
         cls = registry.lookup("codec", options.pop("kind"))
         codec = _create("codec", cls, "create", Codec, options)
@@ -67,21 +67,21 @@ def check_if_plug_in(codec: Codec) -> None:
 # Conditioners
 
 
-def custom_text_encoder_node(settings: Settings) -> ConfigData | None:
+def custom_text_encoder_node(config: Config) -> ConfigData | None:
     """`conditioners.description._target_` and its arguments, without the sections of the other text encoders."""
-    node = settings.conditioners.description.as_dict()
+    node = config.conditioners.description.as_dict()
     if not node.get("_target_"):
         return None
     sections = {"model", "word_dropout", *registry.kinds("text_encoder")}
     return {name: value for name, value in node.items() if name not in sections}
 
 
-def make_text_encoder(settings: Settings, texts: Sequence[str]) -> TextEncoder:
+def make_text_encoder(config: Config, texts: Sequence[str]) -> TextEncoder:
     """The main text encoder of a new model, for these training texts."""
     key = "conditioners.description"
-    kind = settings.conditioners.description.model
-    section = {name: value for name, value in settings.text_encoder_options().items() if name != "word_dropout"}
-    custom = custom_text_encoder_node(settings)
+    kind = config.conditioners.description.model
+    section = {name: value for name, value in config.text_encoder_options().items() if name != "word_dropout"}
+    custom = custom_text_encoder_node(config)
     if custom:
         cls, options = targets.class_and_arguments(key, custom, TextEncoder)
         if kind and issubclass(cls, registry.lookup("text_encoder", kind)):  # It keeps its base's configured sizes.
@@ -93,10 +93,10 @@ def make_text_encoder(settings: Settings, texts: Sequence[str]) -> TextEncoder:
     return _create(f"{key}.{kind}", registry.lookup("text_encoder", kind), "for_captions", TextEncoder, section, texts)
 
 
-def conditioner_specs(settings: Settings) -> dict[str, Spec]:
+def conditioner_specs(config: Config) -> dict[str, Spec]:
     """The class and arguments of each `conditioners.NAME._target_`, apart from the main text encoder's."""
     specs = {}
-    for name, node in settings.conditioners.as_dict().items():
+    for name, node in config.conditioners.as_dict().items():
         if name == "description" or not isinstance(node, dict) or not node.get("_target_"):
             continue
         if name == "labels":
@@ -124,9 +124,9 @@ def make_conditioners(specs: Mapping[str, Spec], clips: Sequence[Clip], texts: S
     return made
 
 
-def feature_dropout(settings: Settings, name: str) -> float:
+def feature_dropout(config: Config, name: str) -> float:
     """How often training leaves out a frame conditioner's features."""
-    dropout = (settings.conditioners.as_dict().get(name) or {}).get("dropout", DEFAULT_FEATURE_DROPOUT)
+    dropout = (config.conditioners.as_dict().get(name) or {}).get("dropout", DEFAULT_FEATURE_DROPOUT)
     if type(dropout) not in (int, float) or not 0 <= dropout < 1:
         raise UserError(f"conditioners.{name}.dropout={dropout} cannot work: it must be a number from 0 to below 1.")
     return dropout
@@ -141,9 +141,9 @@ def label_values(name: str, clips: Sequence[Clip]) -> list[str]:
 # The language model
 
 
-def lm_classes(settings: Settings, inherited: Mapping[str, Spec]) -> dict[str, Spec]:
+def lm_classes(config: Config, inherited: Mapping[str, Spec]) -> dict[str, Spec]:
     """The custom classes for `LanguageModel.build`: the `inherited` ones, as the `model.*` keys change them."""
-    model_node = dict(settings.model)
+    model_node = dict(config.model)
     nodes = {group: dict(model_node.pop(group, None) or {}) for group in ("block", "attention")} | {"model": model_node}
     classes = dict(inherited)
     for group, key in LM_KEYS.items():
@@ -165,9 +165,9 @@ def lm_classes(settings: Settings, inherited: Mapping[str, Spec]) -> dict[str, S
     return classes
 
 
-def configured_delays(settings: Settings, codebooks: int, channels: int) -> list[int] | None:
+def configured_delays(config: Config, codebooks: int, channels: int) -> list[int] | None:
     """The delay of each stream that `codebooks_pattern` asks for, or None if it leaves that to the model."""
-    modeling, delays = settings.codebooks_pattern.modeling, settings.codebooks_pattern.delay.delays
+    modeling, delays = config.codebooks_pattern.modeling, config.codebooks_pattern.delay.delays
     streams = codebooks * channels
     if modeling == "parallel":
         if delays and any(delays):
@@ -192,12 +192,12 @@ def configured_delays(settings: Settings, codebooks: int, channels: int) -> list
 # Losses
 
 
-def attach_losses(settings: Settings, model: AudioLM, stored: Mapping[str, Tensor] | None = None) -> None:
+def attach_losses(config: Config, model: AudioLM, stored: Mapping[str, Tensor] | None = None) -> None:
     """Give a model its family's losses and the config's. `stored` is a checkpoint's state of those, for resuming."""
-    torch.manual_seed(settings.seed)  # Every rank needs the same parameters.
-    losses = model.default_losses(settings)
+    torch.manual_seed(config.seed)  # Every rank needs the same parameters.
+    losses = model.default_losses(config)
     own_names = list(losses)
-    for name, node in settings.losses.items():
+    for name, node in config.losses.items():
         key = f"losses.{name}"
         node = {"weight": 0} if node is None and name in losses else dict(node or {})
         if not node:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from audiotrain.checkpoints.folder import Resume, RunFolder
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.corpus.addresses import public_addresses
 from audiotrain.data.review import check_installed
 from audiotrain.labelling.table import LabelTable
@@ -22,10 +22,10 @@ from audiotrain.utils.errors import listing
 NO_TRANSCRIPT = ("no caption", "transcript too short")
 
 
-def label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) -> Sources:
+def label_if_needed(config: Config, run: RunFolder, resume: Resume | None) -> Sources:
     """The run's sources, after labelling those that have no transcripts."""
-    sources = Sources(settings)
-    asr = settings.datasource.label.asr
+    sources = Sources(config)
+    asr = config.datasource.label.asr
     for table in (folder / LABELS_TABLE for folder in sources.labelled.values()):
         if asr and os.fsencode(Path(asr).name) not in table.read_bytes():
             console.warn(f"{table} is read as it is, so {asr} is not used. To label anew, set another run_dir.")
@@ -33,29 +33,29 @@ def label_if_needed(settings: Settings, run: RunFolder, resume: Resume | None) -
     for source, folder in unlabelled.items():
         check_may_label(sources, source, folder, resume)
     if resume:
-        config_changes(settings.as_dict(), resume)  # Another model is refused before any audio is worked on.
+        config_changes(config.as_dict(), resume)  # Another model is refused before any audio is worked on.
     for source, folder in unlabelled.items():
         from audiotrain.labelling.label import label
 
         with locked(sources.cache / "labels"):  # Ranks that a cluster starts together wait for the first.
-            if source in unlabelled_sources(Sources(settings)):
+            if source in unlabelled_sources(Sources(config)):
                 console.info(
                     f"{public_addresses(source)} is cut and transcribed first. "
                     "datasource.label.use=false turns that off."
                 )
                 run.claim()
-                device = "cpu" if settings.trainer.get("accelerator") == "cpu" else "auto"
+                device = "cpu" if config.trainer.get("accelerator") == "cpu" else "auto"
                 label(
                     source,
                     folder,
                     task="speech",
-                    language=settings.speech.language,
+                    language=config.speech.language,
                     asr=asr,
                     script=script_of(sources, source),
                     device=device,
                     cache=sources.cache.parent,
                 )
-    return Sources(settings) if unlabelled else sources
+    return Sources(config) if unlabelled else sources
 
 
 def unlabelled_sources(sources: Sources) -> dict[str, Path]:

@@ -27,7 +27,7 @@ from audiotrain.checkpoints.folder import Resume, RunFolder
 from audiotrain.checkpoints.history import MONITORED
 from audiotrain.checkpoints.loading import model_from_checkpoint
 from audiotrain.codec.base import Codec
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.batches import Batch
 from audiotrain.data.fitting import fit_codec
@@ -69,7 +69,7 @@ class Solver(LightningModule):
     loss_weights: Mapping[str, float] = {}
 
     # `audiotrain.build` sets these after the constructor has run. `config` and `run` are set before `build_model`.
-    config: Settings
+    config: Config
     run: RunFolder
     model: Any
     data: DataModule
@@ -92,7 +92,7 @@ class Solver(LightningModule):
 
     # What a subclass may override
 
-    def build_model(self, config: Settings, clips: Sequence[Clip]) -> nn.Module:
+    def build_model(self, config: Config, clips: Sequence[Clip]) -> nn.Module:
         """The module that becomes `self.model`, for these training clips. torch is seeded with `config.seed`.
 
         This builds the configured `AudioLM`: new, from `init_from`, or from the run's checkpoint. An override may
@@ -153,7 +153,7 @@ class Solver(LightningModule):
 
     # What a subclass may call
 
-    def build_codec(self, config: Settings, clips: Sequence[Clip]) -> Codec:
+    def build_codec(self, config: Config, clips: Sequence[Clip]) -> Codec:
         """The frozen codec that makes the batches' tokens, for a `build_model` that needs its sizes."""
         if self.frozen_codec is None:
             with torch.random.fork_rng(devices=[]):

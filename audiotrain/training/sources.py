@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from audiotrain.checkpoints.folder import LABELS
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.corpus.addresses import is_address, public_addresses
 from audiotrain.corpus.audit import Limits, read_record
 from audiotrain.corpus.clip import Clip
@@ -37,10 +37,10 @@ class Sources:
     `ReadOptions`.
     """
 
-    def __init__(self, settings: Settings, borrowed: bool = False) -> None:
-        self.settings = settings
-        self.cache = cache_folder(settings.cache.path)
-        self.limits: Limits = limits_of(settings)
+    def __init__(self, config: Config, borrowed: bool = False) -> None:
+        self.settings = config
+        self.cache = cache_folder(config.cache.path)
+        self.limits: Limits = limits_of(config)
         self._borrowed = borrowed
         self._recordings: dict[str, list[Clip]] = {}
 

@@ -24,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.config import targets
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.training import host, ranks
 from audiotrain.training.callbacks.base import find_callback
 from audiotrain.training.callbacks.optimization import Precision
@@ -79,7 +79,7 @@ class ManagedTrainer(Trainer):
 
     callbacks: list[Callback]
 
-    def __init__(self, config: Settings, added_callbacks: Sequence[Any] = ()) -> None:
+    def __init__(self, config: Config, added_callbacks: Sequence[Any] = ()) -> None:
         self.added_callbacks = _checked_callbacks(added_callbacks)
         self.folder = RunFolder(Path(config.run_dir).expanduser(), config.datasource.all_paths())
         _check_option_names(config.trainer)
@@ -140,7 +140,7 @@ class ManagedTrainer(Trainer):
                 f"for each: --ntasks-per-node={gpus} under Slurm, or --nproc-per-node {gpus} under torchrun."
             )
 
-    def configure(self, config: Settings) -> None:
+    def configure(self, config: Config) -> None:
         """Set the run's length and callbacks. `trainer.max_steps` stops it early, and leaves the schedule as it is."""
         self.fit_loop.epoch_loop.max_steps = min(self.options.get("max_steps") or sys.maxsize, config.total_steps)
         configured = [
@@ -177,7 +177,7 @@ class ManagedTrainer(Trainer):
         return f"{devices}, {self.dtype}"
 
     @contextmanager
-    def other_ranks(self, work: Callable[[], object], config: Settings) -> Iterator[None]:
+    def other_ranks(self, work: Callable[[], object], config: Config) -> Iterator[None]:
         """Take this rank's device. Unless a launcher has started the node's other ranks, start them to do `work`."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
@@ -318,7 +318,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def make_loggers(config: Settings, run: RunFolder, step: int, is_rank_zero: bool) -> list[Any]:
+def make_loggers(config: Config, run: RunFolder, step: int, is_rank_zero: bool) -> list[Any]:
     """TensorBoard and the config's `loggers`, for a job that starts from `step`. By default they write into `run`."""
     nodes = {name: {"save_dir": str(run.path)} | node for name, node in config.loggers.items() if node}
     for node in nodes.values():

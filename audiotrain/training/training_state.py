@@ -14,7 +14,7 @@ from audiotrain import migrate
 from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import Resume, RunFolder
 from audiotrain.checkpoints.reading import read_checkpoint
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.models.description import check_finite, opening
 from audiotrain.training.optimizers import Weights, changed_arguments, expected_state, is_standard, make_optimizer
 from audiotrain.training.run_data import NEW_RUN
@@ -109,14 +109,14 @@ def load_and_check(solver: Solver, resume: Resume) -> None:
             check_optimizer_state(stored_optimizer, weights, solver.config)
 
 
-def check_optimizer_state(stored: dict[str, Any], weights: Weights, settings: Settings) -> None:
+def check_optimizer_state(stored: dict[str, Any], weights: Weights, config: Config) -> None:
     """Refuse damaged state. A user's own class may keep anything, so for that only the list of weights is checked."""
     stored = migrate.upgrade_optimizer_state(stored)
-    optimizer = make_optimizer(settings, weights)
+    optimizer = make_optimizer(config, weights)
     groups = optimizer.state_dict()["param_groups"]
     if [group["params"] for group in stored["param_groups"]] != [group["params"] for group in groups]:
         raise ValueError("optimizer_states is for other weights than the model has")
-    expected = expected_state(settings, weights) if is_standard(optimizer) else None
+    expected = expected_state(config, weights) if is_standard(optimizer) else None
     if expected is None:
         return
     for stored_group, group in zip(stored["param_groups"], groups, strict=True):

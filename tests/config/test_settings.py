@@ -8,7 +8,7 @@ from audiotrain.codec.spectral import Spectral
 from audiotrain.config import targets
 from audiotrain.config.compose import compose_settings
 from audiotrain.config.keys import flatten, targets_in
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError
 
@@ -67,7 +67,7 @@ def test_what_init_from_decides_is_inherited_unless_it_is_named():
     assert settings.transformer_lm.dim == 128
     assert settings.as_dict()["transformer_lm"]["dim"] == "inherited"
     assert settings.demanded() == {"codec.hop": 320}
-    stored = Settings.from_stored(settings.as_dict())
+    stored = Config.from_stored(settings.as_dict())
     assert stored.as_dict() == settings.as_dict()
     assert isinstance(stored.transformer_lm.dim, int)
 
@@ -76,7 +76,7 @@ def test_a_stored_config_takes_defaults_for_new_keys_and_imports_nothing():
     stored = compose_settings(["optim.lr=1e-3"]).as_dict()
     del stored["optim"]["patience"], stored["from_checkpoint"]
     stored["codec"] = {"_target_": "this.Codec", "hop": "long"}
-    settings = Settings.from_stored(stored)
+    settings = Config.from_stored(stored)
     assert (settings.optim.lr, settings.optim.patience, settings.codec) == (1e-3, None, stored["codec"])
     assert "this" not in sys.modules
 

@@ -17,7 +17,7 @@ from audiotrain import audio
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.checkpoints.history import Record, loss_name
 from audiotrain.config.compose import Composition
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, numbers_of, seconds_of
 from audiotrain.data.cache import CHUNK_SECONDS, TOKEN_DTYPE, CacheEntries
@@ -167,9 +167,9 @@ class Excerpt(NamedTuple):
         return self.all_seconds / self.seconds
 
 
-def labelled_excerpt(settings: Settings, sources: Iterable[str], folder: Path) -> Excerpt:
+def labelled_excerpt(config: Config, sources: Iterable[str], folder: Path) -> Excerpt:
     """Cut and transcribe EXCERPT_SECONDS from the start of the longest recordings."""
-    recordings = [clip for source in sources for clip in find_recordings(source, cache_folder(settings.cache.path))]
+    recordings = [clip for source in sources for clip in find_recordings(source, cache_folder(config.cache.path))]
     seconds = 0.0
     for number, recording in enumerate(sorted(recordings, key=lambda clip: -clip.duration)):
         taken = min(recording.duration, EXCERPT_SECONDS - seconds)
@@ -184,9 +184,9 @@ def labelled_excerpt(settings: Settings, sources: Iterable[str], folder: Path) -
         folder / "excerpt",
         folder / "labels",
         task="speech",
-        language=settings.speech.language,
-        asr=settings.datasource.label.asr,
-        device="cpu" if settings.trainer.get("accelerator") == "cpu" else "auto",
+        language=config.speech.language,
+        asr=config.datasource.label.asr,
+        device="cpu" if config.trainer.get("accelerator") == "cpu" else "auto",
         cache=folder / "cache",
     )
     return Excerpt(folder / "labels", seconds, seconds_of(recordings), time.perf_counter() - began)

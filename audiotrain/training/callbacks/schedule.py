@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from audiotrain.checkpoints.history import MONITORED
 from audiotrain.config import targets
 from audiotrain.config.keys import TARGET, ConfigData
-from audiotrain.config.settings import Settings
+from audiotrain.config.settings import Config
 from audiotrain.config.values import NonNegativeInt, Positive, Probability, Scheduler
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.optimizers import Weights, check_storable, trial_optimizer
@@ -22,13 +22,13 @@ from audiotrain.utils.errors import UserError, first_line
 LARGEST_SECOND_WARMUP = 0.2  # As a fraction of the steps after `start`.
 
 
-def make_schedule(settings: Settings) -> Any:
+def make_schedule(config: Config) -> Any:
     """The callback that runs in the place of `callbacks.schedule`."""
-    if settings.schedule.target:
-        return TorchSchedule(settings.schedule.node(), settings.valid.every_steps, settings.schedule.cosine.start)
-    schedule = targets.build("callbacks.schedule", settings.callbacks["schedule"], steps=settings.total_steps)
+    if config.schedule.target:
+        return TorchSchedule(config.schedule.node(), config.valid.every_steps, config.schedule.cosine.start)
+    schedule = targets.build("callbacks.schedule", config.callbacks["schedule"], steps=config.total_steps)
     if isinstance(schedule, CosineSchedule):
-        schedule.optim_lr = settings.optim.lr
+        schedule.optim_lr = config.optim.lr
     return schedule
 
 
@@ -204,25 +204,25 @@ def _scheduler(key: str, node: ConfigData, optimizer: Optimizer) -> Any:
     return targets.build(key, node | {"schedulers": inner}, optimizer=optimizer)
 
 
-def check_schedule_arguments(settings: Settings) -> None:
+def check_schedule_arguments(config: Config) -> None:
     """Check a `schedule._target_` and the names of its arguments, which needs no model."""
-    node = settings.schedule.node()
+    node = config.schedule.node()
     path = node.pop(TARGET)
     if not path:
         return
     target = targets.resolve("schedule", path)
     if "schedulers" not in node:
         targets.check_arguments("schedule", path, functools.partial(target, None), node)
-    if isinstance(target, type) and issubclass(target, ReduceLROnPlateau) and not settings.valid.every_steps:
+    if isinstance(target, type) and issubclass(target, ReduceLROnPlateau) and not config.valid.every_steps:
         raise UserError(f"{path} watches the validation loss, and valid.every_steps=0 makes none. Set it above 0.")
 
 
-def check_schedule(settings: Settings, weights: Weights) -> None:
+def check_schedule(config: Config, weights: Weights) -> None:
     """Refuse a `schedule._target_` that does not fit the optimizer of these weights, or that cannot be saved."""
-    path = settings.schedule.target
+    path = config.schedule.target
     if not path:
         return
-    scheduler = _scheduler("schedule", settings.schedule.node(), trial_optimizer(settings, weights))
+    scheduler = _scheduler("schedule", config.schedule.node(), trial_optimizer(config, weights))
     if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
         raise UserError(f"schedule._target_={path} cannot work: it must make a torch.optim.lr_scheduler.LRScheduler.")
     check_storable("schedule", path, scheduler.state_dict())
