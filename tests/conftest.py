@@ -42,7 +42,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "data" in item.fixturenames:  # Real recordings.
+        if {"data", "clap_folder"} & set(item.fixturenames):  # Real recordings, or a downloaded tokenizer.
             item.add_marker(pytest.mark.slow)
     # The longest tests go first, so that neither worker is left with one after the other has finished.
     items.sort(key=lambda item: item.path.parent.name != "training")

@@ -44,7 +44,9 @@ def without_credentials(text: str) -> str:
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the closest known word, or "" if no word is close."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
+    names = list(known)
+    nearest = [name for name in names if name != word and name.lower() == word.lower()]
+    nearest = nearest or difflib.get_close_matches(word, names, n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

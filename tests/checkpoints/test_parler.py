@@ -129,6 +129,7 @@ def test_a_clip_has_its_own_description_or_else_its_speakers(recordings):
     }
 
 
+@pytest.mark.slow
 def test_one_speaker_is_never_given_anothers_description_and_exports_keep_both(cli, recordings):
     table_with_descriptions(recordings, lambda clip: "Quick hurries." if clip["speaker"] == "quick" else "")
     cli(*BRIEF, "dset=table.csv", "run_dir=run")

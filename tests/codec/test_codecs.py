@@ -110,6 +110,7 @@ def test_something_else_in_place_of_encodec_is_named(name, message):
         Encodec.from_pretrained(name)
 
 
+@pytest.mark.slow
 def test_dac_at_its_real_size_agrees_with_transformers(tmp_path):
     from transformers import DacModel
 
@@ -133,6 +134,7 @@ def test_dac_takes_its_hop_from_its_strides_and_not_from_a_wrong_config(tmp_path
     assert (codec.hop, tokens.shape[2], codec.decode(tokens).shape[1]) == (320, 16, 16 * 320)
 
 
+@pytest.mark.slow
 def test_encodec_24khz_agrees_with_its_package_and_trains_a_voice_that_exports(cli, recordings):
     torch.manual_seed(0)
     theirs = PackagedEncodec(1.5).model

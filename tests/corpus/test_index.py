@@ -137,6 +137,7 @@ def test_a_damaged_index_is_made_again_and_an_old_one_takes_no_room(table):
 
 
 @pytest.mark.parametrize("task", ["music", pytest.param("speech", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_training_from_the_index_is_exact_and_makes_no_pass_over_the_clips(task, monkeypatch):
     def arguments(run):
         if task == "speech":

@@ -58,6 +58,7 @@ def test_swapped_transcripts_of_real_speech_are_found_and_good_ones_kept(data):
     assert [bool(found.misfit) for found in align_corpus(moved, scripts[::-1], cache_folder())] == list(is_misfit[::-1])
 
 
+@pytest.mark.slow
 def test_a_speaker_who_is_unlike_the_main_one_is_aligned_and_judged_on_their_own_terms(tmp_path):
     rng = np.random.default_rng(0)
     voices = {"main": ({"a": 300, "b": 700, "c": 1500}, 1e-3), "guest": ({"a": 2500, "b": 400, "c": 4000}, 3e-2)}

@@ -36,6 +36,7 @@ def test_evaluate_scores_music_beside_real_audio_and_its_round_trip(cli, trained
     assert "`model/perplexity_1`" in Path("out/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_model_that_has_learnt_its_song_by_heart_is_shown_to_copy(train, cli):
     Path("one").mkdir()
     audiotrain.audio.write("one/a.wav", demo.tune("piano", "D", 150, np.random.default_rng(0))[:48000], 32000)
@@ -85,6 +86,7 @@ def test_a_logger_that_is_not_installed_is_named_before_training(train, monkeypa
     assert "pip install" in train("logger=wandb", code=2)
 
 
+@pytest.mark.slow
 def test_given_audio_is_read_with_overrides_or_else_with_the_runs_own_settings(cli, train, songs):
     for name in ("own.txt", "other.txt"):
         Path(name).write_text("".join(f"a tune|{songs}/{n}.wav|in C major\n" for n in range(8)))

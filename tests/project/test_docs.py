@@ -40,6 +40,7 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.slow
 def test_every_command_key_file_and_link_in_the_docs_is_real(page, monkeypatch, request):
     if page.parent.name == "plugin":
         request.getfixturevalue("uninstall")  # Which first installs it.
@@ -122,6 +123,7 @@ def run_examples(page, monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python") and page not in WITH_MYLAB], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_the_python_examples_run(page, home, trained, own_registry, monkeypatch):
     shutil.copytree(trained, "runs/musicgen-mini-demo")
     run_examples(page, monkeypatch)

@@ -197,6 +197,7 @@ def test_a_users_own_classes_are_served_and_their_conditions_are_values_and_neve
         assert "1,000,000 numbers" in server.refusal(MUSIC, request([[1] * 1_000_001]), status=413)
 
 
+@pytest.mark.slow
 def test_a_full_queue_answers_429_and_listeners_who_leave_stop_the_work(server, client):
     server.wait_until("/health", lambda health: not health["requests"])
     listeners = [server.open(MUSIC, ENDLESS) for _ in range(5)]

@@ -102,6 +102,7 @@ def test_transcripts_that_may_be_in_the_language_pass(texts, overrides):
         ("my", "မင်္ဂလာပါ", "tones and vowels of Burmese"),
     ],
 )
+@pytest.mark.slow
 def test_what_espeak_cannot_read_is_refused_with_the_way_forward(language, text, advice):
     with pytest.raises(UserError, match=f"{advice}.*speech.phonemes=false"):
         audiotrain.check(corpus([text]), "tts/mini", [PHONEMES, f"speech.language={language}"])
