@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import soundfile
-from helpers import ROOT, SPEECH, corpus_at, save_dac
+from helpers import ROOT, SMALLEST, SPEECH, corpus_at, metrics, save_dac
 
 from audiotrain import audio
 from audiotrain.metrics.musical import matches
@@ -85,3 +85,10 @@ def test_the_folk_recipe_renders_clips_in_their_keys_and_tempos_and_holds_combin
     found = matches([caption("", clip.tags) for clip in clips], [audio.read(clip.path, 32000) for clip in clips], 32000)
     assert found["key"] > 0.5
     assert found["tempo"] > 0.8
+
+
+def test_the_ablation_recipe_trains_each_variant_and_compares_them(songs):
+    printed = recipe("ablation", songs, "runs", *SMALLEST[1:], "seed=1")
+    losses = {run.name: metrics(run, "valid/ce")[-1][1] for run in Path("runs").glob("*experiment*")}
+    assert len(set(losses.values())) == 3, losses
+    assert "ideas.GatedAttention" in printed.partition("valid loss")[0].rpartition("Done in")[2]
