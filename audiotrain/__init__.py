@@ -3,7 +3,7 @@
     run = audiotrain.train(solver="musicgen/mini", dset="~/songs", overrides={"optim.steps": 300})
     samples = run.load().generate("calm piano")
 
-Every function works in the caller's process, and raises `UserError` for a mistake that the caller can mend.
+Every function works in the caller's process, and raises `UserError` for a mistake that the caller can fix.
 """
 
 import importlib

@@ -51,8 +51,8 @@ WEIGHTS_FILE = "model.safetensors"
 TOKENIZER_FILE = "tokenizer.json"
 SECONDS = 30  # The segment length that the published models were trained on.
 POSITIONS = 4096  # Their max_position_embeddings.
-USUAL_PACE = Pace(start=0.3, each=0.065, extra={})  # Read English. It only limits the duration of a piece.
-LONGEST_PIECE = 200  # Characters. Two such pieces fit in the window.
+USUAL_PACE = Pace(start=0.3, each=0.065, extra={})  # Read English. It only limits the duration of a chunk.
+LONGEST_CHUNK = 200  # Characters. Two such chunks fit in the window.
 # Up to this version of transformers, the type "dac" in a config meant Descript's own classes.
 NEWER_THAN_DESCRIPT = "4.46.1"
 # Decoder settings that change the computation. Only these values, which the published models have, are supported.
@@ -77,7 +77,7 @@ def from_parler(name: str) -> ParlerTTS:
     if weights:
         raise UserError(f"{name} has weights that Parler-TTS has no place for: {listing(sorted(weights), 3)}. {ADVICE}")
 
-    speaking = SpeechProfile("en", phonemes=False, paces={ANYONE: USUAL_PACE}, longest=LONGEST_PIECE)
+    speaking = SpeechProfile("en", phonemes=False, paces={ANYONE: USUAL_PACE}, longest=LONGEST_CHUNK)
     sampling = Sampling(temperature=1.0, top_k=50, guidance=1.0)
     model = ParlerTTS(codec, conditioner, lm, round(SECONDS * codec.frame_rate), sampling, speaking=speaking)
     model.sources = dict.fromkeys(["language model", "codec", "text encoder"], public_name(name))

@@ -1,6 +1,6 @@
 """Sources at a URL. They are copied into the cache through fsspec, and then read like local files.
 
-A file is fetched again only if the server says that it has changed, and an interrupted download carries on.
+A file is fetched again only if the server says that it has changed, and an interrupted download resumes.
 """
 
 import json
@@ -36,8 +36,8 @@ VERSION_FIELDS = ("blob_id", "ETag", "etag", "md5Hash", "Last-Modified", "LastMo
 ATTEMPTS = 8  # Consecutive failures without any progress.
 FIRST_WAIT_SECONDS = 0.05
 SILENCE_SECONDS = 60
-LARGEST_PIECE = 1 << 24
-SMALLEST_PIECE = 1 << 12
+LARGEST_CHUNK = 1 << 24
+SMALLEST_CHUNK = 1 << 12
 MAX_DEPTH = 12  # An index page may link back to itself under ever longer names.
 REFUSALS = (400, 401, 403, 404, 410)
 ADVICE = "Check the address, and that you are logged in and allowed to read it. A signed address may have expired."
@@ -123,17 +123,17 @@ class Server:
         name = path.removeprefix(root)
         return RemoteFile(path, unquote(name.partition("?")[0]) if self.is_http else name, info.get("size"), version)
 
-    def pieces(self, file: RemoteFile, start: int) -> Iterator[tuple[int, bytes]]:
-        """A file's bytes from `start` on, as offsets and pieces. Without range requests, they start again from 0."""
-        piece_size = LARGEST_PIECE
+    def chunks(self, file: RemoteFile, start: int) -> Iterator[tuple[int, bytes]]:
+        """A file's bytes from `start` on, as offsets and chunks. Without range requests, they start again from 0."""
+        chunk_size = LARGEST_CHUNK
         has_ranges = file.size is not None
         furthest = start
         failures = 0
         while True:
             try:
-                for offset, piece in self._ranges(file, start, piece_size) if has_ranges else self._stream(file):
-                    yield offset, piece
-                    start = offset + len(piece)
+                for offset, chunk in self._ranges(file, start, chunk_size) if has_ranges else self._stream(file):
+                    yield offset, chunk
+                    start = offset + len(chunk)
                     failures = 0 if start > furthest else failures
                     furthest = max(furthest, start)
                 return
@@ -141,29 +141,29 @@ class Server:
                 if has_ranges and "range requests" in str(error):
                     has_ranges = False
                     continue
-                # A connection that always drops during a large piece may survive a small piece.
-                piece_size = max(min(piece_size, file.size or piece_size) // 4, SMALLEST_PIECE)
+                # A connection that always drops during a large chunk may survive a small chunk.
+                chunk_size = max(min(chunk_size, file.size or chunk_size) // 4, SMALLEST_CHUNK)
                 failures += 1
                 self._wait_or_raise(file.path, error, failures)
 
-    def _ranges(self, file: RemoteFile, start: int, piece_size: int) -> Iterator[tuple[int, bytes]]:
+    def _ranges(self, file: RemoteFile, start: int, chunk_size: int) -> Iterator[tuple[int, bytes]]:
         assert file.size is not None
         options = {"size": file.size} if self.is_http else {}
         with self.files.open(file.path, "rb", cache_type="none", **options) as source:
             source.seek(start)
             while start < file.size:
-                piece = source.read(min(piece_size, file.size - start))
-                if not piece:
+                chunk = source.read(min(chunk_size, file.size - start))
+                if not chunk:
                     raise OSError("it ends early")
-                yield start, piece
-                start += len(piece)
+                yield start, chunk
+                start += len(chunk)
 
     def _stream(self, file: RemoteFile) -> Iterator[tuple[int, bytes]]:
         offset = 0
         with self.files.open(file.path, "rb", block_size=0) as source:
-            for piece in iter(lambda: source.read(LARGEST_PIECE), b""):
-                yield offset, piece
-                offset += len(piece)
+            for chunk in iter(lambda: source.read(LARGEST_CHUNK), b""):
+                yield offset, chunk
+                offset += len(chunk)
         if file.size not in (None, offset):
             raise OSError("it ends early")
 
@@ -198,7 +198,7 @@ class Server:
             advice = HUB_ADVICE if address.startswith("hf://") else ADVICE
             raise Refused(f"Cannot find {address} ({first_line(cause)}). {advice}") from None
         if failures >= ATTEMPTS:
-            advice = "The same command carries on from what has arrived."
+            advice = "The same command resumes the download."
             raise RemoteError(f"Cannot read {address} after {ATTEMPTS} tries ({first_line(cause)}). {advice}") from None
         time.sleep(FIRST_WAIT_SECONDS * 2**failures)
 
@@ -275,10 +275,10 @@ class Mirror:
                 done = part.stat().st_size if part.exists() else 0
                 write_at(part, done, b"")
                 advance(done)
-                for offset, piece in self.server.pieces(file, done):
-                    write_at(part, offset, piece)
-                    advance(offset + len(piece) - done)
-                    done = offset + len(piece)
+                for offset, chunk in self.server.chunks(file, done):
+                    write_at(part, offset, chunk)
+                    advance(offset + len(chunk) - done)
+                    done = offset + len(chunk)
                 delete(self.folder / file.name)
                 move(part, self.folder / file.name)
                 append_text(self._log, f"\n{self._receipt(file)}")

@@ -71,7 +71,7 @@ def read_table(path: str, reading: Reading, folder: str | None = None) -> list[C
     rows = read_rows(path, finder, reading)
     found = list(reading.find_files(finder, path, rows))
     if len(found) < len(rows) and LABELLED_BY in rows[0].content:
-        reading.note("if the recordings or their labels have moved, `label` mends the paths, and keeps corrections")
+        reading.note("if the recordings or their labels have moved, `label` updates the paths, and keeps corrections")
     labelled = labelled_audio(path, reading)
     for audio_path, row in found:
         if row.file in labelled:

@@ -237,8 +237,8 @@ def find_recordings(path: str, cache: Path, track: TrackChoice | None = None) ->
     if is_address(path):
         console.warn(f"the rows will point into the cache's copy of {path}, which `cache clear` removes.")
 
-    for clip, (_, facts) in zip(recordings, audio_info_of([clip.ref for clip in recordings], cache), strict=True):
-        clip.recording = bytes.fromhex(sound_of(facts))  # The cache key of its labels. Retagging leaves it unchanged.
+    for clip, (_, info) in zip(recordings, audio_info_of([clip.ref for clip in recordings], cache), strict=True):
+        clip.recording = bytes.fromhex(sound_of(info))  # The cache key of its labels. Retagging leaves it unchanged.
     return recordings
 
 
@@ -249,8 +249,8 @@ def _describe_tracks(path: str) -> list[str]:
         for number, track in enumerate(decodable_tracks(container), 1):
             title = track.metadata.get("title") or track.metadata.get("name") or "no title"
             language = "" if track.language == "und" else track.language
-            facts = [title, language, track.codec_context.name, track.layout.name, f"{track.rate} Hz"]
-            lines.append(f"  {number}: {', '.join(filter(None, facts))}")
+            info = [title, language, track.codec_context.name, track.layout.name, f"{track.rate} Hz"]
+            lines.append(f"  {number}: {', '.join(filter(None, info))}")
     return lines
 
 

@@ -187,8 +187,8 @@ class LabelTable:
         return Merge(plain_rows, len(corrected), len(removed))
 
     def _identities(self, recordings: Sequence[Clip]) -> dict[str, set[str]]:
-        all_facts = audio_info_of([recording.ref for recording in recordings], self._cache)
-        return {clip.path: identities_of(clip, facts) for clip, (_, facts) in zip(recordings, all_facts, strict=True)}
+        all_info = audio_info_of([recording.ref for recording in recordings], self._cache)
+        return {clip.path: identities_of(clip, info) for clip, (_, info) in zip(recordings, all_info, strict=True)}
 
     def _gone(self, rows: Iterable[Fields], record: LabelRecord) -> set[str]:
         """The file names in `rows` that were labelled and no longer exist."""

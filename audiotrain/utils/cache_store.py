@@ -195,7 +195,7 @@ class Store:
             touch(self.shards[shard])  # Makes the next start verify the shard, even if its times are unchanged.
             raise UserError(
                 f"{self.shards[shard].with_suffix('.data')} was changed or removed while this run was using it. "
-                "Run the command again: it encodes what is damaged anew, and carries on from the last checkpoint."
+                "Run the command again: it encodes the damaged tokens again, and resumes from the last checkpoint."
             )
         return self.read(place)
 

@@ -117,7 +117,7 @@ def test_a_download_that_fails_is_named_and_then_carries_on(site):
     address = f"{site.url}/my%20shards/00.tar"
     site.cuts_after = 20_000
     site.budget = 55_000
-    with pytest.raises(UserError, match=r"00\.tar after 8 tries.*carries on"):
+    with pytest.raises(UserError, match=r"00\.tar after 8 tries.*resumes the download"):
         corpus_at(address)
     site.cuts_after = site.budget = 10**9
     site.sent = 0
@@ -126,7 +126,7 @@ def test_a_download_that_fails_is_named_and_then_carries_on(site):
 
 
 def test_a_server_without_ranges_is_read_from_the_start(site, monkeypatch):
-    monkeypatch.setattr(remote, "LARGEST_PIECE", 10_000)
+    monkeypatch.setattr(remote, "LARGEST_CHUNK", 10_000)
     site.has_ranges = False
     assert digests(site.url) == digests("site")
 
