@@ -13,7 +13,7 @@ import torch
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.labelling.label import find_recordings
+from audiotrain.labelling.recordings import find_recordings
 from audiotrain.labelling.speech import find_segments
 from audiotrain.labelling.vad import RATE, SHORTEST_SECONDS
 from audiotrain.utils import console

@@ -20,7 +20,7 @@ from audiotrain.corpus.reading import ReadOptions
 from audiotrain.corpus.splits import hold_out_validation
 from audiotrain.corpus.walking import LOG_ENDINGS, is_audio, list_folder, walk
 from audiotrain.data.review import limits_of, review_corpus
-from audiotrain.labelling.label import find_recordings
+from audiotrain.labelling.recordings import find_recordings
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder, key_of
 from audiotrain.utils.destinations import LABELS_RECORD, LABELS_TABLE

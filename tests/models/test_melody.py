@@ -38,8 +38,8 @@ def melody_run(tunes, tmp_path_factory, shared_cache):
     run = tmp_path_factory.mktemp("melody") / "run"
     settings = (
         MELODY,
-        "optim.steps=200",
-        "generate.every_steps=200",
+        "optim.steps=400",
+        "generate.every_steps=400",
         "augment.speeds=[1]",
         "datasource.valid_fraction=0.2",
     )

@@ -22,7 +22,8 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, numbers_of, seconds_of
 from audiotrain.data.cache import CHUNK_SECONDS, TOKEN_DTYPE, CacheEntries
 from audiotrain.data.windows import encode, variant_of
-from audiotrain.labelling.label import find_recordings, label
+from audiotrain.labelling.label import label
+from audiotrain.labelling.recordings import find_recordings
 from audiotrain.training.build import Job, plan_job
 from audiotrain.training.callbacks.diagnostics import Measuring
 from audiotrain.training.footprint import SAVING_MEMORY, memory_of
