@@ -135,8 +135,12 @@ def upgrade_optimizer_state(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 # The first two releases (88bb2c5 and 10f4733) stored a digest of a run's clips, and no clip list. Such a run's clips
-# are rebuilt by splitting its data as those releases did. These are the `ReadOptions` nearest to the first release.
-FIRST_RELEASE_READING = {"guess_speakers": False, "guess_tables": False, "trim_silence": False, "whole_files": True}
+# are rebuilt by reading and splitting its data as those releases did. The constants here are theirs, and never change.
+
+FIRST_RELEASE_EXTENSIONS = (
+    ".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".aifc", ".afc", ".oga",
+    ".sph", ".wma", ".caf", ".au", ".w64", ".wv", ".ape", ".mka", ".webm", ".mp4", ".m4b",
+)  # fmt: skip
 
 
 def rebuild_corpus(
@@ -152,13 +156,13 @@ def rebuild_corpus(
     succeeded is returned, or None.
     """
     # Neither release took speakers from the names of several sources.
-    readings = [{}, *([{"guess_speakers": False}] if has_several_sources else []), FIRST_RELEASE_READING]
+    readings = [{}, *([{"guess_speakers": False}] if has_several_sources else []), {"first_release": True}]
     fallback = None
     for options in readings:
         try:
             with console.muted():
                 corpus = read(**options)
-                clips = _split_by_count(list(corpus.clips), valid_fraction, options != FIRST_RELEASE_READING)
+                clips = _split_by_count(list(corpus.clips), valid_fraction, by_segment="first_release" not in options)
                 corpus = review(replace(corpus, clips=clips))
         except UserError:
             continue
@@ -186,6 +190,32 @@ def data_is_in_place(
         ]:
             return False
     return all(os.path.getmtime(folder) <= checkpoint.stat().st_mtime for folder in folders)
+
+
+def first_release_tree(
+    tree: list[tuple[str, list[str]]], root: str, is_audio: Callable[[str], bool]
+) -> list[tuple[str, list[str]]]:
+    """The first release skipped every name that starts with a dot, and knew fewer audio formats."""
+
+    def was_seen(name: str) -> bool:
+        return not name.startswith(".") and (name.lower().endswith(FIRST_RELEASE_EXTENSIONS) or not is_audio(name))
+
+    visible = [(folder, names) for folder, names in tree if f"{os.sep}." not in folder[len(root) :]]
+    return [(folder, list(filter(was_seen, names))) for folder, names in visible]
+
+
+def first_release_audio_info(path: str, peak: float) -> dict[str, Any]:
+    """The `AudioInfo` fields that differed: it read only the channels' mean, and trusted most WAV headers' sizes."""
+    if os.path.isfile(path):  # Not a shard's member.
+        with open(path, "rb") as file:
+            header, found, rest = file.read(4096).partition(b"data")
+        stated = int.from_bytes(rest[:4], "little")
+        is_wrong = stated == 0 or (
+            0.99 * stated > os.path.getsize(path) and stated < 0x7F000000
+        )  # More is from a pipe.
+        if header.startswith(b"RIFF") and found and is_wrong:
+            return {"fault": "truncated", "detail": "its header gives another size"}
+    return {"channel": None, "swing": peak, "silence_before": 0.0, "silence_after": 0.0}
 
 
 def _split_by_count(clips: list[Any], fraction: float, by_segment: bool) -> list[Any]:

@@ -11,6 +11,7 @@ from textwrap import shorten
 
 from pydantic import Field
 
+from audiotrain import migrate
 from audiotrain.corpus.audio_info import AudioInfo, with_audio_info
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip, Problem
 from audiotrain.corpus.fields import ZERO_OFFSET_TAG, tags_from, times_in
@@ -64,10 +65,13 @@ def audit_clips(clips: list[Clip], limits: Limits, cache: Path, reading: Reading
     first_clips: dict[str, Clip] = {}  # By the hash of their file's samples.
     segments: dict[tuple[str, float, float | None], Clip] = {}
     for clip, stamp, info in with_audio_info(clips, cache):
+        if reading.options.first_release and not info.fault:
+            info = info._replace(**migrate.first_release_audio_info(clip.path, info.peak))
         if info.fault:
             reading.drop(clip.path, info.fault, info.detail)
             continue
-        _resolve_segment(clip, info.seconds, reading)
+        if not reading.options.first_release:
+            _resolve_segment(clip, info.seconds, reading)
         warnings = {"manifest mismatch": _mismatch(clip, info)}  # Before the claims are overwritten.
         if limits.transcripts:
             warnings["silence at the ends"] = _trim_silence(clip, info, reading.options.trim_silence)
@@ -156,7 +160,7 @@ def _fill_in(clip: Clip, info: AudioInfo, stamp: bytes, reading: Reading) -> Non
 
     had_caption = clip.captioned  # Embedded tags fill in only what the row or the sidecar leaves out.
     clip.text = clip.text or info.tags.get("description", "")
-    clip.tags = tags_from(info.tags) | dict(clip.tags)
+    clip.tags = tags_from(info.tags, reading.options.first_release) | dict(clip.tags)
     if not had_caption and (clip.text if reading.is_speech else clip.captioned):
         caption = clip.text or listing(clip.tags[name] for name in CAPTION_TAGS if name in clip.tags)
         example = f"{shorten(caption, width=60)!r} in {os.path.basename(clip.path)}"

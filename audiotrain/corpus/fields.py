@@ -5,6 +5,7 @@ import re
 import statistics
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -133,13 +134,15 @@ def set_field(clip: Clip, name: str, value: str) -> None:
         clip.sample_rate = int(match[1] + match[2])
 
 
-def clip_from(path: str, fields: Mapping[str, str], text_field: str) -> Clip:
+def clip_from(path: str, fields: Mapping[str, str], text_field: str, first_release: bool = False) -> Clip:
     """The clip that cleaned fields describe. Raises `BadField`."""
-    tags = tags_from(fields)
+    tags = tags_from(fields, first_release)
     clip = Clip(path, fields.get(text_field, ""), first_value(fields, SPEAKER_FIELDS), tags)
     for name, value in fields.items():
         if name in CLIP_FIELDS and _has_value(value):
             set_field(clip, name, value)
+    if first_release:
+        return replace(clip, duration=0.0) if clip.is_segment else clip
     clip.split = clip.split or split_of(first_value(fields, OTHER_SPLIT_FIELDS))
     description = fields.get("description", "")
     if _has_value(description) and description != clip.text:  # It describes the voice that speaks the text.
@@ -168,11 +171,11 @@ def clip_from(path: str, fields: Mapping[str, str], text_field: str) -> Clip:
     return clip
 
 
-def tags_from(fields: Mapping[str, str]) -> dict[str, str]:
+def tags_from(fields: Mapping[str, str], first_release: bool = False) -> dict[str, str]:
     """The fields that have a value and no other meaning."""
     tags = {}
     for name, value in fields.items():
-        is_name = value in NAMES_LIKE_NO_VALUE and name not in ("bpm", "key")
+        is_name = value in NAMES_LIKE_NO_VALUE and name not in ("bpm", "key") and not first_release
         if name not in KNOWN_FIELDS and (_has_value(value) or is_name):
             tags[name] = value
     if "bpm" in tags and BPM.fullmatch(tags["bpm"]):

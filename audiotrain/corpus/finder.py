@@ -67,15 +67,15 @@ class Finder:
         only_lacks_extension = kind is MatchKind.RESPELLED and os.path.splitext(path)[0].endswith(f"/{name}")
         return Match(path, MatchKind.EXACT if only_lacks_extension else kind)
 
-    def match_all(self, names: Iterable[str]) -> dict[str, Match | str]:
+    def match_all(self, names: Iterable[str], check_guesses: bool = True) -> dict[str, Match | str]:
         """The match for each of a manifest's names, or the reason why it has none.
 
-        A guess is rejected if it could give one row the audio of another.
+        `check_guesses` rejects a guess that could give one row the audio of another.
         """
         results = {name: self.match(name) or self._why_missing(name) for name in dict.fromkeys(names)}
         matches = {name: match for name, match in results.items() if isinstance(match, Match)}
         guesses = {name: match for name, match in matches.items() if match.kind is not MatchKind.EXACT}
-        if not guesses:
+        if not (guesses and check_guesses):
             return results
         names_by_path = grouped(matches, lambda name: matches[name].path)
         for name, guess in guesses.items():

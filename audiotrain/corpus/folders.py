@@ -40,6 +40,7 @@ NOT_A_PERSON = re.compile(
 def read_audio_files(tree: Tree, root: str, reading: Reading, only: str | None = None) -> Iterator[Clip]:
     """The clips of each audio file in a tree, or of `only` the file of that name. LibriTTS is such a tree."""
     options = reading.options
+    text_endings = TEXT_ENDINGS if options.first_release else SPEECH_ENDINGS if reading.is_speech else MUSIC_ENDINGS
     for folder, names in tree:
         audio_names = [name for name in ([only] if only else names) if is_audio(name)]
         if not audio_names:
@@ -48,8 +49,8 @@ def read_audio_files(tree: Tree, root: str, reading: Reading, only: str | None =
         lines = (line.partition(" ") for file in librispeech_files for line in reading.lines(file))
         transcripts = {stem: clean(text) for stem, _, text in lines}
         split = reading.guess_split(os.path.relpath(folder, root).split(os.sep))
-        sidecars = _Sidecars(folder, names)
-        timed_texts = None if options.whole_files else TimedTexts(folder, names, reading)
+        sidecars = _Sidecars(folder, names, options.first_release)
+        timed_texts = None if options.whole_files or options.first_release else TimedTexts(folder, names, reading)
         if timed_texts and timed_texts.unmatched and not only:
             example = timed_texts.unmatched[0]
             reading.note(f"timed text is read only if it is named as its recording, unlike {example}", topic="untimed")
@@ -60,7 +61,7 @@ def read_audio_files(tree: Tree, root: str, reading: Reading, only: str | None =
             segments = add_json_sidecar(clip, json_path, reading) if json_path else []
             if segments is None:
                 continue
-            if text_path := sidecars.find(name, SPEECH_ENDINGS if reading.is_speech else MUSIC_ENDINGS):
+            if text_path := sidecars.find(name, text_endings):
                 add_text_sidecar(clip, text_path, reading)
             clip.split = clip.split or split
             if options.guess_speakers is not False and (libri_path := LIBRI_PATH.search(clip.path)):
@@ -75,10 +76,10 @@ def read_audio_files(tree: Tree, root: str, reading: Reading, only: str | None =
 class _Sidecars:
     """Finds an audio file's sidecars among the files of its folder, ignoring letter case."""
 
-    def __init__(self, folder: str, names: list[str]) -> None:
+    def __init__(self, folder: str, names: list[str], first_release: bool = False) -> None:
         self._folder = folder
         self._by_folded_name = {folded(name): name for name in names}
-        self._names = set(names)
+        self._names = set() if first_release else set(names)  # The first release never preferred the exact case.
         self._audio_stems = {stem_of(name) for name in self._names if is_audio(name)}
 
     def find(self, audio_name: str, endings: tuple[str, ...]) -> str:
@@ -102,12 +103,10 @@ def add_text_sidecar(clip: Clip, path: str, reading: Reading) -> None:
     except BadText as error:
         reading.warn(path, "bad sidecar", error.cause)
         return
-    if holds_times(text):
-        return
-    if SONG_SECTION.search(text):
-        reading.warn(path, "lyrics", "lyrics are not a caption. Describe the sound in NAME.caption.txt")
-    else:
+    if reading.options.first_release or not (holds_times(text) or SONG_SECTION.search(text)):
         clip.text = clean(text)
+    elif not holds_times(text):
+        reading.warn(path, "lyrics", "lyrics are not a caption. Describe the sound in NAME.caption.txt")
 
 
 def add_json_sidecar(clip: Clip, path: str, reading: Reading) -> list[Cue] | None:
@@ -125,8 +124,10 @@ def add_json_sidecar(clip: Clip, path: str, reading: Reading) -> list[Cue] | Non
         return []
 
     fields = reading.with_standard_names(clean_record(record) if isinstance(record, dict) else {})
+    if reading.options.first_release:
+        fields = {name: value for name, value in fields.items() if name not in ("split", "start", "end", "weight")}
     try:
-        described = clip_from(clip.path, fields, reading.text_field(fields))
+        described = clip_from(clip.path, fields, reading.text_field(fields), reading.options.first_release)
     except BadField as error:
         reading.drop(clip.path, "bad sidecar", f"in {os.path.basename(path)}, {error}")
         return None
@@ -151,7 +152,7 @@ def speakers_from_folders(clips: Sequence[Clip], folders: Sequence[str], root: s
     """If speech names no speaker, name each clip's after its entry in `folders`. Mixed sources have no `root`."""
     forced = reading.options.guess_speakers
     is_wanted = reading.is_speech if forced is None else forced
-    if not is_wanted or any(clip.speaker for clip in clips):
+    if not is_wanted or reading.options.first_release or any(clip.speaker for clip in clips):
         return
     paths = {}  # For each folder, the parts of its path that could be a person's name.
     for folder in set(folders):

@@ -8,6 +8,7 @@ from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from audiotrain import migrate
 from audiotrain.corpus import demo, remote, walking
 from audiotrain.corpus.addresses import is_address, local_paths
 from audiotrain.corpus.audit import BY_FILE, Limits, audit_clips
@@ -97,6 +98,8 @@ def _read_and_audit(paths: Mapping[str, list[list[str]]], limits: Limits, cache:
             clips += wanted
         if split == "train" and len(sources) > 1 and not any(clip.member for clip in clips):
             speakers_from_folders(clips, [os.path.dirname(clip.path) for clip in clips], None, reading)
+    if reading.options.first_release:
+        clips.sort(key=BY_FILE)
 
     if reading.unread:  # A file that one source skips may be listed by another.
         known = {clip.path for clip in clips} | {problem.path for problem in reading.problems if problem.dropped}
@@ -170,8 +173,13 @@ def _read_folder(root: str, layouts: dict[str, Layout], reading: Reading) -> tup
     """Read the shards or the manifests under a folder. If it has neither, read its audio files."""
     tree, unread = survey(root)
     reading.unread |= unread
+    if reading.options.first_release:
+        tree = migrate.first_release_tree(tree, root, is_audio)
     manifests = _find_manifests(tree, layouts)
-    if (in_shards := _clips_in_shards(tree, root, manifests, reading)) is not None:
+    if (
+        not reading.options.first_release
+        and (in_shards := _clips_in_shards(tree, root, manifests, reading)) is not None
+    ):
         return Shards.kind, in_shards
     if not manifests:
         return _read_without_manifests(tree, root, reading)
@@ -300,7 +308,7 @@ def _read_without_manifests(tree: Tree, root: str, reading: Reading) -> tuple[st
             errors[path] = error
             return []
 
-    if lacks_captions and options.guess_tables and options.layout in (None, Table.kind):
+    if lacks_captions and options.guess_tables and options.layout in (None, Table.kind) and not options.first_release:
         chosen = _tables_describing(tree, {path: try_table(path) for path in _shallowest(tables)})
         if chosen:
             names = _names_below(root, list(chosen))

@@ -38,6 +38,7 @@ class ReadOptions:
     language: str | None = None  # The spoken language, for choosing among subtitles.
     borrowed: bool = False  # `columns` and `text_column` were set for other data, and apply only where they fit.
     whole_files: bool = False  # For labelling: timed text cuts no file, and folders may name speakers.
+    first_release: bool = False  # Turn off every rule that the first release lacked, to find the clips of its runs.
 
 
 class Row(NamedTuple, Generic[Content]):
@@ -132,7 +133,7 @@ class Reading:
         """Each row whose audio file is found, after that file's path. The other rows are recorded as problems."""
         self.folders.add(finder.folder)
         self.uses_working_folder |= finder.from_project_root
-        matches = finder.match_all(row.file for row in rows if row.file)
+        matches = finder.match_all((row.file for row in rows if row.file), not self.options.first_release)
         for row in rows:
             if not row.file:
                 self.drop(manifest, "bad row", f"{row.place} names no audio file")
@@ -156,7 +157,7 @@ class Reading:
     ) -> Clip | None:
         """The clip that a row's fields describe. If a value is invalid, record a bad row and return None."""
         try:
-            return clip_from(path, fields, text_field or self.text_field(fields))
+            return clip_from(path, fields, text_field or self.text_field(fields), self.options.first_release)
         except BadField as error:
             self.drop(manifest, "bad row", f"{place}: {error}")
             self.unread[path] = IN_A_BAD_ROW
@@ -177,7 +178,7 @@ class Reading:
 
     def aliases(self, sample: Mapping[str, Sequence[str]]) -> dict[str, str]:
         """The standard name for each field that has another, with a note. `sample` has some values of each field."""
-        aliases = plausible_aliases(sample, self.is_speech)
+        aliases = {} if self.options.first_release else plausible_aliases(sample, self.is_speech)
         aliases.pop(self.text_column, None)
         for alias, standard in aliases.items():
             if standard != "text":

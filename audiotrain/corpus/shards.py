@@ -182,7 +182,8 @@ def _read_parquet(path: str, reading: Reading) -> list[Clip]:
         place = f"row {index + 1}"
         member = Member(path, f"{place}, {original_name}" if original_name else place, index, column=column)
         members[str(member)] = member
-        rows.append((str(member), Row(place, str(member), tidied(reading.with_standard_names(clean_record(record))))))
+        fields = tidied(reading.with_standard_names(clean_record(record)), reading)
+        rows.append((str(member), Row(place, str(member), fields)))
         record.clear()  # To save memory.
     clips = clips_of_rows(path, rows, reading)
     for clip in clips:

@@ -141,8 +141,10 @@ def check_text_column(path: str, names: list[str], reading: Reading) -> None:
         reading.note(f"no column is named text or caption (datasource.text_column picks one of {listing(names)})")
 
 
-def tidied(fields: dict[str, str]) -> dict[str, str]:
+def tidied(fields: dict[str, str], reading: Reading) -> dict[str, str]:
     """Undo what spreadsheets and scripts do to a row's cells."""
+    if reading.options.first_release:
+        return fields
     if LABELLED_BY in fields:  # `label` guards the cells that look like formulas.
         fields = {name: unguarded(value) if value.startswith(GUARDS) else value for name, value in fields.items()}
     if fields.get("language", "").isupper():
@@ -237,7 +239,7 @@ def _delimited_rows(path: str, lines: list[str], finder: Finder, reading: Readin
         file = unguarded(cells[shape.file_column].strip()) if shape.file_column < len(cells) else ""
         if len(cells) > len(shape.names):  # The extra cells belong to the last column, if that holds tags or text.
             too_many = f"{place} has {len(cells)} cells where the table has {last + 1} columns"
-            if shape.names[last] in LIST_FIELDS:
+            if shape.names[last] in LIST_FIELDS and not reading.options.first_release:
                 cells[last:] = [clean(cells[last:])]
             elif shape.names[last] in TEXT_FIELDS and "raw" not in shape.names:
                 reading.warn(path, "extra cells", f"{too_many}; the rest is read as part of its {shape.names[last]}")
@@ -255,7 +257,7 @@ def _delimited_rows(path: str, lines: list[str], finder: Finder, reading: Readin
         if has_raw_text:
             raw_text = fields.pop("raw", "")
             fields["text"] = fields.get("text") or raw_text
-        yield Row(place, file, tidied(fields))
+        yield Row(place, file, tidied(fields, reading))
 
 
 def _contradiction(shape: Shape, rows: list[list[str]], finder: Finder) -> str:
@@ -383,7 +385,7 @@ def _record_rows(path: str, records: Iterable[PlacedRecord], finder: Finder, rea
             aliases = reading.aliases({name: sample[name] for name in keys})
             names_by_keys[keys] = [aliases.get(name, name) for name in keys]
         fields = dict(zip(names_by_keys[keys], fields.values(), strict=True))
-        rows.append(Row(place, first_value(_file_cells(record), (file_field, *FILE_FIELDS)), tidied(fields)))
+        rows.append(Row(place, first_value(_file_cells(record), (file_field, *FILE_FIELDS)), tidied(fields, reading)))
     check_text_column(path, list(dict.fromkeys(chain.from_iterable(names_by_keys.values()))), reading)
     return rows
 

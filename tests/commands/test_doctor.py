@@ -155,7 +155,7 @@ def test_an_error_in_a_class_from_an_installed_package_is_traced_to_its_line(son
     Path("site").mkdir()
     lines = ["import audiotrain.nn", "class Broken(audiotrain.nn.Attention):", f"    def {method}(self, *args, **kw):"]
     package = f"broken_{method.strip('_')}"
-    Path(f"site/{package}.py").write_text("\n".join([*lines, "        return 1 / 0"]))
+    Path(f"site/{package}.py").write_text("\n".join([*lines, "        super().__init__(1 / 0)"]))
     monkeypatch.syspath_prepend(Path("site").absolute())
     monkeypatch.setattr("sysconfig.get_path", lambda name: "/")  # Every file then counts as installed.
     overrides = train_command(songs, "run", f"model.attention._target_={package}.Broken")
