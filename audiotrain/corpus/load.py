@@ -176,10 +176,8 @@ def _read_folder(root: str, layouts: dict[str, Layout], reading: Reading) -> tup
     if reading.options.first_release:
         tree = migrate.first_release_tree(tree, root, is_audio)
     manifests = _find_manifests(tree, layouts)
-    if (
-        not reading.options.first_release
-        and (in_shards := _clips_in_shards(tree, root, manifests, reading)) is not None
-    ):
+    in_shards = None if reading.options.first_release else _clips_in_shards(tree, root, manifests, reading)
+    if in_shards is not None:
         return Shards.kind, in_shards
     if not manifests:
         return _read_without_manifests(tree, root, reading)
