@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 import soundfile
-from helpers import corpus_at, reasons, texts, tone
+from helpers import corpus_at, reasons, texts, tone, wav_bytes, write_tar
 
-from audiotrain import migrate
 from audiotrain.text.captions import caption
 from audiotrain.utils.errors import UserError
 
@@ -170,18 +169,23 @@ def test_lhotse_manifests_named_in_capitals_keep_their_splits():
     assert set(splits(corpus_at("set", guess_splits=False)).values()) == {"train"}
 
 
-def test_the_reading_nearest_to_the_first_release_prefers_a_plain_sidecar_and_cuts_nothing():
-    tone("set/a.wav", 2)
-    tone("set/b.wav", 2)
+def test_the_first_releases_rules_give_the_clips_that_it_read():
+    for name in ("a.wav", "b.wav", ".38 Live/c.wav"):
+        tone(f"set/{name}", 2)
     write("set/a.txt", "La la")
     write("set/a.caption.txt", "A harp")
-    write("set/b.json", '{"start": 1, "text": "Words"}')
+    write("set/b.json", '{"start": 1, "artist": "Nan", "script": "Words"}')
 
     def clips(**options):
-        return [(clip.text, clip.start) for clip in corpus_at("set", **options).clips]
+        return [(Path(c.path).name, c.text, c.start, c.label("artist")) for c in corpus_at("set", **options).clips]
 
-    assert clips() == [("A harp", 0), ("Words", 1)]
-    assert clips(**migrate.FIRST_RELEASE_READING) == [("La la", 0), ("Words", 0)]
+    assert clips() == [("c.wav", "", 0, ""), ("a.wav", "A harp", 0, ""), ("b.wav", "Words", 1, "Nan")]
+    assert clips(first_release=True) == [("a.wav", "La la", 0, ""), ("b.wav", "", 0, "")]
+
+
+def test_the_first_releases_rules_can_be_tried_on_a_shard():
+    write_tar("0.tar", {"a.wav": wav_bytes(0)})
+    assert len(corpus_at("0.tar", first_release=True).clips) == 1
 
 
 def test_a_song_named_like_a_manifest_is_still_a_song():
