@@ -2,6 +2,7 @@ import dataclasses
 import io
 import itertools
 import json
+import runpy
 import subprocess
 import sys
 import tarfile
@@ -24,6 +25,7 @@ from audiotrain.utils.cache_store import cache_folder
 
 ROOT = Path(__file__).parent.parent
 RELEASE = ROOT / "tests/stored/release_88bb2c5"
+in_room = runpy.run_path(str(ROOT / "benchmarks/simulate_room.py"))["in_room"]
 SMALLEST = [
     "solver=musicgen/mini",
     "transformer_lm.dim=32",
