@@ -1,13 +1,16 @@
 """What `evaluate` does not measure of an English tts/voice run: its speed, its controls and its aligner's audit.
 
 python benchmarks/voice_figures.py speaking RUN   # time on one core, and a page of text
-python benchmarks/voice_figures.py control RUN    # --speed, --pitch and questions
+python benchmarks/voice_figures.py control RUN    # --speed and --pitch
+python benchmarks/voice_figures.py prosody RUN    # questions, markup, punctuation and takes
 python benchmarks/voice_figures.py audit DATA     # with a tenth of the transcripts swapped
 """
 
 import sys
 import tempfile
 import time
+import tomllib
+from itertools import pairwise
 from pathlib import Path
 
 import jiwer
@@ -19,10 +22,14 @@ from audiotrain.audio.pitch import track_pitch
 from audiotrain.corpus.load import load_corpus
 from audiotrain.labelling.alignments import align_corpus
 from audiotrain.metrics.speech import EvaluationASR, comparable, error_rates
+from audiotrain.models.tts import TTSModel
 from audiotrain.text.transcripts import language_of, to_symbols
 from audiotrain.utils.cache_store import cache_folder
 
 SENTENCES = (Path(__file__).parents[1] / "egs/voice/test.txt").read_text(encoding="utf-8").splitlines()
+TUNING = (Path(__file__).parents[1] / "egs/voice/tuning.txt").read_text(encoding="utf-8").splitlines()
+QUESTIONS = tomllib.loads(Path(__file__).with_name("questions.toml").read_text(encoding="utf-8"))
+SENTENCES_AT_ONCE = 5  # In one of Whisper's windows.
 PAGE_SENTENCES = 50
 CONTROL_SENTENCES = 20
 RATE = 32000
@@ -63,10 +70,86 @@ def control(run: str) -> None:
         hertz = np.median(np.concatenate([voiced_hertz(sound) for sound in sounds]))
         print(f"{options}: {sum(map(len, sounds)) / RATE:.1f} s at {hertz:.0f} Hz, {errors:.1%} word errors")
 
-    for mark in ".?":
-        tracks = [voiced_hertz(sound) for sound in voice.generate([text[:-1] + mark for text in texts])]
-        rises = [12 * np.log2(np.median(track[-LAST_FRAMES:]) / np.median(track)) for track in tracks]
-        print(f"with {mark} a sentence ends {np.median(rises):+.1f} semitones from its median pitch")
+
+def prosody(run: str) -> None:
+    voice = audiotrain.load(run, device="cpu")
+    for name in QUESTIONS:
+        questions(voice, name)
+    marks(voice)
+    takes(voice)
+
+
+def questions(voice: TTSModel, name: str) -> None:
+    for kind, texts in QUESTIONS[name].items():
+        wanted = "rises" if kind == "yes_no" else "falls"
+        endings = [ending(sound) for sound in voice.generate(texts)]
+        wrong = [f"{text} {found}" for text, found in zip(texts, endings, strict=True) if found != wanted]
+        print(f"{name}, {kind}: {len(texts) - len(wrong)} of {len(texts)} {wanted[:-1]}", *wrong, sep="\n  ")
+
+
+def ending(sound: np.ndarray) -> str:
+    """The last voiced 50 ms must be a semitone beyond both the sentence's median and the voiced 250 ms before them."""
+    track = voiced_semitones(sound)
+    changes = np.median(track[-5:]) - np.array([np.median(track), np.median(track[-30:-5])])
+    if changes.min() > 1:
+        return "rises"
+    return "falls" if changes.max() < -1 else f"is level: {changes.round(1)}"
+
+
+def marks(voice: TTSModel) -> None:
+    texts = [text[:-1] for text in TUNING if text.endswith(".")][:CONTROL_SENTENCES]
+    for mark in (".", "!", "..."):
+        sounds = voice.generate([text + mark for text in texts])
+        tracks = list(map(voiced_semitones, sounds))
+        end = np.median([np.median(track[-LAST_FRAMES:]) - np.median(track) for track in tracks])
+        print(f"with {mark}: {summary(np.concatenate(sounds))}, ending {end:+.1f} semitones from the median")
+
+    for name, template in (("plain", "{}"), ("stressed", "*{}*")):
+        # Pauses show where the word is, and the word is cut out between them.
+        words = [text.split() for text in texts]
+        marked = [
+            f"{' '.join(text[:3])} [pause] {template.format(text[3])} [pause] {' '.join(text[4:])}." for text in words
+        ]
+        sounds = [chunks[1].samples[chunks[1].pause_samples :] for chunks in map(list, map(voice.stream, marked))]
+        print(f"the fourth word, {name}: {summary(np.concatenate(sounds))}")
+
+    for place, template in (("in a sentence", "{} {} {}."), ("between sentences", "{}. {} {}.")):
+        for seconds in (0.5, 2):
+            paused = [template.format(first, f"[pause {seconds}s]", second) for first, second in pairwise(texts[:6])]
+            found = [longest_silence(sound) for sound in voice.generate(paused)]
+            print(f"[pause {seconds}s] {place}: silent for {min(found):.2f} to {max(found):.2f} s")
+
+
+def takes(voice: TTSModel) -> None:
+    whisper = listener()
+    groups = [TUNING[start : start + SENTENCES_AT_ONCE] for start in range(0, len(TUNING), SENTENCES_AT_ONCE)]
+    all_sounds = []
+    for options in ({}, {"temperature": 1, "seed": 0}, {"temperature": 1, "seed": 1000}):
+        sounds = iter(spoken := voice.generate(TUNING, **options))
+        gap = np.zeros(RATE // 2, np.float32)
+        joined = [np.concatenate([part for _ in group for part in (next(sounds), gap)]) for group in groups]
+        errors = error_rates([" ".join(group) for group in groups], whisper(joined, RATE), "en")["wer"]
+        print(f"{options}: {errors:.1%} word errors")
+        all_sounds.append(spoken)
+
+    lengths, pitches = [], []
+    for first, second in zip(*all_sounds[1:], strict=True):
+        lengths.append(abs(len(first) / len(second) - 1))
+        tracks = [voiced_semitones(sound) for sound in (first, second)]
+        stretched = [np.interp(np.linspace(0, len(track) - 1, 100), range(len(track)), track) for track in tracks]
+        pitches.append(np.median(np.abs(stretched[0] - stretched[1])))
+    print(f"two takes differ by {np.mean(lengths):.1%} in length, and by {np.mean(pitches):.1f} semitones at a moment")
+
+
+def summary(sound: np.ndarray) -> str:
+    decibels = 10 * np.log10(np.mean(sound**2))
+    return f"{len(sound) / RATE:.1f} s at {np.median(voiced_hertz(sound)):.0f} Hz and {decibels:.1f} dB"
+
+
+def longest_silence(sound: np.ndarray) -> float:
+    """In seconds. Silence is 35 dB below the loudest 10 ms."""
+    powers = (sound[: len(sound) // (RATE // 100) * (RATE // 100)].reshape(-1, RATE // 100) ** 2).mean(1)
+    return (np.diff(np.flatnonzero(powers > powers.max() * 10**-3.5)).max() - 1) / 100
 
 
 def audit(data: str) -> None:
@@ -93,5 +176,9 @@ def voiced_hertz(sound: np.ndarray) -> np.ndarray:
     return track.hertz[track.voiced]
 
 
+def voiced_semitones(sound: np.ndarray) -> np.ndarray:
+    return 12 * np.log2(voiced_hertz(sound))
+
+
 if __name__ == "__main__":
-    {"speaking": speaking, "control": control, "audit": audit}[sys.argv[1]](sys.argv[2])
+    {"speaking": speaking, "control": control, "prosody": prosody, "audit": audit}[sys.argv[1]](sys.argv[2])

@@ -10,6 +10,7 @@ from audiotrain.utils.errors import UserError
 LOWEST_HZ = 50.0
 HIGHEST_HZ = 800.0
 UNVOICED_HZ = 150.0  # For audio with no voiced frame at all.
+REFERENCE_HZ = 150.0  # A phone's pitch is counted in semitones above this.
 TRACKING_RATE = 8000
 PADDING_SECONDS = 0.05  # Praat has no frame within half a window of either end.
 MIN_FRAMES_FOR_A_RANGE = 10

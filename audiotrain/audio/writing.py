@@ -174,14 +174,18 @@ def write_normalised(path: Path, blocks: Iterable[np.ndarray], rate: int, lufs: 
 
 def levelled(samples: np.ndarray, rate: int, lufs: float | None) -> np.ndarray:
     """A mono sentence at `lufs`. A limiter lowers its few peaks, which would otherwise cap its loudness."""
-    from scipy.ndimage import minimum_filter1d, uniform_filter1d
-
     meter = _LoudnessMeter(rate)
     meter.add(samples)
-    louder = samples * np.float32(min(meter.gain_to(lufs), MAX_GAIN))
+    return limited(samples * np.float32(min(meter.gain_to(lufs), MAX_GAIN)), rate)
+
+
+def limited(samples: np.ndarray, rate: int) -> np.ndarray:
+    """Mono audio whose peaks are smoothly lowered to `CEILING`."""
+    from scipy.ndimage import minimum_filter1d, uniform_filter1d
+
     span = round(LIMITER_SECONDS * rate) | 1
-    allowed = CEILING / np.maximum(np.abs(louder), CEILING)
-    return louder * uniform_filter1d(minimum_filter1d(allowed, span), span)
+    allowed = CEILING / np.maximum(np.abs(samples), CEILING)
+    return samples * uniform_filter1d(minimum_filter1d(allowed, span), span)
 
 
 class _LoudnessMeter:

@@ -136,10 +136,15 @@ class Vocoder(Codec):
         pitch_vectors = F.pad(pitch[:, None], (0, width - 1)).expand(STEPS_PER_FRAME, -1, -1)
         return torch.cat([pitch_vectors, self.aperiodicity.code_vectors(width), self.envelope.code_vectors(width)])
 
-    def shift_pitch(self, tokens: Tensor, semitones: float) -> Tensor:
-        """Transpose [K, T] tokens."""
+    def pitch(self, tokens: Tensor) -> Tensor:
+        """The pitch of [K, T] tokens at each half of a frame, in semitones above `LOWEST_HZ` and on the CPU."""
+        return tokens[:STEPS_PER_FRAME].T.flatten().cpu() * self.semitones_per_token
+
+    def shift_pitch(self, tokens: Tensor, semitones: float | Tensor) -> Tensor:
+        """Transpose [K, T] tokens, by one amount or by an amount for each half of a frame."""
         shifted = tokens.clone()
-        steps = round(semitones / self.semitones_per_token)
+        steps = (torch.as_tensor(semitones) / self.semitones_per_token).round().to(tokens)
+        steps = steps.expand(STEPS_PER_FRAME * tokens.shape[1]).reshape(-1, STEPS_PER_FRAME).T
         shifted[:STEPS_PER_FRAME] = (tokens[:STEPS_PER_FRAME] + steps).clamp(0, self.codebook_size - 1)
         return shifted
 
@@ -170,10 +175,9 @@ class Vocoder(Codec):
 
     def _dequantise(self, tokens: Tensor) -> Features:
         streams = [STEPS_PER_FRAME, len(self.aperiodicity.widths), len(self.envelope.widths)]
-        pitch, aperiodicity, envelope = tokens.split(streams)
-        semitones = pitch.T.flatten().cpu() * self.semitones_per_token
+        _, aperiodicity, envelope = tokens.split(streams)
         return Features(
-            hertz=LOWEST_HZ * 2 ** (semitones / 12),
+            hertz=LOWEST_HZ * 2 ** (self.pitch(tokens) / 12),
             envelope=self.envelope.decode(envelope).cpu().view(-1, ENVELOPE_POINTS),
             aperiodicity=self.aperiodicity.decode(aperiodicity).cpu().view(-1, APERIODICITY_POINTS),
         )

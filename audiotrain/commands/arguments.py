@@ -244,7 +244,8 @@ def _generate(parser: Parser) -> None:
     )
     _add_model(parser)
     add = parser.add_argument_group("input, one of").add_mutually_exclusive_group().add_argument
-    add("--text", action="append", help="a description of the music, or the words to speak")
+    text = "a description of the music, or the words to speak, which may have *stress*, [pause 2s] and SSML"
+    add("--text", action="append", help=text)
     add("--text-file", metavar="LINES", help="a file with one prompt on each line; each line becomes an audio file")
     add("--document", metavar="FILE", help="speech: a text or Markdown file to read aloud; - for standard input")
 
@@ -275,7 +276,8 @@ def _generate(parser: Parser) -> None:
 
     add = parser.add_argument_group("sampling").add_argument
     add("--seed", type=int, help="the random seed (default: a new seed, which is printed)")
-    add("--temperature", type=float, help="higher is more varied; 0 always takes the likeliest token")
+    text = "higher is more varied, and 0 always gives the same; tts/voice: 1 varies timing and pitch as a speaker does"
+    add("--temperature", type=float, help=text)
     add("--top-k", type=int, metavar="K", help="sample from only the K likeliest tokens; 0 for all")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens, up to probability P; 0 for all")
     add("--guidance", type=float, help="the classifier-free guidance scale; 1 for no guidance")

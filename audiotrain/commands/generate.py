@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from audiotrain import audio
-from audiotrain.audio.writing import Encoder, levelled, write_normalised
+from audiotrain.audio.writing import Encoder, write_normalised
 from audiotrain.checkpoints.loading import load
 from audiotrain.corpus.textfiles import read_text_noting_guess, text_of
 from audiotrain.models import generation
@@ -132,8 +132,9 @@ def stream_to(
 
     cues: list[Cue] = []
     chunks = generation.stream(request, batch_size or BATCH_SIZE, first_alone=True)
-    if isinstance(loaded, TTSModel):
-        blocks = _levelled_speech(chunks, request, loudness, cues)
+    if isinstance(request, generation.SpeechRequest):
+        request.loudness = loudness
+        blocks = _timed_speech(chunks, request, cues)
     else:
         blocks = (chunk.samples for chunk in chunks)
     samples = _write_as_made(out, format, blocks, loaded)
@@ -142,8 +143,8 @@ def stream_to(
     return GeneratedFile(Path(out), samples / loaded.sample_rate, seed)
 
 
-def _levelled_speech(
-    chunks: Iterable[generation.Chunk], request: GenerationRequest, loudness: float | None, cues: list[Cue]
+def _timed_speech(
+    chunks: Iterable[generation.Chunk], request: GenerationRequest, cues: list[Cue]
 ) -> Iterator[np.ndarray]:
     """Yield the audio with a progress bar, and add to `cues` the times of the sentences, one on each line."""
     rate = request.model.sample_rate
@@ -154,10 +155,9 @@ def _levelled_speech(
             if chunk.sentences:
                 cues.append((start / rate, end / rate, "\n".join(chunk.sentences)))
                 advance(generation.count_letters(cues[-1][2]))
-            else:  # A long sentence goes on.
+            elif end > start:  # A sentence goes on.
                 cues[-1] = (cues[-1][0], end / rate, cues[-1][2])
-            yield chunk.samples[: chunk.pause_samples]
-            yield levelled(chunk.samples[chunk.pause_samples :], rate, loudness)
+            yield chunk.samples
 
 
 def _by_sentence(cues: Iterable[Cue]) -> Iterator[Cue]:

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.fft import dct, rfft
 
 from audiotrain import audio
-from audiotrain.audio.pitch import track_pitch
+from audiotrain.audio.pitch import REFERENCE_HZ, track_pitch
 from audiotrain.corpus.clip import Clip
 from audiotrain.text.phones import COMMA, GAP, Phone, phones_of
 from audiotrain.utils import console
@@ -66,7 +66,6 @@ METHOD = 1  # Part of the cache key. Increment it when a change to the aligner a
 FITTED_SECONDS = 3600  # More does not improve a few hundred Gaussians.
 MIN_SPEAKER_SECONDS = 20  # A speaker with this much audio gets a separately adapted aligner.
 FITTED_SPEAKER_SECONDS = 180  # The minimum per speaker, when FITTED_SECONDS is shared among many.
-REFERENCE_HZ = 150.0
 MIN_PAUSE_SECONDS = 0.1  # Between words. A shorter silence is a part of the next sound.
 SILENCE_BEFORE_SECONDS = 0.06  # The silence that is kept at each end of a clip.
 SILENCE_AFTER_SECONDS = 0.12

@@ -24,6 +24,7 @@ from audiotrain.labelling.asr import MAX_TOKENS, RATE, SPARE_TOKENS, Whisper, re
 from audiotrain.labelling.embeddings import SpeakerEncoder
 from audiotrain.metrics.base import Metric, plug_in_scores
 from audiotrain.models.tts import TTSModel
+from audiotrain.text.markup import without_markup
 from audiotrain.text.normalisation import normalise
 from audiotrain.utils import console, registry
 from audiotrain.utils.devices import preserve_random_state, seeded
@@ -48,6 +49,10 @@ class Utterance:
     sound: np.ndarray = field(default_factory=lambda: np.zeros(0))
     transcript: str = ""
     scores: dict[str, float] = field(default_factory=dict)
+
+    def words(self, language: str) -> str:
+        """What should be heard. A line may have markup, and a clip's transcript has none."""
+        return self.text if self.clip else without_markup(self.text, language)
 
 
 Rows = dict[str, list[Utterance]]  # By row: real, codec and model.
@@ -96,7 +101,7 @@ def evaluate(
             results["not_measured"] += _add_speaker_similarity(model, rows, [*held_out, *trained_on])
 
         for row, utterances in rows.items():
-            texts = [utterance.text for utterance in utterances]
+            texts = [utterance.words(model.speaking.language) for utterance in utterances]
             transcripts = [utterance.transcript for utterance in utterances]
             results[row] = error_rates(texts, transcripts, model.speaking.language)
             for measure in ("mos", "speaker_similarity"):
@@ -131,7 +136,8 @@ def _make_rows(model: TTSModel, clips: list[Clip], lines: list[str], seed: int) 
     if unknown and model.speakers:
         console.warn(f"the model has no voice for {listing(unknown)}, and says their texts in its default one.")
     for number, (voice, utterances) in enumerate(by_voice.items()):
-        sounds = model.generate([utterance.text for utterance in utterances], speaker=voice, seed=seed + number)
+        texts = [utterance.text for utterance in utterances]
+        sounds = model.generate(texts, speaker=voice, seed=seed + number, markup=bool(lines))
         for utterance, sound in zip(utterances, sounds, strict=True):
             utterance.sound = sound
     return rows

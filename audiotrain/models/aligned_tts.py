@@ -6,8 +6,8 @@ So it cannot skip or repeat a word, and it trains on crops of clips of any lengt
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
@@ -15,21 +15,34 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from audiotrain.audio.pitch import LOWEST_HZ, REFERENCE_HZ
 from audiotrain.codec.base import Codec
-from audiotrain.codec.vocoder import Vocoder
+from audiotrain.codec.vocoder import STEPS_PER_FRAME, Vocoder
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus
 from audiotrain.data.batches import Batch
-from audiotrain.models.generation import DecodedFrames, GenerationOptions, SpeechRequest, TextChunk
+from audiotrain.models.generation import SEEDS, DecodedFrames, GenerationOptions, SpeechRequest, TextChunk
 from audiotrain.models.losses import Loss, PhoneDuration, PhonePitch
+from audiotrain.models.phrasing import (
+    LEADING_SECONDS,
+    MAX_SEMITONES,
+    TRAILING_SECONDS,
+    Phraser,
+    Phrasing,
+    as_directed,
+    with_full_stops,
+)
 from audiotrain.models.tts import TTSModel
 from audiotrain.nn.conditioners import Conditioner, Conditions, Prompt
 from audiotrain.nn.context import Context, to_device
 from audiotrain.nn.decoding import Generators, next_frames
 from audiotrain.nn.lm import CodeLanguageModel, LanguageModel, LMOutput
 from audiotrain.nn.phones import AlignedConditioner, PhoneEncoder, Prosody
-from audiotrain.text.phones import COMMA, GAP, QUESTION, STOP, Phone, phone_symbols, phones_of
+from audiotrain.text.directions import DirectedText
+from audiotrain.text.intonation import with_tunes
+from audiotrain.text.phones import phone_symbols
 from audiotrain.text.transcripts import BREAKS, split_text
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError
@@ -39,18 +52,16 @@ if TYPE_CHECKING:
 
 MAX_SYMBOLS = 400  # Of one chunk. A longer sentence is cut at its clauses.
 CHUNK_SECONDS = 30  # About what that many take to say.
-MAX_SEMITONES = 12
 FRAMES_AT_ONCE = 40  # Before a listener may hear them.
 CARRIED_SHARE = 0.25  # Of the window: the frames that each stretch of a sentence continues.
 
 FEEDBACK_PASSES = 3  # In validation. Each reads the frames that the last predicted, at far less cost than generating.
-# Within a sentence, a pause is kept from the shortest to the longest of these, in seconds.
-PAUSE_SECONDS = {COMMA: (0.16, 0.35), STOP: (0.35, 0.6), QUESTION: (0.35, 0.6)}
-WRAPPED_CHARACTERS = 55  # A line of at least this length that ends without a mark has only been wrapped.
-LEADING_SECONDS = 0.06
-TRAILING_SECONDS = 0.12
-QUESTION_RISE = 8.0  # Semitones.
-QUESTION_SECONDS = 0.25  # The least time that the rise takes.
+GLIDE_SECONDS = 0.06  # From the model's own pitch into a tune.
+
+
+@dataclass(frozen=True)
+class PhrasedPrompt(Prompt):
+    phrasing: Phrasing = field(kw_only=True, compare=False)
 
 
 class AlignedTTSModel(TTSModel):
@@ -65,6 +76,7 @@ class AlignedTTSModel(TTSModel):
     first_row_alone = True
     reliable_speeds = (0.25, 4)
     joins_sentences = False
+    own_silence = LEADING_SECONDS + TRAILING_SECONDS
 
     conditioner: AlignedConditioner
     lm: CodeLanguageModel
@@ -163,7 +175,10 @@ class AlignedTTSModel(TTSModel):
     # Generating
 
     def check_options(self, *, pitch: float = 0.0, **common: Any) -> GenerationOptions:
-        """As `TTSModel.check_options`. `pitch` shifts the voice by semitones."""
+        """As `TTSModel.check_options`. `pitch` shifts the voice by semitones.
+
+        `temperature` varies the timing and the pitch. The frames are always the likeliest, since others are less clear.
+        """
         if not isinstance(pitch, Real) or not -MAX_SEMITONES <= pitch <= MAX_SEMITONES:
             raise UserError(
                 f"pitch must be a number from -{MAX_SEMITONES} to {MAX_SEMITONES} semitones, not {pitch!r}."
@@ -172,14 +187,11 @@ class AlignedTTSModel(TTSModel):
             raise UserError(f"pitch needs codec=vocoder, and this voice has {self.codec.kind}. Leave it out.")
         return replace(super().check_options(**common), pitch=pitch)
 
-    def make_request(self, text: str, options: GenerationOptions, seed: int) -> SpeechRequest:
-        return super().make_request(with_full_stops(text), options, seed)
-
     def preview_request(
         self, prompt: Prompt, duration: float | None, options: GenerationOptions, seed: int
     ) -> SpeechRequest:
         shortened = replace(prompt, text=split_text(prompt.text, MAX_SYMBOLS)[0])
-        return SpeechRequest(self, [TextChunk(shortened)], options, seed, size=1)
+        return SpeechRequest(self, [TextChunk(self._phrased(shortened, options, seed))], options, seed, size=1)
 
     @torch.no_grad()
     def decode_batch(
@@ -197,37 +209,45 @@ class AlignedTTSModel(TTSModel):
             start = max(done - carried, 0)
             frames = min(start + self.window, max(lengths)) - done
             stretch = context._replace(bias=context.bias[:, start:])
-            sampling = replace(options.sampling, max_frames=tuple(max(length - done, 0) for length in lengths))
+            frames_left = tuple(max(length - done, 0) for length in lengths)
+            sampling = replace(options.sampling, temperature=0.0, max_frames=frames_left)
             decoded = next_frames(self.lm, tokens[..., start:], frames, stretch, sampling, generator)
             for _ in range(0, frames, FRAMES_AT_ONCE):
                 run = torch.cat(list(islice(decoded, FRAMES_AT_ONCE)), 2)
                 tokens = torch.cat([tokens, run], 2)
                 yield DecodedFrames(run, lengths)
 
-    def postprocess(self, tokens: Tensor, options: GenerationOptions) -> Tensor:
-        if not isinstance(self.codec, Vocoder):
-            return tokens
-        if options.speed != 1:
-            tokens = self.codec.change_speed(tokens, options.speed)
-        return self.codec.shift_pitch(tokens, options.pitch) if options.pitch else tokens
+    def postprocess(self, chunk: TextChunk, tokens: Tensor) -> list[tuple[TextChunk, Tensor]]:
+        phrasing = _phrasing(chunk.prompt)
+        ends = np.cumsum(phrasing.seconds) * self.codec.frame_rate
+        phones = np.searchsorted(ends[:-1], np.arange(tokens.shape[1]) + 0.5)  # For each frame.
+        origins = np.arange(tokens.shape[1])
+        if isinstance(self.codec, Vocoder):
+            tokens = _with_pitch(self.codec, tokens, phrasing)
+            tokens, origins = _with_speeds(self.codec, tokens, phrasing.speeds[phones])
+        decibels = phrasing.decibels[phones[origins]]
 
-    @torch.no_grad()
+        pauses = np.flatnonzero(phrasing.silences)
+        cuts = np.searchsorted(origins, (ends[pauses - 1] + ends[pauses]) / 2)
+        parts = [chunk, *(TextChunk(chunk.prompt, float(silence)) for silence in phrasing.silences[pauses])]
+        spans = pairwise([0, *cuts, len(origins)])
+        return [
+            (part._replace(decibels=decibels[start:end]), tokens[:, start:end])
+            for part, (start, end) in zip(parts, spans, strict=True)
+        ]
+
     def prosody(self, prompts: Sequence[Prompt]) -> Prosody:
-        """When and how high each phone of these prompts will be spoken."""
-        _, predicted = self.conditioner(self._conditions(prompts))
-        durations = torch.zeros_like(predicted.log_durations)
-        semitones = torch.zeros_like(predicted.semitones)
-        for row, prompt in enumerate(prompts):
-            phones = [phone for phone in phones_of(prompt.text) if phone.symbol != GAP]
-            seconds = predicted.log_durations[row, : len(phones)].exp() / self.codec.frame_rate
-            seconds = with_pauses(phones, seconds)
-            durations[row, : len(phones)] = seconds * self.codec.frame_rate / prompt.speed
-            semitones[row, : len(phones)] = with_questions(phones, seconds, predicted.semitones[row, : len(phones)])
-        return Prosody(durations.cumsum(1) - durations, durations, semitones)
+        """When and how high the model is to speak each phone of these prompts, which have their phrasing."""
+        phrasings = list(map(_phrasing, prompts))
+        seconds = pad_sequence([torch.from_numpy(phrasing.seconds) for phrasing in phrasings], True)
+        semitones = pad_sequence([torch.from_numpy(phrasing.semitones) for phrasing in phrasings], True)
+        durations = seconds.to(self.device) * self.codec.frame_rate
+        return Prosody(durations.cumsum(1) - durations, durations, semitones.to(self.device))
 
     @torch.no_grad()
     def context(self, prompts: Sequence[Prompt]) -> Context:
-        return self._context(prompts, self.prosody(prompts))
+        options = GenerationOptions(self.sampling, self._no_tokens())
+        return self._context(prompts, self.prosody([self._phrased(prompt, options, 0) for prompt in prompts]))
 
     def _with_recording(self, options: GenerationOptions, path: Any, text: str | None) -> GenerationOptions:
         raise UserError(
@@ -235,13 +255,37 @@ class AlignedTTSModel(TTSModel):
             "To add one, fine-tune with init_from on a few minutes of it."
         )
 
-    def _prompts(self, symbols: str, max_symbols: int, options: GenerationOptions) -> Iterator[Prompt]:
+    def _prepared(self, text: DirectedText) -> DirectedText:
+        return text.rewritten(with_full_stops(text.text))
+
+    def _transcribe(self, texts: Sequence[DirectedText], lexicon: Mapping[str, str]) -> list[DirectedText]:
+        return super()._transcribe([with_tunes(text, self.speaking.language) for text in texts], lexicon)
+
+    def _chunks(self, symbols: DirectedText, max_symbols: int) -> list[DirectedText]:
         """A chunk for each sentence. The model trains on crops, so its clips' length does not limit a chunk's."""
-        # The model would blur phones that are far shorter or longer than any in training. The vocoder's tokens can be
-        # stretched afterwards instead.
-        speed = 1.0 if isinstance(self.codec, Vocoder) else options.speed
-        chunks = (chunk for sentence in BREAKS[0].split(symbols) for chunk in split_text(sentence, MAX_SYMBOLS))
-        return (Prompt(chunk, options.labels, speed=speed) for chunk in chunks if phone_symbols(chunk))
+        parts = (part for sentence in BREAKS[0].split(symbols.text) for part in split_text(sentence, MAX_SYMBOLS))
+        return [chunk for chunk in symbols.split(parts) if phone_symbols(chunk.text)]
+
+    @torch.no_grad()
+    def _prompt(self, chunk: DirectedText, options: GenerationOptions, seeds: tuple[int, int]) -> PhrasedPrompt:
+        """A chunk with its phrasing. Each chunk is predicted alone, so that no batch can change its take."""
+        chunk = as_directed(chunk, self.speaking.phonemes)
+        _, predicted = self.conditioner(self._conditions([Prompt(chunk.text, options.labels)]))
+        seconds = predicted.log_durations[0].exp() / self.codec.frame_rate
+        phraser = Phraser(chunk, seconds.cpu().numpy(), predicted.semitones[0].cpu().numpy())
+        random = np.random.default_rng([seed % SEEDS for seed in seeds])
+        phrasing = phraser.phrasing(options.speed, options.pitch, options.sampling.temperature, random)
+        # The model blurs phones that are far shorter, longer or higher than any in training. So it is asked for those
+        # only if the codec's tokens cannot be stretched and shifted afterwards.
+        if not isinstance(self.codec, Vocoder):
+            phrasing.seconds[:] /= phrasing.speeds
+            phrasing.semitones[:] += phrasing.shifts
+        return PhrasedPrompt(chunk.text, options.labels, phrasing=phrasing)
+
+    def _phrased(self, prompt: Prompt, options: GenerationOptions, seed: int) -> PhrasedPrompt:
+        """A prompt that is already in symbols, and so has no directions."""
+        phrased = self._prompt(DirectedText.plain(prompt.text), replace(options, labels=prompt.labels), (seed, 0))
+        return replace(phrased, features=prompt.features)
 
     def _planned_frames(self, prompt: Prompt) -> int:
         return _lengths(self.prosody([prompt]))[0]
@@ -255,60 +299,37 @@ class AlignedTTSModel(TTSModel):
         return context.in_precision(self.lm.dtype)
 
 
+def _phrasing(prompt: Prompt) -> Phrasing:
+    assert isinstance(prompt, PhrasedPrompt)
+    return prompt.phrasing
+
+
 def _lengths(prosody: Prosody) -> list[int]:
     """Each row's length in frames."""
     return [math.ceil(frames) for frames in prosody.durations.sum(1).tolist()]
 
 
-# Phrasing: the pauses and intonation that a text's layout and punctuation ask for, over those that the model predicts.
+def _with_pitch(vocoder: Vocoder, tokens: Tensor, phrasing: Phrasing) -> Tensor:
+    """Set the tunes' pitch, which a model follows only roughly, and then shift it."""
+    spoken = vocoder.pitch(tokens).numpy() + 12 * math.log2(LOWEST_HZ / REFERENCE_HZ)
+    times = (np.arange(len(spoken)) + 0.5) / (STEPS_PER_FRAME * vocoder.frame_rate)
+    ends = np.cumsum(phrasing.seconds)
+    shifts = np.interp(times, ends - phrasing.seconds / 2, phrasing.shifts)
+    has_tune = ~np.isnan(phrasing.tunes[:, 0])
+    if has_tune.any():
+        edges = np.stack([ends - phrasing.seconds, ends], 1)[has_tune].flatten()
+        errors = np.interp(times, edges, phrasing.tunes[has_tune].flatten()) - spoken
+        distances = np.maximum(edges[::2] - times[:, None], times[:, None] - edges[1::2]).min(1)
+        shifts += errors * np.clip(1 - distances / GLIDE_SECONDS, 0, 1)
+    return vocoder.shift_pitch(tokens, torch.from_numpy(shifts))
 
 
-def with_full_stops(text: str) -> str:
-    """Add a full stop to each heading and list item that ends without a mark, and has no blank line after it."""
-    lines = [line.strip() for line in text.splitlines()]
-    for index, (line, next_line) in enumerate(pairwise(lines)):
-        if line[-1:].isalnum() and next_line and len(line) < WRAPPED_CHARACTERS:
-            lines[index] = f"{line}."
-    return "\n".join(lines)
-
-
-def with_pauses(phones: Sequence[Phone], seconds: Tensor) -> Tensor:
-    """[S] durations in which every mark is heard, although a speaker may have read past many."""
-    seconds = seconds.clone()
-    for index, phone in enumerate(phones):
-        if phone.is_pause:
-            seconds[index] = seconds[index].clamp(*PAUSE_SECONDS[phone.symbol])
-    seconds[0] = LEADING_SECONDS
-    seconds[-1] = TRAILING_SECONDS
-    return seconds
-
-
-def with_questions(phones: Sequence[Phone], seconds: Tensor, semitones: Tensor) -> Tensor:
-    """[S] pitches that rise before each question mark, from the last stressed vowel on.
-
-    Half an hour of reading holds too few questions to learn that from.
-    """
-    semitones = semitones.clone()
-    phrase_start = 1
-    for index, phone in enumerate(phones):
-        if phone.symbol == QUESTION:
-            level = semitones[phrase_start:index].median()
-            first = _start_of_rise(phones, seconds, phrase_start, index)
-            lengths = seconds[first:index]
-            progress = (lengths.cumsum(0) - lengths / 2) / lengths.sum()
-            semitones[first:index] = level + QUESTION_RISE * (progress / progress[-1] - 0.15)
-            semitones[index] = semitones[index - 1]
-        if phone.is_pause:
-            phrase_start = index + 1
-    return semitones
-
-
-def _start_of_rise(phones: Sequence[Phone], seconds: Tensor, phrase_start: int, end: int) -> int:
-    """The index of the phone at which a question's rise begins. Letters have no stress, so then only time counts."""
-    has_stress = any(phone.stress for phone in phones[phrase_start:end])
-    is_past_stress = not has_stress
-    for first in range(end - 1, phrase_start, -1):
-        is_past_stress = is_past_stress or phones[first].stress > 0
-        if is_past_stress and torch.sum(seconds[first:end]) >= QUESTION_SECONDS:
-            return first
-    return phrase_start
+def _with_speeds(vocoder: Vocoder, tokens: Tensor, speeds: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    """Stretch each frame by its speed. Also return which of the old frames each new frame is."""
+    changes = np.flatnonzero(np.diff(speeds)) + 1
+    parts, origins = [], []
+    for start, end in pairwise([0, *changes, len(speeds)]):
+        part = tokens[:, start:end]
+        parts.append(part if speeds[start] == 1 else vocoder.change_speed(part, speeds[start]))
+        origins.append(np.linspace(start, end, parts[-1].shape[1], endpoint=False).astype(int))
+    return torch.cat(parts, 1), np.concatenate(origins)

@@ -27,6 +27,7 @@ import torch
 from torch import Tensor
 
 from audiotrain import audio
+from audiotrain.audio.writing import levelled, limited
 from audiotrain.codec.base import LOOKAHEAD, ChunkDecoder, fade_from
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.nn.decoding import Sampling, whole_number
@@ -70,6 +71,7 @@ class GenerationOptions:
     lexicon: Mapping[str, str] = field(default_factory=dict)  # Added to the voice's own.
     speed: float = 1.0
     pitch: float = 0.0
+    markup: bool = True
 
 
 class TextChunk(NamedTuple):
@@ -78,6 +80,8 @@ class TextChunk(NamedTuple):
     prompt: Prompt  # For speech, its symbols and planned frames both count those of the prefix.
     pause: float = 0.0  # The silence before it, in seconds.
     sentences: tuple[str, ...] = ()  # The written sentences that begin in it.
+    pause_after: float = 0.0  # Only the last chunk of a text has one.
+    decibels: np.ndarray | None = None  # Once it is decoded: a gain for each frame.
 
 
 class DecodedFrames(NamedTuple):
@@ -186,6 +190,7 @@ class SpeechRequest(GenerationRequest):
     """A row for each chunk of a text. Rows may end in any order, and are read in the text's."""
 
     model: TTSModel
+    loudness: float | None = None  # If set, each chunk is brought to these LUFS, before any directed change of volume.
 
     def __init__(
         self, model: TTSModel, plan: Iterable[TextChunk], options: GenerationOptions, seed: int, size: int
@@ -208,7 +213,7 @@ class SpeechRequest(GenerationRequest):
     def read(self, seconds: float = STREAMED_SECONDS) -> Iterator[Chunk]:
         while self._ready:
             chunk, tokens = self._ready.popleft()
-            samples = self._unheard_samples(tokens, tokens.shape[1])
+            samples = self._unheard_samples(chunk, tokens, tokens.shape[1]) if tokens.shape[1] else audio.silence(0)
             self._frames_heard = 0
             pause = round(chunk.pause * self.model.sample_rate)
             yield Chunk(np.pad(samples, (pause, 0)), tokens, pause, chunk.sentences)
@@ -218,30 +223,42 @@ class SpeechRequest(GenerationRequest):
         if self._rows_started > 1 or not self._rows or not self._rows[0].runs:
             return super().read_samples()
         first = self._rows[0]
-        tokens = self.model.postprocess(torch.cat(first.runs, 1), self.options)
+        chunk, tokens = self.model.postprocess(first.chunk, torch.cat(first.runs, 1))[0]
         frames = min(tokens.shape[1], self._frames_left) - LOOKAHEAD
         # The chunk is decoded from its start each time to keep its phase, so this must not happen often.
-        if frames <= EARLY_GROWTH * self._frames_heard:
+        if frames <= EARLY_GROWTH * self._frames_heard or chunk.pause:
             return audio.silence(0)
-        return self._unheard_samples(tokens, frames)
+        return self._unheard_samples(chunk, tokens, frames)
 
     def _finish_chunk(self, chunk: TextChunk, tokens: Tensor) -> None:
         """Make a decoded chunk ready to read, as far as it fits into the duration with its pause."""
         self.model.warn_if_unended(chunk.prompt, self.options, tokens)
-        tokens = self.model.postprocess(tokens, self.options)
         self.progress += sum(map(count_letters, chunk.sentences))
-        room = self._frames_left - math.ceil(chunk.pause * self.model.codec.frame_rate)
-        self._frames_left = room - tokens.shape[1]
-        if room > 0:
-            self._ready.append((chunk, tokens[:, :room]))
+        parts = self.model.postprocess(chunk, tokens)
+        if chunk.pause_after:
+            parts.append((TextChunk(chunk.prompt, chunk.pause_after), tokens[:, :0]))
+        for part, part_tokens in parts:
+            room = self._frames_left - math.ceil(part.pause * self.model.codec.frame_rate)
+            if room <= 0 and self._frames_left == self.options.frames:  # An opening pause fills the duration.
+                silence = TextChunk(part.prompt, self._frames_left / self.model.codec.frame_rate, part.sentences)
+                self._ready.append((silence, part_tokens[:, :0]))
+            self._frames_left = room - part_tokens.shape[1]
+            if room > 0:
+                self._ready.append((part, part_tokens[:, :room]))
         if self._frames_left < 0:
             console.warn("the speech reached the length cap that duration sets, so its end is cut off.")
             self._next_chunk = None
             self._rows.clear()
 
-    def _unheard_samples(self, tokens: Tensor, frames: int) -> np.ndarray:
+    def _unheard_samples(self, chunk: TextChunk, tokens: Tensor, frames: int) -> np.ndarray:
         """The audio of a chunk's tokens, from where the listener is up to `frames`."""
         whole = self.model.to_audio(tokens)
+        if self.loudness is not None:
+            whole = levelled(whole, self.model.sample_rate, self.loudness)
+        if chunk.decibels is not None and chunk.decibels.any():
+            times = np.arange(len(whole)) / self.model.codec.hop - 0.5
+            gains = np.interp(times, np.arange(len(chunk.decibels)), 10 ** (chunk.decibels / 20))
+            whole = limited(whole * gains.astype(np.float32), self.model.sample_rate)
         end = frames * self.model.codec.hop
         samples = whole[self._frames_heard * self.model.codec.hop : end]
         fade_from(self._overlap[: len(samples)], samples)

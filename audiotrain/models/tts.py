@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import pairwise
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
@@ -25,9 +28,11 @@ from audiotrain.nn.attention import CrossAttention
 from audiotrain.nn.conditioners import Conditioner, Prompt
 from audiotrain.nn.decoding import Generators, Sampling, continue_tokens
 from audiotrain.nn.lm import LanguageModel
-from audiotrain.text.documents import SENTENCE_PAUSE, Sentence, split_document
+from audiotrain.text.directions import PLAIN, DirectedText
+from audiotrain.text.documents import COLOUR_CODE, SENTENCE_PAUSE, Sentence, split_document, split_plain_text
 from audiotrain.text.language import foreign_letters, foreign_passages
 from audiotrain.text.lexicon import LexiconSource, merge_lexicons, read_lexicon
+from audiotrain.text.markup import read_markup
 from audiotrain.text.phonemes import RULES, is_ipa, unreadable_words, why_unreadable
 from audiotrain.text.tokenizers import CharacterTokenizer
 from audiotrain.text.transcripts import split_text, to_symbols, words_without_phonemes
@@ -43,6 +48,9 @@ if TYPE_CHECKING:
 EARLIEST_END = 0.8  # Of the planned length.
 LATEST_END = 1.5  # Of the planned length, with a second on top.
 QUOTED_SYMBOLS = 60  # Of a chunk, in a warning.
+ELLIPSIS_PAUSE = 0.55
+ENDS_IN_ELLIPSIS = re.compile(r"""\.\.\.["')]*$""")
+MAX_PAUSES = 600  # The seconds that one text may pause for in all. Unlike a document, it is held in memory.
 
 
 class NothingToSay(UserError):
@@ -61,6 +69,7 @@ class TTSModel(AudioLM):
     reliable_speeds: ClassVar[tuple[float, float]] = (0.8, 1.25)
     request_class: ClassVar[type[SpeechRequest]] = SpeechRequest
     joins_sentences: ClassVar[bool] = True  # Whether a chunk holds as many of a paragraph's sentences as fit.
+    own_silence: ClassVar[float] = 0.0  # The seconds that the model is known to leave between two chunks.
 
     def __init__(self, *args: Any, speaking: SpeechProfile, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -215,6 +224,7 @@ class TTSModel(AudioLM):
         prompt_audio: StrPath | None = None,
         prompt_text: str | None = None,
         duration: float | None = None,
+        markup: bool = True,
         labels: Mapping[str, str] | None = None,
         **common: Any,
     ) -> GenerationOptions:
@@ -223,12 +233,13 @@ class TTSModel(AudioLM):
         - `duration` caps each text's length, in seconds.
         - `prompt_audio`, which says `prompt_text`, is continued by every chunk. It is not part of the result.
         - `conditions` start with each text, and speech that outlasts them goes on without them.
+        - `markup=False` reads asterisks, brackets and tags in a text as they are written.
         """
         if speaker is not None:
             labels = {**(labels or {}), "speaker": speaker}
         options = super().check_options(labels=labels, **common)
         self._check_speed(speed)
-        options = replace(options, speed=speed, lexicon=read_lexicon(lexicon))
+        options = replace(options, speed=speed, lexicon=read_lexicon(lexicon), markup=markup)
         if duration is not None:
             options = replace(options, frames=self.frames(duration))
         if prompt_audio is not None or prompt_text is not None:
@@ -236,19 +247,31 @@ class TTSModel(AudioLM):
         return replace(options, labels=self._choose_voice(dict(options.labels), bool(options.prefix_symbols)))
 
     def make_request(self, text: str, options: GenerationOptions, seed: int) -> SpeechRequest:
-        readable = self._readable(text, options.lexicon)
-        sentences = [] if is_ipa(readable) else list(self._split(readable, options, is_markdown=False))
-        sentences = sentences or [Sentence(readable, 0.0)]  # A sign on its own, such as %, may still be read as a word.
-        transcripts = self._transcribe([sentence.text for sentence in sentences], options.lexicon)
-        plan = list(self._plan(zip(sentences, transcripts, strict=True), options))
-        if not plan:
+        language = self.speaking.language
+        uncoloured = COLOUR_CODE.sub("", text)
+        directed = self._prepared(
+            read_markup(uncoloured, language) if options.markup else DirectedText.plain(uncoloured)
+        )
+        if sum(direction.pause or 0 for _, direction in directed.runs()) > MAX_PAUSES:
+            raise UserError(
+                f"The text pauses for over {MAX_PAUSES} seconds in all. Split it, or read it as a document."
+            )
+        readable = self._readable(directed, options.lexicon)
+        sentences = [] if is_ipa(readable.text) else list(split_plain_text(readable, language, self._lexicon(options)))
+        # A sign on its own, such as %, may still be read as a word.
+        sentences = sentences or [Sentence(readable.written, 0.0, readable)]
+        transcripts = self._transcribe([sentence.directed for sentence in sentences], options.lexicon)
+        plan = self._plan(zip(sentences, transcripts, strict=True), options, seed)
+        request = self.request_class(self, plan, options, seed, size=max(count_letters(readable.text), 1))
+        if request.finished:
             raise _nothing_to_say(text)
-        return self.request_class(self, plan, options, seed, size=max(count_letters(readable), 1))
+        return request
 
     def take_document(self, document: str, is_markdown: bool, *, seed: int, **options: Any) -> SpeechRequest:
         """`take` for a text of any length. It is planned as it is read, and unreadable sentences are left out."""
         checked = self.check_options(**options)
-        plan = self._plan(self._transcribe_lazily(self._split(document, checked, is_markdown), checked), checked)
+        sentences = split_document(document, self.speaking.language, is_markdown, self._lexicon(checked))
+        plan = self._plan(self._transcribe_lazily(sentences, checked), checked, seed)
         request = self.request_class(self, plan, checked, seed, size=count_letters(document))
         if not request.size:
             raise NothingToSay("There is nothing to say. Give a document with at least one word.")
@@ -281,9 +304,9 @@ class TTSModel(AudioLM):
         lengths = (tokens[:, 0] != self.lm.padding_token).sum(1).tolist()
         yield DecodedFrames(tokens, list(map(min, lengths, max_frames)))
 
-    def postprocess(self, tokens: Tensor, options: GenerationOptions) -> Tensor:
-        """Apply the options that act on a chunk's decoded [K, T] tokens."""
-        return tokens
+    def postprocess(self, chunk: TextChunk, tokens: Tensor) -> list[tuple[TextChunk, Tensor]]:
+        """Apply the directions that act on a chunk's decoded [K, T] tokens, or its first ones. A pause may cut it."""
+        return [(chunk, tokens)]
 
     def warn_if_unended(self, prompt: Prompt, options: GenerationOptions, tokens: Tensor) -> None:
         frames = tokens.shape[1]
@@ -300,37 +323,47 @@ class TTSModel(AudioLM):
 
     # From written text to symbols
 
-    def _split(self, text: str, options: GenerationOptions, is_markdown: bool) -> Iterator[Sentence]:
-        lexicon = merge_lexicons(self.speaking.lexicon, options.lexicon)
-        return split_document(text, self.speaking.language, is_markdown, lexicon)
+    def _lexicon(self, options: GenerationOptions) -> Mapping[str, str]:
+        return merge_lexicons(self.speaking.lexicon, options.lexicon)
 
-    def _transcribe(self, texts: Sequence[str], lexicon: Mapping[str, str]) -> Sequence[str]:
-        transcripts = self.symbols(texts, lexicon=lexicon)
+    def _prepared(self, text: DirectedText) -> DirectedText:
+        """A text as this family wants it before it is split into sentences."""
+        return text
+
+    def _transcribe(self, texts: Sequence[DirectedText], lexicon: Mapping[str, str]) -> list[DirectedText]:
+        """The texts' symbols, each with the direction of its word."""
+        entries = {written: said for text in texts for written, said in text.lexicon.items()}
+        if not self.speaking.phonemes and any(said.startswith("/") for said in entries.values()):
+            console.warn("this voice reads letters, so it reads the words in <phoneme> as they are written.")
+            entries = {written: written[1:-1] if said.startswith("/") else said for written, said in entries.items()}
+        convert = partial(self.symbols, lexicon={**lexicon, **entries})
+        transcripts = convert([text.text for text in texts])
         unseen = self._unseen(transcripts)
         if unseen:
             console.warn(f"the model never saw these symbols, and may stumble on them: {listing(map(repr, unseen))}.")
-        return transcripts
+        return [text.converted(symbols, convert) for text, symbols in zip(texts, transcripts, strict=True)]
 
     def _transcribe_lazily(
         self, sentences: Iterable[Sentence], options: GenerationOptions
-    ) -> Iterator[tuple[Sentence, str]]:
+    ) -> Iterator[tuple[Sentence, DirectedText]]:
         """Each sentence with its symbols. One line in a foreign script must not cost the hours of a book."""
         warnings: set[str] = set()
         for sentence in sentences:
             with console.distinct_warnings(warnings):
                 try:
-                    [symbols] = self._transcribe([self._readable(sentence.text, options.lexicon)], options.lexicon)
+                    [symbols] = self._transcribe([self._readable(sentence.directed, options.lexicon)], options.lexicon)
                 except NothingToSay as error:
                     console.warn(f"{sentence.text[:QUOTED_SYMBOLS]!r} is left out. {error}")
                     continue
             yield sentence, symbols
 
-    def _readable(self, text: str, added_lexicon: Mapping[str, str]) -> str:
+    def _readable(self, directed: DirectedText, added_lexicon: Mapping[str, str]) -> DirectedText:
         """The text without its words in scripts that the voice cannot read."""
         speaking = self.speaking
+        text = directed.text
         if is_ipa(text):
-            return text
-        lexicon = merge_lexicons(speaking.lexicon, added_lexicon)
+            return directed
+        lexicon = merge_lexicons(speaking.lexicon, {**added_lexicon, **directed.lexicon})
         passages = foreign_passages(text, speaking.language, lexicon)
         passages = [passage for passage in passages if not self._learnt_script(passage[0])]
         if passages:
@@ -345,7 +378,7 @@ class TTSModel(AudioLM):
             [words] = words_without_phonemes([text], speaking.language, lexicon)
             if words:
                 raise NothingToSay(f"{why_unreadable(words, speaking.language)}.")
-        return text
+        return directed.rewritten(text)
 
     def _learnt_script(self, passage: str) -> bool:
         """Whether the voice can read a passage in another language's script, as one that was trained on it can."""
@@ -373,10 +406,10 @@ class TTSModel(AudioLM):
         if samples.shape[-1] == self.window * self.codec.hop:
             limit = self.window / self.codec.frame_rate
             raise UserError(f"{path} is over the {limit:g} s that the model can hold. Give a few seconds.")
-        [symbols] = self._transcribe([self._readable(text, options.lexicon)], options.lexicon)
-        if not count_letters(symbols):
+        [symbols] = self._transcribe([self._readable(DirectedText.plain(text), options.lexicon)], options.lexicon)
+        if not count_letters(symbols.text):
             raise _nothing_to_say(text)
-        return replace(options, prefix=self.to_tokens(samples), prefix_symbols=f"{symbols} ")
+        return replace(options, prefix=self.to_tokens(samples), prefix_symbols=f"{symbols.text} ")
 
     def _choose_voice(self, labels: dict[str, str], has_recording: bool) -> dict[str, str]:
         """The labels, with a speaker where nothing else says who speaks."""
@@ -396,35 +429,52 @@ class TTSModel(AudioLM):
 
     # From symbols to a plan
 
-    def _plan(self, sentences: Iterable[tuple[Sentence, str]], options: GenerationOptions) -> Iterator[TextChunk]:
+    def _plan(
+        self, sentences: Iterable[tuple[Sentence, DirectedText]], options: GenerationOptions, seed: int
+    ) -> Iterator[TextChunk]:
         """The chunks for some sentences, each of which comes with its symbols."""
-        sentences = ((sentence, symbols) for sentence, symbols in sentences if count_letters(symbols))
+        sentences = ((sentence, symbols) for sentence, symbols in sentences if count_letters(symbols.text))
         longest = self.speaking.longest  # Chunks have a length that training saw.
         max_symbols = max(longest - len(options.prefix_symbols), longest // 2, 1)
-        is_first = True
+        own_silence = self.own_silence / options.speed
+        number = 0
+        least_pause = 0.0
         start = 0  # The frame at which the next chunk is planned to begin.
         for group, symbols in _group_sentences(sentences, max_symbols if self.joins_sentences else 0):
             pause = group[0].pause
             written = tuple(sentence.text for sentence in group)
-            for prompt in self._prompts(symbols, max_symbols, options):
-                pause = 0.0 if is_first else pause
+            chunks = self._chunks(symbols, max_symbols)
+            for chunk in chunks:
+                pause = max(pause, least_pause) if number else 0.0
+                if chunk.first_pause is not None:
+                    pause = max(chunk.first_pause - own_silence, 0) if number else chunk.first_pause
+                prompt = self._prompt(chunk, options, (seed, number))
                 if options.features:
                     start += math.ceil(pause * self.codec.frame_rate)
                     prompt = replace(prompt, features={name: row[start:] for name, row in options.features.items()})
                     start += self._planned_frames(prompt) - options.prefix.shape[1]
-                yield TextChunk(prompt, pause, written)
-                is_first, pause, written = False, SENTENCE_PAUSE, ()
+                yield TextChunk(prompt, pause, written, (symbols.last_pause or 0) if chunk is chunks[-1] else 0)
+                least_pause = ELLIPSIS_PAUSE if ENDS_IN_ELLIPSIS.search(chunk.text) else 0.0
+                number, pause, written = number + 1, SENTENCE_PAUSE, ()
 
-    def _prompts(self, symbols: str, max_symbols: int, options: GenerationOptions) -> Iterator[Prompt]:
-        """Split symbols into chunks, and give each its frames."""
+    def _chunks(self, symbols: DirectedText, max_symbols: int) -> list[DirectedText]:
+        """Split symbols into chunks. Only a chunk's edges have a known time, so each pause starts a chunk."""
+        if {direction._replace(pause=None) for _, direction in symbols.runs()} != {PLAIN}:
+            console.warn_once("only solver=tts/voice follows stress, rate, pitch and volume, so those are ignored.")
+        pauses = [index for index, direction in enumerate(symbols.directions) if direction.pause and index]
+        parts = (symbols.text[start:end].strip() for start, end in pairwise([0, *pauses, len(symbols.text)]))
+        chunks = symbols.split(chunk for part in parts for chunk in split_text(part, max_symbols))
+        return [chunk for chunk in chunks if count_letters(chunk.text)]
+
+    def _prompt(self, chunk: DirectedText, options: GenerationOptions, seeds: tuple[int, int]) -> Prompt:
+        """A chunk with its frames. `seeds` are the request's seed and the chunk's number."""
         speed = options.speed
         prefix_frames = options.prefix.shape[1]
         if prefix_frames:  # The recording sets the pace.
             recorded = Prompt(options.prefix_symbols.removesuffix(" "), options.labels)
             speed *= self._usual_frames(recorded) / prefix_frames
-        for chunk in split_text(symbols, max_symbols):
-            frames = math.ceil(self._usual_frames(Prompt(chunk, options.labels)) / speed)
-            yield Prompt(options.prefix_symbols + chunk, options.labels, prefix_frames + frames)
+        frames = math.ceil(self._usual_frames(Prompt(chunk.text, options.labels)) / speed)
+        return Prompt(options.prefix_symbols + chunk.text, options.labels, prefix_frames + frames)
 
     def _planned_frames(self, prompt: Prompt) -> int:
         return prompt.frames
@@ -442,17 +492,20 @@ def _nothing_to_say(text: str) -> NothingToSay:
 
 
 def _group_sentences(
-    sentences: Iterable[tuple[Sentence, str]], max_symbols: int
-) -> Iterator[tuple[list[Sentence], str]]:
+    sentences: Iterable[tuple[Sentence, DirectedText]], max_symbols: int
+) -> Iterator[tuple[list[Sentence], DirectedText]]:
     """Join the consecutive sentences of a paragraph, and their symbols, for as long as those fit in `max_symbols`."""
     group: list[Sentence] = []
-    joined = ""
+    joined = DirectedText.plain("")
     for sentence, symbols in sentences:
-        if group and (sentence.pause > SENTENCE_PAUSE or len(joined) + 1 + len(symbols) > max_symbols):
+        is_apart = sentence.pause > SENTENCE_PAUSE or symbols.first_pause is not None
+        if group and (is_apart or len(joined.text) + 1 + len(symbols.text) > max_symbols):
             yield group, joined
-            group, joined = [], ""
-        has_space = group and not group[-1].text.endswith(("。", "！", "？"))
-        joined += f" {symbols}" if has_space else symbols
+            group = []
+        if group:
+            space = "" if group[-1].text.endswith(("。", "！", "？")) else " "
+            symbols = DirectedText.of_runs([*joined.runs(), (space, PLAIN), *symbols.runs()])
+        joined = symbols
         group.append(sentence)
     if group:
         yield group, joined

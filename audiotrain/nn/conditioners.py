@@ -32,7 +32,6 @@ class Prompt:
     frames: int = 1  # How long the text takes to say, for progress positions.
     features: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)  # [steps, dim], by conditioner.
     muted: bool = False  # MusicGen's null condition in a prefix: the text keeps its positions, with zeros in them.
-    speed: float = 1.0  # For a model that decides the timing of its speech itself.
 
     @property
     def null(self) -> bool:

@@ -5,12 +5,16 @@ import math
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from pysubs2.time import ms_to_times
 
+from audiotrain.text import markup
+from audiotrain.text.directions import DirectedText, Direction, Run
 from audiotrain.text.lexicon import Normaliser
 from audiotrain.text.transcripts import split_text
 from audiotrain.utils import console
@@ -29,74 +33,134 @@ CONTEXT = 40  # The characters on each side of a full stop that decide whether i
 SENTENCE_END = re.compile(r"""[.!?…।؟]["'”’)\]]*\s+|[。！？]""")
 BLANK_LINE = re.compile(r"\n\s*\n")
 FRONT_MATTER = re.compile(r"\A---\n(\w[\w -]*:.*\n)(.*\n)*?(---|\.\.\.)\n")
-HTML = re.compile(r"<!--.*?-->|<(script|style)\b.*?</\1>|<[^>]*>", re.DOTALL)
+HTML = re.compile(r"(<!--.*?-->|<script\b.*?</script>|<style\b.*?</style>|<[^>]*>)", re.DOTALL)
+EMPHASIS_LEVELS = {"em": "moderate", "strong": "strong"}
 FOOTNOTE_OR_CHECK_BOX = re.compile(r"\[\^\w+\]:?|^\[[ xX]\] ")
 COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # Terminal colours, as in text piped from another program.
+NO_TEXT = DirectedText.plain("")
 
 
 class Sentence(NamedTuple):
-    text: str
-    pause: float  # The silence before the text, in seconds.
+    text: str  # As a subtitle shows it.
+    pause: float  # The silence before the text, in seconds, unless `directed` has a pause there.
+    directed: DirectedText
+
+
+Block = tuple[DirectedText, float]  # A paragraph, a heading or a list item, and the silence before it.
 
 
 def split_document(
     document: str, language: str, is_markdown: bool, lexicon: Mapping[str, str] | None = None
 ) -> Iterator[Sentence]:
-    """The sentences of a document. Text without words, such as a row of asterisks, becomes a long pause.
+    """The sentences of a document with markup. Text without words, such as a row of asterisks, becomes a long pause.
 
     The full stop of an abbreviation in `lexicon` does not end a sentence.
     """
-    normaliser = Normaliser(language, lexicon or {})
     document = COLOUR_CODE.sub("", document)
+    if not is_markdown or markup.WHOLE_DOCUMENT.match(document):
+        return split_plain_text(markup.read_markup(document, language), language, lexicon)
+    blocks = _markdown_blocks(document, language)
+    if re.search(f"{markup.OWN_TAG}|{markup.PAUSE}", document):  # An error must not come after hours of reading.
+        blocks = iter(list(blocks))
+    return _split_blocks(blocks, Normaliser(language, lexicon or {}))
+
+
+def split_plain_text(text: DirectedText, language: str, lexicon: Mapping[str, str] | None) -> Iterator[Sentence]:
+    """As `split_document`, for a text whose markup has been read."""
+    return _split_blocks(_plain_blocks(text), Normaliser(language, lexicon or {}))
+
+
+def _split_blocks(blocks: Iterable[Block], normaliser: Normaliser) -> Iterator[Sentence]:
     pause = 0.0
-    has_begun = False
-    for block in _markdown_blocks(document) if is_markdown else _plain_blocks(document):
-        pause = max(pause, block.pause)
-        for sentence in _sentences(" ".join(block.text.split()), normaliser):
-            if not any(map(str.isalnum, sentence)):
+    previous = None  # Held back, since the last sentence also gets the pauses after it.
+    waiting: list[Run] = []  # The directed pauses since that sentence.
+    for block, block_pause in blocks:
+        pause = max(pause, block_pause)
+        for sentence in block.split(_sentences(" ".join(block.text.split()), normaliser)):
+            if not any(map(str.isalnum, sentence.text)):
                 pause = SECTION_PAUSE
+                waiting += [("", direction) for _, direction in sentence.runs()]
                 continue
-            yield Sentence(sentence, pause if has_begun else 0.0)
-            pause = SENTENCE_PAUSE
-            has_begun = True
+            if previous:
+                yield previous
+            directed = DirectedText.of_runs([*waiting, *sentence.runs()], sentence.lexicon)
+            previous = Sentence(directed.written, pause if previous else 0.0, directed)
+            pause, waiting = SENTENCE_PAUSE, []
+        waiting.append(("", Direction(pause=block.last_pause)))
+    if previous:
+        last_pause = DirectedText.of_runs(waiting).last_pause
+        yield previous._replace(directed=replace(previous.directed, last_pause=last_pause))
 
 
-def _plain_blocks(document: str) -> Iterator[Sentence]:
+def _plain_blocks(document: DirectedText) -> Iterator[Block]:
     """Split at blank lines. If there are none, as in word processors' text, split at lines that end a sentence."""
-    document = document.strip()
-    separator = BLANK_LINE if BLANK_LINE.search(document) else re.compile(r"""(?<=[.!?:"”。！？])[ \t]*\n""")
-    for paragraph in separator.split(document):
+    text = document.text.strip()
+    separator = BLANK_LINE if BLANK_LINE.search(text) else re.compile(r"""(?<=[.!?:"”。！？])[ \t]*\n""")
+    for block in document.split(separator.split(text)):
+        paragraph = block.written
         is_heading = "\n" not in paragraph and len(paragraph) < 2 * CONTEXT and paragraph[-1:].isalnum()
-        yield Sentence(paragraph, SECTION_PAUSE if is_heading else PARAGRAPH_PAUSE)
+        yield block, SECTION_PAUSE if is_heading else PARAGRAPH_PAUSE
+    yield replace(NO_TEXT, last_pause=document.last_pause), 0.0
 
 
-def _markdown_blocks(document: str) -> Iterator[Sentence]:
+def _markdown_blocks(document: str, language: str) -> Iterator[Block]:
     parser = MarkdownIt().enable(["table", "strikethrough"])
     references: dict = {}
     # Inline markup is parsed one block at a time, since a whole book's inline tokens would fill the memory.
     with parser.reset_rules():
         tokens = parser.disable("inline").parse(FRONT_MATTER.sub("", document), references)
+    reader = markup.SSMLReader(language)
     pause = PARAGRAPH_PAUSE
     for token in tokens:
         if token.type in ("heading_open", "hr"):
-            yield Sentence("", SECTION_PAUSE)
+            yield NO_TEXT, SECTION_PAUSE
         elif token.type in ("fence", "code_block"):
             advice = " Markdown takes an indented paragraph for code, and a .txt file does not."
             console.warn_once("blocks of code are not read." + (advice if token.type == "code_block" else ""))
         elif token.type == "html_block":
-            yield Sentence(html.unescape(HTML.sub(" ", token.content)), PARAGRAPH_PAUSE)
+            yield reader.read(_html_as_ssml(token.content)), PARAGRAPH_PAUSE
         elif token.type == "inline":
-            words = ""  # Without markup, link targets and images.
-            for part in parser.parseInline(token.content, references)[0].children or []:
-                if part.type in ("text", "code_inline"):
-                    words += part.content
-                elif part.type in ("softbreak", "hardbreak") or part.content.startswith("<br"):
-                    words += " "
-            yield Sentence(FOOTNOTE_OR_CHECK_BOX.sub("", words), pause)
+            yield reader.read(_inline_as_ssml(parser.parseInline(token.content, references)[0].children or [])), pause
         # Paragraphs are hidden in a list that has no blank lines.
         pause = ITEM_PAUSE if token.hidden or token.tag in ("td", "th") else PARAGRAPH_PAUSE
         if token.type == "heading_close":
-            yield Sentence("", PARAGRAPH_PAUSE)
+            yield NO_TEXT, PARAGRAPH_PAUSE
+    reader.close()
+
+
+def _inline_as_ssml(parts: Iterable[Token]) -> str:
+    """The words, their emphasis and any SSML, without other markup, link targets and images."""
+    ssml = ""
+    for part in parts:
+        if part.type == "text":
+            ssml += markup.with_breaks(markup.escape(part.content))
+        elif part.type == "code_inline":
+            ssml += markup.escape(part.content)
+        elif part.tag in EMPHASIS_LEVELS:
+            ssml += f'<emphasis level="{EMPHASIS_LEVELS[part.tag]}">' if part.nesting > 0 else "</emphasis>"
+        elif part.type == "html_inline" and _is_ssml(part.content, ssml):
+            ssml += part.content
+        elif part.type in ("softbreak", "hardbreak") or part.content.startswith("<br"):
+            ssml += " "
+    return FOOTNOTE_OR_CHECK_BOX.sub("", ssml)
+
+
+def _html_as_ssml(block: str) -> str:
+    """The words and any SSML, without the HTML."""
+    ssml = ""
+    for index, part in enumerate(HTML.split(block)):
+        if index % 2:
+            ssml += part if _is_ssml(part, ssml) else " "
+        else:
+            ssml += markup.with_breaks(markup.escape(html.unescape(part)))
+    return ssml
+
+
+def _is_ssml(tag: str, ssml_before: str) -> bool:
+    """HTML also has a `sub`, so its end tag counts only if an SSML `sub` is open."""
+    if tag == "</sub>":
+        return ssml_before.rfind("<sub") > ssml_before.rfind(tag)
+    return re.match(markup.OWN_TAG, tag) is not None
 
 
 def _sentences(text: str, normaliser: Normaliser) -> Iterator[str]:

@@ -12,6 +12,7 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached, disk_cached_texts
 from audiotrain.text.language import language_named
 from audiotrain.text.lexicon import LexiconSource, Normaliser, TextSpan, read_lexicon, refuse_ipa
+from audiotrain.text.markup import read_markup
 from audiotrain.text.phonemes import RULES, VOWELS, as_espeak_writes, is_ipa, phonemize, tidy_ipa, unreadable_words
 from audiotrain.utils.errors import UserError
 
@@ -34,13 +35,14 @@ def language_of(clips: Sequence[Clip], otherwise: str = "en") -> str:
 
 
 def spell_out(text: str, language: str = "en", lexicon: LexiconSource | None = None) -> str:
-    """Return the words that a voice would speak for a text, with numbers and abbreviations written out.
+    """Return the words that a voice would speak for a text, with numbers written out and without its markup.
 
     `lexicon` is a file or a dict. The IPA of its entries appears between slashes.
     """
     if not isinstance(text, str):
         raise UserError(f"spell_out takes one text, not a {type(text).__name__}. For several, call it for each.")
-    spans = Normaliser(language, read_lexicon(lexicon))(text)
+    directed = read_markup(text, language)
+    spans = Normaliser(language, {**read_lexicon(lexicon), **directed.lexicon})(directed.text)
     return "".join(f"/{span.text}/" if span.is_ipa else span.text for span in spans)
 
 

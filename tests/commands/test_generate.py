@@ -36,7 +36,7 @@ def test_subtitles_have_the_true_times_of_evenly_loud_sentences(cli, suffix):
     cues = pysubs2.load(f"book.{suffix}")
     passages = list(split_document(BOOK, "en", is_markdown=True))
     previous_end = 0
-    for cue, (text, pause) in zip(cues, passages, strict=True):
+    for cue, (text, pause, _) in zip(cues, passages, strict=True):
         assert cue.plaintext.replace("\n", " ").replace("&amp;", "&").replace("&lt;", "<") == text
         assert cue.start - previous_end == pytest.approx(1000 * pause, abs=1)
         assert not sound[8 * (previous_end + 1) : 8 * max(cue.start - 1, 0)].any()

@@ -27,7 +27,7 @@ Is 1 < 2?
 
 
 def test_markdown_is_read_as_its_words_with_pauses_for_its_parts():
-    assert list(split_document(BOOK, "en", is_markdown=True)) == [
+    assert [sentence[:2] for sentence in split_document(BOOK, "en", is_markdown=True)] == [
         ("The first chapter", 0),
         ("Dr. Smith met J. R. Jones at 5 p.m. on Monday.", documents.PARAGRAPH_PAUSE),
         ('He said "Go!"', documents.SENTENCE_PAUSE),
@@ -41,14 +41,14 @@ def test_markdown_is_read_as_its_words_with_pauses_for_its_parts():
 @pytest.mark.parametrize("parting", ["\n", "\n\n", "\n \n\n"])
 def test_plain_text_keeps_its_marks_and_joins_wrapped_lines(parting):
     text = f"    1 * 2 is <two>, as\nyou know.{parting}    So it is."
-    assert list(split_document(text, "en", is_markdown=False)) == [
+    assert [sentence[:2] for sentence in split_document(text, "en", is_markdown=False)] == [
         ("1 * 2 is <two>, as you know.", 0),
         ("So it is.", documents.PARAGRAPH_PAUSE),
     ]
 
 
 def test_a_text_with_no_full_stop_is_still_cut():
-    lengths = [len(text) for text, _ in split_document("word " * 5000, "en", is_markdown=False)]
+    lengths = [len(text) for text, *_ in split_document("word " * 5000, "en", is_markdown=False)]
     assert max(lengths) <= documents.MAX_SENTENCE
     assert sum(lengths) + len(lengths) == 25000
 
