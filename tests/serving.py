@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from helpers import ROOT, corpus_at, finish, launch, tone
+import numpy as np
+from helpers import ESPEAK_SPEECH, ROOT, corpus_at, finish, launch, tone
 
 from audiotrain.labelling.base import Row, model_labelled
 from audiotrain.labelling.table import LabelTable
@@ -70,9 +71,9 @@ def client_of(process):
 
 
 @contextmanager
-def serving(*arguments):
-    """The `serve` command, in its own process. A test that uses this is slow."""
-    process = launch("serve", *arguments, "--port", 0)
+def serving(*arguments, command="serve", port=0):
+    """The `serve` or `record` command, in its own process. A test that uses this is slow."""
+    process = launch(command, *arguments, "--port", port)
     try:
         yield client_of(process)
     finally:
@@ -93,6 +94,13 @@ def serving_in_thread(*sources, plugins=(), **options):
         finally:
             running.stop()
         ended.result()
+
+
+def spoken(rate, number=0):
+    """A sentence by eSpeak, with half a second of a quiet room at each end."""
+    clip = corpus_at(ESPEAK_SPEECH).clips[number]
+    samples = np.pad(clip.read(rate), rate // 2)
+    return 0.4 * samples / np.abs(samples).max() + np.random.default_rng(number).normal(0, 1e-4, len(samples))
 
 
 def write_labels(folder, texts, confidences):

@@ -6,30 +6,24 @@ An option's `dest` is the name of the keyword argument that `main` passes it to.
 import argparse
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from audiotrain import __version__
 from audiotrain.config import CONF
-from audiotrain.serve.options import API_KEY_VARIABLE, ServerOptions
+from audiotrain.serve.options import API_KEY_VARIABLE, MAX_TAKE_BYTES, MAX_TAKE_SECONDS, ServerOptions
 from audiotrain.utils.errors import UserError, suggest
 
 Parser = argparse.ArgumentParser
 
-COMMANDS = {
-    "train": "train a model (the default, so the word can be left out)",
-    "check": "summarise a dataset and list its problems",
-    "doctor": "try a training command for a few steps, and estimate its time, memory and disk",
-    "label": "cut and transcribe long recordings, or caption music",
-    "prepare": "write train and validation manifests that AudioCraft also reads",
-    "generate": "generate audio from a run, a checkpoint or an export",
-    "evaluate": "score a model, next to real audio and the codec's round trip",
-    "compare": "show the settings that differ between runs, next to their metrics",
-    "export": "write a self-contained model folder that loads offline",
-    "report": "write one HTML page with a run's losses, samples and metrics",
-    "serve": "start a web page and an OpenAI-compatible API for models, runs and datasets",
-    "cache": "list or clear the cache",
-}
+
+class Command(NamedTuple):
+    summary: str
+    add_options: Callable[[Parser], None]
+    run: Callable[[argparse.Namespace], int | None]  # Returns the exit code, if that is not 0.
+
+
 TRAIN_USAGE = """\
 python -m audiotrain solver=NAME dset=PATH [KEY=VALUE ...]
        python -m audiotrain COMMAND ..."""
@@ -51,6 +45,7 @@ examples:
   python -m audiotrain solver=musicgen/mini dset=demo
   python -m audiotrain solver=musicgen dset=~/my_songs trainer.devices=2 optim.lr=3e-4
   python -m audiotrain solver=musicgen dset=~/my_songs init_from=facebook/musicgen-small lora.rank=16
+  python -m audiotrain record ~/my_recordings
   python -m audiotrain solver=tts/voice dset=~/my_recordings
   python -m audiotrain generate runs/musicgen-mini-demo --text "flute, D major, 120 bpm" --out a.wav
 
@@ -64,20 +59,21 @@ CACHE_HELP = "the cache folder, if it is not the default one"
 LUFS = re.compile(r"-[1-6]?\d(\.\d*)?")  # Above -70, which BS.1770 treats as silence.
 
 
-def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
+def parse(arguments: list[str], commands: Mapping[str, Command]) -> tuple[str, argparse.Namespace]:
     """Return the command and its options. KEY=VALUE overrides may come before, between or after the options."""
     first, *rest = arguments or ["--help"]
-    if first in COMMANDS:
+    if first in commands:
         command = first
     elif first.isalpha():
-        raise UserError(f"There is no command {first}.{suggest(first, COMMANDS)} Commands: {', '.join(COMMANDS)}.")
+        raise UserError(f"There is no command {first}.{suggest(first, commands)} Commands: {', '.join(commands)}.")
     else:
         command, rest = "train", [first, *rest]
-    if command == "train":
-        return command, _parse_training(rest)
-
     parser = Parser(prog=f"python -m audiotrain {command}")
-    PARSERS[command](parser)
+    commands[command].add_options(parser)
+    if command == "train":
+        parser.epilog = _training_epilog(commands)
+        return command, _parse_training(parser, rest)
+
     args = parser.parse_intermixed_args(rest)
     if command in ("check", "prepare"):
         unquoted = " ".join([args.path, *args.overrides])
@@ -87,8 +83,8 @@ def parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     return command, args
 
 
-def _parse_training(arguments: list[str]) -> argparse.Namespace:
-    args, unknown = _train_parser().parse_known_intermixed_args(arguments)
+def _parse_training(parser: Parser, arguments: list[str]) -> argparse.Namespace:
+    args, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
         key = unknown[0].lstrip("-").partition("=")[0]
         raise UserError(f"There is no option {unknown[0]}. Training takes settings without dashes: {key}=VALUE.")
@@ -103,23 +99,23 @@ def _parse_training(arguments: list[str]) -> argparse.Namespace:
     return args
 
 
-def _train_parser() -> Parser:
-    epilog = TRAIN_EPILOG.format(
+def _training_epilog(commands: Mapping[str, Command]) -> str:
+    return TRAIN_EPILOG.format(
         solvers=_config_names("solver", "*.yaml", "*/mini.yaml", "tts/*.yaml"),
         models=_config_names("model", "*.yaml"),
         codecs=_config_names("codec", "*.yaml"),
         conditioners=_config_names("conditioner", "*.yaml"),
         optimizers=_config_names("optim", "*.yaml"),
         schedules=_config_names("schedule", "*.yaml"),
-        commands="\n".join(f"  {name:11}{summary}" for name, summary in COMMANDS.items()),
+        commands="\n".join(f"  {name:11}{command.summary}" for name, command in commands.items()),
     )
-    parser = Parser(
-        prog="audiotrain",
-        usage=TRAIN_USAGE,
-        description="Train a text-to-music or text-to-speech model on a folder of audio.",
-        epilog=epilog,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+
+
+def train_options(parser: Parser) -> None:
+    parser.prog = "audiotrain"
+    parser.usage = TRAIN_USAGE
+    parser.description = "Train a text-to-music or text-to-speech model on a folder of audio."
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="a Hydra override: choose from a config group, or set a key")
     add("--checkpoint", metavar=CHECKPOINT, help="which checkpoint to take from the run in resume_from or init_from")
@@ -138,7 +134,6 @@ def _train_parser() -> Parser:
     add("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's flag. Interpolations are always resolved.
     add("--shell-completion", "-sc", action="store_true", help='tab completion: eval "$(audiotrain -sc install=bash)"')
     add("--version", action="version", version=f"audiotrain {__version__}")
-    return parser
 
 
 def _config_names(group: str, *patterns: str) -> str:
@@ -183,24 +178,50 @@ def _add_dataset(parser: Parser, has_out: bool = False) -> None:
     add("--config-dir", metavar="FOLDER", help=CONFIG_DIR_HELP)
 
 
+def _add_listening(parser: Parser) -> None:
+    parser.set_defaults(**vars(ServerOptions()) | {"allowed_hosts": []})
+    add = parser.add_argument
+    add("--host", help="the address to listen on; all but loopback addresses need an API key (default: %(default)s)")
+    add("--port", type=int, help="the port to listen on; 0 picks a free one (default: %(default)s)")
+    text = f"the key that clients must send; prefer setting ${API_KEY_VARIABLE}, which other users cannot see"
+    add("--api-key", metavar="KEY", help=text)
+    text = "a host name by which a reverse proxy reaches the server; may be repeated"
+    add("--allow-host", dest="allowed_hosts", action="append", metavar="NAME", help=text)
+
+
 # The commands.
 
 
-def _check(parser: Parser) -> None:
+def record_options(parser: Parser) -> None:
+    parser.description = (
+        "Record a dataset for solver=tts/voice in your browser, one sentence at a time. Each take is saved as it is "
+        f"made, and may be up to {MAX_TAKE_SECONDS} seconds and {MAX_TAKE_BYTES // 10**6} MB. "
+        "Run the command again to continue."
+    )
+    add = parser.add_argument
+    add("folder", metavar="DIR", help="a new or empty folder, or a folder that `record` made")
+    add("--language", metavar="CODE", help="the spoken language, such as en or cs (default: as before, or en)")
+    text = "a text or Markdown file of sentences or prose to read (default: as before, or built-in English sentences)"
+    add("--text", metavar="FILE", help=text)
+    add("--no-browser", dest="opens_browser", action="store_false", help="only print the page's address")
+    _add_listening(parser)
+
+
+def check_options(parser: Parser) -> None:
     parser.description = "Read a dataset as training would, and list its problems. Exits with 0 if any clip is usable."
     _add_dataset(parser)
     parser.add_argument("--json", action="store_true", help="print every clip and problem as JSON")
     parser.add_argument("--all", action="store_true", help="list every problem, not only the first few of each kind")
 
 
-def _prepare(parser: Parser) -> None:
+def prepare_options(parser: Parser) -> None:
     parser.description = (
         "Check a dataset and write OUT/{train,valid}/data.jsonl, in AudioCraft's format. Training does not need this."
     )
     _add_dataset(parser, has_out=True)
 
 
-def _doctor(parser: Parser) -> None:
+def doctor_options(parser: Parser) -> None:
     parser.description = (
         "Try a training command before running it in full. This trains a few real steps, saves, resumes, generates, "
         "and compares each optimised code path with its plain version. It estimates the whole job's time, memory and "
@@ -214,7 +235,7 @@ def _doctor(parser: Parser) -> None:
     _add_plugin(parser)
 
 
-def _label(parser: Parser) -> None:
+def label_options(parser: Parser) -> None:
     parser.description = (
         "Cut and transcribe speech, or caption music, into the table OUT/metadata.csv. The audio is not changed. "
         "Running the command again updates the table, and keeps the rows that you have corrected."
@@ -238,7 +259,7 @@ def _label(parser: Parser) -> None:
     add("--clap", metavar="NAME", help="the CLAP model that tags the music, by hub name or folder; none for no tags")
 
 
-def _generate(parser: Parser) -> None:
+def generate_options(parser: Parser) -> None:
     parser.description = (
         "Generate music or speech. Sampling options default to the values that the model was saved with."
     )
@@ -294,7 +315,7 @@ def _parse_loudness(text: str) -> float | None:
     return float(text)
 
 
-def _evaluate(parser: Parser) -> None:
+def evaluate_options(parser: Parser) -> None:
     parser.description = "Score a model on held-out audio. Real audio and its codec round trip are scored as baselines."
     _add_model(parser)
     add = parser.add_argument
@@ -315,7 +336,7 @@ def _evaluate(parser: Parser) -> None:
     _add_loading(parser)
 
 
-def _compare(parser: Parser) -> None:
+def compare_options(parser: Parser) -> None:
     parser.description = (
         "Print the settings in which runs differ, next to their metrics. Runs that differ only in seed are also "
         "averaged, with a 95% confidence interval."
@@ -326,7 +347,7 @@ def _compare(parser: Parser) -> None:
     add("--json", action="store_true", help="print JSON")
 
 
-def _export(parser: Parser) -> None:
+def export_options(parser: Parser) -> None:
     parser.description = "Write a model, with its codec, text encoder and model card, to a self-contained folder."
     _add_model(parser)
     add = parser.add_argument
@@ -337,7 +358,7 @@ def _export(parser: Parser) -> None:
     _add_loading(parser, inference=False)
 
 
-def _report(parser: Parser) -> None:
+def report_options(parser: Parser) -> None:
     parser.description = "Write one self-contained HTML page with a run's losses, samples, metrics, timing and data."
     add = parser.add_argument
     add("run", metavar="RUN", help="a run folder, finished or not")
@@ -346,17 +367,11 @@ def _report(parser: Parser) -> None:
     add("--checkpoint", metavar=CHECKPOINT, help="show the run as of this checkpoint")
 
 
-def _serve(parser: Parser) -> None:
+def serve_options(parser: Parser) -> None:
     parser.description = "Serve models through an OpenAI-compatible API, with a web page for models, runs and datasets."
-    parser.set_defaults(**vars(ServerOptions()) | {"allowed_hosts": []})
     add = parser.add_argument
     add("sources", nargs="+", metavar="MODEL", help="a model, a run folder or a dataset folder")
-    add("--host", help="the address to listen on; all but loopback addresses need an API key (default: %(default)s)")
-    add("--port", type=int, help="the port to listen on; 0 picks a free one (default: %(default)s)")
-    text = f"the key that clients must send; prefer setting ${API_KEY_VARIABLE}, which other users cannot see"
-    add("--api-key", metavar="KEY", help=text)
-    text = "a host name by which a reverse proxy reaches the server; may be repeated"
-    add("--allow-host", dest="allowed_hosts", action="append", metavar="NAME", help=text)
+    _add_listening(parser)
     text = "the most requests running or queued; further ones get status 429 (default: %(default)s)"
     add("--max-requests", type=int, metavar="N", help=text)
     add("--batch-size", type=int, metavar="N", help="the most requests to generate at once (default: %(default)s)")
@@ -365,24 +380,9 @@ def _serve(parser: Parser) -> None:
     _add_loading(parser)
 
 
-def _cache(parser: Parser) -> None:
+def cache_options(parser: Parser) -> None:
     parser.description = "List or clear the cache. Everything in it is computed again when it is needed."
     add = parser.add_argument
     add("action", nargs="?", choices=["list", "clear"], default="list", help="what to do (default: list)")
     add("names", nargs="*", metavar="NAME", help="parts of the cache, by the names that are listed (default: all)")
     add("--path", help=CACHE_HELP)
-
-
-PARSERS: dict[str, Callable[[Parser], None]] = {
-    "check": _check,
-    "doctor": _doctor,
-    "label": _label,
-    "prepare": _prepare,
-    "generate": _generate,
-    "evaluate": _evaluate,
-    "compare": _compare,
-    "export": _export,
-    "report": _report,
-    "serve": _serve,
-    "cache": _cache,
-}

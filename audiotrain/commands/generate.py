@@ -18,7 +18,7 @@ from audiotrain.models.base import AudioLM
 from audiotrain.models.description import FAMILIES
 from audiotrain.models.generation import GenerationRequest
 from audiotrain.models.tts import TTSModel
-from audiotrain.text.documents import Cue, check_destination, write_subtitles
+from audiotrain.text.documents import MARKDOWN_SUFFIXES, Cue, check_destination, read_document, write_subtitles
 from audiotrain.utils import console
 from audiotrain.utils.destinations import AUDIO_COMMENT, check_file, is_unedited_audio
 from audiotrain.utils.errors import UserError
@@ -26,11 +26,6 @@ from audiotrain.utils.files import StrPath, binary_stdout
 
 STANDARD_STREAM = "-"
 BATCH_SIZE = 8  # The default for prompts of music, and for speech that is written as it is made.
-
-MARKDOWN_SUFFIXES = (".md", ".markdown", ".mdown", ".mkd")
-UNREADABLE_SUFFIXES = (".pdf", ".doc", ".docx", ".odt", ".epub", ".pages")
-UNREADABLE_STARTS = {"%pdf": "a PDF", "{\\rtf": "rich text", "<!doctype html": "a web page", "<html": "a web page"}
-SAVE_AS_TEXT = "Save it as plain text or Markdown, for example with pandoc."
 
 
 class GeneratedFile(NamedTuple):
@@ -115,7 +110,7 @@ def stream_to(
         raise UserError("--out - writes audio to a pipe, and this is a terminal. Add | ffplay -, or name a file.")
     if subtitles:
         check_destination(Path(subtitles).expanduser(), overwrite, inputs)
-    content = text if document is None else _read_document(document)
+    content = text if document is None else read_document(document, _read_input)
     seed = generation.typeable_seed(seed)
 
     loaded = _load(model, load_options, options)
@@ -194,17 +189,6 @@ def _write_as_made(out: StrPath, format: str | None, blocks: Iterable[np.ndarray
 
 
 # Reading the input, and checking the arguments
-
-
-def _read_document(path: StrPath) -> str:
-    if str(path).lower().endswith(UNREADABLE_SUFFIXES):
-        raise UserError(f"{path} cannot be read as it is. {SAVE_AS_TEXT}")
-    content = _read_input(path)
-    start = content.lstrip()[:20].lower()
-    for signature, kind in UNREADABLE_STARTS.items():
-        if start.startswith(signature):
-            raise UserError(f"{path} is {kind}. {SAVE_AS_TEXT}")
-    return content
 
 
 def _read_input(path: StrPath) -> str:

@@ -10,11 +10,12 @@ import os
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from audiotrain.commands.arguments import COMMANDS, parse
+from audiotrain.commands import arguments as cli
+from audiotrain.commands.arguments import Command
 from audiotrain.serve.options import API_KEY_VARIABLE, ServerOptions
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError, as_argument, listing
@@ -39,8 +40,8 @@ def main(arguments: list[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # File names need not be valid text.
     try:
-        command, args = parse(sys.argv[1:] if arguments is None else arguments)
-        return HANDLERS[command](args) or 0
+        command, args = cli.parse(sys.argv[1:] if arguments is None else arguments, COMMANDS)
+        return COMMANDS[command].run(args) or 0
     except UserError as error:
         console.print_error(error)
         _drop_unwritten_output()
@@ -271,12 +272,23 @@ def _report(args: Namespace) -> None:
     console.info(f"Wrote {page} ({page.stat().st_size / 1e6:.1f} MB)")
 
 
-def _serve(args: Namespace) -> None:
+def _server_options(args: Namespace) -> ServerOptions:
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
-        raise UserError('serve needs FastAPI and uvicorn. Install them: pip install ".[serve]"')
+        raise UserError('This command needs FastAPI and uvicorn. Install them: pip install ".[serve]"')
     args.api_key = args.api_key or os.environ.get(API_KEY_VARIABLE, "")
     args.allowed_hosts = tuple(args.allowed_hosts)
-    options = ServerOptions(**_pop(vars(args), [field.name for field in dataclasses.fields(ServerOptions)]))
+    return ServerOptions(**_pop(vars(args), [field.name for field in dataclasses.fields(ServerOptions)]))
+
+
+def _record(args: Namespace) -> None:
+    options = _server_options(args)
+    from audiotrain.serve.record_api import record
+
+    record(options=options, **vars(args))
+
+
+def _serve(args: Namespace) -> None:
+    options = _server_options(args)
     with _importing_torch():
         from audiotrain.serve.server import serve
 
@@ -290,17 +302,28 @@ def _cache(args: Namespace) -> None:
         console.info(line)
 
 
-HANDLERS: dict[str, Callable[[Namespace], int | None]] = {
-    "train": _train,
-    "check": _check,
-    "doctor": _doctor,
-    "label": _label,
-    "prepare": _prepare,
-    "generate": _generate,
-    "evaluate": _evaluate,
-    "compare": _compare,
-    "export": _export,
-    "report": _report,
-    "serve": _serve,
-    "cache": _cache,
+COMMANDS = {
+    "train": Command("train a model (the default, so the word can be left out)", cli.train_options, _train),
+    "record": Command("record a voice in your browser, one sentence at a time", cli.record_options, _record),
+    "check": Command("summarise a dataset and list its problems", cli.check_options, _check),
+    "doctor": Command(
+        "try a training command for a few steps, and estimate its time, memory and disk", cli.doctor_options, _doctor
+    ),
+    "label": Command("cut and transcribe long recordings, or caption music", cli.label_options, _label),
+    "prepare": Command(
+        "write train and validation manifests that AudioCraft also reads", cli.prepare_options, _prepare
+    ),
+    "generate": Command("generate audio from a run, a checkpoint or an export", cli.generate_options, _generate),
+    "evaluate": Command(
+        "score a model, next to real audio and the codec's round trip", cli.evaluate_options, _evaluate
+    ),
+    "compare": Command(
+        "show the settings that differ between runs, next to their metrics", cli.compare_options, _compare
+    ),
+    "export": Command("write a self-contained model folder that loads offline", cli.export_options, _export),
+    "report": Command("write one HTML page with a run's losses, samples and metrics", cli.report_options, _report),
+    "serve": Command(
+        "start a web page and an OpenAI-compatible API for models, runs and datasets", cli.serve_options, _serve
+    ),
+    "cache": Command("list or clear the cache", cli.cache_options, _cache),
 }

@@ -9,6 +9,7 @@ from itertools import filterfalse
 from audiotrain.audio import EXTENSIONS
 from audiotrain.corpus import grouped
 from audiotrain.utils import destinations
+from audiotrain.utils.files import PARTIAL
 
 # Reasons why an audio file is not read. They complete the phrase "left out as".
 HIDDEN = "hidden"
@@ -73,7 +74,7 @@ def list_folder(folder: str, skipped: dict[str, str] | None = None) -> tuple[lis
     subfolders = []
     with os.scandir(folder) as entries:
         for entry in entries:
-            if HIDDEN_NAME.fullmatch(entry.name) or entry.name in SYSTEM_FOLDERS:
+            if HIDDEN_NAME.fullmatch(entry.name) or PARTIAL.fullmatch(entry.name) or entry.name in SYSTEM_FOLDERS:
                 skipped[entry.path] = HIDDEN
             elif not entry.is_dir():
                 names.append(entry.name)

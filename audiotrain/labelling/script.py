@@ -60,14 +60,19 @@ def read_script(path: StrPath) -> ScriptFile:
     return ScriptFile(os.fspath(path), text)
 
 
+def without_markup(text: str) -> str:
+    text = unicodedata.normalize("NFC", text)
+    for pattern, replacement in UNSPOKEN:
+        text = pattern.sub(replacement, text)
+    return text
+
+
 class Script:
     """A script as a sequence of words, addressed by index. `letters` is the whole text as `letters_of` gives it."""
 
     def __init__(self, text: str, language: str) -> None:
         self.language = language
-        self._text = unicodedata.normalize("NFC", text)
-        for pattern, replacement in UNSPOKEN:
-            self._text = pattern.sub(replacement, self._text)
+        self._text = without_markup(text)
         self._words = list(WORD.finditer(self._text))
         spellings = [letters_of(word[0], language) for word in self._words]
         self.letters = "".join(spellings)

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server and its web page. They need the extra `serve`."""
+"""An OpenAI-compatible server, the recorder, and their web page. They need the extra `serve`."""

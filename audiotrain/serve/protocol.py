@@ -1,20 +1,32 @@
-"""What every route shares: errors in OpenAI's format, replies without local paths, and access control."""
+"""What `serve` and `record` share: errors in OpenAI's format, access control, the socket and the web page."""
 
 import ipaddress
 import secrets
+import socket
+import sys
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
+from starlette.responses import FileResponse, JSONResponse
+from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from audiotrain.serve.options import MAX_BODY_BYTES, MAX_MUSIC_BODY_BYTES, ServerOptions
+from audiotrain import __version__
+from audiotrain.serve.options import (
+    API_KEY_VARIABLE,
+    MAX_BODY_BYTES,
+    MAX_MUSIC_BODY_BYTES,
+    MAX_TAKE_BYTES,
+    ServerOptions,
+)
 from audiotrain.utils.errors import UserError, listing, printable, suggest, without_local_paths
 
 MAX_MESSAGE = 1000  # Characters. A message may quote a request.
@@ -25,7 +37,7 @@ ADVICE = {
     "extra_forbidden": " /openapi.json lists the fields, such as input and duration.",
 }
 HEADERS_OF_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-USERS_TEXT = ("text", "default_caption")  # These fields are sent exactly as the user wrote them.
+USERS_TEXT = ("text", "default_caption", "command")  # These fields are sent exactly as the user wrote them.
 
 Item = TypeVar("Item")
 
@@ -95,17 +107,10 @@ def to_api_error(error: Exception) -> APIError:
     return APIError(500, "The server failed on this request. Its terminal says why.")
 
 
-def add_error_handlers(app: FastAPI) -> None:
-    async def answer(request: Request, error: Exception) -> JSONResponse:
-        return to_api_error(error).response()
-
-    for kind in (APIError, UserError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, answer)
-
-
 # Access control
 
 PUBLIC_PATHS = ("/", "/health", "/openapi.json")  # These and /page/ need no key: they name nothing that is served.
+BODY_LIMITS = {"/v1/audio/music": MAX_MUSIC_BODY_BYTES, "/api/record/takes": MAX_TAKE_BYTES}
 RESPONSE_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'self'; media-src blob:; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
@@ -142,7 +147,7 @@ class AccessControl:
 
         path = scope["path"]
         headers = Headers(scope=scope)
-        limit = MAX_MUSIC_BODY_BYTES if path == "/v1/audio/music" else MAX_BODY_BYTES
+        limit = BODY_LIMITS.get(path, MAX_BODY_BYTES)
         try:
             self._check_host_and_origin(path, headers)
             self._check_key(path, headers)
@@ -204,3 +209,61 @@ def _with_size_limit(receive: Receive, limit: int) -> Receive:
 
 def _too_large(limit: int) -> str:
     return f"The request is over the limit of {limit:,} bytes. Send a shorter text or a smaller file."
+
+
+# Starting a server
+
+PAGE = Path(__file__).with_name("page")
+SHUTDOWN_SECONDS = 300  # After a signal. A client that has stopped reading must not keep the server alive for ever.
+
+
+def new_app(options: ServerOptions) -> FastAPI:
+    """An application with the web page, access control and error handlers, and no other routes."""
+    # FastAPI's own documentation pages load their scripts from another site.
+    app = FastAPI(
+        title="audiotrain", version=__version__, docs_url=None, redoc_url=None, default_response_class=PublicJSON
+    )
+    app.add_middleware(AccessControl, options=options)
+    app.mount("/page", StaticFiles(directory=PAGE))
+
+    @app.get("/", include_in_schema=False)
+    async def get_page() -> FileResponse:
+        return FileResponse(PAGE / "index.html")
+
+    async def answer(request: Request, error: Exception) -> JSONResponse:
+        return to_api_error(error).response()
+
+    for kind in (APIError, UserError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, answer)
+    return app
+
+
+def http_server(app: FastAPI) -> uvicorn.Server:
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS, ws="none")
+    return uvicorn.Server(config)
+
+
+def listen(options: ServerOptions) -> socket.socket:
+    if not (is_loopback(options.host) or options.api_key):
+        raise UserError(
+            f"--host {options.host} lets other machines in, so it needs a key. "
+            f"Set {API_KEY_VARIABLE} to a long secret, or give --api-key."
+        )
+    # asyncio sets TCP_NODELAY, which sends small chunks at once, only if the protocol is named.
+    listening = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    if sys.platform != "win32":  # This allows a quick restart, but on Windows it lets two servers share a port.
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listening.bind((options.host, options.port))
+        listening.listen(socket.SOMAXCONN)  # Until a socket listens, another server can bind the same port.
+    except OSError as error:
+        listening.close()
+        raise UserError(
+            f"Cannot listen on {options.host}, port {options.port}: {error.strerror}. Choose another --port or --host."
+        ) from error
+    return listening
+
+
+def address(options: ServerOptions, port: int) -> str:
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    return f"http://{host}:{port}"

@@ -1,33 +1,25 @@
-"""The server: its socket, its application, and its two threads, for HTTP and for generating."""
+"""The server of models: its application, and its two threads, for HTTP and for generating."""
 
 import signal
 import socket
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
-import uvicorn
 from fastapi import APIRouter, FastAPI
-from starlette.responses import FileResponse, Response
-from starlette.staticfiles import StaticFiles
+from starlette.responses import Response
 
-from audiotrain import __version__
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.report.page import chart, loss_curves, samples_by_prompt, verdict_on
 from audiotrain.serve.audio_api import audio_routes
 from audiotrain.serve.data_api import data_routes
-from audiotrain.serve.options import API_KEY_VARIABLE, MAX_CHARACTERS, MAX_MELODY_BYTES, ServerOptions
-from audiotrain.serve.protocol import AccessControl, APIError, PublicJSON, add_error_handlers, get_or_404, is_loopback
+from audiotrain.serve.options import MAX_CHARACTERS, MAX_MELODY_BYTES, ServerOptions
+from audiotrain.serve.protocol import APIError, address, get_or_404, http_server, listen, new_app
 from audiotrain.serve.registry import ModelRegistry
 from audiotrain.serve.scheduler import Scheduler
 from audiotrain.utils import console
-from audiotrain.utils.errors import UserError
-
-PAGE = Path(__file__).with_name("page")
-SHUTDOWN_SECONDS = 300  # After a signal. A client that has stopped reading must not keep the server alive for ever.
 
 
 def serve(sources: Sequence[str], options: ServerOptions, load_options: Mapping[str, Any], solver: str | None) -> None:
@@ -52,9 +44,7 @@ def serve(sources: Sequence[str], options: ServerOptions, load_options: Mapping[
 class Server:
     def __init__(self, registry: ModelRegistry, options: ServerOptions) -> None:
         self.scheduler = Scheduler(options.max_requests, options.batch_size)
-        app = _make_app(registry, self.scheduler, options)
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS, ws="none")
-        self._http = uvicorn.Server(config)
+        self._http = http_server(_make_app(registry, self.scheduler, options))
 
     def run(self, listening: socket.socket) -> None:
         """Generate in this thread and answer HTTP in another, until `stop` is called and the last response ends."""
@@ -72,20 +62,10 @@ class Server:
 
 
 def _make_app(registry: ModelRegistry, scheduler: Scheduler, options: ServerOptions) -> FastAPI:
-    # FastAPI's own documentation pages load their scripts from another site.
-    app = FastAPI(
-        title="audiotrain", version=__version__, docs_url=None, redoc_url=None, default_response_class=PublicJSON
-    )
-    app.add_middleware(AccessControl, options=options)
-    add_error_handlers(app)
+    app = new_app(options)
     app.include_router(audio_routes(registry, scheduler, options))
     app.include_router(_run_routes(registry.runs))
     app.include_router(data_routes(registry.datasets))
-    app.mount("/page", StaticFiles(directory=PAGE))
-
-    @app.get("/", include_in_schema=False)
-    async def get_page() -> FileResponse:
-        return FileResponse(PAGE / "index.html")
 
     @app.get("/health")
     async def get_health() -> dict[str, Any]:
@@ -144,32 +124,10 @@ def _describe_run(run: RunFolder) -> dict[str, Any]:
     }
 
 
-def listen(options: ServerOptions) -> socket.socket:
-    if not (is_loopback(options.host) or options.api_key):
-        raise UserError(
-            f"--host {options.host} lets other machines in, so it needs a key. "
-            f"Set {API_KEY_VARIABLE} to a long secret, or give --api-key."
-        )
-    # asyncio sets TCP_NODELAY, which sends small chunks at once, only if the protocol is named.
-    listening = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    if sys.platform != "win32":  # This allows a quick restart, but on Windows it lets two servers share a port.
-        listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listening.bind((options.host, options.port))
-        listening.listen(socket.SOMAXCONN)  # Until a socket listens, another server can bind the same port.
-    except OSError as error:
-        listening.close()
-        raise UserError(
-            f"Cannot listen on {options.host}, port {options.port}: {error.strerror}. Choose another --port or --host."
-        ) from error
-    return listening
-
-
 def _announce(registry: ModelRegistry, options: ServerOptions, port: int) -> None:
     for name, model in registry.models().items():
         step = model.origin.get("step")
         console.info(f"Model  {name}: {model.makes}" + (f", step {step:,}" if step else ""))
     for name, dataset in registry.datasets.items():
         console.info(f"Data   {name}: " + ("labels, which can be corrected" if dataset.is_editable else "read-only"))
-    host = f"[{options.host}]" if ":" in options.host else options.host
-    console.info(f"Serving at http://{host}:{port} (for OpenAI's clients, add /v1). Ctrl-C stops it.")
+    console.info(f"Serving at {address(options, port)} (for OpenAI's clients, add /v1). Ctrl-C stops it.")

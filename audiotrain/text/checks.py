@@ -6,7 +6,7 @@ The language is checked first by script, and then with py3langid's byte n-gram m
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
@@ -121,12 +121,17 @@ def rare_sounds(transcripts: Sequence[str], language: str) -> list[PhoneCount] |
     if not examples:
         console.warn(f"there is no list of words in language {language}, so its sounds are not checked.")
         return None
-    phone = re.compile(any_of(examples))
-    counts = Counter(chain.from_iterable(map(phone.findall, transcripts)))
+    counts = Counter(chain.from_iterable(sounds_in(transcripts, language)))
     rare = sorted((counts[phone], phone) for phone in examples if counts[phone] < MIN_PHONE_COUNT)
     return [PhoneCount(phone, times, examples[phone]) for times, phone in rare]
 
 
+def sounds_in(transcripts: Iterable[str], language: str) -> Iterator[list[str]]:
+    """For each IPA transcript, its phones that are in the language's `inventory`, in order."""
+    return map(re.compile(any_of(inventory(language))).findall, transcripts)
+
+
+@cache
 def inventory(language: str) -> dict[str, str]:
     """Map each phone of a language to an example word. The words are CLDR's, so some languages have none."""
     known = language_named(language)

@@ -4,7 +4,7 @@ import html
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from pysubs2.time import ms_to_times
 
+from audiotrain.corpus.textfiles import read_text_noting_guess
 from audiotrain.text import markup
 from audiotrain.text.directions import DirectedText, Direction, Run
 from audiotrain.text.lexicon import Normaliser
@@ -20,7 +21,7 @@ from audiotrain.text.transcripts import split_text
 from audiotrain.utils import console
 from audiotrain.utils.destinations import check_file, has_checksum, with_checksum
 from audiotrain.utils.errors import UserError
-from audiotrain.utils.files import write_bytes
+from audiotrain.utils.files import StrPath, write_bytes
 
 # In seconds, added to the silence that a voice itself leaves around a sentence.
 SENTENCE_PAUSE = 0.15
@@ -38,6 +39,23 @@ EMPHASIS_LEVELS = {"em": "moderate", "strong": "strong"}
 FOOTNOTE_OR_CHECK_BOX = re.compile(r"\[\^\w+\]:?|^\[[ xX]\] ")
 COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # Terminal colours, as in text piped from another program.
 NO_TEXT = DirectedText.plain("")
+
+MARKDOWN_SUFFIXES = (".md", ".markdown", ".mdown", ".mkd")
+UNREADABLE_SUFFIXES = (".pdf", ".doc", ".docx", ".odt", ".epub", ".pages")
+UNREADABLE_STARTS = {"%pdf": "a PDF", "{\\rtf": "rich text", "<!doctype html": "a web page", "<html": "a web page"}
+SAVE_AS_TEXT = "Save it as plain text or Markdown, for example with pandoc."
+
+
+def read_document(path: StrPath, read: Callable[[StrPath], str] = read_text_noting_guess) -> str:
+    """The text of a plain text or Markdown file. Other formats are refused."""
+    if str(path).lower().endswith(UNREADABLE_SUFFIXES):
+        raise UserError(f"{path} cannot be read as it is. {SAVE_AS_TEXT}")
+    content = read(path)
+    start = content.lstrip()[:20].lower()
+    for signature, kind in UNREADABLE_STARTS.items():
+        if start.startswith(signature):
+            raise UserError(f"{path} is {kind}. {SAVE_AS_TEXT}")
+    return content
 
 
 class Sentence(NamedTuple):

@@ -116,14 +116,12 @@ class Language:
         return re.sub(pattern, replace, text)
 
 
-def check_language(name: str) -> None:
+def check_language(name: str, setting: str = "speech.language") -> None:
     """Raise for a likely misspelling: a name that is no known language and does not look like a language code."""
     if _locale_of(name) or re.fullmatch(r"[a-z]{2,3}([-_]\w+)*", name.lower()):
         return
     names = Locale("en").languages.values()
-    raise UserError(
-        f"There is no language {name}.{suggest(name.title(), names)} Set speech.language to a code such as en."
-    )
+    raise UserError(f"There is no language {name}.{suggest(name.title(), names)} Set {setting} to a code such as en.")
 
 
 @cache

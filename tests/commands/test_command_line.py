@@ -8,13 +8,14 @@ from helpers import checkpoint
 
 import audiotrain
 from audiotrain.commands.arguments import parse
+from audiotrain.commands.main import COMMANDS
 from audiotrain.serve.options import ServerOptions
 from audiotrain.serve.registry import ModelRegistry
 
 
 @pytest.mark.parametrize("command", [[], ["train"], ["doctor"], ["check", "songs"], ["prepare", "songs", "out"]])
 def test_overrides_may_stand_on_both_sides_of_an_option(command):
-    _, args = parse([*command, "seed=1", "--config-dir", "mine", "optim.lr=2"])
+    _, args = parse([*command, "seed=1", "--config-dir", "mine", "optim.lr=2"], COMMANDS)
     assert (args.overrides, args.config_dir) == (["seed=1", "optim.lr=2"], "mine")
 
 

@@ -58,7 +58,7 @@ def test_every_command_key_file_and_link_in_the_docs_is_real(page, monkeypatch, 
                 PLACEHOLDERS.get(w, w.replace("/shared/songs", "demo")) for w in words[words.index("audiotrain") + 1 :]
             ]
             if arguments[0] in COMMANDS:
-                parse(arguments)
+                parse(arguments, COMMANDS)
             else:
                 assert main([*arguments, "--cfg", "job"]) == 0, words
     sections = {key.partition(".")[0] for key in known_keys() if "." in key}

@@ -14,7 +14,7 @@ from helpers import RELEASE, ROOT, SMALLEST, checkpoint, flatten
 import audiotrain
 from audiotrain import migrate
 from audiotrain.commands.arguments import parse
-from audiotrain.commands.main import main
+from audiotrain.commands.main import COMMANDS, main
 
 FLAGS, CONFIGS, DOCS = (json.loads((RELEASE / f"{name}.json").read_text()) for name in ("flags", "configs", "docs"))
 
@@ -31,7 +31,7 @@ def test_every_flag_and_choice_is_still_offered(command, capsys):
 
 @pytest.mark.parametrize("words", DOCS["commands"], ids=shlex.join)
 def test_every_documented_command_still_parses(words):
-    parse(words)
+    parse(words, COMMANDS)
 
 
 @pytest.mark.slow

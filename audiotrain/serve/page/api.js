@@ -22,13 +22,14 @@ export function path(...parts) {
 }
 
 export async function request(address, { method = "GET", body, signal } = {}) {
-  const headers = { "Content-Type": "application/json" };
+  const isSound = body instanceof Blob;
+  const headers = { "Content-Type": isSound ? "audio/wav" : "application/json" };
   if (hasKey()) {
     headers.Authorization = `Bearer ${sessionStorage.getItem(KEY)}`;
   }
   let response;
   try {
-    response = await fetch(address, { method, headers, signal, body: body && JSON.stringify(body) });
+    response = await fetch(address, { method, headers, signal, body: isSound ? body : JSON.stringify(body) });
   } catch (error) {
     throw signal?.aborted ? error : new Refusal("The server does not answer. Is it still running?", 0);
   }

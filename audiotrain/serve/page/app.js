@@ -4,15 +4,17 @@ import { hasKey, json, models, useKey } from "./api.js";
 import { dataView } from "./data.js";
 import { button, el, empty, field, fill } from "./dom.js";
 import { makeView } from "./make.js";
+import { recordView } from "./record.js";
 import { runView } from "./run.js";
 import { silenceAll } from "./sound.js";
 
-const VIEWS = new Map([["make", makeView], ["run", runView], ["data", dataView]]);
+const VIEWS = new Map([["make", makeView], ["run", runView], ["data", dataView], ["record", recordView]]);
 const NEEDS_KEY = 401;
 
 const main = document.querySelector("main");
 const kept = new Map();
 let latest = 0;
+let lastContents;
 
 async function show() {
   const asked = ++latest;
@@ -24,10 +26,12 @@ async function show() {
 
 async function currentView() {
   const asked = location.hash.slice(1);
-  let name = VIEWS.has(asked) ? asked : null;
-  const contents = kept.has(name) ? null : await json("api/contents");
-  name ??= await firstWithContent(contents);
+  const contents = kept.has(asked) ? lastContents : await json("api/contents");
+  lastContents = contents;
+  const offered = contents.records ? ["record"] : ["make", "run", "data"];
+  const name = offered.includes(asked) ? asked : await firstWithContent(contents);
   for (const link of document.querySelectorAll("nav a")) {
+    link.hidden = !offered.includes(link.hash.slice(1));
     link.ariaCurrent = link.hash === `#${name}` ? "page" : null;
   }
   const view = kept.get(name) ?? (await VIEWS.get(name)(contents));
@@ -35,7 +39,8 @@ async function currentView() {
   return view;
 }
 
-async function firstWithContent({ runs }) {
+async function firstWithContent({ records, runs }) {
+  if (records) return "record";
   if ((await models()).length) return "make";
   return runs.length ? "run" : "data";
 }
