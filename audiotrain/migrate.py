@@ -75,16 +75,22 @@ def upgrade_description(stored: dict[str, Any]) -> dict[str, Any]:
     return new | {"family": "parler" if "descriptions" in stored else "speech"}
 
 
+# By config file: the values that keep a run as it was, for keys that came later and are now on by default.
+LATER_DEFAULTS: dict[str, dict[str, Any]] = {"solver/tts/voice": {"datasource.clean": False}}
+
+
 def stored_defaults(stored: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The built-in config values that a run started with. The first release stored none, so its own are kept here."""
     path = Path(__file__).with_name("release_88bb2c5_defaults.json")
-    return stored.get("defaults") or json.loads(path.read_text(encoding="utf-8"))
+    defaults = stored.get("defaults") or json.loads(path.read_text(encoding="utf-8"))
+    return {name: LATER_DEFAULTS.get(name, {}) | values for name, values in defaults.items()}
 
 
 # What the runs of earlier releases in effect had, for keys that came later and that cannot change on resuming.
 BEFORE_THEY_WERE_KEYS = {
     "conditioners.melody.use": False,
     "conditioners.melody.place": "auto",
+    "datasource.clean": False,
     "datasource.default_caption": None,
     "codebooks_pattern.modeling": None,
     "codebooks_pattern.delay.delays": None,

@@ -25,7 +25,8 @@ from audiotrain.utils.errors import first_line
 FORMAT = 1
 CLIP_LISTS = "clip_lists"  # The subfolder of a run.
 NAME_CHARACTERS = 16
-DEFAULTS = {field.name: getattr(Clip(""), field.name) for field in fields(Clip) if field.name != "stamp"}
+IN_CACHE = ("stamp", "cleaned")  # The fields that depend on this machine, and are found again.
+DEFAULTS = {field.name: getattr(Clip(""), field.name) for field in fields(Clip) if field.name not in IN_CACHE}
 DIGEST_FIELDS = ("digest", "recording")
 
 

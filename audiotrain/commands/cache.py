@@ -14,6 +14,7 @@ PARTS = {
     "alignments": "aligned corpora",
     "audit": "audio files checked",
     "chroma": "melodies",
+    "cleaned": "cleaned clips",
     "codecs": "fitted codecs",
     "conditions": "extracted features",
     "demo": None,
@@ -21,6 +22,7 @@ PARTS = {
     "labels": "results of labelling",
     "phonemes": "transcripts",
     "remote/*": None,
+    "rooms": "clips measured for noise and echo",
     "tokens/*": "encoded variants",
 }
 

@@ -57,6 +57,7 @@ class Audit(Corpus):
             "clips": [{key: getattr(clip, key) for key in clip_keys} for clip in self.clips],
             "problems": [{key: getattr(problem, key) for key in problem_keys} for problem in self.problems],
             "files": {"found": files.found, "used": files.used, "left_out": left_out},
+            **({"room": self.room} if self.room else {}),
             **({} if self.rare_sounds is None else {"rare_sounds": [sound._asdict() for sound in self.rare_sounds]}),
         }
 
@@ -108,6 +109,7 @@ def _audit(sources: Sources, whole_clips: bool) -> Audit:
         list(corpus.problems),
         corpus.notes,
         unread=list(corpus.unread),
+        room=corpus.room,
         refusal=None if awaits_labels else summary.refusal(corpus, sources.limits),
         rare_sounds=rare_sounds_in(sources.settings, training_clips) if training_clips else None,
         awaits_labels=awaits_labels,

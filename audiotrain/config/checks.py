@@ -328,6 +328,8 @@ def _data(config: Config) -> Iterator[str]:
         yield f"datasource.weights needs one weight for each of the {sources} sources, and one above 0."
     if source.max_duration and source.max_duration < source.min_duration:
         yield "datasource.max_duration is below datasource.min_duration, which leaves no clip."
+    if source.clean and config.task == "music":
+        yield "datasource.clean keeps only speech, so it would ruin music. Leave it out, or add solver=tts/voice."
     if not config.augment.speeds:
         yield "augment.speeds needs at least one speed. For no change, set augment.speeds=[1]."
 

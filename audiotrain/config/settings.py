@@ -176,6 +176,7 @@ class Datasource(Section):
     guess: Guess
     label: Labelling
     trim_silence: Flag
+    clean: Annotated[bool | Literal["auto"], must_be("one of auto, true, false"), Rule.FIXED]
     min_duration: NonNegative
     max_duration: Positive | None
     max_dropped: Probability

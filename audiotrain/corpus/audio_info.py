@@ -91,6 +91,11 @@ def stamp_of(path: audio.AudioRef) -> bytes:
     return key_of(VERSION, os.fspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
+def check_unchanged(clip: Clip) -> None:
+    if stamp_of(clip.ref) != clip.stamp:
+        raise audio.AudioError(clip.path, "it changed after it was checked. Run the command again to check it anew")
+
+
 def audio_info_of(paths: Sequence[audio.AudioRef], cache: Path) -> Iterator[tuple[bytes, AudioInfo]]:
     """Each file's stamp and measurements, in order. Only files that are not in the cache are decoded."""
     store = Store(cache / "audit")

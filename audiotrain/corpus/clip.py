@@ -37,6 +37,7 @@ class Clip:
     stamp: bytes = b""  # A hash of the file's path, size and times when it was audited.
     channel: int | None = None  # The only channel to read, if a mix of the channels would cancel.
     member: audio.Member | None = None  # The location inside a shard. `path` is then only for display.
+    cleaned: "Clip | None" = field(default=None, repr=False)  # A copy with less noise and echo, which training hears.
 
     @property
     def ref(self) -> audio.AudioRef:

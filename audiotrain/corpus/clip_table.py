@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from stat import S_ISDIR
-from typing import Any, ParamSpec, Self, TypeVar, cast, overload
+from typing import Any, ParamSpec, Self, TypedDict, TypeVar, cast, overload
 
 import numpy as np
 
@@ -45,6 +45,18 @@ Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
 
+class RoomReport(TypedDict):
+    """The noise and reverberation of a speech corpus. The integers count clips."""
+
+    measured: int
+    noisy: int
+    snr: float  # In dB. Of the noisy clips, or of all clips if none is noisy.
+    reverberant: int
+    c50: float  # Likewise.
+    cleaned: int
+    files: list[str]  # Those with a noisy or reverberant clip.
+
+
 @dataclass
 class Corpus:
     """The usable clips of some sources, and the problems found in them. The sequences are lists or `MappedList`s."""
@@ -55,11 +67,12 @@ class Corpus:
     notes: list[str] = field(default_factory=list)  # Choices made while reading, to show to the user.
     reviewed: list[Clip] = field(default_factory=list, kw_only=True)  # What the aligner saw, dropped clips included.
     unread: Sequence[Sequence[str]] = field(default_factory=list, kw_only=True)  # Path and reason of skipped audio.
+    room: RoomReport | None = field(default=None, kw_only=True)  # Only for speech.
 
     @property
     def cache_key_parts(self) -> list[object]:
         """What stands for this corpus in the key of a `disk_cached` call."""
-        return [self.clips, self.problems, self.layout, self.notes]
+        return [self.clips, self.problems, self.layout, self.notes, self.room]
 
     def part(self, split: str) -> Sequence[Clip]:
         """The clips of one split."""
@@ -259,6 +272,11 @@ def _packed(result: Any) -> bytes:
     if isinstance(result, np.ndarray):
         return result.tobytes() + json.dumps([result.dtype.str, result.shape]).encode().ljust(TRAILER_BYTES)
     return json.dumps(result).encode() + b"null".ljust(TRAILER_BYTES)
+
+
+def as_heard(clips: Sequence[Clip]) -> Sequence[Clip]:
+    """The clips as training hears them: each is replaced by its cleaned copy, if it has one. No stored clip has."""
+    return clips if isinstance(clips, ClipTable) else [clip.cleaned or clip for clip in clips]
 
 
 @disk_cached

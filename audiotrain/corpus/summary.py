@@ -100,7 +100,33 @@ def overview(corpus: Corpus) -> list[str]:
         f"Rates     {listing(f'{rate} Hz ({times:,})' for rate, times in rates)}",
         f"Lengths   {format_duration(min(durations))} to {format_duration(max(durations))}",
         *_histogram(durations),
+        *(f"{'' if row else 'Room':10}{line}" for row, line in enumerate(room_lines(corpus))),
     ]
+
+
+def room_lines(corpus: Corpus) -> list[str]:
+    """The noise and reverberation of speech in plain words, and what is done about them."""
+    room = corpus.room
+    if room is None:
+        return []
+    measured, cleaned = room["measured"], room["cleaned"]
+
+    def extent(clips: int) -> str:
+        return "" if clips == measured else f" in {clips:,} of {count(measured, 'measured clip')}"
+
+    noise = f"background noise{extent(room['noisy'])}" if room["noisy"] else "little background noise"
+    echo = f"echo{extent(room['reverberant'])}" if room["reverberant"] else "little echo"
+    lines = [
+        f"{noise}: the speech is about {room['snr']:.0f} dB above the noise (SNR)",
+        f"{echo}: the speech is about {room['c50']:.0f} dB above its reverberation (C50)",
+    ]
+    if room["files"] and max(room["noisy"], room["reverberant"]) < measured / 2:
+        lines.append(f"heard in {listing(room['files'], most=3)}")
+    if cleaned:
+        lines.append(f"training hears cleaned copies of {count(cleaned, 'clip')}; the recordings are not changed")
+    elif room["files"]:
+        lines.append("a model learns the noise and echo that it hears. datasource.clean=auto reduces both")
+    return lines
 
 
 def _histogram(durations: list[float]) -> list[str]:

@@ -19,11 +19,11 @@ from torch import Tensor
 
 from audiotrain import audio
 from audiotrain.codec.base import Codec
-from audiotrain.corpus.audio_info import stamp_of
+from audiotrain.corpus.audio_info import check_unchanged, stamp_of
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached, numbers_of
 from audiotrain.data.augment import Augmentation
-from audiotrain.data.windows import Framing, Variant, Window, check_unchanged, encode, variant_of
+from audiotrain.data.windows import Framing, Variant, Window, encode, variant_of
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import DAMAGED, PLACE, Store, ignore_cache_errors, key_of, locked, plug_in_code
 from audiotrain.utils.cores import usable_cores
@@ -208,9 +208,9 @@ def _read_parts(
     for number, rows in numbered_parts:
         # By key first, so that two files with the same content are encoded once.
         variants = {entries.keys[row]: entries.variant(row) for row in rows}
-        variants_by_file: dict[str, dict[bytes, Variant]] = defaultdict(dict)
+        variants_by_file: dict[audio.AudioRef, dict[bytes, Variant]] = defaultdict(dict)
         for key, variant in variants.items():
-            variants_by_file[variant.clip.path][key] = variant
+            variants_by_file[variant.clip.ref][key] = variant
 
         batch: list[KeyedWindow] = []
         frames = 0

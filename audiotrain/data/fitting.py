@@ -12,7 +12,7 @@ from torch import Tensor
 from audiotrain import audio
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.clip_table import disk_cached
+from audiotrain.corpus.clip_table import as_heard, disk_cached
 from audiotrain.data.windows import Framing, Variant
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import Store, key_of, locked, plug_in_code
@@ -37,10 +37,10 @@ def fit_codec(
     if not codec.needs_fitting:
         return
     chosen = [clips[row] for row in _rows_to_fit_on(clips)]
-    key = _key(codec, chosen)
+    key = _key(codec, as_heard(chosen))
     if channels > 1:
         key = key_of(key, "stereo")
-    as_stored = sorted(chosen, key=lambda clip: clip.place_in_shard)
+    as_stored = as_heard(sorted(chosen, key=lambda clip: clip.place_in_shard))
 
     store = Store(cache / "codecs")
     with locked(store.folder):

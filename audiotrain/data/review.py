@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.clip_table import Corpus, disk_cached, seconds_of, texts_of
+from audiotrain.corpus.rooms import with_room
 from audiotrain.text import checks
 from audiotrain.text.captions import MAX_CAPTION_TOKENS, caption
 from audiotrain.text.language import check_language, is_written_in, language_named, script_of
@@ -71,6 +72,7 @@ def review_corpus(config: Config, corpus: Corpus, family: str | None = None, old
     if family == "music":
         problems = [Problem(path, "long caption", detail, dropped=False) for path, detail in _overlong(corpus.clips)]
         return corpus.with_problems(problems)
+    corpus = with_room(corpus, config.datasource.clean, cache_folder(config.cache.path))
     if family == "voice":
         return _without_misaligned_clips(config, corpus, old_run)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from audiotrain import audio
 from audiotrain.codec.base import Codec, encode_channels
-from audiotrain.corpus.audio_info import stamp_of
+from audiotrain.corpus.audio_info import check_unchanged
 from audiotrain.corpus.clip import Clip
 from audiotrain.data.augment import Augmentation, stretch
 from audiotrain.utils.cache_store import key_of
@@ -130,11 +130,6 @@ class Framing:
         # Channels share their seed, or a gain or a shift would move the sound to one side.
         seeds = [window.seed for window in windows for _ in range(channels)]
         return augmentation(rows, seeds, self.sample_rate).unflatten(0, (-1, channels))
-
-
-def check_unchanged(clip: Clip) -> None:
-    if stamp_of(clip.ref) != clip.stamp:
-        raise audio.AudioError(clip.path, "it changed after it was checked. Run the command again to check it anew")
 
 
 @torch.no_grad()

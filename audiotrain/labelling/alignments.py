@@ -15,6 +15,7 @@ from scipy.fft import dct, rfft
 from audiotrain import audio
 from audiotrain.audio.pitch import REFERENCE_HZ, track_pitch
 from audiotrain.corpus.clip import Clip
+from audiotrain.corpus.clip_table import as_heard
 from audiotrain.text.phones import COMMA, GAP, Phone, phones_of
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import Store, key_of, locked
@@ -94,6 +95,7 @@ def align_corpus(
     """
     if not clips:
         return []
+    clips = as_heard(clips)
     # The key depends on content alone, and not on file names or order.
     contents = [
         (clip.digest, clip.start, clip.duration, clip.speaker, text)

@@ -21,7 +21,7 @@ from audiotrain.config import targets
 from audiotrain.config.keys import as_list
 from audiotrain.config.settings import Config
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.clip_table import Corpus, numbers_of
+from audiotrain.corpus.clip_table import Corpus, as_heard, numbers_of
 from audiotrain.data.augment import Augmentation, code_of, identity_of
 from audiotrain.data.batches import (
     AudioBatch,
@@ -231,7 +231,8 @@ def make_datamodule(
         source_weights=config.datasource.weights,
     )
 
-    def source_of(clips: Sequence[Clip], variants: int) -> BatchSource:
+    def source_of(recorded: Sequence[Clip], variants: int) -> BatchSource:
+        clips = as_heard(recorded)
         channels = model.channels if model else config.channels
         if codec is None:
             assert solver.sample_rate
@@ -257,7 +258,7 @@ def make_datamodule(
             model.default_caption,
             {name: ClipFeatures(reader, clips, variants, augmentation, cache) for name, reader in readers.items()},
             mutes=model.conditioner.has_feature_prefix,
-            **model.batch_options(config, corpus, clips),
+            **model.batch_options(config, corpus, recorded),
         )
 
     dropout = _condition_dropout(config, model) if model else ConditionDropout()

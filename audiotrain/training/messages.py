@@ -52,6 +52,7 @@ def print_data(config: Config, corpus: Corpus, run: RunFolder | None) -> None:
     if run and every_problem != shown:
         run.write_problems(every_problem)
         print_section("", [f"all of them are in {run.problems}"])
+    print_section("Room", summary.room_lines(corpus))
 
 
 def data_report(corpus: Corpus) -> dict[str, list[str]]:

@@ -16,6 +16,7 @@ from audiotrain.config.keys import flatten
 from audiotrain.corpus import grouped
 from audiotrain.corpus.clip import LABELLED_BY, MODEL_LABELLED, Clip
 from audiotrain.corpus.clip_table import Corpus, disk_cached
+from audiotrain.corpus.rooms import with_room
 from audiotrain.corpus.summary import size
 from audiotrain.data.review import needs_whole_clips, review_corpus
 from audiotrain.training.sources import KEY_OF_SPLIT, Sources, files_of, identity_of
@@ -109,6 +110,7 @@ def read_run_data(sources: Sources, saved: SavedRun | None = None) -> RunData:
     may_keep = not keys.allow_change and _reads_alike(sources, saved)
     is_unchanged = may_keep and sources.files_digest(own.clips) == saved.stored["data"]["files"]
     if is_unchanged and (kept := own.as_corpus(sources.cache)):
+        kept = with_room(kept, keys.clean, sources.cache) if keys.clean else kept
         return RunData(sources, _noting_kept(kept, change, error))
     if error:
         raise error

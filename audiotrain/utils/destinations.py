@@ -29,7 +29,9 @@ RUN_FOLDERS = (
 RUN_CONFIG_KEYS = (b"run_dir:", b"callbacks:", b"transformer_lm:", b"classifier_free_guidance:")
 CHECKPOINT = re.compile(r"step_\d+\.ckpt")
 CACHE_VERSION = re.compile(r"v\d+")
-CACHE_PARTS = ("alignments", "audit", "chroma", "codecs", "conditions", "demo", "labels", "phonemes", "tokens")
+CACHE_PARTS = (
+    "alignments", "audit", "chroma", "cleaned", "codecs", "conditions", "demo", "labels", "phonemes", "rooms", "tokens",
+)  # fmt: skip
 SHARD = re.compile(r"\d{20}-[0-9a-f]{8}\.(data|index)")
 CHECKED = re.compile(r"[0-9a-f]{32}\.checked")
 DEMO_TUNE = re.compile(r"[a-z]+_[A-G]_\d+_\d+\.flac")

@@ -24,6 +24,7 @@ datasource:  # Where the audio is, and how it is read.
     asr: null     # A Whisper model, by hub name or folder. By default openai/whisper-small.
     script: null  # A file with the text that was read aloud.
   trim_silence: true   # For speech: leave out a long silence at either end of a clip.
+  clean: false         # For speech: reduce noise and echo. auto, as in tts/voice, cleans only the clips that have them.
   min_duration: 0.1    # In seconds. Shorter clips are dropped.
   max_duration: null   # Longer clips are dropped. For speech, by default dataset.segment_duration; for tts/voice, 600.
   max_dropped: 0.5     # Training refuses to start if a larger fraction of the clips is unusable.

@@ -19,7 +19,7 @@ from audiotrain.checkpoints.history import Record, loss_name
 from audiotrain.config.compose import Composition
 from audiotrain.config.settings import Config
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.clip_table import Corpus, numbers_of, seconds_of
+from audiotrain.corpus.clip_table import Corpus, as_heard, numbers_of, seconds_of
 from audiotrain.data.cache import CHUNK_SECONDS, TOKEN_DTYPE, CacheEntries
 from audiotrain.data.windows import encode, variant_of
 from audiotrain.labelling.label import label
@@ -222,7 +222,9 @@ def _unencoded_seconds(job: Job, clips: Sequence[Clip], variants: int) -> float:
     cache = cache_folder(job.config.cache.path)
     batches, codec = job.datamodule.batches, job.solver.token_codec
     assert codec
-    entries = CacheEntries(clips, variants, codec, batches.augmentation, cache, batches.source.framing.channels)
+    entries = CacheEntries(
+        as_heard(clips), variants, codec, batches.augmentation, cache, batches.source.framing.channels
+    )
     missing_variants = (~entries.tokens().is_stored).sum(1)
     return float(missing_variants @ numbers_of(clips, "duration"))
 

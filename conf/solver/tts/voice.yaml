@@ -18,7 +18,7 @@ conditioners:
   labels: {dropout: 0.0}
 speech: {phonemes: true, end_token: false, length_jitter: 0.0}
 classifier_free_guidance: {training_dropout: 0.05, inference_coef: 1.0}
-datasource: {valid_fraction: 0.03}
+datasource: {valid_fraction: 0.03, clean: auto}
 dataset:
   batch_size: 24
   micro_batch_size: 24
