@@ -120,11 +120,11 @@ def marks(voice: TTSModel) -> None:
             print(f"[pause {seconds}s] {place}: silent for {min(found):.2f} to {max(found):.2f} s")
 
 
-def takes(voice: TTSModel) -> None:
+def takes(voice: TTSModel, seeds: tuple[int, ...] = (0, 1000, 2000, 3000)) -> None:
     whisper = listener()
     groups = [TUNING[start : start + SENTENCES_AT_ONCE] for start in range(0, len(TUNING), SENTENCES_AT_ONCE)]
     all_sounds = []
-    for options in ({}, {"temperature": 1, "seed": 0}, {"temperature": 1, "seed": 1000}):
+    for options in ({}, *({"temperature": 1, "seed": seed} for seed in seeds)):
         sounds = iter(spoken := voice.generate(TUNING, **options))
         gap = np.zeros(RATE // 2, np.float32)
         joined = [np.concatenate([part for _ in group for part in (next(sounds), gap)]) for group in groups]
@@ -133,7 +133,7 @@ def takes(voice: TTSModel) -> None:
         all_sounds.append(spoken)
 
     lengths, pitches = [], []
-    for first, second in zip(*all_sounds[1:], strict=True):
+    for first, second in zip(*all_sounds[1:3], strict=True):
         lengths.append(abs(len(first) / len(second) - 1))
         tracks = [voiced_semitones(sound) for sound in (first, second)]
         stretched = [np.interp(np.linspace(0, len(track) - 1, 100), range(len(track)), track) for track in tracks]

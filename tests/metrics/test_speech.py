@@ -158,6 +158,19 @@ def test_lines_are_shared_among_speakers_and_one_with_a_single_clip_is_named(wit
     assert "Speaker similarity leaves out b" in results["not_measured"][1]
 
 
+def test_a_lines_markup_is_no_word_to_hear_and_a_transcript_has_no_markup(without_mos, spectrum_as_speaker):
+    clips = [replace(clip, text="a <break> b") for clip in corpus_at(RELEASE / "beeps").clips[:1]]
+    model = audiotrain.load(RELEASE / "voice_export")
+
+    class HearsAB(SilentASR):
+        def __call__(self, sounds, *rest):
+            return ["a b"] * len(sounds)
+
+    lines = speech.TextFile("lines", ['*a* [pause 1s] <sub alias="b">c</sub>'])
+    assert speech.evaluate(model, clips, HearsAB(), 0, 0, text_file=lines)["model"]["wer"] == 0
+    assert speech.evaluate(model, clips, HearsAB(), 0, 0)["model"]["wer"] == pytest.approx(1 / 3)
+
+
 @pytest.mark.usefixtures("own_registry")
 def test_a_plug_in_named_mos_takes_the_place_of_the_built_in_measure(beeps_run, spectrum_as_speaker):
     @audiotrain.register("metric", "mos")
