@@ -31,9 +31,10 @@ hydra:
   sweep: {dir: "", subdir: ""}  # For --multirun. By default run_dir, and a name made of each job's values.
 
 # Some defaults are computed from other keys. Setting such a key replaces the computation.
-#   ${by_start:A,B,C}        A from scratch, B when fine-tuning, and C, if given, when fine-tuning with LoRA.
+#   ${by_start:A,B,C}        A from scratch, B from init_from or the base voice, and C, if given, with LoRA.
 #   ${by_minutes:A,B,C,D,E}  A for under 10 minutes of training audio, B under 30, C under 60, D under 300, or else E.
 #   ${by_passes:N,A,B}       The number of steps that make N passes over the training audio, at least A and at most B.
 #   ${within_run:A}          A steps, but at most a quarter of the run.
 #   ${if_speech:A,B}         A for speech and B for music.
+#   ${if_base:A,B}           A with speech.base=true, or else B.
 #   ${total_steps:}          The number of optimizer updates in the run.

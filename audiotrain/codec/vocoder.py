@@ -72,12 +72,18 @@ class ProductQuantiser(nn.Module):
     def code_vectors(self, width: int) -> Tensor:
         return F.pad(self.codes, (0, width - self.codes.shape[2]))
 
+    def axes(self, width: int) -> Tensor:
+        """[K * width, features]: what each component of the `code_vectors` adds to the mean."""
+        groups = (self.basis * self.scales).T.split(self.widths)
+        return torch.cat([F.pad(group, (0, 0, 0, width - len(group))) for group in groups])
+
 
 STEPS_PER_FRAME = 2
 APERIODICITY_WIDTHS = (6,)
 ENVELOPE_WIDTHS = (1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5, 5, 6, 6, 6)
 SEMITONES = 12 * math.log2(HIGHEST_HZ / LOWEST_HZ)
 SEMITONES_IN_A_UNIT = 4  # Scales the pitch's code vectors. It is about the standard deviation of one voice.
+MAP_RIDGE = 0.3  # Regularises `code_map`, as a share of the weakest component's deviation.
 FORMANT_POINTS = 21  # Formants are the envelope minus its moving average over this many points.
 
 
@@ -135,6 +141,30 @@ class Vocoder(Codec):
         pitch = (semitones - self.usual_pitch) / SEMITONES_IN_A_UNIT
         pitch_vectors = F.pad(pitch[:, None], (0, width - 1)).expand(STEPS_PER_FRAME, -1, -1)
         return torch.cat([pitch_vectors, self.aperiodicity.code_vectors(width), self.envelope.code_vectors(width)])
+
+    def code_map(self, target: "Vocoder") -> Tensor:
+        """The matrix that takes a frame's flattened `code_vectors` to those of a vocoder that was fitted on other audio.
+
+        It keeps the frame's deviation from the mean, in the band that both vocoders have. Above that band, the frame
+        gets what the target's own audio makes most likely.
+        """
+        width = self.code_vectors().shape[2]
+        shared_top = min(float(self.top_hertz), float(target.top_hertz))
+
+        def axes(vocoder: Vocoder, name: str) -> Tensor:
+            """Those of one quantiser, resampled to the shared band."""
+            own = getattr(vocoder, name).axes(width).unflatten(1, (STEPS_PER_FRAME, -1))
+            last = own.shape[2] - 1
+            top = last * math.log1p(shared_top / MEL_CORNER_HZ) / math.log1p(float(vocoder.top_hertz) / MEL_CORNER_HZ)
+            weights = (1 - (torch.linspace(0, top, last + 1) - torch.arange(last + 1)[:, None]).abs()).clamp(min=0)
+            return (own @ weights).flatten(1).double()
+
+        blocks = [torch.eye(STEPS_PER_FRAME * width)]  # Pitch has the same scale in every vocoder.
+        for name in ("aperiodicity", "envelope"):
+            ours, theirs = axes(self, name), axes(target, name)
+            ridge = (MAP_RIDGE * getattr(target, name).scales.min()) ** 2 * torch.eye(len(theirs))
+            blocks.append(torch.linalg.solve(theirs @ theirs.T + ridge, theirs @ ours.T).float().T)
+        return torch.block_diag(*blocks)
 
     def pitch(self, tokens: Tensor) -> Tensor:
         """The pitch of [K, T] tokens at each half of a frame, in semitones above `LOWEST_HZ` and on the CPU."""

@@ -31,7 +31,7 @@ from audiotrain.config.files import GROUPS, MODEL_SCALE, OVERLAY_GROUPS, Origin
 from audiotrain.config.keys import TARGET, ConfigData, flatten, has_target, is_within
 from audiotrain.config.layers import Defaults, Layer, LayerLoader
 from audiotrain.config.overrides import Override, escaped, is_text_key, text_value
-from audiotrain.config.settings import TEXT_ENCODER, Config, task_of
+from audiotrain.config.settings import TEXT_ENCODER, Config, starts_from_base_voice, task_of
 from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError, first_line, without_credentials
 from audiotrain.utils.files import StrPath
@@ -416,9 +416,13 @@ def _if_speech(speech: Any, music: Any, *, _root_: Any) -> Any:
     return music if task_of(_root_) == "music" else speech
 
 
+def _if_base(with_base: Any, without: Any, *, _root_: Any) -> Any:
+    return with_base if _root_["speech"]["base"] is True else without
+
+
 def _by_start(scratch: Any, finetune: Any, lora: Any = None, *, _root_: Any) -> Any:
     if not _root_["init_from"]:
-        return scratch
+        return finetune if starts_from_base_voice(_root_) else scratch
     if lora is not None and _root_["lora"]["rank"]:
         return lora
     return finetune
@@ -454,5 +458,5 @@ def _are_positive(*values: Any) -> bool:
     return all(isinstance(value, int | float) and 0 < value < math.inf for value in values)
 
 
-for resolver in (_if_speech, _by_start, _by_minutes, _by_passes, _total_steps, _within_run):
+for resolver in (_if_speech, _if_base, _by_start, _by_minutes, _by_passes, _total_steps, _within_run):
     OmegaConf.register_new_resolver(resolver.__name__.lstrip("_"), resolver, replace=True)

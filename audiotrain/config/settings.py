@@ -59,6 +59,19 @@ from audiotrain.utils.errors import UserError
 
 TEXT_ENCODER = "conditioners.description.model"
 TASK_OF_TEXT_ENCODER = {"transcript": "speech", "phones": "voice"}
+BASE_VOICE_SETTINGS = {
+    "speech.base": True,
+    TEXT_ENCODER: "phones",
+    "conditioners.description.phones.dim": 128,
+    "conditioners.description.phones.num_layers": 3,
+    "transformer_lm.dim": 128,
+    "transformer_lm.num_layers": 3,
+    "transformer_lm.num_heads": 4,
+    "transformer_lm.hidden_scale": 2,
+    "transformer_lm.rotary": True,
+    "codec._target_": "audiotrain.codec.vocoder.Vocoder",
+    "codec.widths": None,
+}
 
 
 class Rule(enum.Flag):
@@ -373,6 +386,7 @@ class Conditioners(Section):
 class Speech(Section):
     language: Annotated[Text | None, Rule.FIXED]
     phonemes: Annotated[Flag, Rule.FIXED, Rule.FROM_BASE]
+    base: Annotated[bool | Literal["aligner"], must_be("one of true, false, aligner"), Rule.FIXED]
     lexicon: OptionalPath
     end_token: Annotated[Flag, Rule.FIXED, Rule.FROM_BASE]
     length_jitter: Probability
@@ -618,6 +632,18 @@ class Config(Section):
 def task_of(config: Any) -> str:
     """music, speech or voice. The text encoder decides. `config` is anything that reads by key."""
     return TASK_OF_TEXT_ENCODER.get(config["conditioners"]["description"]["model"], "music")
+
+
+def starts_from_base_voice(config: Any) -> bool:
+    """Whether a new model takes the base voice's weights, which fit only a model of the same size and codec."""
+
+    def value_of(key: str) -> Any:
+        node = config
+        for name in key.split("."):
+            node = node[name] if hasattr(node, "keys") and name in node else None
+        return node
+
+    return not config["init_from"] and all(value_of(key) == value for key, value in BASE_VOICE_SETTINGS.items())
 
 
 def total_steps(config: Any) -> int:

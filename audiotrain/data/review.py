@@ -272,7 +272,8 @@ def _without_misaligned_clips(config: Config, corpus: Corpus, old_run: bool) -> 
         causes |= {id(clip): f"eSpeak cannot read {found[0]!r}" for clip, found in unreadable if found}
     spoken = [clip for clip in clips if id(clip) not in causes]
     cache = cache_folder(config.cache.path)
-    alignments = align_corpus(spoken, [symbols_of[id(clip)] for clip in spoken], cache, by_speaker=not old_run)
+    from_base = bool(config.speech.base) and phonemes
+    alignments = align_corpus(spoken, [symbols_of[id(clip)] for clip in spoken], cache, not old_run, from_base)
     causes |= {id(clip): aligned.misfit for clip, aligned in zip(spoken, alignments, strict=True) if aligned.misfit}
 
     if not config.init_from and sum(clip.duration for clip in clips) < VOICE_FEWEST_MINUTES * 60:

@@ -1,11 +1,15 @@
-"""A forced aligner: an HMM of phones, trained from a flat start on the recordings that it then aligns."""
+"""A forced aligner: an HMM of phones, fitted to the recordings that it then aligns.
+
+It is either adapted from the base voice's aligner, or trained from a flat start.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from audiotrain.text.phones import GAP, Phone
+from audiotrain.text.phones import GAP, Phone, nearest_symbol
 from audiotrain.utils.errors import UserError
 
 try:
@@ -66,7 +70,11 @@ SILENCE = 0  # The class that every pause emits.
 ROUNDS = 24
 DIAGONAL_ROUNDS = 8  # Rounds with a diagonal covariance. A weak model escapes a poor start more easily.
 UNFILTERED_ROUNDS = 12  # After these rounds, clips that do not fit are left out of training.
-ADAPTING_ROUNDS = 2
+CHANNEL_ROUNDS = 2
+ADAPTATION_ROUNDS = 8
+UNFILTERED_ADAPTATION_ROUNDS = 3
+START_FRAMES = 20.0  # In adaptation, the mean that a state started with counts as this many frames.
+IDENTITY_FRAMES = 2000.0  # Pulls the adaptation's affine transform toward the identity.
 PRIOR_FRAMES = 2.0  # Pulls a rare state toward the mean of all.
 WORD_PAUSE_PENALTY = -12.0  # Without it, the closure of a stop consonant would be taken for a pause.
 CHANNEL_PRIOR_FRAMES = 20
@@ -107,6 +115,41 @@ class Aligner:
         self._first_class = {symbol: 1 + STATES_PER_PHONE * row for row, symbol in enumerate(sorted(symbols))}
         self._classes = 1 + STATES_PER_PHONE * len(self._first_class)
 
+    def save(self, path: Path) -> None:
+        np.savez(path, symbols=list(self._first_class), means=self._means, covariance=self._covariance)
+
+    @classmethod
+    def load(cls, path: Path, symbols: Iterable[str]) -> Self:
+        """A saved aligner, for these symbols. A symbol that it lacks takes the states of the most similar sound."""
+        with np.load(path) as saved:
+            known, means, covariance = saved["symbols"].tolist(), saved["means"], saved["covariance"]
+        first_class = cls(known)._first_class
+        aligner = cls(symbols)
+        firsts = [first_class[nearest_symbol(symbol, known)] for symbol in aligner._first_class]
+        rows = [SILENCE, *(first + state for first in firsts for state in range(STATES_PER_PHONE))]
+        aligner._set_gaussians(means[rows], covariance)
+        return aligner
+
+    def adapt(self, utterances: Sequence[Utterance], advance: Callable[[int], None]) -> None:
+        """Adapt a loaded aligner to a speaker. `advance(1)` is called after each of the `ADAPTATION_ROUNDS`.
+
+        One affine transform moves all the means (MLLR), also those of sounds that are rare here. Each mean then
+        follows its own frames, as far as it has any (MAP).
+        """
+        start = self._means
+        chains = [self._chain(utterance.phones) for utterance in utterances]
+        adapted = list(utterances)
+        trusted = list(range(len(utterances)))
+        for number in range(ADAPTATION_ROUNDS):
+            fits = [self._align(*pair) for pair in zip(adapted, chains, strict=True)]
+            adapted = [self._adapted(utterance, fit.classes) for utterance, fit in zip(utterances, fits, strict=True)]
+            if number >= UNFILTERED_ADAPTATION_ROUNDS:
+                trusted = np.flatnonzero(~misfits(fits)).tolist() or trusted
+            features = np.concatenate([adapted[index].features for index in trusted])
+            classes = np.concatenate([fits[index].classes for index in trusted])
+            self._estimate(features, classes, self._transformed(start, features, classes), START_FRAMES)
+            advance(1)
+
     def fit(
         self, utterances: Sequence[Utterance], advance: Callable[[int], None], start: "Aligner | None" = None
     ) -> None:
@@ -123,7 +166,8 @@ class Aligner:
         trusted = list(range(len(utterances)))
         for number in range(ROUNDS):
             features = np.concatenate([adapted[index].features for index in trusted])
-            self._estimate(features, np.concatenate([classes[index] for index in trusted]), number < DIAGONAL_ROUNDS)
+            frame_classes = np.concatenate([classes[index] for index in trusted])
+            self._estimate(features, frame_classes, features.mean(0), PRIOR_FRAMES, number < DIAGONAL_ROUNDS)
             if number >= DIAGONAL_ROUNDS:
                 adapted = [self._adapted(*pair) for pair in zip(utterances, classes, strict=True)]
             fits = [self._align(*pair) for pair in zip(adapted, chains, strict=True)]
@@ -135,7 +179,7 @@ class Aligner:
     def align(self, utterance: Utterance) -> Fit:
         chain = self._chain(utterance.phones)
         fit = self._align(utterance, chain)
-        for _ in range(ADAPTING_ROUNDS):
+        for _ in range(CHANNEL_ROUNDS):
             fit = self._align(self._adapted(utterance, fit.classes), chain)
         return fit
 
@@ -151,16 +195,28 @@ class Aligner:
             states.append((first + 2, 0.0, False, index))
         return _Chain(*map(np.array, zip(*states, strict=True)))
 
-    def _estimate(self, features: np.ndarray, classes: np.ndarray, diagonal: bool) -> None:
+    def _transformed(self, means: np.ndarray, features: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """`means` under the affine transform that brings them closest to their frames of speech."""
+        inputs = np.column_stack([means / np.sqrt(self._covariance.diagonal()), np.ones(len(means))])
+        is_speech = classes != SILENCE
+        rows, errors = inputs[classes[is_speech]], features[is_speech] - means[classes[is_speech]]
+        ridge = IDENTITY_FRAMES * np.eye(inputs.shape[1])
+        return means + inputs @ np.linalg.solve(rows.T @ rows + ridge, rows.T @ errors)
+
+    def _estimate(
+        self, features: np.ndarray, classes: np.ndarray, prior: np.ndarray, prior_frames: float, diagonal: bool = False
+    ) -> None:
         counts = np.bincount(classes, minlength=self._classes)[:, None]
         sums = np.stack([np.bincount(classes, column, self._classes) for column in features.T], 1)
-        means = (sums + PRIOR_FRAMES * features.mean(0)) / (counts + PRIOR_FRAMES)
+        means = (sums + prior_frames * prior) / (counts + prior_frames)
         residuals = features - means.astype(np.float32)[classes]
         covariance = residuals.T @ residuals / len(residuals) + 1e-4 * np.eye(features.shape[1])
-        if diagonal:
-            covariance = np.diag(covariance.diagonal())
+        self._set_gaussians(means, np.diag(covariance.diagonal()) if diagonal else covariance)
+
+    def _set_gaussians(self, means: np.ndarray, covariance: np.ndarray) -> None:
         # With a shared covariance, the log likelihoods are linear in the features, up to a common term.
         self._means = means.astype(np.float32)
+        self._covariance = covariance
         self._precision = np.linalg.inv(covariance).astype(np.float32)
         self._weights = self._precision @ self._means.T
         self._biases = -0.5 * (self._means * self._weights.T).sum(1)

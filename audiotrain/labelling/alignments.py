@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy.fft import dct, rfft
@@ -19,6 +19,9 @@ from audiotrain.corpus.clip_table import as_heard
 from audiotrain.text.phones import COMMA, GAP, Phone, phones_of
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import Store, key_of, locked
+
+if TYPE_CHECKING:
+    from audiotrain.labelling.aligner import Aligner, Utterance
 
 # The aligner's features: MFCCs with their deltas, every 10 ms.
 RATE = 16000
@@ -63,6 +66,7 @@ def _mel_filters() -> np.ndarray:
     return np.maximum(1 - np.abs(places[:, None] - np.arange(MELS)), 0).astype(np.float32)
 
 
+BASE_ALIGNER = Path(__file__).parent.parent / "weights/base_voice/aligner.npz"
 METHOD = 1  # Part of the cache key. Increment it when a change to the aligner alters its results.
 FITTED_SECONDS = 3600  # More does not improve a few hundred Gaussians.
 MIN_SPEAKER_SECONDS = 20  # A speaker with this much audio gets a separately adapted aligner.
@@ -83,15 +87,17 @@ class Alignment(NamedTuple):
 
 # A clip's cached alignment: each phone's duration in frames, each phone's pitch in semitones, and `Alignment.misfit`.
 Record = tuple[list[int], list[float], str]
+Groups = dict[str | None, list[int]]  # The clips of each speaker. Those of speakers with little audio are under None.
 
 
 def align_corpus(
-    clips: Sequence[Clip], transcripts: Sequence[str], cache: Path, by_speaker: bool = True
+    clips: Sequence[Clip], transcripts: Sequence[str], cache: Path, by_speaker: bool = True, from_base: bool = False
 ) -> list[Alignment]:
     """Train an aligner on these clips and align each of them.
 
     `transcripts` are in a voice's symbols, and each must have at least one phone. `by_speaker` adapts the aligner to
-    each speaker, and compares a clip's fit only with the same speaker's other clips.
+    each speaker, and compares a clip's fit only with the same speaker's other clips. `from_base` adapts the base
+    voice's aligner, which knows only phonemes, and needs far less audio than a flat start.
     """
     if not clips:
         return []
@@ -107,17 +113,19 @@ def align_corpus(
     seconds: dict[str, float] = defaultdict(float)
     for clip in clips:
         seconds[clip.speaker] += clip.duration
-    groups = defaultdict(list)  # Speakers with too little audio for an aligner of their own are under None.
+    groups: Groups = defaultdict(list)
     for index, clip in enumerate(clips):
         groups[clip.speaker if by_speaker and seconds[clip.speaker] >= MIN_SPEAKER_SECONDS else None].append(index)
     key = key_of(METHOD, sorted(contents), *(["by speaker"] if len(groups) > 1 else []))
+    if from_base:
+        key = key_of(key, BASE_ALIGNER.read_bytes())
 
     store = Store(cache / "alignments")
     with locked(store.folder):
         stored = store.get(key)
         if stored is None:
             with audio.reading_forward():
-                stored = store.put(key, json.dumps(_align(clips, phones, groups)).encode())
+                stored = store.put(key, json.dumps(_align(clips, phones, groups, from_base)).encode())
     records = json.loads(bytes(stored))
     return [_alignment(phones[place], *records[place]) for place in np.argsort(order)]
 
@@ -127,38 +135,79 @@ def _sample(clips: Sequence[Clip], indices: list[int], seconds: float) -> list[i
     return indices[:: math.ceil(sum(clips[index].duration for index in indices) / seconds)]
 
 
-def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]], groups: dict[str | None, list[int]]) -> list[Record]:
-    from audiotrain.labelling.aligner import ROUNDS, Aligner, Utterance, misfits  # numba is slow to import.
+class _Features:
+    """The aligner's input for a corpus's clips. That of the `sampled` clips, which aligners are fitted on, is kept."""
+
+    def __init__(self, clips: Sequence[Clip], phones: Sequence[list[Phone]], sampled: set[int]) -> None:
+        self._clips = clips
+        self._phones = phones
+        self.symbols = {phone.symbol for row in phones for phone in row if not phone.is_pause}
+        self.in_shard_order = sorted(range(len(clips)), key=lambda index: clips[index].place_in_shard)
+        self._mfccs = {index: _mfccs(_samples(clips[index])) for index in self.in_shard_order if index in sampled}
+        # Subtracting each speaker's mean features lets different voices and microphones share one model.
+        speech = defaultdict(list)
+        for index, (features, is_loud) in self._mfccs.items():
+            speech[clips[index].speaker].append(features[is_loud])
+        self._speaker_means = {speaker: np.concatenate(speech.pop(speaker)).mean(0) for speaker in list(speech)}
+
+    def utterance(self, index: int, samples: np.ndarray | None = None) -> "Utterance":
+        """A clip that was not sampled needs its `samples`."""
+        from audiotrain.labelling.aligner import Utterance
+
+        features, is_loud = self._mfccs[index] if samples is None else _mfccs(samples)
+        mean = self._speaker_means.get(self._clips[index].speaker, features[is_loud].mean(0))
+        return Utterance(features - mean, is_loud, self._phones[index])
+
+
+def train_base_aligner(clips: Sequence[Clip], transcripts: Sequence[str]) -> "Aligner":
+    """One aligner for all of these clips' speakers, from a flat start."""
+    features = _Features(clips, list(map(phones_of, transcripts)), set(range(len(clips))))
+    return _from_flat_start(features, features.in_shard_order, {})[None]
+
+
+def _from_flat_start(features: _Features, pooled: list[int], speakers: Groups) -> dict[str | None, "Aligner"]:
+    """An aligner for the `pooled` clips under None, and one that is refitted from it for each of `speakers`."""
+    from audiotrain.labelling.aligner import ROUNDS, Aligner  # numba is slow to import.
+
+    aligners = {speaker: Aligner(features.symbols) for speaker in (None, *speakers)}
+    with console.progress("Fitting the aligner", ROUNDS * len(aligners)) as advance:
+        aligners[None].fit(list(map(features.utterance, pooled)), advance)
+        for speaker, indices in speakers.items():
+            aligners[speaker].fit(list(map(features.utterance, indices)), advance, start=aligners[None])
+    return aligners
+
+
+def _from_base(features: _Features, groups: Groups) -> dict[str | None, "Aligner"]:
+    from audiotrain.labelling.aligner import ADAPTATION_ROUNDS, Aligner
+
+    aligners = {speaker: Aligner.load(BASE_ALIGNER, features.symbols) for speaker in groups}
+    with console.progress("Adapting the aligner", ADAPTATION_ROUNDS * len(groups)) as advance:
+        for speaker, indices in groups.items():
+            aligners[speaker].adapt(list(map(features.utterance, indices)), advance)
+    return aligners
+
+
+def _align(clips: Sequence[Clip], phones: Sequence[list[Phone]], groups: Groups, from_base: bool) -> list[Record]:
+    from audiotrain.labelling.aligner import misfits
 
     seconds = max(FITTED_SECONDS / len(groups), FITTED_SPEAKER_SECONDS)
     fitted_on = {speaker: _sample(clips, indices, seconds) for speaker, indices in groups.items()}
-    sampled = set().union(*fitted_on.values())
-    in_shard_order = sorted(range(len(clips)), key=lambda index: clips[index].place_in_shard)
-    mfccs = {index: _mfccs(_samples(clips[index])) for index in in_shard_order if index in sampled}
-    # Subtracting each speaker's mean features lets different voices and microphones share one model.
-    speech = defaultdict(list)
-    for index, (features, is_loud) in mfccs.items():
-        speech[clips[index].speaker].append(features[is_loud])
-    speaker_means = {speaker: np.concatenate(speech.pop(speaker)).mean(0) for speaker in list(speech)}
-
-    def utterance(index: int, features: np.ndarray, is_loud: np.ndarray) -> Utterance:
-        mean = speaker_means.get(clips[index].speaker, features[is_loud].mean(0))
-        return Utterance(features - mean, is_loud, phones[index])
-
-    symbols = {phone.symbol for row in phones for phone in row if not phone.is_pause}
-    shared = Aligner(symbols)
-    own = {speaker: Aligner(symbols) for speaker in groups if speaker is not None and len(groups) > 1}
-    with console.progress("Fitting the aligner", ROUNDS * (1 + len(own))) as advance:
-        pooled = _sample(clips, sorted(sampled), FITTED_SECONDS) if own else sorted(sampled)
-        shared.fit([utterance(index, *mfccs[index]) for index in pooled], advance)
-        for speaker, aligner in own.items():
-            aligner.fit([utterance(index, *mfccs[index]) for index in fitted_on[speaker]], advance, start=shared)
+    sampled = sorted(set().union(*fitted_on.values()))
+    features = _Features(clips, phones, set(sampled))
+    if from_base:
+        aligners = _from_base(features, fitted_on)
+    elif len(groups) == 1:
+        aligners = _from_flat_start(features, sampled, {})
+    else:
+        speakers: Groups = {speaker: indices for speaker, indices in fitted_on.items() if speaker is not None}
+        aligners = _from_flat_start(features, _sample(clips, sampled, FITTED_SECONDS), speakers)
 
     fits, timings, reasons = {}, {}, {}
     with console.progress("Aligning", len(clips)) as advance:
-        for index in in_shard_order:
+        for index in features.in_shard_order:
             samples = _samples(clips[index])
-            fits[index] = own.get(clips[index].speaker, shared).align(utterance(index, *_mfccs(samples)))
+            aligner = aligners.get(clips[index].speaker) or aligners[None]
+            fits[index] = aligner.align(features.utterance(index, samples))
             semitones = 12 * np.log2(track_pitch(samples, RATE, STEP).hertz / REFERENCE_HZ)
             durations = fits[index].durations
             if durations is None:

@@ -126,7 +126,8 @@ class AlignedTTSModel(TTSModel):
         # The review's alignments are in the cache, unless a base model reads other symbols than the review used.
         cache = cache_folder(config.cache.path)
         reviewed = corpus.reviewed or [clip for clip in corpus.clips if clip.split != "test"]
-        aligned = align_corpus(reviewed, self.texts_as_read(reviewed, cache), cache)
+        from_base = bool(config.speech.base) and self.speaking.phonemes
+        aligned = align_corpus(reviewed, self.texts_as_read(reviewed, cache), cache, from_base=from_base)
         by_clip = dict(zip(map(id, reviewed), aligned, strict=True))
         alignments = [by_clip[id(clip)] for clip in clips]
         tokenizer = self.conditioner.text.tokenizer

@@ -9,6 +9,7 @@ from audiotrain.utils.console import count
 from audiotrain.utils.errors import listing, markdown, markdown_code, python_string
 
 NON_COMMERCIAL = "CC BY-NC 4.0: **non-commercial use only**"
+BASE_VOICE = "audiotrain's base voice"
 # By a pattern for the published model's name.
 LICENCES = {
     r"facebook/(musicgen|encodec).*|encodec_24khz": NON_COMMERCIAL,
@@ -16,6 +17,7 @@ LICENCES = {
     r"descript/dac_\w+": "MIT",
     r"parler-tts/parler-tts-\w+-v1": "Apache 2.0",
     r"kyutai/mimi": "CC BY 4.0, which permits commercial use, with credit to Kyutai",
+    BASE_VOICE: "MIT. It was trained on the synthetic speech of eSpeak NG and of two public-domain Piper voices.",
 }
 UNKNOWN = "not known here. Meta's MusicGen and EnCodec, and all that is made from them, are non-commercial."
 PIPELINE_TAGS = {"music": "text-to-audio", "speech": "text-to-speech"}  # The Hugging Face hub's names.

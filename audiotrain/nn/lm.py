@@ -443,6 +443,13 @@ class CodeLanguageModel(LanguageModel):
         centred = vectors - vectors.mean(1, keepdim=True)
         self.codes[:, : self.codebook_size] = centred / centred[centred != 0].std()
 
+    @torch.no_grad()
+    def change_basis(self, to_old: Tensor, from_old: Tensor) -> None:
+        """Make weights that were trained on other codes fit `codes`. The matrices map flattened frames of vectors."""
+        self.embedding.weight.copy_(self.embedding.weight @ to_old.T)
+        vector_heads = self.heads.weight.view(self.codebooks, self.code_width + 1, -1)[:, : self.code_width]
+        vector_heads.copy_((from_old.T @ vector_heads.flatten(0, 1)).view_as(vector_heads))
+
     def embed(self, tokens: Tensor) -> Tensor:
         vectors = F.embedding(tokens + self._table_offsets(tokens.device), self.codes.flatten(0, 1))
         if self.training and self.input_noise:

@@ -169,3 +169,14 @@ def traits_of(symbol: str) -> list[bool]:
     """A flag for each of `TRAITS`. Diacritics are ignored, and a symbol that is not IPA has no trait."""
     letter = symbol[0] if symbol[0] in LETTERS else unicodedata.normalize("NFD", symbol)[0]
     return [letter in letters for letters in TRAITS.values()]
+
+
+def nearest_symbol(symbol: str, known: Sequence[str]) -> str:
+    """The symbol itself if it is known, or else its letter without diacritics, or else the most similar sound."""
+    traits = traits_of(symbol)
+
+    def distance(other: str) -> tuple[bool, bool, int, int]:
+        differences = sum(ours != theirs for ours, theirs in zip(traits, traits_of(other), strict=True))
+        return other != symbol, other != symbol[0], differences, len(other)
+
+    return min(known, key=distance)

@@ -36,7 +36,7 @@ from audiotrain.models.base import LOSSES_PREFIX, AudioLM
 from audiotrain.models.description import to_config
 from audiotrain.nn.context import to_device
 from audiotrain.nn.lora import narrow_lora_base
-from audiotrain.training import finetuning, models, parts, training_state
+from audiotrain.training import base_voice, finetuning, models, parts, training_state
 from audiotrain.training.callbacks.base import StepCallback, ends_an_update, find_callback
 from audiotrain.training.callbacks.schedule import check_schedule
 from audiotrain.training.datamodule import DataModule
@@ -109,6 +109,7 @@ class Solver(LightningModule):
                 model = finetuning.inherited_model(config, clips)
             else:
                 model = models.new_model(config, clips)
+                base_voice.initialise(config, model)
         finetuning.freeze(model, config.freeze)
         parts.attach_losses(config, model, stored_losses)
         return model

@@ -31,6 +31,7 @@ conditioners:  # conditioners.NAME._target_ adds an audiotrain.FrameConditioner 
 speech:  # For speech models only.
   language: null       # For spelling out numbers, and for phonemes. By default the data's language column, or else en.
   phonemes: false      # Read phonemes in place of characters. It needs the phonemes extra.
+  base: false          # Start tts/voice from the built-in base voice. `aligner` takes only the base's aligner.
   lexicon: null        # A file of your own pronunciations, such as "Nguyen = win". It is stored with the model.
   end_token: true      # Train the model to predict where an utterance ends.
   length_jitter: 0.05  # The relative error that training adds to the length that transformer_lm.progress is told.
