@@ -76,7 +76,9 @@ def upgrade_description(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 # By config file: the values that keep a run as it was, for keys that came later and are now on by default.
-LATER_DEFAULTS: dict[str, dict[str, Any]] = {"solver/tts/voice": {"datasource.clean": False}}
+LATER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "solver/tts/voice": {"datasource.clean": False, "datasource.min_total_duration": 0, "speech.base": False}
+}
 
 
 def stored_defaults(stored: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -92,6 +94,7 @@ BEFORE_THEY_WERE_KEYS = {
     "conditioners.melody.place": "auto",
     "datasource.clean": False,
     "datasource.default_caption": None,
+    "speech.base": False,
     "codebooks_pattern.modeling": None,
     "codebooks_pattern.delay.delays": None,
 }

@@ -277,6 +277,8 @@ def _speech(config: Config) -> Iterator[str]:
         yield "conditioners.melody.use is for music. Use solver=musicgen/melody, or leave it out."
     if config.datasource.default_caption and not config.init_from:
         yield "datasource.default_caption is for music, or for fine-tuning a Parler-TTS. Leave it out."
+    if config.speech.base and config.task != "voice":
+        yield "speech.base is for solver=tts/voice. To start another solver from a trained model, use init_from."
     if learns_alignment and config.task == "voice":
         yield "transformer_lm.progress and speech.ctc_weight help to find an alignment, and tts/voice is given one."
 

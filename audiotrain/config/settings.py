@@ -193,6 +193,7 @@ class Datasource(Section):
     min_duration: NonNegative
     max_duration: Positive | None
     max_dropped: Probability
+    min_total_duration: NonNegative
     allow_change: Flag
     minutes: Positive | None
     max_sample_rate: PositiveInt | None

@@ -51,6 +51,7 @@ class Limits:
     max_duration: float | None = None
     max_dropped: float = 0.5  # The share of clips that may be dropped before training refuses to start.
     transcripts: bool = False  # True for speech, where a clip needs text that fits its audio.
+    min_total_duration: float = 0.0  # Seconds of usable audio, under which training refuses to start.
 
 
 def audit(clips: list[Clip], limits: Limits, cache: Path) -> tuple[list[Clip], list[Problem]]:

@@ -181,4 +181,12 @@ def refusal(corpus: Corpus, limits: Limits) -> str | None:
             f"datasource.max_dropped={limits.max_dropped:g} allows. "
             f"{', '.join(fixes)}, or raise that share to train on the rest."
         )
+    if limits.min_total_duration:
+        seconds = seconds_of(corpus.part("train")) + seconds_of(corpus.part("valid"))
+        if seconds < limits.min_total_duration:
+            return (
+                f"There are {seconds:.1f} s of usable audio, and training needs at least "
+                f"{limits.min_total_duration:g} s (datasource.min_total_duration). "
+                "A voice is good from a minute, and better from five. To record more: python -m audiotrain record DIR"
+            )
     return None

@@ -3,13 +3,11 @@
 A family is named as in `config.task`: music, speech or voice. Parler-TTS reads its data as speech does.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
+from audiotrain.config.settings import Config, starts_from_base_voice
 from audiotrain.corpus.audit import Limits
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.clip_table import Corpus, disk_cached, seconds_of, texts_of
@@ -25,13 +23,10 @@ from audiotrain.text.transcripts import language_of, to_symbols, words_without_p
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError, listing
 
-if TYPE_CHECKING:
-    from audiotrain.config.settings import Config
-
 TEXTS_SAMPLED = 1000
 MAX_UNREADABLE_SHARE = 0.1  # Of the transcripts.
 HOURS_TO_LEARN_TO_READ = 5  # With much less speech, cross-attention finds no alignment.
-VOICE_FEWEST_MINUTES = 10
+SCRATCH_VOICE_MINUTES = 10
 VOICE_LONGEST_SECONDS = 600  # The aligner's memory grows with the square of a clip's length.
 VOICE_PACKAGES = ("numba", "parselmouth")
 MISALIGNED = "words do not fit the audio"
@@ -45,7 +40,7 @@ def limits_of(config: Config) -> Limits:
         longest = longest or config.dataset.segment_duration
     elif config.task == "voice":
         longest = longest or VOICE_LONGEST_SECONDS
-    return Limits(source.min_duration, longest, source.max_dropped, transcripts=config.task != "music")
+    return Limits(source.min_duration, longest, source.max_dropped, config.task != "music", source.min_total_duration)
 
 
 def needs_whole_clips(config: Config) -> bool:
@@ -276,8 +271,9 @@ def _without_misaligned_clips(config: Config, corpus: Corpus, old_run: bool) -> 
     alignments = align_corpus(spoken, [symbols_of[id(clip)] for clip in spoken], cache, not old_run, from_base)
     causes |= {id(clip): aligned.misfit for clip, aligned in zip(spoken, alignments, strict=True) if aligned.misfit}
 
-    if not config.init_from and sum(clip.duration for clip in clips) < VOICE_FEWEST_MINUTES * 60:
-        notes.append(f"under {VOICE_FEWEST_MINUTES} minutes seldom make a clear voice. Aim for 30, or use init_from")
+    is_from_scratch = not config.init_from and not starts_from_base_voice(config)
+    if is_from_scratch and sum(clip.duration for clip in clips) < SCRATCH_VOICE_MINUTES * 60:
+        notes.append(f"without the base voice, under {SCRATCH_VOICE_MINUTES} minutes seldom make a clear voice")
     if config.speech.phonemes and not phonemes:
         notes.append(f"eSpeak has no phonemes for {language}, so the voice reads letters")
     kept = [clip for clip in corpus.clips if id(clip) not in causes]

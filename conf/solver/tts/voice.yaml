@@ -1,6 +1,6 @@
 # @package _global_
 # Text to speech from minutes or hours of recordings, on a CPU. It needs little data because the phonemes are aligned
-# with the audio before training.
+# with the audio before training, and because it starts from a base voice.
 defaults:
   - /model: by_data
   - _self_
@@ -12,13 +12,17 @@ transformer_lm: {rotary: true, hidden_scale: 2, dropout: 0.1}
 conditioners:
   description:
     phones:
-      dim: ${by_minutes:128,128,128,192,256}
+      dim: ${if_base:128,${by_minutes:128,128,128,192,256}}
       num_layers: 3
       dropout: ${by_minutes:0.2,0.2,0.2,0.15,0.1}
   labels: {dropout: 0.0}
-speech: {phonemes: true, end_token: false, length_jitter: 0.0}
+speech:
+  base: ${by_minutes:true,true,true,true,aligner}  # Five hours are enough to train a larger model from scratch.
+  phonemes: true
+  end_token: false
+  length_jitter: 0.0
 classifier_free_guidance: {training_dropout: 0.05, inference_coef: 1.0}
-datasource: {valid_fraction: 0.03, clean: auto}
+datasource: {valid_fraction: 0.03, clean: auto, min_total_duration: 20}
 dataset:
   batch_size: 24
   micro_batch_size: 24

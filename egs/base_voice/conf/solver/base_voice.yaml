@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 speech: {base: aligner, language: en}
-datasource: {valid_fraction: 0.01, guess: {language: false}}
+datasource: {valid_fraction: 0.01, clean: false, guess: {language: false}}
 transformer_lm: {dim: 128, num_layers: 3, dropout: 0.05}
 conditioners:
   description:
