@@ -143,7 +143,7 @@ class Vocoder(Codec):
         return torch.cat([pitch_vectors, self.aperiodicity.code_vectors(width), self.envelope.code_vectors(width)])
 
     def code_map(self, target: "Vocoder") -> Tensor:
-        """The matrix that takes a frame's flattened `code_vectors` to those of a vocoder that was fitted on other audio.
+        """The matrix that takes a frame's flattened `code_vectors` to those of a vocoder fitted on other audio.
 
         It keeps the frame's deviation from the mean, in the band that both vocoders have. Above that band, the frame
         gets what the target's own audio makes most likely.
