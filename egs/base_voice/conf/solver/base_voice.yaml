@@ -12,7 +12,7 @@ conditioners:
     phones: {dim: 128, dropout: 0.05}
 classifier_free_guidance: {training_dropout: 0.02}
 dataset: {batch_size: 32, micro_batch_size: 32}
-optim: {steps: 7000, lr: 3e-3}
+optim: {steps: 3000, lr: 3e-3}
 schedule:
   cosine: {warmup: 100}
 valid: {every_steps: 500}
