@@ -15,12 +15,12 @@ from scipy.signal import lfilter
 
 from audiotrain import audio
 from audiotrain.audio import room
-from audiotrain.audio.room import BANDS, BINS, band_powers, band_weights, spectra_of
+from audiotrain.audio.room import BANDS, BINS, band_powers, band_weights
 from audiotrain.training.optimizers import Muon
 
-RATE = 16000
+RATE = 18000  # At 16 kHz, resampling would empty the top bands, and the network would always mute them.
 HOP = RATE // room.FRAME_RATE
-HERTZ = np.linspace(0, RATE / 2, BINS)
+HERTZ = np.linspace(0, 8000, BINS)
 AUDIBLE = HERTZ >= 100  # Rumble does not count in the SNR.
 ROOMS = 1500
 NOISE_SECONDS = 120
@@ -32,9 +32,15 @@ BAND_WIDTH = 16
 LEARNING_RATE = 4e-3
 WARMUP_STEPS = 60
 COMPRESSION = 0.125  # Powers are compared after raising them to this exponent, so that quiet sounds count too.
+LOST_SPEECH_COST = 1.5  # Against noise that is left. Otherwise faint consonants come out too weak.
 MEASUREMENT_WEIGHT = 0.004
 
 rng = np.random.default_rng(0)
+
+
+def stft(samples: np.ndarray) -> np.ndarray:
+    """[frames, BINS]"""
+    return room.spectra_of(samples, RATE)[:, :BINS]
 
 
 def log_uniform(low: float, high: float) -> float:
@@ -55,11 +61,11 @@ def dried_speaker(paths: list[Path]) -> np.ndarray:
     parts = []
     for path in paths:
         samples = audio.read(path, RATE)
-        spectra = spectra_of(samples, RATE)
+        spectra = room.spectra_of(samples, RATE)
         powers = band_powers(spectra) + 1e-12
         echo = lfilter([0, 0, 0, 0, 0, 0.005], [1, -0.75], powers, axis=0)
         gains = np.sqrt(np.maximum(1 - (echo + 2 * np.percentile(powers, 4, axis=0)) / powers, 0.02))
-        parts.append(room.samples_of(spectra * (gains @ band_weights(BINS).T), RATE, len(samples)))
+        parts.append(room.samples_of(spectra * (gains @ band_weights(spectra.shape[1]).T), RATE, len(samples)))
         parts.append(np.zeros(round(log_uniform(0.02, 0.9) * RATE)))
     return np.concatenate(parts).astype(np.float32)
 
@@ -94,10 +100,9 @@ class Simulator:
         self.speakers = [dried_speaker(sorted(speaker.glob("*.flac"))) for speaker in folders]
         self.rooms = [impulse_response() for _ in range(ROOMS)]
         length = NOISE_SECONDS * RATE
-        self.hiss = spectra_of(rng.standard_normal(length), RATE)
-        self.babble = spectra_of(
-            np.concatenate([sum(self.speech(10 * RATE) for _ in range(12)) for _ in range(12)]), RATE
-        )
+        self.hiss = stft(rng.standard_normal(length))
+        crowds = [sum(self.speech(10 * RATE) for _ in range(12)) for _ in range(NOISE_SECONDS // 10)]
+        self.babble = stft(np.concatenate(crowds))
 
     def speech(self, length: int) -> np.ndarray:
         """Resampling moves the pitch, the formants and the pace."""
@@ -105,7 +110,7 @@ class Simulator:
         speed = log_uniform(0.85, 1.3)
         needed = round(length * speed) + HOP
         start = rng.integers(len(samples) - needed)
-        excerpt = soxr.resample(samples[start : start + needed], RATE * speed, RATE, "LQ")[:length]
+        excerpt = soxr.resample(samples[start : start + needed], RATE * speed, RATE)[:length]
         return excerpt if excerpt.std() > 0.01 else self.speech(length)
 
     def noise(self, frames: int) -> np.ndarray:
@@ -118,7 +123,7 @@ class Simulator:
         if rng.random() < 0.2:
             phases = 2 * np.pi * rng.choice([50, 60, 100, 120, log_uniform(80, 2000)]) / RATE * np.arange(frames * HOP)
             phases = phases.astype(np.float32)
-            hum = spectra_of(sum(rng.random() ** 2 * np.sin(k * phases) for k in range(1, rng.integers(2, 7))), RATE)
+            hum = stft(sum(rng.random() ** 2 * np.sin(k * phases) for k in range(1, rng.integers(2, 7))))
             noise += hum[:frames] * (level / np.sqrt(np.mean(np.abs(hum) ** 2)) * log_uniform(0.2, 3))
         if rng.random() < 0.2:
             knots = rng.normal(0, 0.3, rng.integers(2, 12))
@@ -132,7 +137,7 @@ class Simulator:
         length = (frames - room.OVERLAP + 1) * HOP
         dry = self.speech(length)
         voice = response(rng.uniform(1, 5), rng.uniform(-4.5, 2))
-        heard = direct = spectra_of(dry, RATE) * voice
+        heard = direct = stft(dry) * voice
         c50 = room.HIGHEST_C50
         if rng.random() < 0.78:
             impulse = self.rooms[rng.integers(ROOMS)]
@@ -145,7 +150,7 @@ class Simulator:
             wet, near = (fft.irfft(spectrum * fft.rfft(part, size), size) for part in (impulse, first[: RATE // 20]))
             if rng.random() < 0.3:  # The clip starts in the echo of earlier speech.
                 wet[: size - length] += wet[length:]
-            heard, direct = (spectra_of(samples[:length], RATE) * voice for samples in (wet, near))
+            heard, direct = (stft(samples[:length]) * voice for samples in (wet, near))
 
         snr = rng.triangular(3, 20, 52) if rng.random() < 0.75 else rng.uniform(48, 75)
         noise = self.noise(frames)
@@ -203,14 +208,15 @@ def losses(weights: dict[str, torch.Tensor], simulator: Simulator) -> tuple[torc
     cleaned = heard * (2 * COMPRESSION * log_gains).exp()
     target = torch.maximum(direct, heard * 1e-5**COMPRESSION)  # 50 dB less is enough.
     errors = torch.nn.functional.smooth_l1_loss(measured, torch.from_numpy(truth) / room.DB_IN_A_UNIT, beta=0.2)
-    return (cleaned - target).square().mean(), errors
+    costs = torch.where(cleaned < target, LOST_SPEECH_COST, 1.0)
+    return (costs * (cleaned - target).square()).mean(), errors
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path, help="a folder of dry FLAC clips for each speaker")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=3300)
+    parser.add_argument("--steps", type=int, default=4000)
     options = parser.parse_args()
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
