@@ -78,7 +78,7 @@ def _sound_lines(rare_sounds: "list[PhoneCount] | None") -> list[str]:
     return [
         f"Sounds    missing: {', '.join(missing) or 'none'}",
         f"          heard only a few times: {', '.join(rare) or 'none'}",
-        "          A voice says these badly. Record some sentences with words such as those.",
+        "          Record sentences with words such as those, so that the voice learns how the speaker says them.",
     ]
 
 

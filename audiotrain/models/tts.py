@@ -173,7 +173,7 @@ class TTSModel(AudioLM):
         line = f"transcripts in language {self.speaking.language}"
         if hasattr(self.tokenizer, "symbols"):  # A custom text encoder's tokenizer need not list them.
             unit = "phoneme symbol" if self.speaking.phonemes else "character"
-            line += f", as {count(len(self.tokenizer.symbols), unit)}"
+            line += f", in a vocabulary of {count(len(self.tokenizer.symbols), unit)}"
         if self.speaking.lexicon:
             line += f", with a lexicon of {count(len(self.speaking.lexicon), 'word')}"
         return line

@@ -97,3 +97,16 @@ def test_silence_stays_silent(codec, frames):
 def test_loud_speech_stays_within_full_scale(codec, speech):
     loud = speech[0] / speech[0].abs().max()
     assert 0.8 < codec.decode(codec.encode(loud[None])).abs().max() <= 1
+
+
+def test_the_code_map_takes_frames_to_a_vocoder_that_was_fitted_on_other_audio(codec, speech):
+    other = Vocoder()
+    other.fit(speech[:20])
+
+    def frames(vocoder):
+        tokens = vocoder.encode(speech[0][None])[0]
+        vectors = torch.stack([codes[row] for codes, row in zip(vocoder.code_vectors(), tokens, strict=True)], 1)
+        return (vectors - vectors.mean(0)).flatten(1)
+
+    ours, theirs = frames(codec), frames(other)
+    assert (ours @ codec.code_map(other) - theirs).norm() < 0.5 * (ours - theirs).norm()

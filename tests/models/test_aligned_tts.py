@@ -188,7 +188,8 @@ def test_a_heading_or_paragraph_ends_a_sentence_and_a_wrapped_line_does_not(voic
 def test_a_misspelt_language_is_refused_and_too_little_audio_is_said(prompts):
     with pytest.raises(audiotrain.UserError, match="Did you mean English"):
         audiotrain.check(prompts, "tts/voice", {"speech.language": "Englsh"})
-    assert "Aim for 30" in str(audiotrain.check(prompts, "tts/voice"))
+    assert "seldom make a clear voice" in str(audiotrain.check(prompts, "tts/voice", {"speech.base": False}))
+    assert "seldom make a clear voice" not in str(audiotrain.check(prompts, "tts/voice"))
 
 
 def test_a_stream_starts_with_its_first_sentence_and_has_the_tokens_of_the_whole(voice):

@@ -13,6 +13,9 @@ pytestmark = pytest.mark.slow
 def test_a_built_wheel_trains_the_demo_from_any_folder_with_no_download():
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
     zipfile.ZipFile(next(Path().glob("*.whl"))).extractall("site")
+    weights = [path.relative_to(ROOT) for path in ROOT.glob("audiotrain/weights/**/*.*")]
+    assert len(weights) >= 5
+    assert all(("site" / path).exists() for path in weights)
     script = "import sys, audiotrain.commands.main as m; assert '/site/' in m.__file__; sys.exit(m.main(sys.argv[1:]))"
     env = os.environ | {"PYTHONPATH": str(Path("site").absolute()), "HF_HUB_OFFLINE": "1", "HF_HOME": "empty"}
     command = [sys.executable, "-c", script, *SMALLEST, "dset=demo", "cache.variants=1"]
