@@ -36,5 +36,5 @@ hydra:
 #   ${by_passes:N,A,B}       The number of steps that make N passes over the training audio, at least A and at most B.
 #   ${within_run:A}          A steps, but at most a quarter of the run.
 #   ${if_speech:A,B}         A for speech and B for music.
-#   ${if_base:A,B}           A with speech.base=true, or else B.
+#   ${if_base:A,B}           A with speech.base=true and no init_from, or else B.
 #   ${total_steps:}          The number of optimizer updates in the run.

@@ -417,7 +417,7 @@ def _if_speech(speech: Any, music: Any, *, _root_: Any) -> Any:
 
 
 def _if_base(with_base: Any, without: Any, *, _root_: Any) -> Any:
-    return with_base if _root_["speech"]["base"] is True else without
+    return with_base if _root_["speech"]["base"] is True and not _root_["init_from"] else without
 
 
 def _by_start(scratch: Any, finetune: Any, lora: Any = None, *, _root_: Any) -> Any:

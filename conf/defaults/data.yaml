@@ -28,7 +28,7 @@ datasource:  # Where the audio is, and how it is read.
   min_duration: 0.1    # In seconds. Shorter clips are dropped.
   max_duration: null   # Longer clips are dropped. For speech, by default dataset.segment_duration; for tts/voice, 600.
   max_dropped: 0.5     # Training refuses to start if a larger fraction of the clips is unusable.
-  min_total_duration: 0  # Training refuses to start on fewer seconds of usable audio. tts/voice needs 20.
+  min_total_duration: 0  # Training refuses to start on fewer seconds of usable audio. tts/voice needs 10.
   allow_change: false  # Resume although the data has changed. Steps are added if the run has too few left.
   minutes: null        # Minutes of training audio, measured when a run starts. Default steps and sizes depend on it.
   # AudioCraft's dset files set these two. They limit nothing, because all audio is converted.

@@ -88,7 +88,7 @@ def test_a_model_that_the_base_does_not_fit_says_that_it_starts_from_scratch(cli
 
 def test_too_little_audio_is_refused_with_the_amount_that_is_needed(cli):
     command = [word for word in family_command("voice", None) if "min_total_duration" not in word]
-    assert "training needs at least 20 s" in cli(*command, "run_dir=run", code=2)
+    assert "training needs at least 10 s" in cli(*command, "run_dir=run", code=2)
     assert not list(Path().glob("run/checkpoints/*"))
 
 
