@@ -10,10 +10,8 @@ Speaker similarity is to the speaker's original clips of at least 2 s, also for 
 import argparse
 import csv
 import json
-import os
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -67,16 +65,13 @@ def write_dataset(clips: Sequence[Clip], folder: Path, language: str, room: int 
         csv.writer(file).writerows(rows)
 
 
-def train(folder: Path, overrides: Sequence[str]) -> dict[str, float]:
+def train(folder: Path, overrides: Sequence[str]) -> None:
     """Run the whole command with an empty cache."""
     paths = [f"dset={folder / 'data'}", f"run_dir={folder / 'run'}", f"cache.path={folder / 'cache'}"]
-    began = time.monotonic()
     with open(folder / "train.log", "a") as log:
         command = [sys.executable, "-m", "audiotrain", "solver=tts/voice", *paths, *overrides]
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
-    if status:
-        raise SystemExit(f"Training failed: see {log.name}")
-    return {"minutes": (time.monotonic() - began) / 60, "gigabytes": usage.ru_maxrss / 1e6}
+        if subprocess.run(command, stdout=log, stderr=log).returncode:
+            raise SystemExit(f"Training failed: see {log.name}")
 
 
 @cache
@@ -146,10 +141,10 @@ def main() -> None:
     for seed in options.draws:
         folder = options.out / f"draw_{seed}"
         write_dataset(draw(clips, options.minutes, seed), folder / "data", language, seed if options.room else None)
-        cost = train(folder, options.overrides)
+        train(folder, options.overrides)
         voice = audiotrain.load(folder / "run")
         sounds = [soxr.resample(sound, voice.sample_rate, RATE) for sound in voice.generate(texts)]
-        results.append(scores_of(sounds, texts) | cost)
+        results.append(scores_of(sounds, texts))
         report(f"draw {seed}", results[-1])
     if len(results) > 1:
         report("mean", {measure: fmean(result[measure] for result in results) for measure in results[0]})

@@ -161,7 +161,7 @@ def audit(data: str) -> None:
     for index, other in zip(swapped, np.roll(swapped, 1), strict=True):
         texts[index] = clips[other].text
     with tempfile.TemporaryDirectory() as cache:
-        alignments = align_corpus(clips, to_symbols(texts, language_of(clips), True), Path(cache))
+        alignments = align_corpus(clips, to_symbols(texts, language_of(clips), True), Path(cache), from_base=True)
     is_misfit = np.array([bool(alignment.misfit) for alignment in alignments])
     good = np.delete(is_misfit, swapped)
     print(f"found {is_misfit[swapped].sum()} of {len(swapped)} swapped, and dropped {good.sum()} of {len(good)} good")

@@ -32,7 +32,7 @@ augment: {speeds: [1.0]}
 optim:
   epochs: 1
   updates_per_epoch: ${by_start:${by_minutes:600,1000,1500,4000,12000},${by_minutes:${if_base:200,300},500,800,2000,4000}}
-  lr: ${by_start:4e-3,${if_base:${by_minutes:5e-4,5e-4,1e-3,2e-3},2e-3},4e-3}  # On minutes, a higher rate makes the base less clear.
+  lr: ${by_start:4e-3,${if_base:${by_minutes:5e-4,1e-3,1e-3,2e-3},2e-3},4e-3}  # On minutes, a higher rate makes the base less clear.
   ema: {updates: 1}
 schedule:
   cosine:
