@@ -6,6 +6,7 @@ A family is named as in `config.task`: music, speech or voice. Parler-TTS reads 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from textwrap import shorten
 
 from audiotrain.config.settings import Config, starts_from_base_voice
 from audiotrain.corpus.audit import Limits
@@ -24,6 +25,7 @@ from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError, listing
 
 TEXTS_SAMPLED = 1000
+QUOTED_CHARACTERS = 60
 MAX_UNREADABLE_SHARE = 0.1  # Of the transcripts.
 HOURS_TO_LEARN_TO_READ = 5  # With much less speech, cross-attention finds no alignment.
 SCRATCH_VOICE_MINUTES = 10
@@ -282,5 +284,6 @@ def _without_misaligned_clips(config: Config, corpus: Corpus, old_run: bool) -> 
         if id(clip) in causes:
             time = f"at {clip.start:.1f} s, " if clip.is_segment else ""
             detail = f"{time}{causes[id(clip)]}. Listen to it, and correct its transcript or speech.lexicon"
+            detail += f". The transcript: {shorten(clip.text, QUOTED_CHARACTERS)}"
             problems.append(Problem(clip.path, MISALIGNED, detail))
     return replace(corpus, clips=kept, notes=notes, reviewed=spoken).with_problems(problems)

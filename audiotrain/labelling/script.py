@@ -36,7 +36,8 @@ UNSPOKEN = [
     (re.compile(r"!\[[^\]]*\]\([^)]*\)|<!--.*?-->|</?[A-Za-z][^<>]*>", re.DOTALL), ""),  # Pictures and HTML.
     (re.compile(r"\[([^\]]*)\]\([^)]*\)"), r"\1"),  # A link.
     (re.compile(r" ?\[[^\]\n]*\]"), ""),  # A footnote's mark, or a direction.
-    (re.compile(r"^ *(#+|>+) |[*_`]+", re.MULTILINE), ""),
+    (re.compile(r"^ *(#+|>+) |[_`]+", re.MULTILINE), ""),
+    (re.compile(r"(?!(?<=\w )\*[\s,.;:!?]|(?<=\d)\*\d)\*+"), ""),  # Stars, except as in "press *" and "2*3".
     (re.compile(r"(?<=[^\W\d])-\n(?=[^\W\dA-Z])|\u00ad\n?"), ""),  # A word that is broken across lines.
 ]
 LINE_END = re.compile(r" *\n(?=[^\Wa-z])")

@@ -22,7 +22,7 @@ from audiotrain.corpus.walking import walk
 from audiotrain.serve.takes import Take
 from audiotrain.utils import console, files
 from audiotrain.utils.cache_store import key_of
-from audiotrain.utils.destinations import check_new_folder, names_in
+from audiotrain.utils.destinations import check_new_folder, names_in, visible_names
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.schemas import Schema
 
@@ -66,6 +66,11 @@ class RecordingFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         if not os.path.isfile(self.path / SETTINGS_FILE):
+            if visible_names(self.path):
+                raise UserError(
+                    f"{self.path} has files that `record` did not make. Record into a new folder. To add to a dataset, "
+                    "then train on both with 'dset=[OLD,NEW]' datasource.guess.speakers=false."
+                )
             check_new_folder(self.path)
             return
         for folder, names in walk(str(self.path)):

@@ -16,6 +16,7 @@ UNUSABLE = 422  # The HTTP status of a take that has to be made again.
 LOWEST_RATE = 8000
 FASTEST_SOUNDS_PER_SECOND = 25  # People read at 10 to 15.
 MAX_CLIPPED_SHARE = 0.001  # A tenth of what the audit accepts, since a retake is cheap.
+CLEANED = "training reduces it, so you can go on. For a better voice"
 
 # Lengths are in windows of 10 ms.
 WINDOWS_PER_SECOND = 100
@@ -76,7 +77,7 @@ def check_take(wav: bytes, sounds: int) -> Take:
     kept = samples[first * window : last * window]
     warnings = _flaws(kept, rate)
     if start < CUT_OFF or stop > len(power) - CUT_OFF:
-        warnings.append("Cut off: there is sound at the very start or end. Pause briefly before and after you read.")
+        warnings.append("Cut off: there is sound at the very start or end. Retake, and pause before and after.")
     return Take(kept, rate, warnings)
 
 
@@ -118,11 +119,11 @@ def _flaws(samples: np.ndarray, rate: int) -> list[str]:
     levels.add(samples[:, None])
     room = measure_room(samples, rate)
     flaws = {
-        "Clipping: the loudest words are distorted. Turn the microphone down, or move back a little.": (
+        "Clipping: the loudest words are distorted. Turn the microphone down, or move back, and retake.": (
             levels.clipped_samples > MAX_CLIPPED_SHARE * levels.frames
         ),
-        "Very quiet: turn the microphone up, or move closer.": levels.swing < QUIET_PEAK,
-        "Noise: the background is loud. Turn off fans, close the window, or move closer.": room.is_noisy,
-        "Echo: the room reverberates. Move closer, or record among soft furnishings.": room.is_reverberant,
+        "Very quiet: turn the microphone up, or move closer, and retake.": levels.swing < QUIET_PEAK,
+        f"Noise: {CLEANED}, turn off fans, close the window, or move closer.": room.is_noisy,
+        f"Echo: {CLEANED}, move closer, or record among soft furnishings.": room.is_reverberant,
     }
     return [warning for warning, is_present in flaws.items() if is_present]

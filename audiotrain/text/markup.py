@@ -16,6 +16,7 @@ from audiotrain.text.language import Language, language_named
 from audiotrain.text.lexicon import SPACED_WORD
 from audiotrain.text.normalisation import normalise
 from audiotrain.text.phonemes import LETTER_A
+from audiotrain.utils import console
 from audiotrain.utils.errors import UserError, listing
 
 MAX_PAUSE = 60  # Seconds.
@@ -55,12 +56,19 @@ STRESS = (
     rf"""(?<!{SPACED_WORD.pattern}|[*\\)\]])(?P<stars>\*{{1,3}})(?=[\w"'“‘«(\[¿¡$€£#<-])"""
     rf"(?P<words>(?:(?!\n\s*\n)[^*])+)(?<![\s\\(\[/])(?P=stars)(?!{SPACED_WORD.pattern}|\*)"
 )
+# Text that was probably meant as a pause or as stress.
+NEAR_MISS = re.compile(
+    r"[\[(](?:[\w.]+ )?(?:pause|break|silence)(?: [\w.]+){0,3}[\])]|\[pause\b|<(b|i|em|strong)>[^<>]{1,40}</\1>",
+    re.IGNORECASE,
+)
 BARE_SIGN = re.compile(r"&(?!#?\w+;)|<(?![A-Za-z/!?])")
 NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def read_markup(text: str, language: str) -> DirectedText:
     """The words of a text, with the directions that its markup gives."""
+    if near_miss := NEAR_MISS.search(re.sub(PAUSE, "", text)):
+        console.warn(f"{near_miss[0]!r} is not markup. Write a pause as [pause 2s], and stress as *word*.")
     if SSML.search(text):
         ssml = BARE_SIGN.sub(lambda sign: escape(sign[0]), re.sub(r"\A\s*<\?xml[^>]*>", "", text))
     elif re.search(f"{PAUSE}|{STRESS}", text):

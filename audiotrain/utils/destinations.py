@@ -209,7 +209,7 @@ def check_new_folder(target: Path, data: Iterable[StrPath] = ()) -> None:
     for source in data:
         check_outside(target, source)
     _check_reachable(target)
-    if target.exists() and (not target.is_dir() or _visible_names(target)):
+    if target.exists() and (not target.is_dir() or visible_names(target)):
         raise UserError(f"{target} already exists and is not an empty folder. Choose another name, or remove it.")
 
 
@@ -286,17 +286,17 @@ def _check_reachable(target: Path) -> None:
 def _foreign_to_runs(folder: Path) -> list[str]:
     """The names in a folder that are neither runs, nor folders with only runs or nothing in them."""
     foreign = []
-    for name in _visible_names(folder):
+    for name in visible_names(folder):
         path = folder / name
         check_mounted(path)
         if not path.is_dir():
             foreign.append(name)
         elif path.is_symlink():  # Do not descend into a link, which may form a cycle.
-            foreign += [name] if _visible_names(path) and not is_run(path) else []
+            foreign += [name] if visible_names(path) and not is_run(path) else []
         elif not is_run(path) and _foreign_to_runs(path):
             foreign.append(name)
     return foreign
 
 
-def _visible_names(folder: Path) -> list[str]:
+def visible_names(folder: Path) -> list[str]:
     return [name for name in without_system_files(names_in(folder)) if not name.startswith(".")]

@@ -119,6 +119,7 @@ def test_a_long_clip_is_cropped_and_not_dropped_and_a_wrong_transcript_is_named(
         files = [row["file_name"] for row in csv.DictReader(file)]
     assert {files[5], files[6]} <= {problem.path for problem in audit.problems if problem.dropped}
     assert len(audit.clips) >= 37
+    assert "Yellow jam shows huge joy." in str(audit)
     assert "correct its transcript" in train(dset="changed.csv")
 
 

@@ -284,6 +284,22 @@ def test_takes_are_the_microphones_own_samples_and_outlive_the_server(page):
     assert retake.digest != clip.digest
 
 
+def noisy_speech():
+    samples = speech()
+    return samples + np.random.default_rng(0).normal(0, samples.std() / 8, len(samples))
+
+
+@pytest.mark.parametrize("microphone", [noisy_speech], indirect=True)
+def test_noise_is_reported_as_something_that_training_reduces_and_its_badge_outlives_a_reload(page):
+    Path("text.txt").write_text("Is this one fine?")
+    with recording("--text", "text.txt") as server:
+        consent(page, server.url)
+        read(page)
+        expect(page.get_by_text("Noise: training reduces it")).to_be_visible()
+        page.reload()
+        expect(page.locator(".badge", has_text="Noise")).to_be_visible()
+
+
 @pytest.mark.parametrize("microphone", [lambda: np.zeros(MICROPHONE_RATE)], indirect=True)
 def test_a_silent_take_is_refused_and_its_sentence_stays(page):
     with recording() as server:

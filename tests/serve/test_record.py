@@ -93,6 +93,7 @@ def test_the_built_in_sentences_need_no_normalising_and_are_not_those_that_judge
         ("lines.txt", "\n".join([*LINES, "", LINES[0], "42"]).encode("utf-8-sig"), LINES),
         ("numbered.txt", "".join(f"{n}. {line}\n" for n, line in enumerate(LINES, 1)).encode(), LINES),
         ("metadata.csv", "".join(f"a_{n}|{line}|{line}\n" for n, line in enumerate(LINES)).encode(), LINES),
+        ("stars.txt", b"* Press * or *wait*, then *.\n* What is 2*3?", ["Press * or wait, then *.", "What is 2*3?"]),
         ("windows.txt", "\r\n".join(CZECH).encode("cp1250"), CZECH),
     ],
 )
@@ -207,7 +208,7 @@ def test_the_shown_command_reads_the_folder_with_no_note_on_stray_files(speech, 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["mine"], "not an empty folder"),
+        (["mine"], "train on both"),
         (["new", "--language", "cs"], "built-in sentences are English"),
         (["new", "--language", "Klingonese"], "Set --language"),
         (["new", "--text", "greek.txt"], "--language el"),

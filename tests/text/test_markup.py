@@ -22,6 +22,14 @@ def test_text_that_only_looks_like_markup_stays_text(text):
     assert read_markup(text, "en") == DirectedText.plain(text)
 
 
+@pytest.mark.parametrize("mark", ["[long pause]", "[2s pause]", "(pause 2s)", "[break 1.5s]", "[pause 2s", "<b>no</b>"])
+def test_text_that_was_probably_meant_as_markup_gets_a_note(mark, capsys):
+    read_markup("Wait [pause 2s] for (a few) *more*.", "en")
+    assert not capsys.readouterr().err
+    assert mark in read_markup(f"Wait {mark} now.", "en").text
+    assert "is not markup" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("text", "runs"),
     [

@@ -73,7 +73,6 @@ function recorder(state, limits) {
   );
   const side = el("div", { class: "stack" }, progress, takes, el("p", {}, more));
 
-  const warnings = new Map(); // Of this page's takes, by id.
   const stored = window.caches?.open(`unsaved-${folder}`).catch(() => null); // Keeps an unsaved take through a reload.
   const now = { phase: "ready", retake: null, listed: TAKES_SHOWN }; // The phase is ready, waiting, recording or unsaved.
   let microphone = null;
@@ -109,7 +108,7 @@ function recorder(state, limits) {
 
   function takeParts(take) {
     const play = player(`the take of: ${take.text}`, path("api", "record", "takes", take.id));
-    const flaws = (warnings.get(take.id) ?? []).map((warning) => el("span", { class: "badge warn" }, warning.split(":")[0]));
+    const flaws = JSON.parse(localStorage.getItem(address("warnings", take.id)) ?? "[]").map((warning) => el("span", { class: "badge warn" }, warning.split(":")[0]));
     return [
       el("div", { class: "row" }, el("p", { class: "grow", lang: state.language, dir: "auto" }, take.text), flaws),
       el("div", { class: "row" }, el("div", { class: "grow" }, play), button("Retake", () => retake(take.id))),
@@ -172,8 +171,8 @@ function recorder(state, limits) {
     }
     await forget(id);
     const flaws = [note, ...state.warnings].filter(Boolean);
-    warnings.set(id, flaws);
-    status.show(flaws.length ? ["Saved, but a retake may be better.", ...flaws].join("\n") : "Saved.", flaws.length ? "warn" : "good");
+    localStorage.setItem(address("warnings", id), JSON.stringify(flaws));
+    status.show(["Saved.", ...flaws].join("\n"), flaws.length ? "warn" : "good");
     fill(latest, el("h2", {}, "Last take"), ...takeParts(state.takes.find((take) => take.id === id)));
     show({ phase: "ready", retake: null });
   }
