@@ -299,7 +299,6 @@ def family_command(family, songs):
     """A few steps of music, tts, voice or parler, on data that needs no download. Add `run_dir` and any changes."""
     on_beeps = [f"dset={RELEASE / 'beeps'}", "dataset.segment_duration=3"]
     voice = ["transformer_lm={dim:32,num_layers:1}", "conditioners.description.phones={dim:16,num_layers:1}"]
-    voice += ["datasource.min_total_duration=0"]
     return {
         "music": [*SMALLEST, f"dset={songs}"],
         "tts": [*SPEECH, *on_beeps],

@@ -11,6 +11,7 @@ import numpy as np
 
 from audiotrain.text.phones import GAP, Phone, nearest_symbol
 from audiotrain.utils.errors import UserError
+from audiotrain.utils.files import atomic
 
 try:
     import numba
@@ -116,7 +117,8 @@ class Aligner:
         self._classes = 1 + STATES_PER_PHONE * len(self._first_class)
 
     def save(self, path: Path) -> None:
-        np.savez(path, symbols=list(self._first_class), means=self._means, covariance=self._covariance)
+        with atomic(path) as partial, open(partial, "wb") as file:
+            np.savez(file, symbols=list(self._first_class), means=self._means, covariance=self._covariance)
 
     @classmethod
     def load(cls, path: Path, symbols: Iterable[str]) -> Self:

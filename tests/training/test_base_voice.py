@@ -9,7 +9,7 @@ import pytest
 import soundfile
 import soxr
 import torch
-from helpers import corpus_at, family_command, metrics
+from helpers import ESPEAK_SPEECH, corpus_at, family_command, metrics
 
 import audiotrain
 from audiotrain.audio.pitch import track_pitch
@@ -87,8 +87,10 @@ def test_a_model_that_the_base_does_not_fit_says_that_it_starts_from_scratch(cli
 
 
 def test_too_little_audio_is_refused_with_the_amount_that_is_needed(cli):
-    command = [word for word in family_command("voice", None) if "min_total_duration" not in word]
-    assert "training needs at least 10 s" in cli(*command, "run_dir=run", code=2)
+    clip = corpus_at(ESPEAK_SPEECH).clips[0]
+    soundfile.write("a.wav", clip.read(16000), 16000)
+    table = write_table([("a.wav", clip.text)])
+    assert "training needs at least 10 s" in cli("solver=tts/voice", f"dset={table}", "run_dir=run", code=2)
     assert not list(Path().glob("run/checkpoints/*"))
 
 

@@ -25,6 +25,7 @@ INSIDE_THE_GATE = {
     ("audio/writing.py", "av.open"),  # Memory.
     ("training/optimizers.py", "torch.save"),  # Memory.
     ("report/page.py", "soundfile.write"),  # Memory.
+    ("corpus/rooms.py", "soundfile.write"),  # Memory.
     ("serve/takes.py", "soundfile.write"),  # Memory.
     ("training/callbacks/run.py", "self.trainer.save_checkpoint"),  # Through AtomicCheckpointIO.
 }
