@@ -76,6 +76,7 @@ function recorder(state, limits) {
   const stored = window.caches?.open(`unsaved-${folder}`).catch(() => null); // Keeps an unsaved take through a reload.
   const now = { phase: "ready", retake: null, listed: TAKES_SHOWN }; // The phase is ready, waiting, recording or unsaved.
   let microphone = null;
+  let opening = null; // Shared, since the speaker may press Record while the page is still opening the microphone.
   let retry;
 
   const address = (route, id) => `api/record/${route}?${new URLSearchParams({ folder, id })}`;
@@ -126,7 +127,8 @@ function recorder(state, limits) {
 
   async function connect() {
     device.textContent = "Waiting for permission to use the microphone…";
-    microphone = await openMicrophone(limits, { onFull, onLost }).finally(() => (device.textContent = ""));
+    opening ??= openMicrophone(limits, { onFull, onLost }).finally(() => (opening = null));
+    microphone = await opening.finally(() => (device.textContent = ""));
     device.textContent = `${microphone.name}, ${number(microphone.rate)} Hz. A take may be up to ${limits.take_seconds} s and ${limits.take_bytes / 1e6} MB.`;
     if (microphone.isProcessed) status.show("This browser keeps its noise suppression or automatic gain on, which harms a voice. Try another browser.", "warn");
   }
@@ -263,7 +265,7 @@ function recorder(state, limits) {
   addEventListener("keyup", onKey);
   addEventListener("beforeunload", (event) => ["recording", "unsaved"].includes(now.phase) && event.preventDefault());
   setInterval(showLevel, METER_MS);
-  saveLeftovers().then(() => now.phase === "ready" && connect().catch((error) => status.show(error.message, "bad")));
+  saveLeftovers().then(() => microphone || connect().catch((error) => status.show(error.message, "bad")));
   show();
   // After a click with the mouse, Space should record, and not press that button again.
   const onclick = (event) => event.detail && event.target.closest("button") && record.focus({ preventScroll: true });
