@@ -138,7 +138,12 @@ class TTSModel(AudioLM):
         before, after = self.lm.ctc_symbols, _ctc_symbols(config, self.conditioner)
         if after != before:
             self.lm.resize_ctc(after)
-            change = "then removed" if not after else "grown" if before else "new"
+            if not after:
+                change = "then removed"
+            elif before:
+                change = "grown"
+            else:
+                change = "new"
             changes.append(f"{change}: the head for speech.ctc_weight={config.speech.ctc_weight:g}")
         return changes
 

@@ -16,7 +16,7 @@ UNUSABLE = 422  # The HTTP status of a take that has to be made again.
 LOWEST_RATE = 8000
 FASTEST_SOUNDS_PER_SECOND = 25  # People read at 10 to 15.
 MAX_CLIPPED_SHARE = 0.001  # A tenth of what the audit accepts, since a retake is cheap.
-CLEANED = "training reduces it, so you can go on. For a better voice"
+NO_RETAKE = "training reduces it, so you can go on."
 
 # Lengths are in windows of 10 ms.
 WINDOWS_PER_SECOND = 100
@@ -123,7 +123,7 @@ def _flaws(samples: np.ndarray, rate: int) -> list[str]:
             levels.clipped_samples > MAX_CLIPPED_SHARE * levels.frames
         ),
         "Very quiet: turn the microphone up, or move closer, and retake.": levels.swing < QUIET_PEAK,
-        f"Noise: {CLEANED}, turn off fans, close the window, or move closer.": room.is_noisy,
-        f"Echo: {CLEANED}, move closer, or record among soft furnishings.": room.is_reverberant,
+        f"Noise: {NO_RETAKE} For a better voice, turn off fans, close the window, or move closer.": room.is_noisy,
+        f"Echo: {NO_RETAKE} For a better voice, move closer, or record among soft furnishings.": room.is_reverberant,
     }
     return [warning for warning, is_present in flaws.items() if is_present]
