@@ -77,7 +77,8 @@ def upgrade_description(stored: dict[str, Any]) -> dict[str, Any]:
 
 # By config file: the values that keep a run as it was, for keys that came later and are now on by default.
 LATER_DEFAULTS: dict[str, dict[str, Any]] = {
-    "solver/tts/voice": {"datasource.clean": False, "datasource.min_total_duration": 0, "speech.base": False}
+    "config": {"conditioners.beat.use": False},
+    "solver/tts/voice": {"datasource.clean": False, "datasource.min_total_duration": 0, "speech.base": False},
 }
 
 
@@ -90,6 +91,7 @@ def stored_defaults(stored: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 # What the runs of earlier releases in effect had, for keys that came later and that cannot change on resuming.
 BEFORE_THEY_WERE_KEYS = {
+    "conditioners.beat.use": False,
     "conditioners.melody.use": False,
     "conditioners.melody.place": "auto",
     "datasource.clean": False,

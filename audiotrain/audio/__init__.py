@@ -10,7 +10,17 @@ from audiotrain.audio.decoding import (
     decode,
     open_bytes,
 )
-from audiotrain.audio.reading import channels_of, in_pieces, mixed_down, read, reading_forward, silence, stream, to_mono
+from audiotrain.audio.reading import (
+    channels_of,
+    first_samples,
+    in_pieces,
+    mixed_down,
+    read,
+    reading_forward,
+    silence,
+    stream,
+    to_mono,
+)
 from audiotrain.audio.writing import WRITABLE, output_format, within_full_scale, write, write_blocks
 from audiotrain.utils.files import StrPath
 
@@ -25,6 +35,7 @@ __all__ = [
     "StrPath",
     "channels_of",
     "decode",
+    "first_samples",
     "in_pieces",
     "mixed_down",
     "open_bytes",

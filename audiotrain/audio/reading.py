@@ -84,6 +84,15 @@ def in_pieces(blocks: Iterable[np.ndarray], samples: int) -> Iterator[np.ndarray
         yield np.concatenate(waiting)
 
 
+def first_samples(blocks: Iterable[np.ndarray], samples: int) -> Iterator[np.ndarray]:
+    """Mono blocks, up to that many samples in all."""
+    for block in blocks:
+        if samples <= 0:
+            return
+        yield block[:samples]
+        samples -= len(block)
+
+
 def to_mono(block: np.ndarray, channel: int | None = None) -> np.ndarray:
     """The mean of the channels, or one `channel` alone: [frames, channels] to [frames]."""
     channels = block.shape[1]

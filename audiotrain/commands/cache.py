@@ -13,6 +13,7 @@ from audiotrain.utils.files import StrPath
 PARTS = {
     "alignments": "aligned corpora",
     "audit": "audio files checked",
+    "beats": "clips' beats",
     "chroma": "melodies",
     "cleaned": "cleaned clips",
     "codecs": "fitted codecs",

@@ -15,10 +15,12 @@ from audiotrain.corpus.clip_table import Corpus
 from audiotrain.corpus.fields import TIME_FIELD
 from audiotrain.corpus.load import LAYOUTS
 from audiotrain.corpus.walking import is_audio
+from audiotrain.data.beats import BeatReport, beat_report, describe_beat
 from audiotrain.data.review import rare_sounds_in
 from audiotrain.training.raw_sources import unlabelled_sources
 from audiotrain.training.sources import KEY_OF_SPLIT, Sources
 from audiotrain.utils import console
+from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.destinations import check_new_folder
 from audiotrain.utils.errors import UserError, printable
 from audiotrain.utils.files import StrPath, link, write_text, writing
@@ -37,13 +39,17 @@ class Audit(Corpus):
 
     refusal: str | None = None  # Why training would refuse to start, if it would.
     rare_sounds: "list[PhoneCount] | None" = None  # Phonemes that are rare in training. None if the model reads none.
+    beat: BeatReport | None = None  # How much of the music has a clear beat, if the solver uses that.
     awaits_labels: bool = False  # True if there are no transcripts, and the solver would make them.
 
     def describe(self, problems_of_each_kind: int | None = PROBLEMS_SHOWN_OF_EACH_KIND) -> str:
         problems = summary.problem_lines(self.problems, problems_of_each_kind) or ["No problems found."]
         if problems_of_each_kind is None:
             problems += [f"left out as {reason}: {path}" for path, reason in self.unread]
-        return "\n".join(map(printable, [*summary.overview(self), *_sound_lines(self.rare_sounds), "", *problems]))
+        beat = [f"Beat      {describe_beat(self.beat)}"] if self.beat else []
+        return "\n".join(
+            map(printable, [*summary.overview(self), *beat, *_sound_lines(self.rare_sounds), "", *problems])
+        )
 
     def as_json(self) -> dict[str, Any]:
         """What `check --json` prints."""
@@ -57,6 +63,7 @@ class Audit(Corpus):
             "clips": [{key: getattr(clip, key) for key in clip_keys} for clip in self.clips],
             "problems": [{key: getattr(problem, key) for key in problem_keys} for problem in self.problems],
             "files": {"found": files.found, "used": files.used, "left_out": left_out},
+            **({"beat": self.beat} if self.beat else {}),
             **({"room": self.room} if self.room else {}),
             **({} if self.rare_sounds is None else {"rare_sounds": [sound._asdict() for sound in self.rare_sounds]}),
         }
@@ -91,8 +98,15 @@ def audit(
     config_dir: StrPath | None = None,
     whole_clips: bool = False,
 ) -> Audit:
-    """As `check`, but a corpus with no usable clip is returned too. `whole_clips` divides no clip for validation."""
-    return _audit(_sources(as_overrides(solver, path, overrides), layout, config_dir), whole_clips)
+    """As `check`, but a corpus with no usable clip is returned too.
+
+    `whole_clips` is for editing the clips' labels: it divides no clip for validation, and tracks no beats.
+    """
+    sources = _sources(as_overrides(solver, path, overrides), layout, config_dir)
+    result = _audit(sources, whole_clips)
+    if sources.settings.conditioners.beat.use and result.clips and not whole_clips:
+        result.beat = beat_report(result.clips, cache_folder(sources.settings.cache.path))
+    return result
 
 
 def _sources(arguments: list[str], layout: str | None, config_dir: StrPath | None) -> Sources:

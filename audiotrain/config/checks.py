@@ -275,6 +275,8 @@ def _speech(config: Config) -> Iterator[str]:
         yield "channels=2 is for music. A voice is mono, and stereo recordings are mixed down for it: leave that out."
     if config.conditioners.melody.use:
         yield "conditioners.melody.use is for music. Use solver=musicgen/melody, or leave it out."
+    if config.conditioners.beat.use:
+        yield "conditioners.beat.use is for music. Leave it out."
     if config.datasource.default_caption and not config.init_from:
         yield "datasource.default_caption is for music, or for fine-tuning a Parler-TTS. Leave it out."
     if config.speech.base and config.task != "voice":

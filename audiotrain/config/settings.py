@@ -374,9 +374,15 @@ class Melody(Replaceable):
     dropout: Annotated[BelowOne, Rule.FREE]
 
 
+class Beat(Replaceable):
+    use: Annotated[Flag, Rule.FIXED]
+    dropout: Annotated[BelowOne, Rule.FREE]
+
+
 class Conditioners(Section):
     description: Description
     labels: Labels
+    beat: Beat
     melody: Melody
 
     @classmethod

@@ -21,11 +21,12 @@ from typing import Any, ParamSpec, Self, TypedDict, TypeVar, cast, overload
 import numpy as np
 
 from audiotrain import audio
+from audiotrain.audio import reading_forward
 from audiotrain.corpus import Item
 from audiotrain.corpus.audio_info import inspect
 from audiotrain.corpus.clip import Clip, Problem
 from audiotrain.corpus.walking import LOG_ENDINGS, is_audio, walk
-from audiotrain.utils import destinations, registry
+from audiotrain.utils import console, destinations, registry
 from audiotrain.utils.cache_store import Store, empty, ignore_cache_errors, key_of, locked
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.garbage_collection import collecting
@@ -226,6 +227,23 @@ class ProblemTable(MappedList[Problem]):
     def from_record(record: list[Any]) -> Problem:
         path, reason, detail, dropped, clip = record
         return Problem(path, reason, detail, dropped, clip and ClipTable.from_record(clip))
+
+
+def cached_entries(
+    store: Store, keys: list[bytes], clips: Sequence[Clip], compute: Callable[[Clip], bytes], title: str
+) -> np.ndarray:
+    """The place of each clip's entry, once the missing entries are computed."""
+    places = store.locate(keys)
+    if (places["shard"] >= 0).all():
+        return places
+    with locked(store.folder):  # Another run or rank may have been making these very entries.
+        missing = {keys[row]: clips[row] for row in np.flatnonzero(store.locate(keys)["shard"] < 0)}
+        as_stored = sorted(missing.items(), key=lambda item: (item[1].place_in_shard, item[1].digest, item[1].start))
+        with store.appending() as put, console.progress(title, len(missing)) as advance, reading_forward():
+            for key, clip in as_stored:
+                put({key: compute(clip)})
+                advance(1)
+    return store.locate(keys)
 
 
 def disk_cached(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

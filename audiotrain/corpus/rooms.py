@@ -8,7 +8,7 @@ import hashlib
 import io
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache as memoised
 from itertools import compress
@@ -24,9 +24,8 @@ from audiotrain.audio.room import WEIGHTS, Room, measure_room, pooled
 from audiotrain.corpus import grouped
 from audiotrain.corpus.audio_info import check_unchanged, stamp_of
 from audiotrain.corpus.clip import Clip
-from audiotrain.corpus.clip_table import Corpus, RoomReport, disk_cached
-from audiotrain.utils import console
-from audiotrain.utils.cache_store import Store, key_of, locked
+from audiotrain.corpus.clip_table import Corpus, RoomReport, cached_entries, disk_cached
+from audiotrain.utils.cache_store import Store, key_of
 
 METHOD = 1  # Part of the cache keys. Raise it when measuring or cleaning changes its result.
 CLIPS_SAMPLED = 200  # Where nothing is cleaned, these stand for the corpus.
@@ -89,7 +88,7 @@ def _measured(clips: list[Clip], cache: Path) -> list[Room]:
         return json.dumps(measure_room(_read(clip, MEASURED_SECONDS), clip.sample_rate)).encode()
 
     store = Store(cache / "rooms")
-    places = _filled(store, list(map(_key, clips)), clips, entry, "Measuring the room")
+    places = cached_entries(store, list(map(_key, clips)), clips, entry, "Measuring the room")
     return [Room(*json.loads(bytes(store.read(place)))) for place in places]
 
 
@@ -126,30 +125,13 @@ def _cleaned_copies(clips: list[Clip], reverberant: list[Clip], cache: Path) -> 
 
     store = Store(cache / "cleaned")
     keys = [key_of(_key(clip), filter_keys.get(_session(clip))) for clip in clips]
-    places = _filled(store, keys, clips, flac, "Cleaning")
+    places = cached_entries(store, keys, clips, flac, "Cleaning")
     copies = []
     for clip, key, (shard, offset, size, _) in zip(clips, keys, places.tolist(), strict=True):
         member = audio.Member(str(store.shards[shard].with_suffix(".data")), f"{key.hex()}.flac", offset, size)
         whole = replace(clip, start=0.0, end=None, channel=None)
         copies.append(replace(whole, member=member, stamp=stamp_of(member), digest=key))
     return copies
-
-
-def _filled(
-    store: Store, keys: list[bytes], clips: list[Clip], compute: Callable[[Clip], bytes], title: str
-) -> np.ndarray:
-    """The place of each clip's entry, once the missing entries are computed."""
-    places = store.locate(keys)
-    if (places["shard"] >= 0).all():
-        return places
-    with locked(store.folder):  # Another run or rank may have been making these very entries.
-        missing = {keys[row]: clips[row] for row in np.flatnonzero(store.locate(keys)["shard"] < 0)}
-        as_stored = sorted(missing.items(), key=lambda item: (item[1].place_in_shard, item[1].digest, item[1].start))
-        with store.appending() as put, console.progress(title, len(missing)) as advance, audio.reading_forward():
-            for key, clip in as_stored:
-                put({key: compute(clip)})
-                advance(1)
-    return store.locate(keys)
 
 
 def _read(clip: Clip, seconds: float) -> np.ndarray:

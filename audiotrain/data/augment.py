@@ -126,12 +126,19 @@ class Augmentation:
             return speed
         return 1.0 if states_key_or_tempo(clip.text, clip.tags) else speed
 
+    def delay(self, seed: int | None) -> float:
+        """The seconds by which the transforms delay the audio that has this seed."""
+        shifts = [(position, shift) for position, shift in enumerate(self.transforms) if isinstance(shift, Shift)]
+        return sum(
+            rng.uniform(0, shift.seconds)
+            for position, shift in shifts
+            for rng in _rngs_of_rows(shift, position, [seed]).values()
+        )
+
     def __call__(self, audio: Tensor, seeds: Sequence[int | None], sample_rate: int) -> Tensor:
         """Transform the rows of [B, samples] that have a seed."""
         for position, transform in enumerate(self.transforms):
-            rngs = {row: np.random.default_rng([seed, position]) for row, seed in enumerate(seeds) if seed is not None}
-            if isinstance(transform, Transform):  # Another library's transform applies its own `p`.
-                rngs = {row: rng for row, rng in rngs.items() if rng.random() < transform.p}
+            rngs = _rngs_of_rows(transform, position, seeds)
             if rngs:
                 rows = torch.tensor(list(rngs)).to(audio.device)
                 apply = transform if isinstance(transform, Transform) else partial(_apply_third_party, transform)
@@ -151,6 +158,12 @@ def identity_of(transform_nodes: Mapping[str, Any], code: str = "") -> str:
 def code_of(transforms: Sequence[Callable[..., Any]]) -> str:
     """A digest of the code of the transforms that are plug-ins."""
     return "".join(map(plug_in_code, transforms))
+
+
+def _rngs_of_rows(transform: object, position: int, seeds: Sequence[int | None]) -> dict[int, np.random.Generator]:
+    """A generator for each row that a transform applies to. Another library's transform applies its own `p`."""
+    rngs = {row: np.random.default_rng([seed, position]) for row, seed in enumerate(seeds) if seed is not None}
+    return {row: rng for row, rng in rngs.items() if not isinstance(transform, Transform) or rng.random() < transform.p}
 
 
 def _uniform(rngs: Sequence[np.random.Generator], low: float, high: float, device: torch.device) -> Tensor:

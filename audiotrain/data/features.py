@@ -34,6 +34,7 @@ class FeatureReader:
     """
 
     cache_name: ClassVar[str] = "conditions"
+    always_cached: ClassVar[bool] = False  # Even with cache.use=false: one entry serves every augmentation.
     repeats: ClassVar[bool] = False  # Whether features that end before the audio does start again.
     sets_notes: ClassVar[bool] = False  # Whether they say when each note ends, so that notes cannot drone.
     unused_draws: ClassVar[int] = 0  # Random numbers that a training prompt skips, so that stored runs resume exactly.
@@ -64,16 +65,22 @@ class FeatureReader:
         samples = self.framing.augmented([window], augmentation, CPU)[0]
         return self.of_samples(samples.numpy(), variant.clip.path).tobytes()
 
-    def crop_entry(self, entry: bytes | memoryview, first: int, frames: int) -> np.ndarray:
+    def crop_entry(
+        self, entry: bytes | memoryview, variant: Variant, augmentation: Augmentation, first: int, frames: int
+    ) -> np.ndarray:
         """What the model reads for a run of frames, from a `cache_entry`."""
         features = np.frombuffer(entry, np.float32).reshape(-1, self.conditioner.dim)
         return features[first : first + frames + self.max_delay].copy()
 
     def read_crop(self, variant: Variant, augmentation: Augmentation, first: int, frames: int) -> np.ndarray:
         """`crop_entry` without a cache. It extracts from the whole clip, so that both give the same."""
-        return self.crop_entry(self.cache_entry(variant, augmentation), first, frames)
+        return self.crop_entry(self.cache_entry(variant, augmentation), variant, augmentation, first, frames)
 
     # In generation
+
+    def of_clip(self, clip: Clip, first: int, frames: int, cache: Path) -> np.ndarray:
+        """What the model reads for a run of a clip's own frames."""
+        return self.read_crop(Variant(clip), Augmentation(), first, frames)
 
     def of_value(self, value: Any) -> tuple[np.ndarray, int]:
         """The features and their length in frames, from a [frames, dim] tensor or from the path of a recording."""
@@ -147,14 +154,17 @@ class ClipFeatures:
         self._augmentation = copy.deepcopy(augmentation)
         self._store = None
         if cache is not None:
+            variants = 1 if reader.always_cached else variants
             self._store = Store(cache / reader.cache_name)
             self._places = self._fill(self._store, clips, variants).reshape(len(clips), variants)
 
     def __call__(self, segment: Segment) -> np.ndarray:
         if self._store is None:
             return self.reader.read_crop(segment.audio, self._augmentation, segment.first, segment.frames)
-        entry = self._store.read_checked(self._places[segment.clip, segment.variant])
-        return self.reader.crop_entry(entry, segment.first, segment.frames)
+        entry = self._store.read_checked(
+            self._places[segment.clip, 0 if self.reader.always_cached else segment.variant]
+        )
+        return self.reader.crop_entry(entry, segment.audio, self._augmentation, segment.first, segment.frames)
 
     def _fill(self, store: Store, clips: Sequence[Clip], variants: int) -> np.ndarray:
         """Extract the missing entries, and return the places of all."""

@@ -4,12 +4,9 @@ Both return nothing when the evidence is weak, since a wrong label does more har
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
-
-from audiotrain.utils.errors import UserError
 
 NOTES = ("C", "C#", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B")
 KEY_NAMES = [f"{note} major".replace("C#", "Db") for note in NOTES]
@@ -41,17 +38,10 @@ MIN_NOTE_SHARE = 0.2
 MIN_NOTES = 4
 
 
-def import_librosa() -> Any:
-    try:
-        import librosa
-    except ImportError as error:
-        raise UserError("Key and tempo need librosa: pip install librosa") from error
-    return librosa
-
-
 def pitch_classes(samples: np.ndarray, rate: int) -> np.ndarray:
     """[TUNINGS, 12]: each pitch class's power, normalised in each frame and summed over the frames."""
-    librosa = import_librosa()
+    import librosa
+
     bins = len(NOTES) * TUNINGS
     lowest = LOWEST_HZ * 2 ** (-1 / bins)
     spectrum = librosa.cqt(samples, sr=rate, hop_length=HOP, fmin=lowest, n_bins=OCTAVES * bins, bins_per_octave=bins)
@@ -102,7 +92,8 @@ MAX_DIFFERING_SHARE = 1 / 3
 
 def onset_autocorrelation(samples: np.ndarray, rate: int, lags: int | None = None, **mel_options: int) -> np.ndarray:
     """[lags]: the autocorrelation of the onset strength, at about FRAMES_PER_SECOND."""
-    librosa = import_librosa()
+    import librosa
+
     mel = librosa.feature.melspectrogram(y=samples, sr=rate, hop_length=rate // FRAMES_PER_SECOND, **mel_options)
     onsets = librosa.onset.onset_strength(S=mel**0.25, lag=3)
     return librosa.autocorrelate(onsets - onsets.mean(), max_size=lags)

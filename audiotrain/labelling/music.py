@@ -122,7 +122,6 @@ VOCAL_SHARE = 0.15
 
 
 def label_music(tracks: Sequence[Clip], clap: str | None, device: torch.device, cache: Path) -> list[Row]:
-    key_and_tempo.import_librosa()  # Fail before any model is downloaded.
     maker = ESTIMATORS
     all_tags: list[dict[str, str]] = [{} for _ in tracks]
     if clap != "none":

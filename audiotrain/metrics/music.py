@@ -22,7 +22,6 @@ from audiotrain.models.melody import melody_of, pitch_classes_of
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.utils import console
 from audiotrain.utils.devices import preserve_random_state
-from audiotrain.utils.errors import UserError
 
 LONGEST_SECONDS = 10
 BATCH_SIZE = 16
@@ -63,14 +62,11 @@ def evaluate(
         sounds, tokens = _make_rows(model, read(starts, model.channels), prompts, seed)
         scores: Scores = {row: {"perplexity": perplexity(model, tokens[row], prompts)} for row in tokens}
         results |= scores | {"not_measured": not_measured} | ({"stereo": True} if model.channels == 2 else {})
-        try:
-            for row in sounds:
-                scores[row] |= musical.matches(captions, sounds[row], rate)
-            if missing := [measure for measure in ("key", "tempo") if measure not in scores["real"]]:
-                needs = f"captions that state it, and clips of {musical.SHORTEST_SECONDS} s or more"
-                not_measured.append(f"{' or '.join(missing).capitalize()} needs {needs}.")
-        except UserError as error:  # librosa is not installed.
-            not_measured.append(str(error))
+        for row in sounds:
+            scores[row] |= musical.matches(captions, sounds[row], rate)
+        if missing := [measure for measure in ("key", "tempo") if measure not in scores["real"]]:
+            needs = f"captions that state it, and clips of {musical.SHORTEST_SECONDS} s or more"
+            not_measured.append(f"{' or '.join(missing).capitalize()} needs {needs}.")
 
         if melody_of(model.conditioner):
             tunes = {row: [pitch_classes_of(sound, rate) for sound in sounds[row]] for row in sounds}

@@ -1,9 +1,8 @@
-"""Whether audio has the key and tempo that its caption states. The estimators need librosa, which is an extra.
+"""Whether audio has the key and tempo that its caption states.
 
 Unlike those in `labelling.key_and_tempo`, these estimators always give an answer, even for a few seconds of audio.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -12,16 +11,13 @@ import numpy as np
 from audiotrain.labelling.key_and_tempo import (
     FRAMES_PER_SECOND,
     TO_RELATIVE_MAJOR,
-    import_librosa,
     onset_autocorrelation,
 )
-from audiotrain.text.captions import keys_in
+from audiotrain.text.captions import keys_in, tempo_in_caption
+from audiotrain.text.chords import NOTES, OCTAVE
 
-TEMPO = re.compile(r"(\d+(?:\.\d+)?) ?(?:bpm\b|beats (?:per|a) minute)", re.IGNORECASE)
 SHORTEST_SECONDS = 2
 
-OCTAVE = 12  # Semitones.
-NOTES = {"C": 0, "D": 2, "E": 4, "F": 5, "G": 7, "A": 9, "B": 11}
 # The notes of a major scale, with its tonic chord counting for more.
 SCALE = np.array([1.4, 0, 1, 0, 1.2, 1, 0, 1.3, 0, 1, 0, 0.9])
 LOWEST_HZ = 200
@@ -42,15 +38,10 @@ def scale_in_caption(caption: str) -> int | None:
     return (tonic + (0 if key["major"] else TO_RELATIVE_MAJOR)) % OCTAVE
 
 
-def tempo_in_caption(caption: str) -> float | None:
-    """The BPM that a caption states, if any."""
-    stated = TEMPO.search(caption)
-    return float(stated[1]) if stated and float(stated[1]) else None
-
-
 def estimate_scale(samples: np.ndarray, rate: int) -> int:
     """The tonic (0 is C) of the major scale that best fits the chroma from 200 to 2,000 Hz."""
-    librosa = import_librosa()
+    import librosa
+
     window = 2 ** round(np.log2(rate / 8))
     spectrum = librosa.stft(np.pad(samples, (0, window)), n_fft=window, hop_length=window // 4)
     power = np.abs(spectrum) ** 2

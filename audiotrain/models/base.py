@@ -23,10 +23,9 @@ from audiotrain import audio
 from audiotrain.codec.base import Codec, decode_stream, encode_channels
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus
-from audiotrain.data.augment import Augmentation
 from audiotrain.data.batches import Batch, full_prompt
 from audiotrain.data.features import FeatureReader
-from audiotrain.data.windows import Framing, Variant
+from audiotrain.data.windows import Framing
 from audiotrain.models import generation
 from audiotrain.models.generation import Chunk, DecodedFrames, GenerationOptions, GenerationRequest
 from audiotrain.models.losses import CrossEntropy, Loss
@@ -36,6 +35,7 @@ from audiotrain.nn.decoding import Generators, Sampling
 from audiotrain.nn.lm import LanguageModel, LMOutput
 from audiotrain.nn.lora import merge_lora
 from audiotrain.utils import console
+from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError, listing, suggest
 from audiotrain.utils.files import StrPath
 from audiotrain.utils.rebuildable import Rebuildable, is_built_in
@@ -227,7 +227,7 @@ class AudioLM(nn.Module, ABC):
         labels = {name: value for name, value in full.labels.items() if value in self.labels.get(name, [value])}
         first = round(offset * self.codec.frame_rate)
         features = {
-            name: reader.read_crop(Variant(clip), Augmentation(), first, self.longest_generation)
+            name: reader.of_clip(clip, first, self.longest_generation, cache or cache_folder())
             for name, reader in self.feature_readers().items()
         }
         return replace(full, labels=labels, features=features)
@@ -274,17 +274,17 @@ class AudioLM(nn.Module, ABC):
     def generate(self, text: str | Sequence[str] = "", **options: Any) -> Any:
         """Float32 audio at `sample_rate`: [samples], or [2, samples] from a stereo model.
 
-        A list of texts gives an array with one more axis for music, and a list of arrays for speech. Its first text
-        has `seed` and each further text the next number, unless `seed` is a list too. The other options are those
-        of the family's `check_options`.
+        A list of texts gives an array with one more axis for music of one length, and otherwise a list of arrays. Its
+        first text has `seed` and each further text the next number, unless `seed` is a list too. The other options
+        are those of the family's `check_options`.
         """
         clips = [np.concatenate(list(self.read_audio(request)), -1) for request in self._finished(text, options)]
-        return clips[0] if isinstance(text, str) else np.stack(clips) if self.makes == "music" else clips
+        return clips[0] if isinstance(text, str) else np.stack(clips) if self._stacks(clips) else clips
 
     def generate_tokens(self, text: str | Sequence[str] = "", **options: Any) -> Any:
         """As `generate`, but the codec's [K, T] tokens in place of audio."""
         clips = [request.tokens() for request in self._finished(text, options)]
-        return clips[0] if isinstance(text, str) else torch.stack(clips) if self.makes == "music" else clips
+        return clips[0] if isinstance(text, str) else torch.stack(clips) if self._stacks(clips) else clips
 
     def stream(self, text: str = "", *, chunk_duration: float | None = None, **options: Any) -> Iterator[Chunk]:
         """`generate` for one text, chunk by chunk as it is made, with the same tokens for the same seed.
@@ -337,6 +337,9 @@ class AudioLM(nn.Module, ABC):
             for _ in generation.decode(requests, batch_size=len(requests)):
                 pass
         return [request.tokens() for request in requests]
+
+    def _stacks(self, clips: Sequence[Tensor | np.ndarray]) -> bool:
+        return self.makes == "music" and len({clip.shape for clip in clips}) == 1
 
     def _finished(self, text: str | Sequence[str], options: dict[str, Any]) -> list[GenerationRequest]:
         requests = self.take_all([text] if isinstance(text, str) else text, **options)
@@ -420,13 +423,14 @@ class AudioLM(nn.Module, ABC):
             for prompt in prompts
         ]
 
-    def _lead_in(self, prompts: Sequence[Prompt], recording: Tensor) -> dict[str, np.ndarray]:
-        """The features of the [K, P] tokens that generation continues, for the conditions that the prompts give."""
-        names = {name for prompt in prompts for name in prompt.features}
-        if not names or not recording.shape[1]:
-            return {}
-        samples = self.to_audio(recording)
-        return {name: reader.of_samples(samples) for name, reader in self.feature_readers().items() if name in names}
+    def _lead_in(self, prompts: Sequence[Prompt], options: GenerationOptions) -> dict[str, np.ndarray]:
+        """The features of the tokens that generation continues, for the conditions that the prompts give."""
+        lead_in = dict(options.lead_in)
+        names = {name for prompt in prompts for name in prompt.features} - lead_in.keys()
+        if names and options.prefix.shape[1]:
+            samples = self.to_audio(options.prefix)
+            lead_in |= {name: self.feature_readers()[name].of_samples(samples) for name in names}
+        return lead_in
 
     # Between seconds, samples and tokens
 

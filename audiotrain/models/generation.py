@@ -27,8 +27,10 @@ import torch
 from torch import Tensor
 
 from audiotrain import audio
+from audiotrain.audio.tags import TempoTags
 from audiotrain.audio.writing import levelled, limited
 from audiotrain.codec.base import LOOKAHEAD, ChunkDecoder, fade_from
+from audiotrain.models.timing import Timing
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.nn.decoding import Sampling, whole_number
 from audiotrain.utils import console
@@ -65,6 +67,8 @@ class GenerationOptions:
     labels: Mapping[str, str] = field(default_factory=dict)  # Also the text of each conditioner that reads a column.
     features: Mapping[str, np.ndarray] = field(default_factory=dict)  # [steps, dim], for each frame conditioner.
     feature_frames: Mapping[str, int] = field(default_factory=dict)  # How long each of those lasts.
+    lead_in: Mapping[str, np.ndarray] = field(default_factory=dict)  # The prefix's features, where they are known.
+    timing: Timing = field(default_factory=Timing)  # Only for music.
 
     # Only for speech.
     prefix_symbols: str = ""  # What the prefix says, and then a space.
@@ -106,6 +110,8 @@ class GenerationRequest(ABC):
 
     `plan` may be lazy, as a book's is. `size` and `progress` are in frames for music, and in letters for speech.
     """
+
+    tags: TempoTags | None = None  # What a file of this audio should say of its tempo.
 
     def __init__(
         self, model: AudioLM, plan: Iterable[TextChunk], options: GenerationOptions, seed: int, size: int
@@ -169,8 +175,12 @@ class GenerationRequest(ABC):
 class MusicRequest(GenerationRequest):
     """One row of `options.frames` frames, whose audio can be read while it is decoded."""
 
-    def __init__(self, model: AudioLM, prompt: Prompt, options: GenerationOptions, seed: int) -> None:
+    def __init__(
+        self, model: AudioLM, prompt: Prompt, options: GenerationOptions, seed: int, samples: int = sys.maxsize
+    ) -> None:
+        """`samples` ends the audio inside its last frame."""
         super().__init__(model, [TextChunk(prompt)], options, seed, size=options.frames)
+        self._samples_left = samples
         self._decoder = ChunkDecoder(model.codec)
         self._feature_names = frozenset(prompt.features)
 
@@ -188,8 +198,10 @@ class MusicRequest(GenerationRequest):
         return self._decoder.pending_tokens()
 
     def read(self, seconds: float = STREAMED_SECONDS) -> Iterator[Chunk]:
-        chunks = self._decoder.read(self.model.frames(seconds), is_end=self.finished)
-        return (Chunk(samples, tokens) for tokens, samples in chunks)
+        for tokens, samples in self._decoder.read(self.model.frames(seconds), is_end=self.finished):
+            kept = samples[..., : self._samples_left]
+            self._samples_left -= kept.shape[-1]
+            yield Chunk(kept, tokens)
 
 
 class SpeechRequest(GenerationRequest):

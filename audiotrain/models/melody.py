@@ -1,6 +1,6 @@
 """Melody: the built-in frame conditioner, which reads chroma as MusicGen's melody models do."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -19,11 +19,13 @@ from audiotrain.data.augment import Augmentation
 from audiotrain.data.features import FeatureReader
 from audiotrain.data.windows import Variant, check_unchanged
 from audiotrain.nn.conditioners import Conditioner, FrameConditioner
+from audiotrain.text.chords import Bar
 from audiotrain.utils.cache_store import key_of
 from audiotrain.utils.errors import UserError
 
 METHOD = 1  # In cache keys. Raise it when `chroma_of` changes its output.
 SILENT_PEAK = 1e-4
+NOTES_PER_CHORD = 4
 ONE_HOT = np.eye(chroma.PITCH_CLASSES, dtype=np.float32)
 
 
@@ -52,7 +54,9 @@ class ChromaReader(FeatureReader):
     def cache_entry(self, variant: Variant, augmentation: Augmentation) -> bytes:
         return self._pitch_classes(variant, 0, np.inf).tobytes()
 
-    def crop_entry(self, entry: bytes | memoryview, first: int, frames: int) -> np.ndarray:
+    def crop_entry(
+        self, entry: bytes | memoryview, variant: Variant, augmentation: Augmentation, first: int, frames: int
+    ) -> np.ndarray:
         """The melody goes on past a crop that is shorter than the window, as it does in generation."""
         classes = np.frombuffer(entry, np.uint8)
         start = first * self.framing.hop / self.framing.sample_rate
@@ -103,7 +107,7 @@ class ChromaReader(FeatureReader):
         samples = round(min(seconds, clip.duration / speed - start) * chroma.RATE)
         rate = round(chroma.RATE / speed)
         with closing(audio.stream(clip.ref, rate, clip.start + start * speed, clip.channel)) as blocks:
-            classes = chroma.chroma_of(_first_samples(samples, blocks))
+            classes = chroma.chroma_of(audio.first_samples(blocks, samples))
         check_unchanged(clip)
         return classes
 
@@ -170,14 +174,17 @@ def melody_of(conditioner: Conditioner) -> Melody | None:
     return melody if isinstance(melody, Melody) else None
 
 
+def arpeggio(chords: Sequence[Bar], bars: np.ndarray) -> np.ndarray:
+    """A melody that outlines a repeating progression, with a step at each of these times, which count bars."""
+    classes = []
+    for number, fraction in zip(*np.divmod(bars, 1), strict=True):
+        bar = chords[int(number) % len(chords)]
+        index, within_chord = divmod(fraction * len(bar), 1)
+        notes = bar[int(index)]
+        classes.append(notes[int(within_chord * NOTES_PER_CHORD) % len(notes)])
+    return ONE_HOT[classes]
+
+
 def pitch_classes_of(samples: np.ndarray, sample_rate: int) -> np.ndarray:
     """The chroma of [samples] or [2, samples], as an index for each step."""
     return chroma.chroma_of([soxr.resample(audio.mixed_down(samples), sample_rate, chroma.RATE)])
-
-
-def _first_samples(samples: int, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    for block in blocks:
-        if samples <= 0:
-            return
-        yield block[:samples]
-        samples -= len(block)

@@ -10,19 +10,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from audiotrain.audio.tags import TempoTags
+from audiotrain.codec import chroma
 from audiotrain.codec.base import Codec
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip
 from audiotrain.corpus.clip_table import count_captioned, disk_cached, disk_cached_texts, texts_of
 from audiotrain.data.review import long_captions
+from audiotrain.models import loops
 from audiotrain.models.base import AudioLM
+from audiotrain.models.beat_grid import BEAT, beats_of_samples, has_beat_grid
 from audiotrain.models.generation import DecodedFrames, GenerationOptions, MusicRequest
+from audiotrain.models.loops import Loop, LoopRequest
+from audiotrain.models.melody import arpeggio, melody_of
+from audiotrain.models.timing import Tempo, Timing
 from audiotrain.nn.conditioners import Conditioner, Prompt
 from audiotrain.nn.decoding import Generators, Sampling, next_frames
 from audiotrain.nn.lm import LanguageModel
-from audiotrain.text.captions import caption
+from audiotrain.text.captions import caption, without_time
 from audiotrain.utils import console, registry
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.console import count
@@ -34,6 +42,7 @@ if TYPE_CHECKING:
 
 DEFAULT_CAPTION = "my music"
 CAPTIONS_TOKENIZED = 2000  # At the start of training, to count those that are cut.
+TRACKED_SECONDS = 30  # Of the end of a prompt, to find its beat.
 HELD_SECONDS = 0.5  # A held note flickers between a few tokens, so all that are this recent count as holding it.
 
 
@@ -123,33 +132,68 @@ class MusicModel(AudioLM):
         conditions: Mapping[str, Any] | None = None,
         melody: StrPath | None = None,
         prompt_audio: StrPath | None = None,
+        bpm: float | None = None,
+        bars: int | None = None,
+        meter: str | int | None = None,
+        loop: bool = False,
+        chords: str | None = None,
         **common: Any,
     ) -> GenerationOptions:
         """Music's own options, beside those of `AudioLM.check_options`:
 
         - `duration`: in seconds. By default that of the shortest condition, or else the model's window.
         - `melody=PATH` is `conditions={"melody": PATH}`.
-        - `prompt_audio`: a recording whose end is continued. It is not part of the result.
+        - `prompt_audio`: a recording whose end is continued, on its own beat. It is not part of the result.
+        - `bpm`, `meter`: the beat grid, which starts on a downbeat. By default the text's, if it states a tempo.
+        - `bars`: the length, in place of `duration`. It is exact to the sample.
+        - `loop`: the end leads into the start.
+        - `chords`: a progression such as "Am F C G", for a model that follows a melody.
         """
         if melody is not None:
             if "melody" not in self.option_names():
                 raise UserError("--melody needs a model from solver=musicgen/melody or conditioners.melody.use=true.")
             conditions = {**(conditions or {}), "melody": melody}
         options = super().check_options(conditions=conditions, **common)
-        options = replace(options, frames=self._frames_to_generate(duration, options.feature_frames))
-        if prompt_audio is None:
-            return options
-        return replace(options, prefix=self.to_tokens(self._end_of_recording(prompt_audio, self.window)))
+        timing = Timing.checked(bpm, bars, meter, chords, loop, duration)
+        self._check_timing(timing, options)
+        options = replace(options, frames=self._frames_to_generate(duration, options.feature_frames), timing=timing)
+        return options if prompt_audio is None else self._continuing(options, prompt_audio)
 
     def option_names(self) -> list[str]:
-        return [name for name in self.family_options() if name != "melody" or name in self.conditioner.sources]
+        has_melody = bool(melody_of(self.conditioner))
+        is_taken = {"melody": "melody" in self.conditioner.sources, "chords": has_melody}
+        is_taken |= dict.fromkeys(("bpm", "bars", "meter"), has_beat_grid(self.conditioner) or has_melody)
+        return [name for name in self.family_options() if is_taken.get(name, True)]
 
     def make_request(self, text: str, options: GenerationOptions, seed: int) -> MusicRequest:
-        self._warn_of_unused_text(text)
+        timing = options.timing
+        keeps_time = has_beat_grid(self.conditioner) and BEAT not in options.features
+        tempo = timing.tempo_for(text) if keeps_time or timing.chords else None
+        self._warn_of_unused_text(without_time(text) if tempo else text)
         if not text.strip() and self.default_caption:
             console.warn_once(f"there is no text, so it plays what it was trained on as {self.default_caption!r}.")
             text = self.default_caption
-        return MusicRequest(self, Prompt(text, options.labels, features=options.features), options, seed)
+
+        bars = timing.bars_for(tempo, options.frames / self.codec.frame_rate) if tempo else None
+        length = self._samples_in_bars(tempo, bars, options) if tempo and bars else options.frames * self.codec.hop
+        loop = self._loop(length, tempo, options) if timing.loop else None
+        options = replace(options, frames=math.ceil((loop.samples_needed if loop else length) / self.codec.hop))
+        features = dict(options.features)
+        if tempo and keeps_time:
+            frames = np.arange(options.frames + self.window + self.lm.delay_pattern.max_delay)
+            features[BEAT] = tempo.grid(frames / self.codec.frame_rate)
+        if tempo and timing.chords:
+            steps = np.arange(chroma.steps_in((options.frames + self.window) / self.codec.frame_rate))
+            features["melody"] = arpeggio(timing.chords, tempo.bars_at(steps / chroma.STEPS_PER_SECOND))
+
+        prompt = Prompt(text, options.labels, features=features)
+        request = (
+            LoopRequest(self, prompt, options, seed, loop)
+            if loop
+            else MusicRequest(self, prompt, options, seed, length)
+        )
+        request.tags = TempoTags(tempo.bpm, tempo.meter, bars, timing.loop) if tempo else None
+        return request
 
     def preview_request(
         self, prompt: Prompt, duration: float | None, options: GenerationOptions, seed: int
@@ -171,7 +215,7 @@ class MusicModel(AudioLM):
         readers = [reader for name, reader in self.feature_readers().items() if name in prompts[0].features]
         if not any(reader.sets_notes for reader in readers):
             sampling = replace(sampling, held_frames=round(HELD_SECONDS * self.codec.frame_rate))
-        lead_in = self._lead_in(prompts, options.prefix)
+        lead_in = self._lead_in(prompts, options)
         context = None if readers else self.context(prompts)
 
         done = 0
@@ -184,6 +228,51 @@ class MusicModel(AudioLM):
                 recent_frames.append(frame)
                 yield DecodedFrames(frame, lengths)
             done += stretch
+
+    def _check_timing(self, timing: Timing, options: GenerationOptions) -> None:
+        if timing.chords:
+            if not melody_of(self.conditioner):
+                raise UserError("--chords needs a model from solver=musicgen/melody or conditioners.melody.use=true.")
+            if "melody" in options.features:
+                raise UserError("--chords and --melody both say which notes to play. Give only one of them.")
+        elif timing.needs_tempo and not has_beat_grid(self.conditioner):
+            raise UserError(
+                "--bpm, --bars and --meter need a model with a beat grid, and this model has none. It gets one from "
+                "training or fine-tuning (init_from) on music with a clear beat."
+            )
+        if timing.needs_tempo and BEAT in options.features:
+            raise UserError(f"The condition {BEAT} sets the time, so leave out --bpm, --bars, --meter and --chords.")
+
+    def _continuing(self, options: GenerationOptions, path: StrPath) -> GenerationOptions:
+        """The options with the end of a recording as their prefix, and with that recording's beats."""
+        samples = self._end_of_recording(path, max(self.window, self.frames(TRACKED_SECONDS)))
+        prefix = self.to_tokens(samples[..., -self.window * self.codec.hop :])
+        if not has_beat_grid(self.conditioner):
+            return replace(options, prefix=prefix)
+        timing = options.timing
+        beats = beats_of_samples(
+            samples, self.sample_rate, timing.bpm, timing.meter.quarter_beats if timing.meter else None
+        )
+        beats["time"] -= samples.shape[-1] / self.sample_rate
+        timing = replace(timing, heard=beats)
+        lead_in = timing.grid_of_prompt(np.arange(-prefix.shape[1], 0) / self.codec.frame_rate)
+        return replace(options, prefix=prefix, timing=timing, lead_in={BEAT: lead_in})
+
+    def _samples_in_bars(self, tempo: Tempo, bars: int, options: GenerationOptions) -> int:
+        seconds = bars * tempo.bar_seconds
+        self.frames(seconds, f"The length of {count(bars, 'bar')}")
+        self._frames_to_generate(seconds, options.feature_frames)
+        asked = options.timing.seconds
+        if asked and not math.isclose(asked, seconds, abs_tol=0.01):
+            console.warn(f"a loop needs whole bars, so it has {count(bars, 'bar')} and lasts {seconds:.2f} s.")
+        return round(seconds * self.sample_rate)
+
+    def _loop(self, length: int, tempo: Tempo | None, options: GenerationOptions) -> Loop:
+        if length > loops.LONGEST_SECONDS * self.sample_rate:
+            raise UserError(f"A loop lasts at most {loops.LONGEST_SECONDS} s. Ask for fewer bars or seconds.")
+        bar = (tempo.bar_seconds if tempo else loops.FREE_BAR_SECONDS) * self.sample_rate
+        is_start_fixed = options.features or options.timing.chords or options.prefix.shape[1]
+        return Loop(length, bar, starts=1 if is_start_fixed else loops.STARTS)
 
     def _frames_to_generate(self, duration: float | None, feature_frames: Mapping[str, int]) -> int:
         frames = min(feature_frames.values(), default=self.window) if duration is None else self.frames(duration)
@@ -199,7 +288,7 @@ class MusicModel(AudioLM):
     def _warn_of_unused_text(self, text: str) -> None:
         encoder = self.conditioner.text
         if encoder is None:
-            if text.strip() and not self.conditioner.text_readers():
+            if text.strip(", ") and not self.conditioner.text_readers():
                 console.warn("this model was trained without captions, so the text has no effect.")
             return
         unseen = encoder.tokenizer.unseen(text)

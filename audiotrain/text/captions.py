@@ -1,12 +1,14 @@
-"""Music captions: building one from a description and tags, dropout on its parts, and finding the key it states."""
+"""Music captions: building one from a description and tags, dropout on its parts, and the key or time it states."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from audiotrain.corpus.clip import CAPTION_TAGS
+from audiotrain.utils.errors import UserError
 
 MAX_CAPTION_TOKENS = 512  # T5's training length. The limit also bounds a batch's memory.
 KEY_OR_TEMPO = re.compile(
@@ -98,3 +100,65 @@ def _is_ordinary_english(match: re.Match[str]) -> bool:
     # In the middle of a sentence, the article and the verb would be in lower case.
     is_introduced = match[0].startswith("A") and BEFORE_A_KEY.search(before)
     return not (is_introduced or AFTER_A_KEY.match(after))
+
+
+BPM_RANGE = (30, 300)
+TEMPO_NUMBER = r"(?<![\d.])(\d{2,3}(?:\.\d+|,\d\d?(?!\d))?)(?!\d)"
+# "124 bpm" and "124-BPM", or else "BPM: 124", "tempo of 124" and "♩ = 124".
+TEMPOS = (
+    re.compile(rf"{TEMPO_NUMBER}[\s_-]*(?:b\.?p\.?m\.?|beats (?:per|a) min(?:ute)?)(?![a-z])", re.IGNORECASE),
+    re.compile(rf"(?:\bbpm|\btempo|♩)(?:[\s:=]|\bof\b|\bis\b)*{TEMPO_NUMBER}(?!['’]?s)", re.IGNORECASE),
+)
+METER = re.compile(r"(?<![\d/.])(\d{1,2})/(2|4|8|16)(?![\d/])")
+NOT_A_METER = re.compile(r"[\s-]*(?:notes?|triplets?|beats?|bars?|inch|size|of|speed|th)\b", re.IGNORECASE)
+MOST_BEATS_IN_A_BAR = 32
+
+
+class Meter(NamedTuple):
+    """A time signature: so many `notes` to the bar, each 1/`unit` of a whole note."""
+
+    notes: int
+    unit: int
+
+    @property
+    def quarters(self) -> float:
+        return 4 * self.notes / self.unit
+
+    @property
+    def quarter_beats(self) -> int | None:
+        """The beats in a bar, if a beat is a quarter note. Only such bars can be tracked."""
+        return self.notes if self.unit == 4 else None
+
+    def __str__(self) -> str:
+        return f"{self.notes}/{self.unit}"
+
+
+def tempo_in_caption(caption: str) -> float | None:
+    """The BPM that a caption states, if any."""
+    stated = (float(match[1].replace(",", ".")) for pattern in TEMPOS for match in pattern.finditer(caption))
+    return next((bpm for bpm in stated if BPM_RANGE[0] <= bpm <= BPM_RANGE[1]), None)
+
+
+def without_time(caption: str) -> str:
+    """A caption without its tempo and its meter."""
+    for pattern in (*TEMPOS, METER):
+        caption = pattern.sub("", caption)
+    return caption
+
+
+def meter_in_caption(caption: str) -> Meter | None:
+    """The time signature that a caption states, such as 3/4. "1/8 notes" and "3/16 delay" state none."""
+    for match in METER.finditer(caption):
+        meter = Meter(int(match[1]), int(match[2]))
+        if meter.notes > 1 and 1.5 <= meter.quarters <= 12 and not NOT_A_METER.match(caption, match.end()):
+            return meter
+    return None
+
+
+def parse_meter(value: object) -> Meter:
+    """A time signature such as "6/8", or a number of quarter notes such as 3."""
+    text = re.sub(r"\s", "", str(value))
+    match = METER.fullmatch(text if "/" in text else f"{text.removesuffix('.0')}/4")
+    if not match or not 1 <= int(match[1]) <= MOST_BEATS_IN_A_BAR:
+        raise UserError(f"meter must be a time signature such as 3/4 or 6/8, or the beats in a bar, not {value!r}.")
+    return Meter(int(match[1]), int(match[2]))

@@ -221,7 +221,8 @@ def make_datamodule(
     dataset = config.dataset
     training_clips = corpus.part("train")
     held_out = corpus.part("valid")
-    cache = cache_folder(config.cache.path) if config.cache.use and codec else None
+    folder = cache_folder(config.cache.path)
+    cache = folder if config.cache.use and codec else None
     sampler = Sampler(
         training_clips,
         dataset.batch_size,
@@ -246,7 +247,10 @@ def make_datamodule(
         if model is None:  # Tokens alone, padded with the first value that is no code.
             no_prompts = Conditioner(1, None, {}).encode_prompts
             return BatchSource(clips, tokens, framing, codec.codebooks * channels, codec.codebook_size, 0, no_prompts)
-        readers = model.feature_readers()
+        features = {
+            name: ClipFeatures(reader, clips, variants, augmentation, folder if cache or reader.always_cached else None)
+            for name, reader in model.feature_readers().items()
+        }
         return BatchSource(
             clips,
             tokens,
@@ -256,7 +260,7 @@ def make_datamodule(
             len(model.lm.ending_streams),
             model.conditioner.encode_prompts,
             model.default_caption,
-            {name: ClipFeatures(reader, clips, variants, augmentation, cache) for name, reader in readers.items()},
+            features,
             mutes=model.conditioner.has_feature_prefix,
             **model.batch_options(config, corpus, recorded),
         )

@@ -15,6 +15,7 @@ from audiotrain.config.settings import Config
 from audiotrain.config.targets import class_named_by, kind_named_by
 from audiotrain.corpus.clip import Clip
 from audiotrain.models.base import AudioLM
+from audiotrain.models.beat_grid import BEAT, has_beat_grid
 from audiotrain.models.description import FAMILIES
 from audiotrain.models.melody import Melody, melody_of
 from audiotrain.nn.lora import add_lora
@@ -111,6 +112,10 @@ def _add_new_conditioners(config: Config, model: AudioLM, clips: Sequence[Clip])
     if config.conditioners.melody.use and "melody" not in named | conditioner.named:
         # A prefix would take the place of the cross-attention that the model has learnt.
         named = {"melody": (Melody.at_frame_rate(model.codec.frame_rate, "sum"), "audio"), **named}
+    if BEAT not in conditioner.named:
+        named |= parts.new_beat_grid(config, clips)
+    elif has_beat_grid(conditioner) and not config.conditioners.beat.use:
+        raise UserError(f"{config.init_from} has a beat grid, which conditioners.beat.use=false cannot remove.")
     add_conditioners(model, named)
     if conditioner.needs_cross_attention() != model.lm.conditioned:
         raise UserError(

@@ -7,14 +7,19 @@ from pathlib import Path
 from signal import Signals
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from audiotrain import audio
+from audiotrain.audio.beats import USUAL_BPM
 from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.config.settings import Config
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import Corpus, count_captioned, disk_cached
+from audiotrain.data.beats import beat_report, describe_beat
 from audiotrain.data.review import needs_whole_clips
 from audiotrain.models.base import AudioLM
+from audiotrain.models.beat_grid import BEAT, has_beat_grid
 from audiotrain.report.page import verdict_on
 from audiotrain.training.datamodule import Example, prompt_of
 from audiotrain.training.parts import label_values
@@ -68,6 +73,8 @@ def print_model(solver: Solver, clips: Sequence[Clip], devices: str) -> None:
     weights = f"{millions:,.{1 if millions > 1 else 3}f} M trainable weights"
     classes: dict[str, type] = {"solver": type(solver)}
     if model:
+        if config.conditioners.beat.use:
+            print_section("Beat", [describe_beat(beat_report(clips, cache_folder(config.cache.path)))])
         print_section("Condition", _describe_conditioning(model, clips))
         weights += f": width {model.lm.config.dim}, {count(model.lm.config.num_layers, 'layer')}"
         classes |= model.custom_parts() | {f"losses.{name}": type(loss) for name, loss in model.losses.items()}
@@ -129,8 +136,12 @@ def _generate_options(solver: Solver, model: AudioLM, training_clip: Clip) -> li
             command += as_option(f"--{name}", value)
         else:
             command += as_option("--label" if name in model.labels else "--condition", f"{name}={value}")
+    others = dict(prompt.features)
+    if has_beat_grid(model.conditioner):
+        tempo = others.pop(BEAT, np.zeros((1, 3)))[:, 2].max()
+        command += ["--bpm", str(round(tempo) or USUAL_BPM), "--bars", "4"]
     if clip and not clip.member:
-        for name in prompt.features:
+        for name in others:
             option = ("--melody", clip.path) if name == "melody" else ("--condition", f"{name}={clip.path}")
             command += as_option(*option)
     for module in model.plugin_modules():

@@ -49,7 +49,7 @@ def new_model(config: Config, clips: Sequence[Clip]) -> AudioLM:
 
     torch.manual_seed(config.seed)  # Whether or not the fitted codec came from the cache.
     text_encoder = _text_encoder(config, family, clips, texts)
-    named = parts.make_conditioners(conditioner_specs, clips, texts)
+    named = parts.make_conditioners(conditioner_specs, clips, texts) | parts.new_beat_grid(config, clips)
     if config.conditioners.melody.use and "melody" not in named:
         melody = Melody.at_frame_rate(codec.frame_rate, _melody_fuse_method(config, codec, text_encoder))
         named = {"melody": (melody, "audio"), **named}

@@ -14,17 +14,22 @@ from audiotrain.config.keys import ConfigData, as_list, flatten, is_our_target, 
 from audiotrain.config.settings import Config
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached
+from audiotrain.data.beats import beat_report
 from audiotrain.models.base import AudioLM
+from audiotrain.models.beat_grid import BEAT, BeatGrid
 from audiotrain.models.losses import Loss
 from audiotrain.nn import Attention, Block, LanguageModel
 from audiotrain.nn.conditioners import FrameConditioner, Source
 from audiotrain.nn.patterns import DelayPattern
 from audiotrain.nn.text_encoders import TextEncoder
 from audiotrain.utils import registry
+from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.errors import UserError, first_line, listing, suggest
 from audiotrain.utils.rebuildable import Spec
 
 DEFAULT_FEATURE_DROPOUT = 0.2
+# The keys of the built-in conditioners. audiotrain reads them, so a class that takes their place is not given them.
+BUILT_IN_KEYS = {"melody": ["use", "place", "dropout"], "beat": ["use", "dropout"]}
 LM_KEYS = {"model": "model", "block": "model.block", "attention": "model.attention"}  # By registry group.
 LM_BASES: dict[str, type] = {"model": LanguageModel, "block": Block, "attention": Attention}
 
@@ -102,8 +107,7 @@ def conditioner_specs(config: Config) -> dict[str, Spec]:
         if name == "labels":
             raise UserError("conditioners.labels holds the learned labels. Give your conditioner another name.")
         cls, arguments = targets.class_and_arguments(f"conditioners.{name}", node, FrameConditioner, TextEncoder)
-        ours = ["use", "place"] if name == "melody" else []  # Keys that audiotrain reads, and the class is not given.
-        ours += ["dropout"] if name == "melody" or issubclass(cls, FrameConditioner) else []
+        ours = BUILT_IN_KEYS.get(name, ["dropout"] if issubclass(cls, FrameConditioner) else [])
         specs[name] = Spec(cls, {key: value for key, value in arguments.items() if key not in ours})
     return specs
 
@@ -122,6 +126,16 @@ def make_conditioners(specs: Mapping[str, Spec], clips: Sequence[Clip], texts: S
                 made[name] = (encoder, "column" if column else "text")
             made[name][0].spec()  # Refuses arguments that a stored model could not keep.
     return made
+
+
+def new_beat_grid(config: Config, clips: Sequence[Clip]) -> NamedConditioners:
+    """The beat grid, unless it is turned off or replaced. Music with no beat would leave it untrained."""
+    if not config.conditioners.beat.use or BEAT in conditioner_specs(config):
+        return {}
+    if not beat_report(clips, cache_folder(config.cache.path))["share"]:
+        return {}
+    with torch.random.fork_rng(devices=[]):
+        return {BEAT: (BeatGrid(), "audio")}
 
 
 def feature_dropout(config: Config, name: str) -> float:

@@ -30,7 +30,8 @@ RUN_CONFIG_KEYS = (b"run_dir:", b"callbacks:", b"transformer_lm:", b"classifier_
 CHECKPOINT = re.compile(r"step_\d+\.ckpt")
 CACHE_VERSION = re.compile(r"v\d+")
 CACHE_PARTS = (
-    "alignments", "audit", "chroma", "cleaned", "codecs", "conditions", "demo", "labels", "phonemes", "rooms", "tokens",
+    "alignments", "audit", "beats", "chroma", "cleaned", "codecs", "conditions", "demo", "labels", "phonemes", "rooms",
+    "tokens",
 )  # fmt: skip
 SHARD = re.compile(r"\d{20}-[0-9a-f]{8}\.(data|index)")
 CHECKED = re.compile(r"[0-9a-f]{32}\.checked")

@@ -45,7 +45,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "t5": "audiotrain.nn.text_encoders:T5Encoder",
         "transcript": "audiotrain.nn.text_encoders:TranscriptEncoder",
     },
-    "conditioner": {"melody": "audiotrain.models.melody:Melody"},
+    "conditioner": {"beat_grid": "audiotrain.models.beat_grid:BeatGrid", "melody": "audiotrain.models.melody:Melody"},
     "model": {},
     "block": {},
     "attention": {},

@@ -23,6 +23,9 @@ conditioners:  # conditioners.NAME._target_ adds an audiotrain.FrameConditioner 
   labels:
     names: null    # The tags that get a learnt embedding. By default the artist, or for speech the speaker.
     dropout: 0.25  # The probability that a label is left out in training.
+  beat:
+    use: ${if_speech:false,true}  # Tell each frame its place in the bar, if any of the training audio has a clear beat.
+    dropout: 0.15  # The probability that only the beat grid is left out, so that the model also works without a tempo.
   melody:
     use: false    # Condition on a melody. In training, each segment is given its own chromagram.
     place: auto   # prefix, as in MusicGen, or sum, which learns much faster. auto is prefix with EnCodec and T5.
