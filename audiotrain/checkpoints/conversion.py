@@ -14,6 +14,7 @@ from torch import Tensor
 
 from audiotrain.codec.pretrained import Encodec
 from audiotrain.models.base import AudioLM
+from audiotrain.models.beat_grid import BEAT, has_beat_grid
 from audiotrain.models.description import opening
 from audiotrain.models.melody import melody_of
 from audiotrain.models.parler import ParlerTTS
@@ -153,10 +154,17 @@ def musicgen_obstacles(model: AudioLM) -> list[str]:
     return obstacles
 
 
+def left_behind_by_musicgen(model: AudioLM) -> list[str]:
+    """A MusicGen has no place for the beat grid. Without it, the model plays as it does when given no tempo."""
+    lost = "the beat grid, so the model no longer keeps time, and a tempo in the text is only a word to it"
+    return [lost] if has_beat_grid(model.conditioner) else []
+
+
 def custom_part_obstacles(model: AudioLM) -> list[str]:
     """The user's own classes in a model, for which no other library has the code."""
     classes = model.custom_parts()
-    own = ("description",) if model.family == "parler" else ("melody",)
+    own = ["description"] if model.family == "parler" else ["melody"]
+    own += [BEAT] if has_beat_grid(model.conditioner) else []
     named = model.conditioner.named
     classes |= {f"conditioners.{name}": encoder.built_class for name, encoder in named.items() if name not in own}
     return [f"its {key} is {registry.display_name(cls)}" for key, cls in classes.items()]

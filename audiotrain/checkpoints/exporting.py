@@ -11,6 +11,7 @@ import torch
 
 from audiotrain import audio
 from audiotrain.checkpoints.audiocraft import LM_FILE, to_audiocraft
+from audiotrain.checkpoints.conversion import left_behind_by_musicgen
 from audiotrain.checkpoints.folder import BASE_FILE, RunFolder
 from audiotrain.checkpoints.loading import open_model
 from audiotrain.checkpoints.musicgen import to_transformers
@@ -97,10 +98,16 @@ def export(
 
     if adapter and not exported.adapter:
         raise UserError("This model was not trained with lora.rank, so it has no adapter. Leave out --adapter.")
-    lost = tuple(left_behind(check_voice(exported))) if format == "piper" else ()
+    lost = tuple(_left_behind(exported, format))
     _write(exported, folder, format, adapter, lost)
     needed_base = exported.adapter["source"] if exported.adapter else None
     return Export(folder, exported.origin["weights"], exported.origin.get("step"), needed_base, lost)
+
+
+def _left_behind(model: AudioLM, format: str) -> list[str]:
+    if format == "piper":
+        return left_behind(check_voice(model))
+    return [] if format == "audiotrain" else left_behind_by_musicgen(model)
 
 
 def _copy_to_export(model: AudioLM, adapter: bool) -> AudioLM:

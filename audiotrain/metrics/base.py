@@ -33,6 +33,8 @@ MEASURES = {
     "text_similarity": Measure("text-audio similarity", ".3f"),
     "key": Measure("in the caption's key", ".0%"),
     "tempo": Measure("at the caption's tempo", ".0%"),
+    "beat": Measure("on the given beat", ".0%"),
+    "pulse": Measure("pulse at that beat", ".2f"),
     "melody": Measure("on the given tune's note", ".0%"),
     "other_melody": Measure("on another tune's note", ".0%"),
     "copied": Measure("copied from training", ".1%"),
@@ -96,7 +98,7 @@ def method(results: dict[str, Any]) -> str:
 
 
 # A plug-in may take one of these names, and then replaces the built-in measure.
-REPLACEABLE = ("mos", "speaker_similarity", "melody", "other_melody")
+REPLACEABLE = ("mos", "speaker_similarity", "beat", "pulse", "melody", "other_melody")
 
 
 class Metric(ABC):

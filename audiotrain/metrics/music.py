@@ -1,4 +1,4 @@
-"""Evaluating a music model: perplexity, key and tempo, melody, Fréchet audio distance, CLAP score and copying."""
+"""Evaluating a music model: perplexity, key, tempo, beat, melody, Fréchet audio distance, CLAP score and copying."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
@@ -18,6 +18,7 @@ from audiotrain.labelling.embeddings import Scorer
 from audiotrain.metrics import musical
 from audiotrain.metrics.base import Metric, plug_in_scores
 from audiotrain.models.base import AudioLM
+from audiotrain.models.beat_grid import BEAT, has_beat_grid
 from audiotrain.models.melody import melody_of, pitch_classes_of
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.utils import console
@@ -67,6 +68,13 @@ def evaluate(
         if missing := [measure for measure in ("key", "tempo") if measure not in scores["real"]]:
             needs = f"captions that state it, and clips of {musical.SHORTEST_SECONDS} s or more"
             not_measured.append(f"{' or '.join(missing).capitalize()} needs {needs}.")
+
+        if has_beat_grid(model.conditioner):
+            grids = [prompt.features[BEAT] for prompt in prompts]
+            for row in sounds:
+                scores[row] |= musical.keeps_time(grids, model.codec.frame_rate, sounds[row], rate)
+            if "beat" not in scores["real"]:
+                not_measured.append(f"The beat needs clips of {musical.SHORTEST_SECONDS} s or more with a clear beat.")
 
         if melody_of(model.conditioner):
             tunes = {row: [pitch_classes_of(sound, rate) for sound in sounds[row]] for row in sounds}

@@ -9,6 +9,7 @@ import yaml
 from babel import Locale
 
 from audiotrain.models.base import MAX_LISTED_VALUES, AudioLM
+from audiotrain.models.beat_grid import has_beat_grid
 from audiotrain.models.parler import ParlerTTS
 from audiotrain.models.tts import TTSModel
 from audiotrain.text.language import language_named
@@ -108,6 +109,8 @@ def _summary(model: AudioLM, kind: str) -> list[str]:
         f"A text-to-{model.makes} model of width {size.dim} with {count(size.num_layers, 'layer')}, over "
         f"the {model.codec.kind} codec, {layout} at {model.sample_rate:,} Hz. It holds {weights}."
     ]
+    if has_beat_grid(model.conditioner) and kind in ("audiotrain", "adapter"):
+        lines.append("It has a beat grid, so it keeps to the `bpm` that you give it.")
     if model.adapter:
         state = "merged into its base"
         if kind == "adapter":

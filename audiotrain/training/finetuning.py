@@ -15,7 +15,7 @@ from audiotrain.config.settings import Config
 from audiotrain.config.targets import class_named_by, kind_named_by
 from audiotrain.corpus.clip import Clip
 from audiotrain.models.base import AudioLM
-from audiotrain.models.beat_grid import BEAT, has_beat_grid
+from audiotrain.models.beat_grid import BEAT, BeatGrid, has_beat_grid
 from audiotrain.models.description import FAMILIES
 from audiotrain.models.melody import Melody, melody_of
 from audiotrain.nn.lora import add_lora
@@ -125,7 +125,12 @@ def _add_new_conditioners(config: Config, model: AudioLM, clips: Sequence[Clip])
     for name in named:
         for weight in conditioner.projection(name).parameters():
             torch.nn.init.zeros_(weight)
-    return [f"new: the conditioner {name}, which no export for transformers or AudioCraft can hold" for name in named]
+    return [
+        "new: the beat grid, which an export for transformers or AudioCraft leaves behind"
+        if isinstance(encoder, BeatGrid)
+        else f"new: the conditioner {name}, which no export for transformers or AudioCraft can hold"
+        for name, (encoder, _) in named.items()
+    ]
 
 
 def _rebuild_language_model(config: Config, model: AudioLM) -> list[str]:
