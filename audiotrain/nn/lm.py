@@ -71,6 +71,7 @@ class LanguageModel(Rebuildable):
     - `forward` maps delayed tokens to logits, in training and in decoding alike.
     - `compute_predictions` is the training pass, and `generate` is decoding. Override both for a model that is not
       autoregressive, and call `bidirectional_states` in them.
+    - `infill` draws some of a clip's tokens anew. A model that has it can in-paint and make variations.
 
     Token `codebook_size` is the padding token, which also starts a sequence.
     """
@@ -267,6 +268,16 @@ class LanguageModel(Rebuildable):
         has ended, and stop once all have.
         """
         return decode_autoregressively(self, prefix, frames, context, sampling, generator)
+
+    def infill(
+        self, tokens: Tensor, masked: Tensor, context: Context | None, sampling: Sampling, generator: Generators
+    ) -> Tensor:
+        """[B, K, T] tokens, drawn anew where the [B, K, T] `masked` is True. T is at most the model's window."""
+        raise NotImplementedError("An autoregressive model cannot read the tokens after a gap.")
+
+    @property
+    def can_infill(self) -> bool:
+        return type(self).infill is not LanguageModel.infill
 
     def frozen_embedding(self) -> Callable[[Tensor], Tensor]:
         """`embed` from [B, K, 1] to [B, D], for many calls between which the weights do not change."""
