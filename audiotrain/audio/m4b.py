@@ -10,6 +10,7 @@ import av
 import numpy as np
 
 from audiotrain.audio.decoding import deferred_interrupts
+from audiotrain.audio.tags import TempoTags, text_tags
 
 BITS_PER_SECOND = 64_000  # For each channel. Shops sell audiobooks at this rate.
 MAX_TITLE_BYTES = 255  # In the chapter list that most players outside Apple's read.
@@ -60,7 +61,13 @@ def as_cover(picture: bytes) -> Cover | None:
 
 
 def encode_m4b(
-    path: Path, blocks: Iterable[np.ndarray], rate: int, channels: int, comment: str, tags: BookTags
+    path: Path,
+    blocks: Iterable[np.ndarray],
+    rate: int,
+    channels: int,
+    comment: str,
+    tags: BookTags,
+    tempo: TempoTags | None,
 ) -> None:
     """Encode all the blocks as one stream, so that chapters have no joins. `path` is a temporary file."""
     rates = av.Codec("aac", "w").audio_rates or [rate]
@@ -73,6 +80,7 @@ def encode_m4b(
         # Twice as fast as FFmpeg's default coder, which is made for lower rates.
         stream.codec_context.options = {"aac_coder": "fast"}
         _add_tags(container, tags, comment, rate)
+        container.metadata.update(text_tags(tempo, "mp4"))
         samples_done = 0
         for block in blocks:
             planes = np.ascontiguousarray(np.atleast_2d(block), np.float32)

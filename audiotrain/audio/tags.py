@@ -1,10 +1,76 @@
-"""The tempo in an audio file's tags, as DAWs read it."""
+"""The tempo in an audio file's tags, as DAWs read it, and the RIFF chunks and ID3 frames that hold it."""
 
-from typing import NamedTuple
+import os
+import struct
+from typing import BinaryIO, NamedTuple
+
+ACID_ONE_SHOT = 0x01
+ACID_STRETCH = 0x04
+MIDDLE_C = 60  # The MIDI note at which a sampler plays the file unchanged.
+UTF_8 = b"\x03"  # In an ID3v2.4 frame.
 
 
 class TempoTags(NamedTuple):
-    bpm: float  # Quarter notes a minute.
+    bpm: float | None  # Quarter notes a minute. Only a loop in free time has none.
     meter: tuple[int, int]  # Such as (6, 8).
     bars: int | None  # The length, if that is a whole number of bars.
     loop: bool  # Whether the end leads into the start.
+
+    def __str__(self) -> str:
+        """Such as "124 bpm, 4/4, 8 bars, loop"."""
+        parts = [f"{self.bpm:g} bpm", "{}/{}".format(*self.meter)] if self.bpm else []
+        if self.bars:
+            parts.append(f"{self.bars} bar{'s' * (self.bars > 1)}")
+        return ", ".join([*parts, "loop"] if self.loop else parts)
+
+
+def text_tags(tempo: TempoTags | None, container: str) -> dict[str, str]:
+    """The tempo's tag by name, in a container as FFmpeg calls it. ID3 and MP4 allow only a whole number."""
+    if not (tempo and tempo.bpm):
+        return {}
+    if container in ("flac", "ogg"):
+        return {"BPM": f"{tempo.bpm:g}"}
+    return {"tmpo" if container == "mp4" else "TBPM": str(round(tempo.bpm))}
+
+
+def id3_tag(comment: str, tempo: TempoTags | None) -> bytes:
+    """An ID3v2.4 tag, or nothing if there is nothing to say."""
+    texts = {"COMM": f"eng\0{comment}"} if comment else {}
+    contents = {name: UTF_8 + text.encode() for name, text in (texts | text_tags(tempo, "mp3")).items()}
+    frames = b"".join(name.encode() + _id3_size(content) + bytes(2) + content for name, content in contents.items())
+    return b"ID3\x04\0\0" + _id3_size(frames) + frames if frames else b""
+
+
+def _id3_size(content: bytes) -> bytes:
+    return bytes(len(content) >> shift & 0x7F for shift in (21, 14, 7, 0))
+
+
+def wav_chunks(tempo: TempoTags | None, rate: int, samples: int) -> bytes:
+    """The `acid` and `id3 ` chunks of a tempo, and the `smpl` chunk of a loop of so many samples."""
+    chunks = b""
+    if tempo and tempo.bpm:
+        notes, unit = tempo.meter
+        quarters, remainder = divmod(4 * notes * (tempo.bars or 0), unit)
+        beats = 0 if remainder else quarters  # A DAW divides the length by the beats, so they must not be rounded.
+        flags = ACID_STRETCH if tempo.loop else ACID_ONE_SHOT
+        acid = struct.pack("<IHHfIHHf", flags, MIDDLE_C, 0x8000, 0, beats, unit, notes, tempo.bpm)
+        chunks += riff_chunk(b"acid", acid) + riff_chunk(b"id3 ", id3_tag("", tempo))
+    if tempo and tempo.loop:
+        sampler = struct.pack("<8xII12xI4x", 10**9 // rate, MIDDLE_C, 1)
+        endless_forward_loop = struct.pack("<8xII8x", 0, samples - 1)  # Its last sample is played too.
+        chunks += riff_chunk(b"smpl", sampler + endless_forward_loop)
+    return chunks
+
+
+def append_to_wav(file: BinaryIO, chunks: bytes) -> None:
+    """Add chunks after the samples of a complete WAV file."""
+    file.write(bytes(file.seek(0, os.SEEK_END) % 2) + chunks)
+    size = file.tell() - 8
+    file.seek(4)
+    file.write(struct.pack("<I", min(size, 0xFFFFFFFF)))
+
+
+def riff_chunk(name: bytes, content: bytes) -> bytes:
+    """A RIFF chunk, padded to an even length."""
+    content += bytes(len(content) % 2)
+    return name + struct.pack("<I", len(content)) + content

@@ -19,6 +19,7 @@ import soxr
 from audiotrain.audio.decoding import BLOCK_FRAMES, deferred_interrupts
 from audiotrain.audio.m4b import BookTags, encode_m4b
 from audiotrain.audio.reading import channels_of
+from audiotrain.audio.tags import TempoTags, append_to_wav, id3_tag, riff_chunk, text_tags, wav_chunks
 from audiotrain.utils.destinations import (
     AUDIO_COMMENT,
     BEFORE_CHECKSUM,
@@ -32,12 +33,21 @@ from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import StrPath, atomic, writing
 
 WRITABLE = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3", ".m4b": "M4B"}
+USUAL_SUBTYPE = "PCM_16"
 MAX_PEAK = 0.99
 BLANK_TAG = BEFORE_CHECKSUM + "0" * 8
 OGG_POLYNOMIAL = 0x104C11DB7
 
 
-def write(path: StrPath, samples: np.ndarray, rate: int, *, comment: str = "", overwrite: bool = False) -> None:
+def write(
+    path: StrPath,
+    samples: np.ndarray,
+    rate: int,
+    *,
+    comment: str = "",
+    tempo: TempoTags | None = None,
+    overwrite: bool = False,
+) -> None:
     """Write mono [samples] or stereo [2, samples], turned down if they would clip.
 
     An existing file is replaced only with `overwrite`, unless its tag says that audiotrain generated it.
@@ -50,7 +60,7 @@ def write(path: StrPath, samples: np.ndarray, rate: int, *, comment: str = "", o
         raise UserError(f"Cannot write {path}: samples must be [samples] or [2, samples], not {list(samples.shape)}.")
     starts = range(0, samples.shape[-1], BLOCK_FRAMES)
     blocks = (samples[..., start : start + BLOCK_FRAMES] for start in starts)
-    write_blocks(path, blocks, rate, comment, channels_of(samples))
+    write_blocks(path, blocks, rate, comment, channels_of(samples), tempo=tempo)
 
 
 def write_blocks(
@@ -60,22 +70,47 @@ def write_blocks(
     comment: str = "",
     channels: int = 1,
     tags: BookTags | None = None,
+    tempo: TempoTags | None = None,
+    subtype: str = USUAL_SUBTYPE,
 ) -> None:
     """Write blocks as they are, to a path that has passed `check_file`. Only an M4B file holds `tags`.
 
     The blocks must be short, since the Vorbis encoder crashes on long writes.
+    `subtype` is libsndfile's name for how a WAV or FLAC file stores a sample.
     """
     file_format = output_format(path)
     tag = BLANK_TAG if comment == AUDIO_COMMENT else comment
-    if file_format == "M4B":
-        with atomic(Path(path)) as partial:
-            encode_m4b(partial, blocks, rate, channels, tag, tags or BookTags())
+    with atomic(Path(path)) as partial:
+        if file_format == "M4B":
+            encode_m4b(partial, blocks, rate, channels, tag, tags or BookTags(), tempo)
+        else:
+            with open(partial, "w+b") as raw:
+                _encode_with_libsndfile(raw, file_format, subtype, blocks, rate, channels, tag, tempo)
+        with open(partial, "r+b") as raw:
             if comment == AUDIO_COMMENT:
-                with open(partial, "r+b") as raw:
-                    _fill_in_checksum(raw, is_ogg=False)
-        return
-    with atomic(Path(path)) as partial, open(partial, "w+b") as raw, ThreadPoolExecutor(1) as thread:
-        output = _CallbackFile(raw)
+                _fill_in_checksum(raw)
+            if file_format == "OGG" and (comment or tempo):
+                _mend_ogg_tags(raw)
+
+
+def _encode_with_libsndfile(
+    raw: BinaryIO,
+    file_format: str,
+    subtype: str,
+    blocks: Iterable[np.ndarray],
+    rate: int,
+    channels: int,
+    comment: str,
+    tempo: TempoTags | None,
+) -> None:
+    """libsndfile has no tag for a tempo, so each format gets its tempo before or after libsndfile's part."""
+    if file_format == "MP3":
+        raw.write(id3_tag(comment, tempo))
+    # A Vorbis comment cannot be inserted later, so a date of the same length keeps its place.
+    bpm = text_tags(tempo, "ogg").get("BPM") if file_format in ("FLAC", "OGG") else None
+    stand_in = "?" * (len(f"BPM={bpm}") - len("DATE="))
+    output = _CallbackFile(raw)
+    with ThreadPoolExecutor(1) as thread:
 
         def call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             """Run libsndfile on another thread. Only the main thread gets Ctrl-C, and a C callback would lose it."""
@@ -84,34 +119,45 @@ def write_blocks(
                 raise output.error
             return result
 
-        file = call(soundfile.SoundFile, output, "w", rate, channels, format=file_format)
+        stored_as = stored_subtype(file_format, subtype)
+        file = call(soundfile.SoundFile, output, "w", rate, channels, stored_as, format=file_format)
         try:
-            if comment:
-                file.comment = tag
+            if comment and file_format != "MP3":
+                file.comment = comment
+            if bpm:
+                file.date = stand_in
             for block in blocks:
                 call(file.write, block.T if channels > 1 else block)
         finally:
             call(file.close)
-        if comment == AUDIO_COMMENT:
-            _fill_in_checksum(raw, is_ogg=file_format == "OGG")
+    if bpm:
+        raw.seek(0)
+        raw.seek(raw.read(BYTES_READ).upper().index(f"DATE={stand_in}".encode()))
+        raw.write(f"BPM={bpm}".encode())
+    if tempo and file_format == "WAV":
+        append_to_wav(raw, wav_chunks(tempo, rate, file.frames))
 
 
-def _fill_in_checksum(file: BinaryIO, is_ogg: bool) -> None:
+def stored_subtype(file_format: str, subtype: str) -> str | None:
+    """The nearest to `subtype` that a format has, or None for a lossy format."""
+    if file_format not in ("WAV", "FLAC"):
+        return None
+    return subtype if soundfile.check_format(file_format, subtype) else "PCM_24"
+
+
+def _fill_in_checksum(file: BinaryIO) -> None:
     """Tags come before the audio, so the blank checksum in the tag is replaced once the file is complete."""
     end = end_of_tag(file, BLANK_TAG)
     checksum = audio_checksum(file, end).encode()
     file.seek(end - len(checksum))
     file.write(checksum)
-    if is_ogg:
-        file.seek(0)
-        start = bytearray(file.read(BYTES_READ))
-        _mend_ogg_page(start, start.rindex(b"OggS", 0, end))
-        file.seek(0)
-        file.write(start)
 
 
-def _mend_ogg_page(content: bytearray, page: int) -> None:
-    """Recompute the CRC of the Ogg page at that offset, by RFC 3533."""
+def _mend_ogg_tags(file: BinaryIO) -> None:
+    """Recompute the CRC of the second Ogg page, which holds the tags, by RFC 3533."""
+    file.seek(0)
+    content = bytearray(file.read(BYTES_READ))
+    page = content.rindex(b"OggS", 0, content.index(b"\x03vorbis"))
     crc_field = slice(page + 22, page + 26)
     body = page + 27 + content[page + 26]  # The header ends with the number of segments, and then their sizes.
     content[crc_field] = bytes(4)
@@ -120,14 +166,19 @@ def _mend_ogg_page(content: bytearray, page: int) -> None:
         crc ^= byte << 24
         for _ in range(8):
             crc = crc << 1 ^ (OGG_POLYNOMIAL if crc >> 31 else 0)
-    content[crc_field] = crc.to_bytes(4, "little")
+    file.seek(crc_field.start)
+    file.write(crc.to_bytes(4, "little"))
 
 
 class _CallbackFile:
-    """The file that libsndfile calls back into. An exception cannot pass through C, so the first error is kept."""
+    """The file that libsndfile calls back into. An exception cannot pass through C, so the first error is kept.
+
+    To libsndfile the file begins at its present position.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
+        self._origin = file.tell()
         self.error: OSError | None = None
 
     def write(self, data: bytes) -> int:
@@ -135,10 +186,11 @@ class _CallbackFile:
         return len(data)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._call(self._file.seek, offset, whence)
+        self._call(self._file.seek, offset + self._origin if whence == os.SEEK_SET else offset, whence)
+        return self.tell()
 
     def tell(self) -> int:
-        return self._call(self._file.tell)
+        return max(self._call(self._file.tell) - self._origin, 0)
 
     def _call(self, method: Callable[..., int], *arguments: Any) -> int:
         if self.error or self._file.closed:
@@ -174,7 +226,9 @@ LIMITER_SECONDS = 0.02  # Longer than any voice's period, so that the gain does 
 BLOCK_BYTES = BLOCK_FRAMES * np.dtype(np.float32).itemsize
 
 
-def write_normalised(path: Path, blocks: Iterable[np.ndarray], rate: int, lufs: float | None) -> int:
+def write_normalised(
+    path: Path, blocks: Iterable[np.ndarray], rate: int, lufs: float | None, tempo: TempoTags | None = None
+) -> int:
     """Write blocks at `lufs` by ITU-R BS.1770, or as near as one gain can without clipping. Returns the length."""
     meter = _LoudnessMeter(rate)
     # The gain is known only after the last block, so the blocks wait on disk.
@@ -186,7 +240,7 @@ def write_normalised(path: Path, blocks: Iterable[np.ndarray], rate: int, lufs: 
         spool.seek(0)
         stored = (np.frombuffer(chunk, np.float32) for chunk in iter(lambda: spool.read(BLOCK_BYTES), b""))
         scaled = (gain * (block if meter.channels == 1 else block.reshape(-1, meter.channels).T) for block in stored)
-        write_blocks(path, scaled, rate, AUDIO_COMMENT, meter.channels)
+        write_blocks(path, scaled, rate, AUDIO_COMMENT, meter.channels, tempo=tempo)
     return meter.samples
 
 
@@ -243,7 +297,6 @@ class _LoudnessMeter:
 PCM_RATE = 24000  # Raw samples say nothing of their rate, and this is what OpenAI's clients assume.
 UNKNOWN_SIZE = 0xFFFFFFFF
 BITS_PER_SECOND = 96_000  # For each channel.
-SAMPLE_BYTES = 2
 
 
 class Format(NamedTuple):
@@ -268,13 +321,25 @@ class Encoder:
     """Call `add` with each block of [samples] or [2, samples], and then `finish`. Each returns the bytes to send.
 
     With `whole`, only `finish` returns bytes, and the header then states the length.
-    `comment` is a tag, which every format but pcm can hold.
+    `comment` and `tempo` are tags, which every format but pcm can hold. A loop is always sent whole.
+    WAV and FLAC have 16 bits for the usual `subtype`, and 24 for any other.
     """
 
-    def __init__(self, format: str, rate: int, channels: int, whole: bool = False, comment: str = "") -> None:
+    def __init__(
+        self,
+        format: str,
+        rate: int,
+        channels: int,
+        whole: bool = False,
+        comment: str = "",
+        tempo: TempoTags | None = None,
+        subtype: str = USUAL_SUBTYPE,
+    ) -> None:
         _, container, codec = FORMATS[format]
         self._channels = channels
-        self._is_whole = whole
+        self._is_whole = whole or bool(tempo and tempo.loop)
+        self._tempo = tempo
+        self._sample_bytes = 3 if subtype != USUAL_SUBTYPE and format in ("wav", "flac") else 2
         self._comment = comment
         self._is_wav = format == "wav"
         rates = (codec and av.Codec(codec, "w").audio_rates) or [PCM_RATE if format == "pcm" else rate]
@@ -287,13 +352,16 @@ class Encoder:
         if codec:
             options = {"flush_packets": "1", **CONTAINER_OPTIONS.get(container, {})}  # Or a buffer is held back.
             # A stream has no `seek`, so FFmpeg never goes back to what has been sent.
-            file = self._buffer if whole else SimpleNamespace(write=self._buffer.write)
+            file = self._buffer if self._is_whole else SimpleNamespace(write=self._buffer.write)
             self._container = av.open(file, "w", format=container, container_options=options)
             if comment:
                 self._container.metadata["comment"] = comment
+            self._container.metadata.update(text_tags(tempo, container))
             self._layout = "mono" if channels == 1 else "stereo"
             self._stream = self._container.add_stream(codec, self.rate, layout=self._layout)
             self._stream.bit_rate = BITS_PER_SECOND * channels
+            if self._sample_bytes == 3:
+                self._stream.format = "s32"
         elif self._is_wav:
             self._buffer.write(self._wav_header(UNKNOWN_SIZE))
 
@@ -309,7 +377,8 @@ class Encoder:
                 self._container.close()
         elif self._is_wav and self._is_whole:
             self._buffer.seek(0)
-            self._buffer.write(self._wav_header(self._samples_done * self._channels * SAMPLE_BYTES))
+            self._buffer.write(self._wav_header(self._samples_done * self._channels * self._sample_bytes))
+            append_to_wav(self._buffer, wav_chunks(self._tempo, self.rate, self._samples_done))
         return self._drain()
 
     def close(self) -> None:
@@ -328,11 +397,12 @@ class Encoder:
         frames = np.ascontiguousarray(np.atleast_2d(samples).T, np.float32)
         if self._resampler:
             frames = self._resampler.resample_chunk(frames, last=is_last)
-        interleaved = (frames.clip(-1, 1) * 32767).round().astype("<i2")
+        full_scale = 1 << 8 * self._sample_bytes - 1
+        steps = (frames * full_scale).round().clip(-full_scale, full_scale - 1).astype("<i4").reshape(-1, 1)
         if not self._container:
-            self._buffer.write(interleaved.tobytes())
+            self._buffer.write(steps.view(np.uint8)[:, : self._sample_bytes].tobytes())
         elif len(frames):
-            frame = av.AudioFrame.from_ndarray(interleaved.reshape(1, -1), format="s16", layout=self._layout)
+            frame = av.AudioFrame.from_ndarray(steps.T << 32 - 8 * self._sample_bytes, "s32", self._layout)
             frame.sample_rate = self.rate
             frame.pts = self._samples_done
             with deferred_interrupts():
@@ -340,19 +410,16 @@ class Encoder:
         self._samples_done += len(frames)
 
     def _wav_header(self, size: int) -> bytes:
-        block = self._channels * SAMPLE_BYTES
-        layout = struct.pack("<HHIIHH", 1, self._channels, self.rate, self.rate * block, block, 8 * SAMPLE_BYTES)
-        tags = _chunk(b"LIST", b"INFO" + _chunk(b"ICMT", self._comment.encode() + b"\0")) if self._comment else b""
-        chunks = b"WAVE" + _chunk(b"fmt ", layout) + tags + b"data" + struct.pack("<I", size)
+        block = self._channels * self._sample_bytes
+        layout = struct.pack("<HHIIHH", 1, self._channels, self.rate, self.rate * block, block, 8 * self._sample_bytes)
+        comment = riff_chunk(b"ICMT", self._comment.encode() + b"\0")
+        tags = riff_chunk(b"LIST", b"INFO" + comment) if self._comment else b""
+        if not self._is_whole:  # All that follows the header of a stream counts as samples.
+            tags += wav_chunks(self._tempo, self.rate, 0)
+        chunks = b"WAVE" + riff_chunk(b"fmt ", layout) + tags + b"data" + struct.pack("<I", size)
         return b"RIFF" + struct.pack("<I", min(size + len(chunks), UNKNOWN_SIZE)) + chunks
 
 
 def encoded(samples: np.ndarray, rate: int, format: str) -> bytes:
     encoder = Encoder(format, rate, len(np.atleast_2d(samples)), whole=True)
     return encoder.add(samples) + encoder.finish()
-
-
-def _chunk(name: bytes, content: bytes) -> bytes:
-    """A RIFF chunk, padded to an even length."""
-    content += bytes(len(content) % 2)
-    return name + struct.pack("<I", len(content)) + content

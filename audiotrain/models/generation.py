@@ -28,7 +28,7 @@ from torch import Tensor
 
 from audiotrain import audio
 from audiotrain.audio.tags import TempoTags
-from audiotrain.audio.writing import levelled, limited
+from audiotrain.audio.writing import USUAL_SUBTYPE, levelled, limited
 from audiotrain.codec.base import LOOKAHEAD, ChunkDecoder, fade_from
 from audiotrain.models.timing import Timing
 from audiotrain.nn.conditioners import Prompt
@@ -51,7 +51,7 @@ EARLY_GROWTH = 3  # How many times as long an unfinished first sentence must hav
 class Chunk(NamedTuple):
     """A part of a stream."""
 
-    samples: np.ndarray  # Float32 [samples], or [2, samples] from a stereo model, at the model's `sample_rate`.
+    samples: np.ndarray  # Float32 [samples], or [2, samples] in stereo, at the request's `sample_rate`.
     tokens: Tensor  # [K, T]
     pause_samples: int = 0  # Speech: how many of the first samples are a pause, which has no tokens.
     sentences: tuple[str, ...] = ()  # Speech: the written sentences that begin in this chunk.
@@ -112,11 +112,15 @@ class GenerationRequest(ABC):
     """
 
     tags: TempoTags | None = None  # What a file of this audio should say of its tempo.
+    keeps_level = False  # Whether the audio has a user's own level, which loudness normalisation must not change.
+    subtype = USUAL_SUBTYPE  # How a lossless file should store the samples, by libsndfile's name.
 
     def __init__(
         self, model: AudioLM, plan: Iterable[TextChunk], options: GenerationOptions, seed: int, size: int
     ) -> None:
         self.model = model
+        self.sample_rate = model.sample_rate  # An edited recording keeps its own rate and channels.
+        self.channels = model.channels
         self.options = options
         self.seed = seed
         self.size = size
@@ -169,7 +173,7 @@ class GenerationRequest(ABC):
 
     def read_samples(self) -> np.ndarray:
         """All the audio that can be heard by now and is not yet read. It may be empty."""
-        return np.concatenate([audio.silence(0, self.model.channels), *(chunk.samples for chunk in self.read())], -1)
+        return np.concatenate([audio.silence(0, self.channels), *(chunk.samples for chunk in self.read())], -1)
 
 
 class MusicRequest(GenerationRequest):

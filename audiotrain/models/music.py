@@ -26,7 +26,7 @@ from audiotrain.models.beat_grid import BEAT, beats_of_samples, has_beat_grid
 from audiotrain.models.generation import DecodedFrames, GenerationOptions, MusicRequest
 from audiotrain.models.loops import Loop, LoopRequest
 from audiotrain.models.melody import arpeggio, melody_of
-from audiotrain.models.timing import Tempo, Timing
+from audiotrain.models.timing import DEFAULT_METER, Tempo, Timing
 from audiotrain.nn.conditioners import Conditioner, Prompt
 from audiotrain.nn.decoding import Generators, Sampling, next_frames
 from audiotrain.nn.lm import LanguageModel
@@ -192,7 +192,10 @@ class MusicModel(AudioLM):
             if loop
             else MusicRequest(self, prompt, options, seed, length)
         )
-        request.tags = TempoTags(tempo.bpm, tempo.meter, bars, timing.loop) if tempo else None
+        if tempo:
+            request.tags = TempoTags(tempo.bpm, tempo.meter, bars, timing.loop)
+        elif loop:
+            request.tags = TempoTags(None, DEFAULT_METER, None, loop=True)
         return request
 
     def preview_request(
