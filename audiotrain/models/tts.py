@@ -302,7 +302,7 @@ class TTSModel(AudioLM):
         sampling = replace(options.sampling, min_frames=min_frames, max_frames=max_frames)
 
         first = -prefix.shape[1]
-        context = self.context(self._windowed(prompts, first, max(max_frames) - first, self._lead_in(prompts, prefix)))
+        context = self.context(self._windowed(prompts, first, max(max_frames) - first, self._lead_in(prompts, options)))
         tokens = continue_tokens(
             self.lm, prefix.expand(len(prompts), -1, -1), max(max_frames), context, sampling, generator
         )
