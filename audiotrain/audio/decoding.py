@@ -101,6 +101,7 @@ class Decoder:
     can_seek: bool = False  # If False, `seek` stays at the start.
     cut_off: bool = False  # The container itself shows that its end is missing.
     is_float: bool = False  # The file can store samples above full scale.
+    subtype: str = ""  # How the file stores a sample, by libsndfile's name, if that is known.
     gain: float = 1.0  # The factor by which `blocks` are scaled to fit full scale.
     stated_frames: int = 0  # A WAV header's length, only if the file holds more. `blocks` has all the audio.
     tracks: tuple[str, ...] = ()  # The names of the audio tracks, if there are several. `blocks` is the first.
@@ -109,7 +110,7 @@ class Decoder:
 @contextmanager
 def decode(path: AudioRef) -> Iterator[Decoder]:
     """Open a file by its content, whatever its extension. Failures raise `AudioError`."""
-    with _decode_unscaled(path) as source:
+    with decode_unscaled(path) as source:
         gain = 1.0
         if source.is_float:
             stat = os.stat(path.shard if isinstance(path, Member) else path)
@@ -119,12 +120,13 @@ def decode(path: AudioRef) -> Iterator[Decoder]:
 
 
 @contextmanager
-def _decode_unscaled(path: AudioRef) -> Iterator[Decoder]:
+def decode_unscaled(path: AudioRef, dtype: str = "float32") -> Iterator[Decoder]:
+    """As `decode`, but floats above full scale stay as they are. Only float64 holds all of a 32-bit sample."""
     with failures_named(path), ExitStack() as stack:
         raw = stack.enter_context(open_bytes(path))
         yield (
-            _open_overlong_wav(path, raw)
-            or _open_with_libsndfile(path, raw, stack)
+            _open_overlong_wav(path, raw, dtype)
+            or _open_with_libsndfile(path, raw, stack, dtype)
             or _open_with_ffmpeg(path, raw, stack)
         )
 
@@ -132,7 +134,7 @@ def _decode_unscaled(path: AudioRef) -> Iterator[Decoder]:
 @lru_cache(1 << 16)
 def _gain_to_full_scale(path: AudioRef, version: tuple[int, ...]) -> float:
     """One gain for a whole file of floats, so that every stretch of the file is read at the same level."""
-    with _decode_unscaled(path) as source:
+    with decode_unscaled(path) as source:
         peak = max((float(np.abs(block).max(initial=0)) for block in source.blocks), default=0.0)
     if peak <= 1 or not math.isfinite(peak):
         return 1.0
@@ -161,7 +163,7 @@ def open_bytes(path: AudioRef) -> BinaryIO:
 # WAV files that are longer than their header
 
 
-def _open_overlong_wav(path: AudioRef, raw: BinaryIO) -> Decoder | None:
+def _open_overlong_wav(path: AudioRef, raw: BinaryIO, dtype: str) -> Decoder | None:
     """None unless the file is a WAV that holds more audio than its header says.
 
     A recorder that crashes leaves a stale size in the header, and `cat` joins files with all their headers.
@@ -188,7 +190,7 @@ def _open_overlong_wav(path: AudioRef, raw: BinaryIO) -> Decoder | None:
             end = stretch.stop - len(stretch) % frame_bytes
             for start in range(stretch.start, end, BLOCK_FRAMES * frame_bytes):
                 content = io.BytesIO(_read_at(raw, start, min(BLOCK_FRAMES * frame_bytes, end - start)))
-                yield soundfile.read(content, dtype="float32", always_2d=True, **layout)[0]
+                yield soundfile.read(content, dtype=dtype, always_2d=True, **layout)[0]
 
     stretches = [part.data for part in parts]  # The ranges of bytes that hold samples.
     if has_trailing:  # Those bytes may also be zero padding or other data, which read as floats may be anything.
@@ -217,6 +219,7 @@ def _open_overlong_wav(path: AudioRef, raw: BinaryIO) -> Decoder | None:
         seek=seek,
         can_seek=True,
         is_float=header.subtype in FLOAT_SUBTYPES,
+        subtype=header.subtype,
         stated_frames=len(parts[0].data) // frame_bytes,
     )
 
@@ -228,7 +231,7 @@ def _rms(block: np.ndarray) -> float:
 # libsndfile
 
 
-def _open_with_libsndfile(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decoder | None:
+def _open_with_libsndfile(path: AudioRef, raw: BinaryIO, stack: ExitStack, dtype: str) -> Decoder | None:
     """None if FFmpeg should open the file."""
     starts_like_mp3 = _read_at(raw, 0, 3).startswith((b"ID3", b"\xff"))
     # libsndfile's MP3 decoder prints warnings that cannot be turned off, and trusts estimated lengths.
@@ -243,7 +246,7 @@ def _open_with_libsndfile(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> De
     if not file.frames and file.format == "WAV" and "data : 0\n" in file.extra_info:
         return None  # A size that was never filled in. FFmpeg reads on to the file's end.
 
-    reads = (file.read(BLOCK_FRAMES, dtype="float32", always_2d=True) for _ in itertools.count())
+    reads = (file.read(BLOCK_FRAMES, dtype=dtype, always_2d=True) for _ in itertools.count())
     return Decoder(
         rate=file.samplerate,
         channels=file.channels,
@@ -253,6 +256,7 @@ def _open_with_libsndfile(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> De
         seek=lambda frame: file.seek(min(frame, file.frames)) if file.seekable() else 0,
         can_seek=file.seekable(),
         is_float=file.subtype in FLOAT_SUBTYPES,
+        subtype=file.subtype,
     )
 
 
@@ -292,6 +296,7 @@ def _open_with_ffmpeg(path: AudioRef, raw: BinaryIO, stack: ExitStack) -> Decode
         blocks=_ffmpeg_blocks(container, track, track.layout.name, track.rate),
         seek=lambda frame: 0,  # FFmpeg's seeks are not exact to the sample, so reading starts at the beginning.
         is_float=track.codec_context.name.startswith(FLOAT_CODECS),
+        subtype="PCM_16" if track.format and track.format.name in ("s16", "s16p") else "",
         tracks=tuple(map(_track_name, tracks)) if len(tracks) > 1 else (),
     )
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import soxr
 
-from audiotrain.audio.decoding import AudioRef, Decoder, decode, failures_named
+from audiotrain.audio.decoding import BLOCK_FRAMES, AudioRef, Decoder, decode, failures_named
 
 BLOCKS_KEPT = 4  # A read runs a block or two past its end, and the next read may start a little before that end.
 
@@ -66,6 +66,11 @@ def channels_of(samples: np.ndarray) -> int:
 def mixed_down(samples: np.ndarray) -> np.ndarray:
     """[samples] or [2, samples] to [samples]."""
     return samples if samples.ndim == 1 else samples.mean(0)
+
+
+def in_blocks(samples: np.ndarray) -> Iterator[np.ndarray]:
+    """[samples] or [channels, samples] as views of at most `BLOCK_FRAMES`."""
+    return (samples[..., start : start + BLOCK_FRAMES] for start in range(0, samples.shape[-1], BLOCK_FRAMES))
 
 
 def in_pieces(blocks: Iterable[np.ndarray], samples: int) -> Iterator[np.ndarray]:

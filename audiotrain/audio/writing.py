@@ -18,7 +18,7 @@ import soxr
 
 from audiotrain.audio.decoding import BLOCK_FRAMES, deferred_interrupts
 from audiotrain.audio.m4b import BookTags, encode_m4b
-from audiotrain.audio.reading import channels_of
+from audiotrain.audio.reading import channels_of, in_blocks
 from audiotrain.audio.tags import TempoTags, append_to_wav, id3_tag, riff_chunk, text_tags, wav_chunks
 from audiotrain.utils.destinations import (
     AUDIO_COMMENT,
@@ -34,6 +34,16 @@ from audiotrain.utils.files import StrPath, atomic, writing
 
 WRITABLE = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3", ".m4b": "M4B"}
 USUAL_SUBTYPE = "PCM_16"
+MP3_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
+# Why a lossy format may spoil a loop, by its name in lower case.
+AAC_FLAW = "AAC adds silence at the ends of the audio"
+LOOP_FLAWS = {
+    "mp3": "MP3 adds silence at both ends of the audio, which many DAWs and players keep",
+    "m4b": AAC_FLAW,
+    "aac": AAC_FLAW,
+    "opus": "Opus resamples the audio and fades its start",
+    "ogg": "Ogg Vorbis keeps the length, but it is lossy and may leave a faint tick at a loop's seam",
+}
 MAX_PEAK = 0.99
 BLANK_TAG = BEFORE_CHECKSUM + "0" * 8
 OGG_POLYNOMIAL = 0x104C11DB7
@@ -58,9 +68,7 @@ def write(
         samples = samples[:, 0]
     if samples.ndim > 2 or channels_of(samples) > 2:
         raise UserError(f"Cannot write {path}: samples must be [samples] or [2, samples], not {list(samples.shape)}.")
-    starts = range(0, samples.shape[-1], BLOCK_FRAMES)
-    blocks = (samples[..., start : start + BLOCK_FRAMES] for start in starts)
-    write_blocks(path, blocks, rate, comment, channels_of(samples), tempo=tempo)
+    write_blocks(path, [samples], rate, comment, channels_of(samples), tempo=tempo)
 
 
 def write_blocks(
@@ -75,10 +83,11 @@ def write_blocks(
 ) -> None:
     """Write blocks as they are, to a path that has passed `check_file`. Only an M4B file holds `tags`.
 
-    The blocks must be short, since the Vorbis encoder crashes on long writes.
     `subtype` is libsndfile's name for how a WAV or FLAC file stores a sample.
     """
     file_format = output_format(path)
+    check_format(path, rate)
+    blocks = (short for block in blocks for short in in_blocks(block))  # The Vorbis encoder crashes on long writes.
     tag = BLANK_TAG if comment == AUDIO_COMMENT else comment
     with atomic(Path(path)) as partial:
         if file_format == "M4B":
@@ -208,6 +217,12 @@ def output_format(path: StrPath) -> str:
     if suffix not in WRITABLE:
         raise UserError(f"Cannot write {path}: its name must end in one of {', '.join(WRITABLE)}.")
     return WRITABLE[suffix]
+
+
+def check_format(path: StrPath, rate: int) -> None:
+    """Refuse a path whose format cannot have this sample rate."""
+    if output_format(path) == "MP3" and rate not in MP3_RATES:
+        raise UserError(f"Cannot write {path}: an MP3 cannot have {rate:,} samples a second. Use .wav or .flac.")
 
 
 def within_full_scale(samples: np.ndarray) -> np.ndarray:

@@ -275,7 +275,7 @@ def generate_options(parser: Parser) -> None:
     text = "a .wav, .flac, .ogg or .mp3 file; an .m4b audiobook with chapters; - for a pipe; a folder with --text-file"
     add("--out", required=True, help=text)
     add("--format", choices=["wav", "flac", "ogg", "mp3"], help="for --text-file or a pipe (default: wav)")
-    text = "the loudness to normalise to; none to keep the model's own level (default: -16)"
+    text = "the loudness to normalise to; none to keep the model's own level (default: -16; --input keeps its own)"
     add("--loudness", type=_parse_loudness, default=-16.0, metavar="LUFS", help=text)
     add("--subtitles", metavar="FILE", help="speech: also write each sentence's times to an .srt or .vtt file")
     add("--overwrite", action="store_true", help="replace existing files even if audiotrain did not generate them")
@@ -293,6 +293,19 @@ def generate_options(parser: Parser) -> None:
     add("--condition", action="append", default=[], metavar="NAME=FILE", help=text)
     add("--melody", metavar="FILE", help="melody models: follow this recording's melody, for its length")
     add("--prompt-audio", metavar="FILE", help="a recording to continue, or whose voice to imitate")
+
+    add = parser.add_argument_group("musical time").add_argument
+    add("--bpm", type=float, help="the tempo in quarter notes a minute (default: the tempo in the text, if it has one)")
+    add("--bars", type=int, metavar="N", help="the length in bars, exact to the sample, in place of --duration")
+    add("--meter", metavar="3/4", help="the time signature (default: the meter in the text, or 4/4)")
+    add("--loop", action="store_true", default=None, help="make the end lead into the start")
+    add("--chords", metavar='"Am F C G"', help="melody models: follow this progression, one chord to a bar")
+
+    add = parser.add_argument_group("changing a recording, with a masked model").add_argument
+    add("--input", metavar="FILE", help="the recording, whose length, sample rate, channels and level are kept")
+    add("--inpaint", metavar="START-END", help="the seconds to make anew, such as 4-6, 1:04.5-1:06 or 30-end")
+    text = "make a variation, from 0 (the same) to 1 (wholly new); with --inpaint, of only that span"
+    add("--vary", type=float, metavar="AMOUNT", help=text)
 
     add = parser.add_argument_group("speech").add_argument
     add("--prompt-text", metavar="TEXT", help="the transcript of --prompt-audio")

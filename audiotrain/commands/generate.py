@@ -13,13 +13,16 @@ import numpy as np
 
 from audiotrain import audio
 from audiotrain.audio.m4b import BookTags, Cover, as_cover
-from audiotrain.audio.writing import Encoder, write_normalised
+from audiotrain.audio.reading import in_blocks
+from audiotrain.audio.tags import TempoTags
+from audiotrain.audio.writing import LOOP_FLAWS, USUAL_SUBTYPE, Encoder, check_format, write_normalised
 from audiotrain.checkpoints.loading import load
 from audiotrain.commands.narration import Narration, Narrator, Timeline, folder_for_parts, narrate
 from audiotrain.corpus.textfiles import read_text_noting_guess, text_of
 from audiotrain.models import generation
 from audiotrain.models.base import AudioLM
 from audiotrain.models.description import FAMILIES
+from audiotrain.models.generation import GenerationRequest
 from audiotrain.models.tts import TTSModel
 from audiotrain.text.books.book import Book
 from audiotrain.text.books.reading import BOOK_SUFFIXES, parse_document, read_document
@@ -37,6 +40,7 @@ class GeneratedFile(NamedTuple):
     path: Path
     seconds: float
     seed: int  # This text alone, with this seed, makes this file again.
+    tempo: TempoTags | None = None
 
 
 def generate_files(
@@ -56,7 +60,8 @@ def generate_files(
 ) -> list[GeneratedFile]:
     """Write the audio for `text` to the file `out`, or that for each line of `text_file` into the folder `out`.
 
-    `loudness` is in LUFS, and None leaves the level as it is. `load_options` go to `load`, and `options` to the
+    `loudness` is in LUFS, and None leaves the level as it is, as a changed recording always does.
+    `load_options` go to `load`, and `options` to the
     model's `generate`, apart from those that are None. What can be checked without the model is checked first.
     A file that audiotrain did not generate is replaced only with `overwrite`.
     """
@@ -77,10 +82,16 @@ def generate_files(
     for start in range(0, len(texts), batch_size):
         with console.distinct_warnings(warnings):
             requests = loaded.take_all(texts[start : start + batch_size], seed=seed + start, **options)
+            for path, request in zip(paths[start:], requests, strict=False):
+                _check_fit(request, path, format)
         generation.finish(requests, batch_size, loaded.first_row_alone and len(texts) == 1)
         for path, request in zip(paths[start:], requests, strict=False):
-            samples = write_normalised(path, loaded.read_audio(request), loaded.sample_rate, loudness)
-            written.append(GeneratedFile(path, samples / loaded.sample_rate, request.seed))
+            blocks, rate = loaded.read_audio(request), request.sample_rate
+            if request.keeps_level:
+                seconds = _write_as_made(path, format, blocks, loaded, request)
+            else:
+                seconds = write_normalised(path, blocks, rate, loudness, request.tags) / rate
+            written.append(GeneratedFile(path, seconds, request.seed, request.tags))
             if on_written:
                 on_written(written[-1])
     return written
@@ -150,21 +161,23 @@ def stream_to(
         return GeneratedFile(Path(out), saved.samples / loaded.sample_rate, saved.parts[0].seed)
 
     seed = generation.typeable_seed(seed)
+    request = None
     if book:
         narration = Narration(narrator, book, seed)
         size, chunks = narration.size, (chunk for _, part in narration.parts() for chunk in part)
     else:
         request = loaded.take(text, seed=seed, **options)
+        _check_fit(request, path, format)
         if isinstance(request, generation.SpeechRequest):
             request.loudness = loudness
         size, chunks = request.size, (chunk for chunk in generation.stream(request, batch_size, first_alone=True))
     timeline = Timeline(loaded.sample_rate)
     with console.progress("Reading", size) if loaded.makes == "speech" else nullcontext() as advance:
         samples = timeline.follow(chunks, advance) if advance else (chunk.samples for chunk in chunks)
-        length = _write_as_made(out, format, samples, loaded)
+        seconds = _write_as_made(out, format, samples, loaded, request)
     if subtitle_path:
         write_subtitles(subtitle_path, _by_sentence(timeline.cues))
-    return GeneratedFile(Path(out), length / loaded.sample_rate, seed)
+    return GeneratedFile(Path(out), seconds, seed, request.tags if request else None)
 
 
 def _by_sentence(cues: Iterable[Cue]) -> Iterator[Cue]:
@@ -182,28 +195,52 @@ def _by_sentence(cues: Iterable[Cue]) -> Iterator[Cue]:
         yield from ((*span, sentence) for span, sentence in zip(pairwise(times), sentences, strict=True))
 
 
-def _write_as_made(out: StrPath, format: str | None, blocks: Iterable[np.ndarray], model: AudioLM) -> int:
-    """Write to a file or to standard output, and return the length in samples."""
+def _write_as_made(
+    out: StrPath, format: str | None, blocks: Iterable[np.ndarray], model: AudioLM, request: GenerationRequest | None
+) -> float:
+    """Write to a file or to standard output, and return the length in seconds. A document has no single request."""
+    rate, channels = (request or model).sample_rate, (request or model).channels
+    tempo, subtype = (request.tags, request.subtype) if request else (None, USUAL_SUBTYPE)
     length = 0
 
-    def short_blocks() -> Iterator[np.ndarray]:
+    def counted_blocks() -> Iterator[np.ndarray]:
         nonlocal length
         for block in blocks:
             length += block.shape[-1]
-            for start in range(0, block.shape[-1], audio.BLOCK_FRAMES):
-                yield block[..., start : start + audio.BLOCK_FRAMES]
+            yield from in_blocks(block)
 
     if out != STANDARD_STREAM:
-        audio.write_blocks(Path(out).expanduser(), short_blocks(), model.sample_rate, AUDIO_COMMENT, model.channels)
-        return length
-    piped_format = "opus" if format == "ogg" else format or "wav"
-    encoder = Encoder(piped_format, model.sample_rate, model.channels, comment=AUDIO_COMMENT)
+        path = Path(out).expanduser()
+        audio.write_blocks(path, counted_blocks(), rate, AUDIO_COMMENT, channels, tempo=tempo, subtype=subtype)
+        return length / rate
+    whole = bool(tempo and tempo.bars)  # Only then can the header state the exact length.
+    encoder = Encoder(_piped_format(format), rate, channels, whole, AUDIO_COMMENT, tempo, subtype)
     with binary_stdout() as stdout:
-        for block in short_blocks():
+        for block in counted_blocks():
             stdout.write(encoder.add(block))
             stdout.flush()
         stdout.write(encoder.finish())
-    return length
+    return length / rate
+
+
+def _piped_format(format: str | None) -> str:
+    return "opus" if format == "ogg" else format or "wav"
+
+
+def _check_fit(request: GenerationRequest, path: Path | None, format: str | None) -> None:
+    """Before any work, say what the output's format will do to an exact length, a loop or a user's own samples."""
+    if path:
+        check_format(path, request.sample_rate)
+    name = audio.output_format(path).lower() if path else _piped_format(format)
+    tempo = request.tags
+    if tempo and tempo.loop and name in LOOP_FLAWS:
+        console.warn(f"{LOOP_FLAWS[name]}. Only WAV and FLAC loop exactly.")
+    elif tempo and tempo.bars and name in ("mp3", "m4b", "opus"):
+        console.warn(f"{LOOP_FLAWS[name]}. WAV and FLAC are exact to the sample.")
+    if request.keeps_level and name not in ("wav", "flac"):
+        console.warn(f"{name.upper()} is lossy, so it changes all of the recording a little. WAV and FLAC do not.")
+    elif request.subtype in ("PCM_32", "FLOAT", "DOUBLE") and (name == "flac" or not path):
+        console.warn("the recording's samples are rounded to 24 bits. A WAV file would keep them as they are.")
 
 
 # Reading the input, and checking the arguments
@@ -279,7 +316,7 @@ def _check_output(path: Path, format: str | None, overwrite: bool, inputs: Seque
 
 def _input_paths(options: Mapping[str, Any], *others: StrPath | None) -> list[Path]:
     """The files that the command reads, which no output may replace."""
-    sources = [*others, *map(options.get, ("prompt_audio", "lexicon", "melody"))]
+    sources = [*others, *map(options.get, ("prompt_audio", "lexicon", "melody", "input"))]
     sources += options.get("conditions", {}).values()
     return [Path(source).expanduser() for source in sources if isinstance(source, str | os.PathLike)]
 

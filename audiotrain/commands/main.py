@@ -220,7 +220,7 @@ def _generate(args: Namespace) -> None:
             return
         written = stream_to(**streaming, **options)
     if args.out == "-":
-        console.warn(f"wrote {written.seconds:.1f} s to the pipe, with seed {written.seed}.")
+        console.warn(f"wrote {_length_and_tempo(written)} to the pipe, with seed {written.seed}.")
     else:
         _print_written(written)
 
@@ -233,7 +233,11 @@ def _assignments(flag: str, values: list[str], example_name: str) -> dict[str, s
 
 
 def _print_written(file: "GeneratedFile") -> None:
-    console.info(f"Wrote {file.path} ({file.seconds:.1f} s, seed {file.seed})")
+    console.info(f"Wrote {file.path} ({_length_and_tempo(file)}, seed {file.seed})")
+
+
+def _length_and_tempo(file: "GeneratedFile") -> str:
+    return f"{file.seconds:.1f} s, {file.tempo}" if file.tempo else f"{file.seconds:.1f} s"
 
 
 def _evaluate(args: Namespace) -> None:
@@ -263,9 +267,9 @@ def _export(args: Namespace) -> None:
     console.info(f"Wrote {args.out} with the {exported.weights} weights{of_step}.")
     if exported.base:
         console.info(f"The adapter loads its base from {exported.base}, or from where --base says.")
+    for note in exported.left_behind:
+        console.info(f"Stays behind: {note}.")
     if args.format == "piper":
-        for note in exported.left_behind:
-            console.info(f"Stays behind: {note}.")
         voice = shell_command([as_argument(next(exported.path.glob("*.onnx")))])
         console.info(f"Next, with the piper-tts package: python -m piper -m {voice} -f a.wav -- TEXT")
         return

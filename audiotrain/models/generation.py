@@ -38,6 +38,7 @@ from audiotrain.utils.errors import UserError
 
 if TYPE_CHECKING:
     from audiotrain.models.base import AudioLM
+    from audiotrain.models.inpainting import Edit
     from audiotrain.models.tts import TTSModel
 
 SEEDS = 2**63
@@ -69,6 +70,7 @@ class GenerationOptions:
     feature_frames: Mapping[str, int] = field(default_factory=dict)  # How long each of those lasts.
     lead_in: Mapping[str, np.ndarray] = field(default_factory=dict)  # The prefix's features, where they are known.
     timing: Timing = field(default_factory=Timing)  # Only for music.
+    edit: Edit | None = None  # Only for music: the recording to change.
 
     # Only for speech.
     prefix_symbols: str = ""  # What the prefix says, and then a space.

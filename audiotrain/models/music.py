@@ -22,12 +22,14 @@ from audiotrain.corpus.clip_table import count_captioned, disk_cached, disk_cach
 from audiotrain.data.review import long_captions
 from audiotrain.models import loops
 from audiotrain.models.base import AudioLM
-from audiotrain.models.beat_grid import BEAT, beats_of_samples, has_beat_grid
+from audiotrain.models.beat_grid import BEAT, beats_of_samples, grid_at, has_beat_grid
 from audiotrain.models.generation import DecodedFrames, GenerationOptions, MusicRequest
+from audiotrain.models.inpainting import Edit, EditRequest, infilled
 from audiotrain.models.loops import Loop, LoopRequest
 from audiotrain.models.melody import arpeggio, melody_of
 from audiotrain.models.timing import DEFAULT_METER, Tempo, Timing
 from audiotrain.nn.conditioners import Conditioner, Prompt
+from audiotrain.nn.context import Context
 from audiotrain.nn.decoding import Generators, Sampling, next_frames
 from audiotrain.nn.lm import LanguageModel
 from audiotrain.text.captions import caption, without_time
@@ -137,6 +139,9 @@ class MusicModel(AudioLM):
         meter: str | int | None = None,
         loop: bool = False,
         chords: str | None = None,
+        input: StrPath | None = None,
+        inpaint: str | tuple[float, float] | None = None,
+        vary: float | None = None,
         **common: Any,
     ) -> GenerationOptions:
         """Music's own options, beside those of `AudioLM.check_options`:
@@ -148,6 +153,9 @@ class MusicModel(AudioLM):
         - `bars`: the length, in place of `duration`. It is exact to the sample.
         - `loop`: the end leads into the start.
         - `chords`: a progression such as "Am F C G", for a model that follows a melody.
+        - `input`: a recording to change, for a masked model. The result has its length, sample rate and channels.
+        - `inpaint`: the seconds of `input` to make anew, such as "4-6" or (4, 6).
+        - `vary`: from 0 to 1, how far the result is from `input`, or only from the span that `inpaint` gives.
         """
         if melody is not None:
             if "melody" not in self.option_names():
@@ -155,6 +163,10 @@ class MusicModel(AudioLM):
             conditions = {**(conditions or {}), "melody": melody}
         options = super().check_options(conditions=conditions, **common)
         timing = Timing.checked(bpm, bars, meter, chords, loop, duration)
+        if any(option is not None for option in (input, inpaint, vary)):
+            if duration or timing.bars or loop or prompt_audio:
+                raise UserError("--input keeps its length, so leave out --duration, --bars, --loop and --prompt-audio.")
+            return self._editing(options, timing, Edit.checked(self, input, inpaint, vary))
         self._check_timing(timing, options)
         options = replace(options, frames=self._frames_to_generate(duration, options.feature_frames), timing=timing)
         return options if prompt_audio is None else self._continuing(options, prompt_audio)
@@ -163,16 +175,19 @@ class MusicModel(AudioLM):
         has_melody = bool(melody_of(self.conditioner))
         is_taken = {"melody": "melody" in self.conditioner.sources, "chords": has_melody}
         is_taken |= dict.fromkeys(("bpm", "bars", "meter"), has_beat_grid(self.conditioner) or has_melody)
+        is_taken |= dict.fromkeys(("input", "inpaint", "vary"), self.lm.can_infill)
         return [name for name in self.family_options() if is_taken.get(name, True)]
 
     def make_request(self, text: str, options: GenerationOptions, seed: int) -> MusicRequest:
+        if options.edit:
+            text = self._text_to_play(text, sets_tempo=has_beat_grid(self.conditioner))
+            return EditRequest(
+                self, Prompt(text, options.labels, features=options.features), options, seed, options.edit
+            )
         timing = options.timing
         keeps_time = has_beat_grid(self.conditioner) and BEAT not in options.features
         tempo = timing.tempo_for(text) if keeps_time or timing.chords else None
-        self._warn_of_unused_text(without_time(text) if tempo else text)
-        if not text.strip() and self.default_caption:
-            console.warn_once(f"there is no text, so it plays what it was trained on as {self.default_caption!r}.")
-            text = self.default_caption
+        text = self._text_to_play(text, sets_tempo=bool(tempo))
 
         bars = timing.bars_for(tempo, options.frames / self.codec.frame_rate) if tempo else None
         length = self._samples_in_bars(tempo, bars, options) if tempo and bars else options.frames * self.codec.hop
@@ -219,14 +234,21 @@ class MusicModel(AudioLM):
         if not any(reader.sets_notes for reader in readers):
             sampling = replace(sampling, held_frames=round(HELD_SECONDS * self.codec.frame_rate))
         lead_in = self._lead_in(prompts, options)
-        context = None if readers else self.context(prompts)
+        fixed_context = None if readers else self.context(prompts)
+
+        def context_from(frame: int) -> Context | None:
+            return self.context(self._windowed(prompts, frame, self.window, lead_in)) if readers else fixed_context
+
+        if options.edit:
+            for tokens in infilled(self, options.edit, context_from, sampling, generator):
+                yield DecodedFrames(tokens, lengths)
+            return
 
         done = 0
         while done < options.frames:
             prefix = torch.cat([empty, *recent_frames], 2)
             stretch = min(options.frames - done, self.window - len(recent_frames))
-            if readers:
-                context = self.context(self._windowed(prompts, done - len(recent_frames), self.window, lead_in))
+            context = context_from(done - len(recent_frames))
             for frame in next_frames(self.lm, prefix, stretch, context, sampling, generator):
                 recent_frames.append(frame)
                 yield DecodedFrames(frame, lengths)
@@ -261,6 +283,22 @@ class MusicModel(AudioLM):
         lead_in = timing.grid_of_prompt(np.arange(-prefix.shape[1], 0) / self.codec.frame_rate)
         return replace(options, prefix=prefix, timing=timing, lead_in={BEAT: lead_in})
 
+    def _editing(self, options: GenerationOptions, timing: Timing, edit: Edit) -> GenerationOptions:
+        """The options with a recording to change, and with features that follow its beats from its start."""
+        self._check_timing(timing, options)
+        self._frames_to_generate(edit.recording.seconds, options.feature_frames)
+        features = dict(options.features)
+        keeps_time = has_beat_grid(self.conditioner) and BEAT not in features
+        if keeps_time or timing.chords:
+            beats = edit.beats(timing)
+            frames = edit.frames.stop + self.window + self.lm.delay_pattern.max_delay
+            if keeps_time:
+                features[BEAT] = grid_at(beats, np.arange(frames) / self.codec.frame_rate)
+            if timing.chords:
+                steps = np.arange(chroma.steps_in(frames / self.codec.frame_rate))
+                features["melody"] = arpeggio(timing.chords, edit.bars_at(beats, steps / chroma.STEPS_PER_SECOND))
+        return replace(options, frames=len(edit.frames), features=features, edit=edit)
+
     def _samples_in_bars(self, tempo: Tempo, bars: int, options: GenerationOptions) -> int:
         seconds = bars * tempo.bar_seconds
         self.frames(seconds, f"The length of {count(bars, 'bar')}")
@@ -287,6 +325,13 @@ class MusicModel(AudioLM):
                     f"{self.codec.frame_rate:g} a second. Give a longer condition or a shorter duration."
                 )
         return frames
+
+    def _text_to_play(self, text: str, sets_tempo: bool) -> str:
+        self._warn_of_unused_text(without_time(text) if sets_tempo else text)
+        if text.strip() or not self.default_caption:
+            return text
+        console.warn_once(f"there is no text, so it plays what it was trained on as {self.default_caption!r}.")
+        return self.default_caption
 
     def _warn_of_unused_text(self, text: str) -> None:
         encoder = self.conditioner.text
