@@ -10,7 +10,7 @@ import numpy as np
 
 from audiotrain.audio.reading import in_pieces
 
-METHOD = 1  # In cache keys. Raise it when `track_beats` changes its output.
+METHOD = 2  # In cache keys. Raise it when `track_beats` changes its output.
 # `period` is the seconds until the next beat. `place` counts from 0, the downbeat, and a bar has `meter` beats.
 BEAT_RECORD = np.dtype([("time", "<f8"), ("period", "<f8"), ("place", "u1"), ("meter", "u1")])
 
@@ -20,7 +20,7 @@ HOP = RATE // FRAMES_PER_SECOND
 WINDOW = 512
 MELS = 48
 BASS_MELS = 3  # Up to about 200 Hz.
-BASS_WEIGHT = 0.15
+ACCENT_MELS = slice(BASS_MELS, None)  # A bass line often plays between the beats.
 RISE_FRAMES = 2
 LATENCY = 0.005  # Seconds by which an onset is found late.
 PIECE_SECONDS = 600  # So much is tracked at once, which bounds the memory.
@@ -41,6 +41,7 @@ TEMPO_JUMP = 1e-25  # The probability of a jump to any one other tempo. Only a l
 PULSE_EVIDENCE = 30  # A tempo's log-likelihood for each unit of pulse.
 
 TIGHTNESS = 2000  # How strictly librosa holds the beats to the tempo.
+MARGIN_FRAMES = 3000
 FITTED_BEATS = 9  # Each beat is moved onto the line through so many, which removes the frames' rounding.
 MIN_BEATS = 3
 
@@ -76,12 +77,7 @@ def _track_piece(samples: np.ndarray, bpm: float | None, meter: int | None) -> n
     if not is_clear.any():
         return np.zeros(0, BEAT_RECORD)
 
-    # Hi-hats are often stronger between the beats, and the bass on them.
-    accents = onsets + BASS_WEIGHT * bass_onsets
-    tempo_by_frame = tempos.repeat(FRAMES_PER_SECOND)[: len(onsets)]
-    _, frames = librosa.beat.beat_track(
-        onset_envelope=accents, sr=RATE, hop_length=HOP, bpm=tempo_by_frame, tightness=TIGHTNESS, trim=False
-    )
+    frames = _beat_frames(rises[ACCENT_MELS].mean(0), tempos.repeat(FRAMES_PER_SECOND)[: len(onsets)])
     is_kept = is_clear[frames // FRAMES_PER_SECOND]
     runs = np.split(np.arange(len(frames)), np.flatnonzero(np.diff(is_kept)) + 1)
     stretches = [frames[run] for run in runs if len(run) >= MIN_BEATS and is_kept[run[0]]]
@@ -132,6 +128,33 @@ def _tempo_by_second(onsets: np.ndarray, ripple: np.ndarray, stated_bpm: float |
     by_chance = (PULSE_SECONDS * FRAMES_PER_SECOND / length) ** 0.5  # A short clip has more pulse by chance.
     is_clear = median_filter(pulses[np.arange(len(path)), path], PULSE_SECONDS + 1) >= MIN_PULSE * by_chance
     return TEMPOS[path], is_clear
+
+
+def _beat_frames(onsets: np.ndarray, tempos: np.ndarray) -> np.ndarray:
+    """The frames of the strongest beats, given the tempo at each frame.
+
+    librosa starts within half a beat of the first frame and ends at the last onset, whether or not those are beats.
+    That puts a third of short clips half a beat off. So the onsets get silent margins, which leave both ends free: a
+    beat at every second frame, and then one long beat to a final onset.
+    """
+    import librosa
+
+    padded = np.pad(onsets.astype(float), MARGIN_FRAMES)
+    padded[-1] = onsets.max()
+    periods = np.pad(60 * FRAMES_PER_SECOND / tempos, MARGIN_FRAMES, constant_values=2)
+    periods[-1] = MARGIN_FRAMES
+    # librosa divides the onsets by their spread, which the margins lower.
+    tightness = float(TIGHTNESS * onsets.std() / padded.std())
+    _, frames = librosa.beat.beat_track(
+        onset_envelope=padded,
+        sr=RATE,
+        hop_length=HOP,
+        bpm=60 * FRAMES_PER_SECOND / periods,
+        tightness=tightness,
+        trim=False,
+    )
+    frames = frames - MARGIN_FRAMES
+    return frames[(frames >= 0) & (frames < len(onsets))]
 
 
 def _bell(distances: np.ndarray, width: float) -> np.ndarray:
