@@ -102,6 +102,7 @@ class Decoder:
     cut_off: bool = False  # The container itself shows that its end is missing.
     is_float: bool = False  # The file can store samples above full scale.
     subtype: str = ""  # How the file stores a sample, by libsndfile's name, if that is known.
+    header_log: str = ""  # libsndfile's account of the header.
     gain: float = 1.0  # The factor by which `blocks` are scaled to fit full scale.
     stated_frames: int = 0  # A WAV header's length, only if the file holds more. `blocks` has all the audio.
     tracks: tuple[str, ...] = ()  # The names of the audio tracks, if there are several. `blocks` is the first.
@@ -257,6 +258,7 @@ def _open_with_libsndfile(path: AudioRef, raw: BinaryIO, stack: ExitStack, dtype
         can_seek=file.seekable(),
         is_float=file.subtype in FLOAT_SUBTYPES,
         subtype=file.subtype,
+        header_log=file.extra_info,
     )
 
 

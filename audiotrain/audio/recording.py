@@ -12,6 +12,7 @@ import soxr
 
 from audiotrain.audio.decoding import SAMPLE_BYTES, AudioError, decode_unscaled
 from audiotrain.audio.reading import in_blocks
+from audiotrain.audio.tags import TempoTags, read_tempo
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import writing
@@ -25,7 +26,8 @@ class Recording:
 
     samples: np.ndarray  # [channels, samples]
     rate: int
-    subtype: str = "FLOAT"  # How a lossless file must store the samples to keep them, by libsndfile's name.
+    subtype: str  # How a lossless file must store the samples to keep them, by libsndfile's name.
+    tempo: TempoTags | None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -42,7 +44,7 @@ class Recording:
             console.warn(f"the end of {path} is missing, so the result ends at {samples.shape[1] / source.rate:.1f} s.")
         if not all(np.isfinite(block).all() for block in in_blocks(samples)):
             raise AudioError(path, "it has samples that are NaN or infinite")
-        return cls(samples, source.rate, subtype)
+        return cls(samples, source.rate, subtype, read_tempo(path, source.header_log))
 
     @property
     def length(self) -> int:

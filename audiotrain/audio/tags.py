@@ -1,27 +1,50 @@
 """The tempo in an audio file's tags, as DAWs read it, and the RIFF chunks and ID3 frames that hold it."""
 
 import os
+import re
 import struct
+from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+from tinytag import TinyTag, TinyTagException
 
 ACID_ONE_SHOT = 0x01
 ACID_STRETCH = 0x04
 MIDDLE_C = 60  # The MIDI note at which a sampler plays the file unchanged.
 UTF_8 = b"\x03"  # In an ID3v2.4 frame.
+LOGGED_ACID = re.compile(
+    r"acid : .*?Flags +: (\w+).*?Beats +: (\d+)\s+Meter +: (\d+)/(\d+)\s+Tempo +: ([\d.]+)", re.DOTALL
+)
 
 
 class TempoTags(NamedTuple):
     bpm: float | None  # Quarter notes a minute. Only a loop in free time has none.
-    meter: tuple[int, int]  # Such as (6, 8).
-    bars: int | None  # The length, if that is a whole number of bars.
-    loop: bool  # Whether the end leads into the start.
+    meter: tuple[int, int] | None = None  # Such as (6, 8).
+    bars: int | None = None  # The length, if that is a whole number of bars.
+    loop: bool = False  # Whether the end leads into the start.
 
     def __str__(self) -> str:
         """Such as "124 bpm, 4/4, 8 bars, loop"."""
-        parts = [f"{self.bpm:g} bpm", "{}/{}".format(*self.meter)] if self.bpm else []
+        parts = [f"{self.bpm:g} bpm"] if self.bpm else []
+        if self.meter:
+            parts.append("{}/{}".format(*self.meter))
         if self.bars:
             parts.append(f"{self.bars} bar{'s' * (self.bars > 1)}")
         return ", ".join([*parts, "loop"] if self.loop else parts)
+
+
+def read_tempo(path: Path, header_log: str) -> TempoTags | None:
+    """What a file's tags state. `header_log` is libsndfile's, which lists an `acid` chunk. Bad tags count as none."""
+    if acid := LOGGED_ACID.search(header_log):
+        flags, beats, notes, unit = (int(field, 0) for field in acid.groups()[:4])
+        if notes and unit:
+            bars, remainder = divmod(beats * unit, 4 * notes)
+            whole_bars = None if remainder else bars or None
+            return TempoTags(round(float(acid[5]), 3), (notes, unit), whole_bars, not flags & ACID_ONE_SHOT)
+    with suppress(TinyTagException, KeyError, ValueError):
+        return TempoTags(float(TinyTag.get(path, duration=False).other["bpm"][0].replace(",", ".")))
+    return None
 
 
 def text_tags(tempo: TempoTags | None, container: str) -> dict[str, str]:
@@ -49,7 +72,7 @@ def wav_chunks(tempo: TempoTags | None, rate: int, samples: int) -> bytes:
     """The `acid` and `id3 ` chunks of a tempo, and the `smpl` chunk of a loop of so many samples."""
     chunks = b""
     if tempo and tempo.bpm:
-        notes, unit = tempo.meter
+        notes, unit = tempo.meter or (4, 4)
         quarters, remainder = divmod(4 * notes * (tempo.bars or 0), unit)
         beats = 0 if remainder else quarters  # A DAW divides the length by the beats, so they must not be rounded.
         flags = ACID_STRETCH if tempo.loop else ACID_ONE_SHOT

@@ -20,19 +20,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from audiotrain.audio import beats as tracking
 from audiotrain.audio.reading import in_blocks
 from audiotrain.audio.recording import Recording, converted, level_of, spooled
+from audiotrain.audio.tags import TempoTags
 from audiotrain.audio.writing import LIMITER_SECONDS, limited, peak_of
 from audiotrain.codec.base import LOOKAHEAD, decode_stream
 from audiotrain.models.base import DECODED_SECONDS, AudioLM
 from audiotrain.models.generation import STREAMED_SECONDS, Chunk, GenerationOptions, MusicRequest
 from audiotrain.models.loops import crossfade
-from audiotrain.models.timing import DEFAULT_METER, Timing
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.nn.context import Context
 from audiotrain.nn.decoding import Generators, Sampling
-from audiotrain.utils import console
+from audiotrain.text.captions import BPM_RANGE
 from audiotrain.utils.errors import UserError
 
 FADE_SECONDS = 0.02  # At each end of the span, and inside it.
@@ -42,9 +41,6 @@ SURROUNDING_SECONDS = 2.0  # On each side. New audio gets their level.
 SILENT_LEVEL = 1e-4  # RMS.
 MODEL_LEVELS = (0.03, 0.3)  # The RMS of usual music. A recording outside this range is encoded at the nearer end.
 VARIED_SECONDS = 0.25  # A variation redraws runs of this length. The model would only restore much shorter runs.
-SAME_TEMPO = 0.04  # As a share of the tempo.
-NEAR_SECONDS = 4.0  # A beat that ends so long before a span still goes on through the span.
-EARLY_BARS = 0.125  # A span that starts so little before a downbeat starts with that bar.
 
 TIME = r"((?:\d+:){0,2}(?:\d+(?:[.,]\d*)?|[.,]\d+))\s*(?:s|secs?|seconds?)?"
 SPAN = re.compile(rf"{TIME}\s*(?:[-\u2010-\u2015\u2212]+|\.\.|to)\s*(?:{TIME}|end)", re.IGNORECASE)
@@ -98,9 +94,10 @@ class Edit:
     frames: range  # Those that cover the span.
     tokens: Tensor  # [K, T]: the span, with up to a window of its surroundings on each side.
     first_frame: int  # Of `tokens`.
+    tags: TempoTags | None  # The recording's own, which the result keeps.
 
     @classmethod
-    def checked(cls, model: AudioLM, path: Any, inpaint: Any, vary: Any) -> Self:
+    def checked(cls, model: AudioLM, path: Any, inpaint: Any, vary: Any, loop: bool) -> Self:
         if not model.lm.can_infill:
             raise UserError(
                 "--input, --inpaint and --vary need a masked model, from solver=magnet/mini or solver=magnet. This "
@@ -120,45 +117,17 @@ class Edit:
         frames = range(int(span.start / per_frame), math.ceil(span.stop / per_frame))
         last = min(frames.stop + model.window, math.ceil(recording.length / per_frame))
         encoded = range(max(frames.start - model.window, 0), last)
-        return cls(recording, span, vary, frames, _tokens_of(model, recording, encoded), encoded.start)
+        tags = recording.tempo
+        if tags and not BPM_RANGE[0] <= (tags.bpm or 0) <= BPM_RANGE[1]:  # Taggers write 0 for an unknown tempo.
+            tags = None
+        if loop:
+            tags = (tags or TempoTags(None))._replace(loop=True)
+        return cls(recording, span, vary, frames, _tokens_of(model, recording, encoded), encoded.start, tags)
 
     @property
     def in_tokens(self) -> slice:
         """Where the span lies in `tokens`."""
         return slice(self.frames.start - self.first_frame, self.frames.stop - self.first_frame)
-
-    def beats(self, timing: Timing) -> np.ndarray:
-        """The recording's own beats. `bpm` and `meter` settle the tracker's doubts, or stand in if it finds no beat."""
-        blocks = converted(in_blocks(self.recording.samples), self.recording.rate, tracking.RATE, channels=1)
-        meter = timing.meter or DEFAULT_METER
-        if not meter.quarter_beats:
-            raise UserError(
-                f"A recording's beats are tracked in quarter notes, so --meter cannot be {meter}. Leave it out."
-            )
-        beats = tracking.track_beats((block[0] for block in blocks), timing.bpm, timing.meter and meter.quarter_beats)
-        start, stop = self.span.start / self.recording.rate, self.span.stop / self.recording.rate
-        if len(beats):
-            found = 60 / beats["period"][np.abs(beats["time"] - start).argmin()]
-            if timing.bpm and not math.isclose(found, timing.bpm, rel_tol=SAME_TEMPO):
-                console.warn(f"the recording is at about {found:.0f} bpm, and the new audio follows that, not --bpm.")
-            return _bridged(beats, start, stop)
-        if timing.bpm:
-            console.warn(f"the recording has no clear beat, so {timing.bpm:g} bpm is counted from its start.")
-            count = math.ceil(self.recording.seconds * timing.bpm / 60) + 1
-            return _steady_beats(0, 60 / timing.bpm, count, 0, meter.quarter_beats)
-        if timing.needs_tempo:
-            raise UserError("The recording has no clear beat for --chords or --meter to follow. Give its --bpm.")
-        return beats
-
-    def bars_at(self, beats: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """How many bars have passed at these times, since the downbeat of the bar in which the span starts."""
-        first, last = beats[0], beats[-1]
-        bars = np.cumsum(np.diff(beats["place"] / beats["meter"], prepend=0) % 1)
-        times = np.append(times, self.span.start / self.recording.rate)
-        before = (times - first["time"]).clip(max=0) / (first["period"] * first["meter"])
-        after = (times - last["time"]).clip(min=0) / (last["period"] * last["meter"])
-        passed = np.interp(times, beats["time"], bars) + before + after
-        return passed[:-1] - math.floor(passed[-1] + EARLY_BARS)
 
     def masked_frames(self, generator: torch.Generator) -> Tensor:
         """[T] booleans. With one seed, a higher `vary` masks the same frames as a lower `vary`, and more."""
@@ -176,23 +145,6 @@ class Edit:
         reach = round(SURROUNDING_SECONDS * self.recording.rate)
         around = level_of(samples[:, max(start - reach, 0) : start], samples[:, stop : stop + reach])
         return around if self.vary is None and around.max() > SILENT_LEVEL else level_of(samples[:, start:stop])
-
-
-def _bridged(beats: np.ndarray, start: float, stop: float) -> np.ndarray:
-    """The beats, continued steadily across a span that the tracker lost them in, such as a silent gap."""
-    is_lost = np.diff(beats["time"], append=math.inf) > 2 * beats["period"]
-    for index in reversed(np.flatnonzero(is_lost & (beats["time"] > start - NEAR_SECONDS) & (beats["time"] < stop))):
-        time, period, place, meter = beats[index].tolist()
-        end = beats["time"][index + 1] - period / 2 if index + 1 < len(beats) else math.inf
-        count = math.ceil((min(end, stop + period) - time) / period)
-        beats = np.insert(beats, index + 1, _steady_beats(time, period, count, place, meter)[1:])
-    return beats
-
-
-def _steady_beats(time: float, period: float, count: int, place: int, meter: int) -> np.ndarray:
-    return np.array(
-        [(time + n * period, period, (place + n) % meter, meter) for n in range(count)], tracking.BEAT_RECORD
-    )
 
 
 def _tokens_of(model: AudioLM, recording: Recording, frames: range) -> Tensor:
@@ -273,6 +225,7 @@ class EditRequest(MusicRequest):
     def __init__(self, model: AudioLM, prompt: Prompt, options: GenerationOptions, seed: int, edit: Edit) -> None:
         super().__init__(model, prompt, options, seed)
         self.edit = edit
+        self.tags = edit.tags
         self.sample_rate, self.subtype = edit.recording.rate, edit.recording.subtype
         self.channels = len(edit.recording.samples)
         self._is_read = False
@@ -323,10 +276,11 @@ class _Patch:
         own, span = edit.recording.samples, edit.span
         length = round(FADE_SECONDS * edit.recording.rate)
         self._fades = {}  # By their first sample.
-        if span.start:
+        is_loop = edit.tags and edit.tags.loop  # Its own first and last samples keep its seam.
+        if span.start or is_loop:
             head = range(span.start, span.start + length)
             self._fades[head.start] = crossfade(own[:, head], self._levelled(head.start, head.stop))
-        if span.stop < edit.recording.length:
+        if span.stop < edit.recording.length or is_loop:
             tail = range(span.stop - length, span.stop)
             self._fades[tail.start] = crossfade(self._levelled(tail.start, tail.stop), own[:, tail])
 

@@ -23,11 +23,12 @@ from audiotrain.data.review import long_captions
 from audiotrain.models import loops
 from audiotrain.models.base import AudioLM
 from audiotrain.models.beat_grid import BEAT, beats_of_samples, grid_at, has_beat_grid
+from audiotrain.models.edit_timing import bars_of_edit, beats_of_edit
 from audiotrain.models.generation import DecodedFrames, GenerationOptions, MusicRequest
 from audiotrain.models.inpainting import Edit, EditRequest, infilled
 from audiotrain.models.loops import Loop, LoopRequest
 from audiotrain.models.melody import arpeggio, melody_of
-from audiotrain.models.timing import DEFAULT_METER, Tempo, Timing
+from audiotrain.models.timing import Tempo, Timing
 from audiotrain.nn.conditioners import Conditioner, Prompt
 from audiotrain.nn.context import Context
 from audiotrain.nn.decoding import Generators, Sampling, next_frames
@@ -151,7 +152,7 @@ class MusicModel(AudioLM):
         - `prompt_audio`: a recording whose end is continued, on its own beat. It is not part of the result.
         - `bpm`, `meter`: the beat grid, which starts on a downbeat. By default the text's, if it states a tempo.
         - `bars`: the length, in place of `duration`. It is exact to the sample.
-        - `loop`: the end leads into the start.
+        - `loop`: the end leads into the start. With `input`, the recording is a loop and keeps its seam.
         - `chords`: a progression such as "Am F C G", for a model that follows a melody.
         - `input`: a recording to change, for a masked model. The result has its length, sample rate and channels.
         - `inpaint`: the seconds of `input` to make anew, such as "4-6" or (4, 6).
@@ -164,9 +165,9 @@ class MusicModel(AudioLM):
         options = super().check_options(conditions=conditions, **common)
         timing = Timing.checked(bpm, bars, meter, chords, loop, duration)
         if any(option is not None for option in (input, inpaint, vary)):
-            if duration or timing.bars or loop or prompt_audio:
-                raise UserError("--input keeps its length, so leave out --duration, --bars, --loop and --prompt-audio.")
-            return self._editing(options, timing, Edit.checked(self, input, inpaint, vary))
+            if duration or timing.bars or prompt_audio:
+                raise UserError("--input keeps its length, so leave out --duration, --bars and --prompt-audio.")
+            return self._editing(options, timing, Edit.checked(self, input, inpaint, vary, timing.loop))
         self._check_timing(timing, options)
         options = replace(options, frames=self._frames_to_generate(duration, options.feature_frames), timing=timing)
         return options if prompt_audio is None else self._continuing(options, prompt_audio)
@@ -210,7 +211,7 @@ class MusicModel(AudioLM):
         if tempo:
             request.tags = TempoTags(tempo.bpm, tempo.meter, bars, timing.loop)
         elif loop:
-            request.tags = TempoTags(None, DEFAULT_METER, None, loop=True)
+            request.tags = TempoTags(None, loop=True)
         return request
 
     def preview_request(
@@ -290,13 +291,14 @@ class MusicModel(AudioLM):
         features = dict(options.features)
         keeps_time = has_beat_grid(self.conditioner) and BEAT not in features
         if keeps_time or timing.chords:
-            beats = edit.beats(timing)
+            beats = beats_of_edit(edit, timing)
             frames = edit.frames.stop + self.window + self.lm.delay_pattern.max_delay
             if keeps_time:
                 features[BEAT] = grid_at(beats, np.arange(frames) / self.codec.frame_rate)
             if timing.chords:
                 steps = np.arange(chroma.steps_in(frames / self.codec.frame_rate))
-                features["melody"] = arpeggio(timing.chords, edit.bars_at(beats, steps / chroma.STEPS_PER_SECOND))
+                bars = bars_of_edit(edit, beats, steps / chroma.STEPS_PER_SECOND)
+                features["melody"] = arpeggio(timing.chords, bars)
         return replace(options, frames=len(edit.frames), features=features, edit=edit)
 
     def _samples_in_bars(self, tempo: Tempo, bars: int, options: GenerationOptions) -> int:

@@ -82,7 +82,7 @@ def test_a_wav_that_does_not_loop_is_a_one_shot_with_nothing_among_its_samples(i
 
 
 def test_a_loop_in_free_time_has_loop_points_and_no_tempo():
-    log = log_of(write("a.wav", TempoTags(None, (4, 4), None, loop=True)))
+    log = log_of(write("a.wav", TempoTags(None, loop=True)))
     assert (log["End"], "Tempo" in log) == ("20000", False)
 
 

@@ -11,7 +11,8 @@ import torch
 from helpers import ROOT, small
 
 import audiotrain
-from audiotrain import UserError
+from audiotrain import UserError, audio
+from audiotrain.audio.tags import TempoTags
 from audiotrain.commands.main import main
 from audiotrain.corpus import demo
 from audiotrain.models.inpainting import parse_span
@@ -137,6 +138,22 @@ def test_the_span_follows_the_recordings_own_beat_and_the_chords_start_in_its_ba
     assert sorted(features["melody"][steps].argmax(1)) == [5, 9]  # The roots, F and A.
 
 
+def test_a_tagged_loop_keeps_its_grid_its_tags_and_its_seam(model):
+    tags = TempoTags(133.3, (3, 4), 1, loop=True)
+    audio.write("a.wav", tune()[1000:][: round(3 * 60 / 133.3 * 32000)], 32000, tempo=tags)
+    request = model.take("", input="a.wav", vary=1, seed=0)
+    assert request.tags == tags
+    assert request.options.features["beat"][45] == pytest.approx([2, 3, 133.3], abs=0.01)
+    before, after = audio.read("a.wav", 32000), np.concatenate(list(model.play(request)))
+    np.testing.assert_allclose(after[[0, 1, -2, -1]], before[[0, 1, -2, -1]], atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "bpm", "kept"), [("a.flac", 97.5, 97.5), ("a.mp3", 97, 97), ("a.flac", 1e-3, None)])
+def test_a_recordings_tempo_tag_is_kept_if_it_is_plausible(model, name, bpm, kept):
+    audio.write(name, tune()[:16000], 32000, tempo=TempoTags(bpm))
+    assert model.take("", input=name, vary=0.5).tags == (kept and TempoTags(kept))
+
+
 @pytest.mark.parametrize(
     ("typed", "seconds"),
     [
@@ -165,8 +182,8 @@ def test_a_span_is_read_as_people_type_it(typed, seconds):
         ({"input": None, "vary": 0.3}, "--input"),
         ({"input": "missing.wav", "vary": 0.3}, "Cannot read missing.wav"),
         ({"vary": 0.3, "duration": 1}, "keeps its length"),
-        ({"vary": 0.3, "loop": True}, "keeps its length"),
-        ({"vary": 0.3, "meter": "6/8"}, "quarter notes"),
+        ({"vary": 0.3, "bars": 2}, "keeps its length"),
+        ({"vary": 0.3, "meter": "7/8"}, "quarter notes"),
     ],
 )
 def test_a_bad_request_says_what_is_wrong(model, options, message):
