@@ -1,4 +1,4 @@
-"""Whether a music model keeps the time that it is asked for: in short clips, after a minute, in continuations and loops.
+"""Whether a music model keeps the time that it is asked for: in clips, after a minute, in continuations and loops.
 
 python benchmarks/keeping_time.py RUN [CONTROL]
 

@@ -14,7 +14,7 @@ ACCIDENTALS = {"": 0, "#": 1, "b": -1}
 SPELLINGS = str.maketrans({"♯": "#", "♭": "b", "△": "Δ", "º": "°", "–": "-", "—": "-", "−": "-", "(": "", ")": ""})
 SYMBOL = re.compile(
     r"(?P<root>[A-Ga-g][#b]?)"
-    r"(?:(?P<minor>min|mi|m(?!a)|-(?=.))|(?P<diminished>dim|°|o)|(?P<half>ø)|(?P<augmented>aug|\+))?"
+    r"(?:(?P<minor>min|mi|m(?!a(?!dd))|-(?=.))|(?P<diminished>dim|°|o)|(?P<half>ø)|(?P<augmented>aug|\+))?"
     r"(?P<major>[Mm]aj|MAJ|[Mm]a|M|Δ)?(?P<number>6/?9|13|11|[25679])?"
     r"(?P<changes>(?:sus[24]?|add(?:[2469]|11|13)|[#b](?:[59]|11|13))*)"
     r"(?:/(?P<bass>[A-Ga-g][#b]?))?"
