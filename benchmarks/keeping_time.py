@@ -86,10 +86,10 @@ def changes_across_bar_lines(samples: np.ndarray, rate: int, beats: float) -> np
     """The distance in dB between the mean mel spectra of so many beats before and after each bar line, seam first."""
     bar = len(samples) / LOOP_BARS
     span = round(beats * bar / 4)
-    twice = np.tile(samples, 3)[len(samples) - span :]
+    repeated = np.tile(samples, 3)[len(samples) - span :]
 
     def spectrum(start: int) -> np.ndarray:
-        mel = librosa.feature.melspectrogram(y=twice[start : start + span], sr=rate, n_fft=1024, n_mels=64)
+        mel = librosa.feature.melspectrogram(y=repeated[start : start + span], sr=rate, n_fft=1024, n_mels=64)
         return librosa.power_to_db(mel.mean(1), top_db=None)
 
     lines = [round(number * bar) for number in range(LOOP_BARS)]
@@ -116,9 +116,8 @@ def main(path: str, control_path: str | None = None) -> None:
         clips = [model.generate(bpm=bpm, bars=LOOP_BARS, loop=is_loop, seed=bpm) for bpm in LOOP_TEMPOS]
         for beats in (0.25, 1, 4):
             changes = np.array([changes_across_bar_lines(clip, rate, beats) for clip in clips])
-            print(
-                f"{title}, {beats:g} beats: seam {changes[:, 0].mean():.1f} dB, others {changes[:, 1:].mean():.1f} dB"
-            )
+            seam, others = changes[:, 0].mean(), changes[:, 1:].mean()
+            print(f"{title}, over {beats:g} beats: {seam:.2f} dB at the seam, {others:.2f} dB at other bar lines")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,9 @@ LONGEST_SECONDS = 600  # A loop is held in memory.
 FREE_BAR_SECONDS = 2.0  # What stands for a bar in music with no tempo.
 STARTS = 4  # The bar lines at which a loop may start, unless a melody or a prompt fixes its start.
 FADE_BARS = 0.5
+SEAM_SPANS = (1, 2, 8)  # The seam is judged over these fractions of the fade: two beats, a beat and a sixteenth.
+FADE_WEIGHT = 0.5
+FLOOR = 1e-4
 WINDOW = 1024
 MELS = 48
 
@@ -47,13 +50,17 @@ class Loop:
         mono = torch.from_numpy(audio.mixed_down(samples))
         taper, filters = torch.hann_window(WINDOW), mel_filters(rate, WINDOW, MELS)
 
-        def spectrum(start: int) -> Tensor:
-            return (stft(mono[None, start : start + self.fade], taper, WINDOW // 2).abs() @ filters).sqrt().mean(1)
+        def distance(first: int, second: int, span: int) -> float:
+            """Between the mean spectra of two stretches, on a logarithmic scale."""
+            spectra = stft(torch.stack([mono[first : first + span], mono[second : second + span]]), taper, WINDOW // 2)
+            levels = ((spectra.abs() @ filters).mean(1) + FLOOR).log()
+            return float((levels[0] - levels[1]).abs().mean())
 
         def change(start: int) -> float:
-            after_end = spectrum(start + self.length)
-            across_seam = after_end - spectrum(start + self.length - self.fade)
-            return float(across_seam.norm() + (after_end - spectrum(start)).norm())
+            end = start + self.length
+            spans = [max(self.fade // parts, 1) for parts in SEAM_SPANS]
+            across_seam = sum(distance(end - span, end, span) for span in spans) / len(spans)
+            return across_seam + FADE_WEIGHT * distance(start, end, self.fade)
 
         return min((round(number * self.bar) for number in range(self.starts)), key=change)
 

@@ -1,6 +1,5 @@
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -57,10 +56,9 @@ def test_what_cannot_be_measured_is_said_with_the_remedy(cli, trained, monkeypat
     config.write_text(config.read_text().replace('"window": 50', '"window": 150'))
     assert "--dset PATH" in cli("evaluate", "out", code=2)
     make_songs(Path("new")).joinpath("7.json").write_text('{"bpm": 120}')
-    monkeypatch.setitem(sys.modules, "librosa", None)
     monkeypatch.setattr("audiotrain.metrics.evaluation.DEFAULT_CLAP", "./no-clap")
     printed = cli("evaluate", "out", "--dset", "new")
-    for remedy in ("pip install librosa", "need the training audio", "openai/whisper-tiny"):
+    for remedy in ("Key needs captions", "need the training audio", "openai/whisper-tiny"):
         assert remedy in printed
     assert "Cannot load the scorer" in cli("evaluate", "out", "--dset", "new", "--scorer", "./no-clap", code=2)
 
