@@ -41,7 +41,7 @@ LOOP_FLAWS = {
     "mp3": "MP3 adds silence at both ends of the audio, which many DAWs and players keep",
     "m4b": AAC_FLAW,
     "aac": AAC_FLAW,
-    "opus": "Opus resamples the audio and fades its start",
+    "opus": "Opus resamples the audio and changes its first and last samples",
     "ogg": "Ogg Vorbis keeps the length, but it is lossy and may leave a faint tick at a loop's seam",
 }
 MAX_PEAK = 0.99
