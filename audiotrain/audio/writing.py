@@ -312,6 +312,7 @@ class _LoudnessMeter:
 PCM_RATE = 24000  # Raw samples say nothing of their rate, and this is what OpenAI's clients assume.
 UNKNOWN_SIZE = 0xFFFFFFFF
 BITS_PER_SECOND = 96_000  # For each channel.
+SAMPLE_BYTES = 2  # Of the usual subtype.
 
 
 class Format(NamedTuple):
@@ -354,7 +355,7 @@ class Encoder:
         self._channels = channels
         self._is_whole = whole or bool(tempo and tempo.loop)
         self._tempo = tempo
-        self._sample_bytes = 3 if subtype != USUAL_SUBTYPE and format in ("wav", "flac") else 2
+        self._sample_bytes = 3 if subtype != USUAL_SUBTYPE and format in ("wav", "flac") else SAMPLE_BYTES
         self._comment = comment
         self._is_wav = format == "wav"
         rates = (codec and av.Codec(codec, "w").audio_rates) or [PCM_RATE if format == "pcm" else rate]
