@@ -11,6 +11,7 @@ from tinytag import TinyTag, TinyTagException
 
 ACID_ONE_SHOT = 0x01
 ACID_STRETCH = 0x04
+ACID_DISK_BASED = 0x08  # A track that is stretched to the tempo, and not repeated.
 MIDDLE_C = 60  # The MIDI note at which a sampler plays the file unchanged.
 UTF_8 = b"\x03"  # In an ID3v2.4 frame.
 LOGGED_ACID = re.compile(
@@ -41,7 +42,8 @@ def read_tempo(path: Path, header_log: str) -> TempoTags | None:
         if notes and unit:
             bars, remainder = divmod(beats * unit, 4 * notes)
             whole_bars = None if remainder else bars or None
-            return TempoTags(round(float(acid[5]), 3), (notes, unit), whole_bars, not flags & ACID_ONE_SHOT)
+            is_loop = not flags & (ACID_ONE_SHOT | ACID_DISK_BASED)
+            return TempoTags(round(float(acid[5]), 3), (notes, unit), whole_bars, is_loop)
     with suppress(TinyTagException, KeyError, ValueError):
         return TempoTags(float(TinyTag.get(path, duration=False).other["bpm"][0].replace(",", ".")))
     return None
@@ -75,7 +77,7 @@ def wav_chunks(tempo: TempoTags | None, rate: int, samples: int) -> bytes:
         notes, unit = tempo.meter or (4, 4)
         quarters, remainder = divmod(4 * notes * (tempo.bars or 0), unit)
         beats = 0 if remainder else quarters  # A DAW divides the length by the beats, so they must not be rounded.
-        flags = ACID_STRETCH if tempo.loop else ACID_ONE_SHOT
+        flags = ACID_STRETCH if tempo.loop else ACID_STRETCH | ACID_DISK_BASED
         acid = struct.pack("<IHHfIHHf", flags, MIDDLE_C, 0x8000, 0, beats, unit, notes, tempo.bpm)
         chunks += riff_chunk(b"acid", acid) + riff_chunk(b"id3 ", id3_tag("", tempo))
     if tempo and tempo.loop:

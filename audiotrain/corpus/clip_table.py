@@ -237,7 +237,7 @@ def cached_entries(
     if (places["shard"] >= 0).all():
         return places
     with locked(store.folder):  # Another run or rank may have been making these very entries.
-        missing = {keys[row]: clips[row] for row in np.flatnonzero(store.locate(keys)["shard"] < 0)}
+        missing = {keys[row]: clips[row] for row in np.flatnonzero(store.locate(keys)["shard"] < 0).tolist()}
         as_stored = sorted(missing.items(), key=lambda item: (item[1].place_in_shard, item[1].digest, item[1].start))
         with store.appending() as put, console.progress(title, len(missing)) as advance, reading_forward():
             for key, clip in as_stored:

@@ -4,6 +4,7 @@ Both return nothing when the evidence is weak, since a wrong label does more har
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
@@ -90,7 +91,7 @@ NEAR_OCTAVES = 0.08
 MAX_DIFFERING_SHARE = 1 / 3
 
 
-def onset_autocorrelation(samples: np.ndarray, rate: int, lags: int | None = None, **mel_options: int) -> np.ndarray:
+def onset_autocorrelation(samples: np.ndarray, rate: int, lags: int | None = None, **mel_options: Any) -> np.ndarray:
     """[lags]: the autocorrelation of the onset strength, at about FRAMES_PER_SECOND."""
     import librosa
 

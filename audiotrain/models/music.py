@@ -203,11 +203,11 @@ class MusicModel(AudioLM):
             features["melody"] = arpeggio(timing.chords, tempo.bars_at(steps / chroma.STEPS_PER_SECOND))
 
         prompt = Prompt(text, options.labels, features=features)
-        request = (
-            LoopRequest(self, prompt, options, seed, loop)
-            if loop
-            else MusicRequest(self, prompt, options, seed, length)
-        )
+        request: MusicRequest
+        if loop:
+            request = LoopRequest(self, prompt, options, seed, loop)
+        else:
+            request = MusicRequest(self, prompt, options, seed, length)
         if tempo:
             request.tags = TempoTags(tempo.bpm, tempo.meter, bars, timing.loop)
         elif loop:
@@ -276,9 +276,8 @@ class MusicModel(AudioLM):
         if not has_beat_grid(self.conditioner):
             return replace(options, prefix=prefix)
         timing = options.timing
-        beats = beats_of_samples(
-            samples, self.sample_rate, timing.bpm, timing.meter.quarter_beats if timing.meter else None
-        )
+        meter = timing.meter.quarter_beats if timing.meter else None
+        beats = beats_of_samples(samples, self.sample_rate, timing.bpm, meter)
         beats["time"] -= samples.shape[-1] / self.sample_rate
         timing = replace(timing, heard=beats)
         lead_in = timing.grid_of_prompt(np.arange(-prefix.shape[1], 0) / self.codec.frame_rate)

@@ -74,10 +74,10 @@ def test_a_wav_loop_has_its_beats_and_loop_points(is_streamed):
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])
-def test_a_wav_that_does_not_loop_is_a_one_shot_with_nothing_among_its_samples(is_streamed):
+def test_a_wav_that_does_not_loop_stretches_too_and_has_nothing_among_its_samples(is_streamed):
     path = write("a.wav", TempoTags(90, (3, 4), 4, loop=False), is_streamed)
     log = log_of(path)
-    assert (log["Flags"], log["Beats"], "Loop Count" in log) == ("0x0001", "12", False)
+    assert (log["Flags"], log["Beats"], "Loop Count" in log) == ("0x000C", "12", False)
     assert soundfile.info(path).frames == len(SOUND)
 
 
