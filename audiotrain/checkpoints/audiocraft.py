@@ -1,6 +1,7 @@
 """Importing and exporting AudioCraft's format: one file for the language model, and one for the codec.
 
-AudioCraft 1.3.0's `MusicGen.get_pretrained` reads an export. The audiocraft package itself is never imported here.
+AudioCraft 1.3.0's `MusicGen.get_pretrained` reads an export. A MAGNeT is read, and not written.
+The audiocraft package itself is never imported here.
 """
 
 import math
@@ -36,6 +37,7 @@ from audiotrain.nn.lm import LanguageModel
 from audiotrain.nn.patterns import DelayPattern
 from audiotrain.nn.text_encoders import T5Encoder
 from audiotrain.nn.transformer import TransformerConfig
+from audiotrain.utils import registry
 from audiotrain.utils.errors import UserError, first_line, listing
 from audiotrain.utils.files import atomic
 from audiotrain.utils.hub import AUDIOCRAFT_DACS, public_name
@@ -89,6 +91,13 @@ LM_SETTINGS = {
     "conditioners.description.model": "t5",
     "conditioners.description.t5.normalize_text": False,
 }
+MAGNET_SETTINGS = {
+    "lm_model": "transformer_lm_magnet",
+    "codebooks_pattern.modeling": "parallel",
+    "codebooks_pattern.parallel.empty_initial": -1,
+    "transformer_lm.causal": False,
+}
+MAGNET_SAMPLING = Sampling(temperature=3.0, top_k=0, top_p=0.9, guidance=10.0)  # `MAGNeT.get_pretrained` sets these.
 TEXT_SETTINGS = {"fuser.cross": ["description"], "fuser.prepend": []}
 MELODY_SETTINGS = {
     "fuser.cross": [],
@@ -205,20 +214,24 @@ class _Package:
 
 
 def from_audiocraft(path: Path) -> MusicModel:
-    """Load a MusicGen, given its language model's file. CODEC_FILE must be in the same folder."""
+    """Load a MusicGen or a MAGNeT, given its language model's file. CODEC_FILE must be in the same folder."""
     package = _Package(path)
     if not package.get("transformer_lm"):
         raise UserError(f"{path} is an AudioCraft codec, not a language model. Give the folder with {LM_FILE}.")
     with opening(path):
         has_melody = bool(package.get("conditioners.self_wav"))
-        package.require(LM_SETTINGS | (MELODY_SETTINGS if has_melody else TEXT_SETTINGS))
+        is_magnet = package.get("lm_model") == MAGNET_SETTINGS["lm_model"]
+        package.require(LM_SETTINGS | MAGNET_SETTINGS if is_magnet else LM_SETTINGS)
+        package.require(MELODY_SETTINGS if has_melody else TEXT_SETTINGS)
         codec, codec_source = _read_codec(path.with_name(CODEC_FILE), package.get("compression_model_n_q"))
-        lm = _empty_language_model(package, codec, conditioned=not has_melody)
+        lm = _empty_language_model(package, codec, conditioned=not has_melody, is_magnet=is_magnet)
         text_encoder = T5Encoder.for_captions([], package.get("conditioners.description.t5.name"))
         conditioner = Conditioner(lm.config.dim, text_encoder, labels={}, projected=True)
         seconds = package.get(TRAINED_SECONDS) or package.get("dataset.segment_duration", DEFAULT_SECONDS)
         sampling = Sampling(guidance=package.get("classifier_free_guidance.inference_coef", DEFAULT_GUIDANCE))
-        model = MusicModel(codec, conditioner, lm, round(seconds * codec.frame_rate), sampling)
+        model = MusicModel(
+            codec, conditioner, lm, round(seconds * codec.frame_rate), MAGNET_SAMPLING if is_magnet else sampling
+        )
         if has_melody:
             conditioner.add("melody", Melody.at_frame_rate(codec.frame_rate, "prefix"), "audio")
             model.set_window(model.window)
@@ -233,16 +246,25 @@ def from_audiocraft(path: Path) -> MusicModel:
     return model
 
 
-def _empty_language_model(package: _Package, codec: Codec, conditioned: bool) -> LanguageModel:
+def _empty_language_model(package: _Package, codec: Codec, conditioned: bool, is_magnet: bool) -> LanguageModel:
     channels = 2 if package.get("interleave_stereo_codebooks.use") else 1
     streams = package.get("transformer_lm.n_q")
     if streams != codec.codebooks * channels or codec.codebook_size != package.get("transformer_lm.card"):
         raise UserError(f"{package.path} was trained on other codebooks than those of the {CODEC_FILE} beside it.")
-    pattern = DelayPattern.staggered(streams, channels)
-    package.require({"codebooks_pattern.delay.delays": list(pattern.delays)})
+    if is_magnet:
+        cls = registry.lookup("model", "magnet")
+        options = {
+            "delay_pattern": [0] * streams,
+            "span_len": package.get("masking.span_len"),
+            "subcodes_context": package.get("transformer_lm.subcodes_context"),
+        }
+    else:
+        cls = LanguageModel
+        options = {"delay_pattern": list(DelayPattern.staggered(streams, channels).delays)}
+        package.require({"codebooks_pattern.delay.delays": options["delay_pattern"]})
     size = TransformerConfig(**{name: package.get(f"transformer_lm.{name}") for name in SIZES})
     with torch.device("meta"):
-        return LanguageModel(size, streams, codec.codebook_size, conditioned, delay_pattern=pattern.delays)
+        return cls(size, streams, codec.codebook_size, conditioned, **options)
 
 
 def _load_weights(package: _Package, model: MusicModel, text_encoder: T5Encoder) -> None:

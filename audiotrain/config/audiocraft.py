@@ -175,6 +175,8 @@ def _has_default_delays(theirs: ConfigData) -> bool:
 
 
 def _check_required(theirs: ConfigData) -> None:
+    if theirs.get("solver") == "magnet":
+        raise UserError("AudioCraft's MAGNeT configs are not translated. Give solver=magnet, which builds that model.")
     if theirs.get("solver", "musicgen") != "musicgen":
         raise UserError(
             f"This is a config for AudioCraft's {theirs['solver']} solver. Only MusicGen's can be used, {EXAMPLE}."

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from audiotrain.utils.registry import is_core
+
 ConfigData = dict[str, Any]
 TARGET = "_target_"
 INHERITED = "inherited"  # What a fine-tune's config shows for a key that the base model decides.
@@ -62,7 +64,7 @@ def targets_in(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def is_our_target(path: Any) -> bool:
-    return str(path).startswith("audiotrain.")
+    return is_core(str(path))
 
 
 def as_list(value: Any) -> list[Any]:

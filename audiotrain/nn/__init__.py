@@ -6,7 +6,7 @@ condition, D the model's width, and V the tokens that a stream can predict.
 
 from audiotrain.nn.attention import Attention, LayerCache
 from audiotrain.nn.context import Context
-from audiotrain.nn.decoding import Sampling, sample
+from audiotrain.nn.decoding import Generators, Sampling, sample, uniform
 from audiotrain.nn.lm import CodeLanguageModel, LanguageModel, LMOutput, ParlerLanguageModel
 from audiotrain.nn.transformer import Block, TransformerConfig
 
@@ -15,6 +15,7 @@ __all__ = [
     "Block",
     "CodeLanguageModel",
     "Context",
+    "Generators",
     "LMOutput",
     "LanguageModel",
     "LayerCache",
@@ -22,4 +23,5 @@ __all__ = [
     "Sampling",
     "TransformerConfig",
     "sample",
+    "uniform",
 ]

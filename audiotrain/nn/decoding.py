@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -82,14 +82,16 @@ def sample(logits: Tensor, sampling: Sampling, generator: Generators, held: Tens
     cumulative = probabilities.cumsum(-1)
 
     # One random number a row, where `multinomial` draws one a token and waits for the GPU to check them.
-    shape = [*logits.shape[:-1], 1]
-    if isinstance(generator, list):
-        uniform = torch.stack([torch.rand(shape[1:], generator=one, device=logits.device) for one in generator])
-    else:
-        uniform = torch.rand(shape, generator=generator, device=logits.device)
-    threshold = uniform * cumulative[..., -1:]
+    threshold = uniform([*logits.shape[:-1], 1], generator, logits.device) * cumulative[..., -1:]
     ranks = (cumulative < threshold).sum(-1, keepdim=True)
     return top_tokens.gather(-1, ranks)[..., 0]
+
+
+def uniform(shape: Sequence[int], generator: Generators, device: torch.device) -> Tensor:
+    """Random numbers from 0 to below 1. With a list of generators, each row is drawn from its own."""
+    if isinstance(generator, list):
+        return torch.stack([torch.rand(shape[1:], generator=one, device=device) for one in generator])
+    return torch.rand(shape, generator=generator, device=device)
 
 
 def _keep_probability_of_held(sharpened: Tensor, own: Tensor, is_held: Tensor) -> Tensor:

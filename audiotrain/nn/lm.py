@@ -34,15 +34,25 @@ class LMOutput:
     For a model with an end token, T is one more than the batch's frames, and each row's end is among the targets.
     """
 
-    def __init__(self, logits: Tensor | Callable[[], Tensor], targets: Tensor, mask: Tensor, states: Tensor) -> None:
-        """`logits` may be a function, which is called only if a loss reads them."""
+    def __init__(
+        self,
+        logits: Tensor | Callable[[], Tensor],
+        targets: Tensor,
+        mask: Tensor,
+        states: Tensor,
+        fused_cross_entropy: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        """`logits` may be a function, which is called only if a loss reads them.
+
+        `fused_cross_entropy` then takes the `targets`, and returns their summed cross-entropy without all the logits.
+        """
         self._logits = logits
         self.targets = targets.masked_fill(~mask, UNSCORED)
         self.mask = mask
         self.states = states
         self.model: Any = None
         self.extras: dict[str, Any] = {}
-        self.fused_cross_entropy: Callable[[Tensor], Tensor] | None = None  # From the targets, without the logits.
+        self.fused_cross_entropy = fused_cross_entropy
 
     @property
     def logits(self) -> Tensor:
@@ -170,14 +180,26 @@ class LanguageModel(Rebuildable):
         """Delayed [B, K, T] tokens to the final [B, T, D] states."""
         return self.transformer(self.embed(tokens), context, cache=cache)
 
-    def bidirectional_states(self, tokens: Tensor, context: Context | None, mask: Tensor | None = None) -> Tensor:
-        """[B, K, T] tokens to [B, T, D] states, where every step sees every step at which the [B, T] `mask` is True."""
+    def bidirectional_states(
+        self, tokens: Tensor, context: Context | None, mask: Tensor | None = None, reach: Tensor | None = None
+    ) -> Tensor:
+        """[B, K, T] tokens to [B, T, D] states, where every step sees every step at which the [B, T] `mask` is True.
+
+        `reach`, [B], limits each row's attention to so many steps on either side.
+        """
         visible = torch.ones_like(tokens[:, 0], dtype=torch.bool) if mask is None else open_empty_rows(mask)
-        return self.transformer(self.embed(tokens), context, mask=visible)
+        return self.transformer(self.embed(tokens), context, mask=visible, reach=reach)
 
     def logits(self, states: Tensor) -> Tensor:
         """[..., D] states to [..., K, V] logits."""
         return self.scores(self.heads(states))
+
+    def stream_logits(self, states: Tensor, streams: Tensor) -> Tensor:
+        """[B, T, D] states to the [B, T, V] logits of one stream for each row, which the [B] `streams` names."""
+        is_stock = is_plain_linear(self.heads) and self.heads.out_features == self.codebooks * self.head_size
+        if is_stock and not self.overrides("logits", "scores"):
+            return states @ self.heads.weight.unflatten(0, (self.codebooks, -1))[streams].mT
+        return self.logits(states)[torch.arange(len(states), device=states.device), :, streams]
 
     def scores(self, head_outputs: Tensor) -> Tensor:
         """The heads' outputs to [..., K, V] logits."""

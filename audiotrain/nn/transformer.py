@@ -166,10 +166,12 @@ class Transformer(nn.Module):
         context: Context | None = None,
         mask: Tensor | None = None,
         cache: list[LayerCache] | None = None,
+        reach: Tensor | None = None,
     ) -> Tensor:
         """[B, T, D] to [B, T, D]. With a cache, `x` holds only the steps that follow the cached ones.
 
-        It is causal, unless a [B, T] `mask` says which steps every step may see.
+        It is causal, unless a [B, T] `mask` says which steps every step may see. `reach`, [B], then limits each row's
+        attention to so many steps on either side.
         """
         if context is not None:
             context = context.covering(len(x))
@@ -180,6 +182,8 @@ class Transformer(nn.Module):
             x = torch.cat([pad_rows(prefix, len(x)).to(x.dtype), x], 1)
 
         layout = _lay_out(x, context, mask, first_cache)
+        if reach is not None:
+            layout = _within_reach(layout, reach)
         if not self.config.rotary:
             x = x + sinusoids(layout.positions, self.config.dim).to(x.dtype)
         if context is not None and context.bias is not None:
@@ -260,6 +264,16 @@ def _lay_out(x: Tensor, context: Context | None, visible: Tensor | None, cache: 
         is_itself = keys == slots[:, None]  # Even padding sees itself: some kernels give NaN where nothing is seen.
         mask = (is_real[:, None] & (keys < slots[:, None])) | is_itself
     return _Layout(slots - context.prefix_length, positions, mask[:, None])
+
+
+def _within_reach(layout: _Layout, reach: Tensor) -> _Layout:
+    """A bidirectional layout in which frames see only near frames, and the whole prefix."""
+    assert layout.mask is not None
+    steps = layout.steps
+    distances = (steps[:, None] - steps).abs()
+    is_near = (distances <= reach[:, None, None, None]) | (torch.minimum(steps[:, None], steps) < 0)
+    # Even padding sees itself: some kernels give NaN where nothing is seen.
+    return layout._replace(mask=(layout.mask & is_near) | (distances == 0))
 
 
 def _bias_at(steps: Tensor, bias: Tensor, prefix_length: int) -> Tensor:

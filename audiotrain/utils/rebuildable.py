@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from audiotrain.utils.errors import UserError
+from audiotrain.utils.registry import is_core
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Rebuildable(nn.Module, metaclass=_RecordsArguments):
 
 
 def is_built_in(cls: type) -> bool:
-    return cls.__module__.startswith("audiotrain.")
+    return is_core(cls.__module__)
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], assign: bool = False) -> None:

@@ -46,7 +46,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "transcript": "audiotrain.nn.text_encoders:TranscriptEncoder",
     },
     "conditioner": {"beat_grid": "audiotrain.models.beat_grid:BeatGrid", "melody": "audiotrain.models.melody:Melody"},
-    "model": {},
+    "model": {"magnet": "audiotrain.plugins.magnet.model:Magnet"},
     "block": {},
     "attention": {},
     "metric": {},
@@ -158,9 +158,11 @@ def plug_in_kinds(group: str) -> list[str]:
 
 def kind_of(group: str, cls: type) -> str:
     """The kind to store for a class. A subclass does not inherit its base's kind, or it would load as that base."""
+    for built_in_kind, path in BUILT_IN[group].items():
+        if path == _path_of(cls):
+            return built_in_kind
     kind = vars(cls).get("kind")
-    is_known = isinstance(kind, str) and (kind in BUILT_IN[group] or kind in plug_in_kinds(group))
-    if is_known and _path_of(lookup(group, str(kind))) == _path_of(cls):
+    if kind in plug_in_kinds(group) and _path_of(lookup(group, str(kind))) == _path_of(cls):
         return str(kind)
     for entry_point in _entry_points(group):
         if entry_point.value == _path_of(cls):
@@ -171,6 +173,11 @@ def kind_of(group: str, cls: type) -> str:
             'Put @audiotrain.register("codec", "NAME") above its class.'
         )
     return _path_of(cls)
+
+
+def is_core(path: str) -> bool:
+    """Whether a module or a class's path is audiotrain's own. The plug-ins that ship with it count as a user's."""
+    return path.startswith("audiotrain.") and not path.startswith("audiotrain.plugins.")
 
 
 def display_name(kind_or_class: str | type) -> str:
@@ -203,9 +210,7 @@ def _provided_class(group: str, kind: str) -> type:
     base = pkgutil.resolve_name(BASE_CLASSES[group])
     at_hand = dict.fromkeys([*reversed(_PROVIDED.get()), *REGISTERED[group].values()])
     namesakes = [
-        cls
-        for cls in at_hand
-        if issubclass(cls, base) and cls.__qualname__ == name and not cls.__module__.startswith("audiotrain.")
+        cls for cls in at_hand if issubclass(cls, base) and cls.__qualname__ == name and not is_core(cls.__module__)
     ]
     exact = [cls for cls in namesakes if cls.__module__ == module]
     if exact or len(namesakes) == 1:
