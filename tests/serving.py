@@ -3,6 +3,7 @@
 import http.client
 import json
 import re
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -132,3 +133,26 @@ def write_labels(folder, texts, confidences):
     table.claim("speech")
     table.update([recording], rows)
     return table.folder
+
+
+def drums(seconds, rate, bpm=120):
+    """Bursts of noise on the beat, over a quiet tone."""
+    times = np.arange(round(seconds * rate)) / rate
+    bursts = np.random.default_rng(0).uniform(-1, 1, len(times)) * np.exp(-30 * (times % (60 / bpm)))
+    return 0.8 * bursts + 0.1 * np.sin(2 * np.pi * 220 * times)
+
+
+def wav_chunks(content):
+    """The contents of a WAV file's chunks, by name."""
+    chunks, start = {}, 12
+    while start < len(content):
+        size = int.from_bytes(content[start + 4 : start + 8], "little")
+        chunks[content[start : start + 4].decode()] = content[start + 8 : start + 8 + size]
+        start += 8 + size + size % 2
+    return chunks
+
+
+def tempo_in(wav):
+    """The beats, the meter and the tempo that a WAV file's `acid` chunk states."""
+    beats, unit, notes, bpm = struct.unpack("<12xIHHf", wav_chunks(wav)["acid"])
+    return beats, f"{notes}/{unit}", bpm

@@ -1,30 +1,30 @@
 """/v1: speech in OpenAI's format, music, and the list of models."""
 
-import tempfile
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from fastapi import APIRouter
 from pydantic import AfterValidator, AliasChoices, Base64Bytes, BaseModel, ConfigDict, Field, field_validator
 
-from audiotrain import audio
-from audiotrain.audio.writing import FORMATS, encoded
-from audiotrain.codec import chroma
+from audiotrain.audio.writing import FORMATS
 from audiotrain.models.base import AudioLM
+from audiotrain.models.beat_grid import BEAT, has_beat_grid
 from audiotrain.models.generation import GenerationRequest, typeable_seed
 from audiotrain.models.tts import TTSModel
-from audiotrain.serve.options import MAX_CHARACTERS, MAX_CONDITION_VALUES, MAX_MELODY_BYTES, ServerOptions
+from audiotrain.serve.music import FIELD_OF_OPTION, OPTION_OF_FIELD, music_work
+from audiotrain.serve.options import MAX_CHARACTERS, MAX_CONDITION_VALUES, ServerOptions
 from audiotrain.serve.protocol import APIError, ErrorBody
 from audiotrain.serve.registry import ModelRegistry
-from audiotrain.serve.scheduler import AudioResponse, EventsResponse, Scheduler, Work
+from audiotrain.serve.scheduler import AudioResponse, EventsResponse, Scheduler
 from audiotrain.serve.speech import choose_voice, speech_work, voices_of
 from audiotrain.utils import console
-from audiotrain.utils.errors import UserError, listing
-from audiotrain.utils.files import write_bytes
+from audiotrain.utils.errors import listing
 
-CONTROLS = ("speed", "pitch", "description", "melody")
+# What /v1/models calls each option of `generate` that only some models take.
+CONTROLS = {"speed": "speed", "pitch": "pitch", "description": "description"} | {
+    option: field for option, field in FIELD_OF_OPTION.items() if option != "duration"
+}
 RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {"description": "Audio, as it is made.", "content": {format.media_type: {} for format in FORMATS.values()}},
     "4XX": {"model": ErrorBody},
@@ -40,7 +40,9 @@ class _Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     model: Name | None = Field(None, description="By default, and for OpenAI's names, the first of its kind.")
-    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] | None = Field(
+        None, description="By default mp3, or wav for a loop or a recording."
+    )
     seed: int | None = Field(None, ge=0, lt=2**53, description="By default a new one, which X-Seed gives.")
     temperature: float | None = Field(None, ge=0)
     top_k: int | None = Field(None, ge=0)
@@ -53,8 +55,8 @@ class _Body(BaseModel):
 
     @field_validator("response_format", mode="before")
     @classmethod
-    def _null_is_the_default(cls, format: Any) -> Any:
-        return format or "mp3"
+    def _empty_is_the_default(cls, format: Any) -> Any:
+        return format or None
 
     def options(self, model: AudioLM, max_seconds: float) -> dict[str, Any]:
         """The options of `generate` that all families take. They always include a seed."""
@@ -90,7 +92,36 @@ class MusicBody(_Body):
     duration: float | None = Field(
         None, gt=0, description="In seconds. By default that of the melody or the conditions, or the model's window."
     )
+    bpm: float | None = Field(None, description="Quarter notes a minute. By default the tempo that the text states.")
+    bars: int | None = Field(None, lt=2**53, description="The length, in place of duration. It is exact to the sample.")
+    meter: Name | int | None = Field(None, description='A time signature such as "6/8", or the beats in a bar.')
+    loop: bool | None = Field(None, description="Whether the end leads into the start.")
+    chords: Text | list[Name] | None = Field(
+        None, max_length=MAX_CHARACTERS, description='A progression such as "Am F C G", with a chord for each bar.'
+    )
     melody: Base64Bytes | None = Field(None, description="An audio file's content, in base64.")
+    recording: Base64Bytes | None = Field(None, description="The audio file to in-paint or vary, in base64.")
+    inpaint: Name | tuple[float, float] | None = Field(
+        None, description='The seconds of the recording to make anew, as "4-6" or [4, 6].'
+    )
+    vary: float | None = Field(None, description="How far a variation is from the recording, from 0 to 1.")
+
+    def music_fields(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in OPTION_OF_FIELD}
+        return {name: value for name, value in values.items() if value is not None and value is not False}
+
+    @property
+    def has_exact_length(self) -> bool:
+        return bool(self.bars or self.loop or self.recording or (self.chords and not self.duration))
+
+    def format(self) -> str:
+        """The default for a loop or a recording is WAV, which keeps every sample and has loop points."""
+        refusal = partial(APIError, 400, param="response_format")
+        if self.loop and self.response_format in ("aac", "opus", "pcm"):
+            raise refusal(f"In {self.response_format} a loop would click at its seam. Choose wav, flac or mp3.")
+        if self.has_exact_length and self.response_format == "aac":
+            raise refusal("aac adds silence at both ends, so the length would not be exact. Choose another format.")
+        return self.response_format or ("wav" if self.loop or self.recording else "mp3")
 
 
 def audio_routes(registry: ModelRegistry, scheduler: Scheduler, server: ServerOptions) -> APIRouter:
@@ -130,7 +161,8 @@ def audio_routes(registry: ModelRegistry, scheduler: Scheduler, server: ServerOp
                 console.warn(f"these fields are ignored: {listing(body.model_extra)}.")
             return work.make_request()
 
-        arguments = (scheduler, work._replace(make_request=make_request), body.response_format, options["seed"])
+        format = body.response_format or "mp3"
+        arguments = (scheduler, work._replace(make_request=make_request), format, options["seed"])
         if body.stream_format == "sse":
             return EventsResponse(*arguments, characters=len(body.input))
         return AudioResponse(*arguments)
@@ -139,26 +171,20 @@ def audio_routes(registry: ModelRegistry, scheduler: Scheduler, server: ServerOp
     def make_music(body: MusicBody) -> AudioResponse:
         scheduler.check_capacity()
         model = registry.model(body.model, "music")
-        limit = server.max_duration
-        if body.duration and body.duration > limit:
-            raise APIError(400, f"duration is over this server's limit of {limit:g} s.", param="duration")
-        options: dict[str, Any] = body.options(model, limit) | {"duration": body.duration}
-        has_frames = any(isinstance(value, list) for value in (body.conditions or {}).values())
-        if body.duration is None and body.melody is None and not has_frames:
-            options["duration"] = min(model.window / model.codec.frame_rate, limit)
-        if body.melody is None:
-            make_request = partial(model.take, body.input, **options)
-        else:
-            melody = _read_melody(body.melody, model, body.duration, limit)
-            make_request = partial(_request_with_melody, model, body.input, melody, options)
-        return AudioResponse(scheduler, Work(model, make_request), body.response_format, options["seed"])
+        format = body.format()
+        options = body.options(model, server.max_duration)
+        work = music_work(model, body.input, body.music_fields(), options, server.max_duration)
+        return AudioResponse(scheduler, work, format, options["seed"], whole=body.has_exact_length)
 
     return router
 
 
 def _describe(name: str, model: AudioLM, registry: ModelRegistry) -> dict[str, Any]:
     """OpenAI's fields, and then what a page needs to offer this model's own controls."""
-    controls = [control for control in CONTROLS if control in model.option_names()]
+    controls = [control for option, control in CONTROLS.items() if option in model.option_names()]
+    conditions = {name: reader.conditioner.dim for name, reader in model.feature_readers().items()}
+    if has_beat_grid(model.conditioner):  # bpm and meter set the grid.
+        del conditions[BEAT]
     return {
         "id": name,
         "object": "model",
@@ -171,7 +197,7 @@ def _describe(name: str, model: AudioLM, registry: ModelRegistry) -> dict[str, A
         "controls": controls,
         "voices": model.speakers if isinstance(model, TTSModel) else [],
         "labels": {label: values for label, values in model.labels.items() if label != "speaker"},
-        "conditions": {name: reader.conditioner.dim for name, reader in model.feature_readers().items()},
+        "conditions": conditions,
         "default_caption": model.default_caption,
         "step": model.origin.get("step"),
         "checkpoints": registry.runs[name].steps() if name in registry.runs else [],
@@ -209,33 +235,3 @@ def _speech_options(body: SpeechBody, voice: TTSModel) -> dict[str, Any]:
     if body.instructions and "description" in voice.option_names():  # Others ignore them, as tts-1 does.
         options["description"] = body.instructions
     return options
-
-
-def _read_melody(content: bytes, model: AudioLM, duration: float | None, limit: float) -> bytes:
-    """An upload as a plain WAV file. Only as much as is needed is decoded, since a small file can unpack to hours."""
-    if "melody" not in model.option_names():
-        raise APIError(400, "This model follows no tune. Leave out the melody.", param="melody")
-    if len(content) > MAX_MELODY_BYTES:
-        raise APIError(413, f"The melody is over the limit of {MAX_MELODY_BYTES:,} bytes. Send an MP3.", param="melody")
-    wanted = round((duration or limit) * chroma.RATE)
-    with tempfile.TemporaryDirectory() as folder:
-        write_bytes(Path(folder, "melody"), content)
-        # Read as an archive's member, an uploaded playlist cannot make the decoder open other files.
-        upload = audio.Member(str(Path(folder, "melody")), "melody", 0, len(content))
-        try:
-            samples = audio.read(upload, chroma.RATE, samples=wanted + 1, channels=2)
-        except audio.AudioError as error:
-            raise APIError(400, "The melody is not an audio file that can be read.", param="melody") from error
-    if duration is None and samples.shape[1] > wanted:
-        raise APIError(400, f"The melody is over this server's limit of {limit:g} s. Give a duration.", param="melody")
-    return encoded(audio.within_full_scale(samples), chroma.RATE, "wav")
-
-
-def _request_with_melody(model: AudioLM, text: str, melody: bytes, options: dict[str, Any]) -> GenerationRequest:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "melody.wav")
-        write_bytes(path, melody)
-        try:
-            return model.take(text, melody=path, **options)
-        except UserError as error:
-            raise UserError(str(error).replace(str(path), "The melody")) from error

@@ -8,12 +8,13 @@ from audiotrain.utils.errors import UserError
 
 API_KEY_VARIABLE = "AUDIOTRAIN_API_KEY"
 MAX_CHARACTERS = 4096  # Of a text, as in OpenAI's API.
-MAX_MELODY_BYTES = 10_000_000
+MAX_UPLOAD_BYTES = 10_000_000  # Of a melody, or of a recording to change.
+MAX_RECORDING_RATE = 192_000
 MAX_CONDITION_VALUES = 1_000_000  # The numbers in all of a request's conditions.
 MAX_TAKE_SECONDS = 60
 MAX_TAKE_BYTES = 25_000_000  # The longest take fits, in 32 bits at 96 kHz.
 MAX_BODY_BYTES = 100_000  # Of any request except those for music, and takes.
-MAX_MUSIC_BODY_BYTES = MAX_BODY_BYTES + math.ceil(MAX_MELODY_BYTES * 4 / 3)  # The melody is in base64.
+MAX_MUSIC_BODY_BYTES = MAX_BODY_BYTES + math.ceil(MAX_UPLOAD_BYTES * 4 / 3)  # An upload is in base64.
 LOOPBACK = "127.0.0.1"
 ORIGIN = re.compile(r"[a-z*][a-z\d+.*-]*://[\w.:*\[\]-]*|\*|null", re.ASCII)
 DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")

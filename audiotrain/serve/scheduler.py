@@ -13,6 +13,7 @@ import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,11 +49,17 @@ class Work(NamedTuple):
 
 
 class Job:
-    """Work in progress. Make it in the event loop that will read its `outputs`."""
+    """Work in progress. Make it in the event loop that will read its `outputs`.
 
-    def __init__(self, work: Work, encoder: Encoder) -> None:
-        self.model, self.make_request, tempo = work
-        self.encoder = encoder
+    `format`, `whole` and `comment` are those of its `Encoder`.
+    """
+
+    def __init__(self, work: Work, format: str, whole: bool = False, comment: str = "") -> None:
+        self.model, self._make_request, tempo = work
+        self.sample_rate = self.model.sample_rate
+        self.channels = self.model.channels
+        self.encoder: Encoder | None = None  # From `start` on.
+        self._new_encoder = partial(Encoder, format, whole=whole, comment=comment)
         self.warnings: list[str] = []
         self.seconds_made = 0.0
         self.deadline = time.monotonic()  # When the client will have played all that it has.
@@ -71,8 +78,22 @@ class Job:
                 raise output
             yield output
 
+    def start(self) -> None:
+        """Make the request, and then the encoder, since the request decides the audio's rate, channels and tags."""
+        with console.collect_warnings() as self.warnings:
+            self.request = request = self._make_request()
+        if request is None:
+            self.encoder = self._new_encoder(self.sample_rate, self.channels)
+            self.add(audio.silence(round(SILENCE_SECONDS * self.sample_rate), self.channels), is_last=True)
+        else:
+            self.sample_rate, self.channels = request.sample_rate, request.channels
+            self.encoder = self._new_encoder(
+                self.sample_rate, self.channels, tempo=request.tags, subtype=request.subtype
+            )
+
     def add(self, samples: np.ndarray, is_last: bool) -> None:
-        seconds = samples.shape[-1] / self.model.sample_rate
+        assert self.encoder
+        seconds = samples.shape[-1] / self.sample_rate
         if seconds:
             self.seconds_made += seconds
             self.deadline = max(self.deadline, time.monotonic()) + seconds / self._tempo
@@ -93,7 +114,8 @@ class Job:
         """Free megabytes now, which reference cycles would keep until the garbage collector's rare full pass."""
         self.request = None
         self.batch = None
-        self.encoder.close()
+        if self.encoder:
+            self.encoder.close()
 
     def _deliver(self, output: Output) -> None:
         if output != b"":  # The encoder may still be filling its first packet.
@@ -176,10 +198,7 @@ class Scheduler:
         for job in self._active_jobs():
             if job.request is None:
                 try:
-                    with console.collect_warnings() as job.warnings:
-                        job.request = job.make_request()
-                    if job.request is None:
-                        job.add(audio.silence(round(SILENCE_SECONDS * job.model.sample_rate), job.model.channels), True)
+                    job.start()
                 except Exception as error:
                     _fail([job], error)
         by_deadline = sorted((job for job in self._active_jobs() if job.request), key=lambda job: job.deadline)
@@ -217,7 +236,7 @@ class Scheduler:
         request, samples = step
         job = batch.jobs[request]
         if not job.is_done:
-            self.seconds_made += samples.shape[-1] / job.model.sample_rate
+            self.seconds_made += samples.shape[-1] / job.sample_rate
             job.add(samples, is_last=request.finished)
 
 
@@ -232,23 +251,22 @@ class AudioResponse(Response):
     """Streams a job's audio, and stops the job when the client disconnects.
 
     Nothing is sent before the first audio, so that a bad request still gets its own status.
+    With `whole` the audio is sent as one finished file, whose header states its exact length.
     """
 
-    def __init__(self, scheduler: Scheduler, work: Work, format: str, seed: int) -> None:
+    def __init__(self, scheduler: Scheduler, work: Work, format: str, seed: int, whole: bool = False) -> None:
         self.background = None
         self.status_code = 200
         self.init_headers({"Content-Type": FORMATS[format].media_type, "X-Seed": str(seed)})
         self._scheduler = scheduler
         self._work = work
         self._format = format
+        self._is_whole = whole or format == "flac"  # Few programs read a FLAC file whose header states no length.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # Few programs read a FLAC file whose header states no length.
-        whole = self._format == "flac"
         # Many clients skip exactly 44 bytes of a WAV stream, and would play a tag as a click.
-        comment = "" if self._format == "wav" else AUDIO_COMMENT
-        model = self._work.model
-        job = Job(self._work, Encoder(self._format, model.sample_rate, model.channels, whole, comment))
+        comment = "" if self._format == "wav" and not self._is_whole else AUDIO_COMMENT
+        job = Job(self._work, self._format, self._is_whole, comment)
         with self._scheduler.admitted(), self._scheduler.running(job):
             tasks = [asyncio.create_task(work) for work in (self._send(job, send), _until_disconnected(receive))]
             try:
@@ -262,10 +280,11 @@ class AudioResponse(Response):
     async def _send(self, job: Job, send: Send) -> None:
         outputs = job.outputs()
         first = await anext(outputs, b"")
+        assert job.encoder
         notes = [without_local_paths(line)[:MAX_NOTE_CHARACTERS] for line in job.warnings[:MAX_NOTES]]
         self.headers["X-Notes"] = json.dumps(notes)
         self.headers["X-Sample-Rate"] = str(job.encoder.rate)
-        self.headers["X-Channels"] = str(job.model.channels)
+        self.headers["X-Channels"] = str(job.channels)
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": self._body_part(first), "more_body": True})
         # After a failure the body is left unfinished, so that no client takes it for complete.

@@ -19,7 +19,7 @@ from audiotrain.checkpoints.folder import RunFolder
 from audiotrain.report.page import chart, loss_curves, samples_by_prompt, verdict_on
 from audiotrain.serve.audio_api import audio_routes
 from audiotrain.serve.data_api import data_routes
-from audiotrain.serve.options import MAX_CHARACTERS, MAX_MELODY_BYTES, ServerOptions
+from audiotrain.serve.options import MAX_CHARACTERS, MAX_UPLOAD_BYTES, ServerOptions
 from audiotrain.serve.protocol import (
     APIError,
     address,
@@ -112,7 +112,7 @@ def _make_app(registry: ModelRegistry, scheduler: Scheduler, options: ServerOpti
 
     @app.get("/api/contents")
     async def get_contents() -> dict[str, Any]:
-        limits = {"characters": MAX_CHARACTERS, "seconds": options.max_duration, "melody_bytes": MAX_MELODY_BYTES}
+        limits = {"characters": MAX_CHARACTERS, "seconds": options.max_duration, "upload_bytes": MAX_UPLOAD_BYTES}
         return {"runs": list(registry.runs), "datasets": list(registry.datasets), "limits": limits}
 
     return app

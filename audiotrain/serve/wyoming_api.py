@@ -19,7 +19,7 @@ from wyoming.ping import Ping, Pong
 from wyoming.tts import Synthesize, SynthesizeChunk, SynthesizeStart, SynthesizeStop, SynthesizeStopped
 
 from audiotrain import __version__
-from audiotrain.audio.writing import PCM_RATE, SAMPLE_BYTES, Encoder
+from audiotrain.audio.writing import PCM_RATE, SAMPLE_BYTES
 from audiotrain.models.tts import TTSModel
 from audiotrain.serve.options import MAX_BODY_BYTES
 from audiotrain.serve.protocol import SHUTDOWN_SECONDS, APIError, IdleTimeout, to_api_error
@@ -259,7 +259,7 @@ class _Utterance:
     async def _speak(self, passage: Passage) -> None:
         model = self._model
         work = speech_work(model, passage.text, speaker=self._speaker)
-        job = Job(work, Encoder("pcm", model.sample_rate, model.channels))
+        job = Job(work, "pcm")
         job.deadline = max(job.deadline, self._deadline)
         pause = bytes(SAMPLE_BYTES * round(passage.pause * PCM_RATE))
         with self._scheduler.running(job):

@@ -19,6 +19,7 @@ from audiotrain import audio
 
 SPEECH, MUSIC = "/v1/audio/speech", "/v1/audio/music"
 TEXT = "Please enter the conference number, and then wait for the tone. Thank you."
+TIMING = ["bpm", "bars", "meter", "loop"]
 ENDLESS = {"model": "run", "input": "flute", "duration": 1000, "response_format": "pcm"}
 
 
@@ -143,7 +144,7 @@ def test_it_describes_its_models_and_its_routes(server, client):
     models = {model.id: model for model in client.models.list()}
     assert list(models) == ["voice", "run", "export", "parler", "voice_export"]
     assert (models["voice_export"].voices, models["voice"].controls) == (["quick", "slow"], ["speed", "pitch"])
-    assert (models["export"].channels, models["export"].controls) == (2, ["melody"])
+    assert (models["export"].channels, models["export"].controls) == (2, [*TIMING, "chords", "melody"])
     assert client.models.retrieve("run").labels == {"artist": ["Ana", "Bo"]}
     assert {SPEECH, MUSIC, "/health"} <= server.get("/openapi.json")["paths"].keys()
 

@@ -1,19 +1,21 @@
-// What was made. The browser keeps each request, but only this page's life keeps its sound and its melody.
+// What was made. The browser keeps each request, but only this page's life keeps its sound and its uploads.
 
-import { inWords } from "./controls.js";
+import { inWords, UPLOADS } from "./controls.js";
 import { button, el, empty, fill, handOverFocus } from "./dom.js";
 import { Progress } from "./progress.js";
-import { player, waveform } from "./sound.js";
+import { player, silenceIn, waveform } from "./sound.js";
 
 // Each key that starts with this holds a list of results. A new result gets a new key, so no tab overwrites another's.
 const STORE = "audiotrain-history";
 const KEPT = 30;
 
 export class History {
-  // `onAgain` is given a result, its card's `Progress`, and a callback for the new result. `onEdit` is given a result.
-  constructor({ onAgain, onEdit }) {
+  // `onAgain` is given a result, its card's `Progress`, and a callback for the new result. `onEdit` is given a result,
+  // and `onInpaint` a result and its file's name.
+  constructor({ onAgain, onEdit, onInpaint }) {
     this.onAgain = onAgain;
     this.onEdit = onEdit;
+    this.onInpaint = onInpaint;
     this.cards = new Map(); // By key. They outlast a Clear, so that Undo brings the sounds back too.
     this.cleared = new Map(); // The stored values that Undo restores.
     this.list = el("ol", { class: "stack tight" });
@@ -62,6 +64,7 @@ export class History {
     for (const card of [...this.list.children].filter((card) => !cards.includes(card))) {
       handOverFocus(card, this.element);
       card.progress.halt?.();
+      silenceIn(card);
       card.remove();
     }
     cards.forEach((card, index) => this.list.children[index] === card || this.list.insertBefore(card, this.list.children[index] ?? null));
@@ -78,11 +81,12 @@ export class History {
     const remaking = el("div", { class: "remaking row actions", hidden: true }, progress.stop, progress.status);
     const again = button("Make again", () => this.onAgain(result, progress, onRemade));
     const download = el("a", { class: "button", download: fileName(result.body) }, "Download");
+    const inpaint = button("In-paint or vary", () => this.onInpaint(result, download.download), { class: "inpaint" });
     const details = el("p", { class: "quiet" });
     const sound = el("div", {});
     const notes = el("div", { class: "stack tight" });
     let wave = waveform([]);
-    const actions = el("div", { class: "row close" }, again, button("Edit", () => this.onEdit(result)), download);
+    const actions = el("div", { class: "row close" }, again, button("Edit", () => this.onEdit(result)), download, inpaint);
     const text = el("p", { class: "clamped", dir: "auto" }, result.body.input?.trim() || "(no text)");
     const card = el("li", { class: "card stack tight" }, text, details, remaking, wave, sound, actions, progress.problem, notes);
     card.progress = progress;
@@ -97,16 +101,18 @@ export class History {
 
     function showResult() {
       const { body, blob, seconds, isPartial } = result;
-      const lostItsMelody = body.melody === null;
-      const advice = lostItsMelody ? "To remake it, Edit it and choose its melody." : "To hear it, make it again.";
+      const lostUpload = UPLOADS.find((name) => body[name] === null);
+      const advice = lostUpload ? `To remake it, Edit it and choose its ${lostUpload}.` : "To hear it, make it again.";
       details.textContent = `${seconds.toFixed(1)} s · ${inWords(body)}`;
       wave.replaceWith((wave = waveform(result.peaks)));
       handOverFocus(sound, again);
-      fill(sound, blob ? player("this result", blob) : el("p", { class: "player quiet" }, advice));
+      silenceIn(sound);
+      fill(sound, blob ? player("this result", blob, body.loop && result.rate) : el("p", { class: "player quiet" }, advice));
       const warnings = [isPartial && "This is only the first part. Make again makes all of it.", ...result.notes.map((note) => `Note: ${note}`)];
       fill(notes, warnings.filter(Boolean).map((warning) => el("p", { class: "message warn" }, warning)));
       notes.hidden = !notes.firstChild;
-      again.hidden = lostItsMelody;
+      again.hidden = Boolean(lostUpload);
+      inpaint.hidden = !blob || result.makes !== "music";
       download.hidden = !blob;
       URL.revokeObjectURL(download.href);
       if (blob) download.href = URL.createObjectURL(blob);
@@ -128,7 +134,8 @@ function resultsAt(key) {
 
 function store(key, index, { blob, body, ...rest }) {
   const results = resultsAt(key);
-  results[index] = { ...rest, body: "melody" in body ? { ...body, melody: null } : body };
+  const withoutUploads = Object.entries(body).map(([name, value]) => [name, UPLOADS.includes(name) ? null : value]);
+  results[index] = { ...rest, body: Object.fromEntries(withoutUploads) };
   try {
     localStorage.setItem(key, JSON.stringify(results));
   } catch (error) {
@@ -140,7 +147,7 @@ function store(key, index, { blob, body, ...rest }) {
   }
 }
 
-function fileName({ input, seed }) {
+function fileName({ input, seed, bpm }) {
   const words = (input || "no text").toLowerCase().replace(/[^\p{L}\p{M}\p{N}]+/gu, "-");
-  return `${words.slice(0, 40).replace(/^-|-$/g, "")}-${seed}.wav`;
+  return `${words.slice(0, 40).replace(/^-|-$/g, "")}-${bpm ? `${bpm}bpm-` : ""}${seed}.wav`;
 }

@@ -1,7 +1,7 @@
 // The Make view: type, and listen.
 
 import { json } from "./api.js";
-import { putBack, requestFrom, showControls } from "./controls.js";
+import { putBack, requestFrom, setFile, showControls } from "./controls.js";
 import { choose, command, el, empty, field, fill, handOverFocus, message, number, select, setOptions } from "./dom.js";
 import { History } from "./history.js";
 import { Progress } from "./progress.js";
@@ -27,7 +27,7 @@ export function makeView() {
   );
   const noModel = empty("No model is being served", "To type and listen, start ", command("serve MODEL"));
   const unheard = message();
-  const history = new History({ onAgain: makeAgain, onEdit: edit });
+  const history = new History({ onAgain: makeAgain, onEdit: edit, onInpaint: inpaint });
   const view = el("div", { class: "columns" }, el("div", { class: "stack" }, noModel, form, unheard), history.element);
   let served = [];
   let limits;
@@ -38,6 +38,7 @@ export function makeView() {
     served = data;
     limits = contents.limits;
     setOptions(chooser, served.map((model) => model.id));
+    history.element.classList.toggle("can-inpaint", served.some(canInpaint));
     showModel();
     showNotice(lostSettings);
     const reasons = unavailable.map(({ id, reason }) => `${id} cannot be heard. ${reason}`).join("\n");
@@ -104,6 +105,23 @@ export function makeView() {
     notice.scrollIntoView({ block: "nearest" });
   }
 
+  function inpaint({ body, blob }, fileName) {
+    if (!canInpaint(chosen())) {
+      choose(chooser, served.find(canInpaint).id);
+      changeModel();
+    }
+    text.value = body.input ?? "";
+    form.elements.loop.checked = Boolean(body.loop);
+    showCount();
+    showNotice();
+    setFile(form.elements.recording, blob, fileName);
+    form.elements.from.focus();
+  }
+
   showCount();
   return view;
+}
+
+function canInpaint(model) {
+  return Boolean(model?.controls.includes("recording"));
 }

@@ -1,7 +1,7 @@
 // Making a sound while it plays, with its status and a Stop button for the place that asked for it.
 
 import { button, el, message } from "./dom.js";
-import { LivePlayback, Sound } from "./sound.js";
+import { LivePlayback, peaksOf, Sound } from "./sound.js";
 
 let stopCurrent = () => {};
 
@@ -18,6 +18,7 @@ export class Progress {
   async perform(makes, request, limits, onResult) {
     stopCurrent();
     const aborter = new AbortController();
+    let body;
     let isMaking = true;
     const showStatus = () => {
       if (this.halt !== halt) return;
@@ -28,7 +29,7 @@ export class Progress {
       if (!isActive) playback.stop();
     };
     const playback = new LivePlayback(showStatus);
-    const sound = new Sound((...stretch) => playback.add(...stretch));
+    const sound = new Sound((...stretch) => playback.add(...stretch, body.loop));
     const halt = () => {
       if (isMaking || playback.isPlaying) aborter.abort();
       playback.stop();
@@ -37,7 +38,6 @@ export class Progress {
     this.problem.show();
     showStatus();
 
-    let body;
     let isPartial = false;
     try {
       body = await request;
@@ -48,8 +48,8 @@ export class Progress {
     }
     isMaking = false;
     if (sound.length) {
-      const { seed, seconds, notes } = sound;
-      onResult({ makes, body: { ...body, seed }, seconds, notes, isPartial, peaks: sound.peaks(), blob: sound.blob() });
+      const { seed, seconds, rate, notes } = sound;
+      onResult({ makes, body: { ...body, seed }, seconds, rate, notes, isPartial, peaks: peaksOf(sound.parts), blob: sound.blob() });
     }
     showStatus();
   }

@@ -2,9 +2,10 @@
 
 import { request } from "./api.js";
 import { clock, el, message, svg } from "./dom.js";
+import { LoopingAudio } from "./loop.js";
 import { splitText } from "./split.js";
 
-const WAV_HEADER_BYTES = 44;
+const UNKNOWN_SIZE = 0xffffffff; // In the header of a WAV stream.
 // The RIFF chunk that tags a download as generated audio: LIST, INFO and ICMT, with their sizes.
 const WAV_TAG = "LIST\x22\0\0\0INFOICMT\x16\0\0\0Made with audiotrain\0\0";
 const HEAD_START_SECONDS = 0.05;
@@ -24,6 +25,11 @@ export function silenceAll() {
   takeOver(() => {});
 }
 
+// Call this before removing `element`. A loop's player would otherwise play on, with no button to pause it.
+export function silenceIn(element) {
+  if (element.querySelector(".player.playing")) silenceAll();
+}
+
 // Plays 16-bit samples end to end as they are added. Make it within a click, or the browser keeps it silent.
 export class LivePlayback {
   // `onChange` is called when `isPlaying` may have changed.
@@ -41,8 +47,9 @@ export class LivePlayback {
     return this.scheduled > 0 && !this.isStopped;
   }
 
-  add(samples, rate, channels) {
-    if (samples.length && !this.isStopped) this.waiting.push([samples, rate, channels]);
+  // A loop plays round until `stop`.
+  add(samples, rate, channels, loop) {
+    if (samples.length && !this.isStopped) this.waiting.push([samples, rate, channels, loop]);
     this.advance();
   }
 
@@ -51,13 +58,13 @@ export class LivePlayback {
     this.onChange();
   }
 
-  schedule(samples, rate, channels) {
+  schedule(samples, rate, channels, loop) {
     const frames = samples.length / channels;
     const buffer = this.context.createBuffer(channels, frames, rate);
     for (let channel = 0; channel < channels; channel++) {
       buffer.getChannelData(channel).set(Float32Array.from({ length: frames }, (_, n) => samples[n * channels + channel] / 32768));
     }
-    const source = new AudioBufferSourceNode(this.context, { buffer });
+    const source = new AudioBufferSourceNode(this.context, { buffer, loop });
     source.connect(this.context.destination);
     const start = Math.max(this.endsAt, this.context.currentTime + HEAD_START_SECONDS);
     source.start(start);
@@ -118,23 +125,37 @@ export class Sound {
     this.seed = Number(headers.get("X-Seed"));
     this.notes = [...new Set([...this.notes, ...JSON.parse(headers.get("X-Notes"))])];
     const reader = body.getReader();
-    let hasHeader = false;
-    let waiting = new Uint8Array();
-    for (;;) {
-      const { value, done } = await reader.read().catch((error) => {
+    const read = async () => {
+      const { value } = await reader.read().catch((error) => {
         throw signal?.aborted ? error : new Error("The sound broke off. The server's terminal may say why.");
       });
-      if (done) return;
-      waiting = joined(waiting, value);
-      if (!hasHeader && waiting.length < WAV_HEADER_BYTES) continue;
-      if (!hasHeader) {
-        hasHeader = true;
-        this.header = waiting.slice(0, WAV_HEADER_BYTES);
-        waiting = waiting.slice(WAV_HEADER_BYTES);
-      }
+      return value;
+    };
+    let waiting = new Uint8Array();
+    let layout;
+    for (let bytes; !(layout = wavLayout(waiting)); waiting = joined(waiting, bytes)) {
+      if (!(bytes = await read())) return;
+    }
+    const { start, size, sampleBytes } = layout;
+
+    // A sound of an exact length comes as a finished file, with its tags, and is downloaded as it came.
+    if (size !== UNKNOWN_SIZE) {
+      const parts = [waiting];
+      for (let bytes; (bytes = await read()); ) parts.push(bytes);
+      this.file = new Blob(parts, { type: "audio/wav" });
+      const view = new DataView(await this.file.arrayBuffer(), start);
+      this.add(new Int16Array(size / sampleBytes).map((_, n) => view.getInt16((n + 1) * sampleBytes - 2, true)));
+      return;
+    }
+
+    this.header = waiting.slice(0, start);
+    waiting = waiting.slice(start);
+    for (;;) {
       const wholeFrames = waiting.length - (waiting.length % (2 * this.channels));
       this.add(new Int16Array(waiting.slice(0, wholeFrames).buffer));
-      waiting = waiting.slice(wholeFrames);
+      const bytes = await read();
+      if (!bytes) return;
+      waiting = joined(waiting.slice(wholeFrames), bytes);
     }
   }
 
@@ -145,25 +166,37 @@ export class Sound {
   }
 
   blob() {
+    if (this.file) return this.file;
     const bytes = 2 * this.length;
     const sizes = new DataView(this.header.buffer); // A stream's header cannot state them.
-    sizes.setUint32(4, bytes + WAV_HEADER_BYTES + WAV_TAG.length - 8, true);
-    sizes.setUint32(WAV_HEADER_BYTES - 4, bytes, true);
+    sizes.setUint32(4, bytes + this.header.length + WAV_TAG.length - 8, true);
+    sizes.setUint32(this.header.length - 4, bytes, true);
     return new Blob([this.header, ...this.parts, WAV_TAG], { type: "audio/wav" });
   }
+}
 
-  peaks() {
-    const peaks = new Array(BARS).fill(0);
-    let position = 0;
-    for (const part of this.parts) {
-      for (const sample of part) {
-        const bar = Math.floor((position++ * BARS) / this.length);
-        peaks[bar] = Math.max(peaks[bar], Math.abs(sample));
-      }
-    }
-    const highest = Math.max(...peaks, 1);
-    return peaks.map((peak) => Math.round((100 * peak) / highest) / 100);
+// Where a WAV file's samples begin, and their size in all and each, in bytes. Undefined until the whole header is there.
+function wavLayout(bytes) {
+  const view = new DataView(bytes.buffer);
+  for (let chunk = 12; chunk + 8 <= bytes.length; chunk += 8 + view.getUint32(chunk + 4, true)) {
+    if (String.fromCharCode(...bytes.subarray(chunk, chunk + 4)) !== "data") continue;
+    return { start: chunk + 8, size: view.getUint32(chunk + 4, true), sampleBytes: view.getUint16(34, true) / 8 };
   }
+}
+
+// The heights of a waveform's bars, from 0 to 1. `parts` are arrays of samples, in order.
+export function peaksOf(parts) {
+  const length = parts.reduce((sum, part) => sum + part.length, 0);
+  const peaks = new Array(BARS).fill(0);
+  let position = 0;
+  for (const part of parts) {
+    for (const sample of part) {
+      const bar = Math.floor((position++ * BARS) / length);
+      peaks[bar] = Math.max(peaks[bar], Math.abs(sample));
+    }
+  }
+  const highest = Math.max(...peaks) || 1;
+  return peaks.map((peak) => Math.round((100 * peak) / highest) / 100);
 }
 
 function joined(first, second) {
@@ -180,13 +213,14 @@ export function waveform(peaks) {
 }
 
 // `source` is a Blob, or an address that is fetched when it is first played: an <audio> could not send the key.
-export function player(title, source) {
-  const audio = el("audio", {});
+// `loopRate` is the sample rate of a loop, which plays round until it is paused.
+export function player(title, source, loopRate) {
+  const audio = loopRate ? new LoopingAudio(loopRate) : el("audio", {});
   const toggle = el("button", { type: "button", "aria-label": `Play ${title}`, onclick: playOrPause });
   const place = el("input", { type: "range", min: 0, max: 1, step: 0.02, value: 0, "aria-label": `Place in ${title}`, tabindex: -1 });
   const time = el("span", { class: "quiet" });
   const failure = message();
-  const element = el("div", { class: "player" }, toggle, place, time, audio, failure);
+  const element = el("div", { class: "player" }, toggle, place, time, !loopRate && audio, failure);
 
   async function playOrPause() {
     if (!audio.paused) return audio.pause();
@@ -199,10 +233,9 @@ export function player(title, source) {
       audio.pause();
     });
     try {
-      if (!audio.src) {
-        audio.src = URL.createObjectURL(source instanceof Blob ? source : await (await request(source)).blob());
-        place.tabIndex = 0;
-      }
+      if (loopRate) await audio.load(source);
+      else audio.src ||= URL.createObjectURL(source instanceof Blob ? source : await (await request(source)).blob());
+      place.tabIndex = 0;
       if (isWanted) await audio.play();
     } catch (error) {
       if (error.name !== "AbortError") failure.show(error.message, "bad");
