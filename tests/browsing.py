@@ -32,6 +32,10 @@ def come_back(page):
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
 
+def results(page):
+    return page.get_by_role("region", name="History").get_by_role("listitem")
+
+
 def download(page, result):
     with page.expect_download() as started:
         result.get_by_role("link", name="Download").click()

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 import soundfile
-from browsing import Requests, button, come_back, download, expect, go_to, plays, press, press_by_keyboard
+from browsing import Requests, button, come_back, download, expect, go_to, plays, press, press_by_keyboard, results
 from helpers import tone
 from serving import BEEPING_VOICE, HOSTILE, STEREO_MELODY_MODEL, serving_in_thread
 
@@ -26,10 +26,6 @@ LONG_TEXT = f"{FIRST}{' ' * 3000}\n\n{SECOND}{' ' * 3000}"
 def server(small_voice):
     with serving_in_thread(small_voice, STEREO_MELODY_MODEL) as started:
         yield started
-
-
-def results(page):
-    return page.get_by_role("region", name="History").get_by_role("listitem")
 
 
 def text_box(page):

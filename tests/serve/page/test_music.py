@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import soundfile
-from browsing import Requests, button, download, expect, press, press_by_keyboard
+from browsing import Requests, button, download, expect, press, press_by_keyboard, results
 from serving import MUSIC_MODEL, drums, serving_in_thread, tempo_in, wav_chunks
 
 pytestmark = pytest.mark.slow
@@ -24,10 +24,6 @@ PLAYING = "started.filter((node) => node.context.state !== 'closed').map((node) 
 def server(masked_run):
     with serving_in_thread(MUSIC_MODEL, masked_run) as started:
         yield started
-
-
-def results(page):
-    return page.get_by_role("region", name="History").get_by_role("listitem")
 
 
 def make(page):
