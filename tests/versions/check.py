@@ -31,6 +31,7 @@ import transformers
 
 import audiotrain
 from audiotrain import audio
+from audiotrain.audio.beats import track_beats
 from audiotrain.audio.writing import encoded
 from audiotrain.codec.pretrained import PackagedEncodec
 from audiotrain.commands.main import main
@@ -115,6 +116,16 @@ def label_music():
     assert "bpm" in Path("song_labels/metadata.csv").read_text()
 
 
+def track_the_beat():
+    """In every quarter of a beat, since the margins that free a clip's ends depend on how librosa tracks."""
+    for start in (0.05, 0.175, 0.3, 0.425):
+        beats = np.arange(start, 5.8, 0.5)
+        loudness = np.exp(-40 * ((np.arange(6 * RATE) / RATE - start) % 0.25))
+        loudness *= np.where((np.arange(6 * RATE) / RATE - start) % 0.5 < 0.25, 0.3, 0.1)
+        found = track_beats([(loudness * np.random.default_rng(0).standard_normal(6 * RATE)).astype(np.float32)])
+        assert np.abs(beats[1:, None] - found["time"]).min(1).max() < 0.02, found
+
+
 def train_a_voice():
     phones = "conditioners.description.phones={dim:32,num_layers:1}"
     cli("solver=tts/voice", "dset=sentences.xlsx", "run_dir=voice", phones, *SMALL, *BRIEFLY)
@@ -177,7 +188,8 @@ def sweep():
 
 
 PLAIN = [read_data, train_music, generate_export_and_report, convert_published_models, label_an_mp3]
-EXTRAS = [label_music, train_a_voice, export_for_piper, evaluate_the_voice, serve, read_parquet]
+PLAIN += [label_music, track_the_beat]
+EXTRAS = [train_a_voice, export_for_piper, evaluate_the_voice, serve, read_parquet]
 EXTRAS += [encode_with_the_encodec_package, sweep]
 
 
