@@ -3,14 +3,17 @@
 python benchmarks/follows_chords.py MODEL
 
 A bar's chord is the one of the 24 major and minor triads that best fits its chroma, so chance is 4%.
+The strongest pitch class is one of a triad's notes by chance 25% of the time.
 """
 
 import sys
+from itertools import product
 
 import librosa
 import numpy as np
 
 import audiotrain
+from audiotrain.models.melody import pitch_classes_of
 from audiotrain.text.chords import OCTAVE, parse_chords
 
 PROGRESSIONS = ("Am F C G", "D A Bm G", "Cm Ab Eb Bb", "Em C G D", "F Dm Gm C", "F#m D A E")
@@ -25,16 +28,19 @@ def triad_of(samples: np.ndarray, rate: int) -> set[int]:
 
 def main(path: str) -> None:
     model = audiotrain.load(path, device="cpu")
+    rate = model.sample_rate
     for title, is_given in (("with --chords", True), ("without", False)):
-        common = []
-        for seed, progression in enumerate(PROGRESSIONS):
+        right, chord_notes = [], []
+        for seed, (progression, bpm) in enumerate(product(PROGRESSIONS, TEMPOS)):
             bars = parse_chords(progression)
-            for bpm in TEMPOS:
-                samples = model.generate(chords=progression if is_given else None, bpm=bpm, bars=len(bars), seed=seed)
-                heard = [triad_of(bar, model.sample_rate) for bar in np.array_split(samples, len(bars))]
-                common += [len(triad & set(bar[0])) for triad, bar in zip(heard, bars, strict=True)]
-        same, near = (np.mean(np.array(common) >= notes) for notes in (3, 2))
-        print(f"{title}: of {len(common)} bars, {same:.0%} have the chord, and {near:.0%} at least two of its notes")
+            chords = progression if is_given else None
+            samples = model.generate(chords=chords, bpm=bpm, bars=len(bars), seed=seed)
+            for bar, (chord,) in zip(np.array_split(samples, len(bars)), bars, strict=True):
+                right.append(triad_of(bar, rate) == set(chord))
+                chord_notes.append(np.isin(pitch_classes_of(bar, rate), chord).mean())
+        print(
+            f"{title}: {np.mean(right):.0%} of {len(right)} bars, on its notes {np.mean(chord_notes):.0%} of the time"
+        )
 
 
 if __name__ == "__main__":
