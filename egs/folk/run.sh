@@ -21,7 +21,8 @@ fi
 if begin 6 "judge a minute of music"; then
   "$PYTHON" "$here/judge_long.py" "$run" "$run/clips"
 fi
-shorter=("$PYTHON" -m audiotrain --config-dir "$here/conf" solver=folk optim.steps=1500 ${overrides[@]+"${overrides[@]}"})
+shorter=("$PYTHON" -m audiotrain --config-dir "$here/conf" solver=folk optim.steps=1500 conditioners.beat.use=false)
+shorter+=(${overrides[@]+"${overrides[@]}"})
 if begin 7 "train and judge a stereo model"; then
   "$PYTHON" "$here/pan.py" "$run/clips" "$run/panned"
   "${shorter[@]}" channels=2 "dset=$run/panned" "run_dir=$run/stereo"
@@ -30,4 +31,11 @@ fi
 if begin 8 "train and judge a melody model"; then
   "${shorter[@]}" conditioners.melody.use=true "dset=$run/clips" "run_dir=$run/melody"
   "$PYTHON" "$here/judge_melody.py" "$run/melody" "$run/clips"
+fi
+if begin 9 "train a masked model"; then
+  "$PYTHON" -m audiotrain --config-dir "$here/conf" solver=folk_masked "dset=$run/clips" "run_dir=$run/masked" \
+    ${overrides[@]+"${overrides[@]}"}
+fi
+if begin 10 "judge its in-painting and its speed"; then
+  "$PYTHON" "$here/judge_inpainting.py" "$run/masked" "$run" "$run/clips"
 fi
