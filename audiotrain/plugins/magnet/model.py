@@ -34,6 +34,7 @@ class Magnet(LanguageModel):
         first_stage_prob: float = 0.0,
         gap_prob: float = 0.0,
         decoding_steps: Sequence[int] = (20, 10, 10, 10),
+        decoding_span_len: int | None = None,
         min_cfg_coef: float = 1.0,
         anneal_temp: bool = True,
         order_noise: float = 0.0,
@@ -47,6 +48,7 @@ class Magnet(LanguageModel):
         - `first_stage_prob`: how often a training row is given the first stage, in place of a random stage.
         - `gap_prob`: how often a training row is masked only inside one long gap, as in in-painting.
         - `decoding_steps`: the passes of each stage. The last number also serves any further stages.
+        - `decoding_span_len`: a pass keeps tokens in runs of this many frames. By default it is `span_len`.
         - `min_cfg_coef`: within each stage, guidance falls to this strength.
         - `anneal_temp`: within each stage, the temperature falls towards 0.
         - `order_noise`: at 0 a pass keeps its likeliest spans, and the higher this is, the more it keeps random spans.
@@ -62,6 +64,8 @@ class Magnet(LanguageModel):
         self.first_stage_prob = _checked("first_stage_prob", first_stage_prob, float, 0, 1)
         self.gap_prob = _checked("gap_prob", gap_prob, float, 0, 1)
         self.decoding_steps = [_checked("decoding_steps", one, int, 1, MAX_DECODING_STEPS) for one in decoding_steps]
+        decoding_span_len = span_len if decoding_span_len is None else decoding_span_len
+        self.decoding_span_len = _checked("decoding_span_len", decoding_span_len, int, 1)
         self.min_cfg_coef = _checked("min_cfg_coef", min_cfg_coef, float, 0)
         self.anneal_temp = _checked("anneal_temp", anneal_temp, bool, False, True)
         self.order_noise = _checked("order_noise", order_noise, float, 0)
@@ -207,11 +211,12 @@ class Magnet(LanguageModel):
         """[B, T]: True in each row's `counts` open spans whose best open token has the lowest confidence."""
         best = self._in_spans(confidence.masked_fill(~is_open, -math.inf), -math.inf).amax(-1)
         ranks = best.masked_fill(best == -math.inf, math.inf).argsort(dim=1, stable=True).argsort(1)
-        return (ranks < counts).repeat_interleave(self.span_len, 1)[:, : is_open.shape[1]]
+        return (ranks < counts).repeat_interleave(self.decoding_span_len, 1)[:, : is_open.shape[1]]
 
     def _in_spans(self, values: Tensor, filler: float) -> Tensor:
-        """[B, T] to [B, spans, span_len]. In decoding, spans do not overlap."""
-        return F.pad(values, (0, -values.shape[1] % self.span_len), value=filler).unflatten(1, (-1, self.span_len))
+        """[B, T] to [B, spans, frames]. In decoding, spans do not overlap."""
+        frames = self.decoding_span_len
+        return F.pad(values, (0, -values.shape[1] % frames), value=filler).unflatten(1, (-1, frames))
 
 
 def _checked(name: str, value: Any, kind: type, lowest: float, highest: float = math.inf) -> Any:
