@@ -5,12 +5,13 @@ defaults:
   - _self_
 
 solver: {_target_: audiotrain.plugins.magnet.solver.MagnetSolver}
-model:
+model:  # MAGNeT's own settings suit a large model. docs/masked.md explains each of these.
   _target_: audiotrain.plugins.magnet.model.Magnet
   conv_context: 7
   first_stage_prob: 0.4
   gap_prob: 0.25
   decoding_steps: [16, 4, 2, 2]
-  order_noise: 10
+  decoding_span_len: 1
   anneal_temp: false
+  order_noise: 10
 codebooks_pattern: {modeling: parallel}
