@@ -15,3 +15,5 @@ model:  # MAGNeT's own settings suit a large model. docs/masked.md explains each
   anneal_temp: false
   order_noise: 10
 codebooks_pattern: {modeling: parallel}
+optim:  # A step scores about a seventh of its tokens, so the model needs more steps than musicgen/mini.
+  updates_per_epoch: ${by_start:${by_passes:75,150,1500},${by_passes:40,100,500}}

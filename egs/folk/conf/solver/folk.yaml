@@ -3,7 +3,8 @@ defaults:
   - musicgen/mini
   - _self_
 
-# Each clip starts on a beat and is never cropped, so absolute positions and the tempo tell the model where beats fall.
+# Each clip starts on a beat and is never cropped, so absolute positions suit it. They also tell the stereo and melody
+# models, which train without the beat grid, where beats fall.
 transformer_lm: {rotary: false}
 dataset: {segment_duration: 6}
 cache: {variants: 1}

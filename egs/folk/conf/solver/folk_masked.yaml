@@ -1,4 +1,5 @@
 # @package _global_
+# The masked model, on the same clips and tokens as folk.yaml.
 defaults:
   - magnet/mini
   - _self_
