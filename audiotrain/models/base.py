@@ -131,8 +131,12 @@ class AudioLM(nn.Module, ABC):
         return {key: cls for key, cls in classes.items() if not is_built_in(cls)}
 
     def plugin_modules(self) -> list[str]:
-        """The modules to give as `plugins` when loading this model. A script's or a notebook's classes have none."""
-        return sorted({cls.__module__ for cls in self.custom_parts().values()} - {"__main__"})
+        """The modules to give as `plugins` when loading this model.
+
+        A script's or a notebook's classes have none, and the plug-ins that ship with audiotrain need none.
+        """
+        modules = {cls.__module__ for cls in self.custom_parts().values()} - {"__main__"}
+        return sorted(module for module in modules if not module.startswith("audiotrain."))
 
     def set_window(self, frames: int) -> None:
         self.window = frames

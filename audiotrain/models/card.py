@@ -22,7 +22,7 @@ NON_COMMERCIAL = "CC BY-NC 4.0: **non-commercial use only**"
 BASE_VOICE = "audiotrain's base voice"
 # By a pattern for the published model's name.
 LICENCES = {
-    r"facebook/(musicgen|encodec).*|encodec_24khz": NON_COMMERCIAL,
+    r"facebook/(musicgen|encodec|(audio-)?magnet).*|encodec_24khz": NON_COMMERCIAL,
     r"(google-t5/|google/flan-)?t5-\w+": "Apache 2.0",
     r"descript/dac_\w+": "MIT",
     r"parler-tts/parler-tts-\w+-v1": "Apache 2.0",
@@ -111,6 +111,8 @@ def _summary(model: AudioLM, kind: str) -> list[str]:
     ]
     if has_beat_grid(model.conditioner) and kind in ("audiotrain", "adapter"):
         lines.append("It has a beat grid, so it keeps to the `bpm` that you give it.")
+    if model.lm.can_infill:
+        lines.append("It is a masked model, so it can also in-paint and vary a recording.")
     if model.adapter:
         state = "merged into its base"
         if kind == "adapter":
@@ -119,6 +121,7 @@ def _summary(model: AudioLM, kind: str) -> list[str]:
     custom = [
         f"{markdown_code(registry.display_name(cls))} as {markdown_code(key)}"
         for key, cls in model.custom_parts().items()
+        if not cls.__module__.startswith("audiotrain.")
     ]
     if custom:
         lines.append(f"It has custom parts, whose code is not in this folder: {', '.join(custom)}.")

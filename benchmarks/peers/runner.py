@@ -67,6 +67,7 @@ class Runner:
         """The overrides for the work that AudioCraft is given."""
         return [
             "solver=musicgen",
+            "conditioners.beat.use=false",  # So that both libraries train the same model.
             f"model={size}",
             f"dset={self.folder}/songs",
             f"compression_model_checkpoint={self.folder}/encodec",

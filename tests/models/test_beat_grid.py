@@ -59,7 +59,9 @@ def test_check_says_how_much_has_a_beat_and_training_does_not_track_it_again(cli
 
     monkeypatch.setattr(beat_cache, "track_beats", None)
     for run, cached in (("a", "true"), ("b", "false")):
-        assert "has a clear beat" in train("datasource.valid_fraction=0", f"cache.use={cached}", dset="mixed", run=run)
+        printed = train("datasource.valid_fraction=0", f"cache.use={cached}", dset="mixed", run=run)
+        assert "has a clear beat" in printed
+        assert "--bars 4" in printed
         assert "bpm" in audiotrain.load(run).option_names()
 
 

@@ -63,7 +63,7 @@ def test_names_and_captions_cannot_steer_the_terminal_the_card_or_the_report(tra
 
 def test_the_suggested_command_runs_whatever_the_folder_and_caption_are(train, cli):
     describe_songs(description="-loud")
-    cli(*next_command(train(dset="songs", run="my run; x")))
+    cli(*next_command(train("conditioners.beat.use=false", dset="songs", run="my run; x")))
     assert soundfile.info("sample.wav").duration == 1
 
 
