@@ -55,6 +55,16 @@ class Recording:
         return self.length / self.rate
 
 
+def tempo_tags_of(path: Path) -> TempoTags:
+    """What a file's tags state of its tempo. They have `bars` only if the file still is that long."""
+    with decode_unscaled(path, "float32") as source:
+        tags = read_tempo(path, source.header_log) or TempoTags(None)
+        if not (tags.bpm and tags.meter and tags.bars):
+            return tags
+        quarters = sum(map(len, source.blocks)) / source.rate * tags.bpm / 60
+    return tags if abs(quarters - 4 * tags.bars * tags.meter[0] / tags.meter[1]) < 0.01 else tags._replace(bars=None)
+
+
 def spooled(blocks: Iterable[np.ndarray], channels: int, dtype: type = np.float32) -> np.ndarray:
     """[channels, samples] blocks as one read-only array, which lies in a temporary file."""
     with writing(tempfile.gettempdir()), tempfile.TemporaryFile() as spool:

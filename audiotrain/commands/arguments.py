@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from audiotrain import __version__
 from audiotrain.config import CONF
@@ -16,6 +16,17 @@ from audiotrain.serve.options import API_KEY_VARIABLE, MAX_TAKE_BYTES, MAX_TAKE_
 from audiotrain.utils.errors import UserError, suggest
 
 Parser = argparse.ArgumentParser
+
+
+class _GivenOnce(argparse.Action):
+    """For an option whose earlier values a user would expect to count too."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, option: str | None = None
+    ) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{option} can be given only once. Run the command again on its result.")
+        setattr(namespace, self.dest, values)
 
 
 class Command(NamedTuple):
@@ -303,7 +314,8 @@ def generate_options(parser: Parser) -> None:
 
     add = parser.add_argument_group("changing a recording, with a masked model").add_argument
     add("--input", metavar="FILE", help="the recording, whose length, sample rate, channels and level are kept")
-    add("--inpaint", metavar="START-END", help="the seconds to make anew, such as 4-6, 1:04.5-1:06 or 30-end")
+    text = "the seconds to make anew, such as 4-6, 1:04.5-1:06 or 30-end"
+    add("--inpaint", action=_GivenOnce, metavar="START-END", help=text)
     text = "make a variation, from 0 (the same) to 1 (wholly new); with --inpaint, of only that span"
     add("--vary", type=float, metavar="AMOUNT", help=text)
 

@@ -59,11 +59,13 @@ def beats_of(clips: Sequence[Clip], cache: Path) -> list[np.ndarray]:
 def beat_report(clips: Sequence[Clip], cache: Path) -> BeatReport:
     stride = math.ceil(max(len(clips) / CLIPS_SAMPLED, seconds_of(clips) / SECONDS_SAMPLED, 1))
     sample = list(clips[::stride])
-    periods = np.concatenate([np.zeros(0), *(beats["period"] for beats in beats_of(sample, cache))])
+    tracked = list(zip(sample, beats_of(sample, cache), strict=True))
+    periods = np.concatenate([np.zeros(0), *(beats["period"] for _, beats in tracked)])
+    seconds = sum(np.minimum(beats["period"], clip.duration - beats["time"]).sum() for clip, beats in tracked)
     return {
         "measured": len(sample),
         "sampled": len(sample) < len(clips),
-        "share": min(float(periods.sum()) / (seconds_of(sample) or 1), 1.0),
+        "share": min(float(seconds) / (seconds_of(sample) or 1), 1.0),
         "bpm": [round(bpm) for bpm in np.percentile(60 / periods, [5, 95])] if len(periods) else [],
     }
 

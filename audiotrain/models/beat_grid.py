@@ -1,7 +1,8 @@
 """The beat grid: the built-in frame conditioner that tells each frame its place in the bar.
 
 A grid is [frames, 3]: the beats since the bar began, the beats in a bar, and the tempo in BPM. A frame with no clear
-beat has zeros.
+beat has zeros. The model can tell those from a grid that is left out, or with no tempo it would play only the music
+that has no beat.
 """
 
 import math
@@ -97,18 +98,16 @@ class BeatGrid(FrameConditioner):
         times = np.arange(frames) * len(samples) / frames / sample_rate
         return torch.from_numpy(grid_at(beats_of_samples(samples.numpy(), sample_rate), times))
 
-    def to_model_steps(self, features: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        return features, mask & (features[..., 1:] > 0).all(-1)
-
     def forward(self, features: Tensor) -> Tensor:
         place, beats_per_bar, bpm = features.float().split(1, -1)
-        beats_per_bar, bpm = beats_per_bar.clamp(min=0.25), bpm.clamp(min=1)  # Zeros are masked, and must give no NaN.
+        has_beat = bpm > 0
+        beats_per_bar, bpm = beats_per_bar.clamp(min=0.25), bpm.clamp(min=1)
         angles = 2 * math.pi * torch.cat([place / beats_per_bar, *(place * cycles for cycles in CYCLES_PER_BEAT)], -1)
         # A drum's decay takes the same time at any tempo, so the pulses are in seconds.
         since = torch.cat([place % (1 / parts) for parts in SUBDIVISIONS], -1) * 60 / bpm
         pulses = [2 * (-since / seconds).exp() for seconds in DECAY_SECONDS]
         tempo = (bpm / tracking.USUAL_BPM).log2()
-        return nn.functional.gelu(self.mix(torch.cat([angles.sin(), angles.cos(), *pulses, tempo], -1)))
+        return nn.functional.gelu(self.mix(has_beat * torch.cat([angles.sin(), angles.cos(), *pulses, tempo], -1)))
 
 
 def has_beat_grid(conditioner: Conditioner) -> bool:

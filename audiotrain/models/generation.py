@@ -192,7 +192,8 @@ class MusicRequest(GenerationRequest):
 
     @property
     def batch_key(self) -> Hashable:
-        return super().batch_key, self.options.frames, self._feature_names
+        lead_in = tuple(features.tobytes() for features in self.options.lead_in.values())
+        return super().batch_key, self.options.frames, self._feature_names, lead_in
 
     def add(self, row: Row, tokens: Tensor) -> None:
         self._decoder.add(tokens)

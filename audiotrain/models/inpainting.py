@@ -104,7 +104,9 @@ class Edit:
                 "model is autoregressive, so it can only continue a recording, with --prompt-audio."
             )
         if not isinstance(path, str | os.PathLike):
-            raise UserError("--inpaint and --vary change a recording. Give the path of its file as --input.")
+            raise UserError(
+                "--inpaint and --vary change a recording. Give its file's path as --input, not its samples."
+            )
         if inpaint is None and vary is None:
             raise UserError("Say how to change --input: with a span such as --inpaint 4-6, or with --vary 0.3.")
         if vary is not None and not (_is_number(vary) and 0 <= vary <= 1):

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from audiotrain.audio.recording import tempo_tags_of
 from audiotrain.audio.tags import TempoTags
 from audiotrain.codec import chroma
 from audiotrain.codec.base import Codec
@@ -22,18 +23,18 @@ from audiotrain.corpus.clip_table import count_captioned, disk_cached, disk_cach
 from audiotrain.data.review import long_captions
 from audiotrain.models import loops
 from audiotrain.models.base import AudioLM
-from audiotrain.models.beat_grid import BEAT, beats_of_samples, grid_at, has_beat_grid
+from audiotrain.models.beat_grid import BEAT, grid_at, has_beat_grid
 from audiotrain.models.edit_timing import bars_of_edit, beats_of_edit
 from audiotrain.models.generation import DecodedFrames, GenerationOptions, MusicRequest
 from audiotrain.models.inpainting import Edit, EditRequest, infilled
 from audiotrain.models.loops import Loop, LoopRequest
 from audiotrain.models.melody import arpeggio, melody_of
-from audiotrain.models.timing import Tempo, Timing
+from audiotrain.models.timing import PromptAudio, Tempo, Timing
 from audiotrain.nn.conditioners import Conditioner, Prompt
 from audiotrain.nn.context import Context
 from audiotrain.nn.decoding import Generators, Sampling, next_frames
 from audiotrain.nn.lm import LanguageModel
-from audiotrain.text.captions import caption, without_time
+from audiotrain.text.captions import BPM_RANGE, caption, without_time
 from audiotrain.utils import console, registry
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.console import count
@@ -188,6 +189,11 @@ class MusicModel(AudioLM):
         timing = options.timing
         keeps_time = has_beat_grid(self.conditioner) and BEAT not in options.features
         tempo = timing.tempo_for(text) if keeps_time or timing.chords else None
+        if timing.prompt and keeps_time:
+            tempo, grid = timing.tempo_after_prompt(
+                text, np.arange(-options.prefix.shape[1], 0) / self.codec.frame_rate
+            )
+            options = replace(options, lead_in={BEAT: grid})
         text = self._text_to_play(text, sets_tempo=bool(tempo))
 
         bars = timing.bars_for(tempo, options.frames / self.codec.frame_rate) if tempo else None
@@ -209,6 +215,10 @@ class MusicModel(AudioLM):
         else:
             request = MusicRequest(self, prompt, options, seed, length)
         if tempo:
+            if bars and not tempo.starts_on_downbeat:
+                beat = 1 + tempo.first_beat % tempo.meter.quarters
+                console.warn(f"the prompt ends inside a bar, so the new audio starts at beat {beat:.1f} of a bar.")
+                bars = None  # Tags with whole bars would say that the file starts on a downbeat.
             request.tags = TempoTags(tempo.bpm, tempo.meter, bars, timing.loop)
         elif loop:
             request.tags = TempoTags(None, loop=True)
@@ -258,7 +268,7 @@ class MusicModel(AudioLM):
     def _check_timing(self, timing: Timing, options: GenerationOptions) -> None:
         if timing.chords:
             if not melody_of(self.conditioner):
-                raise UserError("--chords needs a model from solver=musicgen/melody or conditioners.melody.use=true.")
+                raise UserError("--chords needs a model that was trained with conditioners.melody.use=true.")
             if "melody" in options.features:
                 raise UserError("--chords and --melody both say which notes to play. Give only one of them.")
         elif timing.needs_tempo and not has_beat_grid(self.conditioner):
@@ -270,18 +280,16 @@ class MusicModel(AudioLM):
             raise UserError(f"The condition {BEAT} sets the time, so leave out --bpm, --bars, --meter and --chords.")
 
     def _continuing(self, options: GenerationOptions, path: StrPath) -> GenerationOptions:
-        """The options with the end of a recording as their prefix, and with that recording's beats."""
+        """The options with the end of a recording as their prefix, and with what is needed to find its beat."""
         samples = self._end_of_recording(path, max(self.window, self.frames(TRACKED_SECONDS)))
         prefix = self.to_tokens(samples[..., -self.window * self.codec.hop :])
         if not has_beat_grid(self.conditioner):
             return replace(options, prefix=prefix)
-        timing = options.timing
-        meter = timing.meter.quarter_beats if timing.meter else None
-        beats = beats_of_samples(samples, self.sample_rate, timing.bpm, meter)
-        beats["time"] -= samples.shape[-1] / self.sample_rate
-        timing = replace(timing, heard=beats)
-        lead_in = timing.grid_of_prompt(np.arange(-prefix.shape[1], 0) / self.codec.frame_rate)
-        return replace(options, prefix=prefix, timing=timing, lead_in={BEAT: lead_in})
+        tags = tempo_tags_of(Path(path).expanduser())
+        if not BPM_RANGE[0] <= (tags.bpm or 0) <= BPM_RANGE[1]:  # Taggers write 0 for an unknown tempo.
+            tags = TempoTags(None)
+        timing = replace(options.timing, prompt=PromptAudio(samples, self.sample_rate, tags))
+        return replace(options, prefix=prefix, timing=timing)
 
     def _editing(self, options: GenerationOptions, timing: Timing, edit: Edit) -> GenerationOptions:
         """The options with a recording to change, and with features that follow its beats from its start."""

@@ -106,7 +106,9 @@ BPM_RANGE = (30, 300)
 TEMPO_NUMBER = r"(?<![\d.])(\d{2,3}(?:\.\d+|,\d\d?(?!\d))?)(?!\d)"
 # "124 bpm" and "124-BPM", or else "BPM: 124", "tempo of 124" and "♩ = 124".
 TEMPOS = (
-    re.compile(rf"{TEMPO_NUMBER}[\s_-]*(?:b\.?p\.?m\.?|beats (?:per|a) min(?:ute)?)(?![a-z])", re.IGNORECASE),
+    re.compile(
+        rf"(?:\d\d+ ?[-–] ?)?{TEMPO_NUMBER}[\s_-]*(?:b\.?p\.?m\.?|beats (?:per|a) min(?:ute)?)(?![a-z])", re.IGNORECASE
+    ),
     re.compile(rf"(?:\bbpm|\btempo|♩)(?:[\s:=]|\bof\b|\bis\b)*{TEMPO_NUMBER}(?!['’]?s)", re.IGNORECASE),
 )
 METER = re.compile(r"(?<![\d/.])(\d{1,2})/(2|4|8|16)(?![\d/])")
@@ -157,7 +159,7 @@ def meter_in_caption(caption: str) -> Meter | None:
 
 def parse_meter(value: object) -> Meter:
     """A time signature such as "6/8", or a number of quarter notes such as 3."""
-    text = re.sub(r"\s", "", str(value))
+    text = re.sub(r"\s", "", "/".join(map(str, value)) if isinstance(value, tuple | list) else str(value))
     match = METER.fullmatch(text if "/" in text else f"{text.removesuffix('.0')}/4")
     if not match or not 1 <= int(match[1]) <= MOST_BEATS_IN_A_BAR:
         raise UserError(f"meter must be a time signature such as 3/4 or 6/8, or the beats in a bar, not {value!r}.")

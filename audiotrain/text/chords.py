@@ -1,6 +1,7 @@
 """Reading a chord progression as musicians type it: "Am F C G", "Am - F - C - G" or "| Dm7 G7 | Cmaj7 | % |"."""
 
 import re
+from itertools import accumulate
 from typing import Any
 
 from audiotrain.utils.errors import UserError
@@ -22,6 +23,7 @@ SYMBOL = re.compile(
 # Between chords. A hyphen after a note is a minor chord only where a number follows, as in "A-7".
 SEPARATOR = re.compile(r"(?:[\s,;→>]|-(?!\d))+")
 REPEAT = "%"
+HOLD = "/"  # Within a bar, the chord before goes on.
 EXAMPLE = 'Write chords such as "Am F C G", one for each bar, or "| Dm7 G7 | Cmaj7 |" with bar lines.'
 
 
@@ -37,7 +39,8 @@ def parse_chords(text: Any) -> tuple[Bar, ...]:
         raise UserError(f"chords names no chord. {EXAMPLE}")
     bars: list[Bar] = []
     for symbols in written:
-        bars.append(bars[-1] if bars and symbols == [REPEAT] else tuple(map(_chord, symbols)))
+        held = accumulate(symbols, lambda previous, symbol: previous if symbol == HOLD else symbol)
+        bars.append(bars[-1] if bars and symbols == [REPEAT] else tuple(map(_chord, held)))
     return tuple(bars)
 
 

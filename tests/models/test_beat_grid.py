@@ -120,6 +120,12 @@ def test_on_a_pretrained_musicgen_it_starts_at_zero_trains_with_lora_and_stays_b
     torch.testing.assert_close(logits(audiotrain.load(adapter), beat=grid), logits(tuned, beat=grid))
 
 
+def test_music_with_no_beat_is_not_taken_for_music_whose_grid_is_left_out(drummer):
+    no_beat = drummer.context([Prompt("drums", features={"beat": np.zeros((10, 3), np.float32)})])
+    assert no_beat.bias[0, :10].abs().sum(1).all()
+    assert not drummer.context([Prompt("drums")]).bias.any()
+
+
 def test_a_fine_tune_keeps_the_grid_of_its_base(drummer_run, album):
     with pytest.raises(UserError, match="has a beat grid"):
         audiotrain.build(**small(album, init_from=drummer_run, conditioners__beat__use="false"))
@@ -187,6 +193,7 @@ def test_a_loop_of_a_given_duration_gets_whole_bars(drummer):
     with console.collect_warnings() as warnings:
         assert drummer.take("", bpm=120, duration=4.5, loop=True).tags.bars == 2
     assert "lasts 4.00 s" in warnings[0]
+    assert drummer.take("", bpm=300, meter=3, loop=True).tags.bars == 4  # The window holds 3.3 bars.
 
 
 @pytest.mark.parametrize(("bpm", "seconds"), [(97, 6.1), (131.5, 40.37)])
@@ -197,6 +204,29 @@ def test_a_continuation_keeps_the_beat_of_its_recording(drummer, bpm, seconds):
     assert place == pytest.approx(seconds * bpm / 60 % 4, abs=0.04)
     samples = drummer.generate(prompt_audio="prompt.flac", duration=5, seed=0)
     assert musical.is_on_the_beat(samples, RATE, steady(bpm, 5, -seconds % (60 / bpm)))
+
+
+def test_a_continuation_of_whole_tagged_bars_takes_their_tempo_and_meter(cli, drummer_run, drummer):
+    cli("generate", drummer_run, "--bpm", 233, "--meter", "6/8", "--bars", 1, "--loop", "--out", "loop.wav")
+    assert drummer.take("", prompt_audio="loop.wav", bars=2).tags == (233, (6, 8), 2, False)
+
+
+def test_the_text_settles_a_prompts_doubtful_tempo_and_a_start_inside_a_bar_is_noted(drummer):
+    audio.write("fast.wav", band(steady(174, 6), 6), RATE)
+    with console.collect_warnings() as warnings:
+        fast, slow = drummer.take_all(["174 bpm", "87 bpm"], prompt_audio="fast.wav", bars=1)
+    assert (fast.tags.bpm, slow.tags.bpm, fast.tags.bars) == (174, 87, None)
+    assert "starts at beat 2.4" in warnings[0]
+    assert fast.batch_key != slow.batch_key
+
+
+def test_a_prompt_with_no_beat_is_noted_if_a_tempo_is_needed(drummer):
+    audio.write("noise.wav", np.random.default_rng(0).normal(0, 0.1, 4 * RATE).astype(np.float32), RATE)
+    with console.collect_warnings() as warnings:
+        assert drummer.take("", prompt_audio="noise.wav").tags is None
+        assert not warnings
+        assert drummer.take("", prompt_audio="noise.wav", bars=1).tags.bpm == 120
+    assert "does not end with a clear beat" in warnings[0]
 
 
 def test_chords_become_a_melody_of_their_notes_bar_by_bar(drummer):
@@ -233,3 +263,9 @@ def test_evaluate_says_how_many_clips_are_on_the_beat(drummer_run, album):
     assert results["real"]["beat"] > 0.6
     assert results["model"]["pulse"] > 0.3
     assert "on the given beat" in str(results)
+
+
+def test_a_second_span_to_inpaint_is_refused_and_not_dropped(capfd):
+    with pytest.raises(SystemExit):
+        main(["generate", "run", "--input", "a.wav", "--inpaint", "1-2", "--inpaint", "3-4", "--out", "b.wav"])
+    assert "only once" in capfd.readouterr().err

@@ -14,6 +14,7 @@ C, D, E, F, G, A, B = 0, 2, 4, 5, 7, 9, 11
         ("124BPM house", 124),
         ("a 124-bpm groove", 124),
         ("loop_124bpm_Am", 124),
+        ("house, 120-128 bpm", 128),
         ("BPM: 92.5", 92.5),
         ("92,5 bpm", 92.5),
         ("drums, 808, 140 bpm", 140),
@@ -41,7 +42,10 @@ def test_a_meter_is_read_from_a_caption(caption, meter):
 
 
 def test_a_meter_is_a_time_signature_or_a_number_of_beats():
-    assert [parse_meter(value).quarters for value in (3, 3.0, "3", " 3 / 4", "6/8", "7/8", "2/2")] == [3] * 5 + [3.5, 4]
+    assert [parse_meter(value).quarters for value in (3, (3, 4), "3", " 3 / 4", "6/8", "7/8", "2/2")] == [3] * 5 + [
+        3.5,
+        4,
+    ]
     for wrong in (0, -4, 3.5, "waltz", "4/3", "", True, "99/4"):
         with pytest.raises(UserError, match="time signature"):
             parse_meter(wrong)
@@ -84,6 +88,7 @@ def test_a_chord_has_its_notes(symbol, notes):
 def test_bar_lines_put_several_chords_in_a_bar_and_a_percent_sign_repeats():
     bars = parse_chords("|: Dm G7 | C | % :|")
     assert [[chord[0] for chord in bar] for bar in bars] == [[D, G], [C], [C]]
+    assert [chord[0] for chord in parse_chords("| Am / / G |")[0]] == [A, A, A, G]
 
 
 @pytest.mark.parametrize(("text", "named"), [("Am X", "'X'"), ("I IV V", "'I'"), ("%", "'%'"), (" ", "no chord")])
