@@ -1,14 +1,18 @@
-"""Tracking beats with librosa: the tempo as it drifts, each beat's time, and each beat's place in its bar.
+"""Tracking beats with librosa: the tempo as it drifts, each beat's time, and each beat's place in its bar."""
 
-librosa takes seconds to import, so each function imports it.
-"""
-
+import os
+import tempfile
 from collections.abc import Iterable
+from functools import cache
+from importlib import import_module
 from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from audiotrain.audio.reading import in_pieces
+from audiotrain.utils.cache_store import key_of, locked
 
 METHOD = 2  # In cache keys. Raise it when `track_beats` changes its output.
 # `period` is the seconds until the next beat. `place` counts from 0, the downbeat, and a bar has `meter` beats.
@@ -54,6 +58,30 @@ OPENING_ODDS = 300  # That audio which begins on a beat begins on a downbeat.
 CHROMA_WINDOW = 4096
 
 
+@cache
+def import_librosa() -> Any:
+    """librosa, which takes seconds to import. The very first import also compiles it, into numba's cache.
+
+    Two processes that do so at once damage that cache, and every later use then crashes. So they take turns.
+    """
+    import librosa
+
+    with locked(compiling_folder(), quietly=True):
+        for name in ("beat", "core.constantq", "feature.spectral", "onset", "sequence"):
+            import_module(f"librosa.{name}")
+    return librosa
+
+
+def compiling_folder() -> Path:
+    """The folder whose lock guards numba's cache, which is beside librosa's code if that can be written to."""
+    import librosa
+
+    beside_code = Path(librosa.__file__).with_name("__pycache__")
+    if os.access(beside_code, os.W_OK):
+        return beside_code
+    return Path(tempfile.gettempdir(), f"audiotrain-{key_of(os.path.expanduser('~')).hex()}")
+
+
 def track_beats(blocks: Iterable[np.ndarray], bpm: float | None = None, meter: int | None = None) -> np.ndarray:
     """A `BEAT_RECORD` for each beat of mono audio at RATE. Stretches with no clear beat have none.
 
@@ -68,8 +96,7 @@ def track_beats(blocks: Iterable[np.ndarray], bpm: float | None = None, meter: i
 
 
 def _track_piece(samples: np.ndarray, bpm: float | None, meter: int | None) -> np.ndarray:
-    import librosa
-
+    librosa = import_librosa()
     loudness = librosa.feature.melspectrogram(y=samples, sr=RATE, n_fft=WINDOW, hop_length=HOP, n_mels=MELS) ** 0.25
     rises = np.maximum(loudness - np.pad(loudness, ((0, 0), (RISE_FRAMES, 0)), "edge")[:, :-RISE_FRAMES], 0)
     onsets, bass_onsets = rises.mean(0), rises[:BASS_MELS].mean(0)
@@ -100,9 +127,9 @@ def _track_piece(samples: np.ndarray, bpm: float | None, meter: int | None) -> n
 
 def _tempo_by_second(onsets: np.ndarray, ripple: np.ndarray, stated_bpm: float | None) -> tuple[np.ndarray, np.ndarray]:
     """The likeliest course of the tempo, and for each second whether its pulse is clear."""
-    import librosa
     from scipy.ndimage import median_filter, uniform_filter1d
 
+    librosa = import_librosa()
     length = min(PULSE_SECONDS * FRAMES_PER_SECOND, len(onsets))
     centres = np.arange(0, len(onsets), FRAMES_PER_SECOND) + FRAMES_PER_SECOND // 2
     starts = np.clip(centres - length // 2, 0, len(onsets) - length)
@@ -137,8 +164,7 @@ def _beat_frames(onsets: np.ndarray, tempos: np.ndarray) -> np.ndarray:
     That puts a third of short clips half a beat off. So the onsets get silent margins, which leave both ends free: a
     beat at every second frame, and then one long beat to a final onset.
     """
-    import librosa
-
+    librosa = import_librosa()
     padded = np.pad(onsets.astype(float), MARGIN_FRAMES)
     padded[-1] = onsets.max()
     periods = np.pad(60 * FRAMES_PER_SECOND / tempos, MARGIN_FRAMES, constant_values=2)
@@ -169,9 +195,9 @@ def _smoothed(times: np.ndarray) -> np.ndarray:
 
 def _downbeat_evidence(samples: np.ndarray, bass_onsets: np.ndarray, stretches: list[np.ndarray]) -> list[np.ndarray]:
     """For each beat of each stretch, as a standard score: how much the harmony changes and the bass strikes there."""
-    import librosa
     from scipy.ndimage import maximum_filter1d
 
+    librosa = import_librosa()
     frames_per_step = 5
     chroma = librosa.feature.chroma_stft(
         y=samples, sr=RATE, n_fft=CHROMA_WINDOW, hop_length=frames_per_step * HOP, tuning=0, norm=None
@@ -205,9 +231,8 @@ def _meter_of(evidence: list[np.ndarray]) -> int:
 
 def _places_in_bars(evidence: np.ndarray, meter: int, beats_before: float) -> np.ndarray:
     """`beats_before` is the audio before the first beat. Audio that begins on a beat mostly begins with a bar."""
-    import librosa
-
-    likelihoods = np.ones((meter, len(evidence)))
+    librosa = import_librosa()
+    likelihoods = np.ones((len(evidence), meter)).T  # In the layout of the tempo's, so that numba compiles once.
     likelihoods[0] = np.exp(evidence.clip(-3, 3))
     if beats_before < meter and abs(beats_before - round(beats_before)) < ON_THE_BEAT:
         likelihoods[round(beats_before) % meter, 0] *= OPENING_ODDS

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
+from audiotrain.audio.beats import import_librosa
+
 NOTES = ("C", "C#", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B")
 KEY_NAMES = [f"{note} major".replace("C#", "Db") for note in NOTES]
 KEY_NAMES += [f"{note} minor".replace("Ab", "G#") for note in NOTES]
@@ -41,8 +43,7 @@ MIN_NOTES = 4
 
 def pitch_classes(samples: np.ndarray, rate: int) -> np.ndarray:
     """[TUNINGS, 12]: each pitch class's power, normalised in each frame and summed over the frames."""
-    import librosa
-
+    librosa = import_librosa()
     bins = len(NOTES) * TUNINGS
     lowest = LOWEST_HZ * 2 ** (-1 / bins)
     spectrum = librosa.cqt(samples, sr=rate, hop_length=HOP, fmin=lowest, n_bins=OCTAVES * bins, bins_per_octave=bins)
@@ -93,8 +94,7 @@ MAX_DIFFERING_SHARE = 1 / 3
 
 def onset_autocorrelation(samples: np.ndarray, rate: int, lags: int | None = None, **mel_options: Any) -> np.ndarray:
     """[lags]: the autocorrelation of the onset strength, at about FRAMES_PER_SECOND."""
-    import librosa
-
+    librosa = import_librosa()
     mel = librosa.feature.melspectrogram(y=samples, sr=rate, hop_length=rate // FRAMES_PER_SECOND, **mel_options)
     onsets = librosa.onset.onset_strength(S=mel**0.25, lag=3)
     return librosa.autocorrelate(onsets - onsets.mean(), max_size=lags)

@@ -11,6 +11,7 @@ import numpy as np
 import soxr
 
 from audiotrain.audio import beats as tracking
+from audiotrain.audio.beats import import_librosa
 from audiotrain.labelling.key_and_tempo import (
     FRAMES_PER_SECOND,
     TO_RELATIVE_MAJOR,
@@ -48,8 +49,7 @@ def scale_in_caption(caption: str) -> int | None:
 
 def estimate_scale(samples: np.ndarray, rate: int) -> int:
     """The tonic (0 is C) of the major scale that best fits the chroma from 200 to 2,000 Hz."""
-    import librosa
-
+    librosa = import_librosa()
     window = 2 ** round(np.log2(rate / 8))
     spectrum = librosa.stft(np.pad(samples, (0, window)), n_fft=window, hop_length=window // 4)
     power = np.abs(spectrum) ** 2

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from drums import band, distances, steady
@@ -5,6 +8,7 @@ from drums import band, distances, steady
 from audiotrain import audio
 from audiotrain.audio import beats as tracking
 from audiotrain.audio.beats import RATE, track_beats
+from audiotrain.utils.cache_store import locked
 
 
 def track(beats, seconds, meter=4, first_place=0, **stated):
@@ -81,3 +85,14 @@ def test_real_songs_keep_their_tempo_and_their_bar_lines(data, name, bpm):
 
 def test_an_orchestra_in_free_time_has_no_beat(data):
     assert not len(track_beats(audio.stream(data / "music/audio/wesnoth_love_theme.ogg", RATE)))
+
+
+@pytest.mark.slow
+def test_processes_take_turns_to_import_librosa():
+    code = "from audiotrain.audio.beats import import_librosa; print(flush=True); import_librosa()"
+    with locked(tracking.compiling_folder(), quietly=True):
+        process = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)
+        process.stdout.readline()
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(10)
+    assert process.wait(200) == 0
