@@ -139,7 +139,8 @@ def _generate_options(solver: Solver, model: AudioLM, training_clip: Clip) -> li
     others = dict(prompt.features)
     if has_beat_grid(model.conditioner):
         tempo = others.pop(BEAT, np.zeros((1, 3)))[:, 2].max()
-        command += ["--bpm", str(round(tempo) or USUAL_BPM), "--bars", "4"]
+        if not others:  # A melody has its own time and length.
+            command += ["--bpm", str(round(tempo) or USUAL_BPM), "--bars", "4"]
     if clip and not clip.member:
         for name in others:
             option = ("--melody", clip.path) if name == "melody" else ("--condition", f"{name}={clip.path}")

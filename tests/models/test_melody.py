@@ -38,6 +38,7 @@ def melody_run(tunes, tmp_path_factory, shared_cache):
     run = tmp_path_factory.mktemp("melody") / "run"
     settings = (
         MELODY,
+        "conditioners.beat.use=false",  # So small a model would take each note's timing from the grid alone.
         "optim.steps=400",
         "generate.every_steps=400",
         "augment.speeds=[1]",

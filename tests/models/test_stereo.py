@@ -38,7 +38,9 @@ def panned(tmp_path_factory):
 def stereo_run(panned, tmp_path_factory, shared_cache):
     run = tmp_path_factory.mktemp("stereo") / "run"
     settings = ("channels=2", "optim.steps=150", "generate.every_steps=150", "logging.log_tensorboard=true")
-    assert main(train_command(panned, run, *settings, "datasource.valid_fraction=0.1")) == 0
+    assert (
+        main(train_command(panned, run, *settings, "datasource.valid_fraction=0.1", "conditioners.beat.use=false")) == 0
+    )
     return run
 
 
