@@ -1,7 +1,6 @@
 """Reading a chord progression as musicians type it: "Am F C G", "Am - F - C - G" or "| Dm7 G7 | Cmaj7 | % |"."""
 
 import re
-from itertools import accumulate
 from typing import Any
 
 from audiotrain.utils.errors import UserError
@@ -39,9 +38,15 @@ def parse_chords(text: Any) -> tuple[Bar, ...]:
         raise UserError(f"chords names no chord. {EXAMPLE}")
     bars: list[Bar] = []
     for symbols in written:
-        held = accumulate(symbols, lambda previous, symbol: previous if symbol == HOLD else symbol)
-        bars.append(bars[-1] if bars and symbols == [REPEAT] else tuple(map(_chord, held)))
+        bars.append(bars[-1] if bars and symbols == [REPEAT] else _bar(symbols))
     return tuple(bars)
+
+
+def _bar(symbols: list[str]) -> Bar:
+    chords: list[Chord] = []
+    for symbol in symbols:
+        chords.append(chords[-1] if chords and symbol == HOLD else _chord(symbol))
+    return tuple(chords)
 
 
 def _chord(symbol: str) -> Chord:
