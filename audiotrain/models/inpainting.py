@@ -31,7 +31,7 @@ from audiotrain.models.loops import crossfade
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.nn.context import Context
 from audiotrain.nn.decoding import Generators, Sampling
-from audiotrain.text.captions import BPM_RANGE
+from audiotrain.text.captions import is_tempo
 from audiotrain.utils.errors import UserError
 
 FADE_SECONDS = 0.02  # At each end of the span, and inside it.
@@ -120,7 +120,7 @@ class Edit:
         last = min(frames.stop + model.window, math.ceil(recording.length / per_frame))
         encoded = range(max(frames.start - model.window, 0), last)
         tags = recording.tempo
-        if tags and not BPM_RANGE[0] <= (tags.bpm or 0) <= BPM_RANGE[1]:  # Taggers write 0 for an unknown tempo.
+        if tags and not is_tempo(tags.bpm):
             tags = None
         if loop:
             tags = (tags or TempoTags(None))._replace(loop=True)

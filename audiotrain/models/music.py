@@ -34,7 +34,7 @@ from audiotrain.nn.conditioners import Conditioner, Prompt
 from audiotrain.nn.context import Context
 from audiotrain.nn.decoding import Generators, Sampling, next_frames
 from audiotrain.nn.lm import LanguageModel
-from audiotrain.text.captions import BPM_RANGE, caption, without_time
+from audiotrain.text.captions import caption, is_tempo, without_time
 from audiotrain.utils import console, registry
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.console import count
@@ -188,12 +188,13 @@ class MusicModel(AudioLM):
             )
         timing = options.timing
         keeps_time = has_beat_grid(self.conditioner) and BEAT not in options.features
-        tempo = timing.tempo_for(text) if keeps_time or timing.chords else None
+        tempo = None
         if timing.prompt and keeps_time:
-            tempo, grid = timing.tempo_after_prompt(
-                text, np.arange(-options.prefix.shape[1], 0) / self.codec.frame_rate
-            )
+            prefix_times = np.arange(-options.prefix.shape[1], 0) / self.codec.frame_rate
+            tempo, grid = timing.tempo_after_prompt(text, prefix_times)
             options = replace(options, lead_in={BEAT: grid})
+        elif keeps_time or timing.chords:
+            tempo = timing.tempo_for(text)
         text = self._text_to_play(text, sets_tempo=bool(tempo))
 
         bars = timing.bars_for(tempo, options.frames / self.codec.frame_rate) if tempo else None
@@ -286,7 +287,7 @@ class MusicModel(AudioLM):
         if not has_beat_grid(self.conditioner):
             return replace(options, prefix=prefix)
         tags = tempo_tags_of(Path(path).expanduser())
-        if not BPM_RANGE[0] <= (tags.bpm or 0) <= BPM_RANGE[1]:  # Taggers write 0 for an unknown tempo.
+        if not is_tempo(tags.bpm):
             tags = TempoTags(None)
         timing = replace(options.timing, prompt=PromptAudio(samples, self.sample_rate, tags))
         return replace(options, prefix=prefix, timing=timing)

@@ -135,10 +135,15 @@ class Meter(NamedTuple):
         return f"{self.notes}/{self.unit}"
 
 
+def is_tempo(bpm: float | None) -> bool:
+    """Whether a stated BPM can be meant as a tempo. Taggers write 0 for an unknown tempo."""
+    return bpm is not None and BPM_RANGE[0] <= bpm <= BPM_RANGE[1]
+
+
 def tempo_in_caption(caption: str) -> float | None:
     """The BPM that a caption states, if any."""
     stated = (float(match[1].replace(",", ".")) for pattern in TEMPOS for match in pattern.finditer(caption))
-    return next((bpm for bpm in stated if BPM_RANGE[0] <= bpm <= BPM_RANGE[1]), None)
+    return next(filter(is_tempo, stated), None)
 
 
 def without_time(caption: str) -> str:

@@ -61,12 +61,19 @@ def _chord(symbol: str) -> Chord:
         third = 2 if "sus2" in changes or number == "2" else 5
     elif number == "5":
         third = None
-    fifth = 6 if is_diminished or "b5" in changes else 8 if match["augmented"] or "#5" in changes else 7
+    fifth = 7
+    if is_diminished or "b5" in changes:
+        fifth = 6
+    elif match["augmented"] or "#5" in changes:
+        fifth = 8
+    has_seventh = number in ("7", "9", "11", "13") or match["half"] or match["major"] == "Δ"
     seventh = None
     if number.startswith("6"):
         seventh = 9
-    elif number in ("7", "9", "11", "13") or match["half"] or match["major"] == "Δ":
-        seventh = 11 if match["major"] else 9 if match["diminished"] else 10
+    elif has_seventh and match["major"]:
+        seventh = 11
+    elif has_seventh:
+        seventh = 9 if match["diminished"] else 10
 
     root = _pitch_class(match["root"])
     notes = [(root + interval) % OCTAVE for interval in (0, third, fifth, seventh) if interval is not None]

@@ -130,7 +130,9 @@ class Magnet(LanguageModel):
         A row's draw depends on the step and on its own tokens, and so not on the rows that share its batch.
         In validation it depends on its tokens alone.
         """
-        seed = (torch.initial_seed() if self.step_seed is None else self.step_seed) if self.training else 0
+        seed = 0
+        if self.training:
+            seed = torch.initial_seed() if self.step_seed is None else self.step_seed
         stages, masked = np.zeros(len(tokens), np.int64), np.zeros(tokens[:, 0].shape, bool)
         for row, padded in enumerate(tokens.cpu().numpy()):
             real = padded[:, padded[0] != self.padding_token]
