@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from audiotrain import nn
     from audiotrain.checkpoints.exporting import export
     from audiotrain.checkpoints.folder import Run
-    from audiotrain.checkpoints.loading import load
-    from audiotrain.codec.base import Codec
+    from audiotrain.checkpoints.loading import load, load_codec
+    from audiotrain.codec.base import Codec, TrainableCodec
     from audiotrain.commands.check import check
     from audiotrain.commands.compare import compare
     from audiotrain.commands.doctor.examination import doctor
@@ -47,6 +47,7 @@ __all__ = [
     "Run",
     "Solver",
     "TextEncoder",
+    "TrainableCodec",
     "UserError",
     "build",
     "check",
@@ -56,6 +57,7 @@ __all__ = [
     "export",
     "label",
     "load",
+    "load_codec",
     "nn",
     "register",
     "run",
@@ -75,6 +77,7 @@ _MODULE_OF = {
     "Run": "checkpoints.folder",
     "Solver": "training.solver",
     "TextEncoder": "nn.text_encoders",
+    "TrainableCodec": "codec.base",
     "build": "training.build",
     "check": "commands.check",
     "compare": "commands.compare",
@@ -83,6 +86,7 @@ _MODULE_OF = {
     "export": "checkpoints.exporting",
     "label": "labelling.label",
     "load": "checkpoints.loading",
+    "load_codec": "checkpoints.loading",
     "spell_out": "text.transcripts",
     "train": "training.build",
 }

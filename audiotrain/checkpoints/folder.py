@@ -367,11 +367,16 @@ class Samples:
                 samples.append(Sample(step, int(text_file.stem), prompt, text_file.with_suffix(".wav")))
         return samples
 
-    def write_reference(self, step: int, number: int, real: np.ndarray, round_trip: np.ndarray, rate: int) -> None:
-        """Store the clip that a prompt was taken from. It also applies to later steps, until the prompt changes."""
+    def write_reference(
+        self, step: int, number: int, real: np.ndarray, round_trip: np.ndarray | None, rate: int
+    ) -> None:
+        """Store the clip that a prompt was taken from. It also applies to later steps, until the prompt changes.
+
+        A run that trains a codec stores no `round_trip`, since its samples are the round trips.
+        """
         digest = hashlib.sha256(real.tobytes()).hexdigest()[:16]
         for path, samples in zip(self._reference_files(digest), (real, round_trip), strict=True):
-            if not path.exists():
+            if samples is not None and not path.exists():
                 audio.write(path, samples, rate, overwrite=True)
         history.append_record(self._index, {"step": step, "number": number, "clip": digest})
 

@@ -1,4 +1,4 @@
-"""Opening a model, whatever holds it: a run, a checkpoint, an export, a MusicGen or a Parler-TTS."""
+"""Opening a model or a codec, whatever holds it: a run, a checkpoint, an export, or another library's folder."""
 
 import json
 import os
@@ -11,13 +11,14 @@ import safetensors
 import torch
 from torch import Tensor
 
+from audiotrain.checkpoints import codecs
 from audiotrain.checkpoints.audiocraft import CODEC_FILE, LM_FILE, from_audiocraft
 from audiotrain.checkpoints.folder import BASE_FILE, RunFolder, find_base, is_run
 from audiotrain.checkpoints.musicgen import ADVICE, MELODY_TYPE, from_transformers
 from audiotrain.checkpoints.native import ADAPTER_FILE, MODEL_FILE, read_tensors
 from audiotrain.checkpoints.parler import PARLER_TYPE, from_parler
 from audiotrain.checkpoints.reading import Checkpoint, CheckpointChoice, find_checkpoint, refuse_choice
-from audiotrain.codec.base import fingerprint_of
+from audiotrain.codec.base import Codec, fingerprint_of
 from audiotrain.models.base import AudioLM
 from audiotrain.models.description import Origin, check_finite, current_description, from_config, opening, specs_of
 from audiotrain.nn.fast_decoding import set_precision
@@ -45,6 +46,7 @@ def load(
     weights: str | None = None,
     precision: str = "float32",
     base: StrPath | None = None,
+    decoder: StrPath | None = None,
     plugins: registry.PlugIns = None,
 ) -> AudioLM:
     """Open a run folder, a checkpoint, an export, a MusicGen or a Parler-TTS, ready to `generate`.
@@ -54,13 +56,32 @@ def load(
     - `weights`: "ema" or "raw". By default the average, where the run kept one.
     - `precision`: "bfloat16" is faster on a GPU, and "int8" on a CPU.
     - `base`: where a LoRA's base model has moved to.
+    - `decoder`: a codec whose decoder was fine-tuned from the model's own codec, and replaces that codec's decoder.
     - `plugins`: the modules, module names or classes that hold the model's custom parts, unless those are registered.
     """
     target = usable_device(device)
-    loaded = open_model(model, weights, base, checkpoint, plugins).merge_lora().to(target).eval()
+    loaded = open_model(model, weights, base, checkpoint, plugins, decoder).merge_lora().to(target).eval()
     set_precision(loaded.lm, precision)
     loaded.lm.fast = True
     return loaded
+
+
+def load_codec(
+    checkpoint: StrPath,
+    codebooks: int | None = None,
+    *,
+    step: CheckpointChoice = None,
+    weights: str | None = None,
+    plugins: registry.PlugIns = None,
+) -> Codec:
+    """Open a frozen codec on the CPU.
+
+    - `checkpoint`: a run of solver=compression, a checkpoint or an export of one, or an EnCodec, DAC or Mimi by its
+      folder or its name on the hub. Any model that `load` opens gives its own codec.
+    - `codebooks`: how many of its codebooks a DAC or a Mimi uses.
+    - `step`: of a run, "last", "best" or a number. `weights` and `plugins` are those of `load`.
+    """
+    return codecs.with_codebooks(codecs.codec_of(open_stored(checkpoint, weights, None, step, plugins)), codebooks)
 
 
 def open_model(
@@ -69,8 +90,31 @@ def open_model(
     base: StrPath | None = None,
     checkpoint: CheckpointChoice = None,
     plugins: registry.PlugIns = None,
+    decoder: StrPath | None = None,
 ) -> AudioLM:
-    """As `load`, but on the CPU and with any LoRA still unmerged. `origin["source"]` names exactly what was read."""
+    """As `load`, but on the CPU and with any LoRA still unmerged."""
+    return language_model(open_stored(location, weights, base, checkpoint, plugins, decoder), location)
+
+
+def language_model(stored: AudioLM | Codec, location: StrPath) -> AudioLM:
+    if isinstance(stored, Codec):
+        raise UserError(
+            f"{os.fspath(location)} is a codec, and holds no model that generates. Train one on its tokens with "
+            "compression_model_checkpoint=CODEC, or fine-tune the codec with solver=compression init_from=CODEC. "
+            "In Python, audiotrain.load_codec opens it."
+        )
+    return stored
+
+
+def open_stored(
+    location: StrPath,
+    weights: str | None = None,
+    base: StrPath | None = None,
+    checkpoint: CheckpointChoice = None,
+    plugins: registry.PlugIns = None,
+    decoder: StrPath | None = None,
+) -> AudioLM | Codec:
+    """The model or the codec at a location. `origin["source"]` names exactly what was read."""
     if weights not in (None, "ema", "raw"):
         raise UserError(f"weights must be ema or raw, not {weights}.")
     if not isinstance(location, str | os.PathLike):
@@ -86,18 +130,21 @@ def open_model(
     if weights not in (None, stored_weights):
         raise UserError(f"{name} holds only {stored_weights} weights. Take {weights} ones from the run that made it.")
     model.origin["source"] = source
+    if decoder is not None:
+        codecs.replace_decoder(language_model(model, name), load_codec(decoder, plugins=plugins), os.fspath(decoder))
     return model
 
 
 def model_from_checkpoint(
     path: Path, checkpoint: Checkpoint, weights: str | None, base: StrPath | None = None
-) -> AudioLM:
-    """The model in a checkpoint that was read from `path`."""
-    built_by = checkpoint["audiotrain"].get("built_by")
-    if built_by:
+) -> AudioLM | Codec:
+    """The model or the codec in a checkpoint that was read from `path`."""
+    stored = checkpoint["audiotrain"]
+    description = stored["model"] or stored.get("codec")
+    if not description:
         raise UserError(
-            f"{path} was trained by {built_by}, which builds its own model, so audiotrain cannot generate from it, "
-            "evaluate it or export it.",
+            f"{path} was trained by {stored['built_by']}, which builds its own model, so audiotrain cannot "
+            "generate from it, evaluate it or export it.",
             "audiotrain.build(...), with the arguments that trained it, gives that model with its last weights as "
             '.model. Or read the file with torch.load: "state_dict" holds the weights, and "ema" their average.',
         )
@@ -108,13 +155,12 @@ def model_from_checkpoint(
         raise UserError(f"{path} was trained with optim.ema.use=false, so it has only raw weights.")
 
     with opening(path):
-        stored = checkpoint["audiotrain"]
         of_solver = checkpoint["state_dict"]  # A solver may have modules beside its model.
         state = {name.removeprefix("model."): of_solver[name] for name in of_solver if name.startswith("model.")}
-        state |= _base_weights(stored["model"], path, base or find_base(path))
+        state |= _base_weights(description, path, base or find_base(path))
         if weights == "ema":
             state |= average
-        model = from_config(stored["model"], state)
+        model = from_config(description, state)
         model.origin = {
             "step": checkpoint["global_step"],
             "weights": weights,
@@ -124,7 +170,7 @@ def model_from_checkpoint(
     return model
 
 
-def _read(name: str, weights: str | None, base: StrPath | None, which: CheckpointChoice) -> tuple[AudioLM, str]:
+def _read(name: str, weights: str | None, base: StrPath | None, which: CheckpointChoice) -> tuple[AudioLM | Codec, str]:
     """The model, and its source: an absolute path, or a name on the hub."""
     path = Path(name).expanduser()
     if _is_on_the_hub(name):
@@ -150,13 +196,21 @@ def _read(name: str, weights: str | None, base: StrPath | None, which: Checkpoin
     return model_from_checkpoint(file, checkpoint, weights, base), str(file.absolute())
 
 
+def is_run_or_export(location: str) -> bool:
+    """Whether a local path is a run, a checkpoint or an export in audiotrain's own format."""
+    path = Path(location).expanduser()
+    if (path / CONFIG_FILE).is_file() and not is_run(path):
+        return "audiotrain_format" in _read_config(path)
+    return path.suffix == ".ckpt" or (bool(location) and is_run(path))
+
+
 def is_piper_voice(path: Path) -> bool:
     if path.is_dir():
         return any(name.endswith(".onnx.json") for name in names_in(path)) and not is_run(path)
     return path.is_file() and path.name.endswith((".onnx", ".onnx.json"))
 
 
-def _read_from_hub(name: str, base: StrPath | None) -> AudioLM:
+def _read_from_hub(name: str, base: StrPath | None) -> AudioLM | Codec:
     """Only the files that the model is built from are downloaded, and none of those is code."""
     with explaining_failure(name, ADVICE):
         folder = snapshot_with_one_of(name, (CONFIG_FILE, LM_FILE))
@@ -167,7 +221,7 @@ def _read_from_hub(name: str, base: StrPath | None) -> AudioLM:
             return model
         config = _read_config(folder)
         if "audiotrain_format" not in config:
-            return _read_published(name, config.get("model_type"))
+            return _read_published(name, config)
         weights_file = ADAPTER_FILE if config.get("adapter") else MODEL_FILE
         download_into(
             folder, name, (weights_file, BASE_FILE) if config.get("adapter") and not base else (weights_file,)
@@ -185,11 +239,11 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _read_folder(folder: Path, base: StrPath | None) -> AudioLM:
-    """Our export, or transformers' MusicGen or Parler-TTS. Their configs have the same name."""
+def _read_folder(folder: Path, base: StrPath | None) -> AudioLM | Codec:
+    """Our export, or a model of transformers. Their configs have the same name."""
     config = _read_config(folder)
     if "audiotrain_format" not in config:
-        return _read_published(str(folder), config.get("model_type"))
+        return _read_published(str(folder), config)
 
     with opening(folder / CONFIG_FILE):
         config = current_description(config, folder)
@@ -197,19 +251,24 @@ def _read_folder(folder: Path, base: StrPath | None) -> AudioLM:
     with opening(folder):
         own_base = folder / BASE_FILE if (folder / BASE_FILE).is_file() else None
         frozen = _base_weights(config, folder, base or own_base)
-        model = from_config(config, read_tensors(folder / (ADAPTER_FILE if config["adapter"] else MODEL_FILE)) | frozen)
+        weights_file = ADAPTER_FILE if config.get("adapter") else MODEL_FILE
+        model = from_config(config, read_tensors(folder / weights_file) | frozen)
     model.origin = config["origin"]
     return model
 
 
-def _read_published(name: str, model_type: object) -> AudioLM:
+def _read_published(name: str, config: dict[str, Any]) -> AudioLM | Codec:
+    model_type = config.get("model_type")
     if not model_type:
         raise UserError(f"{name} holds another program's model. Give a run folder, a checkpoint or an export.")
     if model_type == PARLER_TYPE:
         return from_parler(name)
+    if model_type in codecs.TRANSFORMERS_KINDS:
+        return codecs.from_transformers(name, config)
     if model_type not in ("musicgen", MELODY_TYPE):
         raise UserError(
-            f"{name} holds a transformers model of type {model_type}, and only MusicGen and Parler-TTS can be used."
+            f"{name} holds a transformers model of type {model_type}, and only MusicGen and Parler-TTS can be used, "
+            "or as codecs EnCodec, DAC and Mimi."
         )
     return from_transformers(name, str(model_type))
 
@@ -237,7 +296,7 @@ def _similar_names(name: str, folder: str) -> list[str]:
 
 def _base_weights(description: dict[str, Any], path: Path, base: StrPath | None) -> dict[str, Tensor]:
     """The frozen tensors that a LoRA does not store: from `base`, or else from the model that it started from."""
-    adapter = description["adapter"]
+    adapter = description.get("adapter")
     if not adapter:
         return {}
     specs_of(description)  # Or a missing plug-in would be blamed on the base.

@@ -11,8 +11,9 @@ from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from audiotrain.checkpoints.folder import BASE_FILE
+from audiotrain.codec.base import Codec
 from audiotrain.models.base import AudioLM
-from audiotrain.models.description import DataSizes, Description, current_description, opening, to_config
+from audiotrain.models.description import DataSizes, current_description, opening, parts_of, to_config
 from audiotrain.utils.errors import UserError, first_line, is_utf8
 from audiotrain.utils.files import atomic, write_text
 from audiotrain.utils.hub import CONFIG_FILE
@@ -22,11 +23,11 @@ MODEL_FILE = "model.safetensors"
 ADAPTER_FILE = "adapter.safetensors"
 
 
-def to_native(model: AudioLM, folder: Path) -> None:
-    """Write a model into a folder. An unmerged LoRA is written separately from its base."""
+def to_native(model: AudioLM | Codec, folder: Path) -> None:
+    """Write a model or a codec into a folder. An unmerged LoRA is written separately from its base."""
     config = {"origin": model.origin, **to_config(model)}
     # A plug-in's settings rebuild it, so a local path among them cannot simply be removed.
-    for group, part in Description.check(config).parts().values():
+    for group, part in parts_of(config).values():
         for name, value in (part.model_extra or {}).items():
             if isinstance(value, str) and Path(value).name and os.path.isabs(value):
                 raise UserError(
@@ -34,7 +35,7 @@ def to_native(model: AudioLM, folder: Path) -> None:
                     "which an export cannot hold. Make its settings() return values that rebuild it without files."
                 )
     weights = model.state_dict()
-    if model.adapter:
+    if isinstance(model, AudioLM) and model.adapter:
         frozen = set(model.adapter["frozen"])
         write_tensors(folder / ADAPTER_FILE, {name: weights[name] for name in weights if name not in frozen})
         if model.adapter["source"] == BASE_FILE:
@@ -95,6 +96,7 @@ class _Provenance(Schema):
 
     model: dict[str, Any] | None
     built_by: str = ""  # The solver's class, if it built a model of its own. `model` is then None.
+    codec: dict[str, Any] | None = None  # The description of that model, if it is a codec.
     metrics: dict[str, float]
     config: _Config
     defaults: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -116,3 +118,5 @@ def check_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
         stored = checkpoint["audiotrain"]
         if not stored.get("built_by"):
             stored["model"] = current_description(stored["model"], path)
+        elif stored.get("codec"):
+            stored["codec"] = current_description(stored["codec"], path)

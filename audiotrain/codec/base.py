@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.rebuildable import Rebuildable, check_settings, load_weights
@@ -40,7 +42,7 @@ class Codec(Rebuildable):
     builds only the shape, and all that is loaded or learnt lives in parameters and buffers. Pretrained weights are
     loaded in `create`, and a codec that learns from the training audio has a `fit`.
 
-    The codec is frozen as soon as it is built, and always stays in evaluation mode.
+    The codec is frozen as soon as it is built. Its frozen parts always stay in evaluation mode.
     """
 
     sample_rate: int
@@ -50,6 +52,12 @@ class Codec(Rebuildable):
     context: int = 0  # Frames of context per side that a chunk needs to encode as the whole clip would.
     encodes_in_threads: bool = False  # Whether `encode` is thread-safe, and too light to fill the cores alone.
     independent_codebooks: bool = False  # False for residual codebooks, where each refines the previous ones.
+    # How the names of the weights begin that only `decode` uses. Fine-tuning these leaves every token as it is.
+    decoder_weights: tuple[str, ...] = ()
+
+    # Of a codec that was loaded, as for an `AudioLM`: the published models that it is made from, and its own history.
+    sources: dict[str, str]
+    origin: dict[str, Any]
 
     @classmethod
     def create(cls, **options: Any) -> Self:
@@ -79,24 +87,76 @@ class Codec(Rebuildable):
 
     @property
     def needs_fitting(self) -> bool:
-        return type(self).fit is not Codec.fit
+        return type(self).fit is not Codec.fit and not self.origin
 
     @property
     def frame_rate(self) -> float:
         return self.sample_rate / self.hop
 
+    @property
+    def bit_rate(self) -> float:
+        """In bits a second, for one channel."""
+        return self.codebooks * self.frame_rate * math.log2(self.codebook_size)
+
     def fingerprint(self) -> str:
         """A hash of everything that determines the tokens. It is part of the token cache's keys."""
-        return fingerprint_of(self.state_dict(), [self.kind, self.settings()])
+        return fingerprint_of(self.token_weights(), [self.kind, self.settings()])
+
+    def token_weights(self) -> dict[str, Tensor]:
+        """The state dict without the decoder's weights."""
+        return {name: tensor for name, tensor in self.state_dict().items() if not name.startswith(self.decoder_weights)}
+
+    @torch.no_grad()
+    def round_trip(self, samples: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        """The [K, T] tokens of mono samples at the codec's rate, and as many samples decoded from those."""
+        device = next(iter(self.state_dict().values()), torch.zeros(())).device
+        audio = F.pad(torch.tensor(samples, dtype=torch.float32, device=device), (0, -len(samples) % self.hop))
+        tokens = self.encode(audio[None])
+        return tokens[0], self.decode(tokens)[0, : len(samples)].cpu().numpy()
 
     def freeze(self) -> Self:
         return self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(False)
+        super().train(False)
+        for part in list(self.modules())[1:]:
+            if mode and {weight.requires_grad for weight in part.parameters()} == {True}:
+                part.train()
+        return self
 
     def _after_init(self) -> None:
+        self.sources, self.origin = {}, {}
         self.freeze()
+
+
+class TrainableCodec(Codec):
+    """An encoder, residual codebooks and a decoder, all of which `solver=compression` can train.
+
+    `encode` must quantise `to_latents` with each codebook in turn, to the nearest code vector, and `decode` must give
+    `from_latents` the sum of the tokens' vectors. A subclass also sets `decoder_weights`.
+    """
+
+    predicts_audio: bool = True  # False if the networks read and predict `features` of the audio instead.
+
+    def features(self, audio: Tensor) -> Tensor:
+        """What the encoder reads and the decoder must predict, from [B, T * hop] samples."""
+        return audio
+
+    @abstractmethod
+    def to_latents(self, features: Tensor) -> Tensor:
+        """The encoder's [B, T, D] output, with gradients."""
+
+    @abstractmethod
+    def from_latents(self, latents: Tensor) -> Tensor:
+        """The decoder's prediction of the features, with gradients."""
+
+    @abstractmethod
+    def code_vectors(self) -> Tensor:
+        """[K, codebook_size, D]."""
+
+    @abstractmethod
+    def set_code_vectors(self, vectors: Tensor) -> None:
+        """Copy [K, codebook_size, D] vectors into the codebooks, which are buffers."""
 
 
 def fingerprint_of(weights: Mapping[str, Tensor], settings: Any = None) -> str:

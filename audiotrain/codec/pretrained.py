@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from audiotrain.codec.base import Codec
+from audiotrain.codec.base import Codec, TrainableCodec
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.hub import AUDIOCRAFT_DACS, import_without, load_pretrained, transformers_quieted
 
@@ -35,6 +35,7 @@ class TransformersCodec(PretrainedCodec):
     model_name: ClassVar[str]  # The prefix of transformers' classes: "Dac" for DacConfig and DacModel.
     # The config keys that pass from a stored model to transformers. Its other keys could make it fetch code.
     architecture: ClassVar[tuple[str, ...]]
+    decoder_weights: tuple[str, ...] = ("model.decoder.",)
 
     def __init__(self, model: Any, architecture: Mapping[str, Any]) -> None:
         """Wrap a loaded model or, if `model` is None, build an untrained model from `architecture`."""
@@ -70,7 +71,7 @@ def convolution_batches(audio: Tensor) -> tuple[Tensor, ...]:
     return audio[:, None].split(rows)
 
 
-class Encodec(TransformersCodec):
+class Encodec(TransformersCodec, TrainableCodec):
     kind = "encodec"
     model_name = "Encodec"
     architecture = (
@@ -110,6 +111,19 @@ class Encodec(TransformersCodec):
         quantizers = self.model.quantizer.layers[: self.codebooks]
         return torch.stack([quantizer.codebook.embed for quantizer in quantizers])
 
+    def to_latents(self, features: Tensor) -> Tensor:
+        return self.model.encoder(features[:, None]).mT
+
+    def from_latents(self, latents: Tensor) -> Tensor:
+        return self.model.decoder(latents.mT)[:, 0]
+
+    def set_code_vectors(self, vectors: Tensor) -> None:
+        for quantizer, codes in zip(self.model.quantizer.layers, vectors, strict=False):
+            # AudioCraft's training would go on from embed_avg / cluster_size.
+            quantizer.codebook.embed.copy_(codes)
+            quantizer.codebook.embed_avg.copy_(codes)
+            quantizer.codebook.cluster_size.fill_(1)
+
 
 class Dac(TransformersCodec):
     """The Descript Audio Codec."""
@@ -132,19 +146,19 @@ class Dac(TransformersCodec):
         self.codebooks = codebooks
 
     @classmethod
-    def from_pretrained(cls, checkpoint: str, codebooks: int) -> Self:
+    def from_pretrained(cls, checkpoint: str, codebooks: int | None = None) -> Self:
         """Load a hub name or a folder. AudioCraft's names, such as //pretrained/dac_44khz, are understood."""
         checkpoint = checkpoint.removeprefix("//pretrained/")
         if checkpoint in AUDIOCRAFT_DACS and not os.path.exists(checkpoint):
             checkpoint = AUDIOCRAFT_DACS[checkpoint][0]
-        return cls(codebooks, cls.load_model(checkpoint, ADVICE.format("DAC")))
+        model = cls.load_model(checkpoint, ADVICE.format("DAC"))
+        return cls(codebooks or model.config.n_codebooks, model)
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
         outputs = (self.model.encode(batch, n_quantizers=self.codebooks) for batch in convolution_batches(audio))
         return torch.cat([output.audio_codes for output in outputs])
 
-    @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:
         audio = self.model.decode(audio_codes=tokens).audio_values
         missing = tokens.shape[2] * self.hop - audio.shape[1]  # Odd strides lose a few samples.
@@ -154,10 +168,6 @@ class Dac(TransformersCodec):
     def code_vectors(self) -> Tensor:
         quantizers = self.model.quantizer.quantizers[: self.codebooks]
         return torch.stack([quantizer.out_proj(quantizer.codebook.weight.T).T for quantizer in quantizers])
-
-    def fingerprint(self) -> str:
-        """A hop other than 512 is included, to invalidate tokens that were cached with a wrong `hop_length`."""
-        return super().fingerprint() + ("" if self.hop == 512 else f"-{self.hop}")
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"codebooks": self.codebooks}
@@ -176,6 +186,7 @@ class Mimi(TransformersCodec):
         "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "attention_bias",
         "norm_eps", "rope_parameters", "sliding_window",
     )  # fmt: skip
+    decoder_weights = ("model.upsample.", "model.decoder_transformer.", "model.decoder.")
 
     def __init__(self, codebooks: int, model: Any = None, **architecture: Any) -> None:
         """Only the model's first `codebooks` are used."""
@@ -202,7 +213,6 @@ class Mimi(TransformersCodec):
         outputs = (self.model.encode(row[None, None], num_quantizers=self.codebooks) for row in audio)
         return torch.cat([output.audio_codes for output in outputs])
 
-    @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:
         self._clear_codebook_caches()
         return self.model.decode(tokens).audio_values[:, 0]
@@ -239,6 +249,7 @@ class PackagedEncodec(PretrainedCodec):
     hop = 320
     codebook_size = 1024
     context = 75  # One second, which the LSTM needs to settle.
+    decoder_weights = ("model.decoder.",)
 
     def __init__(self, bandwidth: float, download: bool = False) -> None:
         """`bandwidth` is in kbit/s, and sets the number of codebooks."""
@@ -275,7 +286,6 @@ class PackagedEncodec(PretrainedCodec):
         # The model returns a list of (tokens, scale) segments, and at 24 kHz that list has one item.
         return torch.cat([self.model.encode(batch)[0][0] for batch in convolution_batches(audio)])
 
-    @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:
         unscaled_segment = (tokens, None)
         return self.model.decode([unscaled_segment])[:, 0]

@@ -210,10 +210,10 @@ def nearest(points: Tensor, codes: Tensor) -> Tensor:
     return torch.cat(indices).view(points.shape[:-1])
 
 
-def kmeans(points: Tensor, size: int, generator: torch.Generator) -> Tensor:
+def kmeans(points: Tensor, size: int, generator: torch.Generator, rounds: int = KMEANS_ROUNDS) -> Tensor:
     """[size, D] centroids of [N, D] points."""
     centroids = points[torch.randint(len(points), (size,), generator=generator)]
-    for _ in range(KMEANS_ROUNDS):
+    for _ in range(rounds):
         clusters = nearest(points, centroids)
         counts = torch.bincount(clusters, minlength=size)[:, None]
         sums = torch.zeros_like(centroids).index_add_(0, clusters, points)

@@ -172,6 +172,7 @@ def _add_loading(parser: Parser, inference: bool = True) -> None:
     add("--checkpoint", metavar=CHECKPOINT, help="which checkpoint of a run (default: the lowest validation loss)")
     add("--weights", choices=["ema", "raw"], help="averaged or raw weights (default: ema, if the run has them)")
     add("--base", metavar="MODEL", help="the new location of a LoRA's base model, if it has moved")
+    add("--decoder", metavar="CODEC", help="a run or an export that fine-tuned the decoder of the model's codec")
     _add_plugin(parser)
     if inference:
         add("--device", default="auto", help=DEVICE_HELP)

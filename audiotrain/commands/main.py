@@ -32,7 +32,7 @@ SIGNALLED = 128  # Plus the signal's number.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
-LOAD_OPTIONS = ("checkpoint", "device", "weights", "precision", "base", "plugins")
+LOAD_OPTIONS = ("checkpoint", "device", "weights", "precision", "base", "decoder", "plugins")
 SOLVER_FOR_LABELS = {"speech": "tts/voice", "music": "musicgen/mini"}
 
 
@@ -274,7 +274,11 @@ def _export(args: Namespace) -> None:
         console.info(f"Next, with the piper-tts package: python -m piper -m {voice} -f a.wav -- TEXT")
         return
     plugins = [word for name in args.plugins for word in ("--plugin", as_argument(name))]
-    console.print_next_command("generate", as_argument(args.out), *plugins, "--text", "TEXT", "--out", "a.wav")
+    if exported.is_codec:
+        codec = f"compression_model_checkpoint={args.out}"
+        console.print_next_command("solver=musicgen/mini", "dset=FOLDER", codec, *plugins)
+    else:
+        console.print_next_command("generate", as_argument(args.out), *plugins, "--text", "TEXT", "--out", "a.wav")
 
 
 def _report(args: Namespace) -> None:

@@ -50,13 +50,16 @@ def checked_settings(config: ConfigData, assignments: Sequence[Assignment], name
     """Refuse keys that nothing reads and values that cannot work, all at once. `Config` explains `named`."""
     last = {assignment.key: assignment for assignment in assignments}
     references = [pattern for item in assignments if item.origin is Origin.USER for pattern in _references(*item[:2])]
+    # A built-in solver that is a plug-in has sections of its own, and reads them as a user's solver would.
+    for_plug_in = [item for item in assignments if is_within(item.key, "solver", "model")]
+    read = [*references, *(pattern for item in for_plug_in for pattern in _references(*item[:2]))]
 
     def is_read(key: str) -> bool:
         if key in last and last[key].origin is Origin.RUN:  # The interpolations that read it have been resolved.
             return True
         if key.startswith("model.") and config.get("init_from"):  # The base model may have a class that takes it.
             return True
-        return any(fnmatch.fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in references)
+        return any(fnmatch.fnmatchcase(f"{key}.", f"{pattern}.*") for pattern in read)
 
     faults = [_unknown(key, config, last) for key in _extra_keys(config, Config) if not is_read(key)]
     try:
@@ -318,7 +321,7 @@ def _spectral_codec(config: Config) -> Iterator[str]:
     if config.init_from or not is_built_in_codec(codec) or not codec[TARGET].endswith(".Spectral"):
         return
     if config.compression_model_checkpoint.removeprefix("//pretrained/") != DEFAULT_CODEC_CHECKPOINT:
-        yield "compression_model_checkpoint is set, but codec=spectral loads nothing. Add codec=encodec_32khz."
+        yield "compression_model_checkpoint is set, but codec=spectral loads nothing. Leave codec= out."
     if not codec.keys() >= {"hop", "window", "dimensions", "mels"}:
         yield "The spectral codec needs codec.hop, window, dimensions and mels. Choose it with codec=spectral."
     elif codec["hop"] % 2 or codec["window"] < codec["hop"] or codec["dimensions"] > 2 * codec["mels"]:

@@ -26,7 +26,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from audiotrain.config import audiocraft, files, layers, run_folder
-from audiotrain.config.checks import Assignment, checked_settings, refuse_groups_as_keys
+from audiotrain.config.checks import DEFAULT_CODEC_CHECKPOINT, Assignment, checked_settings, refuse_groups_as_keys
 from audiotrain.config.files import GROUPS, MODEL_SCALE, OVERLAY_GROUPS, Origin
 from audiotrain.config.keys import TARGET, ConfigData, flatten, has_target, is_within
 from audiotrain.config.layers import Defaults, Layer, LayerLoader
@@ -47,6 +47,7 @@ ALWAYS_SO = {"hydra.job.chdir": False, "hydra.output_subdir": None}
 # What choosing from a group demands of the base model in a fine-tune.
 SIZE_KEYS = ["transformer_lm.dim", "transformer_lm.num_layers", "transformer_lm.num_heads"]
 KEYS_OF_GROUP = {"model": SIZE_KEYS, MODEL_SCALE: SIZE_KEYS, "codec": ["codec._target_"]}
+SOLVERS_CODECS = ("encodec_32khz", "spectral", "vocoder")  # compression_model_checkpoint replaces these defaults.
 MINUTES_BETWEEN_SIZES = (10, 30, 60, 300)
 ASSUMED_MINUTES = 25
 
@@ -312,16 +313,18 @@ class Composition:
         """Two keys choose a codec without naming an option of the group. The codec's layer is then replaced."""
         chosen = self._hydra["runtime"]["choices"].get("codec")
         kind = self.resolved("codec.kind")
-        dac = str(self.resolved("compression_model_checkpoint")).removeprefix("//pretrained/")
+        checkpoint = str(self.resolved("compression_model_checkpoint")).removeprefix("//pretrained/")
         if kind is not None and self.resolved(f"codec.{TARGET}"):
             if self._choices.get("codec", kind) != kind:
                 raise UserError(f"codec={chosen} and codec.kind={kind} name different codecs. Set only one of them.")
             files.check_option("codec", str(kind), self._folders)
             self._replace_codec(str(kind))
-        elif dac in AUDIOCRAFT_DACS and chosen == "encodec_32khz":  # AudioCraft chooses DAC by its checkpoint's name.
-            codebooks = self.resolved("codec.codebooks") or AUDIOCRAFT_DACS[dac][1]
+        elif checkpoint in AUDIOCRAFT_DACS and chosen == "encodec_32khz":  # AudioCraft chooses DAC by this name.
+            codebooks = self.resolved("codec.codebooks") or AUDIOCRAFT_DACS[checkpoint][1]
             self._edits.append(layers.parsed(Override("", "codec.codebooks", str(codebooks))))
             self._replace_codec("dac_44khz")
+        elif checkpoint != DEFAULT_CODEC_CHECKPOINT and chosen in SOLVERS_CODECS and "codec" not in self._choices:
+            self._replace_codec("pretrained")
 
     def _replace_codec(self, option: str) -> None:
         has_file = option in files.options_of("codec", self._folders)

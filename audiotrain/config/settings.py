@@ -596,6 +596,11 @@ class Config(Section):
             set_key(config, key, INHERITED)
         return config
 
+    @property
+    def named_keys(self) -> list[str]:
+        """The keys that the user chose, and no solver file did."""
+        return self._named
+
     def demanded(self) -> ConfigData:
         """The flat keys that the user set, and that the model of `init_from` must therefore agree with."""
         config = self.as_dict()

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from babel import Locale
 
+from audiotrain.codec.base import Codec
 from audiotrain.models.base import MAX_LISTED_VALUES, AudioLM
 from audiotrain.models.beat_grid import has_beat_grid
 from audiotrain.models.parler import ParlerTTS
@@ -45,6 +46,10 @@ USAGE = {
     ),
     "audiotrain": 'import audiotrain\n\nsamples = audiotrain.load({name}{plugins}).generate("your text")',
 }
+CODEC_USAGE = {
+    "transformers": "from transformers import AutoModel\n\ncodec = AutoModel.from_pretrained({name})",
+    "audiotrain": "import audiotrain\n\ncodec = audiotrain.load_codec({name})",
+}
 
 
 def sample_text(voice: TTSModel) -> str:
@@ -66,8 +71,6 @@ def model_card(model: AudioLM, name: str, kind: str, has_sample: bool = False, l
 
     metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": PIPELINE_TAGS[model.makes]}
     metadata["tags"] = ["audiotrain", *(["onnx"] if kind == "piper" else [])]
-    if NON_COMMERCIAL in map(_licence_of, model.sources.values()):
-        metadata["license"] = "cc-by-nc-4.0"
     summary = _summary(model, kind)
     if isinstance(model, TTSModel):
         code = language_named(model.speaking.language).code
@@ -77,6 +80,28 @@ def model_card(model: AudioLM, name: str, kind: str, has_sample: bool = False, l
         if has_sample:
             metadata["widget"] = [{"text": sample_text(model), "output": {"url": SAMPLE_FILE}}]
             summary.append(f"[Hear a sample]({SAMPLE_FILE}).")
+    notes = ["This format leaves behind:", *(f"- {markdown(note)}" for note in left_behind)] if left_behind else []
+    return _card(model, name, metadata, [summary, *_usage(usage, names_a_folder=kind != "piper"), notes], _data(model))
+
+
+def codec_card(codec: Codec, name: str, format: str) -> str:
+    """The README.md of an exported codec."""
+    metadata = {"library_name": format, "pipeline_tag": "audio-to-audio", "tags": ["audiotrain", "audio-codec"]}
+    summary = [
+        f"An audio codec of the kind {markdown_code(codec.kind)}, mono at {codec.sample_rate:,} Hz and "
+        f"{codec.bit_rate / 1000:.3g} kbit/s: {count(codec.codebooks, 'codebook')} of {codec.codebook_size:,} codes "
+        f"at {codec.frame_rate:g} Hz. It holds {_weights(codec)}.",
+        f"To train a model on its tokens, give audiotrain {markdown_code(f'compression_model_checkpoint={name}')}.",
+    ]
+    usage = _usage(CODEC_USAGE[format].format(name=python_string(name)))
+    return _card(codec, name, metadata, [summary, *usage], [_data_sizes(codec)])
+
+
+def _card(
+    model: AudioLM | Codec, name: str, metadata: dict[str, Any], introduction: list[list[str]], data: list[str]
+) -> str:
+    if NON_COMMERCIAL in map(_licence_of, model.sources.values()):
+        metadata = metadata | {"license": "cc-by-nc-4.0"}
     metrics = [f"- {markdown_code(key)}: {value:.4g}" for key, value in model.origin.get("metrics", {}).items()]
     licences = [
         f"- The {markdown(part)} comes from {markdown_code(source)}. Licence: {_licence_of(source)}"
@@ -85,12 +110,9 @@ def model_card(model: AudioLM, name: str, kind: str, has_sample: bool = False, l
     paragraphs = [
         ["---", yaml.safe_dump(metadata, allow_unicode=True, sort_keys=False, width=math.inf).strip(), "---"],
         [f"# {markdown(name)}"],
-        summary,
-        ["```python", usage, "```"],
-        [] if kind == "piper" else ["From the hub, give the repository's name, `USER/NAME`, in place of the folder's."],
-        ["This format leaves behind:", *(f"- {markdown(note)}" for note in left_behind)] if left_behind else [],
+        *introduction,
         ["## Data"],
-        _data(model),
+        data,
         ["## Metrics"],
         metrics or ["None recorded."],
         ["## Licences"],
@@ -99,16 +121,25 @@ def model_card(model: AudioLM, name: str, kind: str, has_sample: bool = False, l
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines) + "\n"
 
 
+def _usage(code: str, names_a_folder: bool = True) -> list[list[str]]:
+    from_the_hub = ["From the hub, give the repository's name, `USER/NAME`, in place of the folder's."]
+    return [["```python", code, "```"], from_the_hub if names_a_folder else []]
+
+
+def _weights(model: AudioLM | Codec) -> str:
+    weights = WEIGHTS.get(model.origin.get("weights", ""), "its source's weights")
+    return f"{weights} at step {model.origin['step']:,}" if "step" in model.origin else weights
+
+
 def _summary(model: AudioLM, kind: str) -> list[str]:
     size = model.lm.config
-    weights = WEIGHTS.get(model.origin.get("weights", ""), "its source's weights")
-    if "step" in model.origin:
-        weights += f" at step {model.origin['step']:,}"
     layout = "mono" if model.channels == 1 else "stereo"
     lines = [
         f"A text-to-{model.makes} model of width {size.dim} with {count(size.num_layers, 'layer')}, over "
-        f"the {model.codec.kind} codec, {layout} at {model.sample_rate:,} Hz. It holds {weights}."
+        f"the {model.codec.kind} codec, {layout} at {model.sample_rate:,} Hz. It holds {_weights(model)}."
     ]
+    if "decoder" in model.origin:
+        lines.append("Its codec has a fine-tuned decoder.")
     if has_beat_grid(model.conditioner) and kind in ("audiotrain", "adapter"):
         lines.append("It has a beat grid, so it keeps to the `bpm` that you give it.")
     if model.lm.can_infill:
@@ -128,11 +159,14 @@ def _summary(model: AudioLM, kind: str) -> list[str]:
     return lines
 
 
-def _data(model: AudioLM) -> list[str]:
+def _data_sizes(model: AudioLM | Codec) -> str:
     data = model.origin.get("data")
-    sizes = f"Trained on {data['train']}; validated on {data['valid']}." if data else "Not recorded."
-    lines = [f"- {markdown(sizes)}"]
-    for maker, clips in ((data or {}).get("labels") or {}).items():
+    return "- " + markdown(f"Trained on {data['train']}; validated on {data['valid']}." if data else "Not recorded.")
+
+
+def _data(model: AudioLM) -> list[str]:
+    lines = [_data_sizes(model)]
+    for maker, clips in ((model.origin.get("data") or {}).get("labels") or {}).items():
         lines.append(f"- The labels of {count(clips, 'clip')} are {markdown(maker)}, apart from any corrections.")
     if model.default_caption:
         lines.append(f"- Its default prompt is {markdown_code(model.default_caption)}.")

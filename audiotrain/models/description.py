@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from audiotrain import migrate
+from audiotrain.codec.base import Codec
 from audiotrain.models.aligned_tts import AlignedTTSModel
 from audiotrain.models.base import LOSSES_PREFIX, AudioLM
 from audiotrain.models.music import MusicModel
@@ -36,6 +37,7 @@ FORMAT = 3  # `migrate.upgrade_description` reads the earlier ones.
 FAMILIES: dict[str, type[AudioLM]] = {cls.family: cls for cls in (MusicModel, TTSModel, AlignedTTSModel, ParlerTTS)}
 # The built-in parts whose stored arguments are checked against their constructors' annotations.
 ANNOTATED_KINDS = {
+    ("codec", "mini"),
     ("codec", "spectral"),
     ("codec", "vocoder"),
     ("text_encoder", "phones"),
@@ -140,6 +142,26 @@ class Description(Schema):
         return parts | {f"conditioners.{name}": (one.group, one.encoder) for name, one in self.conditioners.items()}
 
 
+class CodecDescription(Schema):
+    """What `to_config` writes for a codec that was trained by itself."""
+
+    family: Literal["codec"]
+    codec: Part
+    sources: dict[str, str]
+
+    def parts(self) -> dict[str, tuple[str, Part]]:
+        return {"codec": ("codec", self.codec)}
+
+
+def describes_codec(config: Mapping[str, Any]) -> bool:
+    return config.get("family") == "codec"
+
+
+def parts_of(config: dict[str, Any]) -> dict[str, tuple[str, Part]]:
+    """Check a description of either kind, and return its replaceable parts."""
+    return (CodecDescription if describes_codec(config) else Description).check(config).parts()
+
+
 class DataSizes(Schema):
     train: str
     valid: str
@@ -174,12 +196,16 @@ class _TrainedEncoder(Schema):
         return arguments | {"size": arguments}
 
 
-def to_config(model: AudioLM) -> dict[str, Any]:
-    """A model's `Description`, as plain types."""
-    conditioner = model.conditioner
+def to_config(model: AudioLM | Codec) -> dict[str, Any]:
+    """A model's `Description` or a codec's `CodecDescription`, as plain types."""
 
     def part(group: str, spec: Spec) -> dict[str, Any]:
         return {"kind": registry.kind_of(group, spec.cls), **spec.settings}
+
+    if isinstance(model, Codec):
+        codec = part("codec", model.spec())
+        return {"audiotrain_format": FORMAT, "family": "codec", "codec": codec, "sources": model.sources}
+    conditioner = model.conditioner
 
     def named(reads: Source, encoder: Rebuildable) -> dict[str, Any]:
         return {"reads": reads, "encoder": part("conditioner" if reads == "audio" else "text_encoder", encoder.spec())}
@@ -213,7 +239,7 @@ def current_description(stored: Any, path: Path) -> dict[str, Any]:
             f"{path} has format {stored_format}, and this audiotrain reads up to {FORMAT}. Upgrade audiotrain."
         )
     config = migrate.upgrade_description(stored)
-    for key, (group, part) in Description.check(config).parts().items():
+    for key, (group, part) in parts_of(config).items():
         # transformers checks the arguments of the parts that it builds, and a plug-in checks its own.
         if (group, part.kind) in ANNOTATED_KINDS:
             schema_of(registry.lookup(group, part.kind)).check(part.model_extra, within=key)
@@ -224,17 +250,17 @@ def current_description(stored: Any, path: Path) -> dict[str, Any]:
 
 def specs_of(config: dict[str, Any]) -> dict[str, Spec]:
     """The class and arguments of each of a description's `parts`. Raises `UnusablePart` if a class is not available."""
-    return {key: part.spec(group) for key, (group, part) in Description.check(config).parts().items()}
+    return {key: part.spec(group) for key, (group, part) in parts_of(config).items()}
 
 
-def from_config(config: dict[str, Any], weights: Mapping[str, Tensor]) -> AudioLM:
+def from_config(config: dict[str, Any], weights: Mapping[str, Tensor]) -> AudioLM | Codec:
     """The inverse of `to_config`, given the model's state dict. The weights of any losses in that are left out."""
-    description = Description.check(config)
     specs = specs_of(config)
     weights = {name: tensor for name, tensor in weights.items() if not name.startswith(LOSSES_PREFIX)}
     try:
         with _WithinWeights(weights):
-            model = _build(description, specs)
+            model = specs["codec"]() if describes_codec(config) else _build(Description.check(config), specs)
+        model.sources = dict(config["sources"])
         _load(model, weights)
     except Exception as error:
         custom = [spec.cls.__name__ for spec in specs.values() if not is_built_in(spec.cls)]
@@ -280,7 +306,6 @@ def _build(description: Description, specs: dict[str, Spec]) -> AudioLM:
     if description.descriptions is not None:
         of_family["descriptions"] = description.descriptions
     model = family(codec, conditioner, lm, description.window, Sampling(**dict(description.sampling)), **of_family)
-    model.sources = description.sources
     model.default_caption = description.default_caption
     if description.adapter:
         model.adapter = dict(description.adapter)
@@ -288,7 +313,7 @@ def _build(description: Description, specs: dict[str, Spec]) -> AudioLM:
     return model
 
 
-def _load(model: AudioLM, weights: Mapping[str, Tensor]) -> None:
+def _load(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Give the model copies of the weights in its own precision, so that it outlives a memory-mapped file."""
     own = model.state_dict(keep_vars=True)
     copies = {}

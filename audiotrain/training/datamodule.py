@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import math
 import multiprocessing
+import os
 import signal
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -46,12 +48,14 @@ from audiotrain.training.sources import Sources
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import cache_folder
 from audiotrain.utils.cores import usable_cores
+from audiotrain.utils.errors import UserError
 
 if TYPE_CHECKING:
     from audiotrain.training.solver import Solver
 
 WORKERS_WITH_A_CACHE = 2
 WORKERS_WITHOUT_A_CACHE = 8
+ROUND_TRIP_SECONDS = 10
 
 
 class Example(NamedTuple):
@@ -109,6 +113,13 @@ class DataModule(LightningDataModule):
             return int(batch.lengths.sum()) * batch.audio.shape[1]
         real = batch.tokens != self.batches.source.padding_token
         return int(real.sum() + real[:, 0, 0].sum() * self.batches.source.end_tokens)
+
+    def whole_batch(self, step: int) -> Any:
+        """All of a step's segments as one batch on the CPU, which is the same on every rank. Steps count from 0."""
+        batch = replace(self.batches, share=RankShare())[step]
+        if isinstance(batch, UserError):
+            raise batch
+        return batch
 
     def step_seconds(self, batch: Batch | AudioBatch) -> float:
         """The seconds of audio in the step that a batch belongs to."""
@@ -289,7 +300,7 @@ def make_datamodule(
     return DataModule(
         batches,
         validation if validates else None,
-        _examples(config, corpus, model) if model else [],
+        _examples(config, corpus, model) if model else _round_trip_examples(solver, corpus),
         workers,
         held_out,
         epoch_steps=min(config.optim.updates_per_epoch, config.total_steps),
@@ -347,6 +358,21 @@ def _examples(config: Config, corpus: Corpus, model: AudioLM) -> list[Example]:
         if len(examples) >= wanted:
             break
     return examples[:wanted] or [Example(Prompt())] * wanted
+
+
+def _round_trip_examples(solver: Solver, corpus: Corpus) -> list[Example]:
+    """If a codec is being trained, the middles of a few clips, each with its file's name in place of a prompt."""
+    if not solver.trained_codec:
+        return []
+    config = solver.config
+    wanted, longest = config.dataset.generate.num_samples, config.generate.lm.gen_duration or ROUND_TRIP_SECONDS
+    examples = []
+    for clip in itertools.islice(_candidate_clips(config, corpus, wanted, math.inf), wanted):
+        seconds = min(clip.duration, longest)
+        start = clip.start + (clip.duration - seconds) / 2
+        name = f"{os.path.basename(clip.member or clip.path)}, from {start:.0f} s"
+        examples.append(Example(Prompt(name), replace(clip, start=start, end=start + seconds, duration=seconds)))
+    return examples
 
 
 def _candidate_clips(config: Config, corpus: Corpus, wanted: int, longest: float) -> Iterator[Clip]:

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from audiotrain.checkpoints.loading import open_model
+from audiotrain.checkpoints.codecs import has_same_tokens
+from audiotrain.checkpoints.loading import load_codec, open_model
 from audiotrain.codec.base import Codec, fingerprint_of
+from audiotrain.codec.pretrained import PackagedEncodec
 from audiotrain.config.keys import ConfigData, as_list, flatten
 from audiotrain.config.settings import Config
 from audiotrain.config.targets import class_named_by, kind_named_by
@@ -287,8 +289,15 @@ def _fits(model: AudioLM, actual: ConfigData, key: str, value: Any) -> bool:
 
 
 def _has_weights_of(codec: Codec, checkpoint: str) -> bool:
-    from_pretrained = getattr(type(codec), "from_pretrained", None)
-    if from_pretrained is None:
+    if codec.needs_fitting:
         return False
-    options = {name: value for name, value in codec.settings().items() if name in ("codebooks", "bandwidth")}
-    return from_pretrained(checkpoint, **options).fingerprint() == codec.fingerprint()
+    if isinstance(codec, PackagedEncodec):
+        other: Codec = codec.from_pretrained(checkpoint, **codec.settings())
+    else:
+        other = load_codec(checkpoint)
+    if has_same_tokens(codec, other) and fingerprint_of(other.state_dict()) != fingerprint_of(codec.state_dict()):
+        raise UserError(
+            f"{checkpoint} has another decoder than the codec of init_from, which a fine-tune keeps. Leave "
+            "compression_model_checkpoint out, and give that codec to generate, serve or export as --decoder."
+        )
+    return has_same_tokens(codec, other)

@@ -12,6 +12,7 @@ import numpy as np
 from audiotrain import audio
 from audiotrain.audio.beats import USUAL_BPM
 from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.codec.base import Codec
 from audiotrain.config.settings import Config
 from audiotrain.corpus import summary
 from audiotrain.corpus.clip import Clip
@@ -80,8 +81,10 @@ def print_model(solver: Solver, clips: Sequence[Clip], devices: str) -> None:
         classes |= model.custom_parts() | {f"losses.{name}": type(loss) for name, loss in model.losses.items()}
     channels = model.channels if model else config.channels
     if codec:
-        tokens = f"{codec.codebooks} x {codec.codebook_size} codes at {codec.frame_rate:g} Hz"
-        print_section("Codec", [f"{codec.kind}, frozen: {tokens}{', for each of 2 channels' if channels == 2 else ''}"])
+        in_stereo = ", for each of 2 channels" if channels == 2 else ""
+        print_section("Codec", [f"{codec.kind}, frozen: {_describe_tokens(codec)}{in_stereo}"])
+    elif solver.trained_codec:
+        print_section("Codec", [_describe_trained_codec(solver.trained_codec)])
     else:
         print_section("Audio", [f"{count(channels, 'channel')} at {solver.sample_rate:,} Hz, with no codec"])
     print_section("Model", [weights])
@@ -121,6 +124,17 @@ def print_outcome(solver: Solver, stopped_by: int, seconds: float, training_clip
         info(f"The best checkpoint is {run.checkpoint(best)}.{users}")
     if model:
         print_generate_command(run.path, *_generate_options(solver, model, training_clip))
+    elif solver.trained_codec:
+        print_next_command("evaluate", as_argument(run.path))
+
+
+def _describe_tokens(codec: Codec) -> str:
+    return f"{codec.codebooks} x {codec.codebook_size} codes at {codec.frame_rate:g} Hz"
+
+
+def _describe_trained_codec(codec: Codec) -> str:
+    rates = f"{codec.bit_rate / 1000:.3g} kbit/s, for {codec.sample_rate:,} Hz audio"
+    return f"{codec.kind}, in training: {_describe_tokens(codec)}, {rates}"
 
 
 def _generate_options(solver: Solver, model: AudioLM, training_clip: Clip) -> list[str]:

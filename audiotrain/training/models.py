@@ -73,7 +73,9 @@ def new_model(config: Config, clips: Sequence[Clip]) -> AudioLM:
         lm.start_from_codes(codec.code_vectors())
     check_custom_classes(model)
 
-    if "checkpoint" in config.codec:
+    if codec.origin:
+        model.sources |= codec.sources
+    elif "checkpoint" in config.codec:
         model.sources["codec"] = public_name(config.codec["checkpoint"])
     if isinstance(text_encoder, T5Encoder):
         model.sources["text encoder"] = text_encoder.name

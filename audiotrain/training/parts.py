@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from audiotrain.checkpoints.loading import is_run_or_export, load_codec
 from audiotrain.codec.base import Codec, check_codec, check_sizes
 from audiotrain.config import targets
 from audiotrain.config.keys import ConfigData, as_list, flatten, is_our_target, targets_in
-from audiotrain.config.settings import Config
+from audiotrain.config.settings import Config, is_built_in_codec
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.clip_table import disk_cached
 from audiotrain.data.beats import beat_report
@@ -49,7 +50,9 @@ def plugins_of(config: Config) -> list[Any]:
 def make_codec(config: Config) -> Codec:
     """The codec that `codec.kind` or `codec._target_` names, not yet fitted."""
     options = dict(config.codec)
-    if "kind" in options:
+    if is_built_in_codec(options) and is_run_or_export(str(options.get("checkpoint", ""))):
+        codec = _stored_codec(config)
+    elif "kind" in options:
         cls = registry.lookup("codec", options.pop("kind"))
         codec = _create("codec", cls, "create", Codec, options)
     else:
@@ -60,6 +63,16 @@ def make_codec(config: Config) -> Codec:
     check_sizes(codec)
     if not codec.needs_fitting:
         check_if_plug_in(codec)
+    return codec
+
+
+def _stored_codec(config: Config) -> Codec:
+    """A codec of audiotrain's own making. It must be of the kind that `codec=` has chosen, if that has chosen one."""
+    checkpoint = config.codec["checkpoint"]
+    codec = load_codec(checkpoint, config.codec.get("codebooks"), plugins=plugins_of(config))
+    kind = targets.kind_named_by("codec", config.codec)
+    if kind not in (None, codec.kind):
+        raise UserError(f"{checkpoint} holds a {codec.kind} codec, and codec= has chosen {kind}. Leave codec= out.")
     return codec
 
 

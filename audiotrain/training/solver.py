@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from audiotrain.checkpoints.folder import Resume, RunFolder
 from audiotrain.checkpoints.history import MONITORED
-from audiotrain.checkpoints.loading import model_from_checkpoint
+from audiotrain.checkpoints.loading import language_model, model_from_checkpoint
 from audiotrain.codec.base import Codec
 from audiotrain.config.settings import Config
 from audiotrain.corpus.clip import Clip
@@ -54,7 +54,8 @@ class Solver(LightningModule):
     Keys beside `solver._target_` are the subclass's keyword arguments. Override as little as you need:
 
     - `compute_losses`, for another objective;
-    - `build_model`, for a model of your own, and set `sample_rate` if it takes audio and not tokens;
+    - `build_model`, for a model of your own, and set `sample_rate` if it takes audio and not tokens. If that
+      model is a `Codec`, the run has samples, can be evaluated and exported, and gives other solvers their codec;
     - `configure_optimizers`, `training_step` or `validation_step`, as in any LightningModule. With
       `automatic_optimization = False`, each `training_step` is one step of the run, however many optimizers it steps.
 
@@ -67,6 +68,8 @@ class Solver(LightningModule):
     sample_rate: int | None = None
     # Multipliers by loss name. Other losses have the weight that the config gives them, or else 1.
     loss_weights: Mapping[str, float] = {}
+    # The keys that a `build_model` of your own reads, of init_from, lora.rank, freeze, compile and losses.
+    reads_keys: Sequence[str] = ()
 
     # `audiotrain.build` sets these after the constructor has run. `config` and `run` are set before `build_model`.
     config: Config
@@ -103,7 +106,7 @@ class Solver(LightningModule):
         stored_losses = None
         with registry.providing(parts.plugins_of(config)):
             if self.resume and self.resume.checkpoint["audiotrain"]["model"]:
-                model = model_from_checkpoint(self.resume.path, self.resume.checkpoint, weights="raw")
+                model = language_model(model_from_checkpoint(*self.resume, weights="raw"), self.resume.path)
                 stored_losses = training_state.weights_under(f"model.{LOSSES_PREFIX}", self.resume.checkpoint)
             elif config.init_from:
                 model = finetuning.inherited_model(config, clips)
@@ -211,6 +214,11 @@ class Solver(LightningModule):
         return self.model if isinstance(self.model, AudioLM) else None
 
     @property
+    def trained_codec(self) -> Codec | None:
+        """The model if it is a codec."""
+        return self.model if isinstance(self.model, Codec) else None
+
+    @property
     def token_codec(self) -> Codec | None:
         """The codec that makes the batches' tokens. None if the batches are audio."""
         return self.model.codec if self.language_model else self.frozen_codec
@@ -303,6 +311,7 @@ class Solver(LightningModule):
         checkpoint["audiotrain"] = {
             "model": to_config(model) if model else None,
             **({} if model else {"built_by": registry.display_name(type(self))}),
+            **({"codec": to_config(self.trained_codec)} if self.trained_codec else {}),
             "metrics": {name: self.metrics[name] for name in reported if name in self.metrics},
             **self.provenance,
         }
@@ -344,8 +353,8 @@ def check_solver(solver: Solver, is_sharded: bool) -> None:
         )
     keys = {"init_from": config.init_from, "lora.rank": config.lora.rank, "freeze": config.freeze}
     keys |= {"compile": config.compile, "losses": any(config.losses.values())}
-    if model is None and any(keys.values()):
-        unread = listing(key for key, value in keys.items() if value)
+    unread = listing(key for key, value in keys.items() if value and key not in solver.reads_keys)
+    if model is None and unread:
         console.warn(f"{name} builds its own model, so these keys have no effect unless it reads them: {unread}.")
     if not solver.overrides("configure_optimizers"):
         check_optimizer(config, solver.trainable())

@@ -35,6 +35,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "encodec": "audiotrain.codec.pretrained:Encodec",
         "encodec_24khz": "audiotrain.codec.pretrained:PackagedEncodec",
         "mimi": "audiotrain.codec.pretrained:Mimi",
+        "mini": "audiotrain.codec.mini:Mini",
         "spectral": "audiotrain.codec.spectral:Spectral",
         "vocoder": "audiotrain.codec.vocoder:Vocoder",
     },

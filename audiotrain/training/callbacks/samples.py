@@ -1,4 +1,4 @@
-"""Callbacks that generate from a language model as it trains. For any other model they do nothing."""
+"""Callbacks that make audio with a language model or a codec as it trains. For any other model they do nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from audiotrain import audio
 from audiotrain.checkpoints.history import flat_scores
+from audiotrain.codec.base import Codec
 from audiotrain.config.values import AtLeast2, NonNegativeInt, Positive, Seed, Text, TextList
 from audiotrain.metrics.base import metrics_for, table
 from audiotrain.metrics.evaluation import EvaluationData, Judges, evaluate_model
@@ -37,13 +38,19 @@ class _Generating(StepCallback):
     def generate(self, model: AudioLM, step: int) -> None:
         raise NotImplementedError
 
+    def round_trip(self, codec: Codec, step: int) -> None:
+        """In place of `generate`, if the run trains a codec."""
+
     def after_step(self, step: int) -> None:
-        model = self.solver.language_model
-        if model is None or not self.due(self.every_steps) or self.trainer.should_stop:
+        model, codec = self.solver.language_model, self.solver.trained_codec
+        if not (model or codec) or not self.due(self.every_steps) or self.trainer.should_stop:
             return
-        with self._as_exported(model), console.log_errors(f"no {self.makes} at step {step}"):
-            if self.trainer.is_global_zero:
-                self.generate(model, step)
+        with self._as_exported(), console.log_errors(f"no {self.makes} at step {step}"):
+            if model and self.trainer.is_global_zero:
+                with self._decoding_fast(model):
+                    self.generate(model, step)
+            elif codec and self.trainer.is_global_zero:
+                self.round_trip(codec, step)
         self.trainer.strategy.barrier()
 
     @property
@@ -52,14 +59,18 @@ class _Generating(StepCallback):
         return ema if ema and ema.use else None
 
     @contextmanager
-    def _as_exported(self, model: AudioLM) -> Iterator[None]:
-        """Averaged weights if there are any, the fast decoding path, and no dropout or gradients."""
+    def _as_exported(self) -> Iterator[None]:
+        """Averaged weights if there are any, and no dropout or gradients."""
+        averaged = self.ema.averaged() if self.ema else nullcontext()
+        with evaluating(self.solver), averaged, torch.no_grad(), self.solver.running_alone():
+            yield
+
+    @contextmanager
+    def _decoding_fast(self, model: AudioLM) -> Iterator[None]:
         was_fast = model.lm.fast
         model.lm.fast = not isinstance(self.trainer.strategy, ShardedStrategy)  # The fast path skips FSDP's hooks.
         try:
-            averaged = self.ema.averaged() if self.ema else nullcontext()
-            with evaluating(self.solver), averaged, torch.no_grad(), self.solver.running_alone():
-                yield
+            yield
         finally:
             model.lm.fast = was_fast
 
@@ -97,6 +108,20 @@ class Samples(_Generating):
             self._write(model, step, number, example, generated[number])
         self._wrote_references = True
 
+    def round_trip(self, codec: Codec, step: int) -> None:
+        samples, rate = self.solver.run.samples, codec.sample_rate
+        for number, (prompt, clip) in enumerate(self.solver.data.examples):
+            assert clip
+            real = clip.read(rate)
+            _, decoded = codec.round_trip(real)
+            samples.write(step, number, prompt.text, decoded, rate)
+            if not self._wrote_references:
+                samples.write_reference(step, number, real, None, rate)
+            if isinstance(self.trainer.logger, TensorBoardLogger):
+                sounds = {"real": real, "round_trip": decoded}
+                _add_to_tensorboard(self.trainer.logger.experiment, step, number, prompt, sounds, rate)
+        self._wrote_references = True
+
     def _write(self, model: AudioLM, step: int, number: int, example: Example, tokens: Tensor) -> None:
         run = self.solver.run
         prompt, clip = example
@@ -111,22 +136,21 @@ class Samples(_Generating):
             round_trip = model.to_audio(model.to_tokens(sounds["real"]))
             run.samples.write_reference(step, number, sounds["real"], round_trip, model.sample_rate)
         if isinstance(self.trainer.logger, TensorBoardLogger):
-            _add_to_tensorboard(self.trainer.logger.experiment, model, step, number, prompt, tokens, sounds)
+            board, attention = self.trainer.logger.experiment, model.attention_map(prompt, tokens)
+            _add_to_tensorboard(board, step, number, prompt, sounds, model.sample_rate)
+            if attention is not None:
+                board.add_image(f"attention/{number}", pictures.attention(attention), step, dataformats="HWC")
 
 
 def _add_to_tensorboard(
-    board: Any, model: AudioLM, step: int, number: int, prompt: Prompt, tokens: Tensor, sounds: dict[str, np.ndarray]
+    board: Any, step: int, number: int, prompt: Prompt, sounds: dict[str, np.ndarray], rate: int
 ) -> None:
     mono = {name: audio.mixed_down(sound) for name, sound in sounds.items()}  # TensorBoard takes no stereo.
     for name, sound in mono.items():
-        board.add_audio(f"{name}/{number}", audio.within_full_scale(sound), step, model.sample_rate)
+        board.add_audio(f"{name}/{number}", audio.within_full_scale(sound), step, rate)
     board.add_text(f"prompt/{number}", markdown(_describe(prompt)), step)
-    images = {f"spectrogram_{'_and_'.join(mono)}": pictures.spectrograms(list(mono.values()), model.sample_rate)}
-    attention = model.attention_map(prompt, tokens)
-    if attention is not None:
-        images["attention"] = pictures.attention(attention)
-    for name, image in images.items():
-        board.add_image(f"{name}/{number}", image, step, dataformats="HWC")
+    picture = pictures.spectrograms(list(mono.values()), rate)
+    board.add_image(f"spectrogram_{'_and_'.join(mono)}/{number}", picture, step, dataformats="HWC")
 
 
 def _describe(prompt: Prompt) -> str:
