@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -390,7 +391,8 @@ class AudioSource(BatchSource):
         lengths = [self._length(segment) for segment in segments] or [0]
         audio = torch.zeros(len(lengths), self.framing.channels, self.samples)
         for row, segment in enumerate(segments):
-            window = self.framing.read(segment.audio, segment.first, segment.frames)
+            # A change of speed goes through an FFT, which is several times slower for a length with a large prime factor.
+            window = self.framing.read(segment.audio, segment.first, next_fast_len(segment.frames, real=True))
             samples = self.framing.augmented([window], self.augmentation, audio.device)[0]
             audio[row, :, : lengths[row]] = samples[:, : lengths[row]]
         return AudioBatch(audio, torch.tensor(lengths), scored, seed, [segment.audio.clip for segment in segments])
