@@ -339,3 +339,28 @@ def write_tar(path, files):
             entry = tarfile.TarInfo(name)
             entry.size = len(content)
             tar.addfile(entry, io.BytesIO(content))
+
+
+# The smallest codecs that `solver=compression` and `solver=compression/mini` train.
+CODEC_RUN = [
+    "dataset.batch_size=4",
+    "dataset.segment_duration=0.2",
+    "dataset.valid.num_samples=2",
+    "dataset.generate.num_samples=1",
+    "optim.steps=4",
+    "logging.every_steps=1",
+    "logging.log_tensorboard=false",
+    "generate.every_steps=0",
+    "trainer.accelerator=cpu",
+]
+SMALL_DISCRIMINATOR = ["msstftd={filters:2,n_ffts:[256,128],hop_lengths:[128,64]}"]
+TINY_CODECS = {
+    "encodec": ["solver=compression", "seanet={n_filters:2,dimension:8,lstm:1}", "rvq.bins=16", *SMALL_DISCRIMINATOR],
+    "mini": ["solver=compression/mini", "model.width=16", "model.dimensions=8", "rvq.bins=16"],
+}
+
+
+def tiny_codec_command(kind, dset, run, *overrides):
+    """With `kind` None, the command fine-tunes the codec that the overrides name."""
+    start = TINY_CODECS[kind] if kind else ["solver=compression", *SMALL_DISCRIMINATOR, "adversarial.warmup=2"]
+    return [*start, *CODEC_RUN, f"dset={dset}", f"run_dir={run}", *overrides]

@@ -174,3 +174,35 @@ class Masked(audiotrain.nn.LanguageModel):
             drawn = sample(torch.lerp(null, conditioned, sampling.guidance).transpose(1, 2), sampling, generator)
             tokens = torch.where((tokens == self.padding_token) & (steps % self.passes == number), drawn, tokens)
         yield tokens[..., prefix.shape[2] :]
+
+
+class Frames(audiotrain.TrainableCodec):
+    """A linear codec, which is registered by the test that uses it."""
+
+    sample_rate, hop, codebooks, codebook_size = 8000, 16, 2, 8
+    decoder_weights = ("synthesis.",)
+
+    def __init__(self, dim=4):
+        super().__init__()
+        self.analysis, self.synthesis = torch.nn.Linear(self.hop, dim), torch.nn.Linear(dim, self.hop)
+        self.register_buffer("codes", torch.zeros(self.codebooks, self.codebook_size, dim))
+
+    def to_latents(self, features):
+        return self.analysis(features.unflatten(1, (-1, self.hop)))
+
+    def from_latents(self, latents):
+        return self.synthesis(latents).flatten(1)
+
+    def code_vectors(self):
+        return self.codes
+
+    def set_code_vectors(self, vectors):
+        self.codes.copy_(vectors)
+
+    def encode(self, audio):
+        latents = self.to_latents(audio)
+        first = torch.cdist(latents, self.codes[0]).argmin(2)
+        return torch.stack([first, torch.cdist(latents - self.codes[0, first], self.codes[1]).argmin(2)], 1)
+
+    def decode(self, tokens):
+        return self.from_latents(self.codes[0, tokens[:, 0]] + self.codes[1, tokens[:, 1]])

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -388,10 +387,12 @@ class AudioSource(BatchSource):
         return Prompt()
 
     def batch(self, segments: Sequence[Segment], prompts: Sequence[Prompt], scored: int, seed: int = 0) -> Any:
+        from scipy.fft import next_fast_len  # It would add a third of a second to the start of every command.
+
         lengths = [self._length(segment) for segment in segments] or [0]
         audio = torch.zeros(len(lengths), self.framing.channels, self.samples)
         for row, segment in enumerate(segments):
-            # A change of speed goes through an FFT, which is several times slower for a length with a large prime factor.
+            # A change of speed takes an FFT, which is several times slower if its length has a large prime factor.
             window = self.framing.read(segment.audio, segment.first, next_fast_len(segment.frames, real=True))
             samples = self.framing.augmented([window], self.augmentation, audio.device)[0]
             audio[row, :, : lengths[row]] = samples[:, : lengths[row]]

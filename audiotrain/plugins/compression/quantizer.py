@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from audiotrain.codec.spectral import kmeans, nearest
 
+DECAY_WARMUP_STEPS = 10
 NEW_CODE_USAGE = 0.5  # A replaced code starts with this share of the mean usage, so that it has time to find its place.
 
 
@@ -63,8 +64,14 @@ class CodebookLearner(nn.Module):
         if vectors.shape[1]:
             self._candidates = vectors
 
-    def updated_codes(self, codes: Tensor, sum_over_ranks: Callable[[Tensor], Tensor]) -> Tensor:
-        """Move each code towards the vectors that chose it in this step. Every rank must call this."""
+    def updated_codes(
+        self, codes: Tensor, sum_over_ranks: Callable[[Tensor], Tensor], age: int | None = None
+    ) -> Tensor:
+        """Move each code towards the vectors that chose it in this step. Every rank must call this.
+
+        A new encoder changes fast and would leave its codes behind, so the decay starts low at an `age` of 0 steps.
+        """
+        decay = self.decay if age is None else min(self.decay, (age + 1) / (age + DECAY_WARMUP_STEPS))
         assert self._sums is not None
         totals, candidates = sum_over_ranks(self._sums), self._candidates
         self._sums = self._candidates = None
@@ -73,8 +80,8 @@ class CodebookLearner(nn.Module):
         sums, counts = totals[..., :-1], totals[..., -1]
         if not self.usage.any():  # The codes are a trained codec's, so each starts as well used.
             self.usage += counts.mean()
-        self.usage.lerp_(counts, 1 - self.decay)
-        rate = (1 - self.decay) / self.usage.clamp(min=1e-12)
+        self.usage.lerp_(counts, 1 - decay)
+        rate = (1 - decay) / self.usage.clamp(min=1e-12)
         codes = codes + rate[..., None] * (sums - counts[..., None] * codes)
         if candidates is None:  # This rank had no audio, and will be sent the codes of the first rank.
             return codes

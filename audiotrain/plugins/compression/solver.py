@@ -136,7 +136,8 @@ class CompressionSolver(Solver):
 
         self.balancer.end_step(sum_over_ranks)
         if self.trains_codebooks:
-            self.model.set_code_vectors(self.codebooks.updated_codes(self.model.code_vectors(), sum_over_ranks))
+            age = None if self.config.init_from else self.global_step
+            self.model.set_code_vectors(self.codebooks.updated_codes(self.model.code_vectors(), sum_over_ranks, age))
 
     def _rows_of(self, batch: AudioBatch) -> tuple[Tensor, Tensor]:
         """The audio as [B, T * hop], with a row for each channel, and where in that it is real."""
@@ -148,7 +149,7 @@ class CompressionSolver(Solver):
     def _reconstruct(self, audio: Tensor, is_real: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The decoder's output, what that should be, and any commitment loss. Only the networks run under autocast."""
         codec = self.model
-        if not (self.trains_encoder or self.trains_codebooks) and self.predicts_audio:
+        if not isinstance(codec, TrainableCodec):
             with torch.autocast(self.device.type, enabled=False):
                 tokens = codec.encode(audio)
             return codec.decode(tokens), audio, {}
