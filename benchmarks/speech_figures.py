@@ -14,7 +14,7 @@ import numpy as np
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.commands.evaluate import evaluation_data
+from audiotrain.commands.held_out import evaluation_data
 from audiotrain.data.sampler import BucketSampler, Sampler
 from audiotrain.metrics.speech import EvaluationASR, error_rates
 from audiotrain.models.tts import TTSModel

@@ -22,7 +22,7 @@ MONITORED = (VALIDATION_ERROR, VALIDATION_LOSS, "valid/loss")  # The first of th
 VOICE_LOSS = "train/duration"  # Only a tts/voice run logs this.
 RESTART = "validation_restarts"  # Logged at the first step after the validation set has changed.
 CLEAR_DIFFERENCE = 0.02  # In nats per token. A smaller difference in validation loss is treated as noise.
-# The rows of an evaluation, with their titles.
+# The rows of an evaluation, with their titles. A codec's evaluation has no "model".
 ROWS = {"real": "real audio", "codec": "codec round trip", "model": "model"}
 GIVEN_PREFIX = "given_"  # Marks an evaluation on audio or text that the user gave, which may not be held out.
 
@@ -144,7 +144,7 @@ class _Evaluation(Schema):
     split: str
     real: Scores
     codec: Scores
-    model: Scores
+    model: Scores = Field(default_factory=dict)
     seconds: float = 0.0
     scorer: str = ""
     reference_clips: int | None = None
@@ -166,13 +166,19 @@ def _length(value: float | list[float]) -> int | None:
     return len(value) if isinstance(value, list) else None
 
 
+def judged_row(results: Record) -> str:
+    """The row that an evaluation is about. The other rows are its baselines."""
+    return "model" if "model" in results else "codec"
+
+
 def write_evaluation(folder: Path, results: Record, given: bool) -> None:
     """Store results, unless a fuller evaluation of the same weights exists. Reports and model cards show that one."""
     prefix = GIVEN_PREFIX if given else ""
     path = folder / f"{prefix}{step_name(results['step'])}_{results['weights']}.json"
     for stored in read_evaluations(folder, given):
         if _subject(stored) == _subject(results) and _coverage(stored) > _coverage(results):
-            size = f"{console.count(len(stored['model']), 'measure')} on {console.count(stored['clips'], 'clip')}"
+            measures = console.count(len(stored[judged_row(stored)]), "measure")
+            size = f"{measures} on {console.count(stored['clips'], 'clip')}"
             console.warn(f"the run keeps its fuller evaluation, of {size}. To replace it, delete {path}.")
             return
     write_text(path, json.dumps(results) + "\n")
@@ -183,7 +189,7 @@ def _subject(results: Record) -> tuple[object, ...]:
 
 
 def _coverage(results: Record) -> tuple[int, ...]:
-    return results.get("text_file", {}).get("lines", 0), results["clips"], len(results["model"])
+    return results.get("text_file", {}).get("lines", 0), results["clips"], len(results[judged_row(results)])
 
 
 def read_evaluations(folder: Path, given: bool) -> list[Record]:
@@ -206,7 +212,7 @@ def flat_scores(results: Record) -> dict[str, float]:
     """An evaluation as logs and model cards hold it, such as {"model/wer": 0.1, "real/perplexity_1": 20}."""
     scores: dict[str, float] = {}
     for row in ROWS:
-        for measure, value in results[row].items():
+        for measure, value in results.get(row, {}).items():
             if isinstance(value, list):
                 scores |= {f"{row}/{measure}_{codebook}": score for codebook, score in enumerate(value, 1)}
             else:

@@ -60,7 +60,11 @@ def load(
     - `plugins`: the modules, module names or classes that hold the model's custom parts, unless those are registered.
     """
     target = usable_device(device)
-    loaded = open_model(model, weights, base, checkpoint, plugins, decoder).merge_lora().to(target).eval()
+    return for_inference(open_model(model, weights, base, checkpoint, plugins, decoder), target, precision)
+
+
+def for_inference(model: AudioLM, device: torch.device, precision: str) -> AudioLM:
+    loaded = model.merge_lora().to(device).eval()
     set_precision(loaded.lm, precision)
     loaded.lm.fast = True
     return loaded

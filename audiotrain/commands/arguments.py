@@ -67,6 +67,8 @@ DEVICE_HELP = "cpu, cuda or cuda:N (default: a GPU if there is one)"
 CONFIG_DIR_HELP = "a folder of your own configs, searched as well as the built-in ones"
 CONFIG_NAME_HELP = "the primary config file in that folder"
 CACHE_HELP = "the cache folder, if it is not the default one"
+STORED_CODEC = "a codec: a run of solver=compression, an export, an EnCodec, a DAC or a Mimi"
+CODEC_OPTION = "an option of codec= such as spectral"
 LUFS = re.compile(r"-[1-6]?\d(\.\d*)?")  # Above -70, which BS.1770 treats as silence.
 
 
@@ -161,9 +163,9 @@ def _add_plugin(parser: Parser) -> None:
     parser.add_argument("--plugin", dest="plugins", action="append", default=[], metavar="MODULE", help=text)
 
 
-def _add_model(parser: Parser) -> None:
+def _add_model(parser: Parser, or_else: str = "") -> None:
     text = "a run folder or a checkpoint; or an export, a MusicGen or a Parler-TTS, by folder or hub name"
-    parser.add_argument("model", metavar="MODEL", help=text)
+    parser.add_argument("model", metavar="MODEL", help=f"{text}; or {or_else}" if or_else else text)
 
 
 def _add_loading(parser: Parser, inference: bool = True) -> None:
@@ -348,41 +350,63 @@ def _parse_loudness(text: str) -> float | None:
     return float(text)
 
 
+def _add_scoring(add: Callable[..., Any]) -> None:
+    """The options that `evaluate` shares with a comparison of codecs."""
+    add("--task", choices=["speech", "music"], help="codecs: what the audio holds (default: detected)")
+    add("--asr", help="speech: the Whisper model that measures WER, by hub name or folder (default: whisper-base)")
+    text = "a plug-in metric to compute; may be repeated (default: all that are installed)"
+    add("--metric", dest="metrics", action="append", metavar="KIND", help=text)
+    add("--limit", type=int, default=200, metavar="CLIPS", help="use at most this many clips; 0 for all (default: 200)")
+
+
 def evaluate_options(parser: Parser) -> None:
-    parser.description = "Score a model on held-out audio. Real audio and its codec round trip are scored as baselines."
-    _add_model(parser)
+    parser.description = (
+        "Score a model on held-out audio, with real audio and its codec round trip as baselines. Or score a codec: "
+        "its bit rate, its codebook use, and how closely its round trip matches the audio."
+    )
+    _add_model(parser, or_else=f"{STORED_CODEC}, or {CODEC_OPTION}")
     add = parser.add_argument
-    add("overrides", nargs="*", metavar="KEY=VALUE", help="settings for reading --dset: datasource.layout=table")
+    text = "settings for reading --dset or for a codec: datasource.layout=table codec.codebooks=32"
+    add("overrides", nargs="*", metavar="KEY=VALUE", help=text)
     add("--dset", metavar="PATH", help="the audio to evaluate on (default: the run's held-out clips)")
+    add("--codec", action="store_true", help="score the model's codec, and not the model")
     add(
         "--text-file",
         metavar="LINES",
         help="speech: sentences to speak, one on each line, instead of the held-out ones",
     )
-    add("--asr", help="speech: the Whisper model that measures WER, by hub name or folder (default: whisper-base)")
     add("--scorer", help="music: a CLAP model or another audio encoder, or none (default: a CLAP trained on music)")
-    text = "a plug-in metric to compute; may be repeated (default: all that are installed)"
-    add("--metric", dest="metrics", action="append", metavar="KIND", help=text)
-    add("--limit", type=int, default=200, metavar="CLIPS", help="use at most this many clips; 0 for all (default: 200)")
+    _add_scoring(add)
     add("--seed", type=int, default=0, help="the random seed (default: 0)")
-    add("--json", action="store_true", help="print JSON; for speech, this includes each clip's transcription")
+    add("--json", action="store_true", help="print JSON; for a speech model, this includes each clip's transcription")
     _add_loading(parser)
 
 
 def compare_options(parser: Parser) -> None:
     parser.description = (
         "Print the settings in which runs differ, next to their metrics. Runs that differ only in seed are also "
-        "averaged, with a 95% confidence interval."
+        "averaged, with a 95% confidence interval. With --dset, score codecs on the same audio instead."
     )
     add = parser.add_argument
-    add("runs", metavar="RUN", nargs="+", help="a run folder, or a folder of runs such as a sweep's")
+    text = f"a run folder, or a folder of runs such as a sweep's; with --dset, {STORED_CODEC}, or {CODEC_OPTION}"
+    add("runs", metavar="RUN", nargs="+", help=text)
     add("--checkpoint", metavar=CHECKPOINT, help="show the metrics as of this checkpoint (default: the latest logged)")
     add("--json", action="store_true", help="print JSON")
 
+    text = "A codec.KEY=VALUE applies to the codec before it, and a datasource.KEY=VALUE to the audio."
+    add = parser.add_argument_group("comparing codecs", text).add_argument
+    add("--dset", metavar="PATH", help="the audio to score every codec on")
+    _add_scoring(add)
+    add("--device", default="auto", help=DEVICE_HELP)
+    _add_plugin(parser)
+
 
 def export_options(parser: Parser) -> None:
-    parser.description = "Write a model, with its codec, text encoder and model card, to a self-contained folder."
-    _add_model(parser)
+    parser.description = (
+        "Write a model, with its codec, text encoder and model card, to a self-contained folder. "
+        "A codec is written by itself, in the format audiotrain or transformers."
+    )
+    _add_model(parser, or_else=STORED_CODEC)
     add = parser.add_argument
     add("out", metavar="OUT", help="a new or empty folder")
     text = "the library that will load the model (default: audiotrain)"

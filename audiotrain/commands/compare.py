@@ -1,14 +1,14 @@
-"""`compare`: runs side by side, and averaged over seeds. It reads only the runs' folders, and imports no torch."""
+"""`compare`: runs side by side, and averaged over seeds. That reads only the runs' folders, with no torch."""
 
 import json
 import os
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from audiotrain import migrate
 from audiotrain.checkpoints import history
@@ -17,12 +17,17 @@ from audiotrain.checkpoints.history import flat_scores
 from audiotrain.checkpoints.reading import CheckpointChoice, parse_which
 from audiotrain.config.keys import INHERITED, TARGET, flatten, is_our_target
 from audiotrain.metrics.base import method
-from audiotrain.report.comparison import ComparedRun, Comparison, SeedGroup
+from audiotrain.report.comparison import CodecComparison, ComparedRun, Comparison, SeedGroup
 from audiotrain.utils.errors import UserError, listing
 from audiotrain.utils.files import StrPath
+from audiotrain.utils.registry import PlugIns
+
+if TYPE_CHECKING:
+    from audiotrain.codec.base import Codec
 
 NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e-?\d+)?)")
 MAX_LISTED_KEYS = 3
+FOR_CODECS = "To compare codecs, add the audio to score them on: --dset PATH."
 ABSENT = object()  # The value of a key that a run's config lacks.
 # A validation loss is per token of one codec, on fixed excerpts of fixed clips. These keys change the codec or clips.
 CODEC_KEYS = ("codec.", "compression_model_checkpoint", "sample_rate")
@@ -43,7 +48,18 @@ class _Run:
     data_digests: tuple[str, ...]  # One for each dataset that the run has had. Earlier releases stored none.
 
 
-def compare(*runs: StrPath | Iterable[StrPath], checkpoint: CheckpointChoice = None) -> Comparison:
+def compare(
+    *runs: "StrPath | Codec | Iterable[StrPath | Codec]",
+    checkpoint: CheckpointChoice = None,
+    dset: StrPath | Sequence[StrPath] | None = None,
+    overrides: Mapping[str, Any] | Sequence[str] | None = None,
+    task: str | None = None,
+    asr: str | None = None,
+    metrics: Sequence[str] | None = None,
+    limit: int = 200,
+    device: str = "auto",
+    plugins: PlugIns = None,
+) -> Comparison | CodecComparison:
     """Compare runs' settings and metrics. Print the result, or read its `runs`, `groups` and `warnings`.
 
     Give run folders, a list of them, or a folder such as a sweep's, which stands for all the runs under it. The
@@ -51,9 +67,25 @@ def compare(*runs: StrPath | Iterable[StrPath], checkpoint: CheckpointChoice = N
     is shown without metrics, and with a warning.
 
     Runs that differ only in `seed` form a group, which has each metric's mean and its 95% confidence interval.
+
+    With `dset`, the arguments are codecs, as `evaluate` takes them, and the other options are those of `evaluate`. All
+    are scored on the same excerpts, and the result maps each codec's name to its evaluation. An argument such as
+    "codec.codebooks=32" applies to the codec before it.
     """
     which = parse_which(checkpoint)
-    folders = _find_runs(runs)
+    given: list[Any] = []
+    for argument in runs:
+        given += argument if isinstance(argument, Iterable) and not isinstance(argument, str) else [argument]
+    if not given:
+        raise UserError("There is nothing to compare. Give run folders, or a folder that holds some.")
+    if dset:
+        from audiotrain.commands.evaluate_codecs import compare_codecs
+
+        return compare_codecs(given, dset, overrides, which, task, asr, metrics, limit, device, plugins)
+    if overrides or task or asr or metrics or plugins or (limit, device) != (200, "auto"):
+        raise UserError("Those options are for scoring codecs, which needs audio. Add --dset PATH, or leave them out.")
+
+    folders = _find_runs(given)
     configs = [_flat_config(folder) for folder in folders]
     settings = _differing_settings(configs)
     steps, warnings = _steps_to_show(folders, which)
@@ -70,20 +102,19 @@ def compare(*runs: StrPath | Iterable[StrPath], checkpoint: CheckpointChoice = N
 # Finding and reading the runs.
 
 
-def _find_runs(arguments: Sequence[StrPath | Iterable[StrPath]]) -> list[RunFolder]:
-    given: list[StrPath] = []
-    for argument in arguments:
-        given += [argument] if isinstance(argument, str | os.PathLike) else argument
-    if not given:
-        raise UserError("There is nothing to compare. Give run folders, or a folder that holds some.")
-
+def _find_runs(given: Sequence[Any]) -> list[RunFolder]:
     found: dict[Path, RunFolder] = {}
     for name in given:
+        if not isinstance(name, str | os.PathLike):
+            raise UserError(f"A {type(name).__name__} is not a run folder.", FOR_CODECS)
         path = Path(name).expanduser()
         # A run can have a sweep inside it. Next to other arguments, its folder stands only for the run itself.
         below = [] if is_run(path) and len(given) > 1 else sorted(runs_under(path), key=_numeric_order)
         for run in [path, *below] if is_run(path) or not below else below:
-            found.setdefault(run.resolve(), RunFolder.existing(run))
+            try:
+                found.setdefault(run.resolve(), RunFolder.existing(run))
+            except UserError as error:
+                raise UserError(*error.args, FOR_CODECS) from error
     return list(found.values())
 
 
@@ -135,7 +166,7 @@ def _read_run(name: str, folder: RunFolder, config: dict[str, Any], settings: di
         metrics |= {key: value for key, value in record.items() if key.startswith("valid/") and key not in standard}
 
     return _Run(
-        ComparedRun(name, str(folder.path.absolute()), settings, metrics, _model_scores(evaluation)),
+        ComparedRun(name, str(folder.path.absolute()), settings, metrics, _own_scores(evaluation)),
         config,
         last_step,
         history.validation_metric(records),
@@ -149,9 +180,11 @@ def _latest(values: dict[int, float]) -> float | None:
     return values[max(values)] if values else None
 
 
-def _model_scores(evaluation: dict[str, Any] | None) -> dict[str, float]:
-    scores = flat_scores(evaluation) if evaluation else {}
-    own = {name.removeprefix("model/"): score for name, score in scores.items() if name.startswith("model/")}
+def _own_scores(evaluation: dict[str, Any] | None) -> dict[str, float]:
+    if not evaluation:
+        return {}
+    scores, prefix = flat_scores(evaluation), f"{history.judged_row(evaluation)}/"
+    own = {name.removeprefix(prefix): score for name, score in scores.items() if name.startswith(prefix)}
     # Even a poor model finds its own samples likely, so perplexity is taken from the real audio.
     return {name: scores.get(f"real/{name}", score) if "perplexity" in name else score for name, score in own.items()}
 

@@ -253,8 +253,13 @@ def _evaluate(args: Namespace) -> None:
 def _compare(args: Namespace) -> None:
     from audiotrain.commands.compare import compare
 
-    comparison = compare(args.runs, checkpoint=args.checkpoint)
-    console.info_lines(json.dumps(comparison.to_dict()) if args.json else str(comparison))
+    options = vars(args)
+    as_json = options.pop("json")
+    if args.dset:
+        with _importing_torch():
+            importlib.import_module("audiotrain.commands.evaluate_codecs")
+    comparison = compare(options.pop("runs"), **options)
+    console.info_lines(json.dumps(comparison.to_dict()) if as_json else str(comparison))
 
 
 def _export(args: Namespace) -> None:
@@ -331,13 +336,11 @@ COMMANDS = {
         "write train and validation manifests that AudioCraft also reads", cli.prepare_options, _prepare
     ),
     "generate": Command("generate audio from a run, a checkpoint or an export", cli.generate_options, _generate),
-    "evaluate": Command(
-        "score a model, next to real audio and the codec's round trip", cli.evaluate_options, _evaluate
-    ),
+    "evaluate": Command("score a model or a codec on held-out audio", cli.evaluate_options, _evaluate),
     "compare": Command(
-        "show the settings that differ between runs, next to their metrics", cli.compare_options, _compare
+        "set runs side by side with their metrics, or score codecs on the same audio", cli.compare_options, _compare
     ),
-    "export": Command("write a self-contained model folder that loads offline", cli.export_options, _export),
+    "export": Command("write a model or a codec to a folder that loads offline", cli.export_options, _export),
     "report": Command("write one HTML page with a run's losses, samples and metrics", cli.report_options, _report),
     "serve": Command(
         "start a web page and an OpenAI-compatible API for models, runs and datasets", cli.serve_options, _serve

@@ -3,12 +3,12 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from audiotrain.checkpoints.history import ROWS
+from audiotrain.checkpoints.history import ROWS, judged_row
 from audiotrain.utils import registry
 from audiotrain.utils.console import count
 from audiotrain.utils.errors import UserError, listing, printable
@@ -22,8 +22,16 @@ class Measure(NamedTuple):
     number_format: str = ".4g"
 
 
+CODEC_MEASURES = {
+    "bit_rate": Measure("bit rate (bit/s)", ",.0f"),
+    "codebook_use": Measure("codebook use", ".0%"),
+    "si_snr": Measure("SI-SNR (dB)", ".1f"),
+    "stft_distance": Measure("STFT distance", ".3f"),
+    "onset_correlation": Measure("onset correlation", ".3f"),
+    "chroma_correlation": Measure("chroma correlation", ".3f"),
+}
 # The built-in measures, in the order shown. Any other name is a plug-in's kind.
-MEASURES = {
+MEASURES = CODEC_MEASURES | {
     "wer": Measure("word errors (WER)", ".1%"),
     "cer": Measure("character errors (CER)", ".1%"),
     "mos": Measure("predicted MOS", ".2f"),
@@ -53,7 +61,8 @@ class Evaluation(dict[str, Any]):
     """What `audiotrain.evaluate` returns: a dictionary that JSON can hold, and that prints as a table.
 
     "real", "codec" and "model" each map the measures' names to their values: for held-out audio, for its round trip
-    through the codec, and for the model. The other keys say what was measured, and how.
+    through the codec, and for the model. A codec's evaluation has no "model". The other keys say what was measured,
+    and how.
     """
 
     def __str__(self) -> str:
@@ -69,20 +78,25 @@ class Evaluation(dict[str, Any]):
 
 
 def table(results: dict[str, Any]) -> list[list[str]]:
-    """The results as rows of text: a header, and then each measure's title and its three values."""
+    """The results as rows of text: a header, and then each measure's title and its value in each row that has any."""
     titles = ROWS | {"model": "model, text file"} if "text_file" in results else ROWS
-    lines = [["", *titles.values()]]
-    built_in = [name for name in MEASURES if name in results["model"]]
-    plugged_in = [name for name in results["model"] if name not in MEASURES]
-    for name in built_in + plugged_in:
-        title, number_format = MEASURES.get(name, Measure(name))
-        values = [results[row][name] for row in ROWS]
-        if isinstance(results["model"][name], list):
+    rows = [row for row in ROWS if results.get(row)]
+    lines = [["", *(titles[row] for row in rows)]]
+    judged = results[judged_row(results)]
+    for name, (title, number_format) in measures_among(judged).items():
+        values = [results[row].get(name) for row in rows]
+        if isinstance(judged[name], list):
             for codebook, scores in enumerate(zip(*values, strict=True), 1):
                 lines.append([f"{title}, codebook {codebook}", *(format(score, number_format) for score in scores)])
         else:
-            lines.append([title, *(format(value, number_format) for value in values)])
+            lines.append([title, *("-" if value is None else format(value, number_format) for value in values)])
     return lines
+
+
+def measures_among(names: Collection[str]) -> dict[str, Measure]:
+    """Each name's title and format, in the order shown: the built-in measures, and then the plug-ins."""
+    built_in = {name: measure for name, measure in MEASURES.items() if name in names}
+    return built_in | {name: Measure(name) for name in names if name not in MEASURES}
 
 
 def method(results: dict[str, Any]) -> str:
@@ -90,6 +104,8 @@ def method(results: dict[str, Any]) -> str:
     unit = "excerpt" if "seconds" in results else "clip"
     words = count(results["clips"], f"{results['split']} {unit}")
     words += "".join(phrase.format_map(results) for fact, phrase in METHOD_PHRASES.items() if fact in results)
+    if "fitted_clips" in results:
+        words += f"; the codec was fitted on other audio, in {count(results['fitted_clips'], 'clip')}"
     if "text_file" in results:
         text_file = results["text_file"]
         lines = f"{count(text_file['lines'], 'line')} of {text_file['name']} (digest {text_file['digest']})"
@@ -98,7 +114,7 @@ def method(results: dict[str, Any]) -> str:
 
 
 # A plug-in may take one of these names, and then replaces the built-in measure.
-REPLACEABLE = ("mos", "speaker_similarity", "beat", "pulse", "melody", "other_melody")
+REPLACEABLE = ("mos", "speaker_similarity", "beat", "pulse", "melody", "other_melody", *CODEC_MEASURES)
 
 
 class Metric(ABC):
@@ -106,8 +122,8 @@ class Metric(ABC):
 
     Register a subclass with `@audiotrain.register("metric", KIND)`, or declare it in the entry point group
     `audiotrain.metric`. It is made with no arguments, and then called three times: on real held-out audio, on that
-    audio's round trip through the codec, and on what the model makes of the same texts. The results are stored
-    under KIND, and can be read where the plug-in is not installed.
+    audio's round trip through the codec, and on what the model makes of the same texts. An evaluation of a codec makes
+    the first two calls. The results are stored under KIND, and can be read where the plug-in is not installed.
 
         @audiotrain.register("metric", "peak")
         class Peak(audiotrain.Metric):

@@ -50,7 +50,7 @@ def evaluate(
     frames = min(model.window, model.frames(LONGEST_SECONDS))
     seconds = frames / model.codec.frame_rate
     rate = model.sample_rate
-    starts = _excerpt_starts(held_out, seconds, limit)
+    starts = excerpt_starts(held_out, seconds, limit)
     prompts = [model.prompt_for(clip, offset) for clip, offset in starts]
     captions = [prompt.text for prompt in prompts]
     not_measured: list[str] = []
@@ -95,7 +95,7 @@ def evaluate(
                 scores[row] |= {"copied": float(of_row.mean()), "most_copied": float(of_row.max())}
 
         if scorer:
-            reference = read(_excerpt_starts(trained_on, seconds, limit), 1)
+            reference = read(excerpt_starts(trained_on, seconds, limit), 1)
             results |= {"scorer": scorer.name, "reference_clips": len(reference)}
             _add_embedding_scores(scores, scorer, sounds, reference, captions, rate)
         for row, plugged_in in plug_in_scores(metrics, sounds, captions, rate).items():
@@ -114,7 +114,7 @@ def perplexity(model: AudioLM, rows: Sequence[Tensor], prompts: Sequence[Prompt]
     return (torch.cat(losses).sum(0) / torch.cat(scored).sum(0).clamp(min=1)).exp().tolist()
 
 
-def _excerpt_starts(clips: Sequence[Clip], seconds: float, limit: int) -> list[tuple[Clip, float]]:
+def excerpt_starts(clips: Sequence[Clip], seconds: float, limit: int) -> list[tuple[Clip, float]]:
     """Each excerpt's clip and start time. They are spread evenly over the audio, so a long song gives several."""
     starts = []
     for clip in clips:

@@ -295,7 +295,7 @@ class SpeakerReferences:
     def others(self, speaker: str, without: Clip | None) -> list[Clip]:
         """The speaker's reference clips. None of them shares any audio with `without`."""
         chosen = evenly(self._clips[speaker], REFERENCE_CLIPS + 1)  # One extra, in case it is `without`.
-        return [clip for clip in chosen if without is None or not _share_audio(clip, without)][:REFERENCE_CLIPS]
+        return [clip for clip in chosen if without is None or not share_audio(clip, without)][:REFERENCE_CLIPS]
 
     def similarity(self, sound: np.ndarray, rate: int, speaker: str, without: Clip | None = None) -> float:
         """The cosine between a clip's embedding and the mean embedding of the speaker's `others`."""
@@ -310,7 +310,7 @@ class SpeakerReferences:
         return self._embeddings[key]
 
 
-def _share_audio(a: Clip, b: Clip) -> bool:
+def share_audio(a: Clip, b: Clip) -> bool:
     """Whether two clips overlap in the same file, or in copies of one file."""
     same_file = a.path == b.path or (bool(a.digest) and a.digest == b.digest)
     return same_file and a.start < b.start + b.duration and b.start < a.start + a.duration

@@ -12,7 +12,9 @@ from typing import Any, Self
 import numpy as np
 from rich.cells import cell_len
 
-from audiotrain.metrics.base import MEASURES, Measure
+from audiotrain.checkpoints.history import ROWS
+from audiotrain.metrics.base import MEASURES, Evaluation, Measure, measures_among, method
+from audiotrain.utils.console import count
 from audiotrain.utils.errors import printable
 
 PAGE_WIDTH = 120
@@ -133,6 +135,35 @@ class Comparison:
         for run in self.runs:
             measures |= {name: MEASURES.get(name, Measure(name))._replace(title=name) for name in run.scores}
         return measures
+
+
+class CodecComparison(dict[str, Evaluation]):
+    """What `audiotrain.compare` returns for codecs: each one's evaluation, by name. It prints as one table."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that JSON can hold."""
+        return dict(self)
+
+    def __str__(self) -> str:
+        first = next(iter(self.values()))
+        columns = [(name, results["codec"]) for name, results in self.items()]
+        if first["real"]:
+            columns.insert(0, (ROWS["real"], first["real"]))
+        grid = [["codec", *(name for name, _ in columns)]]
+        for name, (title, number_format) in measures_among([key for _, row in columns for key in row]).items():
+            grid.append([title, *(_measure_text(row.get(name), name, number_format) for _, row in columns)])
+
+        notes = [
+            f"{name} was fitted on other audio, in {count(results['fitted_clips'], 'clip')}."
+            for name, results in self.items()
+            if "fitted_clips" in results
+        ]
+        notes += dict.fromkeys(f"Not measured. {why}" for results in self.values() for why in results["not_measured"])
+        heading = method({key: value for key, value in first.items() if key != "fitted_clips"})
+        blocks = [printable(heading), *_tables(grid), "\n".join(map(printable, notes))]
+        return "\n\n".join(filter(None, blocks))
+
+    __repr__ = __str__  # For notebooks.
 
 
 def _estimates(results: Sequence[dict[str, Any]]) -> dict[str, Estimate | None]:

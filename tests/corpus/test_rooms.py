@@ -16,7 +16,7 @@ import audiotrain
 from audiotrain.audio import cleaning
 from audiotrain.audio.cleaning import clean, fit_echo_filter
 from audiotrain.audio.room import band_powers, measure_room, spectra_of
-from audiotrain.commands.evaluate import evaluation_data
+from audiotrain.commands.held_out import evaluation_data
 from audiotrain.corpus.clip_table import as_heard
 from audiotrain.corpus.rooms import with_room
 from audiotrain.utils.cache_store import cache_folder

@@ -1,6 +1,6 @@
 """Callbacks that make audio with a language model or a codec as it trains. For any other model they do nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,10 @@ from audiotrain import audio
 from audiotrain.checkpoints.history import flat_scores
 from audiotrain.codec.base import Codec
 from audiotrain.config.values import AtLeast2, NonNegativeInt, Positive, Seed, Text, TextList
+from audiotrain.corpus.clip import Clip
+from audiotrain.data.review import language_for
 from audiotrain.metrics.base import metrics_for, table
+from audiotrain.metrics.codecs import CodecTest
 from audiotrain.metrics.evaluation import EvaluationData, Judges, evaluate_model
 from audiotrain.models.base import AudioLM
 from audiotrain.nn.conditioners import Prompt
@@ -24,7 +27,7 @@ from audiotrain.training.callbacks.base import StepCallback, find_callback
 from audiotrain.training.callbacks.optimization import EMA
 from audiotrain.training.datamodule import Example
 from audiotrain.training.sharding import ShardedStrategy
-from audiotrain.utils import console
+from audiotrain.utils import console, registry
 from audiotrain.utils.devices import evaluating
 from audiotrain.utils.errors import UserError, markdown
 
@@ -176,14 +179,28 @@ class Evaluation(_Generating):
         model = self.solver.language_model
         if model and self.every_steps:  # A metric that is not installed is refused now, and not hours later.
             metrics_for(model.makes, self.metrics)
+        elif self.solver.trained_codec and self.every_steps:
+            for kind in self.metrics or ():
+                registry.lookup("metric", kind)
 
     def generate(self, model: AudioLM, step: int) -> None:
-        held_out = self.solver.data.held_out
-        if not held_out:
-            raise UserError("there are no validation clips")
         source = self.solver.data.batches.source
-        data = EvaluationData(held_out, "validation", source.clips, source.tokens)
-        results = evaluate_model(model, data, Judges(self.scorer, self.asr, self.metrics), self.clips, seed=0)
+        data = EvaluationData(self._held_out(), "validation", source.clips, source.tokens)
+        self._record(evaluate_model(model, data, Judges(self.scorer, self.asr, self.metrics), self.clips, seed=0), step)
+
+    def round_trip(self, codec: Codec, step: int) -> None:
+        clips, judges = self._held_out(), Judges(asr=self.asr, metrics=self.metrics)
+        language = language_for(self.solver.config, clips)
+        self._record(
+            CodecTest(clips, "validation", judges, self.clips, language, self.solver.device).score(codec), step
+        )
+
+    def _held_out(self) -> Sequence[Clip]:
+        if not self.solver.data.held_out:
+            raise UserError("there are no validation clips")
+        return self.solver.data.held_out
+
+    def _record(self, results: dict[str, Any], step: int) -> None:
         results["step"] = step
         results["weights"] = "ema" if self.ema else "raw"
 
