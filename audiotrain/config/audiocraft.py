@@ -18,12 +18,12 @@ from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import StrPath
 
-EXAMPLE = "such as solver=musicgen/musicgen_base_32khz"
+# AudioCraft's solvers that can be translated, and a recipe for each.
+EXAMPLES = {"musicgen": "musicgen/musicgen_base_32khz", "compression": "compression/encodec_musicgen_32khz"}
 DELAYS = "codebooks_pattern.delay.delays"
 
 # These keys of AudioCraft's change the model or its training, and audiotrain builds only MusicGen's value.
 REQUIRED: ConfigData = {
-    "solver": "musicgen",
     "lm_model": "transformer_lm",
     "codebooks_pattern.delay.flatten_first": 0,
     "codebooks_pattern.delay.empty_initial": 0,
@@ -47,7 +47,42 @@ REQUIRED: ConfigData = {
     "fuser.input_interpolate": [],
     "fuser.cross_attention_pos_emb": False,
     "execute_only": None,
+    # The rest are the compression solver's.
+    "compression_model": "encodec",
+    "encodec.autoencoder": "seanet",
+    "encodec.quantizer": "rvq",
+    "encodec.channels": 1,
+    "encodec.renormalize": False,
+    "seanet.channels": 1,
+    "seanet.activation": "ELU",
+    "seanet.activation_params.alpha": 1,
+    "seanet.norm": "weight_norm",
+    "seanet.disable_norm_outer_blocks": 0,
+    "seanet.decoder.trim_right_ratio": 1,
+    "seanet.decoder.final_activation": None,
+    "rvq.q_dropout": False,
+    "rvq.kmeans_init": True,
+    "rvq.orthogonal_reg_weight": 0,
+    "balancer.per_batch_item": True,
+    "adversarial.adversaries": ["msstftd"],
+    "adversarial.adv_loss": "hinge",
+    "adversarial.feat_loss": "l1",
+    "msstftd.in_channels": 1,
+    "msstftd.out_channels": 1,
+    "msstftd.norm": "weight_norm",
+    "msstftd.activation": "LeakyReLU",
+    "mrstft.normalized": False,
 }
+# Each of these must equal another key, which alone carries over.
+SAME_AS = {
+    "encodec.sample_rate": "sample_rate",
+    "encodec.causal": "seanet.causal",
+    "msstftd.win_lengths": "msstftd.n_ffts",
+    "mel.win_length": "mel.n_fft",
+    **{f"{loss}.sample_rate": "sample_rate" for loss in ("mel", "msspec", "sisnr")},
+}
+RENAMED = {"msstftd.activation_params.negative_slope": "msstftd.negative_slope"}
+LOSS_SECTIONS = ("mel", "msspec", "mrstft", "sisnr")  # Here, a loss's arguments are under `losses`.
 # Within these, a key that audiotrain lacks is dropped. It configures AudioCraft's own machinery, follows from the
 # codec, or is translated below.
 WITHOUT_EFFECT = (
@@ -64,6 +99,8 @@ WITHOUT_EFFECT = (
     "transformer_lm.n_q", "transformer_lm.card", "transformer_lm.custom", "transformer_lm.memory_efficient",
     "transformer_lm.attention_as_float32", "transformer_lm.weight_init", "transformer_lm.depthwise_init",
     "transformer_lm.zero_bias_init", "transformer_lm.cross_attention", "transformer_lm.two_step_cfg",
+    "solver", "msd", "mpd", "rvq.threshold_ema_dead_code", "rvq.orthogonal_reg_active_codes_only",
+    "seanet.decoder.final_activation_params",
 )  # fmt: skip
 # audiotrain has these keys too, but AudioCraft's values suit Meta's cluster and its own kind of cache.
 LEFT_TO_OURS = ("cache.path", "dataset.num_workers", "optim.ema.device", "checkpoint.keep_last")
@@ -102,8 +139,9 @@ def translate(config_dir: StrPath | None, config_name: str | None, overrides: Se
         console.warn_once("AudioCraft's settings for Dora, SLURM, logging and its metrics have no effect here.")
     else:
         ours = dict(_leaves(theirs.datasource, "datasource."))
-    content = {"defaults": [files.ROOT, "_self_"], **escaped(nested(ours))}
-    taken = [*choices, *(item for item in values if item.key not in known_keys())]
+    base = [{"override solver": "compression/default"}] if theirs.get("solver") == "compression" else []
+    content = {"defaults": [files.ROOT, "_self_", *base], **escaped(nested(ours))}
+    taken = [*choices, *(item for item in values if item.key not in (*known_keys(), *ours))]
     names = {item.key: item.value for item in choices if item.key in ("solver", "dset")}
     return Translation(files.Primary(folder / "config.yaml", content, files.Origin.AUDIOCRAFT), taken, names)
 
@@ -134,8 +172,37 @@ def _leaves(node: DictConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _translated(theirs: ConfigData) -> ConfigData:
     """Flat keys to flat keys. A key that neither program knows is kept, so that the usual check refuses it."""
+    if theirs.get("adversarial.adversaries") == []:  # Here, these weights turn the discriminator off.
+        theirs = theirs | {"adversarial.adversaries": ["msstftd"], "losses.adv": 0.0, "losses.feat": 0.0}
     _check_required(theirs)
     ours = {key: value for key, value in theirs.items() if _carries_over(key)}
+    ours = _for_compression(ours, theirs) if theirs.get("solver") == "compression" else _for_musicgen(ours, theirs)
+    if theirs.get("checkpoint.keep_last"):
+        ours["checkpoint.keep_last"] = theirs["checkpoint.keep_last"]
+    if theirs.get("device") == "cpu":
+        ours["trainer.accelerator"] = "cpu"
+    epoch = theirs.get("optim.updates_per_epoch")
+    if isinstance(epoch, int):
+        ours["valid.every_steps"] = epoch
+        ours["generate.every_steps"] = epoch * (theirs.get("generate.every") or 0)
+    return ours
+
+
+def _for_compression(carried: ConfigData, theirs: ConfigData) -> ConfigData:
+    ours = {}
+    for key, value in carried.items():
+        if is_within(key, *LOSS_SECTIONS):
+            ours[f"losses.{key}"] = value
+        else:
+            ours[f"{key}.weight" if is_within(key, "losses") else RENAMED.get(key, key)] = value
+    if theirs.get("rvq.threshold_ema_dead_code") == 0:
+        ours["rvq.dead_code_share"] = 0
+    if theirs.get("optim.optimizer") == "adam" and not theirs.get("optim.adam.weight_decay"):
+        ours["optim.optimizer"] = "adamw"  # The two differ only in their weight decay.
+    return ours
+
+
+def _for_musicgen(ours: ConfigData, theirs: ConfigData) -> ConfigData:
     ours["dataset.train.other_p_keeps"] = True
     if ours.get("codebooks_pattern.modeling") == "parallel" or _has_default_delays(theirs):
         ours.pop(DELAYS, None)
@@ -150,19 +217,11 @@ def _translated(theirs: ConfigData) -> ConfigData:
         ours["channels"] = 2
     if theirs.get("compression_model_n_q"):
         ours["codec.codebooks"] = theirs["compression_model_n_q"]
-    if theirs.get("checkpoint.keep_last"):
-        ours["checkpoint.keep_last"] = theirs["checkpoint.keep_last"]
-    if theirs.get("device") == "cpu":
-        ours["trainer.accelerator"] = "cpu"
-    epoch = theirs.get("optim.updates_per_epoch")
-    if isinstance(epoch, int):
-        ours["valid.every_steps"] = epoch
-        ours["generate.every_steps"] = epoch * (theirs.get("generate.every") or 0)
     return ours
 
 
 def _carries_over(key: str) -> bool:
-    if key in LEFT_TO_OURS or key in REQUIRED or key == "conditioners":
+    if key in LEFT_TO_OURS or key in REQUIRED or key in SAME_AS or key == "conditioners":
         return False
     return key in known_keys() or not is_within(key, *WITHOUT_EFFECT)
 
@@ -175,15 +234,21 @@ def _has_default_delays(theirs: ConfigData) -> bool:
 
 
 def _check_required(theirs: ConfigData) -> None:
-    if theirs.get("solver") == "magnet":
+    solver = theirs.get("solver", "musicgen")
+    if solver == "magnet":
         raise UserError("AudioCraft's MAGNeT configs are not translated. Give solver=magnet, which builds that model.")
-    if theirs.get("solver", "musicgen") != "musicgen":
+    if solver not in EXAMPLES:
         raise UserError(
-            f"This is a config for AudioCraft's {theirs['solver']} solver. Only MusicGen's can be used, {EXAMPLE}."
+            f"This is a config for AudioCraft's {solver} solver. Only MusicGen's and EnCodec's can be used, "
+            f"such as solver={' and solver='.join(EXAMPLES.values())}."
         )
-    for key, wanted in REQUIRED.items():
+    required = REQUIRED | {key: theirs[other] for key, other in SAME_AS.items() if other in theirs}
+    if solver == "compression":  # It is named before the keys that are copies of it.
+        required = {"channels": 1} | required
+    for key, wanted in required.items():
         if theirs.get(key, wanted) != wanted:
             raise UserError(
-                f"This AudioCraft config has {key}={theirs[key]}, which audiotrain does not build. "
-                f"Set {key}={json.dumps(wanted, separators=(',', ':'))}, or choose another solver, {EXAMPLE}."
+                f"This AudioCraft config has {key}={theirs[key]}, which audiotrain does not build. Set "
+                f"{key}={json.dumps(wanted, separators=(',', ':'))}, or choose another solver, "
+                f"such as solver={EXAMPLES[solver]}."
             )

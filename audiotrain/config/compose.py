@@ -10,6 +10,7 @@ import io
 import logging
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -230,6 +231,8 @@ class Composition:
             self._choose(key, value)
         elif is_group:
             self._for_hydra.append(str(override))
+        elif re.fullmatch(r"losses\.\w+=[-+.\d][-+.\de]*", f"{key}={value}"):  # AudioCraft's way to give a weight.
+            self._edits.append(layers.parsed(replace(override, key=f"{key}.weight")))
         else:  # A key that nothing reads is refused later, along with any from the files.
             self._edits.append(layers.parsed(override))
 

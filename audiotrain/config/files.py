@@ -3,6 +3,7 @@
 import difflib
 import enum
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,7 +118,7 @@ def check_option(group: str, value: str, folders: list[Path]) -> None:
             return
         options += plug_ins
         absence = f"There is no codec {value}: no config file has that name, and that kind is not installed."
-    shown = [option for option in options if not option.startswith("lm/") and not option.endswith("/default")]
+    shown = [option for option in options if not re.search(r"^(lm|encodec)/|/default$", option)]
     hint = " Add --multirun to try several." if "," in value else suggest(value, shown)
     raise UserError(f"{absence}{hint} Options: {', '.join(shown)}.")
 

@@ -170,6 +170,9 @@ class LayerLoader(ConfigLoaderImpl):
         path = Path(loaded.path.removeprefix("file://"), f"{name}.yaml") if loaded.path.startswith("file:") else None
         if not isinstance(content, dict):
             raise UserError(f"{path} is a list. A config holds keys and their values.")
+        for key, value in flatten(content).items():  # In AudioCraft's files, a loss is only its weight.
+            if key.rpartition(".")[0] == "losses" and type(value) in (int, float):
+                set_key(content, key, {"weight": value})
         choices = {str(choice.group).lstrip("/"): choice.value for choice in _overlay_entries(name, loaded)}
         origin = Origin.BUILT_IN if loaded.provider == JOB_NAME else Origin.USER
         return Layer(name, content, origin, path, entry.parent, choices)

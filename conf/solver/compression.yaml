@@ -1,7 +1,7 @@
 # @package _global_
 # Trains EnCodec at 32 kHz, on a GPU. With init_from it fine-tunes a codec. The keys have AudioCraft's names.
 defaults:
-  - /model: mini  # Every config has a language model's size. This solver does not read it.
+  - /model/mini  # Every config has a language model's size. This solver does not read it.
   - _self_
 
 solver:

@@ -10,6 +10,8 @@ from audiotrain.config.compose import compose_settings
 from audiotrain.utils.errors import UserError
 
 BASE = "solver=musicgen/musicgen_base_32khz"
+ENCODEC = "solver=compression/encodec_musicgen_32khz"
+ON_ENCODEC = "defaults: [compression/default, {/model: encodec/encodec_large_nq4_s640}, _self_]\n"
 SKETCH = {
     "config": "defaults: [_self_, {dset: default}, {solver: default}]\ndevice: cuda\ncontinue_from:\n"
     "slurm: {gpus: 4}\ndora: {dir: '${oc.env:NOT_SET_ANYWHERE}'}",
@@ -28,6 +30,14 @@ SKETCH = {
     "conditioner/text2music": "conditioners: {description: {model: t5}}\ndataset: {train: {drop_other_p: 0.5}}",
     "conditioner/chroma2music": "conditioners: {self_wav: {model: chroma_stem}, description: {model: t5}}\n"
     "attribute_dropout: {wav: {self_wav: 0.5}}",
+    "solver/compression/default": "defaults: [/solver/default, _self_]\nsolver: compression\n"
+    "losses: {adv: 4.0, feat: 4.0, msspec: 2.0}\nmsspec: {sample_rate: '${sample_rate}', n_mels: 64}\n"
+    "adversarial: {adversaries: [msstftd]}\nmpd: {filters: 8}\nmsstftd: {n_ffts: [1024, 2048, 512, 256, 128], "
+    "win_lengths: [1024, 2048, 512, 256, 128], activation_params: {negative_slope: 0.3}}\n"
+    "optim: {optimizer: adam, updates_per_epoch: 2000, ema: {updates: 1}}",
+    "solver/compression/encodec_musicgen_32khz": f"{ON_ENCODEC}channels: 1\nsample_rate: 32000",
+    "model/encodec/encodec_large_nq4_s640": "encodec: {causal: false, renormalize: false, channels: '${channels}'}\n"
+    "seanet: {n_filters: 64, causal: '${encodec.causal}'}\nrvq: {n_q: 4, q_dropout: false, threshold_ema_dead_code: 2}",
 }
 
 
@@ -89,6 +99,50 @@ def test_our_solvers_take_its_datasets(folder):
 def test_what_cannot_be_followed_is_refused(folder, override, message):
     with pytest.raises(UserError, match=message):
         compose_settings([BASE, "dset=demo", override], folder)
+
+
+def test_its_encodec_recipe_is_the_built_in_one(folder):
+    theirs, ours = (compose_settings([ENCODEC, "dset=demo"], config_dir) for config_dir in (folder, None))
+    for section in ("solver", "model", "augment", "autocast", "run_dir"):
+        assert theirs[section] == ours[section]
+    assert {name: loss["weight"] for name, loss in theirs.losses.items()} == {
+        name: loss["weight"] for name, loss in ours.losses.items()
+    }
+    assert (theirs.optim.optimizer, theirs.optim.lr, theirs.optim.adam) == ("adamw", ours.optim.lr, ours.optim.adam)
+
+
+def test_its_spellings_reach_the_codec_and_the_losses(folder, songs):
+    overrides = ["losses.adv=2", "+losses.l2=0.5", "msspec.n_mels=80", "rvq.n_q=8", "rvq.threshold_ema_dead_code=0"]
+    overrides += ["seanet.n_filters=2", "encodec.causal=true", "msstftd.activation_params.negative_slope=0.1"]
+    solver = audiotrain.build(overrides=[ENCODEC, f"dset={songs}", *overrides], config_dir=folder).solver
+    codec = solver.model.settings()
+    assert (solver.model.codebooks, codec["num_filters"], codec["use_causal_conv"]) == (8, 2, True)
+    assert (solver.loss_weights["adv"], solver.loss_weights["l2"], solver.rvq.dead_code_share) == (2, 0.5, 0)
+    assert (len(solver.losses["msspec"].scales[0].filters), solver.msstftd.negative_slope) == (80, 0.1)
+
+
+def test_no_adversaries_turn_the_adversarial_losses_off(folder):
+    losses = compose_settings([ENCODEC, "adversarial.adversaries=[]"], folder).losses
+    assert (losses["adv"]["weight"], losses["feat"]["weight"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["adversarial.adversaries=[mpd]", "rvq.q_dropout=true", "channels=2", "msstftd.win_lengths=[512]"],
+)
+def test_a_codec_that_is_not_built_here_is_refused_by_its_key(folder, override):
+    with pytest.raises(UserError, match=f"has {override.partition('=')[0]}=.* does not build"):
+        compose_settings([ENCODEC, override], folder)
+
+
+def test_a_users_solver_on_its_encodec_files_works_without_its_folder():
+    Path("conf/solver").mkdir(parents=True)
+    own = "sample_rate: 16000\nlosses: {l1: 1}"
+    Path("conf/solver/mine.yaml").write_text(f"# @package __global__\n{ON_ENCODEC.replace('s640', 's320')}{own}")
+    settings = compose_settings(["solver=mine", "losses.msspec=1e-1"], "conf")
+    assert (settings.model["sample_rate"], settings.model["seanet"]["ratios"]) == (16000, [8, 5, 4, 2])
+    assert settings.losses["l1"] == {"_target_": "torch.nn.L1Loss", "weight": 1}
+    assert settings.losses["msspec"]["weight"] == 0.1
 
 
 def test_continue_from_changes_neither_the_epoch_nor_the_weight_decay(folder):
