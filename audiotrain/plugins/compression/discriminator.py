@@ -11,6 +11,23 @@ from torch.nn.utils.parametrizations import weight_norm
 DILATIONS = (1, 2, 4)  # Over time. Each of these layers also halves the frequency axis.
 
 
+class DilatedConv(nn.Conv2d):
+    """A convolution over [B, C, time, frequency] that is dilated in time, and halves the frequency axis."""
+
+    def __init__(self, filters: int, dilation: int) -> None:
+        super().__init__(filters, filters, (3, 9), (1, 2), (dilation, 4), (dilation, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """On a CPU the gradients are twice as fast without dilation, so every Nth frame goes into a row of its own."""
+        phases, frames = self.dilation[0], x.shape[2]
+        if phases == 1 or not x.is_cpu:
+            return super().forward(x)
+        padded = F.pad(x.movedim(1, 3), (0, 0, 0, 0, 0, -frames % phases))  # The channels stay last in memory.
+        rows = padded.unflatten(1, (-1, phases)).transpose(1, 2).flatten(0, 1)
+        rows = F.conv2d(rows.movedim(3, 1), self.weight, self.bias, self.stride, (1, 4)).movedim(1, 3)
+        return rows.unflatten(0, (-1, phases)).transpose(1, 2).flatten(1, 2)[:, :frames].contiguous().movedim(3, 1)
+
+
 class StftDiscriminator(nn.Module):
     """Scores patches of a complex spectrogram: above 0 for real audio, and below 0 for a decoder's."""
 
@@ -22,7 +39,7 @@ class StftDiscriminator(nn.Module):
         self.negative_slope = negative_slope
         taper = torch.hann_window(window)
         self.register_buffer("taper", taper / taper.norm(), persistent=False)
-        strided = [nn.Conv2d(filters, filters, (3, 9), (1, 2), (reach, 4), (reach, 1)) for reach in DILATIONS]
+        strided = [DilatedConv(filters, dilation) for dilation in DILATIONS]
         normed = map(weight_norm, [*strided, nn.Conv2d(filters, filters, 3, padding=1)])
         self.layers = nn.ModuleList([nn.Conv2d(2, filters, (3, 9), padding=(1, 4)), *normed])
         self.scores = weight_norm(nn.Conv2d(filters, 1, 3, padding=1))

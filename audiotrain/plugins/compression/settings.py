@@ -7,6 +7,7 @@ import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import nn
 
 from audiotrain import UserError
 from audiotrain.codec.mini import Mini
@@ -101,7 +102,7 @@ def encodec(sample_rate: PositiveInt, seanet: Any, codebooks: Codebooks, codeboo
     # transformers finds the number of codebooks by rounding down from the bandwidth, which is in kbit/s.
     bits = codebooks * math.ceil(sample_rate / math.prod(size.ratios)) * int(math.log2(codebook_size))
     bandwidth = bits / 1000 if bits / 1000 * 1000 >= bits else math.nextafter(bits / 1000, math.inf)
-    return Encodec(
+    codec = Encodec(
         target_bandwidths=[bandwidth],
         sampling_rate=sample_rate,
         hidden_size=size.dimension,
@@ -122,6 +123,10 @@ def encodec(sample_rate: PositiveInt, seanet: Any, codebooks: Codebooks, codeboo
         codebook_dim=size.dimension,
         use_conv_shortcut=not size.true_skip,
     )
+    for layer in codec.modules():  # transformers starts these in its own way, and AudioCraft as torch does.
+        if isinstance(layer, nn.LSTM | nn.ConvTranspose1d):
+            layer.reset_parameters()
+    return codec
 
 
 def mini(codebooks: Codebooks, codebook_size: CodebookSize, dimensions: Width, width: Width) -> Mini:
