@@ -237,12 +237,12 @@ def from_audiocraft(path: Path) -> MusicModel:
             model.set_window(model.window)
         _load_weights(package, model, text_encoder)
 
-    restore_extras(model, package.get(EXTRAS), str(path))
     model.sources = {
         "language model": public_name(str(path.parent)),
         "codec": codec_source,
         "text encoder": text_encoder.name,
     }
+    restore_extras(model, package.get(EXTRAS), str(path))
     return model
 
 

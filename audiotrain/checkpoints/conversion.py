@@ -180,16 +180,21 @@ class _Extras(Schema):
 
     default_caption: str = ""
     descriptions: dict[str, str] = Field(default_factory=dict)
+    has_own_codec: bool = False  # Whether the codec came from no published model, and so has no one's licence.
 
 
 def extras_of(model: AudioLM) -> dict[str, Any]:
     descriptions = model.descriptions if isinstance(model, ParlerTTS) else {}
-    return _Extras(default_caption=model.default_caption, descriptions=descriptions).model_dump()
+    has_own_codec = "codec" not in model.sources
+    extras = _Extras(default_caption=model.default_caption, descriptions=descriptions, has_own_codec=has_own_codec)
+    return extras.model_dump()
 
 
 def restore_extras(model: AudioLM, stored: Any, source: str) -> None:
     with opening(Path(source)):
         extras = _Extras.check(stored or {}, within=EXTRAS)
     model.default_caption = extras.default_caption or model.default_caption
+    if extras.has_own_codec:
+        model.sources.pop("codec", None)
     if isinstance(model, ParlerTTS):
         model.descriptions = extras.descriptions

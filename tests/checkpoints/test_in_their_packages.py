@@ -64,6 +64,30 @@ def test_audiocraft_loads_an_export_and_computes_what_we_do(cli, encodec_folder,
         )
 
 
+def test_a_musicgen_on_a_codec_trained_here_sounds_the_same_in_both_packages(cli, songs):
+    from transformers import MusicgenForConditionalGeneration
+
+    python = python_of(".venv-peers")
+    data = (f"dset={songs}", "dataset.segment_duration=0.2", "valid.every_steps=0", *BRIEF)
+    cli("solver=compression", *data, "seanet.n_filters=2", "rvq.bins=16", "msstftd.filters=2", "run_dir=codec")
+    size = ("transformer_lm.dim=32", "transformer_lm.num_layers=1", "conditioners.description.t5.name=t5-small")
+    plain = ("conditioners.beat.use=false", "conditioners.labels.names=[]", "augment.speeds=[1]")
+    cli("solver=musicgen", "model=tiny", *data, *size, *plain, "compression_model_checkpoint=codec")
+    ours = audiotrain.load("run")
+    for format in ("audiocraft", "transformers"):
+        cli("export", "run", format, "--format", format)
+        assert "cc-by-nc" not in Path(format, "README.md").read_text()
+        assert "codec" not in audiotrain.load(format).sources
+
+    made = ours.generate_tokens(["calm piano"], duration=0.2, temperature=0, guidance=3)
+    sound = torch.from_numpy(ours.to_audio(made))
+    theirs = ask(python, "in_audiocraft.py", "audiocraft", text="calm piano", tokens=made, melody=None, seconds=0.2)
+    assert torch.equal(made, theirs["greedy"])
+    encodec = MusicgenForConditionalGeneration.from_pretrained("transformers").audio_encoder
+    for their_sound in (theirs["sound"], encodec.decode(made[None], [None]).audio_values):
+        torch.testing.assert_close(sound, their_sound.squeeze(1), atol=1e-5, rtol=0)
+
+
 @torch.no_grad()
 def assert_agrees_with_parler(python, ours, name, text="Good morning to you.", steps=30):
     description = "A calm voice."
