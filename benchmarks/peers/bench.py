@@ -13,7 +13,7 @@ from runner import HERE, Runner
 from work import Result, Rows
 
 # The methods of the two classes.
-BESIDE_PEERS = ["lm_tiny", "generate_tiny", "generate_small", "speak", "job_tiny", "step_small"]
+BESIDE_PEERS = ["lm_tiny", "generate_tiny", "generate_small", "speak", "job_tiny", "step_small", "step_codec"]
 ALONE = ["first_step", "first_sound", "busy_neighbour", "int8_quality"]
 ON_REQUEST = ["time_to_loss"]
 
@@ -51,7 +51,7 @@ def main() -> None:
         folder = args.keep or Path(temporary)
         folder.mkdir(exist_ok=True)
         runner = Runner(folder.absolute(), args.peers.absolute())
-        runner.prepare(args.data)
+        runner.prepare(args.data, with_models=args.only != ["step_codec"])
         beside_peers = BesidePeers(runner, args.rounds, voice)
         alone = Alone(runner, args.rounds, voice, args.data, args.loss_steps)
         for name in args.only:

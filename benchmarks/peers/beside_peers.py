@@ -5,7 +5,7 @@ import statistics
 from functools import cached_property
 
 from runner import Records, Runner, has_a_step, seconds_in_steps
-from work import SEGMENT_SECONDS, SIZES, TIMED_STEPS, WARM_UP_STEPS, Result, Rows, compare
+from work import CODEC_RECIPE, SEGMENT_SECONDS, SIZES, TIMED_STEPS, WARM_UP_STEPS, Result, Rows, compare
 
 PASSES = 20  # Over the music, in job_tiny.
 LOADER_WORKERS = (0, 1, 2)  # AudioCraft is given whichever is fastest.
@@ -83,22 +83,32 @@ class BesidePeers:
         """A whole update from a warm cache, with no weight average on either side."""
         self.runner.train(self.runner.musicgen("tiny"), until=has_a_step)  # Warms the cache.
         overrides = [*self.runner.musicgen("small"), "optim.ema.use=false"]
+        row, records = self._steps(overrides, ["train_steps", "small", str(self._best_workers)])
+        peak = self.runner.run_alone("audiotrain", ["peak"])["flops"]
+        row["matmul_peak"] = peak
+        row["share_of_peak"] = statistics.median(model_flops_per_second(record) for record in records) / peak
+        return {"step_small": row}
+
+    def step_codec(self) -> Rows:
+        """A whole update of EnCodec and its discriminator, with the weight average on both sides."""
+        row, _ = self._steps([*CODEC_RECIPE, f"dset={self.runner.folder}/songs"], ["codec_steps"])
+        return {"step_codec": row}
+
+    def _steps(self, overrides: list[str], peer_job: list[str]) -> tuple[Result, Records]:
+        """The row for each side's steps after the warm-up, and the records of our steps."""
         records = []
         peer_seconds = []
         for _ in range(self.rounds):
             our_run = self.runner.train(overrides, until=has_timed_steps)
             records += our_run.records[WARM_UP_STEPS:]
-            peer_run = self.runner.run_alone("audiocraft", ["train_steps", "small", str(self._best_workers)])
+            peer_run = self.runner.run_alone("audiocraft", peer_job)
             peer_seconds += peer_run["seconds"]
-        peak = self.runner.run_alone("audiotrain", ["peak"])["flops"]
 
         row = compare([record["time/step"] for record in records], {"audiocraft": peer_seconds})
         row["parts"] = step_parts(records)
-        row["matmul_peak"] = peak
-        row["share_of_peak"] = statistics.median(model_flops_per_second(record) for record in records) / peak
         row["gigabytes"] = {"ours": our_run.gigabytes, "peer": peer_run["gigabytes"]}
         row["seconds_to_first_step"] = our_run.seconds_to_first_step
-        return {"step_small": row}
+        return row, records
 
     def _job(self, passes: int, rounds: int) -> Result:
         steps = passes * self.runner.seconds_of_music // (SIZES["tiny"].batch_size * SEGMENT_SECONDS)

@@ -41,7 +41,7 @@ CPU = torch.device("cpu")
 LARGE_MATRIX = 3072
 
 
-def save_models(folder: Path) -> None:
+def save_models(folder: Path) -> Result:
     """The real architectures, with random weights."""
     sys.path.append(str(TESTS))
     from helpers import save_encodec, save_musicgen
@@ -61,6 +61,7 @@ def save_models(folder: Path) -> None:
             ffn_dim=4 * size.dim,
             dropout=0.0,
         )
+    return {"models": list(SIZES)}
 
 
 def save_songs(folder: Path, data: str) -> None:
@@ -79,7 +80,6 @@ def save_songs(folder: Path, data: str) -> None:
 
 
 def prepare(folder: Path, data: str) -> Result:
-    save_models(folder)
     save_songs(folder, data)
     audiotrain.run("prepare", folder / "songs", folder / "manifests")  # AudioCraft reads these.
     return {"seconds_of_music": SONGS * SONG_SECONDS}
@@ -138,4 +138,4 @@ def peak(folder: Path) -> Result:
 
 
 if __name__ == "__main__":
-    serve([prepare, lm, generate, speak, judge, peak])
+    serve([save_models, prepare, lm, generate, speak, judge, peak])

@@ -56,8 +56,11 @@ class Runner:
         self.cache = folder / "cache"
         self.peers_python = peers_environment / "bin/python"
 
-    def prepare(self, data: str) -> None:
-        """Make the models and the songs that both sides use, unless the folder has them."""
+    def prepare(self, data: str, with_models: bool) -> None:
+        """Make the songs and the models that both sides use, unless the folder has them."""
+        models = self.folder / "models.json"
+        if with_models and not models.exists():
+            models.write_text(json.dumps(self.run_alone("audiotrain", ["save_models"])))
         prepared = self.folder / "prepared.json"
         if not prepared.exists():
             prepared.write_text(json.dumps(self.run_alone("audiotrain", ["prepare", data])))

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from work import (
     CODEBOOKS,
+    CODEC_RECIPE,
     FRAMES,
     GUIDANCE,
     LM_REPEATS,
@@ -53,46 +54,45 @@ LAYER_MODULE_NAMES = {
 }
 
 
-def experiment(folder: Path, size: str, *more: str) -> Any:
-    """AudioCraft's MusicGen recipe on a CPU, as a Dora experiment."""
+def experiment(folder: Path, *recipe: str) -> Any:
+    """One of AudioCraft's recipes on a CPU, as a Dora experiment."""
     os.environ["USER"] = "bench"
     os.environ["AUDIOCRAFT_DORA_DIR"] = str(folder / "dora")
     os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
     from audiocraft import train
 
-    shape = SIZES[size]
-    manifests = folder / "manifests/train"
     overrides = [
-        "solver=musicgen/musicgen_base_32khz",
         "dset=audio/example",
+        *(f"datasource.{split}={folder}/manifests/train" for split in ("train", "valid", "evaluate", "generate")),
+        "device=cpu",
+        "autocast=false",
+        "optim.ema.device=cpu",
+        "logging.log_tensorboard=false",
+        "deadlock.use=false",
+    ]
+    return train.main.get_xp([*recipe, *overrides])
+
+
+def musicgen(folder: Path, size: str, *more: str) -> Any:
+    shape = SIZES[size]
+    return experiment(
+        folder,
+        "solver=musicgen/musicgen_base_32khz",
         f"transformer_lm.dim={shape.dim}",
         f"transformer_lm.num_layers={shape.layers}",
         f"transformer_lm.num_heads={shape.heads}",
-        f"datasource.train={manifests}",
-        f"datasource.valid={manifests}",
-        f"datasource.evaluate={manifests}",
-        f"datasource.generate={manifests}",
-        "device=cpu",
-        "autocast=false",
         f"compression_model_checkpoint={folder}/encodec",
         "conditioners.description.t5.name=t5-small",
         "optim.optimizer=adamw",
         "optim.lr=3e-4",
-        "optim.ema.device=cpu",
-        "logging.log_tensorboard=false",
         f"dataset.batch_size={shape.batch_size}",
         f"dataset.segment_duration={SEGMENT_SECONDS}",
-        "deadlock.use=false",
         *more,
-    ]
-    return train.main.get_xp(overrides)
+    )
 
 
-@contextmanager
-def training_step(folder: Path, size: str, *overrides: str) -> Iterator[Callable[[], None]]:
-    """A whole update of AudioCraft's solver, from loading the audio to the weight average, as its own loop makes it."""
-    xp = experiment(folder, size, *overrides)
-    from audiocraft import train
+def musicgen_with_codec(folder: Path, size: str, *overrides: str) -> Any:
+    xp = musicgen(folder, size, *overrides)
     from audiocraft.models.encodec import CompressionModel, HFEncodecCompressionModel
     from transformers import EncodecModel
 
@@ -103,6 +103,13 @@ def training_step(folder: Path, size: str, *overrides: str) -> Iterator[Callable
     # It wraps `facebook/encodec_32khz` in just this way, but would take a folder for one of its own checkpoints.
     xp.cfg.compression_model_checkpoint = "//pretrained/encodec"
     CompressionModel.get_pretrained = load_encodec
+    return xp
+
+
+@contextmanager
+def training_step(xp: Any) -> Iterator[Callable[[], None]]:
+    """A whole update of AudioCraft's solver, from loading the audio to the weight average, as its own loop makes it."""
+    from audiocraft import train
 
     with xp.enter():
         solver = train.get_solver(xp.cfg)
@@ -110,6 +117,7 @@ def training_step(folder: Path, size: str, *overrides: str) -> Iterator[Callable
         batches = enumerate(solver.dataloaders["train"])
         solver.model.train()
         solver._current_stage = "train"
+        solver.rng = torch.Generator()  # The compression solver makes this at the start of each epoch.
 
         def step() -> None:
             number, batch = next(batches)
@@ -120,15 +128,26 @@ def training_step(folder: Path, size: str, *overrides: str) -> Iterator[Callable
         yield step
 
 
-def train_steps(folder: Path, size: str, workers: str) -> Result:
-    with training_step(folder, size, f"dataset.num_workers={workers}", "optim.ema.use=false") as step:
+def timed_steps(xp: Any) -> Result:
+    with training_step(xp) as step:
         seconds = timed(step, WARM_UP_STEPS + TIMED_STEPS - 1)  # It makes the first warm-up step itself.
     return {"seconds": seconds[-TIMED_STEPS:]}
 
 
+def train_steps(folder: Path, size: str, workers: str) -> Result:
+    return timed_steps(musicgen_with_codec(folder, size, f"dataset.num_workers={workers}", "optim.ema.use=false"))
+
+
+def codec_steps(folder: Path) -> Result:
+    """It is spared its losses of weight 0, which we compute only in validation."""
+    xp = experiment(folder, *CODEC_RECIPE, "dataset.num_workers=0")
+    xp.cfg.losses = {name: weight for name, weight in xp.cfg.losses.items() if weight}
+    return timed_steps(xp)
+
+
 def train_job(folder: Path, steps: str, workers: str) -> Result:
     """It is spared the checkpoint that our job ends with."""
-    with training_step(folder, "tiny", f"dataset.num_workers={workers}") as step:
+    with training_step(musicgen_with_codec(folder, "tiny", f"dataset.num_workers={workers}")) as step:
         for _ in range(int(steps)):
             step()
         return {"ended": time.time()}
@@ -170,7 +189,7 @@ def transformers_names(audiocraft_name: str) -> list[str]:
 
 def audiocraft_model(folder: Path, size: str) -> Any:
     """AudioCraft's language model, with the weights of the transformers one."""
-    config = experiment(folder, size).cfg
+    config = musicgen(folder, size).cfg
     from audiocraft.models.builders import get_lm_model
     from safetensors.torch import load_file
 
@@ -258,4 +277,5 @@ def generate_transformers(folder: Path, size: str) -> Result:
 
 
 if __name__ == "__main__":
-    serve([train_steps, train_job, speak, lm_audiocraft, lm_transformers, generate_audiocraft, generate_transformers])
+    training = [train_steps, codec_steps, train_job, lm_audiocraft, lm_transformers]
+    serve([*training, speak, generate_audiocraft, generate_transformers])
