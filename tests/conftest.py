@@ -15,6 +15,7 @@ from helpers import (
     save_encodec,
     save_musicgen,
     speech_command,
+    tiny_codec_command,
     tiny_t5,
     train_command,
 )
@@ -141,6 +142,15 @@ def trained(songs, tmp_path_factory, shared_cache):
     assert (
         main(train_command(songs, run, "optim.steps=6", "generate.every_steps=3", "logging.log_tensorboard=true")) == 0
     )
+    return run
+
+
+@pytest.fixture(scope="session")
+def codec_run(songs, tmp_path_factory, shared_cache):
+    """A finished run that trained a codec, with samples and evaluations at steps 2 and 4. Tests must not change it."""
+    run = tmp_path_factory.mktemp("codec") / "mini"
+    every = [f"{key}.every_steps=2" for key in ("checkpoint", "valid", "generate", "evaluate")]
+    assert main(tiny_codec_command("mini", songs, run, *every)) == 0
     return run
 
 

@@ -87,11 +87,11 @@ def serving(*arguments, command="serve", port=0):
 
 
 @contextmanager
-def serving_in_thread(*sources, plugins=(), checkpoint=None, **options):
+def serving_in_thread(*sources, plugins=(), checkpoint=None, decoder=None, **options):
     """A server in this process. `options` are those of `ServerOptions`."""
     options = ServerOptions(**{"port": 0} | options)
     paths = [str(Path(source).absolute()) for source in sources]
-    registry = ModelRegistry(paths, {"plugins": plugins, "checkpoint": checkpoint})
+    registry = ModelRegistry(paths, {"plugins": plugins, "checkpoint": checkpoint, "decoder": decoder})
     running = server.Server(registry, options)
     with (
         server.listen(options) as listening,

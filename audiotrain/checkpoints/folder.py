@@ -60,6 +60,13 @@ class _DataReport(Schema):
     problems: list[str]
 
 
+class RunCodec(Schema):
+    """What a run's folder says of its codec, so that this can be known without torch or a checkpoint."""
+
+    is_trained: bool = False  # Whether the run trains a codec, and no model that generates.
+    fingerprint: str = ""  # Of the frozen codec that makes the run's tokens, if it has one.
+
+
 class Resume(NamedTuple):
     """The checkpoint that training resumes from."""
 
@@ -89,6 +96,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.base = path / BASE_FILE
         self._data_file = path / "data.json"
+        self._codec_file = path / "codec.json"
         self._evaluations = path / "evaluations"
         self._locked = False
 
@@ -189,6 +197,19 @@ class RunFolder:
             console.warn_once(f"{self._data_file} is damaged ({first_line(error)}), and is skipped.")
             return None
         return {name: list(map(without_credentials, report[name])) for name in _DataReport.model_fields}
+
+    def write_codec(self, codec: RunCodec) -> None:
+        write_text(self._codec_file, codec.model_dump_json())
+
+    def read_codec(self) -> RunCodec:
+        """Runs of earlier releases have no such file."""
+        try:
+            return RunCodec.check(json.loads(self._codec_file.read_bytes()))
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError) as error:
+            console.warn_once(f"{self._codec_file} is damaged ({first_line(error)}), and is skipped.")
+        return RunCodec()
 
     def write_clip_list(self, data_digest: str, content: bytes) -> None:
         files.write_bytes(clip_list_path(self.path, data_digest), content)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from audiotrain import migrate
 from audiotrain.checkpoints import history
-from audiotrain.checkpoints.folder import RunFolder, is_run, runs_under
+from audiotrain.checkpoints.folder import RunCodec, RunFolder, is_run, runs_under
 from audiotrain.checkpoints.history import flat_scores
 from audiotrain.checkpoints.reading import CheckpointChoice, parse_which
 from audiotrain.config.keys import INHERITED, TARGET, flatten, is_our_target
@@ -31,6 +31,8 @@ FOR_CODECS = "To compare codecs, add the audio to score them on: --dset PATH."
 ABSENT = object()  # The value of a key that a run's config lacks.
 # A validation loss is per token of one codec, on fixed excerpts of fixed clips. These keys change the codec or clips.
 CODEC_KEYS = ("codec.", "compression_model_checkpoint", "sample_rate")
+# These change what the loss of a run that trains a codec is made of.
+CODEC_LOSS_KEYS = ("losses.", "model._target_", "sample_rate", "init_from")
 DATA_KEYS = ("datasource.", "dataset.segment_duration", "dataset.valid.")
 NOT_DATA_KEYS = ("datasource.allow_change", "datasource.max_dropped", "datasource.generate", "datasource.evaluate")
 
@@ -46,6 +48,7 @@ class _Run:
     evaluation: dict[str, Any] | None
     data_overview: tuple[str, ...]
     data_digests: tuple[str, ...]  # One for each dataset that the run has had. Earlier releases stored none.
+    codec: RunCodec
 
 
 def compare(
@@ -173,6 +176,7 @@ def _read_run(name: str, folder: RunFolder, config: dict[str, Any], settings: di
         evaluation,
         data_overview=tuple((folder.read_data_report() or {}).get("overview", ())),
         data_digests=tuple(sorted(path.name for path in folder.clip_lists.glob("[!.]*.gz"))),
+        codec=folder.read_codec(),
     )
 
 
@@ -241,13 +245,7 @@ def _all_equal(values: Sequence[Any]) -> bool:
 
 
 def _loss_warnings(runs: Sequence[_Run], keys: list[str]) -> list[str]:
-    warnings = []
-    codec_keys = listing([key for key in keys if key.startswith(CODEC_KEYS)], MAX_LISTED_KEYS)
-    if codec_keys:
-        warnings.append(f"the runs have different codecs ({codec_keys}), so their losses are not comparable.")
-    elif "init_from" in keys:
-        warnings.append("init_from decides a run's codec, and losses are comparable only where the codec is the same.")
-
+    warnings = _codec_warnings(runs, keys)
     data_keys = listing(
         [key for key in keys if key.startswith(DATA_KEYS) and key not in NOT_DATA_KEYS], MAX_LISTED_KEYS
     )
@@ -261,6 +259,26 @@ def _loss_warnings(runs: Sequence[_Run], keys: list[str]) -> list[str]:
     if len(metrics) > 1:
         warnings.append(f"the runs' validation losses are different metrics ({listing(metrics)}), and not comparable.")
     return warnings
+
+
+def _codec_warnings(runs: Sequence[_Run], keys: list[str]) -> list[str]:
+    def among_keys(prefixes: tuple[str, ...]) -> str:
+        return listing([key for key in keys if key.startswith(prefixes)], MAX_LISTED_KEYS)
+
+    if all(run.codec.is_trained for run in runs):
+        cause = among_keys(CODEC_LOSS_KEYS)
+        warning = f"the runs differ in {cause}, so their losses may measure different things. {FOR_CODECS}"
+        return [warning] if cause else []
+    if any(run.codec.is_trained for run in runs):
+        return ["only some of the runs train a codec, so their losses are not comparable."]
+
+    cause = among_keys(CODEC_KEYS)
+    fingerprints = {run.codec.fingerprint for run in runs}
+    if "" not in fingerprints:  # One path may have held two codecs, and two paths may hold the same.
+        cause = (cause or "other weights") if len(fingerprints) > 1 else ""
+    elif not cause and "init_from" in keys:
+        return ["init_from decides a run's codec, and losses are comparable only where the codec is the same."]
+    return [f"the runs have different codecs ({cause}), so their losses are not comparable."] if cause else []
 
 
 def _score_warnings(runs: Sequence[_Run]) -> list[str]:

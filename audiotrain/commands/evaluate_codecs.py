@@ -141,7 +141,6 @@ def score_codecs(
     corpus = own.corpus if own else sources.audited
     held_out, split = held_out_of(corpus, *((corpus.part("valid"), "validation") if own else (corpus.clips, "given")))
 
-    task = task or ("speech" if judges.asr else None)
     with preserve_random_state(CPU), registry.providing(plugins):
         kind_of_audio = task or task_of(held_out)
         codecs = [_codec_of(candidate, kind_of_audio) for candidate in candidates]

@@ -66,12 +66,9 @@ class Evaluation(dict[str, Any]):
     """
 
     def __str__(self) -> str:
-        heading = method(self)
-        if self.get("step"):
-            heading = f"Step {self['step']:,}, {self['weights']} weights: {heading}"
         rows = table(self)
         width = max(TITLE_WIDTH, *(len(row[0]) for row in rows))
-        lines = [heading]
+        lines = [heading(self)]
         lines += [title.ljust(width) + "".join(cell.rjust(CELL_WIDTH) for cell in cells) for title, *cells in rows]
         lines += [f"Not measured. {reason}" for reason in self.get("not_measured", [])]
         return "\n".join(map(printable, lines))
@@ -97,6 +94,12 @@ def measures_among(names: Collection[str]) -> dict[str, Measure]:
     """Each name's title and format, in the order shown: the built-in measures, and then the plug-ins."""
     built_in = {name: measure for name, measure in MEASURES.items() if name in names}
     return built_in | {name: Measure(name) for name in names if name not in MEASURES}
+
+
+def heading(results: dict[str, Any]) -> str:
+    """The `method`, after the step and the weights if those are a run's."""
+    weights = f"Step {results['step']:,}, {results['weights']} weights: " if results.get("step") else ""
+    return weights + method(results)
 
 
 def method(results: dict[str, Any]) -> str:

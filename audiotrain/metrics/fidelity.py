@@ -17,6 +17,7 @@ SILENCE = 1e-4  # From the lowest sample to the highest.
 SI_SNR_LIMIT_DB = 100
 STFT_RESOLUTIONS = ((1024, 120, 600), (2048, 240, 1200), (512, 50, 240))  # The FFT's size, the hop and the window.
 LEAST_POWER = 1e-7
+EPSILON = torch.finfo(torch.float32).eps
 
 
 def round_trip(codec: Codec, original: np.ndarray) -> tuple[Tensor, np.ndarray]:
@@ -51,7 +52,9 @@ def stft_errors(estimate: Tensor, target: Tensor) -> Tensor:
         taper = torch.hann_window(window, device=target.device)
         spectra = (torch.stft(x, size, hop, window, taper, return_complex=True) for x in (estimate, target))
         ours, theirs = ((one.real.square() + one.imag.square()).clamp(min=LEAST_POWER).sqrt() for one in spectra)
-        errors.append(torch.stack([(theirs - ours).norm() / theirs.norm(), (theirs / ours).log().abs().mean()]))
+        convergence = (theirs - ours).norm() / (theirs.norm() + EPSILON)
+        log_distance = ((theirs + EPSILON) / (ours + EPSILON)).log().abs().mean()
+        errors.append(torch.stack([convergence, log_distance]))
     return torch.stack(errors).mean(0)
 
 

@@ -17,7 +17,7 @@ from audiotrain import audio
 from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import Reference, RunFolder, Sample
 from audiotrain.checkpoints.reading import CheckpointChoice
-from audiotrain.metrics.base import method, table
+from audiotrain.metrics.base import heading, table
 from audiotrain.report import pictures
 from audiotrain.utils import console
 from audiotrain.utils.destinations import check_file, is_report, with_checksum
@@ -76,11 +76,19 @@ def samples_by_prompt(
     return grouped
 
 
+def shown_evaluation(run: RunFolder, last_step: int | None = None) -> dict[str, Any] | None:
+    """The newest evaluation as text: its heading, its table, and why anything is "not_measured"."""
+    results = run.newest_evaluation(last_step)
+    if results is None:
+        return None
+    return {"heading": heading(results), "table": table(results), "not_measured": results.get("not_measured", [])}
+
+
 def _render(run: RunFolder, step: int | None) -> str:
     """The page's HTML. `step` hides everything that came later."""
     records = history.up_to(run.records(), step)
-    verdict, worrying = verdict_on(records)
-    evaluation = run.newest_evaluation(step)
+    is_codec = run.read_codec().is_trained
+    verdict, worrying = verdict_on(records, is_codec)
     settings = without_credentials(run.config_file.read_text(encoding="utf-8", errors="replace"))
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, finalize=_shown)
@@ -92,8 +100,9 @@ def _render(run: RunFolder, step: int | None) -> str:
         worrying=worrying,
         chart=chart(*loss_curves(records)),
         in_nats=all(history.loss_name(records, stage).endswith("/ce") for stage in ("train", "valid")),
-        prompts=_prompts(run, step),
-        evaluation=evaluation and evaluation | {"table": table(evaluation), "method": method(evaluation)},
+        is_codec=is_codec,
+        prompts=_prompts(run, step, is_codec),
+        evaluation=shown_evaluation(run, step),
         timing=_timing(records),
         data=without_local_paths(run.read_data_report()),
         settings=without_local_paths(settings),
@@ -105,11 +114,13 @@ def _shown(value: Any) -> Any:
     return "\n".join(map(printable, value.split("\n"))) if type(value) is str else value
 
 
-def _prompts(run: RunFolder, last_step: int | None) -> list[dict[str, Any]]:
-    """For each prompt: the real clip, its codec round trip, and the model's samples during training."""
+def _prompts(run: RunFolder, last_step: int | None, is_codec: bool) -> list[dict[str, Any]]:
+    """For each prompt: the real clip, its round trip through a frozen codec, and the samples made during training."""
     rows = []
     for (number, prompt, reference), samples in samples_by_prompt(run, last_step).items():
-        references = {"Real audio": reference.real, "Codec round trip": reference.round_trip} if reference else {}
+        references = {"Real audio": reference.real} if reference else {}
+        if reference and not is_codec:
+            references["Codec round trip"] = reference.round_trip
         generated = _players({f"Step {sample.step:,}": sample.path for sample in samples})
         if generated:
             rows.append({"title": f"{number + 1}. {prompt}", "references": _players(references), "samples": generated})
@@ -166,6 +177,10 @@ MIN_POINTS = 30
 MAX_POINTS = 200
 
 CLEAR_SHARE = 0.01  # A loss that is not in nats has no known scale, so a clear difference is this share of it.
+CODEC_GAP = (
+    "A codec's training loss may have commitment and adversarial terms that its validation loss lacks, "
+    "so the gap between the curves is no sign of overfitting."
+)
 TREND_POINTS = 10  # Training loss is noisy, so its level is the mean of this many.
 
 Curve = list[tuple[int, float]]  # (step, value) pairs.
@@ -222,10 +237,12 @@ def _ticks(low: float, high: float) -> list[float]:
     return [float(f"{multiple * gap:.9g}") for multiple in multiples]
 
 
-def verdict_on(records: list[history.Record]) -> tuple[str, bool]:
+def verdict_on(records: list[history.Record], is_codec: bool = False) -> tuple[str, bool]:
     """A sentence on whether a run is overfitting, and whether it is bad news. It uses the best checkpoint's metric."""
     valid = list(history.validation_losses(records).items())
     if len(valid) < 2:
+        if is_codec:
+            return CODEC_GAP, False
         return "There are too few validation results to say whether this run is overfitting.", False
     best_step, best = min(valid, key=lambda point: point[1])
     (_, previous), (last_step, last) = valid[-2:]
@@ -234,9 +251,13 @@ def verdict_on(records: list[history.Record]) -> tuple[str, bool]:
     margin, shown = (CLEAR_SHARE * abs(best), ".4g") if metric == "valid/loss" else (history.CLEAR_DIFFERENCE, ".3f")
     if last <= best + margin:
         trend = "is still falling" if last < previous - margin / 2 else "has levelled off"
+        if is_codec:
+            return f"Validation loss {trend}, at {last:{shown}}. {CODEC_GAP}", False
         return f"No sign of overfitting: {name} {trend}, at {last:{shown}}.", False
 
     rise = f"{name} was lowest at step {best_step:,} ({best:{shown}}) and is {last:{shown}} at step {last_step:,}"
+    if is_codec:  # A discriminator trades reconstruction loss for sound, and training loss follows its own progress.
+        return f"The {rise}. A codec may still sound better then: listen, and evaluate both steps. {CODEC_GAP}", False
     train, _ = loss_curves(records)
     earlier = [loss for step, loss in train if step <= best_step][-TREND_POINTS:]
     if earlier and np.mean([loss for _, loss in train[-len(earlier) :]]) > np.mean(earlier):

@@ -32,6 +32,7 @@ OPENAI_MODELS = ("tts-1", "gpt-4o-mini-tts")  # Names that start with these mean
 CACHED_CHECKPOINTS = 3  # Of those requested as NAME@STEP, beside each run's default checkpoint.
 RELOAD_WAIT_SECONDS = 1.0  # If a run's new checkpoint takes longer to load, requests get the old one meanwhile.
 NO_CHECKPOINT = "It has saved no checkpoint yet."
+IS_A_CODEC = "is a codec, which generates nothing. Serve a model that was trained on its tokens."
 
 
 class FollowedRun:
@@ -118,6 +119,7 @@ class ModelRegistry:
         lexicon: Mapping[str, str] | None = None,
     ) -> None:
         self.runs: dict[str, RunFolder] = {}
+        self.codec_runs: list[str] = []  # Among `runs`. They are shown on the page, and generate nothing.
         self.datasets: dict[str, Dataset] = {}
         self.opened_at = int(time.time())
         self._served: dict[str, AudioLM | FollowedRun] = {}  # In the order given.
@@ -160,11 +162,14 @@ class ModelRegistry:
                 if (model := self._current(other, wait_for_first)) and model.makes == makes:
                     return other
         reasons = "".join(f" {other} cannot be used. {failure}" for other, failure in self.failures().items())
+        reasons += "".join(f" {other} {IS_A_CODEC}" for other in self.codec_runs)
         raise APIError(404, f"This server has no model that makes {makes}.{reasons}", "model_not_found", "model")
 
     def model(self, name: str | None, makes: str | None = None) -> AudioLM:
         """A model by a name that `resolve` takes. `NAME@STEP` is one of a run's checkpoints."""
         name = self.resolve(name, makes or "speech")
+        if name not in self and (name in self.codec_runs or name.rpartition("@")[0] in self.codec_runs):
+            raise APIError(400, f"{name} {IS_A_CODEC}", param="model")
         model = self._current(name, wait_for_first=True) if name in self else self._checkpoint(name)
         if model is None:
             message = f"{name} cannot be used. {self._followed_runs()[name].failure}"
@@ -211,8 +216,12 @@ class ModelRegistry:
         path = Path(source).expanduser().absolute()  # Replies leave out the folders of absolute paths.
         stem = printable(Path(os.path.abspath(path)).name).removesuffix(".ckpt")
         candidates = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
-        name = next(candidate for candidate in candidates if candidate not in (*self._served, *self.datasets))
-        if is_run(path):
+        taken = (*self._served, *self.runs, *self.datasets)
+        name = next(candidate for candidate in candidates if candidate not in taken)
+        if is_run(path) and RunFolder(path).read_codec().is_trained:
+            self.runs[name] = RunFolder(path)
+            self.codec_runs.append(name)
+        elif is_run(path):
             self.runs[name] = RunFolder(path)
             self._served[name] = FollowedRun(self.runs[name], self._load_options.get("checkpoint"), self._load)
             if not self.runs[name].steps():

@@ -16,7 +16,7 @@ from starlette.responses import Response
 
 from audiotrain.checkpoints import history
 from audiotrain.checkpoints.folder import RunFolder
-from audiotrain.report.page import chart, loss_curves, samples_by_prompt, verdict_on
+from audiotrain.report.page import chart, loss_curves, samples_by_prompt, shown_evaluation, verdict_on
 from audiotrain.serve.audio_api import audio_routes
 from audiotrain.serve.data_api import data_routes
 from audiotrain.serve.options import MAX_CHARACTERS, MAX_UPLOAD_BYTES, ServerOptions
@@ -145,7 +145,8 @@ def _describe_run(run: RunFolder) -> dict[str, Any]:
     records = list(run.records())
     train, valid = loss_curves(records)
     drawn = chart(train, valid)
-    verdict, worrying = verdict_on(records)
+    is_codec = run.read_codec().is_trained
+    verdict, worrying = verdict_on(records, is_codec)
     if records and history.validation_metric(records) == history.VALIDATION_ERROR:
         verdict += " A voice's best step is chosen by that error, and not by the loss that is drawn here."
     losses = dict(valid)
@@ -153,6 +154,8 @@ def _describe_run(run: RunFolder) -> dict[str, Any]:
     return {
         "step": max((record["step"] for record in records), default=0),
         "idle_seconds": time.time() - run.metrics.stat().st_mtime if records else None,
+        "is_codec": is_codec,
+        "evaluation": shown_evaluation(run),
         "verdict": verdict,
         "worrying": worrying,
         "chart": drawn._asdict() if drawn else None,
@@ -170,6 +173,8 @@ def _announce(
     for name, model in registry.models().items():
         step = model.origin.get("step")
         console.info(f"Model  {name}: {model.makes}" + (f", step {step:,}" if step else ""))
+    for name in registry.codec_runs:
+        console.info(f"Codec  {name}: its curves and samples")
     for name, dataset in registry.datasets.items():
         console.info(f"Data   {name}: " + ("labels, which can be corrected" if dataset.is_editable else "read-only"))
     if wyoming:

@@ -8,7 +8,7 @@ import numpy as np
 import pysubs2
 import pytest
 from books import epub, picture
-from helpers import finish, launch, wait_for
+from helpers import finish, launch, speech_command, tiny_codec_command, wait_for
 from serving import ALIGNED_VOICE, BEEPING_VOICE, PARLER
 from tinytag import TinyTag
 
@@ -164,6 +164,20 @@ def test_parts_are_not_reused_after_a_change_or_when_damaged(cli, stop_after):
         assert not continues()
     assert "continuing" in cli(*command)
     assert names() == ["a.wav", "book.md", "voice", "words.txt"]
+
+
+@pytest.mark.slow
+def test_parts_are_not_reused_with_another_decoder(cli, stop_after, codec_run, songs, recordings):
+    speech = [setting for setting in speech_command(recordings, "voice") if not setting.startswith("codec")]
+    cli(*speech, f"compression_model_checkpoint={codec_run}", "optim.steps=1")
+    cli(*tiny_codec_command(None, songs, "tuned", f"init_from={codec_run}", "freeze=[encoder,quantizer]"))
+    Path("book.md").write_text("# A\n\nA b.\n\n# B\n\nB c.\n\n# C\n\nC a.")
+
+    def continues(*options):
+        stop_after(1).clear()
+        return "continuing" in cli("generate", "voice", "--document", "book.md", "--out", "a.wav", *options, code=130)
+
+    assert [continues(*options) for options in [(), (), ("--decoder", "tuned")]] == [False, True, False]
 
 
 def test_a_second_reading_to_the_same_file_is_refused(cli):

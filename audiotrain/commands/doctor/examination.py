@@ -21,12 +21,11 @@ from types import FrameType
 from typing import Any, Literal
 
 import numpy as np
-import soxr
 import torch
 
 from audiotrain import __version__
 from audiotrain.checkpoints.folder import RunFolder
-from audiotrain.checkpoints.loading import load
+from audiotrain.checkpoints.loading import load, load_codec
 from audiotrain.codec.base import Codec
 from audiotrain.commands.doctor import trial
 from audiotrain.commands.doctor.fast_paths import NO_FIX, FastPath, fast_paths
@@ -38,6 +37,7 @@ from audiotrain.corpus import summary
 from audiotrain.corpus.addresses import public_addresses
 from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.load import DEMO
+from audiotrain.metrics import fidelity
 from audiotrain.models.base import AudioLM
 from audiotrain.nn.conditioners import Prompt
 from audiotrain.training.build import Job, plan_job
@@ -65,11 +65,6 @@ MEMORY_MARGIN = 1.2  # The heap keeps growing after the trial's few steps, and r
 COMPILER_FIX = "Install a C++ compiler and Python's headers, or leave out compile=true."
 LIBRARIES = ("torch", "lightning", "transformers", "hydra-core")
 ROUND_TRIP_SECONDS = 10
-# The same for every codec, so that their distances are comparable.
-SPECTRUM_RATE = 16000
-SPECTRUM_WINDOW = 1024
-RANGE_DB = 60  # Bins that are this far below the original's loudest bin in both signals are ignored.
-SILENCE = 1e-4
 END_OF_A_SENTENCE = re.compile(r"(?<=\.)\s(?![^(]*\))")  # Outside any brackets.
 FRAMEWORKS = ("audiotrain", "torch", "lightning")  # A `_target_` may name these, but they are not the user's code.
 LIBRARY_FOLDERS = ("stdlib", "purelib", "platlib")
@@ -210,14 +205,19 @@ class _Examination:
                 encoding = trial.encoding_to_do(job)
                 clips = job.corpus.part("valid") or job.corpus.part("train")
                 if job.solver.token_codec:
-                    findings.append(_codec_round_trip(job.solver.token_codec, clips[0], job.trainer.device))
+                    findings.append(_codec_round_trip(job.solver.token_codec.to(job.trainer.device), clips[0]))
             first = self._train(job)
         gpu_memory = torch.cuda.max_memory_reserved(job.trainer.device) if job.trainer.device.type == "cuda" else None
         prompt = job.datamodule.examples[0].prompt if job.datamodule.examples else Prompt()
-        generates = job.solver.language_model is not None
+        generates, trains_codec = job.solver.language_model is not None, job.solver.trained_codec is not None
         del job
         resumed = self._resume(composition, real, run_dir, first)
         self._estimate(real, first, resumed, encoding, disk, gpu_memory)
+        if trains_codec:
+            gc.collect()
+            with self._checking("round trip") as findings:
+                codec = load_codec(run_dir, step="last", plugins=plugins_of(real.config)).to(real.trainer.device)
+                findings.append(_codec_round_trip(codec, clips[0], is_frozen=False))
         if not generates:
             return
 
@@ -431,40 +431,26 @@ def _describe_devices(found: list[dict[str, Any]], is_chosen: bool) -> Finding:
     return Finding("devices", "failed", "\n".join(lines), f"{fix} To use the CPU, give trainer.accelerator=cpu.")
 
 
-@torch.no_grad()
-def _codec_round_trip(codec: Codec, clip: Clip, device: torch.device) -> Finding:
-    """Encode and decode the start of a clip. A poor result is only a warning, since the codec is the user's choice."""
-    frames = max(int(min(clip.duration, ROUND_TRIP_SECONDS) * codec.frame_rate), 1)
-    sound = clip.read(codec.sample_rate, samples=frames * codec.hop)
-    tokens = codec.to(device).encode(torch.from_numpy(sound)[None].to(device))[0]
-    restored = codec.decode(tokens[None])[0].cpu().numpy()
+def _codec_round_trip(codec: Codec, clip: Clip, is_frozen: bool = True) -> Finding:
+    """Encode and decode the start of a clip. A poor result is only a warning, since the codec is the user's choice.
 
-    bits = codec.codebooks * codec.frame_rate * math.log2(codec.codebook_size)
+    A codec that the trial has trained for a few steps is not expected to be any good yet.
+    """
+    sound = clip.read(fidelity.RATE, samples=round(min(clip.duration, ROUND_TRIP_SECONDS) * fidelity.RATE))
+    tokens, restored = fidelity.round_trip(codec, sound)
     used = max(len(stream.unique()) for stream in tokens)
-    distance = _spectral_distance(sound, restored, codec.sample_rate)
+    distance = fidelity.stft_distance(sound, restored)
     detail = (
-        f"{bits / 1000:.3g} kbit/s; {frames:,} frames of one clip use up to {used} of {codec.codebook_size} "
-        f"codes, and decode with a spectral error of {distance:.1f} dB"
+        f"{codec.bit_rate / 1000:.3g} kbit/s; {tokens.shape[1]:,} frames of one clip use up to {used} of "
+        f"{codec.codebook_size} codes, and decode with an STFT distance of {distance:.2f}"
     )
+    if not is_frozen:
+        return Finding("round trip", "ok", f"the checkpoint of step {codec.origin['step']} loads as a codec\n{detail}")
     if codec.kind not in registry.BUILT_IN["codec"]:
         detail += "\nthe cache does not see edits to its code: after one, run `python -m audiotrain cache clear`"
-    is_dead = used == 1 or np.abs(restored).max() < SILENCE
-    if is_dead and np.abs(sound).max() > SILENCE:
+    if (used == 1 or fidelity.is_silent(restored)) and not fidelity.is_silent(sound):
         return Finding("codec", "warning", detail, "The codec outputs one code or silence. Check its weights.")
     return Finding("codec", "ok", detail)
-
-
-def _spectral_distance(original: np.ndarray, restored: np.ndarray, rate: int) -> float:
-    """The mean absolute difference between two spectrograms, in decibels."""
-    sounds = torch.from_numpy(np.stack([soxr.resample(sound, rate, SPECTRUM_RATE) for sound in (original, restored)]))
-    spectra = torch.stft(
-        sounds, SPECTRUM_WINDOW, window=torch.hann_window(SPECTRUM_WINDOW), pad_mode="constant", return_complex=True
-    )
-    decibels = 20 * spectra.abs().clamp(min=1e-10).log10()
-    floor = decibels[0].max() - RANGE_DB
-    first, second = decibels.clamp(min=floor)
-    is_audible = torch.maximum(first, second) > floor
-    return float((first - second).abs()[is_audible].mean())
 
 
 def _compare(path: FastPath) -> Finding:

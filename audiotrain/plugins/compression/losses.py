@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from audiotrain.config.values import Flag, NonNegative, Positive, PositiveInt
+from audiotrain.metrics.fidelity import stft_errors
 
 MEL_CORNER_HZ = 700
 EPSILON = torch.finfo(torch.float32).eps
-STFT_RESOLUTIONS = ((1024, 120, 600), (2048, 240, 1200), (512, 50, 240))  # The FFT's size, the hop and the window.
-LEAST_POWER = 1e-7
 
 
 def power_of(spectra: Tensor) -> Tensor:
@@ -116,15 +115,8 @@ class MultiResolutionStftLoss(nn.Module):
         self.factor_mag = factor_mag
 
     def forward(self, estimate: Tensor, target: Tensor) -> Tensor:
-        terms = []
-        for size, hop, window in STFT_RESOLUTIONS:
-            taper = torch.hann_window(window, device=target.device)
-            spectra = (torch.stft(x, size, hop, window, taper, return_complex=True) for x in (estimate, target))
-            ours, theirs = (power_of(one).clamp(min=LEAST_POWER).sqrt() for one in spectra)
-            convergence = (theirs - ours).norm() / (theirs.norm() + EPSILON)
-            log_distance = ((theirs + EPSILON) / (ours + EPSILON)).log().abs().mean()
-            terms.append(self.factor_sc * convergence + self.factor_mag * log_distance)
-        return torch.stack(terms).mean()
+        convergence, log_distance = stft_errors(estimate, target)
+        return self.factor_sc * convergence + self.factor_mag * log_distance
 
 
 class SiSnrLoss(nn.Module):

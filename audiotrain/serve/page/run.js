@@ -41,9 +41,11 @@ function runPanel(name) {
   const status = message();
   const losses = el("section", { class: "card stack tight" });
   const comparison = comparisonForm(name);
+  const scores = el("section", { class: "card stack tight", "aria-label": "Metrics" });
+  const aboutRoundTrips = el("p", { class: "quiet" }, "Each real clip, and then that clip encoded and decoded by the codec at each step.");
   const prompts = el("div", { class: "stack" });
-  const samples = el("section", { class: "card stack", "aria-label": "Samples", tabindex: -1 }, el("h2", {}, "Samples made in training"), prompts);
-  const cards = el("div", { class: "stack", hidden: true }, losses, comparison, samples);
+  const samples = el("section", { class: "card stack", "aria-label": "Samples", tabindex: -1 }, el("h2", {}, "Samples made in training"), aboutRoundTrips, prompts);
+  const cards = el("div", { class: "stack", hidden: true }, losses, scores, comparison, samples);
   const panel = el("div", { class: "stack" }, heading, status, cards);
   const tiles = new Map(); // So that a refresh leaves a playing sample alone.
   let shownPrompts;
@@ -55,30 +57,35 @@ function runPanel(name) {
       cards.hidden = false;
       fill(heading, headingOf(name, run));
       fill(losses, lossesOf(run));
+      scores.hidden = !run.evaluation;
+      if (run.evaluation) fill(scores, scoresOf(run.evaluation));
+      comparison.hidden = run.is_codec; // It generates from each checkpoint.
+      aboutRoundTrips.hidden = !run.is_codec;
       comparison.update(run, limits);
-      if (JSON.stringify(run.prompts) !== JSON.stringify(shownPrompts)) showPrompts(run.prompts);
+      if (JSON.stringify(run.prompts) !== JSON.stringify(shownPrompts)) showPrompts(run);
     } catch (error) {
       status.show(error.message, "bad");
     }
   };
 
-  function showPrompts(newPrompts) {
+  function showPrompts({ prompts: newPrompts, is_codec }) {
     shownPrompts = newPrompts;
     const focused = document.activeElement;
     handOverFocus(prompts, samples);
     const nothing = empty("No samples yet", "A run makes them at its first checkpoint, every generate.every_steps steps, and at its end.");
-    fill(prompts, newPrompts.length ? newPrompts.map(promptRow) : nothing);
+    fill(prompts, newPrompts.length ? newPrompts.map((prompt) => promptRow(prompt, is_codec)) : nothing);
     focused.focus({ preventScroll: true });
   }
 
-  function promptRow(prompt) {
+  function promptRow(prompt, isCodec) {
     const sampleTile = (title, step, kind) => {
       const address = sampleAddress(name, step, prompt, kind);
       if (!tiles.has(address)) tiles.set(address, tile(title, player(`${title}, prompt ${prompt.number + 1}`, address)));
       return tiles.get(address);
     };
     const [first] = prompt.steps;
-    const real = prompt.has_real ? [sampleTile("Real audio", first, "real"), sampleTile("Codec alone", first, "round_trip")] : [];
+    const real = prompt.has_real ? [sampleTile("Real audio", first, "real")] : [];
+    if (prompt.has_real && !isCodec) real.push(sampleTile("Codec alone", first, "round_trip"));
     const generated = prompt.steps.map((step) => sampleTile(`Step ${number(step)}`, step, "generated"));
     return el("div", { class: "stack tight" }, el("p", { class: "clamped", dir: "auto" }, prompt.text), el("div", { class: "tiles" }, real, generated));
   }
@@ -101,6 +108,13 @@ function lossesOf(run) {
   const legend = [el("span", { class: "badge" }, "training"), el("span", { class: "badge warn" }, "validation")];
   const verdict = el("p", { class: run.worrying ? "message warn" : "quiet" }, run.verdict);
   return [el("div", { class: "row" }, title, legend), el("div", { class: "chart-frame" }, chart(run.chart)), verdict];
+}
+
+function scoresOf({ heading, table: [titles, ...rows], not_measured }) {
+  const header = el("tr", {}, el("td", {}), titles.slice(1).map((title) => el("th", { scope: "col" }, title)));
+  const lines = rows.map(([title, ...values]) => el("tr", {}, el("th", { scope: "row" }, title), values.map((value) => el("td", {}, value))));
+  const reasons = not_measured.map((reason) => el("p", { class: "quiet" }, `Not measured. ${reason}`));
+  return [el("h2", {}, "Metrics"), el("p", { class: "quiet" }, `${heading}.`), el("table", { class: "scores" }, header, lines), ...reasons];
 }
 
 // Only the curves are stretched, so that the labels keep their size at any width.

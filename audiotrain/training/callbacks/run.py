@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 
 from audiotrain.checkpoints import history
-from audiotrain.checkpoints.folder import RunFolder
+from audiotrain.checkpoints.folder import RunCodec, RunFolder
 from audiotrain.checkpoints.native import write_tensors
 from audiotrain.config.values import NonNegative, NonNegativeInt, PositiveInt
 from audiotrain.training.callbacks.base import StepCallback, ends_an_update
@@ -67,6 +67,9 @@ class RunStart(StepCallback):
             )
         if trainer.is_global_zero:
             self.run.rewind(trainer.global_step)
+            frozen = self.solver.token_codec
+            fingerprint = frozen.fingerprint() if frozen else ""
+            self.run.write_codec(RunCodec(is_trained=self.solver.trained_codec is not None, fingerprint=fingerprint))
             self.run.write_config(self.config)
             self.run.write_data_report(self.data_report)
             self.run.write_clip_list(*self.clip_list)

@@ -39,6 +39,19 @@ def samples(page):
     return page.get_by_role("region", name="Samples").locator(".tile")
 
 
+def test_a_codecs_run_shows_round_trips_and_scores_and_offers_no_generation(page, codec_run):
+    with serving_in_thread(codec_run) as server:
+        page.goto(server.url)
+        expect(page.locator(".chart circle")).to_have_count(2)
+        expect(samples(page).locator("> span")).to_have_text(["Real audio", "Step 2", "Step 4"])
+        plays(samples(page).first)
+        plays(samples(page).last)
+        expect(page.get_by_role("region", name="Metrics").get_by_role("row", name="bit rate")).to_contain_text("800")
+        expect(button(page, "Compare")).to_be_hidden()
+        go_to(page, "Make")
+        expect(page.get_by_text("No model is being served")).to_be_visible()
+
+
 def test_a_voices_checkpoints_say_a_real_clips_words_as_its_speaker(page, server, small_voice):
     requests = Requests(page, AUDIO)
     page.goto(f"{server.url}/#run")
