@@ -201,10 +201,10 @@ def _read(name: str, weights: str | None, base: StrPath | None, which: Checkpoin
 
 
 def is_run_or_export(location: str) -> bool:
-    """Whether a local path is a run, a checkpoint or an export in audiotrain's own format."""
+    """Whether a local path is a run, a checkpoint or an export that audiotrain wrote."""
     path = Path(location).expanduser()
     if (path / CONFIG_FILE).is_file() and not is_run(path):
-        return "audiotrain_format" in _read_config(path)
+        return not _read_config(path).keys().isdisjoint(("audiotrain_format", "audiotrain"))
     return path.suffix == ".ckpt" or (bool(location) and is_run(path))
 
 

@@ -114,6 +114,9 @@ def _comparable(stored: dict[str, Any], config: ConfigData) -> tuple[ConfigData,
         if config["init_from"] and _is_as_trained(key, new[key], stored["model"]):
             old[key] = new[key]
 
+    if "codec.checkpoint" in new:  # It may have taken the place of a codec that loads nothing.
+        old.setdefault("codec.checkpoint", old.get("compression_model_checkpoint"))
+
     description = config["conditioners"]["description"]
     encoder = description["model"]
     parts = {"codec": ("codec", config["codec"], None)}

@@ -9,7 +9,7 @@ lora:
 freeze: null            # Patterns of weight names not to train, such as [conditioner,lm.transformer.blocks.?.*].
 start_from_codes: true  # Initialise a new model's token embeddings from the codec's codebook vectors.
 
-compression_model_checkpoint: facebook/encodec_32khz  # A pretrained codec's weights: a hub name or a folder.
+compression_model_checkpoint: facebook/encodec_32khz  # The frozen codec: a hub name, a folder, or a codec's run.
 sample_rate: null  # Always the codec's. If you set it, it is only checked against the codec.
 channels: 1        # 2 for stereo music. A fine-tune can make a mono model stereo, and a stereo model stays stereo.
 

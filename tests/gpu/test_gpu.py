@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import finish, launch, metrics, train_command
+from helpers import finish, launch, metrics, tiny_codec_command, train_command
 
 import audiotrain
 from audiotrain.codec.pretrained import Encodec
@@ -36,6 +36,15 @@ def test_speech_trains_with_muon_and_samples(train_voice, setting):
     train_voice(setting, run="cpu")
     assert "training goes on" not in train_voice(setting, *GPU, "cache.path=own", "logging.log_tensorboard=true")
     assert_near("run", "cpu", 0.1)
+
+
+@pytest.mark.parametrize("kind", ["encodec", "mini"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_codec_trains_as_on_the_cpu_and_resumes(cli, songs, kind, dtype):
+    cli(*tiny_codec_command(kind, songs, "cpu"))
+    command = tiny_codec_command(kind, songs, "run", *GPU, "autocast=true", f"autocast_dtype={dtype}")
+    assert "training goes on" not in cli(*command, "trainer.max_steps=2") + cli(*command)
+    assert metrics("run", "train/loss")[0] == pytest.approx(metrics("cpu", "train/loss")[0], rel=0.05)
 
 
 @pytest.mark.parametrize("fsdp", ["false", "true"])

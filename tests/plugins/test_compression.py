@@ -215,9 +215,8 @@ def test_a_new_encodec_has_the_codebooks_that_were_asked_for(rate, codebooks, si
 
 def test_a_codec_and_a_loss_of_ones_own_train(train_codec, train_lm, own_registry):
     audiotrain.register("codec", "frames")(mylab.Frames)
-    unset = [f"~model.{name}" for name in ("sample_rate", "seanet", "codebooks", "codebook_size")]
     own = ("model._target_=mylab.Frames", "model.dim=3", "losses.huber={_target_:torch.nn.HuberLoss,weight:3}")
-    train_codec(None, *unset, "~seanet", "sample_rate=null", *own, "dataset.segment_duration=0.3")
+    train_codec(None, *own, "dataset.segment_duration=0.3")
     assert len(metrics("run", "train/huber")) == 4
     assert audiotrain.load_codec("run").codes.shape == (2, 8, 3)
     assert "frames, frozen: 2 x 8 codes" in train_lm("run", "dataset.segment_duration=0.1")
@@ -247,6 +246,11 @@ def test_mistakes_are_named(train_codec, kind, overrides, message):
 def test_a_resumed_run_keeps_its_size(train_codec, runs):
     shutil.copytree(runs["encodec"], "run")
     assert "model.codebook_size: 16 -> 32" in train_codec("encodec", "rvq.bins=32", "optim.steps=5", code=2)
+
+
+def test_a_runs_config_trains_the_same_codec_again(cli, runs):
+    cli("--config-dir", runs["mini"], "--config-name", "config", "run_dir=again")
+    assert_same_weights(runs["mini"], "again")
 
 
 def test_the_core_does_not_know_the_plug_in():
@@ -283,6 +287,11 @@ def test_a_codec_of_another_kind_than_the_chosen_one_is_refused(train_lm, runs):
     assert "has 4 codebooks, and cannot use 2" in train_lm(runs["mini"], "codec.codebooks=2", code=2)
 
 
+def test_a_run_does_not_resume_under_another_codec(train_lm, trained, runs):
+    shutil.copytree(trained, "lm")
+    assert "codec.checkpoint: facebook/encodec_32khz ->" in train_lm(runs["mini"], "optim.steps=9", code=2)
+
+
 def test_a_model_gives_its_codec_without_fitting_it_again(train_lm, trained):
     train_lm(trained, "datasource.min_duration=1")
     assert audiotrain.load("lm").codec.fingerprint() == audiotrain.load(trained).codec.fingerprint()
@@ -309,7 +318,7 @@ def test_transformers_reads_an_export_as_an_encodec_model(cli, train_lm, runs):
     assert len(tokens.unique()) > 4
     assert torch.equal(theirs.audio_codes[0, 0], tokens)
     np.testing.assert_allclose(theirs.audio_values[0, 0], decoded, atol=1e-6)
-    train_lm("out")
+    train_lm("out", "codec=encodec_32khz")
     assert audiotrain.load("lm").sources == {}
 
 

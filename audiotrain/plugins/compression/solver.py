@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from audiotrain import Clip, Codec, Solver, TrainableCodec, UserError, load_codec
 from audiotrain.codec.base import check_codec
 from audiotrain.config import targets
+from audiotrain.config.checks import DEFAULT_CODEC_CHECKPOINT
 from audiotrain.config.keys import as_list, is_within
 from audiotrain.config.settings import Config
 from audiotrain.data.batches import AudioBatch
@@ -28,6 +29,8 @@ from audiotrain.utils.errors import listing
 FREEZABLE = ("encoder", "quantizer")
 ADVERSARIAL_LOSSES = ("adv", "feat")
 ARCHITECTURE_KEYS = ("model", "seanet", "rvq.bins")
+# The built-in configs put these beside model._target_. A codec of the user's own is given those that it takes.
+OFFERED_ARGUMENTS = ("block", "attention", "sample_rate", "seanet", "codebooks", "codebook_size", "dimensions", "width")
 # AudioCraft sums the balanced gradients of a device's rows, and averages the commitment loss over them. This is the
 # number of rows in its recipe, so the two keep that recipe's proportion with any batch and on any devices.
 RECIPE_ROWS = 8
@@ -54,7 +57,7 @@ class CompressionSolver(Solver):
     def build_model(self, config: Config, clips: Sequence[Clip]) -> Codec:
         frozen = _frozen_parts(config)
         codec = self._starting_codec(config)
-        if config.sample_rate not in (None, codec.sample_rate):
+        if "sample_rate" in config.named_keys and config.sample_rate not in (None, codec.sample_rate):
             raise UserError(f"sample_rate={config.sample_rate} is not the codec's {codec.sample_rate}. Leave it out.")
         _unfreeze(codec, frozen, config)
         self.sample_rate = codec.sample_rate
@@ -77,7 +80,7 @@ class CompressionSolver(Solver):
         return codec
 
     def _starting_codec(self, config: Config) -> Codec:
-        if any(is_within(key, "codec", "compression_model_checkpoint") for key in config.named_keys):
+        if config.codec.get("checkpoint") != DEFAULT_CODEC_CHECKPOINT:
             raise UserError(
                 "codec= and compression_model_checkpoint choose the frozen codec of a language model. This solver "
                 "trains a codec: leave them out, or name one to fine-tune, as in init_from=kyutai/mimi."
@@ -92,7 +95,8 @@ class CompressionSolver(Solver):
                 raise UserError(f"init_from decides the codec's size, so leave out {listing(named)}.")
             return load_codec(config.init_from, self.rvq.n_q, step=config.from_checkpoint, plugins=plugins)
 
-        node = {name: value for name, value in config.model.items() if name not in ("block", "attention")}
+        takes = inspect.signature(targets.resolve("model", config.model["_target_"])).parameters
+        node = {name: value for name, value in config.model.items() if name in takes or name not in OFFERED_ARGUMENTS}
         codec = targets.build("model", node)
         if not isinstance(codec, TrainableCodec):
             raise UserError(
