@@ -4,6 +4,8 @@ A long window resolves pitch, and a short window the attacks. The decoder predic
 needs no discriminator. Griffin-Lim makes audio from the long spectrogram, and the short one then reshapes that in time.
 """
 
+import math
+
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
@@ -24,11 +26,11 @@ LOW_BANDS = 6
 # The networks see magnitudes to these powers, so that a squared error roughly follows loudness.
 LONG_POWER = 0.4
 SHORT_POWER = 0.3
-SHORT_WEIGHT = 2.0  # More keeps attacks better, and pitch worse.
+SHORT_WEIGHT = 1.5  # More keeps attacks better, and pitch worse.
 
 ENCODER_BLOCKS = 2
 DECODER_BLOCKS = 3
-KERNEL = 5
+DECODER_KERNEL = 5
 RESHAPING_ROUNDS = 2
 MAX_GAIN = 4.0
 TINY = 1e-5
@@ -38,7 +40,7 @@ class Mini(TrainableCodec):
     kind = "mini"
     sample_rate = 32000
     hop = 640
-    context = ENCODER_BLOCKS * (KERNEL // 2) + 2  # The long window reaches two frames further.
+    context = math.ceil(LONG_WINDOW / 2 / hop)
     decoder_weights = ("decoder.",)
     predicts_audio = False
     long_taper: Tensor
@@ -58,8 +60,9 @@ class Mini(TrainableCodec):
         self.codebooks = codebooks
         self.codebook_size = codebook_size
         self._sizes = [self.hop // LONG_STEP * MELS, self.hop // SHORT_STEP * (BANDS - LOW_BANDS)]
-        self.encoder = _Network(sum(self._sizes), width, dimensions, ENCODER_BLOCKS)
-        self.decoder = _Network(dimensions, width, sum(self._sizes), DECODER_BLOCKS)
+        # The encoder sees one frame. With more, a note's tokens depend on its neighbours, and are harder to predict.
+        self.encoder = _Network(sum(self._sizes), width, dimensions, ENCODER_BLOCKS, kernel=1)
+        self.decoder = _Network(dimensions, width, sum(self._sizes), DECODER_BLOCKS, DECODER_KERNEL)
         self.register_buffer("codes", torch.zeros(codebooks, codebook_size, dimensions))
         for name, window, bands in (("long", LONG_WINDOW, MELS), ("short", SHORT_WINDOW, BANDS)):
             self.register_buffer(f"{name}_taper", torch.hann_window(window), persistent=False)
@@ -129,9 +132,9 @@ def _with_last_spectrum(spectra: Tensor) -> Tensor:
 class _Network(nn.Module):
     """[B, T, inputs] to [B, T, outputs]. Muon trains the matrices under the name `blocks`."""
 
-    def __init__(self, inputs: int, width: int, outputs: int, blocks: int) -> None:
+    def __init__(self, inputs: int, width: int, outputs: int, blocks: int, kernel: int) -> None:
         super().__init__()
-        residual = [_Block(width) for _ in range(blocks)]
+        residual = [_Block(width, kernel) for _ in range(blocks)]
         self.blocks = nn.Sequential(nn.Linear(inputs, width), *residual, nn.Linear(width, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -141,9 +144,9 @@ class _Network(nn.Module):
 class _Block(nn.Module):
     """ConvNeXt's block, without the normalisation that would hide the level. It starts as the identity."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, kernel: int) -> None:
         super().__init__()
-        self.over_time = nn.Conv1d(width, width, KERNEL, padding=KERNEL // 2, groups=width)
+        self.over_time = nn.Conv1d(width, width, kernel, padding=kernel // 2, groups=width)
         self.up = nn.Linear(width, 2 * width)
         self.down = nn.Linear(2 * width, width)
         nn.init.zeros_(self.down.weight)

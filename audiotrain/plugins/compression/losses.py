@@ -33,8 +33,8 @@ class MelSpectrogram(nn.Module):
         super().__init__()
         self.hop = hop
         taper = torch.hann_window(window)
-        limits = (math.log1p(hertz / MEL_CORNER_HZ) for hertz in (lowest_hz, highest_hz or rate // 2))
-        edges = MEL_CORNER_HZ * torch.linspace(*limits, mels + 2, dtype=torch.float64).expm1()
+        lowest, highest = (math.log1p(hertz / MEL_CORNER_HZ) for hertz in (lowest_hz, highest_hz or rate // 2))
+        edges = MEL_CORNER_HZ * torch.linspace(lowest, highest, mels + 2, dtype=torch.float64).expm1()
         above_edges = torch.linspace(0, rate // 2, window // 2 + 1) - edges[:, None]
         widths = edges.diff()[:, None]
         filters = torch.minimum(above_edges[:-2] / widths[:-1], -above_edges[2:] / widths[1:]).clamp(min=0)

@@ -161,7 +161,7 @@ class Reporting(StepCallback):
         monitored = next((name for name in history.MONITORED if name in row), None)
         if monitored:
             figure = "error" if monitored == history.VALIDATION_ERROR else "loss"
-            console.info(f"Step {step:,}: validation {figure} {row[monitored]:.3f}")
+            console.info(f"Step {step:,}: validation {figure} {row[monitored]:#.4g}")
         if self.due(self.every_steps) or self.trainer.validating or "skipped" in metrics or self.trainer.should_stop:
             self.solver.record(step, metrics, {name: float(value) for name, value in others.items()})
 
