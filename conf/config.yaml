@@ -37,4 +37,5 @@ hydra:
 #   ${within_run:A}          A steps, but at most a quarter of the run.
 #   ${if_speech:A,B}         A for speech and B for music.
 #   ${if_base:A,B}           A with speech.base=true and no init_from, or else B.
+#   ${if_frozen:A,B}         A if freeze is set, or else B.
 #   ${total_steps:}          The number of optimizer updates in the run.

@@ -362,5 +362,5 @@ TINY_CODECS = {
 
 def tiny_codec_command(kind, dset, run, *overrides):
     """With `kind` None, the command fine-tunes the codec that the overrides name."""
-    start = TINY_CODECS[kind] if kind else ["solver=compression", *SMALL_DISCRIMINATOR, "adversarial.warmup=2"]
+    start = TINY_CODECS[kind] if kind else ["solver=compression"]
     return [*start, *CODEC_RUN, f"dset={dset}", f"run_dir={run}", *overrides]

@@ -7,7 +7,7 @@ from audiotrain.codec.base import Codec, fingerprint_of
 from audiotrain.codec.pretrained import Dac, Mimi, TransformersCodec
 from audiotrain.models.base import AudioLM
 from audiotrain.models.description import opening
-from audiotrain.utils import registry
+from audiotrain.utils import console, registry
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.hub import CONFIG_FILE, public_name, transformers_quieted
 from audiotrain.utils.schemas import Schema
@@ -54,7 +54,7 @@ def codec_of(stored: AudioLM | Codec) -> Codec:
     if isinstance(stored, Codec):
         return stored
     codec = stored.codec
-    codec.sources = {part: source for part, source in stored.sources.items() if part == "codec"}
+    codec.sources = {part: source for part, source in stored.sources.items() if part.endswith("codec")}
     codec.origin = {"weights": stored.origin["weights"], "source": stored.origin["source"]}
     return codec
 
@@ -84,7 +84,12 @@ def replace_decoder(model: AudioLM, tuned: Codec, name: str) -> None:
     if not has_same_tokens(model.codec, tuned):
         raise UserError(
             f"{name} makes other tokens than the model's {model.codec.kind} codec, so its decoder does not fit. "
-            "Make one that does with solver=compression init_from=MODEL freeze=[encoder,quantizer]."
+            "Make one that does with solver=compression init_from=MODEL 'freeze=[encoder,quantizer]'."
+        )
+    if tuned.codebooks != model.codec.codebooks:
+        console.warn(
+            f"{name} was fine-tuned on {tuned.codebooks} codebooks, and the model uses {model.codec.codebooks}. "
+            f"A decoder that is fine-tuned with rvq.n_q={model.codec.codebooks} would suit it better."
         )
     model.codec.load_state_dict(tuned.state_dict())
     model.sources = tuned.sources | model.sources

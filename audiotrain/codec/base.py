@@ -54,6 +54,8 @@ class Codec(Rebuildable):
     independent_codebooks: bool = False  # False for residual codebooks, where each refines the previous ones.
     # How the names of the weights begin that only `decode` uses. Fine-tuning these leaves every token as it is.
     decoder_weights: tuple[str, ...] = ()
+    # Of those, the layers before the upsampling to audio. A fine-tune without a discriminator trains only these.
+    frame_decoder_weights: tuple[str, ...] = ()
 
     # Of a codec that was loaded, as for an `AudioLM`: the published models that it is made from, and its own history.
     sources: dict[str, str]
@@ -109,6 +111,11 @@ class Codec(Rebuildable):
     @torch.no_grad()
     def round_trip(self, samples: np.ndarray) -> tuple[Tensor, np.ndarray]:
         """The [K, T] tokens of mono samples at the codec's rate, and as many samples decoded from those."""
+        if samples.ndim != 1 or not len(samples) or samples.dtype.kind != "f":
+            raise UserError(
+                f"round_trip takes a 1-D array of floats from -1 to 1, and not {samples.dtype} of the shape "
+                f"{list(samples.shape)}. Give each channel by itself."
+            )
         device = next(iter(self.state_dict().values()), torch.zeros(())).device
         audio = F.pad(torch.tensor(samples, dtype=torch.float32, device=device), (0, -len(samples) % self.hop))
         tokens = self.encode(audio[None])

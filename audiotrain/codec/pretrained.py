@@ -80,6 +80,7 @@ class Encodec(TransformersCodec, TrainableCodec):
         "use_causal_conv", "pad_mode", "compress", "num_lstm_layers", "trim_right_ratio", "codebook_size",
         "codebook_dim", "use_conv_shortcut",
     )  # fmt: skip
+    frame_decoder_weights = ("model.decoder.layers.0.", "model.decoder.layers.1.")  # A convolution, and the LSTM.
 
     def __init__(self, model: Any = None, **architecture: Any) -> None:
         super().__init__(model, architecture)
@@ -135,6 +136,7 @@ class Dac(TransformersCodec):
         "codebook_dim", "sampling_rate",
     )  # fmt: skip
     context = 16  # DAC has only convolutions, which reach about 8 frames.
+    frame_decoder_weights = ("model.decoder.conv1.",)
 
     def __init__(self, codebooks: int, model: Any = None, **architecture: Any) -> None:
         """Only the model's first `codebooks` are used."""
@@ -186,7 +188,9 @@ class Mimi(TransformersCodec):
         "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "hidden_act", "attention_bias",
         "norm_eps", "rope_parameters", "sliding_window",
     )  # fmt: skip
+    # Newer versions of transformers keep all three parts within `decoder`.
     decoder_weights = ("model.upsample.", "model.decoder_transformer.", "model.decoder.")
+    frame_decoder_weights = ("model.decoder_transformer.", "model.decoder.decoder_transformer.")
 
     def __init__(self, codebooks: int, model: Any = None, **architecture: Any) -> None:
         """Only the model's first `codebooks` are used."""

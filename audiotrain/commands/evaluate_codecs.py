@@ -213,7 +213,8 @@ def _split_for_fitting(
 
 
 def _warn_if_trained_on(loaded: Codec | AudioLM, held_out: Sequence[Clip]) -> None:
-    run = run_of(loaded)
+    # A model's run says what its codec has heard only if that run fitted the codec.
+    run = run_of(loaded) if isinstance(loaded, Codec) or loaded.codec.needs_fitting else None
     if run and run.clip_list:
         trained_on = [clip for clip in run.clip_list.clips if clip.split == "train"]
         _warn_if_heard(f"{run.checkpoint} was trained on", trained_on, held_out)

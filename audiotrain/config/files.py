@@ -116,6 +116,11 @@ def check_option(group: str, value: str, folders: list[Path]) -> None:
         plug_ins = registry.plug_in_kinds("codec")
         if value in plug_ins:
             return
+        if value == "mini" or os.path.exists(os.path.expanduser(value)):
+            raise UserError(
+                f"codec={value} cannot work: codec= takes a kind that needs no training. For a trained codec, such as "
+                "a run of solver=compression/mini, write compression_model_checkpoint=PATH."
+            )
         options += plug_ins
         absence = f"There is no codec {value}: no config file has that name, and that kind is not installed."
     shown = [option for option in options if not re.search(r"^(lm|encodec)/|/default$", option)]

@@ -16,7 +16,8 @@ from audiotrain.models.tts import TTSModel
 from audiotrain.text.language import language_named
 from audiotrain.utils import registry
 from audiotrain.utils.console import count
-from audiotrain.utils.errors import listing, markdown, markdown_code, python_string
+from audiotrain.utils.errors import listing, markdown, markdown_code, python_string, shell_command
+from audiotrain.utils.rebuildable import is_built_in
 
 SAMPLE_FILE = "sample.wav"
 NON_COMMERCIAL = "CC BY-NC 4.0: **non-commercial use only**"
@@ -87,12 +88,16 @@ def model_card(model: AudioLM, name: str, kind: str, has_sample: bool = False, l
 def codec_card(codec: Codec, name: str, format: str) -> str:
     """The README.md of an exported codec."""
     metadata = {"library_name": format, "pipeline_tag": "audio-to-audio", "tags": ["audiotrain", "audio-codec"]}
+    option = shell_command([f"compression_model_checkpoint={name}"])
     summary = [
         f"An audio codec of the kind {markdown_code(codec.kind)}, mono at {codec.sample_rate:,} Hz and "
         f"{codec.bit_rate / 1000:.3g} kbit/s: {count(codec.codebooks, 'codebook')} of {codec.codebook_size:,} codes "
         f"at {codec.frame_rate:g} Hz. It holds {_weights(codec)}.",
-        f"To train a model on its tokens, give audiotrain {markdown_code(f'compression_model_checkpoint={name}')}.",
+        f"To train a model on its tokens, give audiotrain {markdown_code(option)}.",
     ]
+    if not is_built_in(type(codec)):
+        custom = markdown_code(registry.display_name(type(codec)))
+        summary.append(f"Its class is {custom}, whose code is not in this folder. Import that before loading it.")
     usage = _usage(CODEC_USAGE[format].format(name=python_string(name)))
     return _card(codec, name, metadata, [summary, *usage], [_data_sizes(codec)])
 
@@ -106,6 +111,7 @@ def _card(
     licences = [
         f"- The {markdown(part)} comes from {markdown_code(source)}. Licence: {_licence_of(source)}"
         for part, source in model.sources.items()
+        if f"fine-tuned {part}" not in model.sources
     ]
     paragraphs = [
         ["---", yaml.safe_dump(metadata, allow_unicode=True, sort_keys=False, width=math.inf).strip(), "---"],

@@ -125,7 +125,10 @@ def print_outcome(solver: Solver, stopped_by: int, seconds: float, training_clip
     if model:
         print_generate_command(run.path, *_generate_options(solver, model, training_clip))
     elif solver.trained_codec:
-        print_next_command("evaluate", as_argument(run.path))
+        options = [] if solver.data.held_out else ["--dset", "OTHER_AUDIO"]
+        module = type(solver.trained_codec).__module__
+        options += [] if module.startswith(("audiotrain.", "__main__")) else ["--plugin", module]
+        print_next_command("evaluate", as_argument(run.path), *options)
 
 
 def _describe_tokens(codec: Codec) -> str:

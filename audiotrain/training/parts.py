@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from audiotrain.checkpoints.codecs import with_codebooks
 from audiotrain.checkpoints.loading import is_run_or_export, load_codec
 from audiotrain.codec.base import Codec, check_codec, check_sizes
 from audiotrain.config import targets
@@ -69,11 +70,11 @@ def make_codec(config: Config) -> Codec:
 def _stored_codec(config: Config) -> Codec:
     """A codec of audiotrain's own making. It must be of the kind that `codec=` has chosen, if that has chosen one."""
     checkpoint = config.codec["checkpoint"]
-    codec = load_codec(checkpoint, config.codec.get("codebooks"), plugins=plugins_of(config))
+    codec = load_codec(checkpoint, plugins=plugins_of(config))
     kind = targets.kind_named_by("codec", config.codec)
     if kind not in (None, codec.kind):
         raise UserError(f"{checkpoint} holds a {codec.kind} codec, and codec= has chosen {kind}. Leave codec= out.")
-    return codec
+    return with_codebooks(codec, config.codec.get("codebooks"))
 
 
 def check_if_plug_in(codec: Codec) -> None:

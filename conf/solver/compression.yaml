@@ -41,9 +41,13 @@ rvq:  # The residual vector quantiser.
   commitment_weight: 1.0   # Of the loss that keeps the encoder's output near its codes.
 
 losses:  # A loss of weight 0 is only measured, in validation. Add your own with losses.NAME._target_.
-  adv: {weight: 4.0}   # The discriminator's score. With this and feat at 0 there is no discriminator.
-  feat: {weight: 4.0}  # The distance between the discriminator's features of the two signals.
-  l1: {_target_: torch.nn.L1Loss, weight: 0.1}
+  adv:  # The discriminator's score. With this and feat at 0 there is no discriminator.
+    weight: ${if_frozen:0.0,4.0}
+  feat:  # The distance between the discriminator's features of the two signals.
+    weight: ${if_frozen:0.0,4.0}
+  l1:
+    _target_: torch.nn.L1Loss
+    weight: ${if_frozen:1.0,0.1}
   msspec: {_target_: audiotrain.plugins.compression.losses.MultiScaleMelLoss, weight: 2.0}
   mel: {_target_: audiotrain.plugins.compression.losses.MelLoss, weight: 0.0}
   mrstft: {_target_: audiotrain.plugins.compression.losses.MultiResolutionStftLoss, weight: 0.0}
@@ -75,7 +79,7 @@ augment:
 optim:
   lr: ${by_start:3e-4,1e-4}
   epochs: ${by_start:200,1}
-  updates_per_epoch: ${by_start:2000,${by_passes:5,100,2000}}
+  updates_per_epoch: ${by_start:2000,${by_passes:1,100,1000}}
   max_norm: null
   adam: {betas: [0.5, 0.9], weight_decay: 0.0}
   ema: {updates: 1}

@@ -11,6 +11,7 @@ import soundfile
 import torch
 from helpers import (
     ROOT,
+    SMALL_DISCRIMINATOR,
     SMALLEST,
     assert_same_weights,
     checkpoint,
@@ -73,7 +74,7 @@ def clusters(centres, count=400, seed=0):
 
 
 def learn(learner, codes, latents):
-    learner(latents[None], codes, torch.ones(1, len(latents), dtype=torch.bool), learns=True)
+    learner(latents[None], codes, torch.ones(1, len(latents), dtype=torch.bool))
     return learner.updated_codes(codes, lambda values: values)
 
 
@@ -81,7 +82,7 @@ def test_each_codebook_starts_on_what_the_ones_before_it_leave():
     latents = torch.randn(2000, 4, generator=torch.Generator().manual_seed(0))
     learner = CodebookLearner(3, 16, 0.9, 0.1)
     codes = learner.initial_codes(latents, rounds=10)
-    errors = [(learner(latents[None], codes[:k], None, False)[0] - latents).square().mean() for k in (1, 2, 3)]
+    errors = [(learner(latents[None], codes[:k], None)[0] - latents).square().mean() for k in (1, 2, 3)]
     assert errors[0] < 0.5
     assert errors[1] < 0.5 * errors[0]
     assert errors[2] < 0.5 * errors[1]
@@ -109,7 +110,7 @@ def test_a_trained_codebook_survives_a_step_that_uses_few_of_its_codes():
 def test_padding_and_steps_that_are_not_finite_teach_the_codebooks_nothing():
     codes, learner = torch.eye(2)[None], CodebookLearner(1, 2, 0.5, 0.0)
     latents = torch.tensor([[[1.0, 0], [0, 1], [9, 9]]])
-    learner(latents, codes, torch.tensor([[True, True, False]]), learns=True)
+    learner(latents, codes, torch.tensor([[True, True, False]]))
     assert torch.equal(learner.updated_codes(codes, lambda values: values), codes)
     assert torch.equal(learn(learner, codes, torch.tensor([[torch.nan, 0]])), codes)
     assert learner.usage.isfinite().all()
@@ -205,6 +206,8 @@ def test_the_mini_codec_meets_the_contract_in_chunks_too(runs):
     assert torch.equal(codec.encode(audio[:, start:stop])[..., codec.context : -codec.context], tokens[..., 20:30])
     assert sum(len(samples) for _, samples in decode_stream(codec, [tokens[0]], frames=10)) == len(TUNE)
     assert np.isfinite(codec.round_trip(np.zeros(1, np.float32))[1]).all()
+    with pytest.raises(UserError, match="each channel by itself"):
+        codec.round_trip(np.zeros((640, 2)))
 
 
 @pytest.mark.parametrize(("rate", "codebooks", "size"), [(32000, 4, 2048), (22050, 7, 512), (42880, 3, 1024)])
@@ -216,10 +219,19 @@ def test_a_new_encodec_has_the_codebooks_that_were_asked_for(rate, codebooks, si
 def test_a_codec_and_a_loss_of_ones_own_train(train_codec, train_lm, own_registry):
     audiotrain.register("codec", "frames")(mylab.Frames)
     own = ("model._target_=mylab.Frames", "model.dim=3", "losses.huber={_target_:torch.nn.HuberLoss,weight:3}")
-    train_codec(None, *own, "dataset.segment_duration=0.3")
+    printed = train_codec(None, *own, *SMALL_DISCRIMINATOR, "dataset.segment_duration=0.3")
+    assert "evaluate run --plugin mylab" in printed
     assert len(metrics("run", "train/huber")) == 4
     assert audiotrain.load_codec("run").codes.shape == (2, 8, 3)
     assert "frames, frozen: 2 x 8 codes" in train_lm("run", "dataset.segment_duration=0.1")
+
+
+def test_a_codec_that_encodes_otherwise_than_it_trains_is_refused(train_codec, own_registry, monkeypatch):
+    audiotrain.register("codec", "frames")(mylab.Frames)
+    encode = mylab.Frames.encode
+    monkeypatch.setattr(mylab.Frames, "encode", lambda self, audio: encode(self, audio).flip(1))
+    printed = train_codec(None, "model._target_=mylab.Frames", "dataset.segment_duration=0.3", code=2)
+    assert "Frames.encode gives other tokens" in printed
 
 
 @pytest.mark.parametrize(
@@ -228,7 +240,7 @@ def test_a_codec_and_a_loss_of_ones_own_train(train_codec, train_lm, own_registr
         ("encodec", ["seanet.n_filter=4"], "no key seanet.n_filter. Did you mean seanet.n_filters?"),
         ("encodec", ["rvq.bins=1000"], "rvq.bins=1000 cannot work: it must be a power of 2"),
         ("encodec", ["msstftd.n_ffts=[64]"], "one hop for each"),
-        ("encodec", ["losses.mell.weight=1"], "no loss mell"),
+        ("encodec", ["losses.mell.weight=1"], "no loss mell. Did you mean mel?"),
         ("encodec", ["losses.msspec.weight=0", "losses.l1.weight=0"], "no loss that compares audio"),
         ("encodec", ["dataset.segment_duration=0.01"], "at least 0.064 s"),
         ("encodec", [DECODER_ONLY], "Name a trained codec with init_from"),
@@ -236,6 +248,11 @@ def test_a_codec_and_a_loss_of_ones_own_train(train_codec, train_lm, own_registr
         ("encodec", ["init_from=elsewhere"], "leave out seanet.n_filters"),
         ("mini", ["seanet.n_filters=4"], "no key seanet.n_filters"),
         (None, ["init_from=elsewhere", "freeze=[encoder,quantiser]"], "freeze has quantiser"),
+        ("mini", ["losses.l1=1"], "squared error, so leave out losses.l1.weight"),
+        ("mini", ["model=small"], "model"),
+        (None, ["init_from=elsewhere", "lora.rank=2"], "LoRA does not apply"),
+        (None, ["init_from=mimi"], "such as kyutai/mimi"),
+        (None, ["codec=mini"], "compression_model_checkpoint=PATH"),
         (None, ["init_from=./elsewhere"], "elsewhere does not exist"),
     ],
 )
@@ -281,9 +298,7 @@ def test_the_checkpoint_alone_chooses_the_codec_of_any_solver(solver):
 
 
 def test_a_codec_of_another_kind_than_the_chosen_one_is_refused(train_lm, runs):
-    assert "holds a mini codec, and codec= has chosen mimi" in train_lm(
-        runs["mini"], "codec=mimi", "codec.codebooks=4", code=2
-    )
+    assert "holds a mini codec, and codec= has chosen mimi" in train_lm(runs["mini"], "codec=mimi", code=2)
     assert "has 4 codebooks, and cannot use 2" in train_lm(runs["mini"], "codec.codebooks=2", code=2)
 
 
@@ -342,7 +357,8 @@ def test_a_damaged_export_is_named(runs):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_model_and_its_cache_fit_a_fine_tuned_decoder(cli, train_codec, train_lm, runs, kind):
     train_lm(runs[kind], "cache.path=cache")
-    train_codec(None, f"init_from={runs[kind]}", DECODER_ONLY, "optim.lr=1e-2", run="tuned")
+    discriminator = (*SMALL_DISCRIMINATOR, "adversarial.warmup=2") if kind == "encodec" else ()
+    train_codec(None, f"init_from={runs[kind]}", DECODER_ONLY, "optim.lr=1e-2", *discriminator, run="tuned")
     (tokens, before), (tuned_tokens, after) = (
         audiotrain.load_codec(path).round_trip(TUNE) for path in (runs[kind], "tuned")
     )
@@ -370,7 +386,7 @@ def test_a_decoder_for_other_tokens_is_refused(cli, train_codec, train_lm, runs)
 def test_a_fine_tune_keeps_its_bases_licence_and_outlives_the_base(cli, train_codec, train_lm):
     save_dac("dac", encoder_hidden_size=2, decoder_hidden_size=16, n_codebooks=3, codebook_size=16)
     start = ("init_from=dac", "rvq.n_q=2", "losses.adv.weight=0", "losses.feat.weight=0")
-    assert f"Add {DECODER_ONLY}" in train_codec(None, *start, code=2)
+    assert f"Add '{DECODER_ONLY}'" in train_codec(None, *start, code=2)
     base = audiotrain.load_codec("dac", codebooks=2)
     train_codec(None, *start, DECODER_ONLY, "optim.steps=1")
     shutil.rmtree("dac")
@@ -380,7 +396,8 @@ def test_a_fine_tune_keeps_its_bases_licence_and_outlives_the_base(cli, train_co
     assert tuned.fingerprint() == base.fingerprint()
     assert not np.array_equal(tuned.round_trip(TUNE)[1], base.round_trip(TUNE)[1])
     train_lm("run")
-    assert audiotrain.load("lm").sources == tuned.sources == {"codec": "dac"}
+    assert audiotrain.load("lm").sources == tuned.sources == {"codec": "dac", "fine-tuned codec": "dac"}
+    assert "The fine-tuned codec comes from `dac`" in Path("out/README.md").read_text()
 
 
 def test_a_codec_without_a_trained_decoder_cannot_be_fine_tuned(train_codec, trained):
@@ -392,10 +409,16 @@ def test_mimis_decoder_adapts_to_new_audio_and_its_tokens_stay(cli, train_codec,
     skip_unless_on_the_hub("kyutai/mimi")
     song = data / "music/audio/wesnoth_love_theme.ogg"
     unchanged = ("optim.steps=1", "optim.lr=1e-12")
-    start = ("init_from=kyutai/mimi", DECODER_ONLY, f"dset={song}", "dataset.segment_duration=0.8")
+    start = (
+        "init_from=kyutai/mimi",
+        DECODER_ONLY,
+        f"dset={song}",
+        "dataset.segment_duration=0.8",
+        *SMALL_DISCRIMINATOR,
+    )
     for run, steps in (("base", unchanged), ("tuned", ("optim.steps=12", "adversarial.warmup=10"))):
         train_codec(None, *start, "dataset.batch_size=2", "dataset.valid.num_samples=5", *steps, run=run)
     assert metrics("tuned", "valid/msspec")[-1][1] < 0.9 * metrics("base", "valid/msspec")[-1][1]
     tuned = audiotrain.load_codec("tuned")
     assert tuned.fingerprint() == audiotrain.load_codec("kyutai/mimi").fingerprint()
-    assert tuned.sources == {"codec": "kyutai/mimi"}
+    assert set(tuned.sources.values()) == {"kyutai/mimi"}

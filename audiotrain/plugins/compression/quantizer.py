@@ -41,10 +41,10 @@ class CodebookLearner(nn.Module):
             latents = latents - codebooks[-1][tokens]
         return torch.stack(codebooks)
 
-    def forward(self, latents: Tensor, codes: Tensor, is_real: Tensor, learns: bool) -> tuple[Tensor, Tensor]:
+    def forward(self, latents: Tensor, codes: Tensor, to_learn: Tensor | None) -> tuple[Tensor, Tensor]:
         """The quantised [B, T, D] latents, through which gradients pass unchanged, and the commitment loss.
 
-        If it `learns`, the frames at which the [B, T] `is_real` is True count towards the next `updated_codes`.
+        The frames at which the [B, T] `to_learn` is True count towards the next `updated_codes`.
         """
         residual, inputs, choices, errors = latents, [], [], []
         for codebook in codes:
@@ -52,8 +52,8 @@ class CodebookLearner(nn.Module):
             choices.append(nearest(inputs[-1], codebook))
             residual = residual - codebook[choices[-1]]
             errors.append(residual.square().mean())
-        if learns:
-            self._count(torch.stack(inputs)[:, is_real], torch.stack(choices)[:, is_real])
+        if to_learn is not None:
+            self._count(torch.stack(inputs)[:, to_learn], torch.stack(choices)[:, to_learn])
         return latents - residual.detach(), torch.stack(errors).mean()
 
     def _count(self, vectors: Tensor, tokens: Tensor) -> None:

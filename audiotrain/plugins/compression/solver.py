@@ -5,6 +5,7 @@ is then attached to the loss's value, so accumulation, DDP, clipping and logging
 """
 
 import inspect
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ from torch.nn import functional as F
 
 from audiotrain import Clip, Codec, Solver, TrainableCodec, UserError, load_codec
 from audiotrain.codec.base import check_codec
-from audiotrain.config import targets
+from audiotrain.config import CONF, targets
 from audiotrain.config.checks import DEFAULT_CODEC_CHECKPOINT
+from audiotrain.config.files import options_of
 from audiotrain.config.keys import as_list, is_within
 from audiotrain.config.settings import Config
 from audiotrain.data.batches import AudioBatch
@@ -24,16 +26,19 @@ from audiotrain.plugins.compression.discriminator import MultiScaleDiscriminator
 from audiotrain.plugins.compression.losses import Balancer
 from audiotrain.plugins.compression.quantizer import CodebookLearner
 from audiotrain.utils import registry
-from audiotrain.utils.errors import listing
+from audiotrain.utils.errors import listing, suggest
 
+DECODER_ONLY = "'freeze=[encoder,quantizer]'"
 FREEZABLE = ("encoder", "quantizer")
 ADVERSARIAL_LOSSES = ("adv", "feat")
+AUDIO_LOSS_KEYS = ("losses", "balancer", "adversarial", "msstftd")
 ARCHITECTURE_KEYS = ("model", "seanet", "rvq.bins")
 # The built-in configs put these beside model._target_. A codec of the user's own is given those that it takes.
 OFFERED_ARGUMENTS = ("block", "attention", "sample_rate", "seanet", "codebooks", "codebook_size", "dimensions", "width")
 # AudioCraft sums the balanced gradients of a device's rows, and averages the commitment loss over them. This is the
 # number of rows in its recipe, so the two keep that recipe's proportion with any batch and on any devices.
 RECIPE_ROWS = 8
+ENCODE_TOLERANCE = 0.02  # Rounding may settle a near tie in another way.
 LONGEST_WINDOW = 2048  # Of the built-in losses, in samples.
 
 
@@ -65,6 +70,10 @@ class CompressionSolver(Solver):
         self.codebooks = CodebookLearner(codec.codebooks, codec.codebook_size, self.rvq.decay, self.rvq.dead_code_share)
 
         self.predicts_audio = not isinstance(codec, TrainableCodec) or codec.predicts_audio
+        if not self.predicts_audio:
+            _refuse_named(
+                config, AUDIO_LOSS_KEYS, f"The {codec.kind} codec learns from its spectrograms' squared error"
+            )
         self.losses, weights = _audio_losses(config, codec) if self.predicts_audio else (nn.ModuleDict(), {})
         self.loss_weights = weights | {"commitment": self.rvq.commitment_weight}
         self.balancer = Balancer(list(weights), self.balancing.total_norm, self.balancing.ema_decay)
@@ -74,6 +83,11 @@ class CompressionSolver(Solver):
             self.discriminator = MultiScaleDiscriminator(
                 size.n_ffts, size.hop_lengths, size.filters, size.negative_slope
             )
+        # A spectral loss alone makes a trained decoder's upsampling layers buzz, so they wait for the discriminator.
+        self._guarded = _upsampling_weights(codec) if config.init_from else []
+        for weight in self._guarded:
+            weight.requires_grad_(self.discriminator is not None)
+        codec.train()
         shortest = max(LONGEST_WINDOW, *self.msstftd.n_ffts) / codec.sample_rate
         if config.dataset.segment_duration < shortest:
             raise UserError(f"dataset.segment_duration must be at least {shortest:.3f} s, the losses' longest window.")
@@ -90,10 +104,16 @@ class CompressionSolver(Solver):
         if self.resume:
             return load_codec(self.resume.path, weights="raw", plugins=plugins)
         if config.init_from:
-            named = [key for key in config.named_keys if is_within(key, *ARCHITECTURE_KEYS)]
-            if named:
-                raise UserError(f"init_from decides the codec's size, so leave out {listing(named)}.")
-            return load_codec(config.init_from, self.rvq.n_q, step=config.from_checkpoint, plugins=plugins)
+            _refuse_named(config, ARCHITECTURE_KEYS, "init_from decides the codec's size")
+            if config.init_from in options_of("codec", [CONF]) and not os.path.exists(config.init_from):
+                raise UserError(
+                    f"init_from={config.init_from} names an option of codec=, and init_from takes weights. Give a run, "
+                    "a folder, or a name on the hub such as kyutai/mimi. spectral and vocoder have nothing to train."
+                )
+            codec = load_codec(config.init_from, self.rvq.n_q, step=config.from_checkpoint, plugins=plugins)
+            if "codec" in codec.sources:  # Some licences ask that a change be stated.
+                codec.sources["fine-tuned codec"] = codec.sources["codec"]
+            return codec
 
         takes = inspect.signature(targets.resolve("model", config.model["_target_"])).parameters
         node = {name: value for name, value in config.model.items() if name in takes or name not in OFFERED_ARGUMENTS}
@@ -117,6 +137,18 @@ class CompressionSolver(Solver):
             latents = torch.cat([self.model.to_latents(self.model.features(part)) for part in parts])
             codes = self.codebooks.initial_codes(latents[is_real[:, :: self.model.hop]], self.rvq.kmeans_iters)
             self.model.set_code_vectors(codes)
+            self._check_encode(parts[0], latents[: len(parts[0])], codes)
+
+    def _check_encode(self, audio: Tensor, latents: Tensor, codes: Tensor) -> None:
+        """The decoder learns from this solver's quantiser, and will later be given the tokens of the codec's own."""
+        expected, _ = self.codebooks(latents, codes, None)
+        tokens = self.model.encode(audio)
+        given = torch.stack([codebook[tokens[:, k]] for k, codebook in enumerate(codes)]).sum(0)
+        if (given - expected).norm() > ENCODE_TOLERANCE * expected.norm():
+            raise UserError(
+                f"{type(self.model).__name__}.encode gives other tokens than training does. Each codebook must take "
+                "the code nearest to what the codebooks before it have left of to_latents."
+            )
 
     # A step
 
@@ -138,6 +170,9 @@ class CompressionSolver(Solver):
         def sum_over_ranks(values: Tensor) -> Any:
             return self.trainer.strategy.reduce(values, reduce_op="sum")
 
+        if self.global_step < self.adversarial.warmup:
+            for weight in self._guarded:
+                weight.grad = None
         self.balancer.end_step(sum_over_ranks)
         if self.trains_codebooks:
             age = None if self.config.init_from else self.global_step
@@ -162,8 +197,8 @@ class CompressionSolver(Solver):
             target = codec.features(audio)
         latents = codec.to_latents(target).float()
         with torch.autocast(self.device.type, enabled=False):
-            learns = self.training and self.trains_codebooks
-            quantised, commitment = self.codebooks(latents, codec.code_vectors(), is_real[:, :: codec.hop], learns)
+            to_learn = is_real[:, :: codec.hop] if self.training and self.trains_codebooks else None
+            quantised, commitment = self.codebooks(latents, codec.code_vectors(), to_learn)
         losses = {"commitment": commitment} if self.training and self.trains_encoder else {}
         return codec.from_latents(quantised), target, losses
 
@@ -198,11 +233,21 @@ def _with_gradients(value: Tensor, inputs: Sequence[Tensor], gradients: Sequence
     return value.detach() + (linear - linear.detach())
 
 
+def _refuse_named(config: Config, sections: Sequence[str], reason: str) -> None:
+    named = [key for key in config.named_keys if is_within(key, *sections)]
+    if named:
+        raise UserError(f"{reason}, so leave out {listing(named)}.")
+
+
 def _frozen_parts(config: Config) -> list[str]:
+    if config.lora.rank:
+        raise UserError(
+            f"LoRA does not apply to a codec. Leave lora.rank out. To train only the decoder, add {DECODER_ONLY}."
+        )
     frozen = as_list(config.freeze)
     for part in frozen:
         if part not in FREEZABLE:
-            raise UserError(f"freeze has {part}. A codec can freeze its encoder and its quantizer, by those names.")
+            raise UserError(f"freeze has {part}. A codec can freeze only two parts, as in {DECODER_ONLY}.")
     if frozen and not config.init_from:
         raise UserError("freeze would keep a new codec's random weights. Name a trained codec with init_from.")
     return frozen
@@ -216,10 +261,16 @@ def _unfreeze(codec: Codec, frozen: Sequence[str], config: Config) -> None:
             "Train a new codec with solver=compression/mini, without init_from."
         )
     if not isinstance(codec, TrainableCodec) and set(frozen) != set(FREEZABLE):
-        raise UserError(f"Only the decoder of the {codec.kind} codec can be trained. Add freeze=[encoder,quantizer].")
+        raise UserError(f"Only the decoder of the {codec.kind} codec can be trained. Add {DECODER_ONLY}.")
     for name, weight in weights.items():
         weight.requires_grad_(name.startswith(codec.decoder_weights) or "encoder" not in frozen)
-    codec.train()
+
+
+def _upsampling_weights(codec: Codec) -> list[nn.Parameter]:
+    """The decoder's weights after its `frame_decoder_weights`. There are none if the codec does not name those."""
+    decoder = {name: weight for name, weight in codec.named_parameters() if name.startswith(codec.decoder_weights)}
+    early = codec.frame_decoder_weights or codec.decoder_weights
+    return [weight for name, weight in decoder.items() if not name.startswith(early)]
 
 
 def _audio_losses(config: Config, codec: Codec) -> tuple[nn.ModuleDict, dict[str, float]]:
@@ -235,7 +286,9 @@ def _audio_losses(config: Config, codec: Codec) -> tuple[nn.ModuleDict, dict[str
         if name in ADVERSARIAL_LOSSES:
             continue
         if not arguments.get("_target_"):
-            raise UserError(f"This solver has no loss {name}. Add yours with {key}._target_.")
+            raise UserError(
+                f"This solver has no loss {name}.{suggest(name, weights.keys() - {name})} Add yours with {key}._target_."
+            )
         if "sample_rate" in inspect.signature(targets.resolve(key, arguments["_target_"])).parameters:
             arguments["sample_rate"] = codec.sample_rate
         losses[name] = targets.build(key, arguments)

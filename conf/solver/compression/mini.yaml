@@ -1,7 +1,7 @@
 # @package _global_
 # A 32 kHz codec in minutes on a CPU. It keeps attacks that the spectral codec smears, at the same bit rate.
 defaults:
-  - /model: mini  # Every config has a language model's size. This solver does not read it.
+  - /model/mini  # Every config has a language model's size. This solver does not read it.
   - _self_
   - override /optim: muon
 
