@@ -364,3 +364,12 @@ def tiny_codec_command(kind, dset, run, *overrides):
     """With `kind` None, the command fine-tunes the codec that the overrides name."""
     start = TINY_CODECS[kind] if kind else ["solver=compression"]
     return [*start, *CODEC_RUN, f"dset={dset}", f"run_dir={run}", *overrides]
+
+
+def stored_round_trip(path):
+    """A codec's latents for a tune, and the level of each frame that it decodes from fixed tokens."""
+    codec = audiotrain.load_codec(path)
+    tune = torch.from_numpy(demo.tune("piano", "D", 120, np.random.default_rng(0)))[None, :6400]
+    with torch.no_grad():
+        decoded = codec.decode(torch.arange(40).view(1, 4, 10) % codec.codebook_size)
+        return codec.to_latents(codec.features(tune)), decoded.view(10, -1).std(1)

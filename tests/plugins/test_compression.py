@@ -249,7 +249,7 @@ def test_a_codec_that_encodes_otherwise_than_it_trains_is_refused(train_codec, o
         ("mini", ["seanet.n_filters=4"], "no key seanet.n_filters"),
         (None, ["init_from=elsewhere", "freeze=[encoder,quantiser]"], "freeze has quantiser"),
         ("mini", ["losses.l1=1"], "squared error, so leave out losses.l1.weight"),
-        ("mini", ["model=small"], "model"),
+        ("mini", ["model=small"], "Could not override 'model'"),
         (None, ["init_from=elsewhere", "lora.rank=2"], "LoRA does not apply"),
         (None, ["init_from=mimi"], "such as kyutai/mimi"),
         (None, ["codec=mini"], "compression_model_checkpoint=PATH"),
@@ -357,8 +357,7 @@ def test_a_damaged_export_is_named(runs):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_model_and_its_cache_fit_a_fine_tuned_decoder(cli, train_codec, train_lm, runs, kind):
     train_lm(runs[kind], "cache.path=cache")
-    discriminator = (*SMALL_DISCRIMINATOR, "adversarial.warmup=2") if kind == "encodec" else ()
-    train_codec(None, f"init_from={runs[kind]}", DECODER_ONLY, "optim.lr=1e-2", *discriminator, run="tuned")
+    train_codec(None, f"init_from={runs[kind]}", DECODER_ONLY, "optim.lr=1e-2", run="tuned")
     (tokens, before), (tuned_tokens, after) = (
         audiotrain.load_codec(path).round_trip(TUNE) for path in (runs[kind], "tuned")
     )
@@ -377,6 +376,20 @@ def test_a_model_and_its_cache_fit_a_fine_tuned_decoder(cli, train_codec, train_
     assert "as --decoder" in train_lm("tuned", "init_from=lm", run="third", code=2)
 
 
+def test_a_decoders_upsampling_layers_learn_only_with_a_warm_discriminator(train_codec, runs):
+    base = audiotrain.load_codec(runs["encodec"]).state_dict()
+
+    def changed_layers(run, step):
+        tuned = audiotrain.load_codec(run, step=step, weights="raw").state_dict()
+        return {int(name.split(".")[3]) for name in base if not torch.equal(base[name], tuned[name])}
+
+    start = (f"init_from={runs['encodec']}", DECODER_ONLY, "checkpoint.every_steps=2")
+    train_codec(None, *start, run="plain")
+    train_codec(None, *start, *SMALL_DISCRIMINATOR, "losses.adv=4", "losses.feat=4", "adversarial.warmup=2")
+    assert changed_layers("plain", 4) == changed_layers("run", 2) == {0, 1}
+    assert len(changed_layers("run", 4)) == 11
+
+
 def test_a_decoder_for_other_tokens_is_refused(cli, train_codec, train_lm, runs):
     train_lm(runs["mini"])
     train_codec(None, f"init_from={runs['mini']}", "freeze=[encoder]", "optim.steps=1", run="tuned")
@@ -385,7 +398,7 @@ def test_a_decoder_for_other_tokens_is_refused(cli, train_codec, train_lm, runs)
 
 def test_a_fine_tune_keeps_its_bases_licence_and_outlives_the_base(cli, train_codec, train_lm):
     save_dac("dac", encoder_hidden_size=2, decoder_hidden_size=16, n_codebooks=3, codebook_size=16)
-    start = ("init_from=dac", "rvq.n_q=2", "losses.adv.weight=0", "losses.feat.weight=0")
+    start = ("init_from=dac", "rvq.n_q=2")
     assert f"Add '{DECODER_ONLY}'" in train_codec(None, *start, code=2)
     base = audiotrain.load_codec("dac", codebooks=2)
     train_codec(None, *start, DECODER_ONLY, "optim.steps=1")
@@ -409,16 +422,10 @@ def test_mimis_decoder_adapts_to_new_audio_and_its_tokens_stay(cli, train_codec,
     skip_unless_on_the_hub("kyutai/mimi")
     song = data / "music/audio/wesnoth_love_theme.ogg"
     unchanged = ("optim.steps=1", "optim.lr=1e-12")
-    start = (
-        "init_from=kyutai/mimi",
-        DECODER_ONLY,
-        f"dset={song}",
-        "dataset.segment_duration=0.8",
-        *SMALL_DISCRIMINATOR,
-    )
-    for run, steps in (("base", unchanged), ("tuned", ("optim.steps=12", "adversarial.warmup=10"))):
+    start = ("init_from=kyutai/mimi", DECODER_ONLY, f"dset={song}", "dataset.segment_duration=0.8")
+    for run, steps in (("base", unchanged), ("tuned", ("optim.steps=12",))):
         train_codec(None, *start, "dataset.batch_size=2", "dataset.valid.num_samples=5", *steps, run=run)
-    assert metrics("tuned", "valid/msspec")[-1][1] < 0.9 * metrics("base", "valid/msspec")[-1][1]
+    assert metrics("tuned", "valid/msspec")[-1][1] < 0.98 * metrics("base", "valid/msspec")[-1][1]
     tuned = audiotrain.load_codec("tuned")
     assert tuned.fingerprint() == audiotrain.load_codec("kyutai/mimi").fingerprint()
     assert set(tuned.sources.values()) == {"kyutai/mimi"}

@@ -257,7 +257,7 @@ def _unfreeze(codec: Codec, frozen: Sequence[str], config: Config) -> None:
     weights = dict(codec.named_parameters())
     if not any(name.startswith(codec.decoder_weights) for name in weights):
         raise UserError(
-            f"The {codec.kind} codec of {config.init_from} has no decoder weights to fine-tune. "
+            f"The {codec.kind} codec of {config.init_from} has no decoder weights to train. "
             "Train a new codec with solver=compression/mini, without init_from."
         )
     if not isinstance(codec, TrainableCodec) and set(frozen) != set(FREEZABLE):
