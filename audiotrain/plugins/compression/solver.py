@@ -286,9 +286,8 @@ def _audio_losses(config: Config, codec: Codec) -> tuple[nn.ModuleDict, dict[str
         if name in ADVERSARIAL_LOSSES:
             continue
         if not arguments.get("_target_"):
-            raise UserError(
-                f"This solver has no loss {name}.{suggest(name, weights.keys() - {name})} Add yours with {key}._target_."
-            )
+            nearest = suggest(name, weights.keys() - {name})
+            raise UserError(f"This solver has no loss {name}.{nearest} Add yours with {key}._target_.")
         if "sample_rate" in inspect.signature(targets.resolve(key, arguments["_target_"])).parameters:
             arguments["sample_rate"] = codec.sample_rate
         losses[name] = targets.build(key, arguments)
