@@ -31,6 +31,7 @@ SHORT_WEIGHT = 1.5  # More keeps attacks better, and pitch worse.
 ENCODER_BLOCKS = 2
 DECODER_BLOCKS = 3
 DECODER_KERNEL = 5
+GRIFFIN_LIM_ROUNDS = 12  # Most of the decoding time. More rounds gain almost nothing, given the reshaping.
 RESHAPING_ROUNDS = 2
 MAX_GAIN = 4.0
 TINY = 1e-5
@@ -86,7 +87,8 @@ class Mini(TrainableCodec):
         envelopes = _with_last_spectrum(
             (short / SHORT_WEIGHT).pow(1 / SHORT_POWER).reshape(rows, -1, BANDS - LOW_BANDS)
         )
-        audio = griffin_lim(unmel(mel, self.long_filters), self.long_taper, LONG_STEP, frames * self.hop)
+        magnitude = unmel(mel, self.long_filters)
+        audio = griffin_lim(magnitude, self.long_taper, LONG_STEP, frames * self.hop, GRIFFIN_LIM_ROUNDS)
         for _ in range(RESHAPING_ROUNDS):
             audio = self._reshaped(audio, envelopes)
         return audio

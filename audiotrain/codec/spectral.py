@@ -90,7 +90,7 @@ class Spectral(Codec):
         mel = features.clamp(min=0).pow(1 / COMPRESSION).view(rows, -1, self.mels)
         mel = torch.cat([mel, mel[:, -1:]], 1)  # Replaces the last spectrum, which `_features` drops.
         magnitude = unmel(mel, self.filters)
-        return griffin_lim(magnitude, self.taper, self._spectrum_step, frames * self.hop)
+        return griffin_lim(magnitude, self.taper, self._spectrum_step, frames * self.hop, GRIFFIN_LIM_ROUNDS)
 
     def code_vectors(self) -> Tensor:
         return self.codes
@@ -151,7 +151,7 @@ def unmel(mel: Tensor, filters: Tensor) -> Tensor:
     return torch.cat(magnitudes).unflatten(0, mel.shape[:2])
 
 
-def griffin_lim(magnitude: Tensor, taper: Tensor, step: int, samples: int) -> Tensor:
+def griffin_lim(magnitude: Tensor, taper: Tensor, step: int, samples: int, rounds: int) -> Tensor:
     """Fast Griffin-Lim: [B, spectra, bins] magnitudes to [B, samples] of audio."""
     _, spectra, bins = magnitude.shape
     unpadded = slice(len(taper) // 2, len(taper) // 2 + samples)
@@ -168,7 +168,7 @@ def griffin_lim(magnitude: Tensor, taper: Tensor, step: int, samples: int) -> Te
 
     # Complex numbers are handled as real pairs, because complex `abs` is several times slower.
     previous = torch.view_as_real(torch.zeros_like(spectrum))
-    for _ in range(GRIFFIN_LIM_ROUNDS):
+    for _ in range(rounds):
         consistent = torch.view_as_real(stft(inverse_stft(spectrum), taper, step))
         extrapolated = previous.lerp_(consistent, 1 + GRIFFIN_LIM_MOMENTUM)
         squares = extrapolated * extrapolated
