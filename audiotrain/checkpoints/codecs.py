@@ -41,12 +41,11 @@ def to_transformers(codec: Codec, folder: Path) -> None:
 
     codec.model.config.audiotrain = {"sources": codec.sources, "codebooks": codec.codebooks}
     with transformers_quieted():
-        codec.model.save_pretrained(folder)
+        extractor: Any = transformers.EncodecFeatureExtractor(sampling_rate=codec.sample_rate)
         if isinstance(codec, Dac):
             extractor = transformers.DacFeatureExtractor(sampling_rate=codec.sample_rate, hop_length=codec.hop)
-        else:
-            extractor = transformers.EncodecFeatureExtractor(sampling_rate=codec.sample_rate)
-        extractor.save_pretrained(folder)
+        for part in (codec.model, extractor):
+            part.save_pretrained(folder)
 
 
 def codec_of(stored: AudioLM | Codec) -> Codec:

@@ -31,7 +31,10 @@ SHORT_WEIGHT = 1.5  # More keeps attacks better, and pitch worse.
 ENCODER_BLOCKS = 2
 DECODER_BLOCKS = 3
 DECODER_KERNEL = 5
-GRIFFIN_LIM_ROUNDS = 12  # Most of the decoding time. More rounds gain almost nothing, given the reshaping.
+# Griffin-Lim takes most of the decoding time. Pitch needs many rounds, but only below 4 kHz, where they cost a quarter.
+DECIMATION = 4
+LOW_ROUNDS = 16
+FULL_ROUNDS = 2
 RESHAPING_ROUNDS = 2
 MAX_GAIN = 4.0
 TINY = 1e-5
@@ -87,8 +90,7 @@ class Mini(TrainableCodec):
         envelopes = _with_last_spectrum(
             (short / SHORT_WEIGHT).pow(1 / SHORT_POWER).reshape(rows, -1, BANDS - LOW_BANDS)
         )
-        magnitude = unmel(mel, self.long_filters)
-        audio = griffin_lim(magnitude, self.long_taper, LONG_STEP, frames * self.hop, GRIFFIN_LIM_ROUNDS)
+        audio = self._from_magnitudes(unmel(mel, self.long_filters), frames * self.hop)
         for _ in range(RESHAPING_ROUNDS):
             audio = self._reshaped(audio, envelopes)
         return audio
@@ -111,6 +113,13 @@ class Mini(TrainableCodec):
 
     def set_code_vectors(self, vectors: Tensor) -> None:
         self.codes.copy_(vectors)
+
+    def _from_magnitudes(self, magnitude: Tensor, samples: int) -> Tensor:
+        taper, step = self.long_taper[::DECIMATION], LONG_STEP // DECIMATION
+        low = griffin_lim(
+            magnitude[..., : len(taper) // 2 + 1].contiguous(), taper, step, samples // DECIMATION, LOW_ROUNDS
+        )
+        return griffin_lim(magnitude, self.long_taper, LONG_STEP, samples, FULL_ROUNDS, start=stft(low, taper, step))
 
     def _envelopes(self, spectra: Tensor) -> Tensor:
         """The level of each high band, from complex [B, spectra, bins]."""

@@ -151,8 +151,13 @@ def unmel(mel: Tensor, filters: Tensor) -> Tensor:
     return torch.cat(magnitudes).unflatten(0, mel.shape[:2])
 
 
-def griffin_lim(magnitude: Tensor, taper: Tensor, step: int, samples: int, rounds: int) -> Tensor:
-    """Fast Griffin-Lim: [B, spectra, bins] magnitudes to [B, samples] of audio."""
+def griffin_lim(
+    magnitude: Tensor, taper: Tensor, step: int, samples: int, rounds: int, start: Tensor | None = None
+) -> Tensor:
+    """Fast Griffin-Lim: [B, spectra, bins] magnitudes to [B, samples] of audio.
+
+    The lowest bins may `start` from the phases of a complex [B, spectra, fewer bins] spectrogram.
+    """
     _, spectra, bins = magnitude.shape
     unpadded = slice(len(taper) // 2, len(taper) // 2 + samples)
     envelope = _overlap_add(taper.square().expand(1, spectra, -1), step)[:, unpadded]
@@ -165,6 +170,8 @@ def griffin_lim(magnitude: Tensor, taper: Tensor, step: int, samples: int, round
     # One fixed starting phase for all rows, so that equal tokens give equal audio.
     phase = torch.rand(bins, spectra, generator=torch.Generator().manual_seed(0)).T * 2 * math.pi
     spectrum = torch.polar(magnitude, phase.to(magnitude.device).expand_as(magnitude))
+    if start is not None:
+        spectrum[..., : start.shape[2]] = start.sgn() * magnitude[..., : start.shape[2]]
 
     # Complex numbers are handled as real pairs, because complex `abs` is several times slower.
     previous = torch.view_as_real(torch.zeros_like(spectrum))

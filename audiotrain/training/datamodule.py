@@ -370,7 +370,7 @@ def _round_trip_examples(solver: Solver, corpus: Corpus) -> list[Example]:
     for clip in itertools.islice(_candidate_clips(config, corpus, wanted, math.inf), wanted):
         seconds = min(clip.duration, longest)
         start = clip.start + (clip.duration - seconds) / 2
-        name = f"{os.path.basename(clip.member or clip.path)}, from {start:.0f} s"
+        name = f"{os.path.basename(clip.path)}, from {start:.0f} s"
         examples.append(Example(Prompt(name), replace(clip, start=start, end=start + seconds, duration=seconds)))
     return examples
 

@@ -119,7 +119,7 @@ def test_every_value_of_the_wrong_type_or_range_is_named(overrides):
 
 def test_values_that_cannot_work_together_are_named():
     overrides = ["optim.lr=1", "transformer_lm.num_heads=5", "lora.rank=4", "codec.hop=641", "datasource.weights=[1,2]"]
-    assert refused_keys(*overrides, "compression_model_checkpoint=x") == [
+    assert refused_keys(*overrides, "codec=spectral", "compression_model_checkpoint=x") == [
         *("transformer_lm.dim", "lora.rank", "optim.lr"),
         *("compression_model_checkpoint", "codec.hop", "datasource.weights"),
     ]

@@ -21,6 +21,7 @@ INSIDE_THE_GATE = {
     ("checkpoints/musicgen.py", "musicgen.save_pretrained"),  # The export's staged folder.
     ("checkpoints/musicgen.py", "transformers.MusicgenProcessor(extractor, tokenizer).save_pretrained"),
     ("checkpoints/musicgen.py", "tokenizer.save_pretrained"),
+    ("checkpoints/codecs.py", "part.save_pretrained"),
     ("checkpoints/parler.py", "safetensors.torch.save_file"),
     ("audio/m4b.py", "av.open"),  # The temporary file of `write_blocks`.
     ("audio/writing.py", "av.open"),  # Memory.
