@@ -119,7 +119,7 @@ def test_the_wrong_kind_of_file_is_told_for_what_it_is(cli, train, trained, enco
         "junk.ckpt": "damaged",
         "empty": "holds no model",
         "nowhere": "does not exist",
-        encodec_folder: "transformers model of type encodec",
+        encodec_folder: "is a codec",
         "export/model.safetensors": "export's folder",
     }.items():
         assert message in cli("generate", path, "--out", "a.wav", code=2)
