@@ -23,7 +23,7 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import audiotrain
-from audiotrain import UserError
+from audiotrain import UserError, audio
 from audiotrain.codec.base import check_codec, decode_stream
 from audiotrain.commands.main import main
 from audiotrain.config.compose import compose_settings
@@ -153,7 +153,7 @@ def test_two_ranks_resume_exactly_and_follow_one_device(train_codec, kind):
     assert_same_weights("whole", "run")
     train_codec(kind, *shared, run="one")
     assert dict(metrics("run", "valid/loss")) == pytest.approx(dict(metrics("one", "valid/loss")), rel=0.05)
-    assert metrics("run", "train/loss")[0] == pytest.approx(metrics("one", "train/loss")[0], rel=1e-4)
+    assert metrics("whole", "train/loss")[0] == pytest.approx(metrics("one", "train/loss")[0], rel=1e-4)
 
 
 def test_the_codec_hears_the_discriminator_only_after_its_warm_up(train_codec):
@@ -180,31 +180,27 @@ def test_samples_are_round_trips_of_real_clips(runs):
 
 
 @pytest.mark.slow
-def test_the_mini_codec_learns_attacks_that_the_spectral_codec_smears(cli):
-    from drums import band, make_album, steady
-
-    album = make_album(Path("album"))
-    quick = ("model.width=64", "rvq.bins=64", "optim.steps=150", "dataset.batch_size=4", "dataset.segment_duration=2")
-    cli("solver=compression/mini", f"dset={album}", "run_dir=run", "generate.every_steps=0", "optim.lr=1e-2", *quick)
-    mini = audiotrain.load_codec("run")
-    spectral = audiotrain.utils.registry.lookup("codec", "spectral")(codebook_size=64)
-    spectral.fit([torch.from_numpy(soundfile.read(path, dtype="float32")[0]) for path in album.glob("*.wav")])
-
-    def rises(samples):  # Of the high frequencies' level, every 5 ms.
-        return np.diff(np.log(np.diff(samples, prepend=0).reshape(-1, 160).std(1) + 1e-3)).clip(min=0)
-
-    unseen = band(steady(112, 4, start=0.1), 4, seed=1)
-    ours, theirs = (np.corrcoef(rises(unseen), rises(codec.round_trip(unseen)[1]))[0, 1] for codec in (mini, spectral))
-    assert ours > theirs + 0.15
+def test_the_mini_codec_learns_attacks_that_the_spectral_codec_smears(cli, data):
+    Path("songs").mkdir()
+    for track in (11, 12, 14):
+        samples = audio.read(data / f"music/audio/warzone_track{track}.opus", 32000, 100, 30 * 32000)
+        audio.write(Path(f"songs/{track}.wav"), samples, 32000)
+    audio.write(Path("unseen.wav"), audio.read(data / "music/audio/warzone_track13.opus", 32000, 150, 320_000), 32000)
+    quick = ("model.width=96", "rvq.bins=64", "optim.steps=150", "dataset.batch_size=6", "dataset.segment_duration=1")
+    cli("solver=compression/mini", "dset=songs", "run_dir=run", "generate.every_steps=0", *quick)
+    test_set = {"datasource.evaluate": "unseen.wav"}
+    scores = audiotrain.compare("spectral", "codec.codebook_size=64", "run", dset="songs", overrides=test_set)
+    spectral, mini = (results["codec"]["onset_correlation"] for results in scores.values())
+    assert mini > spectral + 0.15
 
 
 def test_the_mini_codec_meets_the_contract_in_chunks_too(runs):
     codec = audiotrain.load_codec(runs["mini"])
     check_codec(codec)
-    audio = torch.from_numpy(TUNE)[None]
-    tokens = codec.encode(audio)
+    tune = torch.from_numpy(TUNE)[None]
+    tokens = codec.encode(tune)
     start, stop = (20 - codec.context) * codec.hop, (30 + codec.context) * codec.hop
-    assert torch.equal(codec.encode(audio[:, start:stop])[..., codec.context : -codec.context], tokens[..., 20:30])
+    assert torch.equal(codec.encode(tune[:, start:stop])[..., codec.context : -codec.context], tokens[..., 20:30])
     assert sum(len(samples) for _, samples in decode_stream(codec, [tokens[0]], frames=10)) == len(TUNE)
     assert np.isfinite(codec.round_trip(np.zeros(1, np.float32))[1]).all()
     with pytest.raises(UserError, match="each channel by itself"):
