@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from audiotrain.codec.base import TrainableCodec
-from audiotrain.codec.spectral import griffin_lim, mel_filters, nearest, stft, unmel
+from audiotrain.codec.spectral import griffin_lim, mel_filters, residual_tokens, stft, summed_codes, unmel
 
 LONG_WINDOW = 2048
 LONG_STEP = 320
@@ -74,17 +74,12 @@ class Mini(TrainableCodec):
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
-        residual = self.to_latents(self.features(audio))
-        streams = []
-        for codebook in self.codes:
-            streams.append(nearest(residual, codebook))
-            residual = residual - codebook[streams[-1]]
-        return torch.stack(streams, 1)
+        return residual_tokens(self.to_latents(self.features(audio)), self.codes)
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:
         rows, _, frames = tokens.shape
-        latents = torch.stack([codebook[tokens[:, k]] for k, codebook in enumerate(self.codes)]).sum(0)
+        latents = summed_codes(tokens, self.codes)
         long, short = self.from_latents(latents).float().clamp(min=0).split(self._sizes, 2)
         mel = _with_last_spectrum(long.pow(1 / LONG_POWER).reshape(rows, -1, MELS))
         envelopes = _with_last_spectrum(

@@ -75,18 +75,11 @@ class Spectral(Codec):
             residual -= codebook[nearest(residual, codebook)]
 
     def encode(self, audio: Tensor) -> Tensor:
-        residual = (self._features(audio) - self.mean) @ self.basis
-        streams = []
-        for codebook in self.codes:
-            tokens = nearest(residual, codebook)
-            residual = residual - codebook[tokens]
-            streams.append(tokens)
-        return torch.stack(streams, 1)
+        return residual_tokens((self._features(audio) - self.mean) @ self.basis, self.codes)
 
     def decode(self, tokens: Tensor) -> Tensor:
         rows, _, frames = tokens.shape
-        vectors = [codebook[tokens[:, k]] for k, codebook in enumerate(self.codes)]
-        features = torch.stack(vectors).sum(0) @ self.basis.T + self.mean
+        features = summed_codes(tokens, self.codes) @ self.basis.T + self.mean
         mel = features.clamp(min=0).pow(1 / COMPRESSION).view(rows, -1, self.mels)
         mel = torch.cat([mel, mel[:, -1:]], 1)  # Replaces the last spectrum, which `_features` drops.
         magnitude = unmel(mel, self.filters)
@@ -215,6 +208,20 @@ def nearest(points: Tensor, codes: Tensor) -> Tensor:
     chunks = points.reshape(-1, points.shape[-1]).split(POINTS_AT_ONCE)
     indices = [torch.addmm(bias, chunk, codes.T).max(1).indices for chunk in chunks]
     return torch.cat(indices).view(points.shape[:-1])
+
+
+def residual_tokens(latents: Tensor, codes: Tensor) -> Tensor:
+    """[B, T, D] latents to [B, K, T] tokens. Each of the [K, size, D] codebooks quantises what those before it left."""
+    streams = []
+    for codebook in codes:
+        streams.append(nearest(latents, codebook))
+        latents = latents - codebook[streams[-1]]
+    return torch.stack(streams, 1)
+
+
+def summed_codes(tokens: Tensor, codes: Tensor) -> Tensor:
+    """The [B, T, D] latents that [B, K, T] tokens stand for."""
+    return torch.stack([codebook[tokens[:, k]] for k, codebook in enumerate(codes)]).sum(0)
 
 
 def kmeans(points: Tensor, size: int, generator: torch.Generator, rounds: int = KMEANS_ROUNDS) -> Tensor:

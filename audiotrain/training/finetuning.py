@@ -295,9 +295,11 @@ def _has_weights_of(codec: Codec, checkpoint: str) -> bool:
         other: Codec = codec.from_pretrained(checkpoint, **codec.settings())
     else:
         other = load_codec(checkpoint)
-    if has_same_tokens(codec, other) and fingerprint_of(other.state_dict()) != fingerprint_of(codec.state_dict()):
+    if not has_same_tokens(codec, other):
+        return False
+    if fingerprint_of(other.state_dict()) != fingerprint_of(codec.state_dict()):
         raise UserError(
             f"{checkpoint} has another decoder than the codec of init_from, which a fine-tune keeps. Leave "
             "compression_model_checkpoint out, and give that codec to generate, serve or export as --decoder."
         )
-    return has_same_tokens(codec, other)
+    return True

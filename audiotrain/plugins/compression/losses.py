@@ -10,11 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from audiotrain.codec.spectral import MEL_CORNER_HZ
 from audiotrain.config.values import Flag, NonNegative, Positive, PositiveInt
-from audiotrain.metrics.fidelity import stft_errors
-
-MEL_CORNER_HZ = 700
-EPSILON = torch.finfo(torch.float32).eps
+from audiotrain.metrics.fidelity import EPSILON, stft_errors
 
 
 def power_of(spectra: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from audiotrain import Clip, Codec, Solver, TrainableCodec, UserError, load_codec
 from audiotrain.codec.base import check_codec
+from audiotrain.codec.spectral import summed_codes
 from audiotrain.config import CONF, targets
 from audiotrain.config.checks import DEFAULT_CODEC_CHECKPOINT
 from audiotrain.config.files import options_of
@@ -143,8 +144,7 @@ class CompressionSolver(Solver):
     def _check_encode(self, audio: Tensor, latents: Tensor, codes: Tensor) -> None:
         """The decoder learns from this solver's quantiser, and will later be given the tokens of the codec's own."""
         expected, _ = self.codebooks(latents, codes, None)
-        tokens = self.model.encode(audio)
-        given = torch.stack([codebook[tokens[:, k]] for k, codebook in enumerate(codes)]).sum(0)
+        given = summed_codes(self.model.encode(audio), codes)
         if (given - expected).norm() > ENCODE_TOLERANCE * expected.norm():
             raise UserError(
                 f"{type(self.model).__name__}.encode gives other tokens than training does. Each codebook must take "
