@@ -17,6 +17,7 @@ import soundfile
 import soxr
 
 from audiotrain.audio.decoding import BLOCK_FRAMES, deferred_interrupts
+from audiotrain.audio.loudness import integrated_loudness
 from audiotrain.audio.m4b import BookTags, encode_m4b
 from audiotrain.audio.reading import channels_of, in_blocks
 from audiotrain.audio.tags import TempoTags, append_to_wav, id3_tag, riff_chunk, text_tags, wav_chunks
@@ -279,10 +280,7 @@ class _LoudnessMeter:
     """The peak and the mean loudness of the blocks so far."""
 
     def __init__(self, rate: int) -> None:
-        import pyloudnorm  # It imports SciPy, which takes most of a second.
-
-        self._meter = pyloudnorm.Meter(rate)
-        self.min_metered_samples = rate // 2  # The meter refuses less than its window of 0.4 s.
+        self.rate = rate
         self.channels = 1
         self.samples = 0
         self.audible_samples = 0
@@ -294,8 +292,7 @@ class _LoudnessMeter:
         self.channels = channels_of(block)
         self.samples += length
         self.peak = max(self.peak, peak_of(block))
-        repeated = np.resize(block.T, (max(length, self.min_metered_samples), self.channels))
-        loudness = self._meter.integrated_loudness(repeated.astype(float))
+        loudness = integrated_loudness(block, self.rate)
         if math.isfinite(loudness):
             self.energy += length * 10 ** (loudness / 10)
             self.audible_samples += length

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import pyloudnorm
 import soxr
 import torch
 from torch.nn.functional import normalize
 
 from audiotrain import audio
+from audiotrain.audio.loudness import integrated_loudness
 from audiotrain.corpus.clip import CAPTION_TAGS, Clip
 from audiotrain.labelling import key_and_tempo, vad
 from audiotrain.labelling.base import Row, map_recordings, model_key, model_labelled
@@ -28,7 +28,6 @@ RATE = 24000
 WINDOW_SECONDS = 30
 MIN_SECONDS = 3  # Shorter windows are not used for key and tempo.
 MIN_METERED_SECONDS = 0.5
-MAX_METERED_CHANNELS = 5
 VOICE_PROBABILITY = 0.6
 
 
@@ -43,8 +42,7 @@ def measure(track: Clip, advance: Callable[[float], None]) -> tuple[str, int | N
             advance(seconds)
             if seconds < MIN_METERED_SECONDS:
                 continue
-            metered = window[:, :MAX_METERED_CHANNELS].astype(float)
-            lufs = float(pyloudnorm.Meter(source.rate).integrated_loudness(metered))
+            lufs = integrated_loudness(window.T, source.rate)
             if not math.isfinite(lufs):  # Silence.
                 continue
             audible_seconds += seconds
