@@ -1,18 +1,15 @@
 """Tracking beats with librosa: the tempo as it drifts, each beat's time, and each beat's place in its bar."""
 
-import os
-import tempfile
 from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from audiotrain.audio.reading import in_pieces
-from audiotrain.utils.cache_store import key_of, locked
+from audiotrain.utils.cache_store import compiling_folder, locked
 
 METHOD = 2  # In cache keys. Raise it when `track_beats` changes its output.
 # `period` is the seconds until the next beat. `place` counts from 0, the downbeat, and a bar has `meter` beats.
@@ -60,26 +57,13 @@ CHROMA_WINDOW = 4096
 
 @cache
 def import_librosa() -> Any:
-    """librosa, which takes seconds to import. The very first import also compiles it, into numba's cache.
-
-    Two processes that do so at once damage that cache, and every later use then crashes. So they take turns.
-    """
+    """librosa, which takes seconds to import. The very first import also compiles it, into numba's cache."""
     import librosa
 
-    with locked(compiling_folder(), quietly=True):
+    with locked(compiling_folder(librosa.__file__), quietly=True):
         for name in ("beat", "core.constantq", "feature.spectral", "onset", "sequence"):
             import_module(f"librosa.{name}")
     return librosa
-
-
-def compiling_folder() -> Path:
-    """The folder whose lock guards numba's cache, which is beside librosa's code if that can be written to."""
-    import librosa
-
-    beside_code = Path(librosa.__file__).with_name("__pycache__")
-    if os.access(beside_code, os.W_OK):
-        return beside_code
-    return Path(tempfile.gettempdir(), f"audiotrain-{key_of(os.path.expanduser('~')).hex()}")
 
 
 def track_beats(blocks: Iterable[np.ndarray], bpm: float | None = None, meter: int | None = None) -> np.ndarray:

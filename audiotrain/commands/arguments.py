@@ -178,8 +178,8 @@ def _add_loading(parser: Parser, inference: bool = True) -> None:
     _add_plugin(parser)
     if inference:
         add("--device", default="auto", help=DEVICE_HELP)
-        text = "of the weights: bfloat16 is faster on a GPU, and int8 on a CPU (default: float32)"
-        add("--precision", choices=["float32", "bfloat16", "int8"], default="float32", help=text)
+        text = "of the weights: bfloat16 is faster on a GPU, and int8 on a CPU; float32 rounds nothing (default: auto)"
+        add("--precision", choices=["auto", "float32", "bfloat16", "int8"], default="auto", help=text)
 
 
 def _add_dataset(parser: Parser, has_out: bool = False) -> None:

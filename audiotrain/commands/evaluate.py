@@ -42,7 +42,7 @@ def evaluate(
     seed: int = 0,
     device: str = "auto",
     weights: str | None = None,
-    precision: str = "float32",
+    precision: str = "auto",
     base: StrPath | None = None,
     decoder: StrPath | None = None,
     plugins: PlugIns = None,
@@ -71,7 +71,7 @@ def evaluate(
     is_loaded = isinstance(model, AudioLM | Codec)
     subject: AudioLM | Codec | str
     if isinstance(model, AudioLM | Codec):
-        if (checkpoint, weights, base, decoder, device, precision) != (None, None, None, None, "auto", "float32"):
+        if (checkpoint, weights, base, decoder, device, precision) != (None, None, None, None, "auto", "auto"):
             raise UserError("This model is already loaded. Give those options to audiotrain.load, or give its path.")
         subject, target = model, model.device if isinstance(model, AudioLM) else None
     elif is_codec_option(model, plugins):
@@ -90,9 +90,9 @@ def evaluate(
         if target and not is_loaded:
             subject = for_inference(subject, target, precision)
         results = _evaluate(subject, given, lines, judges, limit, seed)
-        is_the_runs_own = precision == "float32" and decoder is None
+        is_the_runs_own = precision in ("auto", "float32") and decoder is None
     else:
-        for_models = {"--text-file": lines, "--scorer": scorer, "--precision": precision != "float32"}
+        for_models = {"--text-file": lines, "--scorer": scorer, "--precision": precision not in ("auto", "float32")}
         for option, is_given in for_models.items():
             if is_given:
                 raise UserError(f"{option} is for a model that generates, and a codec is being scored. Leave it out.")

@@ -30,7 +30,7 @@ MAX_UNREADABLE_SHARE = 0.1  # Of the transcripts.
 HOURS_TO_LEARN_TO_READ = 5  # With much less speech, cross-attention finds no alignment.
 SCRATCH_VOICE_MINUTES = 10
 VOICE_LONGEST_SECONDS = 600  # The aligner's memory grows with the square of a clip's length.
-VOICE_PACKAGES = ("numba", "parselmouth")
+VOICE_PACKAGES = ("parselmouth",)
 MISALIGNED = "words do not fit the audio"
 
 

@@ -7,16 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import numba
 import numpy as np
 
 from audiotrain.text.phones import GAP, Phone, nearest_symbol
-from audiotrain.utils.errors import UserError
 from audiotrain.utils.files import atomic
-
-try:
-    import numba
-except ImportError as error:
-    raise UserError('The aligner needs numba. In a clone, run: pip install ".[voice]"') from error
 
 BEAM = 1024  # The states kept per frame, so that time and memory are linear in the audio's length.
 

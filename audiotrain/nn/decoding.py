@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from audiotrain.nn.context import Context
-from audiotrain.nn.fast_decoding import CpuStep, GraphStep
-from audiotrain.nn.kernels import small_batch_linear
+from audiotrain.nn.fast_decoding import GraphStep
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 
@@ -185,7 +184,7 @@ class Stepper:
         self._lm = lm
         self._context = context
         self._cache = lm.transformer.new_cache(capacity + (0 if context is None else context.prefix_length))
-        self._heads = small_batch_linear(lm.heads) if lm.fast else lm.heads
+        self._heads: Callable[[Tensor], Tensor] = lm.heads
         self._fast_step: Callable[[Tensor], Tensor] | None = None
         self._awaits_fast_step = lm.fast
 
@@ -195,8 +194,11 @@ class Stepper:
             self._awaits_fast_step = False
             if tokens.is_cuda:
                 self._fast_step = GraphStep(self._lm, self._context, self._cache, tokens)
-            elif tokens.is_cpu and CpuStep.supports(self._lm, self._context):
-                self._fast_step = CpuStep(self._lm, self._context, self._cache)
+            elif tokens.is_cpu and self._lm.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+                from audiotrain.nn.cpu_step import CpuStep
+
+                self._fast_step = CpuStep(self._lm, self._context, self._cache, len(tokens))
+                self._heads = self._fast_step.heads
         if self._fast_step:
             return self._fast_step(tokens)
         return self._lm.states(tokens, self._context, self._cache)[:, -1]
@@ -204,7 +206,8 @@ class Stepper:
     def guided_logits(self, tokens: Tensor, guidance: float) -> Tensor:
         """Float32 [B, K, V] logits for the step after the new tokens."""
         # The heads are linear, so guiding the states is the same as guiding the logits, at half the heads' cost.
-        return self._lm.scores(self._heads(_guided(self, tokens, guidance))).float()
+        states = _guided(self, tokens, guidance)
+        return self._lm.scores(self._heads(states)).float()
 
 
 class CustomStepper:

@@ -1,169 +1,31 @@
-"""Faster decoding steps for a model of stock classes: fused operations on a CPU, a CUDA graph, and int8 weights.
+"""Faster decoding for a model of stock classes: a step as a CUDA graph, and narrower weights.
 
-Tests hold each equal to the modules' own forward pass.
+`cpu_step.py` has the step for a CPU. Tests hold each equal to the modules' own forward pass.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from audiotrain.nn.attention import LayerCache, rotate, rotations_at, sinusoids
+from audiotrain.nn.attention import LayerCache
 from audiotrain.nn.context import Context
-from audiotrain.nn.kernels import dequantise, fold_projections, int8_linear, is_plain_linear, small_batch_linear
-from audiotrain.nn.lora import LoraLinear
-from audiotrain.nn.transformer import Block
+from audiotrain.nn.kernels import is_plain_linear
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError, first_line
 
 if TYPE_CHECKING:
+    from audiotrain.nn.cpu_step import Matrix
     from audiotrain.nn.lm import LanguageModel
 
-PRECISIONS = ("float32", "bfloat16", "int8")
-INT8_MAX = 127
+PRECISIONS = ("auto", "float32", "bfloat16", "int8")
+MAX_INT8_ROWS = 64  # For more, converting the weights to float32 takes less time than it saves.
 QUANTISED_LAYERS = ("qkv", "q", "kv", "out", "up", "down", "heads")  # Layers that a subclass adds stay in float32.
-
-
-class CpuStep:
-    """[B, K, 1] tokens to their [B, D] states, in few operations. It takes over a cache that holds the first steps."""
-
-    def __init__(self, lm: LanguageModel, context: Context | None, cache: list[LayerCache]) -> None:
-        self._step = cache[0].length
-        self._embed = lm.frozen_embedding()
-        self._bias = None if context is None else context.bias
-        self._final_norm = _as_function(lm.transformer.norm)
-        layers: Iterable[tuple[Any, LayerCache]] = zip(lm.transformer.blocks, cache, strict=True)
-        self._blocks = [CpuBlock(block, context, layer_cache) for block, layer_cache in layers]
-
-        self._is_rotary = lm.config.rotary
-        steps = torch.arange(cache[0].capacity)
-        if self._is_rotary:
-            self._positions = rotations_at(steps, lm.config.head_dim)
-        else:
-            self._positions = sinusoids(steps, lm.config.dim)
-
-    @staticmethod
-    def supports(lm: LanguageModel, context: Context | None) -> bool:
-        """False with a prefix, progress positions, autocast or an unmerged LoRA."""
-        has_lora = any(isinstance(layer, LoraLinear) for layer in lm.transformer.blocks[0].modules())
-        if lm.config.progress or has_lora or torch.is_autocast_enabled("cpu"):
-            return False
-        if context is None:
-            return True
-        if context.prefix is not None:
-            return False
-        # Many long prompts would make the folded matrices larger than those that they replace.
-        return context.mask.numel() * lm.config.num_heads <= 2 * lm.config.dim
-
-    @torch.inference_mode()
-    def __call__(self, tokens: Tensor) -> Tensor:
-        x = self._embed(tokens)
-        if self._bias is not None:
-            bias = self._bias
-            if bias.ndim == 3:
-                bias = bias.select(1, min(self._step, bias.shape[1] - 1))
-            x.narrow(0, 0, bias.shape[0]).add_(bias)
-        rotations = None
-        if self._is_rotary:
-            rotations = self._positions[self._step]
-        else:
-            x += self._positions[self._step].to(x.dtype)
-        for block in self._blocks:
-            block(x, self._step, rotations)
-        self._step += 1
-        return self._final_norm(x)
-
-
-class CpuBlock:
-    """A `Block` for one step."""
-
-    def __init__(self, block: Block, context: Context | None, cache: LayerCache) -> None:
-        # Keys and values share a buffer, [B, 2, heads, capacity, head width], so that one copy writes both.
-        assert cache.past is not None
-        self._past = torch.stack(cache.past, 1)
-        self._keys = self._past[:, 0]
-        self._values = self._past[:, 1]
-        cache.past = (self._keys, self._values)  # Frees the first buffers.
-        self._rows = len(self._past)
-
-        # Views of one step's queries, keys and values, made once: making a view takes as long as using it.
-        _, _, heads, _, width = self._past.shape
-        qkv = self._past.new_empty(self._rows, 3, heads, 1, width)
-        self._projected = qkv.view(self._rows, -1)
-        self._queries = qkv[:, 0]
-        self._queries_and_keys = qkv[:, :2]
-        self._new_keys_and_values = qkv[:, 1:]
-        self._complex_pairs = None
-        if qkv.dtype == torch.float32 and width % 2 == 0:
-            self._complex_pairs = torch.view_as_complex(self._queries_and_keys.unflatten(-1, (-1, 2)))
-
-        self._self_norm = _as_function(block.self_norm)
-        self._qkv = small_batch_linear(block.self_attention.qkv)
-        self._out = small_batch_linear(block.self_attention.out)
-        self._feed_norm = _as_function(block.feed_norm)
-        self._up = small_batch_linear(block.up)
-        self._down = small_batch_linear(block.down)
-        self._cross_attention = None
-        if context is not None and cache.context is not None:
-            self._cross_attention = _FoldedCrossAttention(block, context.mask, *cache.context)
-
-    def __call__(self, x: Tensor, step: int, rotations: Tensor | None) -> None:
-        """Update [B, D] in place."""
-        self._projected.copy_(self._qkv(self._self_norm(x)))
-        if rotations is not None and self._complex_pairs is not None:
-            self._complex_pairs.mul_(rotations)
-        elif rotations is not None:
-            self._queries_and_keys.copy_(rotate(self._queries_and_keys, rotations))
-        # `narrow` starts faster than indexing does.
-        self._past.narrow(3, step, 1).copy_(self._new_keys_and_values)
-        keys = self._keys.narrow(2, 0, step + 1)
-        values = self._values.narrow(2, 0, step + 1)
-        attended = F.scaled_dot_product_attention(self._queries, keys, values)
-        x += self._out(attended.reshape(self._rows, -1))
-
-        if self._cross_attention is not None:
-            self._cross_attention.add_to(x)
-        x += self._down(_small_gelu(self._up(self._feed_norm(x))))
-
-
-class _FoldedCrossAttention:
-    """The text is fixed, so the query and output matrices fold into its keys and values, which are smaller."""
-
-    def __init__(self, block: Block, mask: Tensor, keys: Tensor, values: Tensor) -> None:
-        layer = block.cross_attention
-        dtype = keys.dtype
-        keys, values = fold_projections(keys, values, layer.q.weight.to(dtype), layer.out.weight.to(dtype))
-        self._keys = keys.mT
-        self._values = values
-        self._rows = len(mask)
-        self._heads = layer.heads
-        self._norm = _as_function(block.cross_norm)
-        padding_scores = torch.where(mask, 0.0, -math.inf).to(dtype)
-        self._padding_scores = padding_scores.repeat(1, self._heads)[:, None]
-
-    def add_to(self, x: Tensor) -> None:
-        """Update the conditioned rows of [B, D] in place."""
-        conditioned = x.narrow(0, 0, self._rows).unsqueeze(1)
-        scores = torch.baddbmm(self._padding_scores, self._norm(conditioned), self._keys)
-        weights = scores.view(self._rows, self._heads, -1).softmax(2).view_as(scores)
-        conditioned.baddbmm_(weights, self._values)
-
-
-def _small_gelu(x: Tensor) -> Tensor:
-    """In place, on a transposed view. torch gives a contiguous tensor to oneDNN, which is slow to start."""
-    torch.ops.aten.gelu_.default(x.view(2, -1).T)
-    return x
-
-
-def _as_function(norm: nn.LayerNorm) -> Callable[[Tensor], Tensor]:
-    """The same computation, without the cost of calling a module."""
-    return partial(torch.layer_norm, normalized_shape=norm.normalized_shape, weight=norm.weight, bias=norm.bias)
 
 
 class GraphStep:
@@ -228,25 +90,35 @@ class Int8Linear(nn.Module):
     scales: Tensor
 
     def __init__(self, weight: Tensor) -> None:
+        from audiotrain.nn.cpu_step import Matrix
+
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        scales = (weight.abs().amax(1) / INT8_MAX).clamp(min=1e-12).bfloat16()
-        rounded = (weight / scales[:, None]).round().clamp(-INT8_MAX, INT8_MAX)
+        rounded, scales = map(torch.from_numpy, Matrix.of(weight, np.int8))
+        self.register_buffer("rounded", rounded)
         self.register_buffer("scales", scales)
-        self.register_buffer("rounded", rounded.to(torch.int8))
+
+    @property
+    def matrix(self) -> Matrix:
+        from audiotrain.nn.cpu_step import Matrix
+
+        return Matrix(self.rounded.numpy(), self.scales.numpy())
 
     @property
     def weight(self) -> Tensor:
-        return dequantise(self.rounded, self.scales)
+        return self.rounded * self.scales[:, None]
 
     def forward(self, x: Tensor) -> Tensor:
-        return int8_linear(x, self.rounded, self.scales)
+        if x.numel() > MAX_INT8_ROWS * self.in_features or x.requires_grad:
+            return F.linear(x, self.weight)
+        return self.matrix.multiply(x.float())
 
 
 def set_precision(lm: LanguageModel, precision: str) -> None:
     """Convert a float32 model in place. A decoding step reads every weight once, so their size sets its speed."""
     if precision not in PRECISIONS:
         raise UserError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision}.")
+    lm.exact = precision != "auto"
     if precision == "bfloat16":
         lm.to(torch.bfloat16)
     elif precision == "int8":

@@ -1,4 +1,4 @@
-"""Faster ways to compute attention, the loss and linear layers on a CPU.
+"""Faster ways to compute attention and the loss when training on a CPU.
 
 Each sits behind one function, which chooses between it and PyTorch's plain operation. Tests hold the two equal.
 """
@@ -6,7 +6,6 @@ Each sits behind one function, which chooses between it and PyTorch's plain oper
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
 from typing import Any, TypeGuard
 
 import torch
@@ -246,53 +245,3 @@ class _CodebookAtATime(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, None, None]:
         return ctx.saved_tensors[0] * grad_loss, None, None
-
-
-MAX_STRIPS = 16
-MAX_STRIP_ROWS = 8
-MAX_INT8_ROWS = 16
-INT8_ALIGNMENT = 32
-
-
-@cache
-def is_amd() -> bool:
-    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-
-
-def small_batch_linear(layer: nn.Module) -> Callable[[Tensor], Tensor]:
-    """A layer as a function on the [B, D] inputs of a decoding step. It bypasses hooks and gives no gradient.
-
-    For a few rows on an AMD processor, `F.linear` leaves threads idle and takes up to three times as long as reading
-    the weights does. So there the matrix is cut into strips, which are multiplied as a batch. On Intel's it is the
-    other way round. The choice follows the maker and not a timing, so that a machine always rounds alike.
-    """
-    if not (is_plain_linear(layer) and layer.weight.is_cpu and layer.weight.dtype == torch.float32):
-        return layer.forward
-    if not is_amd():
-        return partial(torch.mm, mat2=layer.weight.detach().T)
-    strip_count = math.gcd(layer.out_features, MAX_STRIPS)
-    strips = layer.weight.detach().unflatten(0, (strip_count, -1))
-
-    def linear(x: Tensor) -> Tensor:
-        rows = x.shape[0]
-        if rows > MAX_STRIP_ROWS:
-            return layer.forward(x)
-        products = torch.bmm(strips, x.T.expand(strip_count, -1, -1))
-        return products.view(-1, rows).T.contiguous()
-
-    return linear
-
-
-def int8_linear(x: Tensor, rounded: Tensor, scales: Tensor) -> Tensor:
-    """`F.linear` with [outputs, D] int8 weights, and a bfloat16 scale for each output."""
-    width = x.shape[-1]
-    # The kernel is for a few rows of aligned width.
-    if x.numel() > MAX_INT8_ROWS * width or width % INT8_ALIGNMENT:
-        return F.linear(x, dequantise(rounded, scales))
-    rows = x.reshape(-1, width).to(torch.bfloat16, memory_format=torch.contiguous_format)
-    products = torch._weight_int8pack_mm(rows, rounded, scales)
-    return products.float().view(*x.shape[:-1], -1)
-
-
-def dequantise(rounded: Tensor, scales: Tensor) -> Tensor:
-    return rounded * scales[:, None].float()

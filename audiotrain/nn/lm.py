@@ -15,6 +15,7 @@ from audiotrain.nn.decoding import Generators, Sampling, decode_autoregressively
 from audiotrain.nn.kernels import UNSCORED, code_cross_entropy, cross_entropy, is_plain_linear
 from audiotrain.nn.patterns import DelayPattern
 from audiotrain.nn.transformer import Block, Transformer, TransformerConfig
+from audiotrain.utils.devices import bfloat16_is_faster
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.rebuildable import Rebuildable, Spec, is_built_in
 
@@ -120,6 +121,7 @@ class LanguageModel(Rebuildable):
         self.end_token = end_token
         self.ctc_symbols = ctc_symbols
         self.fast = False  # Whether decoding may bypass the modules' hooks, which training relies on.
+        self.exact = False  # Whether `fast` decoding on a CPU must keep to the weights' own precision.
         delays = tuple(range(codebooks) if delay_pattern is None else delay_pattern)
         self.delay_pattern = DelayPattern(delays)
         if len(delays) != codebooks:
@@ -188,7 +190,10 @@ class LanguageModel(Rebuildable):
         `reach`, [B], limits each row's attention to so many steps on either side.
         """
         visible = torch.ones_like(tokens[:, 0], dtype=torch.bool) if mask is None else open_empty_rows(mask)
-        return self.transformer(self.embed(tokens), context, mask=visible, reach=reach)
+        may_round = self.fast and not self.exact and not torch.is_grad_enabled()
+        is_rounded = may_round and bfloat16_is_faster(tokens.device, self.config.dim)
+        with torch.autocast("cpu", torch.bfloat16) if is_rounded else nullcontext():
+            return self.transformer(self.embed(tokens), context, mask=visible, reach=reach)
 
     def logits(self, states: Tensor) -> Tensor:
         """[..., D] states to [..., K, V] logits."""

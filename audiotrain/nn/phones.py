@@ -74,8 +74,8 @@ class PhoneEncoder(TextEncoder):
         nn.init.normal_(self.articulation.weight, std=SYMBOL_STD)
         self.embedding = nn.Embedding(len(self.tokenizer), dim)
         nn.init.normal_(self.embedding.weight, std=SYMBOL_STD)
-        with torch.no_grad():
-            self.embedding.weight *= ~self.traits.bool().any(1, keepdim=True)
+        if not self.traits.is_meta:  # Arithmetic there would import torch's compiler, which takes a second.
+            self.embedding.weight.data *= ~self.traits.bool().any(1, keepdim=True)
         self.features = nn.ModuleList(nn.Embedding(size, dim) for size in FEATURE_SIZES.values())
         for weight in self.features.parameters():
             nn.init.normal_(weight, std=FEATURE_STD)

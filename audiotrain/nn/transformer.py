@@ -184,10 +184,7 @@ class Transformer(nn.Module):
         layout = _lay_out(x, context, mask, first_cache)
         if reach is not None:
             layout = _within_reach(layout, reach)
-        if not self.config.rotary:
-            x = x + sinusoids(layout.positions, self.config.dim).to(x.dtype)
-        if context is not None and context.bias is not None:
-            x = x + _bias_at(layout.steps, pad_rows(context.bias, len(x)), context.prefix_length)
+        x = self._with_positions_and_bias(x, len(x), layout, context)
 
         if self._is_compiled and torch.is_grad_enabled() and context is not None:
             context = _for_every_row(context, len(x))
@@ -203,6 +200,26 @@ class Transformer(nn.Module):
         if prefix is not None:
             x = x[:, prefix.shape[1] :]
         return self.norm(x)
+
+    def later_steps(self, rows: int, context: Context | None, cache: LayerCache) -> tuple[Tensor, Rotary, Tensor]:
+        """What `forward` would use for the T steps that a begun cache still has room for.
+
+        That is the [B or 1, T, D] vectors to add to their inputs, their rotations, and the [B, capacity] visible keys.
+        """
+        if context is not None:
+            context = context.covering(rows)
+        steps = cache.capacity - cache.length
+        layout = _lay_out(torch.empty(rows, steps, 0), context, None, cache)
+        added = self._with_positions_and_bias(torch.zeros(1, steps, self.config.dim), rows, layout, context)
+        visible = torch.ones(rows, cache.capacity, dtype=torch.bool) if layout.mask is None else layout.mask[:, 0, -1]
+        return added, self._rotary(layout, context), visible
+
+    def _with_positions_and_bias(self, x: Tensor, rows: int, layout: "_Layout", context: Context | None) -> Tensor:
+        if not self.config.rotary:
+            x = x + sinusoids(layout.positions, self.config.dim).to(x.dtype)
+        if context is not None and context.bias is not None:
+            x = x + _bias_at(layout.steps, pad_rows(context.bias, rows), context.prefix_length)
+        return x
 
     def _run(self, block: nn.Module, *arguments: Any) -> Tensor:
         """Checkpointing calls this again in the backward pass, where attention must choose the same kernel."""

@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import mmap
 import os
+import tempfile
 import time
 import uuid
 import zlib
@@ -102,6 +103,17 @@ def locked(folder: Path, slot: int = 0, quietly: bool = False) -> Iterator[None]
         yield
     finally:
         lock.release()
+
+
+def compiling_folder(module_file: str) -> Path:
+    """The folder to lock while numba compiles a module. Its cache is beside the code, if that can be written to.
+
+    Two processes that compile at once damage that cache, and every later use then crashes.
+    """
+    beside_code = Path(module_file).with_name("__pycache__")
+    if os.access(beside_code if beside_code.exists() else beside_code.parent, os.W_OK):
+        return beside_code
+    return Path(tempfile.gettempdir(), f"audiotrain-{key_of(os.path.expanduser('~')).hex()}")
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from audiotrain.utils import console
 from audiotrain.utils.errors import UserError, first_line
 
 NVIDIA_SMI_SECONDS = 20
+MIN_BFLOAT16_WIDTH = 256  # A narrower model spends much of a step outside matrix products, and casting takes time too.
 TORCH_INSTALLS = "pytorch.org/get-started"
 OUT_OF_MEMORY = ("t allocate memory", "out of memory", "ALLOC_FAILED")  # As the CPU, CUDA and its libraries say it.
 APPLE_GPU = (
@@ -98,6 +99,21 @@ def check_device_works(device: torch.device) -> None:
         else:
             advice = f"Install a build of torch that supports this card: see {TORCH_INSTALLS}."
         raise UserError(f"torch {torch.__version__} cannot run on {device} ({first_line(error)}). {advice}") from error
+
+
+def bfloat16_is_faster(device: torch.device, width: int) -> bool:
+    """Whether this is a CPU that multiplies matrices of this width much faster in bfloat16, as Intel's AMX does.
+
+    The answer follows the processor and not a timing, so that a machine always rounds alike.
+    """
+    return device.type == "cpu" and width >= MIN_BFLOAT16_WIDTH and has_amx()
+
+
+def has_amx() -> bool:
+    """A virtual machine may list AMX and still withhold it, and oneDNN's variable can turn it off."""
+    allowed = os.environ.get("ONEDNN_MAX_CPU_ISA", "DEFAULT").upper()
+    is_allowed = torch.backends.mkldnn.is_available() and ("AMX" in allowed or allowed in ("DEFAULT", "ALL"))
+    return is_allowed and bool(torch.cpu.get_capabilities().get("amx_bf16")) and torch.cpu._init_amx()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,7 +8,7 @@ from drums import band, distances, steady
 from audiotrain import audio
 from audiotrain.audio import beats as tracking
 from audiotrain.audio.beats import RATE, track_beats
-from audiotrain.utils.cache_store import locked
+from audiotrain.utils.cache_store import compiling_folder, locked
 
 
 def track(beats, seconds, meter=4, first_place=0, **stated):
@@ -90,7 +90,7 @@ def test_an_orchestra_in_free_time_has_no_beat(data):
 @pytest.mark.slow
 def test_processes_take_turns_to_import_librosa():
     code = "from audiotrain.audio.beats import import_librosa; print(flush=True); import_librosa()"
-    with locked(tracking.compiling_folder(), quietly=True):
+    with locked(compiling_folder(tracking.import_librosa().__file__), quietly=True):
         process = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)
         process.stdout.readline()
         with pytest.raises(subprocess.TimeoutExpired):

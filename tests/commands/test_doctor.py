@@ -12,7 +12,7 @@ import torch
 from helpers import ROOT, STEREO_MELODY, finish, launch, speech_command, train_command, wait_for
 
 import audiotrain
-from audiotrain.nn.fast_decoding import CpuStep
+from audiotrain.nn.cpu_step import CpuStep
 
 pytestmark = pytest.mark.slow
 

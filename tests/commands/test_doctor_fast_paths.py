@@ -5,7 +5,7 @@ import torch
 
 import audiotrain
 from audiotrain.commands.doctor.fast_paths import fast_paths
-from audiotrain.nn import fast_decoding, kernels
+from audiotrain.nn import cpu_step, fast_decoding, kernels
 from audiotrain.nn.conditioners import Prompt
 
 
@@ -24,8 +24,8 @@ def test_a_correct_model_passes_every_check_in_mixed_precision(trained):
         (kernels.BlockwiseCausalAttention, "apply", 1.01, "training kernels"),
         (kernels, "folded_cross_attention", 1.01, "training kernels"),
         (kernels._ChunkedCrossEntropy, "apply", 1.01, "training kernels"),
-        (fast_decoding.CpuStep, "__call__", 1.01, "decoding step"),
-        (fast_decoding, "int8_linear", 2, "int8 decoding"),
+        (cpu_step.CpuStep, "__call__", 1.01, "decoding step"),
+        (fast_decoding.Int8Linear, "forward", 3, "int8 decoding"),
     ],
 )
 def test_a_fast_path_that_is_wrong_is_found(trained, monkeypatch, owner, function, factor, name):

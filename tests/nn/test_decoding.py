@@ -8,10 +8,10 @@ import torch
 import audiotrain
 from audiotrain.nn import fast_decoding
 from audiotrain.nn.conditioners import Prompt
-from audiotrain.nn.context import Condition, Context, fuse
-from audiotrain.nn.decoding import Sampling, Stepper, sample
-from audiotrain.nn.fast_decoding import CpuStep, GraphStep, Int8Linear
-from audiotrain.nn.lm import CodeLanguageModel, LanguageModel
+from audiotrain.nn.context import Context
+from audiotrain.nn.decoding import Sampling, sample
+from audiotrain.nn.fast_decoding import GraphStep, Int8Linear
+from audiotrain.nn.lm import LanguageModel
 from audiotrain.nn.transformer import TransformerConfig
 from audiotrain.utils.errors import UserError
 
@@ -45,47 +45,6 @@ def test_a_step_that_cannot_be_captured_runs_plainly_with_a_note(monkeypatch, ca
     run = fast_decoding._graphed_if_possible(lambda: torch.ones(1), torch.device("cuda"))
     assert run() == 1
     assert "cannot run as a CUDA graph here: operation not permitted" in capfd.readouterr().err
-
-
-@pytest.mark.parametrize("rotary", [False, True])
-@pytest.mark.parametrize(("rows", "conditioned"), [(1, 0), (3, 2), (3, 3), (9, 1)])
-@torch.no_grad()
-def test_the_cpu_step_equals_a_whole_pass_with_padded_prompts(rows, conditioned, rotary):
-    torch.manual_seed(0)
-    lm = LanguageModel(TransformerConfig(32, 2, 4, rotary=rotary), 4, SIZE, True, end_token=rotary)
-    for weight in lm.parameters():
-        weight += 0.1 * torch.randn_like(weight)
-    tokens = torch.randint(SIZE, (rows, 4, 9))
-    mask = torch.arange(5) <= 2 * torch.arange(conditioned)[:, None]
-    context = Context(torch.randn(conditioned, 5, 32), mask) if conditioned else None
-
-    lm.fast = True
-    stepper = Stepper(lm, context, 12)
-    logits = torch.stack([stepper.guided_logits(part, 1) for part in tokens.split(STEP_SIZES, 2)], 1)
-
-    assert isinstance(stepper._fast_step, CpuStep)
-    torch.testing.assert_close(logits, lm(tokens, context)[:, 3:], atol=1e-5, rtol=0)
-
-
-@pytest.mark.parametrize("bias_shape", [(2, 32), (2, 7, 32)])
-@pytest.mark.parametrize("by_codes", [False, True])
-@torch.no_grad()
-def test_the_cpu_step_equals_a_whole_pass_with_a_bias_and_with_code_vectors(bias_shape, by_codes):
-    torch.manual_seed(0)
-    size = TransformerConfig(32, 2, 4, rotary=by_codes)
-    lm = CodeLanguageModel(size, 4, SIZE, False, code_width=3) if by_codes else LanguageModel(size, 4, SIZE, False)
-    for weight in [*lm.parameters(), *lm.buffers()]:
-        weight += 0.1 * torch.randn_like(weight)
-    tokens = torch.randint(SIZE, (3, 4, 9))
-    bias = torch.randn(bias_shape)
-    context = fuse([Condition(bias, torch.ones(bias_shape[:-1], dtype=torch.bool), "sum")], torch.ones(2))
-
-    lm.fast = True
-    stepper = Stepper(lm, context, 12)
-    logits = torch.stack([stepper.guided_logits(part, 1) for part in tokens.split(STEP_SIZES, 2)], 1)
-
-    assert isinstance(stepper._fast_step, CpuStep)
-    torch.testing.assert_close(logits, lm(tokens, context)[:, 3:], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +87,7 @@ def test_one_candidate_is_taken_whether_or_not_it_is_held():
     assert sample(logits, Sampling(temperature=0.1, top_k=1), torch.manual_seed(0), held).tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("rows", [2, 40])
+@pytest.mark.parametrize("rows", [2, 80])
 def test_int8_weights_stay_within_a_percent(rows):
     torch.manual_seed(0)
     weight = torch.randn(50, 64)

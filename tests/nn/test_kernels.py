@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from audiotrain.nn import kernels
 from audiotrain.nn.context import Context
-from audiotrain.nn.kernels import UNSCORED, cross_entropy, small_batch_linear
+from audiotrain.nn.kernels import UNSCORED, cross_entropy
 from audiotrain.nn.lm import LanguageModel
 from audiotrain.nn.transformer import TransformerConfig
 
@@ -53,16 +53,6 @@ def test_cpu_attention_equals_the_fused_kernels_in_value_and_gradient_with_less_
         assert fast_flops == plain_flops
     else:
         assert fast_flops < plain_flops
-
-
-@pytest.mark.parametrize("rows", [1, 8, 9])
-@pytest.mark.parametrize("outputs", [48, 7])
-@pytest.mark.parametrize("is_amd", [False, True])
-def test_the_small_batch_product_equals_the_layer(monkeypatch, rows, outputs, is_amd):
-    monkeypatch.setattr("audiotrain.nn.kernels.is_amd", lambda: is_amd)
-    layer = torch.nn.Linear(32, outputs, bias=False)
-    x = torch.randn(rows, 32)
-    torch.testing.assert_close(small_batch_linear(layer)(x), layer(x))
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import audiotrain
 from audiotrain import audio
-from audiotrain.nn.fast_decoding import CpuStep
+from audiotrain.nn.cpu_step import CpuStep
 from audiotrain.training import host
 from audiotrain.training.trainer import ddp_strategy
 

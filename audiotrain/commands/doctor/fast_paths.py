@@ -119,6 +119,7 @@ class _Checks:
         return [self._lm.states(self._tokens, skipping)], [self._lm.states(self._tokens, attending)]
 
     def decoding(self) -> Pair:
+        """A large model's int16 weights also round far less than the tolerance."""
         return [self._decoded_logits(self._model, fast=True)], [self._decoded_logits(self._model, fast=False)]
 
     def int8(self) -> Pair:

@@ -105,7 +105,8 @@ class Samples(_Generating):
         if not examples:
             return
         duration = self.duration or self.solver.data.batches.window / model.codec.frame_rate
-        with self.trainer.precision_plugin.forward_context():
+        # A CPU's decoding step chooses its own precision.
+        with nullcontext() if self.solver.device.type == "cpu" else self.trainer.precision_plugin.forward_context():
             generated = model.sample_previews([example.prompt for example in examples], duration, self.seed)
         for number, example in enumerate(examples):
             self._write(model, step, number, example, generated[number])
