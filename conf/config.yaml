@@ -38,4 +38,5 @@ hydra:
 #   ${if_speech:A,B}         A for speech and B for music.
 #   ${if_base:A,B}           A with speech.base=true and no init_from, or else B.
 #   ${if_frozen:A,B}         A if freeze is set, or else B.
+#   ${if_cpu:A,B}            A with cpu_defaults, as in a fine-tune without a GPU, or else B.
 #   ${total_steps:}          The number of optimizer updates in the run.

@@ -430,6 +430,10 @@ def _if_frozen(frozen: Any, otherwise: Any, *, _root_: Any) -> Any:
     return frozen if _root_["freeze"] else otherwise
 
 
+def _if_cpu(on_cpu: Any, otherwise: Any, *, _root_: Any) -> Any:
+    return on_cpu if _root_["cpu_defaults"] else otherwise
+
+
 def _by_start(scratch: Any, finetune: Any, lora: Any = None, *, _root_: Any) -> Any:
     if not _root_["init_from"]:
         return finetune if starts_from_base_voice(_root_) else scratch
@@ -468,5 +472,6 @@ def _are_positive(*values: Any) -> bool:
     return all(isinstance(value, int | float) and 0 < value < math.inf for value in values)
 
 
-for resolver in (_if_speech, _if_base, _if_frozen, _by_start, _by_minutes, _by_passes, _total_steps, _within_run):
+CHOICES = (_if_speech, _if_base, _if_frozen, _if_cpu, _by_start, _by_minutes)
+for resolver in (*CHOICES, _by_passes, _total_steps, _within_run):
     OmegaConf.register_new_resolver(resolver.__name__.lstrip("_"), resolver, replace=True)

@@ -46,7 +46,7 @@ LINES_BEFORE_KEYS = re.compile(r"([ \t]*(#.*|---.*|%.*)?\n)*")
 PACKAGE_LINE = re.compile(r"^[ \t]*#[ \t]*@package:?[ \t]+(\S+)", re.MULTILINE)
 # The interpolations that a stored default may have. Any other could make a `_target_` or read the environment.
 SAFE_INTERPOLATION = re.compile(
-    r"\$\{([\w.]+|total_steps:|(by_start|by_minutes|by_passes|if_speech|if_base|if_frozen|within_run):[\w.,+-]+)\}"
+    r"\$\{([\w.]+|total_steps:|(by_(start|minutes|passes)|if_(speech|base|frozen|cpu)|within_run):[\w.,+-]+)\}"
 )
 
 # For each built-in file, such as "solver/tts", its values by their dotted keys. Checkpoints store this.

@@ -275,7 +275,11 @@ def is_built_in_codec(codec: ConfigData) -> bool:
 class Lora(Section):
     rank: Annotated[NonNegativeInt, Rule.FIXED]
     alpha: Annotated[Positive | None, Rule.FIXED]
-    base_dtype: Annotated[Literal["float32", "bfloat16"], must_be("float32 or bfloat16")]
+    base_dtype: Annotated[Literal["auto", "float32", "bfloat16"], must_be("one of auto, float32, bfloat16")]
+
+    def has_narrow_base(self, is_bfloat16_autocast: bool) -> bool:
+        """Whether the frozen matrices are held in bfloat16."""
+        return bool(self.rank) and (is_bfloat16_autocast if self.base_dtype == "auto" else self.base_dtype != "float32")
 
 
 class Model(Replaceable):
@@ -519,6 +523,7 @@ class Config(Section):
 
     init_from: Annotated[OptionalPath, Rule.FIXED]
     continue_from: OptionalPath
+    cpu_defaults: Flag | None
     plugins: Texts | None
     lora: Lora
     freeze: Annotated[Texts | None, Rule.AS_TYPED, Rule.FIXED]

@@ -100,14 +100,17 @@ def plan_job(composition: Composition, callbacks: Sequence[Any] = (), trial_clip
             folder.check_usable()
 
         resume = folder.find_resume(config.resume_from, config.from_checkpoint)
-        if resume:  # The run keeps the defaults that it started with, and the minutes of audio that decided its size.
+        if resume:  # The run keeps the defaults that it started with, and the audio and the device that decided them.
             stored = resume.checkpoint["audiotrain"]
             minutes = config.datasource.minutes or stored["config"]["datasource"].get("minutes")
+            on_cpu = stored["config"].get("cpu_defaults") if config.cpu_defaults is None else config.cpu_defaults
             composition = composition.with_defaults(migrate.stored_defaults(stored))
-            composition = composition.with_values({"datasource.minutes": minutes})
+            composition = composition.with_values({"datasource.minutes": minutes, "cpu_defaults": on_cpu})
             data = read_run_data(label_if_needed(composition.settings, folder, resume), SavedRun(resume.path, stored))
             composition = resume_checks.with_continued_schedule(composition, resume, data)
         else:
+            if config.cpu_defaults is None and config.init_from:
+                composition = composition.with_values({"cpu_defaults": trainer.device.type == "cpu"})
             data = read_run_data(label_if_needed(config, folder, None))
             if config.datasource.minutes is None:
                 composition = composition.for_audio(seconds_of(data.corpus.part("train")))
@@ -199,6 +202,8 @@ class Job:
                 changes += [f"model: {line}" for line in finetuning.grow_for(config, model, clips)]
         if model:
             models.prepare_for_training(config, model)
+            if not (resume and resume_checks.was_left_in_float32(resume)):
+                trainer.use_matrix_units(model.lm.config.dim)
 
         messages.print_model(solver, clips, trainer.describe())
         resuming = f", resuming from step {self.step:,}" if self.step else ""
@@ -228,6 +233,7 @@ class Job:
             "config": config.as_dict(),
             "defaults": self._defaults,
             "data": record,
+            "dtype": trainer.dtype,
             "version": __version__,
             "folder": os.getcwd(),  # Where the config's relative paths start.
         }

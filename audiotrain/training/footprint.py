@@ -83,7 +83,7 @@ class Footprint:
         """Everything that a device holds for a micro-batch of `rows` segments."""
         weights = self.trained // self.shards + self.frozen
         model, lora = self.solver.language_model, self.solver.config.lora
-        if model and lora.rank and lora.base_dtype == "bfloat16":
+        if model and lora.has_narrow_base(self.dtype == "bfloat16"):
             weights -= HALF * sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, LoraLinear))
         elif model and self.dtype != "float32" and self.shards == 1:  # Autocast keeps a half-precision copy.
             weights += HALF * sum(weight.numel() for weight in model.lm.parameters())

@@ -72,6 +72,13 @@ def config_changes(config: ConfigData, resume: Resume) -> list[str]:
     return list(changes.values())
 
 
+def was_left_in_float32(resume: Resume) -> bool:
+    """Whether `autocast_dtype=auto` gave this run float32, which it then keeps on a CPU."""
+    stored = resume.checkpoint["audiotrain"]
+    was_auto = stored["config"]["autocast"] and stored["config"]["autocast_dtype"] == "auto"
+    return was_auto and stored.get("dtype", "float32") == "float32"
+
+
 def changes_validation(config: ConfigData, resume: Resume) -> bool:
     old, new = flatten(resume.checkpoint["audiotrain"]["config"]), flatten(config)
     return any(old[key] != new[key] for key in VALIDATION_KEYS)

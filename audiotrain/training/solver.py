@@ -280,8 +280,7 @@ class Solver(LightningModule):
         return []
 
     def configure_model(self) -> None:
-        lora = self.config.lora
-        if self.language_model and lora.rank and lora.base_dtype == "bfloat16":
+        if self.language_model and self.config.lora.has_narrow_base(self.trainer.precision == "bf16-mixed"):
             narrow_lora_base(self.model)  # Only now, since the run folder has been given the exact weights.
         if isinstance(self.trainer.strategy, ShardedStrategy):
             self.trainer.strategy.shard(self.model)

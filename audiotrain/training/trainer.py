@@ -34,7 +34,14 @@ from audiotrain.training.footprint import SAVING_MEMORY
 from audiotrain.training.sharding import ShardedStrategy
 from audiotrain.training.solver import Solver
 from audiotrain.utils import console
-from audiotrain.utils.devices import check_device_works, has_cuda, is_out_of_memory, unused_gpu, usable_device
+from audiotrain.utils.devices import (
+    bfloat16_is_faster,
+    check_device_works,
+    has_cuda,
+    is_out_of_memory,
+    unused_gpu,
+    usable_device,
+)
 from audiotrain.utils.errors import UserError, first_line, suggest
 from audiotrain.utils.files import atomic
 
@@ -164,6 +171,13 @@ class ManagedTrainer(Trainer):
             self.dtype = precision.dtype
         if self.is_sharded and self.dtype == "float16":
             raise UserError("fsdp.use=true cannot scale float16 losses. Set autocast_dtype=bfloat16 or autocast=false.")
+
+    def use_matrix_units(self, width: int) -> None:
+        """Settle `autocast_dtype=auto` on a CPU, where it depends on the language model's width."""
+        precision = find_callback(self.callbacks, Precision)
+        if precision and bfloat16_is_faster(self.device, width):
+            precision.prefer_bfloat16()
+            self.dtype = precision.dtype
 
     @property
     def is_sharded(self) -> bool:

@@ -36,19 +36,19 @@ datasource:  # Where the audio is, and how it is read.
   max_channels: null
 
 dataset:  # How batches are made.
-  batch_size: 16            # Segments in one optimizer update, over all devices.
-  micro_batch_size: 4       # Segments on one device at once, or auto. It changes the memory needed, not the result.
-  segment_duration: 30      # Seconds of audio in each training example.
-  num_workers: null         # Data loader processes. By default none on a CPU, and a few on a GPU.
-  sample_on_duration: true  # Draw longer clips more often.
-  sample_on_weight: true    # Draw clips in proportion to the weights in their manifest.
+  batch_size: ${if_cpu:1,16}  # Segments in one optimizer update, over all devices.
+  micro_batch_size: 4         # Segments on one device at once, or auto. It changes the memory needed, not the result.
+  segment_duration: ${if_cpu:10,30}  # Seconds of audio in each training example.
+  num_workers: null           # Data loader processes. By default none on a CPU, and a few on a GPU.
+  sample_on_duration: true    # Draw longer clips more often.
+  sample_on_weight: true      # Draw clips in proportion to the weights in their manifest.
   train:  # How a caption is made from a clip's description and tags.
     merge_text_p: 0.75    # The probability that the tags are added to the description.
     drop_desc_p: 0.25     # The probability that the tags then replace the description.
     drop_other_p: 0.25    # The probability that each tag is left out.
     other_p_keeps: false  # If true, drop_other_p is the probability of keeping a tag, as it is in AudioCraft.
   valid:
-    num_samples: 512  # The most segments to validate on, or null for all.
+    num_samples: ${if_cpu:16,512}  # The most segments to validate on, or null for all.
   generate:
     num_samples: 4    # How many samples are generated each time during training.
 

@@ -1,11 +1,12 @@
 # @package _global_
 init_from: ${continue_from}  # A model to fine-tune: a run, a checkpoint, an export, a MusicGen or a Parler-TTS.
 continue_from: null          # AudioCraft's name for init_from.
+cpu_defaults: null           # Small batches and few steps. By default true if a run starts from init_from on a CPU.
 plugins: []  # Modules with the custom classes of the model that init_from names. --plugin MODULE adds one.
 lora:
-  rank: 0              # 0 turns LoRA off, and trains every weight.
-  alpha: null          # LoRA's update is scaled by alpha / rank. By default alpha is twice the rank.
-  base_dtype: float32  # bfloat16 halves the memory of the frozen matrices. They are still saved in float32.
+  rank: 0           # 0 turns LoRA off, and trains every weight.
+  alpha: null       # LoRA's update is scaled by alpha / rank. By default alpha is twice the rank.
+  base_dtype: auto  # bfloat16 halves the frozen matrices' memory. auto chooses it under bfloat16 autocast, else float32.
 freeze: null            # Patterns of weight names not to train, such as [conditioner,lm.transformer.blocks.?.*].
 start_from_codes: true  # Initialise a new model's token embeddings from the codec's codebook vectors.
 

@@ -5,7 +5,7 @@ optim:
   lr: ${by_start:3e-4,2e-5,2e-4}  # The peak learning rate.
   steps: null  # Optimizer updates in the run. By default epochs times updates_per_epoch.
   epochs: ${by_start:10,1}
-  updates_per_epoch: ${by_start:${by_passes:10,50,2000},${by_passes:50,100,1000}}
+  updates_per_epoch: ${by_start:${by_passes:10,50,2000},${by_passes:50,100,${if_cpu:500,1000}}}
   patience: null   # Stop early after this many validations without a new best.
   max_norm: 1.0    # Clip the gradient to this norm. null turns clipping off.
   max_skipped: 10  # An update that is not finite is skipped. This many in a row stop the run.

@@ -12,13 +12,13 @@ conditioners:
   labels: {dropout: 0.1}
 classifier_free_guidance: {training_dropout: 0.1, inference_coef: 2.5}
 dataset:
-  batch_size: 32
+  batch_size: ${if_cpu:2,32}
   segment_duration: 20
   sample_on_duration: false
 cache: {variants: 3}
 optim:
   # Learning the alignment takes many more passes over the data than music does.
-  updates_per_epoch: ${by_start:${by_passes:100,200,2000},${by_passes:100,100,1000}}
+  updates_per_epoch: ${by_start:${by_passes:100,200,2000},${by_passes:100,100,${if_cpu:500,1000}}}
   lr: ${by_start:5e-4,1e-4,5e-4}
 valid:
   every_steps: ${by_start:${by_passes:25,50,500},${by_passes:10,10,100}}

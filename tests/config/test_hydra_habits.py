@@ -105,7 +105,7 @@ def test_a_runs_own_config_composes_to_itself_and_takes_overrides(cli, user_file
 
 def test_cfg_prints_the_part_that_is_asked_for(cli):
     assert yaml.safe_load(cli("dset=demo", "--cfg", "hydra"))["hydra"]["run"]["dir"] == "runs/musicgen-demo"
-    assert cli("--cfg", "all", "--package", "lora") == "# @package lora\nrank: 0\nalpha: null\nbase_dtype: float32\n"
+    assert cli("--cfg", "all", "--package", "lora") == "# @package lora\nrank: 0\nalpha: null\nbase_dtype: auto\n"
     assert cli("resume_from=x", "--checkpoint", "300", "--cfg", "job", "-p", "from_checkpoint") == "300\n"
 
 

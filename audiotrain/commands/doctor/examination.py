@@ -210,6 +210,7 @@ class _Examination:
         gpu_memory = torch.cuda.max_memory_reserved(job.trainer.device) if job.trainer.device.type == "cuda" else None
         prompt = job.datamodule.examples[0].prompt if job.datamodule.examples else Prompt()
         generates, trains_codec = job.solver.language_model is not None, job.solver.trained_codec is not None
+        dtype = getattr(torch, job.trainer.dtype)
         del job
         resumed = self._resume(composition, real, run_dir, first)
         self._estimate(real, first, resumed, encoding, disk, gpu_memory)
@@ -224,7 +225,7 @@ class _Examination:
         model = self._generate(run_dir, real, prompt)
         if real.trainer.device.type == "cuda":
             torch.set_float32_matmul_precision("high")  # As in training.
-        for path in fast_paths(model, prompt, getattr(torch, real.trainer.dtype), real.config.compile):
+        for path in fast_paths(model, prompt, dtype, real.config.compile):
             with suppress(_CannotContinue), self._checking(path.name, path.fix) as findings:
                 findings.append(_compare(path))
 

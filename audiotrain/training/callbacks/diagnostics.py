@@ -16,6 +16,7 @@ from audiotrain.config.values import Flag, NonNegativeInt, Positive
 from audiotrain.data.batches import RankShare
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.footprint import SAVING_MEMORY, Footprint
+from audiotrain.training.messages import print_section
 from audiotrain.training.sharding import ShardedStrategy
 from audiotrain.utils import console
 from audiotrain.utils.devices import is_out_of_memory
@@ -79,6 +80,7 @@ class Stopwatch:
 class Timing(StepCallback):
     """Logs where a step's time goes, and for a language model its FLOPs. It warns once if the run waits for data.
 
+    A fine-tune on a CPU is told after two steps how long the others will take.
     `time/step` runs from asking for data to the end of the update, without validating, saving or sampling.
     """
 
@@ -98,6 +100,7 @@ class Timing(StepCallback):
                 optimizer.register_step_post_hook(lambda *_: self._stopwatch.begin("time/forward"))
         self._waiting_shares: deque[float] = deque(maxlen=DATA_BOUND_STEPS)
         self._warned = False
+        self._first_warm_step = trainer.global_step + 2
         self._reset()
         self.solver.idle_since = time.perf_counter()
 
@@ -139,8 +142,16 @@ class Timing(StepCallback):
             if self._flops:
                 timings |= {"utilisation": self._flops / seconds / self._peak, "flops": self._flops}
             self.solver.log_metrics(timings)
+        is_cpu_finetuning = self.solver.config.init_from and self.solver.device.type == "cpu"
+        if is_cpu_finetuning and step == self._first_warm_step < self.last_step:
+            self._say_time_left(self.last_step - step)
         self._warn_if_data_bound()
         self._reset()
+
+    def _say_time_left(self, steps: int) -> None:
+        left, each = map(console.format_duration, (steps * self._step_seconds, self._step_seconds))
+        estimate = f"about {left} for {console.count(steps, 'more step')} of {each}, besides validation and samples"
+        print_section("Time", [estimate])
 
     def _warn_if_data_bound(self) -> None:
         self._waiting_shares.append(self._waiting_seconds / self._step_seconds)

@@ -38,6 +38,11 @@ class Precision(Callback):
         self.dtype = _supported_dtype(self._wanted, device)
         self._chosen_for = device
 
+    def prefer_bfloat16(self) -> None:
+        """For a CPU that trains this model faster in bfloat16. A dtype that the user chose stays."""
+        if self._wanted == "auto":
+            self.dtype = "bfloat16"
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.precision != LIGHTNING_PRECISIONS["float32"]:
             return  # The user's own Trainer has chosen a precision.
