@@ -1,6 +1,7 @@
 """Opening a model or a codec, whatever holds it: a run, a checkpoint, an export, or another library's folder."""
 
 import json
+import math
 import os
 from contextvars import ContextVar
 from difflib import get_close_matches
@@ -20,7 +21,15 @@ from audiotrain.checkpoints.parler import PARLER_TYPE, from_parler
 from audiotrain.checkpoints.reading import Checkpoint, CheckpointChoice, find_checkpoint, refuse_choice
 from audiotrain.codec.base import Codec, fingerprint_of
 from audiotrain.models.base import AudioLM
-from audiotrain.models.description import Origin, check_finite, current_description, from_config, opening, specs_of
+from audiotrain.models.description import (
+    Origin,
+    check_finite,
+    copy_mapped_weights,
+    current_description,
+    from_config,
+    opening,
+    specs_of,
+)
 from audiotrain.nn.fast_decoding import set_precision
 from audiotrain.utils import registry
 from audiotrain.utils.destinations import names_in
@@ -32,6 +41,7 @@ from audiotrain.utils.hub import CONFIG_FILE, HUB_NAME, download_into, explainin
 AUDIOCRAFT_HUB_PREFIX = "//pretrained/"
 PUBLISHERS = ("facebook", "parler-tts")
 FILE_SUFFIXES = (".ckpt", ".safetensors", ".bin", ".json")
+MIN_MAPPED_BYTES = 1 << 21  # Copying less takes no time, and aligns a tensor as matrix products prefer.
 MISTYPED_SIMILARITY = 0.8  # A name that is this like a local folder's is taken for a typing mistake.
 
 # The bases that are being opened, since a base may itself be an adapter.
@@ -44,23 +54,27 @@ def load(
     checkpoint: CheckpointChoice = None,
     device: str = "auto",
     weights: str | None = None,
-    precision: str = "float32",
+    precision: str = "auto",
     base: StrPath | None = None,
     decoder: StrPath | None = None,
     plugins: registry.PlugIns = None,
+    mmap: bool = False,
 ) -> AudioLM:
     """Open a run folder, a checkpoint, an export, a MusicGen or a Parler-TTS, ready to `generate`.
 
     - `model`: a path, or the name of a model on the Hugging Face hub, such as "ann/voice".
     - `checkpoint`: of a run, "last", "best" or a step. By default the best, or the last if none was validated.
     - `weights`: "ema" or "raw". By default the average, where the run kept one.
-    - `precision`: "bfloat16" is faster on a GPU, and "int8" on a CPU.
+    - `precision`: "auto" holds float32 weights, and on a CPU decodes a large model from 16 bits of each. "float32"
+      rounds nothing. "bfloat16" is faster on a GPU, and "int8" on a CPU.
     - `base`: where a LoRA's base model has moved to.
     - `decoder`: a codec whose decoder was fine-tuned from the model's own codec, and replaces that codec's decoder.
     - `plugins`: the modules, module names or classes that hold the model's custom parts, unless those are registered.
+    - `mmap`: leave an export's or a published model's large tensors mapped from their file, which must not change then.
     """
     target = usable_device(device)
-    return for_inference(open_model(model, weights, base, checkpoint, plugins, decoder), target, precision)
+    stored = open_stored(model, weights, base, checkpoint, plugins, decoder, mmap)
+    return for_inference(language_model(stored, model), target, precision)
 
 
 def for_inference(model: AudioLM, device: torch.device, precision: str) -> AudioLM:
@@ -117,6 +131,7 @@ def open_stored(
     checkpoint: CheckpointChoice = None,
     plugins: registry.PlugIns = None,
     decoder: StrPath | None = None,
+    mmap: bool = False,
 ) -> AudioLM | Codec:
     """The model or the codec at a location. `origin["source"]` names exactly what was read."""
     if weights not in (None, "ema", "raw"):
@@ -127,6 +142,7 @@ def open_stored(
     # Building a module draws random weights, which must not move the caller's random numbers.
     with torch.random.fork_rng(devices=[]), registry.providing(plugins):
         model, source = _read(name, weights, base, checkpoint)
+    copy_mapped_weights(model, MIN_MAPPED_BYTES if mmap else math.inf)
     with opening(Path(source)):
         check_finite(model)
 
@@ -165,6 +181,7 @@ def model_from_checkpoint(
         if weights == "ema":
             state |= average
         model = from_config(description, state)
+        copy_mapped_weights(model)  # Training may delete the checkpoint at any time.
         model.origin = {
             "step": checkpoint["global_step"],
             "weights": weights,

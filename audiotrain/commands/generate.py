@@ -323,7 +323,7 @@ def _input_paths(options: Mapping[str, Any], *others: StrPath | None) -> list[Pa
 
 def _load(source: StrPath, load_options: Mapping[str, Any] | None, option_names: Iterable[str]) -> AudioLM:
     """Load a model, and refuse the options of other families. The model itself refuses those of no family."""
-    model = load(source, **(load_options or {}))
+    model = load(source, mmap=True, **(load_options or {}))
     for name in option_names:
         owners = [family for family in FAMILIES.values() if name in family.family_options()]
         if not owners or name in model.family_options():

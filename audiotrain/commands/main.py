@@ -20,7 +20,7 @@ from audiotrain.commands.arguments import Command
 from audiotrain.serve.options import API_KEY_VARIABLE, ServerOptions
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError, as_argument, listing, shell_command
-from audiotrain.utils.garbage_collection import importing_libraries
+from audiotrain.utils.importing import import_lightning, importing_libraries
 from audiotrain.utils.registry import import_plugin
 
 if TYPE_CHECKING:
@@ -121,6 +121,7 @@ def _train(args: Namespace) -> int | None:
 
             composition = Composition(args.overrides, args.config_dir, args.config_name)
             composition.check()  # Reports a typo before torch loads.
+            import_lightning()
             from audiotrain.training.build import plan_job
             from audiotrain.training.host import keep_freed_memory
 

@@ -17,7 +17,7 @@ from audiotrain.config.sweeps import Sweep, plan_sweep
 from audiotrain.utils import console, files
 from audiotrain.utils.destinations import check_run_folder
 from audiotrain.utils.errors import shell_command
-from audiotrain.utils.garbage_collection import importing_libraries
+from audiotrain.utils.importing import importing_libraries
 
 # The exit code for a signal is its number plus this, as in a shell.
 SIGNALLED = 128

@@ -19,7 +19,7 @@ from audiotrain.corpus.clip import Clip
 from audiotrain.corpus.fields import clean, field_name
 from audiotrain.utils import console
 from audiotrain.utils.cache_store import Store, key_of
-from audiotrain.utils.garbage_collection import collecting
+from audiotrain.utils.importing import collecting
 
 VERSION = 3  # Part of the cache key. Raise it when `inspect` changes, so that files are measured again.
 BATCH_SIZE = 256

@@ -29,7 +29,7 @@ from audiotrain.corpus.walking import LOG_ENDINGS, is_audio, walk
 from audiotrain.utils import console, destinations, registry
 from audiotrain.utils.cache_store import Store, empty, ignore_cache_errors, key_of, locked
 from audiotrain.utils.errors import UserError
-from audiotrain.utils.garbage_collection import collecting
+from audiotrain.utils.importing import collecting
 
 MIN_CLIPS_TO_INDEX = 5000  # Fewer are read again in well under a second.
 BATCH_SIZE = 4096

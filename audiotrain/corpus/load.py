@@ -25,7 +25,7 @@ from audiotrain.corpus.tables import read_table, refuse_conflicts
 from audiotrain.corpus.walking import Tree, audio_in, first_bytes, is_audio, list_folder, stem_of, survey, walk
 from audiotrain.utils import destinations, registry
 from audiotrain.utils.errors import UserError, listing, suggest
-from audiotrain.utils.garbage_collection import collecting
+from audiotrain.utils.importing import collecting
 
 DEMO = "//demo"
 WITHOUT_MANIFESTS = (Folder.kind, Shards.kind)

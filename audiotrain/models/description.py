@@ -3,9 +3,11 @@
 A description names each replaceable part by a kind, and the registry says which class that is.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -254,7 +256,7 @@ def specs_of(config: dict[str, Any]) -> dict[str, Spec]:
 
 
 def from_config(config: dict[str, Any], weights: Mapping[str, Tensor]) -> AudioLM | Codec:
-    """The inverse of `to_config`, given the model's state dict. The weights of any losses in that are left out."""
+    """The inverse of `to_config`. The model takes over the tensors of its state dict, apart from those of losses."""
     specs = specs_of(config)
     weights = {name: tensor for name, tensor in weights.items() if not name.startswith(LOSSES_PREFIX)}
     try:
@@ -314,21 +316,28 @@ def _build(description: Description, specs: dict[str, Spec]) -> AudioLM:
 
 
 def _load(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Give the model copies of the weights in its own precision, so that it outlives a memory-mapped file."""
+    """Give the model the weights, in its own precision."""
     own = model.state_dict(keep_vars=True)
-    copies = {}
+    taken = {}
     for name, tensor in weights.items():
         wanted = own.get(name, tensor)
         if tensor.is_floating_point() != wanted.is_floating_point():
             raise ValueError(f"{name} holds {tensor.dtype}, where the model has {wanted.dtype}")
-        copies[name] = tensor.to(wanted.dtype, copy=True)
+        taken[name] = tensor.to(wanted.dtype)
 
     # A parameter with several names must stay one parameter. Averaged weights are stored under its first name.
     shared: dict[int, Tensor] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name in copies:
-            copies[name] = shared.setdefault(id(parameter), nn.Parameter(copies[name], parameter.requires_grad))
-    load_weights(model, copies, assign=True)
+        if name in taken:
+            taken[name] = shared.setdefault(id(parameter), nn.Parameter(taken[name], parameter.requires_grad))
+    load_weights(model, taken, assign=True)
+
+
+def copy_mapped_weights(model: nn.Module, up_to_bytes: float = math.inf) -> None:
+    """Read into memory the tensors that are mapped from a file, so that the model outlives that file."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if not tensor.untyped_storage().resizable() and tensor.nbytes <= up_to_bytes:
+            tensor.data = tensor.data.clone()
 
 
 def check_finite(module: nn.Module) -> None:

@@ -34,7 +34,7 @@ SHARED_FOLDER = "AUDIOTRAIN_RANKS_FOLDER"  # It holds the pickled function, and 
 PARENT_PID = "AUDIOTRAIN_FIRST_RANK_PID"
 
 WORKER_PROGRAM = """
-from audiotrain.utils.garbage_collection import importing_libraries
+from audiotrain.utils.importing import importing_libraries
 with importing_libraries():
     from audiotrain.training.ranks import run_worker
 run_worker()
