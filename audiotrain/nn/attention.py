@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from audiotrain.nn.context import Context
-from audiotrain.nn.kernels import causal_attention, cross_attention
+from audiotrain.nn.kernels import cross_attention
 from audiotrain.utils.errors import UserError
 from audiotrain.utils.rebuildable import Rebuildable
 
@@ -173,8 +173,9 @@ class Attention(Rebuildable):
         The queries belong to the last T of the S steps, so T is 1 while decoding. An override always gets a `mask`: a
         boolean tensor that broadcasts to [B, heads, T, S] and is True where a query may see a key.
         """
-        if mask is None:
-            return causal_attention(queries, keys, values)
+        # A single query is the last step's, which sees every key.
+        if mask is None and queries.shape[STEP_AXIS] > 1:
+            return F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
         return F.scaled_dot_product_attention(queries, keys, values, mask)
 
 

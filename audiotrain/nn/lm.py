@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from audiotrain.nn.attention import Attention, LayerCache
 from audiotrain.nn.context import Context, open_empty_rows
 from audiotrain.nn.decoding import Generators, Sampling, decode_autoregressively
-from audiotrain.nn.kernels import UNSCORED, code_cross_entropy, cross_entropy, is_plain_linear
+from audiotrain.nn.kernels import UNSCORED, code_cross_entropy, is_plain_linear
 from audiotrain.nn.patterns import DelayPattern
 from audiotrain.nn.transformer import Block, Transformer, TransformerConfig
 from audiotrain.utils.devices import bfloat16_is_faster
@@ -45,7 +45,7 @@ class LMOutput:
     ) -> None:
         """`logits` may be a function, which is called only if a loss reads them.
 
-        `fused_cross_entropy` then takes the `targets`, and returns their summed cross-entropy without all the logits.
+        `fused_cross_entropy` then takes the `targets`, and returns their summed cross-entropy with less work.
         """
         self._logits = logits
         self.targets = targets.masked_fill(~mask, UNSCORED)
@@ -265,7 +265,8 @@ class LanguageModel(Rebuildable):
 
     def _cross_entropy(self, states: Tensor, targets: Tensor) -> Tensor:
         """The sum over [N, K] targets, straight from [N, D] states."""
-        return cross_entropy(states, self.heads.weight, targets)
+        logits = F.linear(states, self.heads.weight).view(targets.numel(), -1).float()
+        return F.cross_entropy(logits, targets.flatten(), ignore_index=UNSCORED, reduction="sum")
 
     def _forward_with_states(self, inputs: Tensor, context: Context | None) -> tuple[Tensor, Tensor]:
         """Call an overridden `forward`, and catch the states that its heads read or that its transformer returned."""

@@ -21,9 +21,7 @@ def test_a_correct_model_passes_every_check_in_mixed_precision(trained):
 @pytest.mark.parametrize(
     ("owner", "function", "factor", "name"),
     [
-        (kernels.BlockwiseCausalAttention, "apply", 1.01, "training kernels"),
         (kernels, "folded_cross_attention", 1.01, "training kernels"),
-        (kernels._ChunkedCrossEntropy, "apply", 1.01, "training kernels"),
         (cpu_step.CpuStep, "__call__", 1.01, "decoding step"),
         (fast_decoding.Int8Linear, "forward", 3, "int8 decoding"),
     ],

@@ -1,36 +1,19 @@
 import pytest
 import torch
-from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from audiotrain.nn import kernels
 from audiotrain.nn.context import Context
-from audiotrain.nn.kernels import UNSCORED, cross_entropy
 from audiotrain.nn.lm import LanguageModel
 from audiotrain.nn.transformer import TransformerConfig
 
 SIZE = 24
 
 
-@pytest.mark.parametrize("spread", [1, 100])
-def test_the_chunked_loss_equals_plain_cross_entropy_in_value_and_gradient(spread):
-    states = (spread * torch.randn(700, 8)).requires_grad_()
-    heads = torch.randn(2 * 4096, 8, requires_grad=True)
-    targets = torch.randint(4096, (700, 2)).masked_fill(torch.rand(700, 2) < 0.2, UNSCORED)
-
-    fast = cross_entropy(states, heads, targets) / 1000
-    plain = F.cross_entropy((states @ heads.T).view(1400, -1), targets.flatten(), reduction="sum") / 1000
-
-    torch.testing.assert_close(fast, plain)
-    fast_gradients = torch.autograd.grad(fast, (states, heads))
-    plain_gradients = torch.autograd.grad(plain, (states, heads))
-    torch.testing.assert_close(fast_gradients, plain_gradients, atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.parametrize("speech", [False, True], ids=["music", "speech"])
-@pytest.mark.parametrize("frames", [20, 61, 62, 150])
-def test_cpu_attention_equals_the_fused_kernels_in_value_and_gradient_with_less_arithmetic(monkeypatch, frames, speech):
+@pytest.mark.parametrize("frames", [20, 150])
+def test_folded_cross_attention_gives_the_same_value_and_gradient_with_less_arithmetic(monkeypatch, frames, speech):
     lm = LanguageModel(TransformerConfig(32, 2, 4, rotary=speech, progress=speech), 4, SIZE, True)
     tokens = torch.randint(SIZE, (3, 4, frames))
     states = torch.randn(2, 3, 32, requires_grad=True)
@@ -48,8 +31,7 @@ def test_cpu_attention_equals_the_fused_kernels_in_value_and_gradient_with_less_
     plain, plain_flops = results_and_flops()
 
     torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-4)
-    is_one_block = frames + lm.delay_pattern.max_delay <= kernels.QUERY_BLOCK
-    if speech and is_one_block:
+    if speech:  # Its rotations come between the matrices.
         assert fast_flops == plain_flops
     else:
         assert fast_flops < plain_flops
