@@ -13,6 +13,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -22,6 +23,7 @@ import numpy as np
 import soundfile
 
 ONE_STEP = ["solver=musicgen/mini", "optim.steps=1", "cache.variants=1", "generate.every_steps=0"]
+TIMED_STEPS = 100
 
 NOISE_AMPLITUDE = 9000  # Of 16-bit samples.
 PEAK = NOISE_AMPLITUDE / 2**15
@@ -170,6 +172,10 @@ def main(root: Path, kind: str, size: int) -> None:
     measure("check again", check)
     shutil.rmtree(run)  # A finished run would have no step left to train.
     measure("train one step from the warm cache", train)
+    shutil.rmtree(run)
+    measure(f"train {TIMED_STEPS} steps", [*train, f"optim.steps={TIMED_STEPS}", "logging.every_steps=1"])
+    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    print(f"the median step: {statistics.median(record['time/step'] for record in records):.3f} s")
     cache_files = sum(path.is_file() for path in cache.rglob("*"))
     print(f"files in the cache: {cache_files}")
 

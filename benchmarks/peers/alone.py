@@ -1,6 +1,5 @@
-"""The figures that have no peer: starting, sharing the machine, int8's quality and our recipe beside MusicGen's."""
+"""The figures that have no peer: starting, sharing the machine, fine-tuning, and our recipe beside MusicGen's."""
 
-import json
 import math
 import statistics
 import subprocess
@@ -11,13 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from runner import ENVIRONMENT, HERE, Records, Runner, Training, has_a_step
+from runner import ENVIRONMENT, Records, Runner, Training, has_a_step, has_timed_steps
 from work import PROMPT, WARM_UP_STEPS, Result, Rows
 
 DEMO = ["solver=musicgen/mini", "dset=demo"]
 STARTS = 5
 CROWDED_STEPS = 40
 ALWAYS_SPINNING = {"GOMP_SPINCOUNT": "300000"}  # OpenMP's own default. Setting it turns our sharing off.
+CHECKPOINTING = "transformer_lm.checkpointing=true"
 FIRST_SOUND_BYTES = 1000  # Past any header.
 
 # For time_to_loss.
@@ -110,11 +110,17 @@ class Alone:
         row = {"ours": medians["busy"], "medians": medians, "times_slower": medians["busy"] / medians["idle"]}
         return {"busy_neighbour": row | {"lost_when_idle": medians["idle"] / medians["idle_spinning"] - 1}}
 
-    def int8_quality(self) -> Rows:
-        """Of the demo's model, trained to its end."""
-        command = [sys.executable, HERE.parent / "int8_quality.py", self.runner.trained("demo", DEMO)]
-        printed = subprocess.run(command, env=ENVIRONMENT, check=True, capture_output=True).stdout
-        return {"int8_quality": json.loads(printed)}
+    def finetune_small(self) -> Rows:
+        """A step of a fine-tune at MusicGen small's size, with the defaults for a CPU."""
+        base = [f"init_from={self.runner.folder}/small", f"dset={self.runner.folder}/songs"]
+        variants = {"lora": ["lora.rank=16"], "lora_checkpointed": ["lora.rank=16", CHECKPOINTING], "full": []}
+        self.runner.train([*base, *variants["lora"]], until=has_a_step)  # Warms the cache.
+        return {f"finetune_{name}": self._step([*base, *more]) for name, more in variants.items()}
+
+    def _step(self, overrides: list[str]) -> Result:
+        run = self.runner.train(overrides, until=has_timed_steps)
+        row = spread_of([record["time/step"] for record in run.records[WARM_UP_STEPS:]])
+        return row | {"gigabytes": run.gigabytes, "seconds_to_first_step": run.seconds_to_first_step}
 
     def time_to_loss(self) -> Rows:
         """Our recipe, until it has the final validation loss of MusicGen's at its best learning rate."""

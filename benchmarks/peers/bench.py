@@ -13,8 +13,11 @@ from runner import HERE, Runner
 from work import Result, Rows
 
 # The methods of the two classes.
-BESIDE_PEERS = ["lm_tiny", "generate_tiny", "generate_small", "speak", "job_tiny", "step_small", "step_codec"]
-ALONE = ["first_step", "first_sound", "busy_neighbour", "int8_quality"]
+BESIDE_PEERS = [
+    *("lm_tiny", "generate_tiny", "generate_small", "generate_magnet", "speak", "job_tiny_1_pass", "job_tiny"),
+    *("step_small", "step_magnet", "step_codec", "step_by_length"),
+]
+ALONE = ["first_step", "first_sound", "busy_neighbour", "finetune_small"]
 ON_REQUEST = ["time_to_loss"]
 
 
@@ -39,8 +42,8 @@ def measured_on() -> Result:
 
 def line_of(title: str, row: Result) -> str:
     if "ratio" in row:
-        return f"{title:22}{row['ours']:9.3f} s{row['peer']:10.3f} s{row['ratio']:7.2f} x"
-    return f"{title:22}{json.dumps(row)}"
+        return f"{title:24}{row['ours']:9.3f} s{row['peer']:10.3f} s{row['ratio']:7.2f} x"
+    return f"{title:24}{json.dumps(row)}"
 
 
 def main() -> None:

@@ -4,11 +4,17 @@ import shutil
 import statistics
 from functools import cached_property
 
-from runner import Records, Runner, has_a_step, seconds_in_steps
-from work import CODEC_RECIPE, SEGMENT_SECONDS, SIZES, TIMED_STEPS, WARM_UP_STEPS, Result, Rows, compare
+import torch
+from runner import Records, Runner, has_a_step, has_timed_steps, seconds_in_steps
+from work import CODEC_RECIPE, MAGNET, SEGMENT_SECONDS, SIZES, WARM_UP_STEPS, Result, Rows, compare
+
+from audiotrain.utils.devices import bfloat16_is_faster
 
 PASSES = 20  # Over the music, in job_tiny.
 LOADER_WORKERS = (0, 1, 2)  # AudioCraft is given whichever is fastest.
+NARROW_DTYPES = ("float16", "bfloat16", "qint8")
+BFLOAT16 = ("autocast=true", "autocast_dtype=bfloat16")
+SHORT_AND_LONG_SECONDS = (3, 30)
 
 
 def step_parts(records: Records) -> dict[str, float]:
@@ -19,10 +25,6 @@ def step_parts(records: Records) -> dict[str, float]:
 
 def model_flops_per_second(record: dict[str, float]) -> float:
     return record["flops"] / (record["time/forward"] + record["time/backward"])
-
-
-def has_timed_steps(records: Records) -> bool:
-    return len(records) >= WARM_UP_STEPS + TIMED_STEPS
 
 
 class BesidePeers:
@@ -53,16 +55,28 @@ class BesidePeers:
         return {"generate_tiny": compare(ours, seconds)}
 
     def generate_small(self) -> Rows:
-        jobs = {
-            "audiotrain": ["generate", "small"],
-            "audiotrain_int8": ["generate", "small", "int8"],
-            "audiocraft": ["generate_audiocraft", "small"],
-            "transformers": ["generate_transformers", "small"],
+        """Each side at its default precision, and then both at each width of weights. A group fills the memory."""
+        peers = {"audiocraft": ["generate_audiocraft", "small"], "transformers": ["generate_transformers", "small"]}
+        jobs = {f"audiotrain_{name}": ["generate", "small", name] for name in ("auto", "float32", "int8")}
+        seconds = self.runner.take_turns(jobs | peers, self.rounds)
+        auto, float32, int8 = (seconds.pop(side) for side in jobs)
+        rows = {
+            "generate_small": compare(auto, seconds),
+            "generate_small_int8": compare(int8, seconds),
+            "generate_small_both_32": compare(float32, seconds),
         }
-        seconds = self.runner.take_turns(jobs, self.rounds)
-        float32 = seconds.pop("audiotrain")
-        int8 = seconds.pop("audiotrain_int8")
-        return {"generate_small": compare(float32, seconds), "generate_small_int8": compare(int8, seconds)}
+
+        peers = {f"transformers_{dtype}": ["generate_transformers", "small", dtype] for dtype in NARROW_DTYPES}
+        del jobs["audiotrain_float32"]
+        seconds = self.runner.take_turns(jobs | peers, self.rounds)
+        auto, int8 = (seconds.pop(side) for side in jobs)
+        rows["generate_small_both_8"] = compare(int8, {"transformers_qint8": seconds.pop("transformers_qint8")})
+        return rows | {"generate_small_both_16": compare(auto, seconds)}
+
+    def generate_magnet(self) -> Rows:
+        seconds = self.runner.take_turns({"audiotrain": ["magnet"], "audiocraft": ["magnet"]}, self.rounds)
+        ours = seconds.pop("audiotrain")
+        return {"generate_magnet": compare(ours, seconds)}
 
     def speak(self) -> Rows:
         """From text to samples, a sentence at a time."""
@@ -76,23 +90,54 @@ class BesidePeers:
         return {"speak": row}
 
     def job_tiny(self) -> Rows:
-        """Whole jobs from an empty cache, with the weight average on both sides."""
-        return {"job_tiny_1_pass": self._job(1, self.rounds), "job_tiny": self._job(PASSES, rounds=1)}
+        """A whole job from an empty cache, with the weight average and float32 on both sides."""
+        return {"job_tiny": self._job(PASSES, rounds=1)}
+
+    def job_tiny_1_pass(self) -> Rows:
+        return {"job_tiny_1_pass": self._job(1, self.rounds)}
 
     def step_small(self) -> Rows:
-        """A whole update from a warm cache, with no weight average on either side."""
-        self.runner.train(self.runner.musicgen("tiny"), until=has_a_step)  # Warms the cache.
-        overrides = [*self.runner.musicgen("small"), "optim.ema.use=false"]
-        row, records = self._steps(overrides, ["train_steps", "small", str(self._best_workers)])
+        """A whole update from a warm cache, with no weight average on either side.
+
+        Where our default is bfloat16, each side is also timed at the other's precision.
+        """
+        overrides = self._warm(self.runner.musicgen("small"))
+        peer_job = ["train_steps", "small", str(self._best_workers)]
+        row, records = self._steps(overrides, peer_job)
+        rows = {"step_small": row}
+        if bfloat16_is_faster(torch.device("cpu"), SIZES["small"].dim):
+            rows["step_small_both_16"], _ = self._steps(overrides, [*peer_job, *BFLOAT16])
+            row, records = self._steps([*overrides, "autocast=false"], peer_job)
+            rows["step_small_both_32"] = row
         peak = self.runner.run_alone("audiotrain", ["peak"])["flops"]
         row["matmul_peak"] = peak
         row["share_of_peak"] = statistics.median(model_flops_per_second(record) for record in records) / peak
-        return {"step_small": row}
+        return rows
+
+    def step_magnet(self) -> Rows:
+        """The same for the masked model at the tiny size, in float32."""
+        overrides = self._warm([*self.runner.musicgen("tiny"), "solver=magnet", "autocast=false"])
+        return {"step_magnet": self._steps(overrides, ["train_steps", "tiny", str(self._best_workers), MAGNET])[0]}
+
+    def step_by_length(self) -> Rows:
+        """The same at the tiny size on one segment, and on one ten times as long."""
+        rows = {}
+        for seconds in SHORT_AND_LONG_SECONDS:
+            batch = ["dataset.batch_size=1", f"dataset.segment_duration={seconds}"]
+            overrides = self._warm([*self.runner.musicgen("tiny"), *batch, "autocast=false"])
+            peer_job = ["train_steps", "tiny", str(self._best_workers), *batch]
+            rows[f"step_{seconds}_seconds"], _ = self._steps(overrides, peer_job)
+        return rows
 
     def step_codec(self) -> Rows:
         """A whole update of EnCodec and its discriminator, with the weight average on both sides."""
         row, _ = self._steps([*CODEC_RECIPE, f"dset={self.runner.folder}/songs"], ["codec_steps"])
         return {"step_codec": row}
+
+    def _warm(self, overrides: list[str]) -> list[str]:
+        """Fill the token cache, and return the overrides without the weight average."""
+        self.runner.train(self.runner.musicgen("tiny"), until=has_a_step)
+        return [*overrides, "optim.ema.use=false"]
 
     def _steps(self, overrides: list[str], peer_job: list[str]) -> tuple[Result, Records]:
         """The row for each side's steps after the warm-up, and the records of our steps."""
@@ -117,7 +162,9 @@ class BesidePeers:
         peer_runs = []
         for _ in range(rounds):
             shutil.rmtree(self.runner.cache, ignore_errors=True)
-            our_runs.append(self.runner.train([*self.runner.musicgen("tiny"), f"optim.steps={steps}"]))
+            our_runs.append(
+                self.runner.train([*self.runner.musicgen("tiny"), "autocast=false", f"optim.steps={steps}"])
+            )
             peer_runs.append(self.runner.run_alone("audiocraft", peer_job))
 
         peer_seconds = [run["ended"] - run["began"] for run in peer_runs]

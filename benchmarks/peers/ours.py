@@ -13,6 +13,7 @@ from work import (
     FRAMES,
     GUIDANCE,
     LM_REPEATS,
+    MAGNET_FRAMES,
     PROMPT,
     SENTENCES,
     SIZES,
@@ -29,6 +30,7 @@ from audiotrain import audio
 from audiotrain.corpus.load import load_corpus
 from audiotrain.metrics.speech import EvaluationASR, MosPredictor, error_rates
 from audiotrain.nn.context import Context
+from audiotrain.plugins.magnet.model import Magnet
 from audiotrain.training.callbacks.diagnostics import matmul_peak
 
 TESTS = Path(__file__).parents[2] / "tests"
@@ -99,7 +101,7 @@ def lm(folder: Path) -> Result:
     return {"seconds": timed(step, LM_REPEATS)}
 
 
-def generate(folder: Path, size: str, precision: str = "float32") -> Result:
+def generate(folder: Path, size: str, precision: str = "auto") -> Result:
     model = audiotrain.load(folder / size, device="cpu", precision=precision)
 
     def sample(frames: int) -> None:
@@ -107,6 +109,15 @@ def generate(folder: Path, size: str, precision: str = "float32") -> Result:
 
     seconds = timed(lambda: sample(FRAMES), SIZES[size].generation_repeats, warm_up=lambda: sample(2))
     return {"seconds": seconds}
+
+
+def magnet(folder: Path) -> Result:
+    """The masked model at the tiny size, with MAGNeT's own settings and in float32."""
+    model = audiotrain.load(folder / "tiny", device="cpu")
+    old = model.lm
+    model.lm = Magnet(old.config, old.codebooks, old.codebook_size, True, delay_pattern=[0] * old.codebooks).eval()
+    options = {"duration": MAGNET_FRAMES / FRAME_RATE, "temperature": 3.0, "top_k": 0, "top_p": 0.9, "guidance": 10.0}
+    return {"seconds": timed(lambda: model.generate_tokens(PROMPT, **options), repeats=1)}
 
 
 def speak(folder: Path, run: str) -> Result:
@@ -138,4 +149,4 @@ def peak(folder: Path) -> Result:
 
 
 if __name__ == "__main__":
-    serve([save_models, prepare, lm, generate, speak, judge, peak])
+    serve([save_models, prepare, lm, generate, magnet, speak, judge, peak])

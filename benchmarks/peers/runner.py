@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from work import READY, SEGMENT_SECONDS, SIZES, Result
+from work import READY, SEGMENT_SECONDS, SIZES, TIMED_STEPS, WARM_UP_STEPS, Result
 
 HERE = Path(__file__).parent
 POLL_SECONDS = 0.05
@@ -41,6 +41,10 @@ class Training:
 
 def has_a_step(records: Records) -> bool:
     return len(records) >= 1
+
+
+def has_timed_steps(records: Records) -> bool:
+    return len(records) >= WARM_UP_STEPS + TIMED_STEPS
 
 
 def seconds_in_steps(records: Records) -> float:

@@ -18,6 +18,8 @@ from work import (
     FRAMES,
     GUIDANCE,
     LM_REPEATS,
+    MAGNET,
+    MAGNET_FRAMES,
     PROMPT,
     SEGMENT_SECONDS,
     SIZES,
@@ -54,13 +56,21 @@ LAYER_MODULE_NAMES = {
 }
 
 
+def masked_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, p: float) -> torch.Tensor:
+    """AudioCraft's MAGNeT fuses attention only through xformers, which needs a GPU. So it gets torch's fused kernel."""
+    by_head = (x.transpose(1, 2) for x in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(*by_head, mask, dropout_p=p).transpose(1, 2)
+
+
 def experiment(folder: Path, *recipe: str) -> Any:
     """One of AudioCraft's recipes on a CPU, as a Dora experiment."""
     os.environ["USER"] = "bench"
     os.environ["AUDIOCRAFT_DORA_DIR"] = str(folder / "dora")
     os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+    import xformers.ops
     from audiocraft import train
 
+    xformers.ops.memory_efficient_attention = masked_attention
     overrides = [
         "dset=audio/example",
         *(f"datasource.{split}={folder}/manifests/train" for split in ("train", "valid", "evaluate", "generate")),
@@ -70,7 +80,8 @@ def experiment(folder: Path, *recipe: str) -> Any:
         "logging.log_tensorboard=false",
         "deadlock.use=false",
     ]
-    return train.main.get_xp([*recipe, *overrides])
+    last_by_key = {override.partition("=")[0]: override for override in [*overrides, *recipe]}
+    return train.main.get_xp(list(last_by_key.values()))
 
 
 def musicgen(folder: Path, size: str, *more: str) -> Any:
@@ -134,8 +145,9 @@ def timed_steps(xp: Any) -> Result:
     return {"seconds": seconds[-TIMED_STEPS:]}
 
 
-def train_steps(folder: Path, size: str, workers: str) -> Result:
-    return timed_steps(musicgen_with_codec(folder, size, f"dataset.num_workers={workers}", "optim.ema.use=false"))
+def train_steps(folder: Path, size: str, workers: str, *more: str) -> Result:
+    overrides = [f"dataset.num_workers={workers}", "optim.ema.use=false", *more]
+    return timed_steps(musicgen_with_codec(folder, size, *overrides))
 
 
 def codec_steps(folder: Path) -> Result:
@@ -256,10 +268,31 @@ def generate_audiocraft(folder: Path, size: str) -> Result:
     return {"seconds": seconds}
 
 
-def generate_transformers(folder: Path, size: str) -> Result:
+def magnet(folder: Path) -> Result:
+    xp = musicgen(folder, "tiny", MAGNET)
+    from audiocraft.models.builders import get_lm_model
+    from audiocraft.modules.conditioners import ConditioningAttributes
+    from audiocraft.modules.transformer import set_efficient_attention_backend
+
+    set_efficient_attention_backend("xformers")
+    xp.cfg.transformer_lm.segment_duration = MAGNET_FRAMES
+    xp.cfg.transformer_lm.compression_model_framerate = 1  # The two only multiply, to the length of its masks.
+    xp.cfg.transformer_lm.span_len = xp.cfg.masking.span_len
+    lm = get_lm_model(xp.cfg).eval()
+    conditions = [ConditioningAttributes(text={"description": PROMPT})]
+    options = {"max_gen_len": MAGNET_FRAMES, "temp": 3.0, "top_k": 0, "top_p": 0.9}
+    return {"seconds": timed(lambda: lm.generate(None, conditions, **options), repeats=1)}
+
+
+def generate_transformers(folder: Path, size: str, dtype: str = "float32") -> Result:
+    """qint8 is torch's dynamic quantisation, which also rounds each layer's inputs."""
     from transformers import AutoTokenizer
 
     model = transformers_model(folder, size)
+    if dtype == "qint8":
+        torch.ao.quantization.quantize_dynamic(model.decoder, {torch.nn.Linear}, torch.qint8, inplace=True)
+    else:
+        model.to(getattr(torch, dtype))
     tokenizer = AutoTokenizer.from_pretrained(folder / size)
     inputs = tokenizer([PROMPT], return_tensors="pt")
 
@@ -278,4 +311,4 @@ def generate_transformers(folder: Path, size: str) -> Result:
 
 if __name__ == "__main__":
     training = [train_steps, codec_steps, train_job, lm_audiocraft, lm_transformers]
-    serve([*training, speak, generate_audiocraft, generate_transformers])
+    serve([*training, speak, generate_audiocraft, generate_transformers, magnet])

@@ -39,6 +39,9 @@ FRAMES = SEGMENT_SECONDS * FRAME_RATE
 # Both sides of step_codec train MusicGen's codec at its full size. The k-means start comes before the timed steps.
 CODEC_RECIPE = ("solver=compression/encodec_musicgen_32khz", "dataset.batch_size=2", "rvq.kmeans_iters=1")
 
+MAGNET = "solver=magnet/magnet_32khz"  # AudioCraft's.
+MAGNET_FRAMES = 498  # Ten seconds, in whole spans of 3.
+
 WARM_UP_STEPS = 3  # The heap grows for three training steps, on both sides.
 TIMED_STEPS = 4
 LM_REPEATS = 20
