@@ -37,6 +37,7 @@ from audiotrain.utils.devices import usable_device
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.files import StrPath
 from audiotrain.utils.hub import CONFIG_FILE, HUB_NAME, download_into, explaining_failure, snapshot_with_one_of
+from audiotrain.utils.importing import collecting
 
 AUDIOCRAFT_HUB_PREFIX = "//pretrained/"
 PUBLISHERS = ("facebook", "parler-tts")
@@ -140,7 +141,7 @@ def open_stored(
         raise UserError(f"The model must be a path or a name on the hub, not a {type(location).__name__}.")
     name = os.fspath(location).removeprefix(AUDIOCRAFT_HUB_PREFIX)
     # Building a module draws random weights, which must not move the caller's random numbers.
-    with torch.random.fork_rng(devices=[]), registry.providing(plugins):
+    with torch.random.fork_rng(devices=[]), registry.providing(plugins), collecting(False):
         model, source = _read(name, weights, base, checkpoint)
     copy_mapped_weights(model, MIN_MAPPED_BYTES if mmap else math.inf)
     with opening(Path(source)):

@@ -8,14 +8,17 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils import parametrize
 
 from audiotrain.codec.base import Codec, TrainableCodec
 from audiotrain.utils.errors import UserError, first_line
 from audiotrain.utils.hub import AUDIOCRAFT_DACS, import_without, load_pretrained, transformers_quieted
+from audiotrain.utils.importing import collecting
 
 CPU_BATCH_SAMPLES = 500_000
+CPU_PIECE_SAMPLES = 96_000  # The widest layer of EnCodec 32 kHz then takes 25 MB.
 OR_SPECTRAL = "or use codec=spectral, which needs no download."
 ADVICE = "Set compression_model_checkpoint=FOLDER to a saved copy of {}, " + OR_SPECTRAL
 PACKAGE_ADVICE = "Set compression_model_checkpoint=FILE to a copy of encodec_24khz-d7cc33bc.th, " + OR_SPECTRAL
@@ -52,6 +55,7 @@ class TransformersCodec(PretrainedCodec):
         self.codebook_size = model.config.codebook_size
 
     @classmethod
+    @collecting(False)
     def load_model(cls, checkpoint: str, advice: str) -> Any:
         """Load transformers' model from a hub name or a folder. `advice` ends any error message."""
         import transformers
@@ -69,6 +73,16 @@ def convolution_batches(audio: Tensor) -> tuple[Tensor, ...]:
     if audio.is_cpu:
         rows = max(1, CPU_BATCH_SAMPLES // samples)
     return audio[:, None].split(rows)
+
+
+def _reach(network: nn.Module) -> int:
+    """An upper bound on the distance, in samples, over which a chain of convolutions carries an input."""
+    reach, stride = 0, 1
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv1d):
+            reach += stride * layer.dilation[0] * (layer.kernel_size[0] - 1)
+            stride *= layer.stride[0]
+    return reach
 
 
 class Encodec(TransformersCodec, TrainableCodec):
@@ -100,8 +114,35 @@ class Encodec(TransformersCodec, TrainableCodec):
 
     @torch.no_grad()
     def encode(self, audio: Tensor) -> Tensor:
-        outputs = (self.model.encode(batch, bandwidth=self._bandwidth) for batch in convolution_batches(audio))
-        return torch.cat([output.audio_codes[0] for output in outputs])  # Each output holds a single chunk.
+        # Group normalisation takes its statistics from the whole input, so that cannot be cut.
+        is_cut = audio.is_cpu and self.model.config.norm_type == "weight_norm"
+        encoder = self._encoder_in_pieces if is_cut else self.model.encoder
+        with parametrize.cached():
+            codes = [
+                self.model.quantizer.encode(encoder(batch), self._bandwidth) for batch in convolution_batches(audio)
+            ]
+        return torch.cat(codes, 1).transpose(0, 1)
+
+    def _encoder_in_pieces(self, audio: Tensor) -> Tensor:
+        """The encoder, with its convolutions before the LSTM applied to a few seconds at a time.
+
+        Longer activations exceed what the allocator reuses, and faulting in their pages takes longer than computing.
+        """
+        layers = self.model.encoder.layers
+        lstm = next(index for index, layer in enumerate(layers) if hasattr(layer, "lstm"))
+        convolutions = nn.Sequential(*layers[:lstm])
+        margin = math.ceil(_reach(convolutions) / self.hop)  # In frames, as are the next two.
+        length = max(CPU_PIECE_SAMPLES // self.hop, 8 * margin)
+        frames = math.ceil(audio.shape[2] / self.hop)
+        rows = []
+        for batch in audio.split(max(CPU_PIECE_SAMPLES // audio.shape[2], 1)):
+            pieces = []
+            for start in range(0, frames, length):
+                before = min(start, margin)
+                samples = batch[..., (start - before) * self.hop : (start + length + margin) * self.hop]
+                pieces.append(convolutions(samples)[..., before : before + length])
+            rows.append(torch.cat(pieces, 2))
+        return nn.Sequential(*layers[lstm:])(torch.cat(rows))
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:

@@ -153,3 +153,17 @@ def test_encodec_24khz_agrees_with_its_package_and_trains_a_voice_that_exports(c
     cli("solver=tts/mini", f"dset={recordings}", "run_dir=run", "datasource.max_duration=0.3", *chosen, *brief)
     cli("export", "run", "export")
     assert torch.equal(audiotrain.load("export").codec.encode(tune[0]), tokens)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("samples", [700, 48_000, 20_003, 16_001])
+@torch.no_grad()
+def test_encodecs_encoder_gives_the_same_in_pieces_as_whole(monkeypatch, causal, samples):
+    from transformers import EncodecConfig, EncodecModel
+
+    monkeypatch.setattr("audiotrain.codec.pretrained.CPU_PIECE_SAMPLES", 2000)
+    torch.manual_seed(0)
+    shape = {"num_filters": 2, "hidden_size": 8, "num_residual_layers": 3, "upsampling_ratios": [5, 4, 2]}
+    codec = Encodec(EncodecModel(EncodecConfig(**shape, use_causal_conv=causal, target_bandwidths=[24])).eval())
+    sound = torch.randn(3, 1, samples)
+    torch.testing.assert_close(codec._encoder_in_pieces(sound), codec.model.encoder(sound), atol=1e-6, rtol=0)
