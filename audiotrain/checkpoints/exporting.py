@@ -21,7 +21,7 @@ from audiotrain.checkpoints.native import to_native
 from audiotrain.checkpoints.parler import to_parler
 from audiotrain.checkpoints.piper.voice import check_voice, left_behind, to_piper
 from audiotrain.checkpoints.reading import CheckpointChoice
-from audiotrain.codec.base import Codec
+from audiotrain.codec.base import Codec, fingerprint_of
 from audiotrain.models.base import AudioLM
 from audiotrain.models.card import SAMPLE_FILE, codec_card, model_card, sample_text
 from audiotrain.models.parler import ParlerTTS
@@ -131,7 +131,7 @@ def _copy_to_export(model: AudioLM, adapter: bool) -> AudioLM:
     if is_quantised or model.lm.dtype != torch.float32:
         raise UserError(
             "This model's weights are rounded to a lower precision, and an export holds float32. "
-            "Give its path, or load it without precision."
+            "Give its path, or load it with the default precision."
         )
     if adapter and not model.adapter:
         raise UserError("This model has no separate adapter: load merges a LoRA into its base. Give the run's path.")
@@ -156,7 +156,9 @@ def _add_evaluation_scores(exported: AudioLM | Codec) -> None:
 def _write(model: AudioLM, folder: Path, format: str, adapter: bool, lost: Sequence[str]) -> None:
     """Unless `adapter` is set, any LoRA in `model` is merged in place."""
     if model.adapter and not HUB_NAME.fullmatch(model.adapter["source"]):  # The export then includes the base.
-        model.adapter = model.adapter | {"source": BASE_FILE}
+        state = model.state_dict()  # A model that has just trained may hold that base in bfloat16.
+        fingerprint = fingerprint_of({name: state[name] for name in model.adapter["frozen"]})
+        model.adapter = model.adapter | {"source": BASE_FILE, "fingerprint": fingerprint}
 
     name = Path(os.path.abspath(folder)).name
     if format == "piper":

@@ -1,6 +1,6 @@
 # @package _global_
 autocast: true        # Mixed precision.
-autocast_dtype: auto  # auto is bfloat16 on GPUs that support it, float16 on other GPUs, and float32 on a CPU.
+autocast_dtype: auto  # auto is 16 bits on a GPU. On a CPU it is float32, or bfloat16 for a wide model with AMX.
 compile: false        # Compile the transformer's blocks with torch.compile.
 profile: false        # Write a torch profiler trace of three steps to trace.json in the run folder.
 

@@ -115,7 +115,7 @@ def test_a_bfloat16_base_trains_as_a_float32_one_and_is_stored_exactly(songs, tr
     settings = [f"dset={songs}", "solver=musicgen/mini", f"init_from={trained}", "lora.rank=2", "optim.steps=4"]
     settings += ["dataset.segment_duration=1", "generate.every_steps=2", "optim.optimizer=adamw"]
     settings += [f"autocast_dtype={dtype}", "schedule.cosine.warmup=20"]
-    audiotrain.train(overrides=[*settings, "run_dir=wide"])
+    audiotrain.train(overrides=[*settings, "run_dir=wide", "lora.base_dtype=float32"])
     audiotrain.train(overrides=[*settings, "run_dir=narrow", "trainer.max_steps=2", "lora.base_dtype=bfloat16"])
     job = audiotrain.build(overrides=[*settings, "run_dir=narrow", "lora.base_dtype=bfloat16"])
     job.train()

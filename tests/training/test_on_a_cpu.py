@@ -75,6 +75,8 @@ def test_under_bfloat16_a_loras_base_is_narrowed_without_changing_the_result(son
         job = audiotrain.build(overrides=[*settings, f"lora.base_dtype={base_dtype}", f"run_dir={base_dtype}"])
         job.train()
         assert job.model.lm.transformer.blocks[0].up.weight.dtype == held_as
+        exported = audiotrain.export(job.model, f"{base_dtype}_adapter", adapter=True)
+        assert audiotrain.load(exported.path).generate("a flute", duration=0.1).any()
     assert dict(metrics("auto", "train/ce")) == pytest.approx(dict(metrics("float32", "train/ce")), rel=1e-4)
 
 
