@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from audiotrain.nn.attention import LayerCache
 from audiotrain.nn.context import Context
+from audiotrain.nn.fast_decoding import Int8Linear
 from audiotrain.nn.lora import LoraLinear
 from audiotrain.nn.transformer import Block
 from audiotrain.utils.cache_store import compiling_folder, locked
@@ -213,7 +214,7 @@ class CpuStep:
         dtype = np.int16 if not lm.exact and weights >= MIN_INT16_WEIGHTS and has_room else np.float32
 
         def matrix(layer: Any) -> Matrix:
-            if hasattr(layer, "rounded"):
+            if isinstance(layer, Int8Linear):
                 return layer.matrix
             return Matrix.of((layer.merged() if isinstance(layer, LoraLinear) else layer).weight, dtype)
 

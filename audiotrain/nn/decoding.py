@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from audiotrain.nn.context import Context
-from audiotrain.nn.fast_decoding import GraphStep
+from audiotrain.nn.fast_decoding import GraphStep, suits_cpu_step
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError
 
@@ -194,7 +194,7 @@ class Stepper:
             self._awaits_fast_step = False
             if tokens.is_cuda:
                 self._fast_step = GraphStep(self._lm, self._context, self._cache, tokens)
-            elif tokens.is_cpu and self._lm.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+            elif suits_cpu_step(self._lm):
                 from audiotrain.nn.cpu_step import CpuStep
 
                 self._fast_step = CpuStep(self._lm, self._context, self._cache, len(tokens))

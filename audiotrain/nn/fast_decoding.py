@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from audiotrain.nn.attention import LayerCache
 from audiotrain.nn.context import Context
 from audiotrain.nn.kernels import is_plain_linear
+from audiotrain.nn.lora import LoraLinear
 from audiotrain.utils import console
 from audiotrain.utils.errors import UserError, first_line
 
@@ -25,7 +26,17 @@ if TYPE_CHECKING:
 
 PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 MAX_INT8_ROWS = 64  # For more, converting the weights to float32 takes less time than it saves.
-QUANTISED_LAYERS = ("qkv", "q", "kv", "out", "up", "down", "heads")  # Layers that a subclass adds stay in float32.
+MATRIX_LAYERS = ("qkv", "q", "kv", "out", "up", "down", "heads")  # Layers that a subclass adds are never rounded.
+
+
+def suits_cpu_step(lm: LanguageModel) -> bool:
+    """Whether the model computes in float32 on a CPU, and each layer that `CpuStep` reads is only a matrix."""
+    if lm.device.type != "cpu" or lm.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return False
+    layers = [layer for name, layer in lm.named_modules() if name.rpartition(".")[2] in MATRIX_LAYERS]
+    return all(
+        type(one) in (nn.Linear, LoraLinear, Int8Linear) and getattr(one, "bias", None) is None for one in layers
+    )
 
 
 class GraphStep:
@@ -125,5 +136,5 @@ def set_precision(lm: LanguageModel, precision: str) -> None:
         if lm.device.type != "cpu":
             raise UserError("int8 is for generating on a CPU. On a GPU use bfloat16, or add --device cpu.")
         for name, layer in list(lm.named_modules()):
-            if is_plain_linear(layer) and name.rpartition(".")[2] in QUANTISED_LAYERS:
+            if is_plain_linear(layer) and name.rpartition(".")[2] in MATRIX_LAYERS:
                 lm.set_submodule(name, Int8Linear(layer.weight.detach()))

@@ -164,6 +164,6 @@ def test_encodecs_encoder_gives_the_same_in_pieces_as_whole(monkeypatch, causal,
     monkeypatch.setattr("audiotrain.codec.pretrained.CPU_PIECE_SAMPLES", 2000)
     torch.manual_seed(0)
     shape = {"num_filters": 2, "hidden_size": 8, "num_residual_layers": 3, "upsampling_ratios": [5, 4, 2]}
-    codec = Encodec(EncodecModel(EncodecConfig(**shape, use_causal_conv=causal, target_bandwidths=[24])).eval())
+    codec = Encodec(EncodecModel(EncodecConfig(**shape, use_causal_conv=causal, target_bandwidths=[24.0])).eval())
     sound = torch.randn(3, 1, samples)
     torch.testing.assert_close(codec._encoder_in_pieces(sound), codec.model.encoder(sound), atol=1e-6, rtol=0)

@@ -74,6 +74,17 @@ def test_the_step_equals_a_whole_pass_after_a_padded_prefix(rotary, has_null_pre
     assert error_of_stepping(lm, 4, context) < 1e-5
 
 
+@torch.no_grad()
+def test_a_layer_that_was_given_a_bias_keeps_it_in_decoding():
+    lm = LanguageModel(TransformerConfig(32, 1, 4), 4, SIZE, False)
+    lm.transformer.blocks[0].up = torch.nn.Linear(32, 128)
+    lm.fast = True
+    tokens = torch.randint(SIZE, (1, 4, 3))
+    stepper = Stepper(lm, None, 3)
+    logits = torch.stack([stepper.guided_logits(step, 1) for step in tokens.split(1, 2)], 1)
+    torch.testing.assert_close(logits, lm(tokens, None))
+
+
 def test_only_a_large_model_is_rounded_and_only_if_its_precision_is_auto(monkeypatch):
     torch.manual_seed(0)
     lm = perturbed(LanguageModel(TransformerConfig(32, 2, 4), 4, SIZE, False))

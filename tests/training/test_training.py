@@ -97,10 +97,10 @@ def test_gradients_are_clipped_to_max_norm(train):
 def test_mixed_precision_autocasts_clips_true_gradients_and_resumes_exactly(train, override, dtype):
     seen = set()
     with torch.nn.modules.module.register_module_forward_hook(
-        lambda module, _, out: seen.add(out.dtype) if isinstance(module, Attention) else None
+        lambda module, _, out: seen.add((module.training, out.dtype)) if isinstance(module, Attention) else None
     ):
         train(*PLAIN, override, "generate.every_steps=4")
-    assert seen == {dtype}
+    assert seen == {(True, dtype), (False, dtype), (False, torch.float32)}  # Steps, validation and samples.
     train(*PLAIN, run="full")
     assert metrics("run", "grad_norm")[0][1] == pytest.approx(metrics("full", "grad_norm")[0][1], rel=0.05)
     train(*PLAIN, override, "trainer.max_steps=2", run="halves")
