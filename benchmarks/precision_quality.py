@@ -12,6 +12,7 @@ from torch import Tensor
 
 import audiotrain
 from audiotrain.data.batches import Batch
+from audiotrain.models.base import AudioLM
 from audiotrain.nn import cpu_step
 from audiotrain.nn.decoding import Stepper
 from audiotrain.utils import console
@@ -19,7 +20,7 @@ from audiotrain.utils import console
 PRECISIONS = {"float32": "float32", "int16": "auto", "bfloat16": "bfloat16", "int8": "int8"}  # As `load` names them.
 
 
-def log_probabilities(model: audiotrain.AudioLM, batch: Batch, guidance: float) -> Tensor:
+def log_probabilities(model: AudioLM, batch: Batch, guidance: float) -> Tensor:
     """[real tokens, V]"""
     lm = model.lm
     inputs = lm._delayed_inputs(batch.tokens)

@@ -62,7 +62,10 @@ def _on_torchs_threads() -> Iterator[None]:
 
 
 def _threads_pay(width: int) -> bool:
-    """Without OpenMP, waking the threads takes longer than a narrow model's products do."""
+    """Without OpenMP, waking the threads takes longer than a narrow model's products do.
+
+    A kernel that is not `threaded` stays out of numba's pool, which a forked process cannot use.
+    """
     return torch.get_num_threads() > 1 and (width >= MIN_WIDTH_WITHOUT_OPENMP or numba.threading_layer() != "workqueue")
 
 
@@ -102,11 +105,12 @@ def _multiply(threaded: bool, x: np.ndarray, weights: np.ndarray, scales: np.nda
 
 
 @_kernel
-def _round(weights: np.ndarray, rounded: np.ndarray, scales: np.ndarray) -> None:
+def _round(threaded: bool, weights: np.ndarray, rounded: np.ndarray, scales: np.ndarray) -> None:
     """Each output's largest weight becomes the largest integer."""
     limit = np.float32(np.iinfo(rounded.dtype).max)
     bits = weights.view(np.int32)  # Magnitudes sort as their bits do, and only a search among integers is vectorised.
-    for output in numba.prange(len(weights)):
+
+    def one_output(output: int) -> None:
         largest = np.int32(0)
         for i in range(weights.shape[1]):
             largest = max(largest, np.int32(bits[output, i] & 0x7FFFFFFF))
@@ -114,6 +118,13 @@ def _round(weights: np.ndarray, rounded: np.ndarray, scales: np.ndarray) -> None
         factor = np.float32(1) / scales[output]
         for i in range(weights.shape[1]):
             rounded[output, i] = np.int32(np.rint(weights[output, i] * factor))
+
+    if threaded:
+        for output in numba.prange(len(weights)):
+            one_output(output)
+    else:
+        for output in range(len(weights)):
+            one_output(output)
 
 
 @partial(_kernel, parallel=False)
@@ -189,7 +200,7 @@ class Matrix(NamedTuple):
             return cls(exact, scales)
         rounded: np.ndarray = np.empty(exact.shape, dtype)
         with _on_torchs_threads():
-            _round(exact, rounded, scales)
+            _round(_threads_pay(exact.shape[1]), exact, rounded, scales)
         return cls(rounded, scales)
 
     def multiply(self, x: Tensor) -> Tensor:

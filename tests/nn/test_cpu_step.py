@@ -128,15 +128,19 @@ def test_a_rows_product_depends_neither_on_its_batch_nor_on_threads_nor_on_other
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("layer", "threads"), [("default", 1), ("workqueue", 2)])
-def test_the_kernels_keep_torchs_thread_count_and_take_several_callers(layer, threads):
+def test_the_kernels_keep_torchs_thread_count_and_serve_several_callers_and_a_fork(layer, threads):
     code = f"""
-import torch
+import os, numpy as np, torch
 from concurrent.futures import ThreadPoolExecutor
 from audiotrain.nn.cpu_step import Matrix
 torch.set_num_threads({threads})
 multiply = Matrix.of(torch.ones(512, 512)).multiply
 assert multiply(torch.ones(512))[0] == 512 and torch.get_num_threads() == {threads}
 assert all(y[0] == 512 for y in ThreadPoolExecutor(4).map(multiply, torch.ones(500, 512)))
+if not os.fork():
+    torch.set_num_threads(1)
+    os._exit(round(float(Matrix.of(torch.ones(512, 512), np.int16).multiply(torch.ones(512))[0])) != 512)
+assert os.wait()[1] == 0
 """
     variables = {"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": "3"}
     subprocess.run([sys.executable, "-c", code], env=os.environ | variables, check=True)
