@@ -32,6 +32,7 @@ NUMBER_OR_FLAG = re.compile(r"[-+]?\.?\d[\d._]*(e[-+]?\d+)?|true|false|yes|no|nu
 INNERMOST_INTERPOLATION = re.compile(r"(?<!\\)\$\{((?:[^{}]|(?<!\$)\{[^{}]*\})*)\}")
 # What such an interpolation refers to: a key, or the first argument of a resolver that takes a key.
 REFERENCE = re.compile(r"""\s*(?:oc\.(?:select|deprecated|dict\.\w+)\s*:\s*['"]?)?([^:,'"\s]+)['"]?\s*(?:,|$)""")
+OTHER_NAMES = {"precision": "autocast_dtype, or autocast=false for float32"}  # `generate` and Lightning have this name.
 DEFAULT_CODEC_CHECKPOINT = "facebook/encodec_32khz"
 LOWEST_DADAM_LR = 0.05  # D-Adaptation multiplies the rate that it finds by optim.lr.
 
@@ -122,6 +123,8 @@ def _references(key: str, value: Any) -> Iterator[str]:
 def _unknown(key: str, config: ConfigData, last: dict[str, Assignment]) -> str:
     file = _file_of(key, last)
     where = f", which {file} sets" if file else ""
+    if key in OTHER_NAMES:
+        return f"There is no key {key}{where}. Use {OTHER_NAMES[key]}."
     fault = f"There is no key {key}{where}. The nearest is {_nearest(key)}."
     if _is_near_miss(key):
         return fault

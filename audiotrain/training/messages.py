@@ -37,6 +37,7 @@ TITLE_WIDTH = 11
 PROBLEMS_PRINTED_OF_EACH_KIND = 3
 PROBLEMS_REPORTED_OF_EACH_KIND = 20
 LABEL_VALUES_PRINTED = 6
+MAX_CPU_BATCH = 2  # The most that `cpu_defaults` gives.
 FILES_PROBED = 50
 SOURCES = {"audio": "each segment's own audio", "text": "each clip's text", "column": "the column {}"}
 
@@ -90,6 +91,9 @@ def print_model(solver: Solver, clips: Sequence[Clip], devices: str) -> None:
     print_section("Model", [weights])
     print_section("Custom", [f"{key}: {display_name(cls)}" for key, cls in classes.items() if not is_built_in(cls)])
     print_section("Training", [_describe_training(solver)])
+    is_small = config.dataset.batch_size <= MAX_CPU_BATCH and "dataset.batch_size" not in config.named_keys
+    if config.cpu_defaults and is_small:
+        print_section("", ["these small batches suit a CPU; cpu_defaults=false gives a GPU's"])
     print_section("Device", [devices])
 
     if channels == 2 and not _has_stereo(clips):

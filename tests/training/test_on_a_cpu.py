@@ -98,13 +98,23 @@ def test_a_fine_tune_on_a_cpu_has_small_batches_says_how_long_it_takes_and_keeps
     command = ["solver=musicgen", f"dset={songs}", f"init_from={trained}", "lora.rank=2", "generate.every_steps=0"]
     printed = cli(*command, "run_dir=run", "trainer.max_steps=4")
     assert "steps of 1 x 10 s" in printed
+    assert "cpu_defaults=false gives" in printed
     assert "for 2 more steps of" in printed
     resumed = cli(*command, "run_dir=run", "trainer.max_steps=5")
     assert "steps of 1 x 10 s" in resumed
-    assert "cpu_defaults" not in resumed
+    assert "changed cpu_defaults" not in resumed
 
     for_a_gpu = audiotrain.build(overrides=[*command, "run_dir=other", "cpu_defaults=false"]).config.dataset
     assert (for_a_gpu.batch_size, for_a_gpu.segment_duration) == (16, 30)
+
+
+def test_the_key_precision_is_answered_with_the_right_key(cli):
+    assert "Use autocast_dtype" in cli("solver=musicgen/mini", "dset=demo", "precision=bf16", code=2)
+
+
+def test_bfloat16_without_matrix_units_is_said_to_be_slow(train, monkeypatch):
+    monkeypatch.setattr("audiotrain.training.callbacks.optimization.has_amx", lambda: False)
+    assert "no AMX" in train("autocast_dtype=bfloat16", "trainer.max_steps=1")
 
 
 def test_training_from_scratch_keeps_its_defaults_on_a_cpu(songs):

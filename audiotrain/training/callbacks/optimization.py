@@ -16,6 +16,7 @@ from audiotrain.config.values import AutocastDtype, BelowOne, EmaDevice, Flag, N
 from audiotrain.training.callbacks.base import StepCallback
 from audiotrain.training.sharding import ShardedStrategy, from_local_shard, gathered, local_shard, shard_like
 from audiotrain.utils import console
+from audiotrain.utils.devices import has_amx
 from audiotrain.utils.errors import UserError, listing
 
 LIGHTNING_PRECISIONS = {"float32": "32-true", "bfloat16": "bf16-mixed", "float16": "16-mixed"}
@@ -67,6 +68,8 @@ def _supported_dtype(wanted: str, device: torch.device) -> str:
     if device.type != "cuda":
         if wanted == "float16":
             console.warn("autocast_dtype=float16 needs a GPU, so training is in float32.")
+        if wanted == "bfloat16" and device.type == "cpu" and not has_amx():
+            console.warn("this CPU has no AMX, so bfloat16 may be many times slower than autocast_dtype=auto.")
         return "bfloat16" if wanted == "bfloat16" else "float32"
     if wanted in ("float32", "float16"):
         return wanted
