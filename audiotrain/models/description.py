@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -335,9 +334,16 @@ def _load(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 def copy_mapped_weights(model: nn.Module, up_to_bytes: float = math.inf) -> None:
     """Read into memory the tensors that are mapped from a file, so that the model outlives that file."""
-    for tensor in chain(model.parameters(), model.buffers()):
-        if not tensor.untyped_storage().resizable() and tensor.nbytes <= up_to_bytes:
-            tensor.data = tensor.data.clone()
+
+    def is_to_copy(tensor: Tensor) -> bool:
+        return not tensor.untyped_storage().resizable() and tensor.nbytes <= up_to_bytes
+
+    for parameter in filter(is_to_copy, model.parameters()):
+        parameter.data = parameter.data.clone()
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            if is_to_copy(buffer):  # Replaced whole, since a view would keep the entire file mapped through its base.
+                setattr(module, name, buffer.clone())
 
 
 def check_finite(module: nn.Module) -> None:

@@ -43,7 +43,7 @@ def measured_on() -> Result:
 def line_of(title: str, row: Result) -> str:
     if "ratio" in row:
         return f"{title:24}{row['ours']:9.3f} s{row['peer']:10.3f} s{row['ratio']:7.2f} x"
-    return f"{title:24}{json.dumps(row)}"
+    return f"{title:24} {json.dumps(row)}"
 
 
 def main() -> None:

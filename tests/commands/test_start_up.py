@@ -1,8 +1,11 @@
 """What a command leaves unimported or unread, so that it starts soon."""
 
+import gc
+import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -51,3 +54,12 @@ def test_a_loaded_export_outlives_its_file_unless_it_is_mapped(trained, monkeypa
         overwritten.write(bytes(file.stat().st_size))
     assert torch.equal(copied, before)
     assert not mapped.any()
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not list mappings")
+def test_no_file_stays_mapped_under_a_loaded_model(encodec_folder):
+    shutil.copytree(encodec_folder, "own_copy")
+    codec = audiotrain.load_codec("own_copy")
+    gc.collect()
+    assert codec.codebooks == 4
+    assert not [mapped.path for mapped in psutil.Process().memory_maps() if "own_copy" in mapped.path]
