@@ -96,7 +96,7 @@ def take_weights(weights: dict[str, Tensor], module: str) -> dict[str, Tensor]:
 def load_musicgen_decoder(lm: LanguageModel, weights: Mapping[str, Tensor]) -> None:
     """Fill `lm` from the state dict of a `MusicgenForCausalLM` of the same size."""
     parts = {ours: [weights[name] for name in theirs] for ours, theirs in _weight_names(lm).items()}
-    state = {name: torch.cat(tensors) if tensors[1:] else tensors[0] for name, tensors in parts.items()}
+    state = {name: torch.cat(tensors) if len(tensors) > 1 else tensors[0] for name, tensors in parts.items()}
     lm.load_state_dict(state, assign=True)
 
 

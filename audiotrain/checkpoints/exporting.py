@@ -156,9 +156,10 @@ def _add_evaluation_scores(exported: AudioLM | Codec) -> None:
 def _write(model: AudioLM, folder: Path, format: str, adapter: bool, lost: Sequence[str]) -> None:
     """Unless `adapter` is set, any LoRA in `model` is merged in place."""
     if model.adapter and not HUB_NAME.fullmatch(model.adapter["source"]):  # The export then includes the base.
-        state = model.state_dict()  # A model that has just trained may hold that base in bfloat16.
-        fingerprint = fingerprint_of({name: state[name] for name in model.adapter["frozen"]})
-        model.adapter = model.adapter | {"source": BASE_FILE, "fingerprint": fingerprint}
+        model.adapter = model.adapter | {"source": BASE_FILE}
+        if adapter:  # A model that has just trained may hold that base in bfloat16.
+            state = model.state_dict()
+            model.adapter["fingerprint"] = fingerprint_of({name: state[name] for name in model.adapter["frozen"]})
 
     name = Path(os.path.abspath(folder)).name
     if format == "piper":

@@ -472,6 +472,6 @@ def _are_positive(*values: Any) -> bool:
     return all(isinstance(value, int | float) and 0 < value < math.inf for value in values)
 
 
-CHOICES = (_if_speech, _if_base, _if_frozen, _if_cpu, _by_start, _by_minutes)
-for resolver in (*CHOICES, _by_passes, _total_steps, _within_run):
+CHOOSING_RESOLVERS = (_if_speech, _if_base, _if_frozen, _if_cpu, _by_start, _by_minutes)
+for resolver in (*CHOOSING_RESOLVERS, _by_passes, _total_steps, _within_run):
     OmegaConf.register_new_resolver(resolver.__name__.lstrip("_"), resolver, replace=True)

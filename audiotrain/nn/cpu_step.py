@@ -61,7 +61,7 @@ def _on_torchs_threads() -> Iterator[None]:
         yield
 
 
-def _threads_pay(width: int) -> bool:
+def _uses_threads(width: int) -> bool:
     """Without OpenMP, waking the threads takes longer than a narrow model's products do.
 
     A kernel that is not `threaded` stays out of numba's pool, which a forked process cannot use.
@@ -200,7 +200,7 @@ class Matrix(NamedTuple):
             return cls(exact, scales)
         rounded: np.ndarray = np.empty(exact.shape, dtype)
         with _on_torchs_threads():
-            _round(_threads_pay(exact.shape[1]), exact, rounded, scales)
+            _round(_uses_threads(exact.shape[1]), exact, rounded, scales)
         return cls(rounded, scales)
 
     def multiply(self, x: Tensor) -> Tensor:
@@ -209,7 +209,7 @@ class Matrix(NamedTuple):
         width = x.shape[-1]
         with _on_torchs_threads():
             rows = _array(x).reshape(-1, width)
-            _multiply(_threads_pay(width), rows, *self, products.numpy().reshape(-1, len(self.weights)))
+            _multiply(_uses_threads(width), rows, *self, products.numpy().reshape(-1, len(self.weights)))
         return products
 
 
@@ -263,7 +263,7 @@ class _Block:
     def __init__(self, block: Block, matrix: Callable[[nn.Module], Matrix], cache: LayerCache, rows: int) -> None:
         assert cache.past is not None
         dim, heads = block.config.dim, block.config.num_heads
-        self._multiply, self._attend = (partial(kernel, _threads_pay(dim)) for kernel in (_multiply, _attend))
+        self._multiply, self._attend = (partial(kernel, _uses_threads(dim)) for kernel in (_multiply, _attend))
         self._past = tuple(map(_array, cache.past))
         self._self_norm, self._feed_norm = _norm(block.self_norm), _norm(block.feed_norm)
         self._qkv, self._out = matrix(block.self_attention.qkv), matrix(block.self_attention.out)

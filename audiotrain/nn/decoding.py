@@ -206,7 +206,7 @@ class Stepper:
     def guided_logits(self, tokens: Tensor, guidance: float) -> Tensor:
         """Float32 [B, K, V] logits for the step after the new tokens."""
         # The heads are linear, so guiding the states is the same as guiding the logits, at half the heads' cost.
-        states = _guided(self, tokens, guidance)
+        states = _guided(self, tokens, guidance)  # First, since the step may replace `_heads`.
         return self._lm.scores(self._heads(states)).float()
 
 

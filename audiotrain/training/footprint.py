@@ -92,7 +92,9 @@ class Footprint:
     def row(self, frames: int) -> int:
         """The activations that one segment keeps for the backward pass."""
         model = self.solver.language_model
-        return activation_bytes(model.lm, frames, FLOAT32 if self.dtype == "float32" else HALF) if model else 0
+        if not model:
+            return 0
+        return activation_bytes(model.lm, frames, FLOAT32 if self.dtype == "float32" else HALF)
 
     def rows_that_fit(self, frames: int, ranks_on_node: int = 1) -> int:
         """The largest micro-batch for a language model. It goes by total memory, so it is the same at every start."""
